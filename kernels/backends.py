@@ -1,0 +1,53 @@
+"""The interface that the three back ends share."""
+
+import importlib
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mqtui_kernels.codec import Codec, Encoded, Quantized
+
+_CLASSES = {
+    "reference": ("reference", "ReferenceBackend"),
+    "numba": ("cpu", "NumbaBackend"),
+    "triton": ("gpu", "TritonBackend"),
+}
+
+
+class Backend(Protocol):
+    """Tensors in, tensors out, on one device. Every method may be called from several threads."""
+
+    name: str
+
+    def encode(
+        self,
+        weight: Tensor,
+        codec: Codec,
+        *,
+        n_candidates: int = 1,
+        importance: Tensor | None = None,
+        global_scale: float = 1.0,
+        tensor_scale: float | None = None,
+    ) -> Encoded:
+        """Quantize a bf16, fp16 or fp32 matrix [N, K]. Raises `NonFiniteError` on NaN or infinity.
+
+        One candidate is plain rounding (`rtn`); more search for each group's best scale (`mse`), weighing
+        the columns by `importance` (fp32 [K], the mean squared input). `tensor_scale`, a value that the
+        codec can store, replaces every scale, and nothing is searched.
+        """
+
+    def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
+        """The matrix [N, columns], computed in fp32 and rounded once to `dtype`."""
+
+    def amax(self, weight: Tensor) -> float:
+        """The largest magnitude. Raises `NonFiniteError` on NaN or infinity."""
+
+
+def load_backend(name: str) -> Backend:
+    """Import a back end. One that cannot run here raises ImportError or RuntimeError with the reason."""
+    if name not in _CLASSES:
+        raise ValueError(f"unknown back end {name!r}; choose from {', '.join(_CLASSES)}")
+    module, class_name = _CLASSES[name]
+    backend: Backend = getattr(importlib.import_module(f"mqtui_kernels.{module}"), class_name)()
+    return backend

@@ -1,0 +1,49 @@
+"""Argument checks for every back end. Compiled kernels trust shapes, so nothing reaches them unchecked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mqtui_kernels.codec import FLOAT_TYPES, Codec, Quantized
+
+
+def check_weight(weight: Tensor) -> None:
+    if weight.dtype not in FLOAT_TYPES:
+        raise ValueError(f"weights must be bf16, fp16 or fp32, not {weight.dtype}")
+
+
+def check_encode(
+    weight: Tensor, codec: Codec, importance: Tensor | None, global_scale: float, tensor_scale: float | None
+) -> None:
+    check_weight(weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weights must be a matrix, not {list(weight.shape)}")
+    if importance is not None:
+        _expect("importance", importance, (weight.shape[1],), torch.float32, weight.device)
+    if not 0 < global_scale < math.inf:
+        raise ValueError(f"global_scale must be finite and positive, not {global_scale}")
+    if tensor_scale is not None and not (codec.symmetric and 0 < tensor_scale < math.inf):
+        raise ValueError(f"tensor_scale {tensor_scale} must be finite and positive, and the codec symmetric")
+
+
+def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise ValueError(f"can decode to bf16, fp16 or fp32, not {dtype}")
+    rows, device = len(quantized.codes), quantized.codes.device
+    _expect("codes", quantized.codes, codec.codes_shape(rows, columns), codec.codes_dtype, device)
+    _expect("scale", quantized.scale, codec.scale_shape(rows, columns), codec.scale_dtype, device)
+    if quantized.zero_point is not None:
+        _expect("zero_point", quantized.zero_point, codec.scale_shape(rows, columns), torch.int8, device)
+    elif not codec.symmetric:
+        raise ValueError("an asymmetric codec needs zero points")
+
+
+def _expect(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+        raise ValueError(
+            f"{name} must be {dtype} {list(shape)} on {device}, "
+            f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )

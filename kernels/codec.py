@@ -1,0 +1,136 @@
+"""What a quantized matrix is: its format, its tensors, and the limits that every back end shares."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Element = Literal["int4", "int8", "e4m3", "e2m1"]
+ScaleType = Literal["bf16", "fp16", "fp32", "e4m3", "e8m0"]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that one element can take."""
+
+    bits: int
+    lowest: float
+    highest: float
+    # Floats only: the fraction's width, and the exponent below which values are evenly spaced.
+    mantissa_bits: int = 0
+    min_exponent: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.mantissa_bits == 0
+
+    @property
+    def reach(self) -> float:
+        """Where plain rounding puts a group's largest magnitude: 7.5, 127.5, 448 or 6."""
+        return (self.highest - self.lowest) / 2
+
+
+GRIDS: dict[Element, Grid] = {
+    "int4": Grid(4, -8.0, 7.0),
+    "int8": Grid(8, -128.0, 127.0),
+    "e4m3": Grid(8, -448.0, 448.0, mantissa_bits=3, min_exponent=-6),
+    "e2m1": Grid(4, -6.0, 6.0, mantissa_bits=1, min_exponent=0),
+}
+
+FLOAT_TYPES: dict[torch.dtype, ScaleType] = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+}
+
+SCALE_DTYPES: dict[ScaleType, torch.dtype] = {
+    **{name: dtype for dtype, name in FLOAT_TYPES.items()},
+    "e4m3": torch.float8_e4m3fn,
+    "e8m0": torch.uint8,
+}
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A storage format. Each scale serves a group of `block_rows` × `group_size` weights."""
+
+    element: Element
+    scale_type: ScaleType  # e4m3 is NVFP4's, with a global scale; e8m0 is MX's
+    group_size: int  # the last group of a row may be partial
+    block_rows: int = 1  # so may the last block
+    symmetric: bool = True
+    packed: bool = True  # integers only: offset codes in int32 words, or else one int8 a value
+
+    def __post_init__(self) -> None:
+        if self.group_size < 1 or self.block_rows < 1:
+            raise ValueError(f"a group needs at least one row and one column: {self}")
+        if not (self.symmetric or self.grid.is_integer):
+            raise ValueError(f"only integers have zero points: {self}")
+
+    @property
+    def grid(self) -> Grid:
+        return GRIDS[self.element]
+
+    @property
+    def code_bits(self) -> int:
+        """Bits that one value occupies in `Quantized.codes`."""
+        return 8 if self.grid.is_integer and not self.packed else self.grid.bits
+
+    @property
+    def code_offset(self) -> int:
+        """What is added to an integer before it is stored."""
+        return -int(self.grid.lowest) if self.grid.is_integer and self.packed else 0
+
+    @property
+    def codes_dtype(self) -> torch.dtype:
+        if self.grid.is_integer:
+            return torch.int32 if self.packed else torch.int8
+        return torch.float8_e4m3fn if self.element == "e4m3" else torch.uint8
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return SCALE_DTYPES[self.scale_type]
+
+    @property
+    def scale_range(self) -> tuple[float, float]:
+        """The scales that `encode` may choose: storable, with a finite reciprocal and finite products."""
+        if self.scale_type == "fp16":
+            return 2.0**-24, 65504.0
+        if self.scale_type == "e4m3":
+            return 2.0**-9, 448.0
+        largest_code = self.grid.highest - self.grid.lowest if self.grid.is_integer else self.grid.highest
+        return 2.0**-126, 2.0 ** (128 - int(largest_code).bit_length())
+
+    def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return math.ceil(rows / self.block_rows), math.ceil(columns / self.group_size)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A stored matrix: value = (code − zero_point) × (scale / global_scale)."""
+
+    codes: Tensor  # exactly as stored: `Codec.codes_shape` and `Codec.codes_dtype`
+    scale: Tensor  # `Codec.scale_shape` and `Codec.scale_dtype`
+    zero_point: Tensor | None = None  # int8, signed, not packed, shaped like `scale`
+    global_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A quantized matrix, with unweighted sums over all its elements."""
+
+    quantized: Quantized
+    squared_error: float
+    squared_norm: float
+
+
+class NonFiniteError(ValueError):
+    """A weight is NaN or infinite."""
+
+    def __init__(self, message: str = "a weight is NaN or infinite") -> None:
+        super().__init__(message)

@@ -1,0 +1,240 @@
+"""The specification of every format, in plain torch. The compiled back ends are tested against it.
+
+All arithmetic is fp32. A matrix is viewed as [blocks, block_rows, groups, group_size], so that what belongs
+to a group (its scale, its zero point, its error) is [blocks, 1, groups, 1] and broadcasts.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mqtui_kernels.checks import check_decode, check_encode, check_weight
+from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, NonFiniteError, Quantized
+from mqtui_kernels.search import Search, plan_search
+
+_EXPONENT_BITS = 0x7F800000
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_WITHIN_GROUP = (1, 3)
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def encode(
+        self,
+        weight: Tensor,
+        codec: Codec,
+        *,
+        n_candidates: int = 1,
+        importance: Tensor | None = None,
+        global_scale: float = 1.0,
+        tensor_scale: float | None = None,
+    ) -> Encoded:
+        check_encode(weight, codec, importance, global_scale, tensor_scale)
+        if not weight.isfinite().all():
+            raise NonFiniteError
+        x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
+        low = x.amin(_WITHIN_GROUP, keepdim=True).clamp(max=0)
+        high = x.amax(_WITHIN_GROUP, keepdim=True).clamp(min=0)
+        scale, zero = _plain_scale(low, high, codec, global_scale)
+        search = plan_search(codec, n_candidates, importance is not None)
+        if tensor_scale is not None:
+            scale = torch.full_like(scale, tensor_scale)
+        elif search.moves:
+            weights = 1.0 if importance is None else _split(importance[None], 1, codec.group_size)
+            scale, zero = _search(x, weights, low, high, codec, global_scale, search)
+
+        step = _divide(scale, global_scale)
+        values = round_to_grid(x / step if codec.symmetric else x / step + zero, codec.element)
+        quantized = Quantized(
+            codes=pack(_join(values, *weight.shape), codec),
+            scale=_store_scale(scale[:, 0, :, 0], codec),
+            zero_point=None if codec.symmetric else zero[:, 0, :, 0].to(torch.int8),
+            global_scale=global_scale,
+        )
+        return Encoded(quantized, _sum_of_squares(x - (values - zero) * step), _sum_of_squares(x))
+
+    def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
+        check_decode(quantized, codec, columns, dtype)
+        values = _split(unpack(quantized.codes, codec, columns), codec.block_rows, codec.group_size)
+        if quantized.zero_point is not None:
+            values = values - quantized.zero_point[:, None, :, None]
+        values = values * scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
+        return _join(values, len(quantized.codes), columns).to(dtype).contiguous()
+
+    def amax(self, weight: Tensor) -> float:
+        check_weight(weight)
+        largest = float(weight.detach().abs().max()) if weight.numel() else 0.0
+        if not math.isfinite(largest):
+            raise NonFiniteError
+        return largest
+
+
+def round_to_grid(x: Tensor, element: Element) -> Tensor:
+    """The nearest value of the element type, in fp32: clamped, with ties to the even code."""
+    grid = GRIDS[element]
+    x = x.float().clamp(grid.lowest, grid.highest)
+    if grid.is_integer:
+        return x.round()
+    spacing = _floor_power_of_two(x).clamp(min=2.0**grid.min_exponent) * 2.0**-grid.mantissa_bits
+    return (x / spacing).round() * spacing
+
+
+def scale_values(scale: Tensor, codec: Codec, global_scale: float = 1.0) -> Tensor:
+    """Stored scales as fp32 multipliers."""
+    if codec.scale_type == "e8m0":
+        scale = (scale.int() << 23).view(torch.float32).clamp(min=2.0**-127)
+    return _divide(scale.float(), global_scale)
+
+
+def nvfp4_global_scale(amax: float) -> float:
+    """The fp32 global scale that puts `amax` at the largest element under the largest group scale."""
+    if amax == 0:
+        return 1.0
+    # The ceiling keeps the smallest group scale, 2^-9, a normal fp32 number once it is divided by this.
+    return torch.tensor(min(GRIDS["e4m3"].highest * GRIDS["e2m1"].highest / amax, 2.0**117)).item()
+
+
+def pack(values: Tensor, codec: Codec) -> Tensor:
+    """Grid values [N, K] as stored codes."""
+    if codec.element == "e2m1":
+        magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
+        codes = torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()
+        return _pack_fields(codes, 4, torch.uint8)
+    if codec.code_offset:
+        return _pack_fields(values + codec.code_offset, codec.code_bits, torch.int32)
+    return values.to(codec.codes_dtype).contiguous()
+
+
+def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
+    """Stored codes as fp32 grid values [N, columns]."""
+    if codec.element == "e2m1":
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+        return torch.cat([magnitudes, -magnitudes])[_unpack_fields(codes, 4, columns).int()]
+    if codec.code_offset:
+        return _unpack_fields(codes, codec.code_bits, columns).float() - codec.code_offset
+    return codes.float()
+
+
+def pack_zero_points(zero_point: Tensor, bits: int) -> Tensor:
+    """Signed zero points [N, groups] as int32 [⌈N × bits / 32⌉, groups]: packed down the rows."""
+    return _pack_fields(zero_point.T.int() + 2 ** (bits - 1), bits, torch.int32).T.contiguous()
+
+
+def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
+    """The inverse of `pack_zero_points`: int8 [rows, groups]."""
+    return (_unpack_fields(packed.T, bits, rows) - 2 ** (bits - 1)).to(torch.int8).T.contiguous()
+
+
+def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -> tuple[Tensor, Tensor]:
+    """compressed-tensors' scale and zero point for groups that span `low` ≤ 0 ≤ `high`."""
+    grid = codec.grid
+    extent = torch.maximum(-low, high) if codec.symmetric else high * 0.5 - low * 0.5
+    if codec.scale_type == "e8m0":
+        # Adding a quarter to the significand carries into the exponent from 1.75 up.
+        exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * 2.0 ** -int(math.log2(grid.highest))
+    else:
+        exact = _divide(extent, grid.reach)
+    scale = _round_scale(exact * global_scale, codec)
+    if codec.symmetric:
+        return scale, torch.zeros_like(scale)
+    return scale, round_to_grid(grid.lowest - low / _divide(scale, global_scale), codec.element)
+
+
+def _search(
+    x: Tensor,
+    weights: Tensor | float,
+    low: Tensor,
+    high: Tensor,
+    codec: Codec,
+    global_scale: float,
+    search: Search,
+) -> tuple[Tensor, Tensor]:
+    """Each group's best scale and zero point. Plain rounding's go first, and only a lower error wins."""
+    plain, zero = _plain_scale(low, high, codec, global_scale)
+
+    def attempt(scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+        target = x / _divide(scale, global_scale)
+        values = round_to_grid(target + zero, codec.element) - zero
+        if search.refit:
+            energy = _group_sum(weights * values * values).clamp(min=2.0**-126)
+            correction = _group_sum(weights * values * (target - values)) / energy
+            fitted = _round_scale(scale + scale * correction, codec)
+            values = values * (fitted / scale)
+        else:
+            fitted = scale
+        # In units of the plain scale, so that neither huge nor tiny weights leave fp32's range.
+        return fitted, _group_sum(weights * (target - values) ** 2) * (scale / plain) ** 2
+
+    best_scale, best_zero, best_error = plain, zero, torch.full_like(plain, math.inf)
+    scale = anchor = plain
+    for index in range(-1, len(search.moves)):
+        if index == search.n_coarse:
+            anchor = best_scale
+        if index >= 0:
+            move = search.moves[index]
+            scale = _round_scale(_add_to_bits(anchor, int(move)) if search.stepped else anchor * move, codec)
+            if not codec.symmetric:
+                zero = round_to_grid(-0.5 - (low + high) * 0.5 / _divide(scale, global_scale), codec.element)
+        fitted, error = attempt(scale, zero)
+        better = error < best_error
+        best_scale, best_zero = fitted.where(better, best_scale), zero.where(better, best_zero)
+        best_error = error.where(better, best_error)
+    return best_scale, best_zero
+
+
+def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
+    """A scale that the codec can store, still in fp32."""
+    scale = scale.clamp(*codec.scale_range)
+    return _floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
+
+
+def _store_scale(scale: Tensor, codec: Codec) -> Tensor:
+    return (scale.view(torch.int32) >> 23 if codec.scale_type == "e8m0" else scale).to(codec.scale_dtype)
+
+
+def _pack_fields(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    """Unsigned fields [N, K] in words, the first in the lowest bits; a row's last word ends in zeros."""
+    per_word = 8 * dtype.itemsize // bits
+    fields = pad(fields.int(), (0, -fields.shape[1] % per_word)).unflatten(1, (-1, per_word))
+    shifts = torch.arange(per_word, dtype=torch.int32, device=fields.device) * bits
+    return (fields << shifts).sum(2, dtype=torch.int32).to(dtype).contiguous()
+
+
+def _unpack_fields(words: Tensor, bits: int, count: int) -> Tensor:
+    shifts = torch.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype, device=words.device)
+    return ((words[:, :, None] >> shifts) & (2**bits - 1)).flatten(1)[:, :count]
+
+
+def _split(matrix: Tensor, block_rows: int, group_size: int) -> Tensor:
+    """[N, K] as [blocks, block_rows, groups, group_size]. Zeros fill partial groups and cost no error."""
+    matrix = pad(matrix, (0, -matrix.shape[1] % group_size, 0, -matrix.shape[0] % block_rows))
+    rows, columns = matrix.shape
+    return matrix.reshape(rows // block_rows, block_rows, columns // group_size, group_size)
+
+
+def _join(groups: Tensor, rows: int, columns: int) -> Tensor:
+    return groups.flatten(2).flatten(0, 1)[:rows, :columns]
+
+
+def _group_sum(x: Tensor) -> Tensor:
+    return x.sum(_WITHIN_GROUP, keepdim=True)
+
+
+def _sum_of_squares(x: Tensor) -> float:
+    return float(x.cpu().double().square().sum())  # MPS has no float64
+
+
+def _divide(x: Tensor, divisor: float) -> Tensor:
+    """A true division. Given a Python number, torch on a GPU would multiply by its reciprocal."""
+    return x / x.new_tensor(divisor)
+
+
+def _floor_power_of_two(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+
+
+def _add_to_bits(x: Tensor, amount: int) -> Tensor:
+    return (x.view(torch.int32) + amount).view(torch.float32)
