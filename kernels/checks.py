@@ -33,10 +33,10 @@ def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.
     rows, device = len(quantized.codes), quantized.codes.device
     _expect("codes", quantized.codes, codec.codes_shape(rows, columns), codec.codes_dtype, device)
     _expect("scale", quantized.scale, codec.scale_shape(rows, columns), codec.scale_dtype, device)
+    if (quantized.zero_point is None) != codec.symmetric:
+        raise ValueError("zero points must be given for an asymmetric codec, and only for one")
     if quantized.zero_point is not None:
         _expect("zero_point", quantized.zero_point, codec.scale_shape(rows, columns), torch.int8, device)
-    elif not codec.symmetric:
-        raise ValueError("an asymmetric codec needs zero points")
 
 
 def _expect(

@@ -21,6 +21,7 @@ class Grid:
     # Floats only: the fraction's width, and the exponent below which values are evenly spaced.
     mantissa_bits: int = 0
     min_exponent: int = 0
+    has_nan: bool = False  # codes above `highest` are NaN
 
     @property
     def is_integer(self) -> bool:
@@ -31,11 +32,21 @@ class Grid:
         """Where plain rounding puts a group's largest magnitude: 7.5, 127.5, 448 or 6."""
         return (self.highest - self.lowest) / 2
 
+    @property
+    def smallest(self) -> float:
+        """The smallest positive value."""
+        return 2.0 ** (self.min_exponent - self.mantissa_bits)
+
+    @property
+    def bias_difference(self) -> int:
+        """What separates a normal float's code from the leading bits of the same number in fp32."""
+        return (126 + self.min_exponent) << self.mantissa_bits
+
 
 GRIDS: dict[Element, Grid] = {
     "int4": Grid(4, -8.0, 7.0),
     "int8": Grid(8, -128.0, 127.0),
-    "e4m3": Grid(8, -448.0, 448.0, mantissa_bits=3, min_exponent=-6),
+    "e4m3": Grid(8, -448.0, 448.0, mantissa_bits=3, min_exponent=-6, has_nan=True),
     "e2m1": Grid(4, -6.0, 6.0, mantissa_bits=1, min_exponent=0),
 }
 

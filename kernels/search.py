@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from functools import cache
 
+import torch
+from torch import Tensor
+
 from mqtui_kernels.codec import Codec
 
 
@@ -14,6 +17,10 @@ class Search:
     n_coarse: int = 0
     stepped: bool = False
     refit: bool = False
+
+    def table(self) -> Tensor:
+        """The moves as a kernel reads them: 32 bits each, after a placeholder for the plain scale's turn."""
+        return torch.tensor((0, *self.moves), dtype=torch.int32 if self.stepped else torch.float32)
 
 
 @cache

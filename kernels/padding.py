@@ -1,0 +1,73 @@
+"""Give the compiled kernels whole groups of a convenient width, so that their loops need no edge cases.
+
+Zeros fill the gaps: they change no group's range and round without error. Nearly every real matrix already
+fits, and then nothing is copied.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mqtui_kernels.codec import Codec
+
+_ALIGNMENT = 16
+
+
+class Padding:
+    """Moves tensors between a matrix [rows, columns] under `stored` and the padded one under `codec`."""
+
+    def __init__(self, stored: Codec, rows: int, columns: int) -> None:
+        self._stored, self._rows, self._columns = stored, rows, columns
+        self.scale_shape = blocks, self._groups = stored.scale_shape(rows, columns)
+        self._group_size = min(stored.group_size, max(columns, 1))
+        width = self._group_size + -self._group_size % _ALIGNMENT
+        self.codec = stored if width == stored.group_size else replace(stored, group_size=width)
+        self.shape = blocks * stored.block_rows, self._groups * width
+        self._fits = self.shape == (rows, columns)
+
+    def pad_weight(self, weight: Tensor) -> Tensor:
+        return weight.contiguous() if self._fits else self._pad_rows(self._spread(weight))
+
+    def pad_importance(self, importance: Tensor) -> Tensor:
+        return importance.contiguous() if self._fits else self._spread(importance[None])[0].contiguous()
+
+    def crop_weight(self, weight: Tensor) -> Tensor:
+        return weight if self._fits else self._gather(weight).contiguous()
+
+    def pad_codes(self, codes: Tensor) -> Tensor:
+        """Stored codes as the bytes that a kernel reads."""
+        data = codes.contiguous().view(torch.uint8)
+        if self._fits:
+            return data
+        return self._pad_rows(self._to_bytes(self._spread(self._to_fields(data)[:, : self._columns])))
+
+    def empty_codes(self, device: torch.device) -> Tensor:
+        return torch.empty(self.codec.codes_shape(*self.shape), dtype=self.codec.codes_dtype, device=device)
+
+    def crop_codes(self, codes: Tensor) -> Tensor:
+        if self._fits:
+            return codes
+        fields = self._gather(self._to_fields(codes.view(torch.uint8)))
+        per_word = 8 * codes.dtype.itemsize // self.codec.code_bits
+        return self._to_bytes(pad(fields, (0, -self._columns % per_word))).contiguous().view(codes.dtype)
+
+    def _spread(self, matrix: Tensor) -> Tensor:
+        matrix = pad(matrix, (0, -self._columns % self._group_size))
+        groups = matrix.unflatten(1, (self._groups, self._group_size))
+        return pad(groups, (0, self.codec.group_size - self._group_size)).flatten(1)
+
+    def _gather(self, matrix: Tensor) -> Tensor:
+        groups = matrix[: self._rows].unflatten(1, (self._groups, self.codec.group_size))
+        return groups[:, :, : self._group_size].flatten(1)[:, : self._columns]
+
+    def _pad_rows(self, matrix: Tensor) -> Tensor:
+        return pad(matrix, (0, 0, 0, self.shape[0] - self._rows)).contiguous()
+
+    def _to_fields(self, data: Tensor) -> Tensor:
+        """Bytes as one byte a value."""
+        return data if self.codec.code_bits == 8 else torch.stack([data & 0xF, data >> 4], 2).flatten(1)
+
+    def _to_bytes(self, fields: Tensor) -> Tensor:
+        return fields if self.codec.code_bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4
