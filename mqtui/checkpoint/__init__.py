@@ -1,0 +1,1 @@
+"""A checkpoint as its headers describe it: files, tensors, modules, roles and stored schemes."""

@@ -1,0 +1,1 @@
+"""Schemes, selectors and the TOML files that combine them."""

@@ -1,0 +1,60 @@
+"""Stacked expert banks, and the per-expert modules that they split into."""
+
+import re
+from collections.abc import Mapping
+
+from mqtui.checkpoint.module import Module, Slice
+
+BANK_TENSOR = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
+"""These banks are bare parameters; `_bias`, `_blocks` and `_scales` belong to them."""
+
+_PAIRS = ((".experts.gate_up_proj", ".experts.down_proj"), (".input_linear", ".output_linear"))
+
+INTERLEAVED = {
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl_moe", "qwen3_vl_moe_text"), False),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "olmoe"), False),
+    **dict.fromkeys(("llama4", "llama4_text", "granitemoe", "granitemoeshared", "granitemoehybrid"), False),
+    "gpt_oss": True,
+}
+"""Per family: gate and up alternate row by row, or the gate is the first half. Shapes cannot tell."""
+
+
+def is_bank_name(name: str) -> bool:
+    return any(name.endswith(pair) for pair in _PAIRS) and "shared" not in name
+
+
+def split_bank(bank: Module, modules: Mapping[str, Module], model_type: str) -> list[tuple[Module, ...]]:
+    """One tuple of experts for each projection in the bank; nothing if its layout is ambiguous."""
+    pair = next(pair for pair in _PAIRS if bank.name.endswith(pair))
+    parent = bank.name.removesuffix(pair[0]).removesuffix(pair[1])
+    gate_up, down = modules.get(parent + pair[0]), modules.get(parent + pair[1])
+    if not (gate_up and down and gate_up.is_bank and down.is_bank and model_type in INTERLEAVED):
+        return []
+    # The two banks together settle the orientation: [2I, H] with [H, I], or [H, 2I] with [I, H].
+    (count, first, second), down_shape = gate_up.shape, down.shape
+    if down_shape == (count, second, first / 2):
+        transposed, hidden, width = False, second, first // 2
+    elif down_shape == (count, second / 2, first):
+        transposed, hidden, width = True, first, second // 2
+    else:
+        return []
+    if bank is down:
+        projections = {"down_proj": range(hidden)}
+    elif INTERLEAVED[model_type]:
+        projections = {"gate_proj": range(0, 2 * width, 2), "up_proj": range(1, 2 * width, 2)}
+    else:
+        projections = {"gate_proj": range(width), "up_proj": range(width, 2 * width)}
+    stored = bank.stored._replace(shape=(hidden, width) if bank is down else (width, hidden))
+    return [
+        tuple(
+            Module(
+                f"{parent}.experts.{expert}.{leaf}",
+                bank.tensors,
+                stored,
+                bank.place,
+                Slice(bank, expert, rows, transposed),
+            )
+            for expert in range(count)
+        )
+        for leaf, rows in projections.items()
+    ]

@@ -1,0 +1,114 @@
+"""The header of a safetensors file: an 8-byte little-endian length, then JSON, then the data."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from math import prod
+from typing import Any, NamedTuple
+
+from mqtui.errors import InputError
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 2_000_000
+
+DTYPE_BITS = {
+    **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
+    **dict.fromkeys(("F32", "I32", "U32"), 32),
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "I8", "U8", "BOOL"), 8),
+    "F4": 4,
+}
+FLOAT_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+"""The dtypes of unquantized weights, with the names that presets give them."""
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    """From the start of the file."""
+    size_bytes: int
+
+
+class ShardError(InputError):
+    """A weight file is damaged. The message continues a sentence that starts with the file's name."""
+
+
+def tensor_bytes(dtype: str, shape: Iterable[int]) -> int:
+    return prod(shape) * DTYPE_BITS[dtype] // 8
+
+
+def header_length(start: bytes, file_size: int) -> int:
+    """The length of the JSON, from the first bytes of the file."""
+    if start.startswith(b"version "):
+        raise ShardError("is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder")
+    if start.startswith(b"GGUF"):
+        raise ShardError("is a GGUF file. Use the safetensors release of the model")
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER_BYTES:
+        raise ShardError(
+            f"is not a safetensors file, or its header is over the limit of {MAX_HEADER_BYTES:,} bytes. "
+            "Download it again"
+        )
+    if 8 + length > file_size:
+        raise ShardError(f"is truncated: it ends inside its header, at {file_size:,} bytes. Download it again")
+    return length
+
+
+def parse_header(header: bytes, file: str, file_size: int) -> list[TensorInfo]:
+    """The file's tensors in stored order, checked to tile its data exactly."""
+    data_start = 8 + len(header)
+    try:
+        entries = json.loads(header.decode(), object_pairs_hook=_without_duplicates)
+        entries.pop("__metadata__", None)
+        tensors = [_tensor(name, entry, file, data_start) for name, entry in entries.items()]
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise ShardError("has a header that is not safetensors JSON. Download it again") from None
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size_bytes))
+    position = data_start
+    for tensor in tensors:
+        if tensor.offset != position:
+            fault = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
+            raise ShardError(f"is damaged: {tensor.name} {fault}. Download it again")
+        position += tensor.size_bytes
+    if position != file_size:
+        fault = "is truncated" if position > file_size else "has bytes that belong to no tensor"
+        raise ShardError(
+            f"{fault}: it holds {file_size:,} bytes and its header describes {position:,}. Download it again"
+        )
+    return tensors
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) != len(pairs):
+        name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ShardError(f"names {name} twice. Export the checkpoint again")
+    return entries
+
+
+def _tensor(name: str, entry: Any, file: str, data_start: int) -> TensorInfo:
+    name.encode()  # JSON admits lone surrogates, which no file or screen can hold
+    try:
+        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        whole = all(type(number) is int and number >= 0 for number in (*shape, start, end))
+        if whole and tensor_bytes(dtype, shape) == end - start:
+            return TensorInfo(name, file, dtype, shape, data_start + start, end - start)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise ShardError(f"is damaged: the dtype, shape and offsets of {name} do not agree. Download it again")
+
+
+def build_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
+    """Everything before the data, for (name, dtype, shape) in stored order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, dtype, shape in tensors:
+        end = position + tensor_bytes(dtype, shape)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (position, end)}
+        position = end
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

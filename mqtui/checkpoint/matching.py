@@ -1,0 +1,113 @@
+"""Which declared group a module falls in. Runtimes disagree once targets overlap."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mqtui.checkpoint.declared import Declared, DeclaredGroup
+from mqtui.checkpoint.renames import runtime_names
+from mqtui.checkpoint.roles import Kind
+from mqtui.preset.selectors import REGEX_PREFIX, match_regex, regex_fault
+
+PRIORITY = {
+    "transformers": "exact names first, then regexes sorted as text, then classes",
+    "vllm": "the first match in file order, then classes",
+    "sglang": "the first match in file order, then classes",
+    "tensorrt-llm": "exact names first, then regexes sorted as text",
+}
+CLASSES: dict[str, tuple[Kind, ...]] = {
+    "Linear": ("linear", "gate", "compressor", "router", "unknown"),
+    "Embedding": ("embedding",),
+}
+
+
+class Hit(NamedTuple):
+    target: str
+    group: DeclaredGroup
+
+    @property
+    def is_class(self) -> bool:
+        return self.target in CLASSES
+
+
+class Matching:
+    """A declared config, matched against module names and the names that runtimes give them."""
+
+    def __init__(self, declared: Declared, kinds: Mapping[str, Kind], model_type: str) -> None:
+        self.declared = declared
+        self._kinds = kinds
+        self._known_as = {name: name for name in kinds}
+        if declared.groups:
+            for name, kind in kinds.items():
+                if kind != "other":
+                    for alias in runtime_names(name, model_type):
+                        self._known_as.setdefault(alias, name)
+
+        self.hits: dict[str, list[Hit]] = defaultdict(list)
+        """Every matching target of a module, in file order."""
+        self.unmatched: list[Hit] = []
+        # A target that two groups repeat belongs to the last of them.
+        targets = {target: group for group in declared.groups for target in group.targets}
+        for hit in map(Hit._make, targets.items()):
+            names = self._match(hit.target)
+            if not names:
+                self.unmatched.append(hit)
+            for name in names:
+                self.hits[name].append(hit)
+
+        self.ignored = {name: entry for entry in reversed(declared.ignore) for name in self._match(entry)}
+        """The entry that keeps each module dense. It names the module itself, never a parent."""
+        self.not_converted = {
+            name: entry for entry in declared.not_converted for name in self._match_below(entry)
+        }
+
+    def _match(self, entry: str) -> set[str]:
+        if entry in CLASSES:
+            return {name for name, kind in self._kinds.items() if kind in CLASSES[entry]}
+        if entry.startswith(REGEX_PREFIX):
+            found = set() if regex_fault(entry) else match_regex(entry, self._known_as)
+        elif self.declared.is_foreign and "*" in entry:
+            found = set(fnmatch.filter(self._known_as, entry))
+        else:
+            found = {entry} & self._known_as.keys()
+        return {self._known_as[name] for name in found}
+
+    def _match_below(self, entry: str) -> list[str]:
+        return fnmatch.filter(self._kinds, f"*{entry}*") if "*" in entry else [
+            name for name in self._kinds if f".{entry}." in f".{name}."
+        ]
+
+    def winner(self, name: str, runtime: str = "transformers") -> Hit | None:
+        """The target that a runtime applies to the module."""
+        hits = self.hits.get(name)
+        if not hits or name in self.ignored or self._kinds[name] == "other":
+            return None
+        if len(hits) == 1:
+            return hits[0]
+        if runtime in ("vllm", "sglang"):
+            return min(hits, key=lambda hit: hit.is_class)
+        return min(hits, key=lambda hit: (hit.is_class, hit.target.startswith(REGEX_PREFIX), hit.target))
+
+    def dissenters(self, name: str) -> dict[str, Hit]:
+        """The runtimes that give the module another scheme than compressed-tensors does."""
+        winner = self.winner(name)
+        if not winner or len(self.hits[name]) == 1:
+            return {}
+        picks = {runtime: self.winner(name, runtime) for runtime in PRIORITY}
+        return {runtime: hit for runtime, hit in picks.items() if hit and hit.group.scheme != winner.group.scheme}
+
+    def explain(self, name: str) -> str:
+        """Which target won, and why."""
+        if name in self.ignored:
+            return f"ignored by {self.ignored[name]!r}"
+        if name in self.not_converted:
+            return f"under {self.not_converted[name]!r} of modules_to_not_convert"
+        if not (winner := self.winner(name)):
+            return "matched by no target"
+        text = f"{winner.group.name} by target {winner.target!r}"
+        if losers := [f"{hit.target!r} of {hit.group.name}" for hit in self.hits[name] if hit is not winner]:
+            text += f", over {', '.join(losers)} ({PRIORITY['transformers']})"
+        for runtime, hit in self.dissenters(name).items():
+            text += f"; {runtime} picks {hit.group.name} ({PRIORITY[runtime]})"
+        return text

@@ -1,0 +1,103 @@
+"""A module: the tensors that share a name but for its last part."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from mqtui.checkpoint.headers import FLOAT_DTYPES, TensorInfo
+from mqtui.checkpoint.roles import Kind, Place
+from mqtui.preset.schemes import Scheme
+
+DENSE = "dense"
+UNREADABLE = "unreadable"
+FOREIGN_LAYOUTS = ("deepseek", "modelopt", "gpt-oss", "gptq", "gptq_v2", "awq", UNREADABLE)
+
+
+class Stored(NamedTuple):
+    """How a module's weight is held."""
+
+    shape: tuple[int, ...]
+    """Logical: [out, in] for a matrix, however it is packed."""
+    scheme: Scheme | None = None
+    layout: str = DENSE
+    """`dense`, a compressed-tensors format such as `pack-quantized`, or one of `FOREIGN_LAYOUTS`."""
+
+
+class Slice(NamedTuple):
+    """Where one expert's projection lies in a stacked bank."""
+
+    bank: "Module"
+    expert: int
+    rows: range
+    """Its output rows within the expert's [out, in] matrix; gpt-oss interleaves them."""
+    transposed: bool
+    """Whether the bank holds each expert as [in, out]."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Module:
+    name: str
+    tensors: dict[str, TensorInfo]
+    """By the last part of their names. A slice has its bank's; a tied head, the embedding's."""
+    stored: Stored
+    place: Place
+    slice: Slice | None = None
+    tied: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.stored.scheme
+
+    @property
+    def layout(self) -> str:
+        return self.stored.layout
+
+    @property
+    def role(self) -> str | None:
+        return self.place.role
+
+    @property
+    def kind(self) -> Kind:
+        return self.place.kind
+
+    @property
+    def layer(self) -> int | None:
+        return self.place.layer
+
+    @property
+    def is_bank(self) -> bool:
+        return len(self.shape) == 3 and self.role == "moe.routed"
+
+    @property
+    def is_foreign(self) -> bool:
+        """Quantized in another tool's format, which a compressed-tensors config cannot describe."""
+        return self.layout in FOREIGN_LAYOUTS
+
+    @property
+    def main_tensor(self) -> TensorInfo:
+        for parameter in ("weight", "weight_packed", "qweight", "blocks"):
+            if parameter in self.tensors:
+                return self.tensors[parameter]
+        return next(iter(self.tensors.values()))
+
+    @property
+    def format(self) -> str:
+        """The quantized format, or else the dtype."""
+        dtype = self.main_tensor.dtype
+        return self.scheme.format if self.scheme else FLOAT_DTYPES.get(dtype, dtype.lower())
+
+    @property
+    def label(self) -> str:
+        return self.scheme.label if self.scheme else self.format.upper()
+
+    @property
+    def size_bytes(self) -> int:
+        """What the module adds to the checkpoint's size."""
+        size_bytes = 0 if self.tied else sum(tensor.size_bytes for tensor in self.tensors.values())
+        if self.slice:
+            return size_bytes * prod(self.shape) // prod(self.slice.bank.shape)
+        return size_bytes

@@ -1,0 +1,112 @@
+"""Where a checkpoint's files are: a folder, a single file or the Hub."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote, urlsplit
+
+from mqtui.checkpoint.headers import header_length
+from mqtui.errors import InputError
+from mqtui.preset.model import expand
+
+OnBytes = Callable[[int], None]
+
+
+class Source(Protocol):
+    name: str
+    """The Hub id or absolute path, which opens this source again."""
+    revision: str | None
+    """The commit, for a Hub source."""
+    files: dict[str, int]
+    """The size in bytes of every file, by its relative path."""
+
+    def header(self, file: str) -> bytes:
+        """The JSON header of a safetensors file, without touching its data."""
+
+    def local_path(self, file: str) -> Path | None:
+        """Where the file is, if it needs no download."""
+
+    def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
+        """The file's path, after any download: into `folder` if given, otherwise into the Hub cache."""
+
+    def stamp(self, file: str) -> str:
+        """A value that changes whenever the file does."""
+
+
+class LocalSource:
+    revision: str | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.folder = path if path.is_dir() else path.parent
+        if path.is_dir():
+            self.files = _list_files(path)
+        else:
+            beside = _list_files(self.folder, nested=False) if (self.folder / "config.json").exists() else {}
+            self.files = {file: size for file, size in beside.items() if ".safetensors" not in file}
+            self.files[path.name] = path.stat().st_size
+
+    def header(self, file: str) -> bytes:
+        return read_header(self.folder / file)
+
+    def local_path(self, file: str) -> Path:
+        return self.folder / file
+
+    def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
+        return self.folder / file
+
+    def stamp(self, file: str) -> str:
+        status = (self.folder / file).stat()
+        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def read_header(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(header_length(stream.read(8), path.stat().st_size))
+
+
+def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:
+    """Files are followed through links, as the Hub cache needs; linked and hidden folders are not."""
+    sizes = {}
+    nested = nested and (folder / "config.json").exists()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if nested and not name.startswith((".", "__")))
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith("._")):
+            if path.is_file():
+                sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    return sizes
+
+
+def open_source(text: str, revision: str | None = None, folder: Path = Path()) -> Source:
+    """Open a path (relative ones start at `folder`), a Hub id or a Hub URL."""
+    text = text.strip()
+    if not text:
+        raise InputError("No checkpoint is named. Give a Hub id, a Hub URL, a folder or a file.")
+    path = expand(text, folder)
+    if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
+        if path.name in ("config.json", "model.safetensors.index.json"):
+            path = path.parent
+        return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    repo, named_revision = _parse_hub_address(text, path)
+
+    from mqtui.checkpoint.hub import open_hub
+
+    return open_hub(repo, named_revision or revision)
+
+
+def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:
+    if re.match(r"(https?://|(www\.)?(huggingface|hf)\.co/)", text):
+        url = urlsplit(text if "://" in text else f"https://{text}")
+        own_hub = urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname
+        found = re.fullmatch(
+            r"/([\w.-]+(?:/[\w.-]+)??)(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+).*)?/?", url.path
+        )
+        if not found or url.hostname not in ("huggingface.co", "www.huggingface.co", "hf.co", own_hub):
+            raise InputError("That URL is not a model on the Hub. Use https://huggingface.co/ORG/NAME.")
+        return found[1], unquote(found[2]) if found[2] else None
+    found = re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", text.removeprefix("hf://"), re.ASCII)
+    if not found or text.endswith((".safetensors", ".toml", ".gguf", ".bin")):
+        raise InputError(f"{path} does not exist. Give a folder, a .safetensors file or a Hub id (org/name).")
+    return found[1], found[2]

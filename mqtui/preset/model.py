@@ -1,0 +1,207 @@
+"""The preset as validated data. Spelling is forgiven where it is unambiguous; unknown keys are not."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from mqtui.preset.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
+from mqtui.preset.selectors import clean_selector, parse_layers
+from mqtui.text import did_you_mean
+
+PRESET_VERSION = 1
+RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm")
+STRATEGIES = ("tensor", "channel", "group", "block")
+SCALE_DTYPES = ("bf16", "fp16", "fp32")
+_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _one_of(choices: Iterable[str]) -> AfterValidator:
+    spellings = {choice.lower().replace("-", "_"): choice for choice in choices}
+
+    def choose(value: str) -> str:
+        spelling = value.strip().lower().replace("-", "_")
+        if choice := spellings.get(_SYNONYMS.get(spelling, spelling)):
+            return choice
+        hint = did_you_mean(value, spellings.values())
+        raise ValueError(f"unknown value.{hint} Choose from {', '.join(spellings.values())}")
+
+    return AfterValidator(choose)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _layers_text(value: object) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    parse_layers(text)
+    return text
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed here")
+    return value
+
+
+def _known_version(version: int) -> int:
+    if version != PRESET_VERSION:
+        raise ValueError(f"this mqtui reads presets of version {PRESET_VERSION}. Upgrade mqtui")
+    return version
+
+
+Count = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, le=2**31)]
+Selectors = Annotated[tuple[Annotated[str, AfterValidator(clean_selector)], ...], BeforeValidator(_listed)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        keys = [field.alias or name for name, field in cls.model_fields.items() if not field.exclude]
+        respelled = {}
+        for typed, value in table.items():
+            key = typed.lower().replace("-", "_")
+            if key not in keys:
+                raise ValueError(f"unknown key {typed} = {value!r}.{cls._advice(key, keys)}")
+            if key in respelled:
+                raise ValueError(f"{key} is given twice, once as {typed}. Remove one")
+            respelled[key] = value
+        return respelled
+
+    @classmethod
+    def _advice(cls, key: str, keys: list[str]) -> str:
+        if key in Preset.model_fields and key != "groups":
+            return " Move it above the first [table] of the file"
+        if key in Group.model_fields:
+            return " Move it into a [[group]] table"
+        return did_you_mean(key, keys) or f" The keys are {', '.join(keys)}"
+
+
+class Group(_Table):
+    """Modules, and what becomes of them. Every setting belongs to this group alone."""
+
+    name: str | None = None
+    select: Annotated[Selectors, Field(min_length=1)]
+    layers: Annotated[str, BeforeValidator(_layers_text)] | None = None
+    scheme: Annotated[str, _one_of(SHORTHANDS)] | None = None
+    format: Annotated[str, _one_of([*FORMATS, "bf16", "keep"])] | None = None
+    activation_bits: Count | None = None
+    strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
+    group_size: Count | None = None
+    symmetric: bool | None = None
+    dynamic: bool | None = None
+    scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
+    chunk_size: Count | None = None
+    method: Annotated[str, _one_of(METHODS)] = "mse"
+    n_candidates: Annotated[Count, Field(le=1000)] = 8
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.format is None and self.scheme is None:
+            raise ValueError('say what the modules become, for example scheme = "W4A16" or format = "keep"')
+        if self.format in ("bf16", "keep"):
+            spare = self.model_dump(exclude_defaults=True, exclude={"name", "select", "layers", "format"})
+            if spare:
+                raise ValueError(f'format = "{self.format}" quantizes nothing. Remove {", ".join(spare)}')
+        self.target()
+        return self
+
+    def target(self) -> Scheme | None:
+        """The scheme that the keys add up to; none for `bf16` and `keep`."""
+        if self.format in ("bf16", "keep"):
+            return None
+        given = SHORTHANDS[self.scheme]._asdict() if self.scheme else {}
+        if self.format and given.get("format", self.format) != self.format:
+            raise ValueError(f'scheme = "{self.scheme}" is not format = "{self.format}". Remove one of them')
+        keys = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
+        given |= {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+        allowed = FORMATS[given["format"]].strategies
+        given["activation_bits"] = _settle(given, "activation_bits", tuple(allowed))
+        given["strategy"] = _settle(given, "strategy", allowed[given["activation_bits"]])
+        scheme = make_scheme(**given)
+        self._check_refinements(scheme)
+        return scheme
+
+    def _check_refinements(self, scheme: Scheme) -> None:
+        known = FORMATS[scheme.format]
+        if self.group_size and self.group_size != (scheme.group_size or (scheme.block or (0,))[0]):
+            raise ValueError(
+                f'group_size = {self.group_size} needs strategy = "group", not "{scheme.strategy}". '
+                "Remove it or change the strategy"
+            )
+        if known.scale_type and (scheme.group_size != known.group_size or self.scale_dtype):
+            raise ValueError(
+                f"{scheme.format} has its own scale type and groups of {known.group_size}. "
+                "Remove group_size and scale_dtype"
+            )
+        if not scheme.symmetric and (not scheme.is_integer or scheme.activations):
+            raise ValueError("symmetric = false needs int4 or int8 with activation_bits = 16. Remove it")
+        if self.dynamic is False and scheme.input_scale_name != "input_scale":
+            raise ValueError("dynamic = false needs 8-bit activations with one scale per token. Remove it")
+
+
+def _settle(given: dict[str, Any], key: str, allowed: tuple[Any, ...]) -> Any:
+    """The value of a key that is required unless the format allows only one."""
+    value = given.get(key, allowed[0] if len(allowed) == 1 else None)
+    if value in allowed:
+        return value
+    context = given["format"]
+    if key == "strategy":
+        context += f" with activation_bits = {given['activation_bits']}"
+    fault = f"{key} is required for" if value is None else f"{key} = {value!r} does not go with"
+    raise ValueError(f"{fault} {context}. Set it to {' or '.join(map(repr, allowed))}")
+
+
+class Calibration(_Table):
+    """Unset sizes take defaults that suit the device."""
+
+    data: Text = "self"
+    samples: Count | None = None
+    sequence_length: Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+
+class Smoke(_Table):
+    prompts: Annotated[tuple[Text, ...], BeforeValidator(_listed), Field(min_length=1)] = (
+        "What is the capital of France?",
+        "Explain in one sentence why the sky is blue.",
+    )
+    max_new_tokens: Count = 32
+    max_kl: Annotated[float, Field(ge=0)] = 1.0
+
+
+class Preset(_Table):
+    version: Annotated[int, AfterValidator(_known_version)] = PRESET_VERSION
+    model: Text | None = None
+    revision: Text | None = None
+    output: Text | None = None
+    exclude: Selectors = ()
+    runtimes: Annotated[tuple[Annotated[str, _one_of(RUNTIMES)], ...], BeforeValidator(_listed)] = ("vllm",)
+    kv_cache: Annotated[str, _one_of(["fp8"])] | None = None
+    groups: tuple[Group, ...] = Field(default=(), alias="group")
+    calibration: Calibration = Calibration()
+    smoke: Smoke = Smoke()
+
+    label: str = Field(default="quantized", exclude=True)
+    """The file's stem, which names the default output."""
+    folder: Path = Field(default=Path(), exclude=True)
+    """Where the preset's relative paths start."""
+
+    def locate(self, path: str) -> Path:
+        return expand(path, self.folder)
+
+
+def expand(path: str | Path, folder: Path = Path()) -> Path:
+    """An absolute path from one as typed, `~` included."""
+    try:
+        return (folder / Path(path).expanduser()).absolute()
+    except RuntimeError:  # `~name` of no user is an ordinary file name, as in a shell
+        return (folder / path).absolute()

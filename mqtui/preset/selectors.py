@@ -1,0 +1,94 @@
+"""Selectors name modules: by role, by name, by glob or by regex."""
+
+import fnmatch
+import re
+import time
+from collections.abc import Iterable
+
+import regex
+
+from mqtui.errors import InputError
+
+REGEX_PREFIX = "re:"
+MAX_REGEX_S = 3.0
+MAX_LAYER = 100_000
+
+ROLES = {
+    "attention": ("attention",),
+    "mlp": ("mlp",),
+    "moe": ("moe.routed", "moe.shared"),
+    "moe.routed": ("moe.routed",),
+    "moe.shared": ("moe.shared",),
+    "linear": ("attention", "mlp", "moe.routed", "moe.shared"),
+    "lm_head": ("lm_head",),
+    "vision": ("vision",),
+    "mtp": ("mtp",),
+}
+"""Each role selector, and the module roles that it takes."""
+
+
+def clean_selector(selector: str) -> str:
+    """The selector as it is matched, or a `ValueError` saying what is wrong with it."""
+    selector = selector.strip()
+    if not selector:
+        raise ValueError("a selector is empty. Give a role such as mlp, a name, a glob or re:REGEX")
+    if selector.lower() in ROLES:
+        return selector.lower()
+    if selector.startswith(REGEX_PREFIX) and (fault := regex_fault(selector)):
+        raise ValueError(f"{selector!r} is not a valid regex ({fault}). Escape the character or use a glob")
+    return selector
+
+
+def regex_fault(entry: str) -> str | None:
+    """Why a `re:` entry does not compile. Runtimes use `re`; `regex` adds the time limit here."""
+    try:
+        re.compile(entry.removeprefix(REGEX_PREFIX))
+        regex.compile(entry.removeprefix(REGEX_PREFIX))
+    except (re.error, regex.error, OverflowError, RecursionError) as error:
+        return str(error)
+    return None
+
+
+def match_regex(entry: str, names: Iterable[str]) -> set[str]:
+    """The names that a `re:` entry matches from their start."""
+    match = regex.compile(entry.removeprefix(REGEX_PREFIX)).match
+    deadline = time.thread_time() + MAX_REGEX_S
+    found = set()
+    try:
+        for index, name in enumerate(names):
+            if match(name, timeout=MAX_REGEX_S):
+                found.add(name)
+            if index % 8 == 7 and time.thread_time() > deadline:
+                raise TimeoutError
+    except TimeoutError:
+        raise InputError(
+            f"The regex {entry!r} takes more than {MAX_REGEX_S:g} s to match. "
+            "Remove nested repetition such as (.*)* from it, or use a glob."
+        ) from None
+    return found
+
+
+def match_names(selector: str, names: frozenset[str]) -> set[str]:
+    """The names that a name, glob or regex selector takes. A real name is never read as a glob."""
+    if selector in names:
+        return {selector}
+    if selector.startswith(REGEX_PREFIX):
+        return match_regex(selector, names)
+    match = re.compile(fnmatch.translate(selector)).match
+    return set(filter(match, names))
+
+
+def parse_layers(text: str) -> frozenset[int]:
+    """The layers of a filter such as `0-3, 8`."""
+    layers: set[int] = set()
+    for piece in text.strip().removesuffix(",").split(","):
+        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", piece)
+        if not found:
+            raise ValueError(f'{piece.strip()!r} is no layer or range. Write layers like "0-3, 8"')
+        first, last = int(found[1]), int(found[2] or found[1])
+        if first > last:
+            raise ValueError(f'the range runs backwards. Write "{last}-{first}"')
+        if last > MAX_LAYER:
+            raise ValueError(f"layer {last} is past the limit of {MAX_LAYER:,}. Name the model's last layer")
+        layers.update(range(first, last + 1))
+    return frozenset(layers)

@@ -1,0 +1,78 @@
+"""Names, numbers and suggestions as people read them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from rich.filesize import decimal
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def size_text(size_bytes: int) -> str:
+    return decimal(size_bytes)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_key(name: str) -> list[str]:
+    """Sort `layers.2` before `layers.10`."""
+    return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """`0-3, 8`, as a group's `layers` key takes it."""
+    offsets = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in offsets]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def template(name: str) -> str:
+    """The name with every layer and expert index replaced by `*`."""
+    return _INDEX.sub("*", name)
+
+
+def fold(names: Iterable[str]) -> list[str]:
+    """Fold names that differ only in their indices: `layers.{0-29}.mlp.up_proj`."""
+    indices: dict[tuple[str, ...], list[list[str]]] = {}
+    for name in names:
+        indices.setdefault(tuple(_INDEX.split(name)), []).append(_INDEX.findall(name))
+    folded = []
+    for pieces, rows in indices.items():
+        spans = [_span(set(column)) for column in zip(*rows, strict=True)]
+        folded.append("".join(piece + span for piece, span in zip(pieces, [*spans, ""], strict=True)))
+    return folded
+
+
+def _span(indices: set[str]) -> str:
+    numbers = sorted(map(int, indices))
+    if len(numbers) == 1:
+        return indices.pop()
+    if len(numbers) > 4 and (step := numbers[1] - numbers[0]) > 1:
+        steady = numbers == list(range(numbers[0], numbers[-1] + 1, step))
+        if steady:
+            return f"{{{numbers[0]},{numbers[1]}..{numbers[-1]}}}"
+    return "{" + ranges_text(numbers).replace(" ", "") + "}"
+
+
+def names_text(names: Iterable[str], limit: int = 12) -> str:
+    """Every name in a sentence, folded; only a list that stays long is cut."""
+    folded = fold(names)
+    rest = f" and {len(folded) - limit:,} more" if len(folded) > limit else ""
+    return ", ".join(folded[:limit]) + rest
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choices, or nothing if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(by_lower[near] for near in nearest)}?" if nearest else ""
