@@ -1,6 +1,9 @@
 """The interface that the three back ends share."""
 
+import hashlib
 import importlib
+from functools import cache
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -51,3 +54,10 @@ def load_backend(name: str) -> Backend:
     module, class_name = _CLASSES[name]
     backend: Backend = getattr(importlib.import_module(f"mqtui_kernels.{module}"), class_name)()
     return backend
+
+
+@cache
+def source_digest() -> str:
+    """Part of every compiled kernel's cache key: the compilers miss changes to the plain Python it uses."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -33,6 +33,11 @@ class Grid:
         return (self.highest - self.lowest) / 2
 
     @property
+    def per_top_binade(self) -> float:
+        """One over the largest power of two on the grid, from which MX derives its scales."""
+        return 2.0 ** -math.floor(math.log2(self.highest))
+
+    @property
     def smallest(self) -> float:
         """The smallest positive value."""
         return 2.0 ** (self.min_exponent - self.mantissa_bits)
@@ -85,6 +90,11 @@ class Codec:
         return GRIDS[self.element]
 
     @property
+    def group_length(self) -> int:
+        """The weights that share a scale."""
+        return self.group_size * self.block_rows
+
+    @property
     def code_bits(self) -> int:
         """Bits that one value occupies in `Quantized.codes`."""
         return 8 if self.grid.is_integer and not self.packed else self.grid.bits
@@ -105,14 +115,16 @@ class Codec:
         return SCALE_DTYPES[self.scale_type]
 
     @property
-    def scale_range(self) -> tuple[float, float]:
-        """The scales that `encode` may choose: storable, with a finite reciprocal and finite products."""
-        if self.scale_type == "fp16":
-            return 2.0**-24, 65504.0
-        if self.scale_type == "e4m3":
-            return 2.0**-9, 448.0
+    def min_scale(self) -> float:
+        """The smallest scale that `encode` chooses: storable, and with a finite reciprocal."""
+        return {"fp16": 2.0**-24, "e4m3": 2.0**-9}.get(self.scale_type, 2.0**-126)
+
+    @property
+    def max_scale(self) -> float:
+        """The largest: storable, and finite in fp32 when multiplied by any code."""
         largest_code = self.grid.highest - self.grid.lowest if self.grid.is_integer else self.grid.highest
-        return 2.0**-126, 2.0 ** (128 - int(largest_code).bit_length())
+        limit = 2.0 ** (128 - int(largest_code).bit_length())
+        return {"fp16": 65504.0, "e4m3": 448.0}.get(self.scale_type, limit)
 
     def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))

@@ -60,7 +60,7 @@ def narrow(x: Value, kind: ScaleType) -> Value:
 
 def round_scale(scale: Value, codec: Codec) -> Value:
     """A scale that the codec can store, still in fp32."""
-    scale = scale.clamp(*codec.scale_range)
+    scale = scale.clamp(codec.min_scale, codec.max_scale)
     if codec.scale_type == "e4m3":
         return round_to_grid(scale, GRIDS["e4m3"])
     return widen(narrow(scale, codec.scale_type), codec.scale_type)

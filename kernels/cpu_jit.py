@@ -3,8 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numba
@@ -12,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mqtui_kernels import simd
+from mqtui_kernels.backends import source_digest
 
 _lock = threading.Lock()
 _bodies: dict[str, Callable[..., None]] = {}
@@ -28,7 +28,7 @@ def launch(body: Callable[..., None], variant: Hashable, *arguments: int | float
 
 def build(body: Callable[..., None], variant: Hashable, argument_types: Any, *, cached: bool = True) -> Any:
     """The Numba function for one variant. Numba shows the assembly only of one that is not `cached`."""
-    name = f"{body.__name__}_{hashlib.sha256(repr(variant).encode() + _source_digest()).hexdigest()[:16]}"
+    name = f"{body.__name__}_{hashlib.sha256(repr((variant, source_digest())).encode()).hexdigest()[:16]}"
     _bodies[name] = partial(body, variant)
 
     def kernel(arguments: Any) -> None:
@@ -38,13 +38,6 @@ def build(body: Callable[..., None], variant: Hashable, argument_types: Any, *, 
     # variants at the same moment cannot overwrite each other's.
     kernel.__qualname__ = name
     return numba.njit((argument_types,), nogil=True, cache=cached)(kernel)
-
-
-@cache
-def _source_digest() -> bytes:
-    """Numba notices changes to this file only, and the kernels' code comes from its neighbours."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 def _type_body(typing_context: Any, name: Any, arguments: Any) -> Any:

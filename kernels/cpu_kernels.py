@@ -137,7 +137,7 @@ class _TileEncoder:
         codec, grid, low, high = self.codec, self.grid, self.low, self.high
         extent = high.max(-low) if codec.symmetric else high * 0.5 - low * 0.5
         if codec.scale_type == "e8m0":
-            exact = floor_power_of_two(add_to_bits(extent, 1 << 21)) * 2.0 ** -int(math.log2(grid.highest))
+            exact = floor_power_of_two(add_to_bits(extent, 1 << 21)) * grid.per_top_binade
         else:
             exact = extent / grid.reach
         scale = round_scale(exact * self.global_scale, codec)

@@ -134,7 +134,7 @@ def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -
     extent = torch.maximum(-low, high) if codec.symmetric else high * 0.5 - low * 0.5
     if codec.scale_type == "e8m0":
         # Adding a quarter to the significand carries into the exponent from 1.75 up.
-        exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * 2.0 ** -int(math.log2(grid.highest))
+        exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * grid.per_top_binade
     else:
         exact = _divide(extent, grid.reach)
     scale = _round_scale(exact * global_scale, codec)
@@ -187,7 +187,7 @@ def _search(
 
 def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
     """A scale that the codec can store, still in fp32."""
-    scale = scale.clamp(*codec.scale_range)
+    scale = scale.clamp(codec.min_scale, codec.max_scale)
     return _floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
 
 

@@ -159,7 +159,7 @@ class Array:
     @classmethod
     def on_stack(cls, element: Type, length: int) -> Array:
         builder = _builder.get()
-        slot = cgutils.alloca_once(builder, ir.ArrayType(element, length), zfill=True)
+        slot = cgutils.alloca_once(builder, ir.ArrayType(element, length))  # zeroed once, on entry
         slot.align = 64
         return cls(Value(builder.ptrtoint(slot, I64)), element)
 

@@ -1,0 +1,134 @@
+"""The compiled back ends against the reference."""
+
+import pytest
+import torch
+
+from mqtui_kernels.codec import GRIDS, Codec, Quantized
+from mqtui_kernels.reference import unpack
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def assert_same_bytes(actual, expected):
+    for name in ("scale", "zero_point", "codes"):
+        ours, theirs = getattr(actual.quantized, name), getattr(expected.quantized, name)
+        if theirs is None:
+            assert ours is None
+        else:
+            assert ours.dtype == theirs.dtype and ours.is_contiguous(), name
+            assert ours.view(torch.uint8).equal(theirs.view(torch.uint8)), name
+    assert actual.squared_error == pytest.approx(expected.squared_error, rel=1e-4, abs=0)
+    assert actual.squared_norm == pytest.approx(expected.squared_norm, rel=1e-4, abs=0)
+
+
+def assert_same_decoding(backend, reference, *arguments):
+    actual, expected = backend.decode(*arguments), reference.decode(*arguments)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert actual.is_contiguous()
+
+
+def random_bytes(shape, dtype):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (shape[0], shape[1] * dtype.itemsize), generator=generator).byte().view(dtype)
+
+
+def test_plain_rounding_is_bit_identical(compiled, reference, codec, make_weight, encode):
+    weight = make_weight(24)
+    weight[0], weight[1], weight[2] = 0, weight[1].abs(), -weight[2].abs()
+    weight[3, ::2] = -0.0
+    assert_same_bytes(encode(compiled, weight, codec), encode(reference, weight, codec))
+
+
+@pytest.mark.parametrize("magnitude", [1e-38, 3e38])
+def test_the_ends_of_the_range_are_bit_identical(compiled, reference, codec, make_weight, encode, magnitude):
+    weight = make_weight(8)
+    weight = weight / weight.abs().max() * magnitude
+    assert_same_bytes(encode(compiled, weight, codec), encode(reference, weight, codec))
+
+
+@pytest.mark.parametrize("element", GRIDS)
+def test_every_tie_and_its_neighbours_round_alike(compiled, reference, element):
+    codec = Codec(element, "fp32", 1024)
+    every_code = torch.arange(256).byte()[None].view(codec.codes_dtype)
+    grid = unpack(every_code, codec, 512).nan_to_num().unique()
+    ties = torch.cat([(grid[1:] + grid[:-1]) / 2, grid[[0, -1]] * 1.2])
+    weight = torch.stack([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
+    expected = reference.encode(weight, codec, tensor_scale=1.0)
+    assert_same_bytes(compiled.encode(weight, codec, tensor_scale=1.0), expected)
+
+
+@pytest.mark.parametrize(
+    ("codec", "shape", "dtype"),
+    [
+        (Codec("int4", "fp16", 37), (5, 37), torch.float16),
+        (Codec("int4", "bf16", 3, symmetric=False), (7, 21), torch.float32),
+        (Codec("int4", "bf16", 32), (3, 32 * 7 + 5), torch.bfloat16),
+        (Codec("int4", "bf16", 32), (0, 64), torch.bfloat16),
+        (Codec("int8", "bf16", 1), (1, 1), torch.bfloat16),
+        (Codec("int8", "fp32", 9001, packed=False), (2, 9001), torch.bfloat16),
+        (Codec("e4m3", "bf16", 576), (19, 576), torch.bfloat16),
+        (Codec("e4m3", "fp32", 128, block_rows=128), (130, 200), torch.bfloat16),
+        (Codec("e2m1", "e8m0", 32), (3, 50), torch.bfloat16),
+    ],
+)
+def test_ragged_shapes_encode_and_decode_alike(compiled, reference, make_weight, codec, shape, dtype):
+    weight = make_weight(*shape, dtype)
+    expected = reference.encode(weight, codec)
+    assert_same_bytes(compiled.encode(weight, codec), expected)
+    assert_same_decoding(compiled, reference, expected.quantized, codec, shape[1], dtype)
+
+
+def test_a_transposed_view_is_read_by_its_strides(compiled, reference, make_weight):
+    weight, codec = make_weight(64, 32).T, Codec("int4", "bf16", 32)
+    assert_same_bytes(compiled.encode(weight, codec), reference.encode(weight, codec))
+
+
+def searched_errors(backends, reference, encode, weight, codec, importance):
+    for backend in backends:
+        quantized = encode(backend, weight, codec, n_candidates=8, importance=importance).quantized
+        miss = reference.decode(quantized, codec, weight.shape[1], torch.float32) - weight
+        yield float((miss.square() * (1 if importance is None else importance)).sum())
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_searched_errors_agree_within_a_thousandth(compiled, reference, codec, make_weight, encode, weighted):
+    weight = make_weight(8)
+    importance = make_weight(1, dtype=torch.float32)[0].square() if weighted else None
+    actual, expected = searched_errors([compiled, reference], reference, encode, weight, codec, importance)
+    assert actual == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_long_ragged_row_is_searched_alike(compiled, reference, make_weight, encode):
+    weight, codec = make_weight(2, 4500), Codec("int4", "bf16", 4500)
+    importance = torch.linspace(0, 1, 4500) ** 8
+    actual, expected = searched_errors([compiled, reference], reference, encode, weight, codec, importance)
+    assert actual == pytest.approx(expected, rel=1e-3)
+
+
+def assert_random_bytes_decode_alike(backend, reference, codec, dtype):
+    """Any bytes at all, so subnormal, infinite and NaN codes and scales too."""
+    scale_shape = codec.scale_shape(24, 256)
+    quantized = Quantized(
+        random_bytes(codec.codes_shape(24, 256), codec.codes_dtype),
+        random_bytes(scale_shape, codec.scale_dtype),
+        None if codec.symmetric else random_bytes(scale_shape, torch.int8),
+        global_scale=618.82 if codec.scale_type == "e4m3" else 1.0,
+    )
+    assert_same_decoding(backend, reference, quantized, codec, 256, dtype)
+
+
+def test_decoding_is_bit_identical(compiled, reference, codec):
+    assert_random_bytes_decode_alike(compiled, reference, codec, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype"),
+    [
+        (Codec("e4m3", "e8m0", 128, block_rows=128), torch.bfloat16),
+        (Codec("int4", "fp16", 128, symmetric=False), torch.float16),
+        (Codec("int4", "bf16", 32, packed=False), torch.float32),
+        (Codec("e2m1", "fp32", 16), torch.bfloat16),
+    ],
+)
+def test_other_tools_formats_decode_alike(compiled, reference, codec, dtype):
+    assert_random_bytes_decode_alike(compiled, reference, codec, dtype)
