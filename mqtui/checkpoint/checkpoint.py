@@ -1,6 +1,7 @@
 """Open a checkpoint: fold its tensors into modules, each with a role and a stored scheme."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from mqtui.checkpoint.roles import Family, Place, classify, fused_siblings, text
 from mqtui.checkpoint.sources import Source, open_source
 from mqtui.errors import InputError, Problem
 from mqtui.preset.selectors import match_names
-from mqtui.text import natural_key
+from mqtui.text import names_text, natural_key
 
 Cohort = tuple[Module, ...]
 """One projection of all the like experts of a layer, or any other module alone. Planning goes by
@@ -65,7 +66,9 @@ class Checkpoint:
         for module in self.modules.values():
             if not module.scheme and (weight := module.tensors.get("weight")) and weight.dtype in sizes:
                 sizes[weight.dtype] += weight.size_bytes
-        return named.get(str(text.get("dtype") or text.get("torch_dtype"))) or max(sizes, key=sizes.__getitem__)
+        return named.get(str(text.get("dtype") or text.get("torch_dtype"))) or max(
+            sizes, key=sizes.__getitem__
+        )
 
     @cached_property
     def cohorts(self) -> list[Cohort]:
@@ -76,7 +79,9 @@ class Checkpoint:
             if module.is_bank:
                 cohorts += split_bank(module, self.modules, self.model_type) or [(module,)]
             else:
-                dtypes = tuple((parameter, each.dtype, each.shape) for parameter, each in module.tensors.items())
+                dtypes = tuple(
+                    (parameter, each.dtype, each.shape) for parameter, each in module.tensors.items()
+                )
                 alike[without_expert(module.name), module.stored, dtypes].append(module)
         # Alike names differ in one number, so the shorter is the smaller.
         cohorts += (tuple(sorted(each, key=lambda one: (len(one.name), one.name))) for each in alike.values())
@@ -102,6 +107,16 @@ class Checkpoint:
         return [self.selectable[name] for name in fused_siblings(module.name) if name in self.selectable]
 
 
+def cohort_name(cohort: Cohort) -> str:
+    """The first module's name, with `*` for the expert where there are several."""
+    name = cohort[0].name
+    return without_expert(name).replace(".experts.0.", ".experts.*.") if len(cohort) > 1 else name
+
+
+def cohorts_text(cohorts: Iterable[Cohort]) -> str:
+    return names_text(map(cohort_name, cohorts))
+
+
 def open_checkpoint(source: str | Path, revision: str | None = None, *, folder: Path = Path()) -> Checkpoint:
     """Read a folder, a `.safetensors` file, a Hub id or a Hub URL, from its headers alone.
 
@@ -120,13 +135,19 @@ def open_checkpoint(source: str | Path, revision: str | None = None, *, folder: 
     inferred = {each: as_stored(_specs(each), declared.method, declared.raw) for each in set(specs.values())}
     places = {name: _place(name, inferred[specs[name]].shape, family) for name in grouped}
     head_name, embedding = _tied_head(config, places)
-    kinds = {name: place.kind for name, place in places.items()} | ({head_name: "linear"} if embedding else {})
+    kinds = {name: place.kind for name, place in places.items()} | (
+        {head_name: "linear"} if embedding else {}
+    )
     matching = Matching(declared, kinds, family.model_type)
 
     modules = {}
     readings: dict[object, Stored] = {}
     for name, own in grouped.items():
-        key = (specs[name], name in matching.ignored, *(hit.group.name for hit in matching.hits.get(name, ())))
+        key = (
+            specs[name],
+            name in matching.ignored,
+            *(hit.group.name for hit in matching.hits.get(name, ())),
+        )
         if key not in readings:
             readings[key] = _read(name, _specs(specs[name]), inferred[specs[name]], matching)
         stored = readings[key]
@@ -177,7 +198,9 @@ def _read(name: str, specs: dict[str, Spec], inferred: Stored, matching: Matchin
     winner = matching.winner(name)
     groups = [hit.group for hit in (*filter(None, [winner]), *matching.hits.get(name, ()))]
     readings = [
-        reading for group in groups if group.scheme and (reading := as_declared(specs, group.scheme, group.storage))
+        reading
+        for group in groups
+        if group.scheme and (reading := as_declared(specs, group.scheme, group.storage))
     ]
     borne_out = [reading for reading in readings if not layout_fault(specs, reading)]
     return borne_out[0] if borne_out else inferred if inferred.scheme or not readings else readings[0]
@@ -196,4 +219,6 @@ def _tied_head(config: dict[str, Any], places: dict[str, Place]) -> tuple[str, s
     has_head = any(place.role == "lm_head" for place in places.values())
     if has_head or not (generates and tied) or config.get("is_encoder_decoder") or len(embeddings) != 1:
         return "lm_head", None
-    return "language_model.lm_head" if embeddings[0].startswith("language_model.") else "lm_head", embeddings[0]
+    return "language_model.lm_head" if embeddings[0].startswith("language_model.") else "lm_head", embeddings[
+        0
+    ]

@@ -70,7 +70,9 @@ class _Arguments(BaseModel):
             given = self.block_structure
             block = given if isinstance(given, tuple) else (128, 128)
         strategy = strategy.removeprefix("tensor_")
-        return Scheme(format, strategy, size if strategy == "group" else None, self.symmetric, activations, block)
+        return Scheme(
+            format, strategy, size if strategy == "group" else None, self.symmetric, activations, block
+        )
 
     def activations(self) -> Activations | None:
         strategy, size = self.granularity()
@@ -116,7 +118,9 @@ def parse_declared(raw: Any) -> Declared:
         where = ".".join(str(part) for part in mistake["loc"] if part != "_Group") or "its top"
         message = f"quantization_config cannot be read at {where}: {mistake['msg']}. Repair config.json."
         return Declared(COMPRESSED_TENSORS, problems=(Problem("error", message),))
-    method = str(raw.get("quant_method") or (COMPRESSED_TENSORS if config.config_groups else "unknown")).lower()
+    method = str(
+        raw.get("quant_method") or (COMPRESSED_TENSORS if config.config_groups else "unknown")
+    ).lower()
     if method in ("sparseml", "compressed_tensors"):
         method = COMPRESSED_TENSORS
     groups = tuple(_group(name, group, config.format) for name, group in (config.config_groups or {}).items())
@@ -128,7 +132,9 @@ def parse_declared(raw: Any) -> Declared:
     )
     cache = config.kv_cache_scheme
     kv_cache = cache.activations() if isinstance(cache, _Arguments) else None
-    return Declared(method, groups, ignore, tuple(config.modules_to_not_convert or ()), kv_cache, raw, problems)
+    return Declared(
+        method, groups, ignore, tuple(config.modules_to_not_convert or ()), kv_cache, raw, problems
+    )
 
 
 def _group(name: str, group: _Group | list[str], common_format: str | None) -> DeclaredGroup:

@@ -30,7 +30,9 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
     if file not in source.files:
         return {}
     if source.files[file] > MAX_JSON_BYTES:
-        raise InputError(f"{file} in {source.name} is over the limit of {MAX_JSON_BYTES:,} bytes. Replace it.")
+        raise InputError(
+            f"{file} in {source.name} is over the limit of {MAX_JSON_BYTES:,} bytes. Replace it."
+        )
     try:
         content = json.loads(source.fetch(file).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -142,7 +144,9 @@ def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: 
         if file in readable and (name not in tensors or tensors[name].file != file):
             misplaced[file].append(name)
     problems = [
-        Problem("error", f"{INDEX} puts {names_text(names, 3)} in {file}, which lacks it. Download both again.")
+        Problem(
+            "error", f"{INDEX} puts {names_text(names, 3)} in {file}, which lacks it. Download both again."
+        )
         for file, names in misplaced.items()
     ]
     if unlisted := tensors.keys() - listed.keys():
@@ -150,7 +154,10 @@ def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: 
     metadata = index.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
     # Writers disagree on whether total_size counts the headers.
-    sizes = (sum(tensor.size_bytes for tensor in tensors.values()), sum(map(source.files.__getitem__, readable)))
+    sizes = (
+        sum(tensor.size_bytes for tensor in tensors.values()),
+        sum(map(source.files.__getitem__, readable)),
+    )
     if total is not None and total not in sizes and not problems and readable >= set(listed.values()):
         problems.append(Problem("warning", f"{INDEX} gives total_size {total}; the tensors take {sizes[0]}."))
     return problems

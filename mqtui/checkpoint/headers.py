@@ -53,7 +53,9 @@ def header_length(start: bytes, file_size: int) -> int:
             "Download it again"
         )
     if 8 + length > file_size:
-        raise ShardError(f"is truncated: it ends inside its header, at {file_size:,} bytes. Download it again")
+        raise ShardError(
+            f"is truncated: it ends inside its header, at {file_size:,} bytes. Download it again"
+        )
     return length
 
 

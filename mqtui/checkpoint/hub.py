@@ -93,7 +93,9 @@ def _list(repo: str, commit: str) -> dict[str, int]:
 
 
 def _cache_path(*key: str) -> Path:
-    return cache_folder() / "hub" / hashlib.sha256(json.dumps([constants.ENDPOINT, *key]).encode()).hexdigest()
+    return (
+        cache_folder() / "hub" / hashlib.sha256(json.dumps([constants.ENDPOINT, *key]).encode()).hexdigest()
+    )
 
 
 def _remember(path: Path, content: bytes) -> None:

@@ -76,7 +76,9 @@ def layout_fault(specs: Specs, stored: Stored) -> str | None:
             return f"{parameter} is missing"
         same_dtype = found.dtype == wanted.dtype or {found.dtype, wanted.dtype} <= FLOAT_DTYPES.keys()
         if not same_dtype or (found.shape or (1,)) != wanted.shape:
-            return f"{parameter} is {found.dtype} {list(found.shape)}, not {wanted.dtype} {list(wanted.shape)}"
+            return (
+                f"{parameter} is {found.dtype} {list(found.shape)}, not {wanted.dtype} {list(wanted.shape)}"
+            )
     spare = {"weight", "weight_packed", "weight_global_scale"} & specs.keys() - expected.keys()
     if stored.layout == "pack-quantized" and stored.scheme.symmetric:
         spare |= {"weight_zero_point"} & {name for name, spec in specs.items() if spec.dtype == "I32"}
@@ -136,7 +138,9 @@ def _gptq_or_awq(specs: Specs, method: str | None, settings: Mapping[str, Any]) 
         layout, columns, symmetric = "awq", height, False
     _require(columns % groups == 0 and specs["qzeros"].shape[0] == groups)
     strategy = "channel" if groups == 1 and settings.get("group_size") != columns else "group"
-    return Stored((rows, columns), make_scheme(f"int{bits}", 16, strategy, columns // groups, symmetric), layout)
+    return Stored(
+        (rows, columns), make_scheme(f"int{bits}", 16, strategy, columns // groups, symmetric), layout
+    )
 
 
 def _gpt_oss(specs: Specs) -> Stored:
@@ -158,7 +162,9 @@ def _deepseek(specs: Specs, settings: Mapping[str, Any]) -> Stored:
     _require(isinstance(size, list) and all(isinstance(side, int) and side > 0 for side in size))
     tile_rows, tile_columns = size
     _require(scale.shape == (ceil_div(rows, tile_rows), ceil_div(width, tile_columns)))
-    return Stored(codes.shape, replace(make_scheme("fp8", 8, "block"), block=(tile_rows, tile_columns)), "deepseek")
+    return Stored(
+        codes.shape, replace(make_scheme("fp8", 8, "block"), block=(tile_rows, tile_columns)), "deepseek"
+    )
 
 
 def _scaled(specs: Specs, codes: Spec) -> Stored:
@@ -183,5 +189,7 @@ def _scaled(specs: Specs, codes: Spec) -> Stored:
         _require(len(scale.shape) == 2 and scale.shape[0] == rows and width % scale.shape[1] == 0)
         scheme = make_scheme(format, 16, "group", width // scale.shape[1])
     if measured:
-        scheme = replace(scheme, activations=Activations(8, "int" if format == "int8" else "float", "tensor", False))
+        scheme = replace(
+            scheme, activations=Activations(8, "int" if format == "int8" else "float", "tensor", False)
+        )
     return Stored(codes.shape, scheme, "int-quantized" if format == "int8" else scheme.storage)

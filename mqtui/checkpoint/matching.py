@@ -34,11 +34,12 @@ class Hit(NamedTuple):
 class Matching:
     """A declared config, matched against module names and the names that runtimes give them."""
 
-    def __init__(self, declared: Declared, kinds: Mapping[str, Kind], model_type: str) -> None:
+    def __init__(self, declared: Declared, kinds: Mapping[str, Kind], model_type: str | None) -> None:
+        """Without a `model_type`, only the names as given are matched."""
         self.declared = declared
         self._kinds = kinds
         self._known_as = {name: name for name in kinds}
-        if declared.groups:
+        if declared.groups and model_type is not None:
             for name, kind in kinds.items():
                 if kind != "other":
                     for alias in runtime_names(name, model_type):
@@ -74,9 +75,11 @@ class Matching:
         return {self._known_as[name] for name in found}
 
     def _match_below(self, entry: str) -> list[str]:
-        return fnmatch.filter(self._kinds, f"*{entry}*") if "*" in entry else [
-            name for name in self._kinds if f".{entry}." in f".{name}."
-        ]
+        return (
+            fnmatch.filter(self._kinds, f"*{entry}*")
+            if "*" in entry
+            else [name for name in self._kinds if f".{entry}." in f".{name}."]
+        )
 
     def winner(self, name: str, runtime: str = "transformers") -> Hit | None:
         """The target that a runtime applies to the module."""
@@ -95,7 +98,9 @@ class Matching:
         if not winner or len(self.hits[name]) == 1:
             return {}
         picks = {runtime: self.winner(name, runtime) for runtime in PRIORITY}
-        return {runtime: hit for runtime, hit in picks.items() if hit and hit.group.scheme != winner.group.scheme}
+        return {
+            runtime: hit for runtime, hit in picks.items() if hit and hit.group.scheme != winner.group.scheme
+        }
 
     def explain(self, name: str) -> str:
         """Which target won, and why."""

@@ -114,7 +114,9 @@ def classify(name: str, is_matrix: bool, family: Family) -> Place:
     if not is_matrix:
         return Place(None, "other", layer, mtp)
     pattern = _INDEX.sub("#", name).lower()
-    role, kind = next(((role, kind) for rule, role, kind in _COMPILED if rule.search(pattern)), (None, "unknown"))
+    role, kind = next(
+        ((role, kind) for rule, role, kind in _COMPILED if rule.search(pattern)), (None, "unknown")
+    )
     if role == "moe.shared" and not family.has_experts:
         role = "mlp"
     if family.model_type in _CONV1D_FAMILIES and name.rpartition(".")[2] in _CONV1D_LEAVES:

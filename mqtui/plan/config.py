@@ -1,0 +1,116 @@
+"""The `quantization_config` and `config.json` that a plan writes."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from mqtui.checkpoint.banks import split_bank
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS, CONFIG_KEYS
+from mqtui.plan.entries import Entry
+from mqtui.plan.targets import TargetWriter
+from mqtui.preset.schemes import Activations, Scheme
+
+FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
+
+# Older servers reject `scale_dtype`, so only the formats that are recognised by it declare one.
+_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8", "mxfp8": "torch.uint8"}
+
+
+def quantization_config(
+    checkpoint: Checkpoint, entries: Sequence[Entry], kv_cache: Activations | None
+) -> dict[str, Any] | None:
+    """One group for each distinct scheme, with disjoint targets; `None` if nothing is quantized."""
+    dense: list[list[str]] = []
+    members: dict[tuple[bool, Scheme, str | None, str], list[list[str]]] = defaultdict(list)
+    for entry in entries:
+        if entry.scheme:
+            extras = json.dumps(_kept_extras(checkpoint, entry))
+            members[entry.module.role != "moe.routed", entry.scheme, entry.storage, extras].append(
+                entry.names
+            )
+        elif entry.module.kind not in ("other", "embedding"):
+            dense.append(entry.names)
+            if entry.module.is_bank:  # servers look a stacked bank up under its experts' names
+                projections = split_bank(entry.module, checkpoint.modules, checkpoint.model_type)
+                dense += ([module.name for module in experts] for experts in projections)
+    if not members and not kv_cache:
+        return None
+    embeddings = [entry.names for entry in entries if entry.module.kind == "embedding" and not entry.scheme]
+    everything = [*dense, *embeddings, *(names for cohorts in members.values() for names in cohorts)]
+    writer = TargetWriter(everything, checkpoint.model_type)
+
+    # transformers decodes all experts by the first group that mentions them, so routed ones lead.
+    ordered = sorted(members, key=lambda key: key[0])
+    groups = {
+        f"group_{index}": {"targets": writer.write(members[key])}
+        | _declare(key[1], key[2], json.loads(key[3]))
+        for index, key in enumerate(ordered)
+    }
+    formats = {group["format"] for group in groups.values()} or {"dense"}
+    config = {
+        "quant_method": COMPRESSED_TENSORS,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": writer.write(dense),
+    }
+    if kv_cache:
+        config["kv_cache_scheme"] = _declare_activations(kv_cache)
+    if transforms := checkpoint.declared.raw.get("transform_config"):
+        config["transform_config"] = transforms
+    return config
+
+
+def _kept_extras(checkpoint: Checkpoint, entry: Entry) -> dict[str, Any]:
+    winner = checkpoint.matching.winner(entry.module.name) if entry.action == "keep" else None
+    return winner.group.extras if winner else {}
+
+
+def _declare(scheme: Scheme, storage: str | None, extras: dict[str, Any]) -> dict[str, Any]:
+    scale_dtype = _SCALE_DTYPES.get(scheme.format)
+    weights = {
+        "num_bits": scheme.bits,
+        "type": "int" if scheme.is_integer else "float",
+        "symmetric": scheme.symmetric,
+        "strategy": "tensor_group" if scheme.format == "nvfp4" else scheme.strategy,
+        "group_size": scheme.group_size,
+        "block_structure": list(scheme.block) if scheme.block else None,
+        "dynamic": False,
+        "scale_dtype": scale_dtype,
+        "actorder": extras.pop("actorder", None),
+    }
+    activations = _declare_activations(scheme.activations, scale_dtype) if scheme.activations else None
+    return {"format": storage, "weights": _given(weights), "input_activations": activations} | extras
+
+
+def _declare_activations(activations: Activations, scale_dtype: str | None = None) -> dict[str, Any]:
+    return _given(
+        {
+            "num_bits": activations.bits,
+            "type": activations.type,
+            "symmetric": activations.symmetric,
+            "strategy": activations.strategy,
+            "group_size": activations.group_size,
+            "dynamic": activations.dynamic,
+            "scale_dtype": scale_dtype,
+        }
+    )
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def model_config(checkpoint: Checkpoint, quantization: dict[str, Any] | None, untie: bool) -> dict[str, Any]:
+    """The source's `config.json`, with its old description of the weights replaced."""
+    config = copy.deepcopy(checkpoint.config)
+    for table in (config, config.get("text_config")):
+        if isinstance(table, dict):
+            for key in (*CONFIG_KEYS, "expert_dtype"):
+                table.pop(key, None)
+            if untie:
+                table["tie_word_embeddings"] = False
+    return config | ({"quantization_config": quantization} if quantization else {})

@@ -1,0 +1,173 @@
+"""The fate of each module: its action, its scheme and the tensors written for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.layouts import QUANTIZATION_PARAMETERS, SCALE_DTYPES, Spec, Specs, layout_specs
+from mqtui.checkpoint.module import UNREADABLE, Module
+from mqtui.plan.selection import Choice
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.schemes import CALIBRATED_METHODS, Scheme
+
+Action = Literal["quantize", "decode", "keep"]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """Like modules that share one fate: the experts of one projection, or a module alone."""
+
+    modules: Cohort
+    choice: Choice
+    group: Group | None
+    action: Action
+    scheme: Scheme | None
+    """As written, whether new or kept."""
+    storage: str | None
+    carried: tuple[str, ...]
+    """The parameters that are copied byte for byte."""
+    outputs: Specs = field(default_factory=dict)
+    """The parameters that are computed."""
+    transcoded: bool = False
+    """The source's codes already are the requested format, and are only laid out anew."""
+
+    @property
+    def module(self) -> Module:
+        """The first module, which stands for them all."""
+        return self.modules[0]
+
+    @property
+    def names(self) -> list[str]:
+        return [module.name for module in self.modules]
+
+    @property
+    def method(self) -> str | None:
+        return self.group.method if self.group and self.action == "quantize" else None
+
+    @property
+    def measured_scale(self) -> str | None:
+        """The activation scale that calibration has to supply."""
+        if self.action != "quantize" or not self.scheme:
+            return None
+        inherited = self.transcoded and self.module.scheme == self.scheme
+        return None if inherited else self.scheme.input_scale_name
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.method in CALIBRATED_METHODS or self.measured_scale is not None
+
+    @property
+    def format(self) -> str:
+        return (
+            self.scheme.format if self.scheme else "bf16" if self.action == "decode" else self.module.format
+        )
+
+    @property
+    def label(self) -> str:
+        return self.scheme.label if self.scheme else self.format.upper()
+
+    @property
+    def source_bytes(self) -> int:
+        return self.module.size_bytes * len(self.modules)
+
+    @property
+    def size_bytes(self) -> int:
+        carried = sum(self.module.tensors[parameter].size_bytes for parameter in self.carried)
+        return (carried + sum(spec.size_bytes for spec in self.outputs.values())) * len(self.modules)
+
+    @property
+    def tensor_count(self) -> int:
+        return (len(self.carried) + len(self.outputs)) * len(self.modules)
+
+
+def output_name(module: Module, parameter: str) -> str:
+    """The name of a computed tensor. A bank that stays stacked is a bare parameter."""
+    bare = module.is_bank and module.main_tensor.name != f"{module.name}.weight"
+    return module.name if bare else f"{module.name}.{parameter}"
+
+
+def make_entries(
+    checkpoint: Checkpoint, preset: Preset, choices: list[tuple[Cohort, Choice]]
+) -> Iterator[Entry]:
+    targets = [group.target() for group in preset.groups]
+    quantized = [
+        (cohort[0], choice.group is not None and targets[choice.group] is not None)
+        for cohort, choice in choices
+    ]
+    split = {_bank_owner(module) for module, is_quantized in quantized if module.slice and is_quantized}
+    # transformers unties the head of a quantized embedding, so it then needs a weight of its own.
+    untie = any(is_quantized and module.kind == "embedding" for module, is_quantized in quantized)
+    stacked = set()
+    for cohort, choice in choices:
+        module = cohort[0]
+        group = None if choice.group is None else preset.groups[choice.group]
+        if module.slice and _bank_owner(module) not in split:
+            if module.slice.bank in stacked:
+                continue
+            stacked.add(module.slice.bank)
+            cohort = (module.slice.bank,)
+        target = None if choice.group is None else targets[choice.group]
+        if group and target and len(cohort[0].shape) == 2:
+            yield _quantized(checkpoint, cohort, choice, group, target)
+        else:
+            yield _unquantized(checkpoint, cohort, choice, group, untie)
+
+
+def _bank_owner(module: Module) -> str:
+    return module.name.rpartition(".experts.")[0]
+
+
+def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
+    """What is carried and what is computed when a module's weight is written anew."""
+    rest = tuple(parameter for parameter in module.tensors if parameter not in QUANTIZATION_PARAMETERS)
+    if module.slice:
+        bias = {"bias": Spec(module.tensors["bias"].dtype, module.shape[:1])} if "bias" in rest else {}
+        return (), {**weight, **bias}
+    return () if module.tied else rest, weight
+
+
+def _quantized(checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group, scheme: Scheme) -> Entry:
+    module = cohort[0]
+    asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
+    held = _transcodable_scale(checkpoint, module, scheme)
+    transcoded = bool(held) and group.method not in CALIBRATED_METHODS and asked in (None, held, "F32")
+    scale_dtype = asked or (held if transcoded else None) or checkpoint.float_dtype
+    carried, outputs = _rewritten(module, layout_specs(scheme, scheme.storage, module.shape, scale_dtype))
+    return Entry(cohort, choice, group, "quantize", scheme, scheme.storage, carried, outputs, transcoded)
+
+
+def _transcodable_scale(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> str | None:
+    """If the stored codes suit the scheme as they are, a float dtype that holds their scales exactly."""
+    if not module.scheme or module.scheme.weights_only != scheme.weights_only:
+        return None
+    if "weight_g_idx" in module.tensors or checkpoint.declared.raw.get("desc_act"):
+        return None
+    for parameter in ("weight_scale", "weight_scale_inv", "scales", "scale"):
+        if scale := module.tensors.get(parameter):
+            return scale.dtype if scale.dtype in ("BF16", "F16", "F32") else "F32"
+    return None
+
+
+def _unquantized(
+    checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group | None, untie: bool
+) -> Entry:
+    module = cohort[0]
+    to_bf16 = group is not None and group.format == "bf16" and module.format != "bf16"
+    if module.tied and not untie:
+        return Entry(cohort, choice, group, "keep", None, None, ())
+    if module.kind != "conv1d" and module.layout != UNREADABLE and (to_bf16 or module.is_foreign):
+        carried, outputs = _rewritten(module, {"weight": Spec("BF16", module.shape)})
+        return Entry(cohort, choice, group, "decode", None, None, carried, outputs)
+    if module.slice or module.tied:
+        carried, outputs = _rewritten(module, {"weight": Spec(module.main_tensor.dtype, module.shape)})
+        return Entry(cohort, choice, group, "keep", None, None, carried, outputs)
+    carried = tuple(module.tensors)
+    declared = checkpoint.declared
+    if declared.is_foreign or not declared.is_compressed:
+        # No written config describes these scales, and loaders would report them as unexpected.
+        stale = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point", "k_scale", "v_scale")
+        carried = tuple(parameter for parameter in carried if module.scheme or parameter not in stale)
+    return Entry(
+        cohort, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
+    )

@@ -1,0 +1,151 @@
+"""`resolve` decides everything about a job from headers alone. It reads and writes nothing."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.declared import parse_declared
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.matching import Matching
+from mqtui.checkpoint.module import Module
+from mqtui.errors import InputError, Problem, errors_in, worst_first
+from mqtui.plan.checks import check_entries
+from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
+from mqtui.plan.entries import Entry, make_entries
+from mqtui.plan.selection import choose, group_title
+from mqtui.plan.shards import Shard, lay_out
+from mqtui.plan.subject import Item, Subject
+from mqtui.plan.verdicts import Verdict, judge
+from mqtui.preset.model import Preset
+
+CACHE_SCALES = ("k_scale", "v_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    checkpoint: Checkpoint
+    preset: Preset
+    entries: tuple[Entry, ...]
+    """Every module of the output, and a tied head, in natural order."""
+    cached_attention: dict[str, Module]
+    """The attention modules that get measured KV-cache scales, each with its key projection."""
+    config: dict[str, Any]
+    """The `config.json` to write."""
+    verdicts: dict[str, Verdict]
+    problems: tuple[Problem, ...]
+
+    @property
+    def quantization_config(self) -> dict[str, Any] | None:
+        return self.config.get("quantization_config")
+
+    @property
+    def needs_calibration(self) -> bool:
+        return bool(self.cached_attention) or any(entry.needs_calibration for entry in self.entries)
+
+    @cached_property
+    def entry_of(self) -> dict[str, Entry]:
+        return {module.name: entry for entry in self.entries for module in entry.modules}
+
+    @cached_property
+    def tensor_bytes(self) -> int:
+        """The output's size less its headers: unlike `size_bytes`, quick on any checkpoint."""
+        return sum(entry.size_bytes for entry in self.entries)
+
+    @cached_property
+    def bits_per_weight(self) -> float:
+        """Over the whole checkpoint, scales and unquantized tensors included."""
+        stored = (entry for entry in self.entries if entry.tensor_count and entry.module.shape)
+        return (
+            8
+            * self.tensor_bytes
+            / max(1, sum(prod(each.module.shape) * len(each.modules) for each in stored))
+        )
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        cache_scales = [
+            (projection.main_tensor.file, (f"{attention}.{scale}", self.checkpoint.float_dtype, (1,)))
+            for attention, projection in self.cached_attention.items()
+            for scale in CACHE_SCALES
+        ]
+        return lay_out(self.entries, cache_scales)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards)
+
+    def why(self, entry: Entry) -> str:
+        """Which group decided, and over which others."""
+        titles = [group_title(self.preset, index) for index in entry.choice.matched]
+        if entry.choice.excluded_by:
+            return f"excluded by {entry.choice.excluded_by!r}" + (
+                f", overriding {', '.join(titles)}" if titles else ""
+            )
+        if not titles:
+            return "no group selects it"
+        return f"{titles[-1]} selects it" + (
+            f" and overrides {', '.join(titles[:-1])}" if titles[:-1] else ""
+        )
+
+    def require_sound(self) -> None:
+        if errors := errors_in(self.problems):
+            raise InputError("\n".join(error.message for error in errors))
+
+
+def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
+    """Apply a preset to a checkpoint's headers. What is wrong is in `problems`, not raised."""
+    choices, problems = choose(checkpoint, preset)
+    entries = list(make_entries(checkpoint, preset, choices))
+
+    declared = checkpoint.declared
+    kv_cache = declared.kv_cache if not declared.is_foreign and declared.is_compressed else None
+    if kv_cache and not preset.kv_cache and not any(entry.scheme for entry in entries):
+        kv_cache, entries = None, [_without_cache_scales(entry) for entry in entries]
+    cached_attention = {}
+    if preset.kv_cache and not kv_cache:
+        kv_cache, cached_attention = FP8_CACHE, _cached_attention(checkpoint)
+        if not cached_attention:
+            problems.append(Problem("error", "kv_cache needs attention with a key projection. Remove it."))
+
+    untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
+    quantization = quantization_config(checkpoint, entries, kv_cache)
+    config = model_config(checkpoint, quantization, untie)
+    verdicts = judge(_subject(entries, config))
+
+    if not cached_attention and not errors_in(problems) and all(entry.action == "keep" for entry in entries):
+        problems.append(Problem("error", "The preset changes no module. Add a group that selects some."))
+    problems += check_entries(checkpoint, preset, entries)
+    for runtime, verdict in verdicts.items():
+        problems += verdict.problems(required=runtime in preset.runtimes)
+    if damage := errors_in((*checkpoint.file_problems, *declared.problems)):
+        problems = damage  # whatever else was found may only follow from it
+    problems += checkpoint.file_problems
+    return Plan(checkpoint, preset, tuple(entries), cached_attention, config, verdicts, worst_first(problems))
+
+
+def _without_cache_scales(entry: Entry) -> Entry:
+    return replace(entry, carried=tuple(name for name in entry.carried if name not in CACHE_SCALES))
+
+
+def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:
+    return {
+        parent: module
+        for name, module in checkpoint.modules.items()
+        for parent, _, leaf in [name.rpartition(".")]
+        if module.role == "attention" and not module.place.mtp and leaf in ("k_proj", "qkv_proj")
+        if not parent.endswith("linear_attn")
+    }
+
+
+def _subject(entries: list[Entry], config: dict[str, Any]) -> Subject:
+    """The output as runtimes will see it: the written config is read back and matched afresh."""
+    items = [Item(each.modules, each.scheme, each.storage) for each in entries if each.module.kind != "other"]
+    kinds = {module.name: module.kind for item in items for module in (item.modules[0], item.modules[-1])}
+    declared = parse_declared(config.get("quantization_config"))
+    return Subject(config, Matching(declared, kinds, model_type=None), items)

@@ -1,0 +1,117 @@
+"""Checkpoints, plans and verdicts as JSON. Keys may be added here, but never changed or removed."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.module import Module
+from mqtui.errors import Problem
+from mqtui.plan.entries import Entry
+from mqtui.plan.plan import Plan
+from mqtui.plan.verdicts import Verdict
+from mqtui.plan.verify import Verification
+from mqtui.preset.schemes import Scheme
+
+Json = dict[str, Any]
+
+
+def _described(module: Module, format: str, scheme: Scheme | None) -> Json:
+    return {
+        "role": module.role,
+        "shape": list(module.shape),
+        "format": format,
+        "activation_bits": scheme.activation_bits if scheme else 16,
+        "strategy": scheme.strategy if scheme else None,
+        "group_size": scheme.group_size if scheme else None,
+        "symmetric": scheme.symmetric if scheme else None,
+        "scheme": scheme.label if scheme else None,
+    }
+
+
+def entry_json(entry: Entry) -> Json:
+    """What all the modules of an entry have in common."""
+    group = entry.choice.group
+    return _described(entry.module, entry.format, entry.scheme) | {
+        "action": entry.action,
+        "method": entry.method,
+        "group": None if group is None else group + 1,
+        "stored": entry.module.label,
+        "size_bytes": entry.size_bytes // len(entry.modules),
+    }
+
+
+def problems_json(problems: Iterable[Problem]) -> list[Json]:
+    return [asdict(problem) for problem in problems]
+
+
+def verdicts_json(verdicts: dict[str, Verdict]) -> Json:
+    return {
+        runtime: {
+            "verdict": verdict.status,
+            "reason": "; ".join(finding.reason for finding in verdict.findings) or None,
+            "remedy": "; ".join(dict.fromkeys(finding.remedy for finding in verdict.findings)) or None,
+            "least_gpu": verdict.least_gpu,
+            "version": verdict.version,
+        }
+        for runtime, verdict in verdicts.items()
+    }
+
+
+def source_json(checkpoint: Checkpoint) -> Json:
+    return {
+        "name": checkpoint.name,
+        "revision": checkpoint.source.revision,
+        "model_type": checkpoint.model_type or None,
+        "quant_method": checkpoint.declared.method,
+        "tensors": len(checkpoint.tensors),
+        "shards": len(checkpoint.shards),
+        "size_bytes": checkpoint.size_bytes,
+    }
+
+
+def output_json(plan: Plan) -> Json:
+    return {
+        "tensors": sum(len(shard.tensors) for shard in plan.shards),
+        "shards": len(plan.shards),
+        "size_bytes": plan.size_bytes,
+        "bits_per_weight": round(plan.bits_per_weight, 3),
+        "quantization_config": plan.quantization_config,
+    }
+
+
+def plan_json(plan: Plan, problems: Iterable[Problem]) -> Json:
+    described = ((entry, entry_json(entry)) for entry in plan.entries if entry.tensor_count)
+    return {
+        "source": source_json(plan.checkpoint),
+        "modules": [
+            {"name": module.name, **common} for entry, common in described for module in entry.modules
+        ],
+        "output": output_json(plan),
+        "runtimes": verdicts_json(plan.verdicts),
+        "problems": problems_json(problems),
+    }
+
+
+def verification_json(checkpoint: Checkpoint, verification: Verification) -> Json:
+    return {
+        "source": source_json(checkpoint),
+        "ok": verification.ok,
+        "values_checked": verification.values_checked,
+        "runtimes": verdicts_json(verification.verdicts),
+        "problems": problems_json(verification.problems),
+    }
+
+
+def module_json(checkpoint: Checkpoint, module: Module) -> Json:
+    winner = checkpoint.matching.winner(module.name)
+    declared = checkpoint.declared.groups or checkpoint.declared.not_converted
+    return {
+        "name": module.name,
+        **_described(module, module.format, module.scheme),
+        "layout": module.layout,
+        "size_bytes": module.size_bytes,
+        "group": winner.group.name if winner else None,
+        "target": winner.target if winner else None,
+        "why": checkpoint.matching.explain(module.name) if declared else None,
+    }

@@ -1,0 +1,151 @@
+"""Which group of a preset decides each module."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.module import Module
+from mqtui.errors import Problem, Severity
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
+from mqtui.text import did_you_mean, ranges_text, template
+
+Hits = dict[int, frozenset[str] | None]
+"""The cohorts that a selector reaches, by index: the names it takes there, or `None` for all."""
+
+
+class Choice(NamedTuple):
+    matched: tuple[int, ...] = ()
+    """The index of every group that selects the module, in order."""
+    excluded_by: str | None = None
+
+    @property
+    def group(self) -> int | None:
+        return self.matched[-1] if self.matched and not self.excluded_by else None
+
+
+def group_title(preset: Preset, index: int) -> str:
+    name = preset.groups[index].name
+    return f"group {index + 1}" + (f" ({name})" if name else "")
+
+
+def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, Choice]], list[Problem]]:
+    """Every cohort with its choice; one that a selector cuts through comes in parts."""
+    problems: list[Problem] = []
+    claims: dict[int, list[tuple[int | str, frozenset[str] | None]]] = defaultdict(list)
+    for index, group in enumerate(preset.groups):
+        title = group_title(preset, index)
+        for selector in group.select:
+            hits = _in_layers(checkpoint, _reach(checkpoint, selector), group)
+            if not hits:
+                problems.append(_unmatched(checkpoint, f"In {title},", selector, "error"))
+            for position, names in hits.items():
+                claims[position].append((index, names))
+        problems += _missing_layers(checkpoint, group, title)
+    for selector in preset.exclude:
+        hits = _reach(checkpoint, selector, excluding=True)
+        if not hits:
+            problems.append(_unmatched(checkpoint, "In exclude,", selector, "warning"))
+        for position, names in hits.items():
+            claims[position].append((selector, names))
+
+    choices = []
+    for position, cohort in enumerate(checkpoint.cohorts):
+        own = claims.get(position, [])
+        parts: dict[tuple[int | str, ...], list[Module]] = defaultdict(list)
+        if all(names is None for _, names in own):
+            parts[tuple(claimant for claimant, _ in own)] = list(cohort)
+        else:
+            for module in cohort:
+                parts[tuple(who for who, names in own if names is None or module.name in names)].append(
+                    module
+                )
+        for claimants, modules in parts.items():
+            matched = tuple(dict.fromkeys(who for who in claimants if isinstance(who, int)))
+            excluded_by = next((who for who in claimants if isinstance(who, str)), None)
+            choices.append((tuple(modules), Choice(matched, excluded_by)))
+
+    idle = {index for _, choice in choices for index in choice.matched} - {each.group for _, each in choices}
+    for index in sorted(idle):
+        advice = (
+            "later groups or exclude take all its modules. The last match wins: move it down or remove it"
+        )
+        problems.append(Problem("warning", f"Nothing is left for {group_title(preset, index)}: {advice}."))
+    return choices, problems
+
+
+def _has_role(module: Module, selector: str) -> bool:
+    return (
+        (module.place.mtp and module.role is not None)
+        if selector == "mtp"
+        else module.role in ROLES[selector]
+    )
+
+
+def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
+    cohorts = checkpoint.cohorts
+    if selector in ROLES:
+        whole_mtp = excluding and selector == "mtp"
+        return {
+            position: None
+            for position, (first, *_) in enumerate(cohort[:1] for cohort in cohorts)
+            if _has_role(first, selector) or (whole_mtp and first.place.mtp)
+        }
+    taken = checkpoint.named_by(selector)
+    hits: Hits = {}
+    for position, cohort in enumerate(cohorts):
+        if excluding or cohort[0].kind != "other" or cohort[0].scheme:
+            names = frozenset(module.name for module in cohort if module.name in taken)
+            if names:
+                hits[position] = None if len(names) == len(cohort) else names
+    if excluding:
+        return hits
+    # A broad pattern means the linear layers; an embedding has to be asked for on its own.
+    return {at: names for at, names in hits.items() if cohorts[at][0].kind != "embedding"} or hits
+
+
+def _in_layers(checkpoint: Checkpoint, hits: Hits, group: Group) -> Hits:
+    if group.layers is None:
+        return hits
+    layers = parse_layers(group.layers)
+    return {at: names for at, names in hits.items() if checkpoint.cohorts[at][0].layer in layers}
+
+
+def _layers(checkpoint: Checkpoint) -> set[int]:
+    return {cohort[0].layer for cohort in checkpoint.cohorts if cohort[0].layer is not None}
+
+
+def _missing_layers(checkpoint: Checkpoint, group: Group, title: str) -> list[Problem]:
+    missing = parse_layers(group.layers) - _layers(checkpoint) if group.layers else set()
+    if not missing:
+        return []
+    present = ranges_text(_layers(checkpoint)) or "none"
+    return [
+        Problem("warning", f"In {title}, there is no layer {ranges_text(missing)}. The model has {present}.")
+    ]
+
+
+def _unmatched(checkpoint: Checkpoint, where: str, selector: str, severity: Severity) -> Problem:
+    if hits := _reach(checkpoint, selector):
+        layers = ranges_text(each for at in hits if (each := checkpoint.cohorts[at][0].layer) is not None)
+        advice = f" in the given layers. Its modules are in layers: {layers or 'none'}."
+    elif selector not in ROLES and checkpoint.named_by(selector):
+        advice = f" that has a weight matrix. For the modules below a parent, write {selector + '.*'!r}."
+    else:
+        advice = "." + _suggestion(checkpoint, selector)
+    return Problem(severity, f"{where} {selector!r} matches no module{advice}")
+
+
+def _suggestion(checkpoint: Checkpoint, selector: str) -> str:
+    matrices = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
+    roles = [role for role in ROLES if any(_has_role(module, role) for module in matrices)]
+    listing = f" The roles here are: {', '.join(roles) or 'none'}. `mqtui inspect` lists the names."
+    if selector in ROLES:
+        return listing
+    if any(module.name.startswith(f"{selector}.") for module in matrices):
+        return f" For the modules below it, write {selector + '.*'!r}."
+    globs = {template(module.name) for module in matrices}
+    names = {*roles, *globs, *(f"*.{name.rpartition('.')[2]}" for name in globs)}
+    names |= {module.name for module in matrices if any(map(str.isdigit, selector))}
+    bare = selector.removeprefix(REGEX_PREFIX).replace("\\", "").replace(".*", "*").strip("^$")
+    return did_you_mean(bare, names) + listing
