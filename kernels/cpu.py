@@ -56,7 +56,7 @@ class NumbaBackend:
             _variant(padding.codec, weight.dtype, search, importance is not None),
             *map(_address, (weight, importance, _move_table(search), scratch, codes, scale, zero_point)),
             sums.ctypes.data,
-            *(n_groups, per_tile, columns, group_size, len(search.moves), search.n_coarse),
+            *(n_groups, per_tile, columns, group_size, len(search.moves)),
             *(float(global_scale), float(tensor_scale or 0)),
         )
         squared_error, squared_norm = sums.sum(1).tolist()
@@ -104,7 +104,7 @@ def _variant(
         codec if fixed_size else replace(codec, group_size=1),
         fixed_size,
         FLOAT_TYPES[dtype],
-        replace(search, moves=(), n_coarse=0) if search and search.moves else None,
+        replace(search, moves=()) if search and search.moves else None,
         weighted,
     )
 

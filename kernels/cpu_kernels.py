@@ -52,7 +52,6 @@ def encode(
     columns: Value,
     group_size: Value,
     n_moves: Value,
-    n_coarse: Value,
     global_scale: Value,
     tensor_scale: Value,
 ) -> None:
@@ -65,9 +64,7 @@ def encode(
         scale, zero = encoder.plain_scale()
         if variant.search:
             moves = Array(moves_address, F32)
-            scale, zero = encoder.search(
-                variant.search, Array(importance_address, F32), moves, n_moves, n_coarse
-            )
+            scale, zero = encoder.search(variant.search, Array(importance_address, F32), moves, n_moves)
         scale = tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale)
 
         tile_sums = encoder.write_codes(Array(codes_address, I8), scale, zero)
@@ -145,18 +142,14 @@ class _TileEncoder:
             return scale, full(0.0)
         return scale, round_to_grid(full(grid.lowest) - low / (scale / self.global_scale), grid)
 
-    def search(
-        self, search: Search, importance: Array, moves: Array, n_moves: Value, n_coarse: Value
-    ) -> tuple[Value, Value]:
+    def search(self, search: Search, importance: Array, moves: Array, n_moves: Value) -> tuple[Value, Value]:
         """`moves` starts with a placeholder, in whose turn the plain scale is tried."""
         plain, plain_zero = self.plain_scale()
         best_scale, best_zero, best_error = Variable(plain), Variable(plain_zero), Variable(full(math.inf))
-        anchor = Variable(plain)
         middle = (self.low + self.high) * 0.5
         for turn in loop(n_moves + 1):
-            anchor.value = best_scale.value.where(turn.equals(n_coarse + 1), anchor.value)
             move = moves[turn]
-            moved = add_to_bits(anchor.value, move.view(I32)) if search.stepped else anchor.value * move
+            moved = add_to_bits(plain, move.view(I32)) if search.stepped else plain * move
             scale, zero = round_scale(moved, self.codec).where(turn > 0, plain), plain_zero
             inverse = scale.like(self.global_scale) / scale
             if not self.codec.symmetric:

@@ -177,11 +177,9 @@ def _search(source, importance_ptr, moves_ptr, low, high, plain, plain_zero, glo
     GRID: tl.constexpr = V.codec.grid
     CODEC: tl.constexpr = V.codec
     best_scale, best_zero, best_error = plain, plain_zero, tl.full(plain.shape, float("inf"), tl.float32)
-    anchor = plain
     for turn in range(V.n_moves + 1):
-        anchor = tl.where(turn == V.search.n_coarse + 1, best_scale, anchor)
         move = tl.load(moves_ptr + turn)
-        moved = from_bits(bits(anchor) + move) if V.search.stepped else anchor * move
+        moved = from_bits(bits(plain) + move) if V.search.stepped else plain * move
         scale = tl.where(turn > 0, round_scale(moved, CODEC), plain)
         inverse = global_scale / scale
         zero = plain_zero

@@ -158,26 +158,21 @@ def _search(
     def attempt(scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
         target = x / _divide(scale, global_scale)
         values = round_to_grid(target + zero, codec.element) - zero
+        fitted = scale
         if search.refit:
             energy = _group_sum(weights * values * values).clamp(min=2.0**-126)
             correction = _group_sum(weights * values * (target - values)) / energy
             fitted = _round_scale(scale + scale * correction, codec)
             values = values * (fitted / scale)
-        else:
-            fitted = scale
         # In units of the plain scale, so that neither huge nor tiny weights leave fp32's range.
         return fitted, _group_sum(weights * (target - values) ** 2) * (scale / plain) ** 2
 
-    best_scale, best_zero, best_error = plain, zero, torch.full_like(plain, math.inf)
-    scale = anchor = plain
-    for index in range(-1, len(search.moves)):
-        if index == search.n_coarse:
-            anchor = best_scale
-        if index >= 0:
-            move = search.moves[index]
-            scale = _round_scale(_add_to_bits(anchor, int(move)) if search.stepped else anchor * move, codec)
-            if not codec.symmetric:
-                zero = round_to_grid(-0.5 - (low + high) * 0.5 / _divide(scale, global_scale), codec.element)
+    best_zero = zero
+    best_scale, best_error = attempt(plain, zero)
+    for move in search.moves:
+        scale = _round_scale(_add_to_bits(plain, int(move)) if search.stepped else plain * move, codec)
+        if not codec.symmetric:  # the middle of the group's range goes to the middle of the grid
+            zero = round_to_grid(-0.5 - (low + high) * 0.5 / _divide(scale, global_scale), codec.element)
         fitted, error = attempt(scale, zero)
         better = error < best_error
         best_scale, best_zero = fitted.where(better, best_scale), zero.where(better, best_zero)

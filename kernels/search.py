@@ -1,4 +1,7 @@
-"""Which scales the `mse` search tries. All back ends follow the same list, so they agree."""
+"""Which scales the `mse` search tries. All back ends follow the same list, so they agree.
+
+The constants were fitted to the linear layers of SmolLM2-135M-Instruct, with and without importance.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,15 +11,18 @@ from torch import Tensor
 
 from mqtui_kernels.codec import Codec
 
+# Codes above or below the plain scale's, most useful first. A step of 4 to 6 multiplies the scale by about
+# 1.5, which puts a group's largest weight on FP4's 4 instead of its 6, where the grid is finer.
+_E4M3_STEPS = (5, -1, 4, 1, -2, 6, 3, 2, -4, -3, 7, 8, -5, 9, -6)
+
 
 @dataclass(frozen=True)
 class Search:
-    """Candidates to try after plain rounding's scale."""
+    """The candidates that follow plain rounding's scale, each as a move away from it."""
 
     moves: tuple[float, ...] = ()
-    n_coarse: int = 0
-    stepped: bool = False
-    refit: bool = False
+    stepped: bool = False  # a move is added to the scale's fp32 bits; otherwise it multiplies the scale
+    refit: bool = False  # each candidate is replaced by the least-squares scale for the codes it gave
 
     def table(self) -> Tensor:
         """The moves as a kernel reads them: 32 bits each, after a placeholder for the plain scale's turn."""
@@ -25,14 +31,41 @@ class Search:
 
 @cache
 def plan_search(codec: Codec, n_candidates: int, weighted: bool) -> Search:
-    n = n_candidates - 1
-    if n < 1:
+    """At most `n_candidates` − 1 moves: 8-bit scales have only so many useful neighbours."""
+    if n_candidates < 1:
+        raise ValueError(f"n_candidates must be at least 1, not {n_candidates}")
+    n_moves = n_candidates - 1
+    # MXFP8's plain scale never clips, and another power of two only shifts the same grid.
+    if n_moves == 0 or (codec.element, codec.scale_type) == ("e4m3", "e8m0"):
         return Search()
     if codec.scale_type == "e8m0":
-        moves = (-1.0 * 2**23, 1.0 * 2**23)[:n]
-        return Search(moves, len(moves), stepped=True)
+        return Search((-1 << 23, 1 << 23)[:n_moves], stepped=True)
     if codec.scale_type == "e4m3":
-        moves = tuple(step * 2.0**20 for step in (-1, 1, 5, 4, -2, 6, 3, 2, 7, -3)[:n])
-        return Search(moves, len(moves), stepped=True)
-    low, high = {"int4": (0.85, 1.15), "int8": (0.96, 1.02)}.get(codec.element, (1.0, 2.0))
-    return Search(tuple(low + (high - low) * (i + 0.5) / n for i in range(n)), n, refit=codec.grid.is_integer)
+        return Search(tuple(step << 20 for step in _E4M3_STEPS[:n_moves]), stepped=True)
+    if codec.grid.is_integer:
+        return Search(_integer_ratios(codec, n_moves, weighted), refit=True)
+    return Search(tuple(_float_ratio(codec, index) for index in range(1, n_candidates)))
+
+
+def _integer_ratios(codec: Codec, n_moves: int, weighted: bool) -> tuple[float, ...]:
+    """Quantiles of a log-logistic model of where the best scale lies, as ratios to the plain one.
+
+    The longer a group, the further out its largest weight, and the more it pays to clip that. Importance
+    widens the spread, since the largest weight may then matter very little or very much.
+    """
+    at_32, decay, spread = (1.02, 0.11, 0.08) if codec.element == "int4" else (1.03, 0.009, 0.011)
+    centre = at_32 * (codec.group_length / 32) ** -(decay if codec.symmetric else 0.8 * decay)
+    spread *= 2 if weighted else 1
+    return tuple(centre * (rank / (n_moves + 1 - rank)) ** spread for rank in range(1, n_moves + 1))
+
+
+def _float_ratio(codec: Codec, index: int) -> float:
+    """A float grid repeats every octave, so clipping gains nothing: try larger scales, up to double.
+
+    The octave is divided in halves, then quarters, and so on. For FP8, the first seven candidates thus put a
+    group's largest weight exactly on each of the seven values below 448.
+    """
+    fraction = int(f"{index:b}"[::-1], 2) / 2 ** index.bit_length()
+    top = codec.grid.highest * codec.grid.per_top_binade
+    lowered = top - fraction
+    return top / (lowered if lowered >= 1 else (1 + lowered) / 2)  # values lie twice as close below 1
