@@ -2,8 +2,8 @@
 
     python benchmarks/kernel_builds.py [--targets sm_90 gfx942 cpu] [--formats nvfp4] [--json]
 
-Exits 1 if a GPU kernel spills registers or moves weights less than 128 bits at a time, or if a CPU kernel does
-any fp32 arithmetic outside vectors.
+Exits 1 if a GPU kernel spills registers or moves weights less than 128 bits at a time, or if a CPU kernel
+does any fp32 arithmetic outside vectors.
 """
 
 import argparse

@@ -49,3 +49,26 @@ def prepare(backend: Backend, format_name: str, operation: str, weight: Tensor) 
         importance=weight[0].float().square() if operation == "weighted" else None,
         global_scale=global_scale,
     )
+
+
+def peer_scheme(codec: Codec, columns: int) -> Any:
+    """The same format as a compressed-tensors `QuantizationScheme`, with its storage format filled in."""
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    if codec.block_rows > 1:
+        layout = {"strategy": "block", "block_structure": [codec.block_rows, codec.group_size]}
+    elif codec.group_size == columns:
+        layout = {"strategy": "channel"}
+    else:
+        strategy = "tensor_group" if codec.scale_type == "e4m3" else "group"
+        layout = {"strategy": strategy, "group_size": codec.group_size}
+    if codec.scale_dtype.itemsize == 1:
+        layout["scale_dtype"] = codec.scale_dtype
+    kind = "int" if codec.grid.is_integer else "float"
+    weights = QuantizationArgs(num_bits=codec.grid.bits, type=kind, symmetric=codec.symmetric, **layout)
+    storage = {
+        ("e2m1", "e4m3"): "nvfp4-pack",
+        ("e2m1", "e8m0"): "mxfp4-pack",
+        ("e4m3", "e8m0"): "mxfp8",
+    }.get((codec.element, codec.scale_type), "pack" if codec.code_offset else kind)
+    return QuantizationScheme(targets=["Linear"], weights=weights, format=f"{storage}-quantized")

@@ -100,9 +100,9 @@ def _to_minifloat(values: Value, signs: Value, grid: Grid) -> Value:
 
 
 def _from_minifloat(fields: Value, grid: Grid) -> Value:
-    code = fields & (2 ** (grid.bits - 1) - 1)
+    code = fields & ((1 << (grid.bits - 1)) - 1)
     normal = ((code + grid.bias_difference) << (23 - grid.mantissa_bits)).view(F32)
-    magnitude = (code.to(F32) * grid.smallest).where(code < 2**grid.mantissa_bits, normal)
+    magnitude = (code.to(F32) * grid.smallest).where(code < (1 << grid.mantissa_bits), normal)
     if grid.has_nan:
         magnitude = full(math.nan).where(magnitude > grid.highest, magnitude)
     return (magnitude.view(I32) | fields >> (grid.bits - 1) << 31).view(F32)

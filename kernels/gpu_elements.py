@@ -4,6 +4,9 @@ bf16 and 8-bit floats are converted with integer arithmetic. Triton's own casts 
 (e4m3 before sm_89) and round wrongly in its interpreter, and these give the same bits everywhere.
 """
 
+# Triton gives annotations its own meaning, and checks these functions' types when it compiles them.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 
@@ -119,10 +122,7 @@ def round_scale(scale, CODEC: tl.constexpr):
 def pack(values, signs, CODEC: tl.constexpr):
     """Grid values [groups, width] as bytes. Floats take the sign of `signs`."""
     GRID: tl.constexpr = CODEC.grid
-    if GRID.is_integer:
-        fields = integer_bits(values, CODEC.code_offset)
-    else:
-        fields = to_minifloat(values, signs, GRID)
+    fields = integer_bits(values, CODEC.code_offset) if GRID.is_integer else to_minifloat(values, signs, GRID)
     if CODEC.code_bits == 4:
         even, odd = tl.split(tl.reshape(fields, (values.shape[0], values.shape[1] // 2, 2)))
         fields = even | (odd << 4)

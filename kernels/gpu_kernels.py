@@ -4,6 +4,9 @@ A program takes a tile [groups, width], a group to a row. A group longer than th
 which later passes find in the cache. What belongs to a whole group is a column vector [groups, 1].
 """
 
+# Triton gives annotations its own meaning, and checks these functions' types when it compiles them.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

@@ -70,4 +70,4 @@ class Padding:
         return data if self.codec.code_bits == 8 else torch.stack([data & 0xF, data >> 4], 2).flatten(1)
 
     def _to_bytes(self, fields: Tensor) -> Tensor:
-        return fields if self.codec.code_bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4
+        return fields if self.codec.code_bits == 8 else fields[:, ::2] + fields[:, 1::2] * 16

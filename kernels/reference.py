@@ -120,12 +120,12 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
 
 def pack_zero_points(zero_point: Tensor, bits: int) -> Tensor:
     """Signed zero points [N, groups] as int32 [⌈N × bits / 32⌉, groups]: packed down the rows."""
-    return _pack_fields(zero_point.T.int() + 2 ** (bits - 1), bits, torch.int32).T.contiguous()
+    return _pack_fields(zero_point.T.int() + (1 << (bits - 1)), bits, torch.int32).T.contiguous()
 
 
 def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack_zero_points`: int8 [rows, groups]."""
-    return (_unpack_fields(packed.T, bits, rows) - 2 ** (bits - 1)).to(torch.int8).T.contiguous()
+    return (_unpack_fields(packed.T, bits, rows) - (1 << (bits - 1))).to(torch.int8).T.contiguous()
 
 
 def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -> tuple[Tensor, Tensor]:
@@ -200,7 +200,7 @@ def _pack_fields(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
 
 def _unpack_fields(words: Tensor, bits: int, count: int) -> Tensor:
     shifts = torch.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype, device=words.device)
-    return ((words[:, :, None] >> shifts) & (2**bits - 1)).flatten(1)[:, :count]
+    return ((words[:, :, None] >> shifts) & ((1 << bits) - 1)).flatten(1)[:, :count]
 
 
 def _split(matrix: Tensor, block_rows: int, group_size: int) -> Tensor:

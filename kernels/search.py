@@ -65,7 +65,7 @@ def _float_ratio(codec: Codec, index: int) -> float:
     The octave is divided in halves, then quarters, and so on. For FP8, the first seven candidates thus put a
     group's largest weight exactly on each of the seven values below 448.
     """
-    fraction = int(f"{index:b}"[::-1], 2) / 2 ** index.bit_length()
+    fraction = int(f"{index:b}"[::-1], 2) / (1 << index.bit_length())
     top = codec.grid.highest * codec.grid.per_top_binade
     lowered = top - fraction
     return top / (lowered if lowered >= 1 else (1 + lowered) / 2)  # values lie twice as close below 1
