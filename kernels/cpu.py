@@ -49,7 +49,7 @@ class NumbaBackend:
         scale = weight.new_empty(padding.scale_shape, dtype=codec.scale_dtype)
         zero_point = None if codec.symmetric else torch.empty_like(scale, dtype=torch.int8)
         n_groups, per_tile, columns, group_size = _geometry(padding)
-        scratch = weight.new_empty(per_tile * codec.block_rows * group_size, dtype=torch.float32)
+        scratch = weight.new_empty(per_tile * padding.codec.group_length, dtype=torch.float32)
         sums = np.empty((2, LANES))
         launch(
             cpu_kernels.encode,
@@ -112,7 +112,7 @@ def _variant(
 def _geometry(padding: Padding) -> tuple[int, int, int, int]:
     """The number of groups, the groups in a tile, the columns and the group size."""
     codec = padding.codec
-    per_tile = min(max(_TILE_WEIGHTS // (codec.group_size * codec.block_rows), 1), LANES)
+    per_tile = min(max(_TILE_WEIGHTS // codec.group_length, 1), LANES)
     return math.prod(padding.scale_shape), per_tile, padding.shape[1], codec.group_size
 
 

@@ -17,9 +17,10 @@ from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Qua
 from mqtui_kernels.padding import Padding
 from mqtui_kernels.search import Search, plan_search
 
-# 16 weights a thread: two 128-bit loads of bf16. Chosen from register counts, not from timings.
+# 16 weights a thread: two 128-bit loads of bf16. Not tuned: no GPU has timed these kernels.
 _WEIGHTS_PER_WARP = 512
 _SMALLEST_TILE, _LARGEST_TILE = 2048, 4096
+_RAW_DTYPES = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}
 
 _launch_lock = threading.Lock()  # Triton's interpreter keeps its state in globals
 
@@ -139,6 +140,4 @@ def _move_table(search: Search, device: torch.device) -> Tensor:
 
 def _raw(tensor: Tensor) -> Tensor:
     """The tensor as `gpu_elements.widen` expects it."""
-    return tensor.view(
-        {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}.get(tensor.dtype, tensor.dtype)
-    )
+    return tensor.view(_RAW_DTYPES.get(tensor.dtype, tensor.dtype))

@@ -5,7 +5,7 @@ bf16 and 8-bit floats are converted with integer arithmetic. Triton's own casts 
 """
 
 # Triton gives annotations its own meaning, and checks these functions' types when it compiles them.
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl

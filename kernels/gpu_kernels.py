@@ -5,7 +5,7 @@ which later passes find in the cache. What belongs to a whole group is a column 
 """
 
 # Triton gives annotations its own meaning, and checks these functions' types when it compiles them.
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl
@@ -146,7 +146,10 @@ def _bounds(source, V: tl.constexpr):
     high = low
     for chunk in range(V.n_chunks):
         x = _chunk(source, chunk, V)
-        low = tl.minimum(low, tl.min(x, 1, keep_dims=True))
+        if V.codec.symmetric:  # only the largest magnitude matters, so `low` stays zero
+            x = tl.abs(x)
+        else:
+            low = tl.minimum(low, tl.min(x, 1, keep_dims=True))
         high = tl.maximum(high, tl.max(x, 1, keep_dims=True))
     return low, high
 
@@ -162,7 +165,7 @@ def _round(target, zero, CODEC: tl.constexpr):
 @triton.jit
 def _plain_scale(low, high, global_scale, CODEC: tl.constexpr):
     GRID: tl.constexpr = CODEC.grid
-    extent = tl.maximum(high, -low) if CODEC.symmetric else high * 0.5 - low * 0.5
+    extent = high if CODEC.symmetric else high * 0.5 - low * 0.5
     if CODEC.scale_type == "e8m0":
         exact = floor_power_of_two(from_bits(bits(extent) + (1 << 21))) * GRID.per_top_binade
     else:

@@ -60,7 +60,7 @@ class Padding:
 
     def _gather(self, matrix: Tensor) -> Tensor:
         groups = matrix[: self._rows].unflatten(1, (self._groups, self.codec.group_size))
-        return groups[:, :, : self._group_size].flatten(1)[:, : self._columns]
+        return torch.flatten(groups[:, :, : self._group_size], 1)[:, : self._columns]
 
     def _pad_rows(self, matrix: Tensor) -> Tensor:
         return pad(matrix, (0, 0, 0, self.shape[0] - self._rows)).contiguous()
