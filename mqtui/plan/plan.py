@@ -16,6 +16,7 @@ from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
 from mqtui.plan.entries import Entry, make_entries
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.shards import Shard, lay_out
+from mqtui.plan.smoothing import Smoothing, plan_smoothing
 from mqtui.plan.subject import Item, Subject
 from mqtui.plan.verdicts import Verdict, judge
 from mqtui.preset.model import Preset
@@ -33,6 +34,7 @@ class Plan:
     """The attention modules that get measured KV-cache scales, each with its key projection."""
     config: dict[str, Any]
     """The `config.json` to write."""
+    smoothing: Smoothing
     verdicts: dict[str, Verdict]
     problems: tuple[Problem, ...]
 
@@ -121,12 +123,32 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     if not cached_attention and not errors_in(problems) and all(entry.action == "keep" for entry in entries):
         problems.append(Problem("error", "The preset changes no module. Add a group that selects some."))
     problems += check_entries(checkpoint, preset, entries)
+    smoothing = _smoothing(checkpoint, entries)
+    problems += smoothing.problems
     for runtime, verdict in verdicts.items():
         problems += verdict.problems(required=runtime in preset.runtimes)
     if damage := errors_in((*checkpoint.file_problems, *declared.problems)):
         problems = damage  # whatever else was found may only follow from it
     problems += checkpoint.file_problems
-    return Plan(checkpoint, preset, tuple(entries), cached_attention, config, verdicts, worst_first(problems))
+    return Plan(
+        checkpoint,
+        preset,
+        tuple(entries),
+        cached_attention,
+        config,
+        smoothing,
+        verdicts,
+        worst_first(problems),
+    )
+
+
+def _smoothing(checkpoint: Checkpoint, entries: list[Entry]) -> Smoothing:
+    awq = {name for entry in entries if entry.method == "awq" for name in entry.names}
+    if not awq:
+        return Smoothing()
+    quantized = {name for entry in entries if entry.action == "quantize" for name in entry.names}
+    decoded = {name for entry in entries if entry.action == "decode" for name in entry.names}
+    return plan_smoothing(checkpoint, awq, quantized, decoded)
 
 
 def _without_cache_scales(entry: Entry) -> Entry:

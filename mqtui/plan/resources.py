@@ -8,6 +8,7 @@ import psutil
 
 from mqtui.errors import Problem
 from mqtui.plan.plan import Plan
+from mqtui.preset.files import CALIBRATION_SUFFIXES
 from mqtui.preset.model import expand
 from mqtui.text import size_text
 
@@ -73,7 +74,16 @@ def dense_bytes(plan: Plan) -> int:
     )
 
 
-def check_memory(plan: Plan) -> list[Problem]:
+def check_machine(plan: Plan) -> list[Problem]:
+    """What a plan needs beside disk space: memory, and any calibration file."""
+    data = plan.preset.calibration.data
+    path = plan.preset.locate(data)
+    if plan.needs_calibration and data.lower().endswith(CALIBRATION_SUFFIXES) and not path.is_file():
+        return [
+            Problem(
+                "error", f"The calibration file {path} does not exist. Paths start at the preset's folder."
+            )
+        ]
     memory = psutil.virtual_memory()
     if plan.needs_calibration and plan.preset.calibration.data == "self" and dense_bytes(plan) > memory.total:
         message = (

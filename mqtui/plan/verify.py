@@ -25,8 +25,11 @@ class Verification:
         return not errors_in(self.problems)
 
 
-def verify(checkpoint: Checkpoint, *, values: bool | None = None) -> Verification:
-    """Find a checkpoint's faults. Scales are read for a local one, and for one on the Hub if `values`."""
+def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: bool = True) -> Verification:
+    """Find a checkpoint's faults. Values are read for a local one, and for one on the Hub if `values`.
+
+    They are its scales and, unless `checksums` is off, every byte of the shards in an mqtui manifest.
+    """
     subject = Subject.stored(checkpoint)
     problems = [*checkpoint.file_problems, *checkpoint.declared.problems, *_check_declaration(subject)]
     problems += _check_modules(subject)
@@ -34,9 +37,10 @@ def verify(checkpoint: Checkpoint, *, values: bool | None = None) -> Verificatio
     if values is None:
         values = checkpoint.source.revision is None
     if values:
-        from mqtui.plan.scale_checks import check_scales
+        from mqtui.plan.value_checks import check_checksums, check_scales
 
         problems += check_scales(checkpoint)
+        problems += check_checksums(checkpoint) if checksums else ()
     return Verification(worst_first(problems), judge(subject), values)
 
 

@@ -1,0 +1,3 @@
+from mqtui.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,131 @@
+"""Results go to stdout; progress and messages to stderr. Foreign text is never read as markup."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, ProgressColumn, Task, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+from rich.table import Column, Table
+from rich.text import Text
+
+from mqtui.errors import Problem, Severity
+from mqtui.events import Emit, Event, Note, Progress, Stage
+from mqtui.plan.verdicts import Verdict
+from mqtui.text import printable, size_text
+
+LOG_INTERVAL_S = 10
+_SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+_STATUS_STYLES = {"loads": "green", "unknown": "yellow"}
+
+
+def results() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+def messages() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content))
+
+
+def print_line(text: str, style: str = "") -> None:
+    results().print(Text(printable(text), style), soft_wrap=True)
+
+
+def _labelled(severity: Severity, message: str) -> Text:
+    return Text.assemble((f"{severity}: ", _SEVERITY_STYLES[severity]), printable(message))
+
+
+def say(severity: Severity, message: str) -> None:
+    messages().print(_labelled(severity, message), soft_wrap=True)
+
+
+def print_problems(problems: Iterable[Problem]) -> None:
+    for problem in problems:
+        results().print(_labelled(problem.severity, problem.message), soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """A heading that starts with `>` is aligned right."""
+    columns = [
+        Column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
+        for heading in headings
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    results().print(table)
+    print()
+
+
+def print_verdicts(verdicts: dict[str, Verdict], with_reasons: bool) -> None:
+    rows = [
+        (
+            f"{runtime} {verdict.version}",
+            Text(verdict.status, _STATUS_STYLES.get(verdict.status, "red")),
+            (verdict.least_gpu or "") if verdict.status in _STATUS_STYLES else "",
+        )
+        for runtime, verdict in verdicts.items()
+    ]
+    print_table(("Runtime", "Verdict", "Least GPU"), rows)
+    if with_reasons:
+        print_problems(
+            problem for verdict in verdicts.values() for problem in verdict.problems(required=False)
+        )
+
+
+class _Amount(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        if task.fields["unit"] != "bytes":
+            return Text(f"{task.completed:,.0f}/{task.total:,.0f} {task.fields['unit']}")
+        speed = task.finished_speed or task.speed
+        rate = f"  {size_text(int(speed))}/s" if speed else ""
+        return Text(f"{size_text(int(task.completed))} of {size_text(int(task.total or 0))}{rate}")
+
+
+@contextmanager
+def progress_display() -> Iterator[Emit]:
+    """Bars on a terminal; in a log, a line now and then."""
+    # Bound to today's stderr, since the smoke test redirects it to silence other libraries.
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    amount, time_left = _Amount(), TimeRemainingColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, time_left
+    bars = Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
+    tasks: dict[str, TaskID] = {}
+    logged: dict[str, float] = {}
+    lock = threading.Lock()
+
+    def show(event: Event) -> None:
+        if isinstance(event, Stage):
+            console.print(Text(printable(event.message)), soft_wrap=True)
+        elif isinstance(event, Note):
+            console.print(_labelled(event.severity, event.message), soft_wrap=True)
+        elif isinstance(event, Progress):
+            with lock:
+                advance(event)
+
+    def advance(event: Progress) -> None:
+        if event.label not in tasks:
+            tasks[event.label] = bars.add_task(
+                event.label, completed=event.done, total=event.total, unit=event.unit
+            )
+            logged[event.label] = time.monotonic()
+        task = bars.tasks[tasks[event.label]]
+        just_finished = event.done == event.total and task.completed < event.total
+        bars.update(task.id, completed=event.done, total=event.total)
+        if bars.disable and (just_finished or time.monotonic() - logged[event.label] > LOG_INTERVAL_S):
+            logged[event.label] = time.monotonic()
+            console.print(
+                f"{event.label}: {amount.render(task)}, {time_left.render(task)} left", soft_wrap=True
+            )
+
+    with bars:
+        yield show

@@ -1,0 +1,84 @@
+"""Show a checkpoint's modules and their stored schemes, from headers alone."""
+
+import argparse
+from collections import defaultdict
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.module import Module
+from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
+from mqtui.cli.verify import add_source_arguments
+from mqtui.errors import InputError
+from mqtui.plan.reports import module_json, verification_json
+from mqtui.plan.verify import verify
+from mqtui.preset.selectors import clean_selector
+from mqtui.text import counted, did_you_mean, fold, natural_key, size_text, template
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--module", metavar="NAME", help="a name, glob or re:REGEX: show its tensors and why its scheme"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    checkpoint = open_checkpoint(arguments.source, arguments.revision)
+    names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
+    modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)]
+    verification = verify(checkpoint, values=False)
+    if arguments.json:
+        described = [module_json(checkpoint, module) for module in modules]
+        print_json(verification_json(checkpoint, verification) | {"modules": described})
+    elif arguments.module:
+        for module in modules:
+            _print_module(checkpoint, module)
+    else:
+        _print_tree(checkpoint, modules)
+        print_verdicts(verification.verdicts, with_reasons=True)
+        print_problems(verification.problems)
+    return 0 if checkpoint.modules else InputError.exit_code
+
+
+def _named(checkpoint: Checkpoint, selector: str) -> set[str]:
+    try:
+        names = checkpoint.named_by(clean_selector(selector)) & checkpoint.modules.keys()
+    except ValueError as error:
+        raise InputError(f"--module: {error}.") from None
+    if not names:
+        hint = did_you_mean(selector, (cohort[0].name for cohort in checkpoint.cohorts))
+        raise InputError(f"No module matches {selector!r}.{hint} Without --module, all are listed.")
+    return names
+
+
+def _print_module(checkpoint: Checkpoint, module: Module) -> None:
+    print_line(module.name, "bold")
+    print_line(f"{module.label}, {list(module.shape)}, role {module.role or 'none'}, layout {module.layout}")
+    if checkpoint.declared.method:
+        print_line(f"Declared: {checkpoint.matching.explain(module.name)}")
+    rows = [
+        (tensor.name, tensor.dtype, str(list(tensor.shape)), tensor.file)
+        for tensor in module.tensors.values()
+    ]
+    print_table(("Tensor", "Dtype", "Shape", "File"), rows)
+
+
+def _print_tree(checkpoint: Checkpoint, modules: list[Module]) -> None:
+    tensors, shards = counted(len(checkpoint.tensors), "tensor"), counted(len(checkpoint.shards), "shard")
+    facts = (checkpoint.model_type, checkpoint.declared.method, size_text(checkpoint.size_bytes))
+    print_line(checkpoint.name, "bold")
+    print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}\n")
+    folded: dict[tuple[str, ...], list[Module]] = defaultdict(list)
+    by_label: dict[str, list[Module]] = defaultdict(list)
+    for module in modules:
+        role = module.role or ("" if module.kind == "other" else f"({module.kind})")
+        folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(module)
+        by_label[module.label].append(module)
+    rows = [
+        (fold(each.name for each in own)[0], *labels, *_totals(own)) for (_, *labels), own in folded.items()
+    ]
+    print_table(("Modules", "Role", "Shape", "Stored", ">Count", ">Size"), rows)
+    print_table(("Stored", ">Modules", ">Size"), [(label, *_totals(own)) for label, own in by_label.items()])
+
+
+def _totals(modules: list[Module]) -> tuple[str, str]:
+    return f"{len(modules):,}", size_text(sum(module.size_bytes for module in modules))

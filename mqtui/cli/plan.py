@@ -1,0 +1,102 @@
+"""Show what a preset would do, from headers alone."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
+from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
+from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.plan.entries import Entry
+from mqtui.plan.plan import Plan, resolve
+from mqtui.plan.reports import plan_json
+from mqtui.plan.resources import check_machine
+from mqtui.preset.files import load_preset
+from mqtui.preset.model import Preset
+from mqtui.text import counted, fold, size_text, template
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("preset", metavar="PRESET", help="a TOML file, or the name of a bundled preset")
+    parser.add_argument("--model", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+
+
+def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
+    """A model from the command line takes neither the preset's folder nor its revision."""
+    if model is not None and model != preset.model:
+        return resolve(open_checkpoint(model, revision), preset)
+    if preset.model is None:
+        raise InputError('The preset names no model. Add --model SOURCE, or model = "org/name" at its top.')
+    folder = preset.folder if model is None else Path()
+    return resolve(open_checkpoint(preset.model, revision or preset.revision, folder=folder), preset)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    return show_plan(
+        make_plan(load_preset(arguments.preset), arguments.model, arguments.revision), arguments.json
+    )
+
+
+def summary(plan: Plan) -> str:
+    sizes = f"{size_text(plan.checkpoint.size_bytes)} → {size_text(plan.size_bytes)}"
+    tensors = counted(sum(len(shard.tensors) for shard in plan.shards), "tensor")
+    return f"{sizes}, {plan.bits_per_weight:.2f} bits per weight, {tensors} in {counted(len(plan.shards), 'shard')}"
+
+
+def show_plan(plan: Plan, as_json: bool) -> int:
+    problems = worst_first([*plan.problems, *check_machine(plan)])
+    if as_json:
+        print_json(plan_json(plan, problems))
+    else:
+        print_line(plan.checkpoint.name, "bold")
+        print_line(summary(plan) + "\n")
+        print_table(("Modules", ">Count", "Stored", "Planned", "Group", ">Before", ">After"), _rows(plan))
+        print_table(("Planned", ">Modules", ">Size"), _totals(plan))
+        print_verdicts(plan.verdicts, with_reasons=False)
+        print_problems(problems)
+    return InputError.exit_code if errors_in(problems) else 0
+
+
+def _planned(entry: Entry) -> str:
+    if entry.action == "keep":
+        return "keep" if entry.tensor_count else "tied"
+    return f"{entry.label} ({'transcode' if entry.transcoded else entry.method or entry.action})"
+
+
+def _rows(plan: Plan) -> list[tuple[str, ...]]:
+    folded: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+    for entry in plan.entries:
+        group = entry.choice.group
+        decided = "excluded" if entry.choice.excluded_by else ""
+        if group is not None:
+            decided = f"{group + 1} {plan.preset.groups[group].name or ''}"
+        if entry.module.kind == "other" and not entry.scheme:
+            folded["", "", "keep", ""].append(entry)
+        else:
+            folded[template(entry.module.name), entry.module.label, _planned(entry), decided].append(entry)
+    return [
+        (
+            fold(cohort_name(entry.modules) for entry in entries)[0] if name else "(norms and other tensors)",
+            f"{sum(len(entry.modules) for entry in entries):,}",
+            *labels,
+            size_text(sum(entry.source_bytes for entry in entries)),
+            size_text(sum(entry.size_bytes for entry in entries)),
+        )
+        for (name, *labels), entries in sorted(folded.items(), key=lambda row: not row[0][0])
+    ]
+
+
+def _totals(plan: Plan) -> list[tuple[str, ...]]:
+    by_label: dict[str, list[Entry]] = defaultdict(list)
+    for entry in plan.entries:
+        if entry.tensor_count:
+            by_label[entry.label if entry.scheme else "unquantized"].append(entry)
+    return [
+        (
+            label,
+            f"{sum(len(each.modules) for each in own):,}",
+            size_text(sum(each.size_bytes for each in own)),
+        )
+        for label, own in by_label.items()
+    ]

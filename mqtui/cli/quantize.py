@@ -1,0 +1,135 @@
+"""Build a preset from flags, and run it.
+
+Mixed form, where each --select is a group with its own settings and the last match wins:
+  --select moe=int4 activation-bits=16 strategy=group group-size=32
+  --select attention=int8 activation-bits=8 strategy=channel scale-dtype=fp32
+
+Homogeneous form, where all the selections share the flags:
+  --select moe --select attention --bits 4 --activation-bits 16 --strategy group --group-size 32
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from mqtui.cli.console import say
+from mqtui.cli.plan import make_plan, show_plan
+from mqtui.cli.run import add_job_arguments, run_plan
+from mqtui.errors import InputError, errors_in
+from mqtui.preset.files import build_preset, preset_text, rebased, save_preset
+from mqtui.preset.model import Preset, expand
+from mqtui.preset.schemes import SHORTHANDS
+
+_SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
+_TUNING_FLAGS = ("method", "n_candidates", "chunk_size")
+"""These change no scheme, so in the mixed form they are every clause's defaults."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input", required=True, metavar="SOURCE", help="a Hub id or URL, a folder or a file"
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument(
+        "--select", required=True, action="append", nargs="+", metavar=("SELECTOR[=FORMAT]", "KEY=VALUE")
+    )
+    parser.add_argument("--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR")
+    parser.add_argument("--bits", type=int, choices=(4, 8), help="short for --format int4 or int8")
+    for key in (*_SCHEME_FLAGS[1:], *_TUNING_FLAGS):
+        parser.add_argument(_flag(key), help=f"as {key} in a preset's group")
+    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
+    parser.add_argument("--kv-cache", metavar="fp8")
+    parser.add_argument("--calibration-data", metavar="DATA", help="self, a file or a Hub data set")
+    parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
+    parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
+    add_job_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    preset = preset_from_flags(arguments)
+    plan = make_plan(preset, None, None)
+    if arguments.save and not errors_in(plan.problems):
+        save_new_preset(preset, expand(arguments.save), arguments.force)
+    return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
+
+
+def save_new_preset(preset: Preset, path: Path, force: bool) -> None:
+    content = preset_text(rebased(preset, path.resolve().parent)).encode()
+    if path.is_file() and not force and path.read_bytes() != content:
+        raise InputError(f"{path} exists and holds something else. Choose another name, or add --force.")
+    save_preset(preset, path)
+    say("note", f"Saved the preset as {path}.")
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def preset_from_flags(arguments: argparse.Namespace) -> Preset:
+    def given(keys: tuple[str, ...]) -> dict[str, Any]:
+        return {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
+
+    scheme, tuning = given(_SCHEME_FLAGS), given(_TUNING_FLAGS)
+    clauses = [words for words in arguments.select if _is_clause(words[0])]
+    if clauses and (scheme or len(clauses) < len(arguments.select)):
+        plain = [f"--select {words[0]}" for words in arguments.select if words not in clauses]
+        raise InputError(
+            f"--select {clauses[0][0]} is the mixed form, which cannot be combined with "
+            f"{', '.join([*plain, *map(_flag, scheme)])}. Give every --select its own format and settings, or none."
+        )
+    groups = [_clause(words, tuning) for words in clauses] or [
+        _homogeneous(arguments.select, scheme) | tuning
+    ]
+    table = {"model": arguments.input, "exclude": arguments.exclude, "group": groups}
+    table |= given(("revision", "output", "kv_cache"))
+    if arguments.runtimes:
+        table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
+    if arguments.calibration_data:
+        table["calibration"] = {"data": arguments.calibration_data}
+    return build_preset(table, "--select")
+
+
+def _is_clause(word: str) -> bool:
+    """`re:(?=x)y` holds an equals sign too, but no format after it."""
+    _, equals, value = word.rpartition("=")
+    return bool(equals) and (not word.startswith("re:") or value.replace("_", "").isalnum())
+
+
+def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
+    selector, _, format = words[0].rpartition("=")
+    group: dict[str, Any] = {
+        "select": [selector],
+        "scheme" if _is_shorthand(format, words) else "format": format,
+    }
+    for word in words[1:]:
+        key, equals, value = word.partition("=")
+        key = key.lower().replace("-", "_")
+        if not equals or key in group:
+            fault = "is given twice" if equals else "is not KEY=VALUE"
+            raise InputError(
+                f"In --select {words[0]}, {word!r} {fault}. Each selector takes its own --select."
+            )
+        group[key] = value
+    return group if format.lower() in ("bf16", "keep") else tuning | group
+
+
+def _is_shorthand(format: str, words: list[str]) -> bool:
+    """FP8, NVFP4 and MXFP4 name both a format and a scheme; as a scheme they are written in capitals, alone."""
+    spelled_out = any(word.lower().startswith("activation") for word in words[1:])
+    ambiguous = format.lower() in ("fp8", "nvfp4", "mxfp4", "mxfp8")
+    return format.upper() in SHORTHANDS and not (ambiguous and (spelled_out or not format.isupper()))
+
+
+def _homogeneous(selections: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
+    selectors = [word for words in selections for word in words]
+    if stray := next(filter(_is_clause, selectors), None):
+        raise InputError(f"{stray} needs the mixed form. Write --select {selectors[0]}=FORMAT {stray}.")
+    if "bits" in flags and flags.keys() & {"format", "scheme"}:
+        raise InputError(
+            "--bits is short for --format int4 or int8. Give only one of --bits, --format and --scheme."
+        )
+    if flags.keys() & {"format", "scheme"}:
+        return {"select": selectors} | flags
+    eight_bit_inputs = flags.get("activation_bits") == "8" and flags.get("bits") == 8
+    defaults = {"activation_bits": 16, "strategy": "channel" if eight_bit_inputs else "group"}
+    return {"select": selectors, "format": f"int{flags.pop('bits', 4)}"} | defaults | flags

@@ -1,0 +1,227 @@
+"""One job from end to end: guard, calibrate, stream, verify, smoke-test, publish."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mqtui.engine.devices import choose_hardware
+from mqtui.engine.downloads import Downloads
+from mqtui.engine.finish import check_errors, verify_against_plan, write_side_files
+from mqtui.engine.output import Output, Record, read_journals, relative_errors
+from mqtui.engine.ranks import Ranks
+from mqtui.engine.reader import Reader
+from mqtui.engine.stream import Streamer
+from mqtui.engine.tasks import make_batches, share
+from mqtui.engine.workspace import Workspace, check_placement
+from mqtui.errors import InputError, JobError, MqtuiError, errors_in
+from mqtui.events import Emit, Note, Stage, discard
+from mqtui.plan.manifest import file_sha256, fingerprint, make_manifest, read_manifest
+from mqtui.plan.plan import Plan
+from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
+from mqtui.plan.resources import check_disk, check_machine, output_path
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a plan is run. None of this belongs in a preset."""
+
+    output: str | Path | None = None
+    device: str = "auto"
+    backend: str = "auto"
+    force: bool = False
+    smoke: bool = True
+    drop_source: bool = False
+    trust_remote_code: bool = False
+
+
+def run_job(plan: Plan, options: Options, emit: Emit = discard) -> dict[str, Any]:
+    """Run the plan and describe the result. Under torchrun, only rank 0's description is complete."""
+    plan.require_sound()
+    try:
+        return _Job(plan, options, emit).run()
+    except OSError as error:
+        where = f" on {error.filename}" if error.filename else ""
+        raise JobError(
+            f"Reading or writing failed{where}: {error.strerror or error}. Nothing was replaced. "
+            "Free some space or repair the disk; the same command then carries on."
+        ) from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise JobError(
+            "The job ran out of memory. Lower the calibration's samples, or use --device cpu or --no-smoke; "
+            "finished work is kept."
+        ) from None
+
+
+class _Job:
+    def __init__(self, plan: Plan, options: Options, emit: Emit) -> None:
+        self._started = time.monotonic()
+        self._plan, self._options = plan, options
+        self._ranks = Ranks()
+        self._emit = emit if self._ranks.leads else discard
+        self._hardware = choose_hardware(self._ranks.own_device(options.device), options.backend, self._emit)
+        self._workspace = Workspace(output_path(plan, options.output))
+        self._fingerprint = fingerprint(plan)
+        check_placement(plan, self._workspace.output)
+
+    def run(self) -> dict[str, Any]:
+        ranks, workspace = self._ranks, self._workspace
+        if not ranks.leads:
+            with ranks.joined():
+                self._fill(None)
+            return self._result("done")
+        with workspace.locked():
+            with ranks.joined():
+                if self._is_finished():
+                    ranks.gather(None)
+                    workspace.discard()
+                    return self._result("already done")
+                self._prepare()
+                try:
+                    checksums, done = self._fill(read_journals(workspace.folder))
+                except InputError:
+                    if not read_journals(workspace.folder):
+                        workspace.discard()
+                    raise
+            return self._finish(checksums, done)
+
+    def _is_finished(self) -> bool:
+        output = self._workspace.output
+        manifest = read_manifest(output)
+        if self._options.force or not manifest or manifest.fingerprint != self._fingerprint:
+            return False
+        self._emit(Stage(message=f"Checking the existing {output}"))
+        try:
+            verify_against_plan(self._plan, output, checksums=True)
+        except MqtuiError as error:
+            raise InputError(
+                f"{output} came from this plan but is damaged. {error} Add --force to redo it."
+            ) from None
+        return True
+
+    def _prepare(self) -> None:
+        plan, workspace = self._plan, self._workspace
+        workspace.check_replaceable(self._options.force)
+        if errors := errors_in(check_machine(plan)):
+            raise InputError("\n".join(error.message for error in errors))
+        # Searched scales differ in their last bits between back ends, so their work is never mixed.
+        identity = f"{self._fingerprint} {self._hardware.backend.name}"
+        resuming = workspace.can_resume(plan, identity)
+        if resuming:
+            self._emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
+        elif workspace.folder.exists():
+            self._emit(
+                Note(message="Starting afresh: the interrupted job had another preset, source or version.")
+            )
+            workspace.discard()
+        if errors := check_disk(plan, workspace.output, workspace.written_bytes(), self._options.drop_source):
+            raise InputError("\n".join(error.message for error in errors))
+        if not resuming:
+            workspace.start(plan, identity)
+
+    def _fill(self, done: dict[str, Record] | None) -> tuple[dict[str, str], dict[str, Record]]:
+        """Every rank's part. `done` is rank 0's to give; the others get `None` from it if nothing is to do."""
+        plan, ranks, workspace = self._plan, self._ranks, self._workspace
+        own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
+        downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit)
+        output = Output(
+            plan, workspace.checkpoint, workspace.folder / f"journal-{ranks.rank}.jsonl", done or {}
+        )
+        try:
+            if ranks.leads and plan.needs_calibration:
+                self._calibrate(downloads, output)
+            output.done = ranks.gather(output.done if ranks.leads else None)[0]  # type: ignore[assignment]
+            if output.done is None:
+                return {}, {}
+            self._stream(downloads, output)
+        except BaseException:
+            downloads.close(keep_files=True)
+            raise
+        downloads.close(keep_files=False)
+        done = {key: record for part in ranks.gather(output.done) for key, record in part.items()}
+        self._emit(Stage(message="Verifying"))
+        files = [shard.file for shard in plan.shards[ranks.rank :: ranks.count]]
+        with ThreadPoolExecutor() as pool:
+            own = dict(
+                zip(
+                    files, pool.map(file_sha256, (workspace.checkpoint / file for file in files)), strict=True
+                )
+            )
+        return {file: digest for part in ranks.gather(own) for file, digest in part.items()}, done
+
+    def _calibrate(self, downloads: Downloads, output: Output) -> None:
+        from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
+
+        plan, hardware = self._plan, self._hardware
+        reader = Reader(plan.checkpoint, hardware.backend, hardware.devices[0], downloads.path)
+        folder = self._workspace.folder / "calibration"
+        calibrate(plan, reader, output, folder, self._emit, trust_remote_code=self._options.trust_remote_code)
+
+    def _stream(self, downloads: Downloads, output: Output) -> None:
+        ranks = self._ranks
+        batches = make_batches(
+            self._plan, {name for record in output.done.values() for name in record.tensors}
+        )
+        pending = share([batch for batch in batches if batch.key not in output.done], ranks.rank, ranks.count)
+        done_bytes = sum(batch.size_bytes for batch in batches if batch.key in output.done) // ranks.count
+        self._emit(Stage(message=f"Quantizing with the {self._hardware.description}"))
+        label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
+        Streamer(self._plan, self._hardware, downloads, output).run(pending, done_bytes, label, self._emit)
+
+    def _finish(self, checksums: dict[str, str], done: dict[str, Record]) -> dict[str, Any]:
+        plan, workspace = self._plan, self._workspace
+        errors = relative_errors(done)
+        write_side_files(
+            plan, workspace.checkpoint, make_manifest(plan, self._hardware.backend.name, errors, checksums)
+        )
+        try:
+            if fingerprint(plan) != self._fingerprint:
+                raise JobError("The source changed while it was being read. Run the job again.")
+            check_errors(plan, errors, self._emit)
+            written = verify_against_plan(plan, workspace.checkpoint)
+        except JobError:
+            workspace.discard()  # resuming would only arrive here again
+            raise
+        smoke = None
+        if self._options.smoke:
+            from mqtui.engine.smoke import smoke_test  # imports transformers
+
+            source = plan.checkpoint.source
+            original = plan.checkpoint if all(map(source.local_path, plan.checkpoint.shards)) else None
+            try:
+                smoke = smoke_test(
+                    written,
+                    original,
+                    plan.preset.smoke,
+                    self._hardware,
+                    self._emit,
+                    None,
+                    self._options.trust_remote_code,
+                )
+            except MqtuiError as error:
+                advice = f"The checkpoint is kept in {workspace.checkpoint}; with --no-smoke it is published as it is."
+                raise JobError(f"{error}\n{advice}") from None
+        workspace.check_replaceable(self._options.force)
+        workspace.publish()
+        worst = max(errors, key=errors.__getitem__, default=None)
+        worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
+        return self._result("done") | {"worst_error": worst_error, "smoke": smoke}
+
+    def _result(self, status: str) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "status": status,
+            "source": source_json(plan.checkpoint),
+            "output": {"path": str(self._workspace.output)} | output_json(plan),
+            "backend": self._hardware.backend.name,
+            "devices": [str(device) for device in self._hardware.devices],
+            "ranks": self._ranks.count,
+            "elapsed_s": round(time.monotonic() - self._started, 2),
+            "runtimes": verdicts_json(plan.verdicts),
+            "problems": problems_json(plan.problems),
+            "worst_error": None,
+            "smoke": None,
+        }

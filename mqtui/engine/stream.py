@@ -1,0 +1,139 @@
+"""Read, quantize and write on a pool of threads. No shard, and no large tensor, is ever held whole."""
+
+import itertools
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+import torch
+
+from mqtui.engine.codecs import candidate_count, codec_of
+from mqtui.engine.devices import Hardware
+from mqtui.engine.downloads import Downloads
+from mqtui.engine.output import Output, Record
+from mqtui.engine.reader import Reader
+from mqtui.engine.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.tasks import Batch, Compute, Copy, Task
+from mqtui.engine.tensor_files import DTYPES, read_bytes
+from mqtui.events import Emit, Progress
+from mqtui.plan.entries import output_name
+from mqtui.plan.plan import Plan
+from mqtui_kernels.codec import Encoded
+from mqtui_kernels.reference import scale_values
+
+BATCHES_AHEAD = 2
+MAX_CPU_THREADS = 32
+THREADS_PER_GPU = 4  # each has its own stream, so one computes while the others read, transfer and write
+
+Sums = tuple[float, float] | None
+"""A task's squared error and squared norm, if it quantized anything."""
+
+
+class Streamer:
+    def __init__(self, plan: Plan, hardware: Hardware, downloads: Downloads, output: Output) -> None:
+        self._plan, self._hardware, self._downloads, self._output = plan, hardware, downloads, output
+        self._scales = SharedScales(plan)
+        self._next_device = itertools.cycle(hardware.devices).__next__
+        self._thread = threading.local()
+
+    def run(self, batches: list[Batch], done_bytes: int, label: str, emit: Emit) -> None:
+        total_bytes = done_bytes + sum(batch.size_bytes for batch in batches)
+        emit(Progress(label=label, done=done_bytes, total=total_bytes))
+        files = list(dict.fromkeys(file for batch in batches for file in sorted(batch.files)))
+        last_use = {file: batch for batch in batches for file in batch.files}
+        pool = ThreadPoolExecutor(self._thread_count(), "quantize", self._start_thread)
+        waiting, under_way = deque(batches), deque[tuple[Batch, list[Future[Sums]]]]()
+        try:
+            while waiting or under_way:
+                current = under_way[0][0] if under_way else waiting[0]
+                self._downloads.prefetch(files[: max(map(files.index, current.files)) + 2])
+                while waiting and len(under_way) <= BATCHES_AHEAD:
+                    batch = waiting.popleft()
+                    under_way.append((batch, [pool.submit(self._execute, task) for task in batch.tasks]))
+                batch, results = under_way.popleft()
+                record = Record()
+                for task, result in zip(batch.tasks, results, strict=True):
+                    if (sums := result.result()) and isinstance(task, Compute):
+                        record.add_error(task.module.name, *sums)
+                    done_bytes += task.size_bytes
+                    emit(Progress(label=label, done=done_bytes, total=total_bytes))
+                self._output.commit(batch.key, record)
+                for file in batch.files:
+                    if last_use[file] is batch:
+                        self._downloads.drop(file)
+        except BaseException:
+            self._downloads.close(keep_files=True)  # releases the threads that wait for a shard
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _thread_count(self) -> int:
+        if self._hardware.devices[0].type != "cpu":
+            return THREADS_PER_GPU * len(self._hardware.devices)
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+        return min(cores + 1, MAX_CPU_THREADS)  # the spare one works while another waits for the disk
+
+    def _start_thread(self) -> None:
+        device = self._next_device()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream(device))
+        self._thread.reader = Reader(
+            self._plan.checkpoint, self._hardware.backend, device, self._downloads.path
+        )
+
+    def _execute(self, task: Task) -> Sums:
+        if isinstance(task, Copy):
+            tensor, start_byte, size_bytes = task
+            data = read_bytes(self._downloads.path(tensor.file), tensor.offset + start_byte, size_bytes)
+            self._output.write_bytes(tensor.name, data, start_byte)
+            return None
+        reader: Reader = self._thread.reader
+        entry, module, rows, _ = task
+        if rows.start == 0 and "bias" in entry.outputs:
+            self._output.write_rows(output_name(module, "bias"), reader.expert_bias(module))
+        if not rows:
+            return None
+        if entry.action != "quantize":
+            weight = reader.weight(module, rows, DTYPES[entry.outputs["weight"].dtype])
+            with naming_non_finite(module):
+                reader.backend.amax(weight.reshape(-1, weight.shape[-1]))
+            self._output.write_rows(output_name(module, "weight"), weight, rows.start)
+            return None
+        with naming_non_finite(module):
+            encoded = self._quantize(reader, task)
+        self._output.write_encoded(module, encoded, rows.start)
+        if rows.start == 0 and entry.scheme and entry.scheme.input_scale_name and not entry.measured_scale:
+            scale = torch.tensor([self._scales.inherited_input_scale(reader, module)])
+            self._output.write_rows(output_name(module, entry.scheme.input_scale_name), scale)
+        return encoded.squared_error, encoded.squared_norm
+
+    def _quantize(self, reader: Reader, task: Compute) -> Encoded:
+        entry, module, rows, _ = task
+        assert entry.scheme
+        codec = codec_of(entry)
+        global_scale = self._scales.global_scale(reader, module) if entry.scheme.format == "nvfp4" else 1.0
+        if entry.transcoded:
+            stored, stored_codec = reader.quantized(module, rows)
+            if (
+                replace(stored_codec, scale_type=codec.scale_type) == codec
+                and stored.global_scale == global_scale
+            ):
+                if stored_codec.scale_type != codec.scale_type:
+                    stored = replace(
+                        stored, scale=scale_values(stored.scale, stored_codec).to(codec.scale_dtype)
+                    )
+                if stored.scale.dtype.itemsize == 1 or (stored.scale > 0).all():
+                    return Encoded(stored, squared_error=0.0, squared_norm=0.0)
+        return reader.backend.encode(
+            reader.weight(module, rows),
+            codec,
+            n_candidates=candidate_count(entry),
+            global_scale=global_scale,
+            tensor_scale=self._scales.tensor_scale(reader, module)
+            if entry.scheme.strategy == "tensor"
+            else None,
+        )

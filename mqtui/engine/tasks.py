@@ -1,0 +1,110 @@
+"""A plan cut into tasks of a few megabytes, and those into batches: the unit of resuming and of sharing.
+
+The cut depends on the plan alone, so any number of threads, ranks and restarts gives the same bytes.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from math import lcm, prod
+from typing import NamedTuple
+
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.module import Module
+from mqtui.plan.entries import Entry, output_name
+from mqtui.plan.plan import Plan
+
+TASK_BYTES = 8 << 20  # large enough to hide Python's overhead, small enough to stay in the cache
+BATCH_BYTES = 256 << 20  # at most three are under way, which bounds what a crash loses
+
+
+class Copy(NamedTuple):
+    tensor: TensorInfo
+    start_byte: int
+    size_bytes: int
+
+
+class Compute(NamedTuple):
+    entry: Entry
+    module: Module
+    rows: range
+    size_bytes: int
+
+
+Task = Copy | Compute
+
+
+@dataclass
+class Batch:
+    key: str
+    tasks: list[Task] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+    """The source shards that it reads."""
+    size_bytes: int = 0
+    """Of the source."""
+
+
+def row_ranges(entry: Entry) -> list[range]:
+    """Cuts that split no block and no word of packed zero points, in the source or in the output."""
+    module = entry.module
+    height, width = module.shape[0], prod(module.shape[1:])
+    wanted = TASK_BYTES // 2 // width
+    if entry.group and entry.group.chunk_size and entry.scheme:
+        wanted = entry.group.chunk_size * prod(entry.scheme.tile(1, width)) // width
+    blocks = (scheme.block[0] for scheme in (module.scheme, entry.scheme) if scheme and scheme.block)
+    unit = 1 if module.is_bank else lcm(8, *blocks)
+    step = max(unit, wanted // unit * unit)
+    return [range(start, min(start + step, height)) for start in range(0, height, step)]
+
+
+def make_batches(plan: Plan, written: Collection[str]) -> list[Batch]:
+    """Everything that is not `written` yet, in the order of the source's bytes."""
+    batches: list[Batch] = []
+    last_file = None
+    for file, _, tasks, files in sorted(_work(plan, written), key=lambda work: work[:2]):
+        for task in tasks:
+            if file != last_file or batches[-1].size_bytes >= BATCH_BYTES:
+                batches.append(Batch(f"batch {len(batches):07}"))
+                last_file = file
+            batches[-1].tasks.append(task)
+            batches[-1].files |= files
+            batches[-1].size_bytes += task.size_bytes
+    return batches
+
+
+def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list[Task], set[str]]]:
+    for entry in plan.entries:
+        cuts = row_ranges(entry) if entry.outputs else []
+        main = "weight_packed" if "weight_packed" in entry.outputs else "weight"
+        for module in entry.modules:
+            for tensor in map(module.tensors.__getitem__, entry.carried):
+                if tensor.name not in written:
+                    starts = range(0, tensor.size_bytes, TASK_BYTES)
+                    copies: list[Task] = [
+                        Copy(tensor, at, min(TASK_BYTES, tensor.size_bytes - at)) for at in starts
+                    ]
+                    yield tensor.file, tensor.offset, copies, {tensor.file}
+            if not cuts:
+                continue
+            size_bytes = module.size_bytes or module.main_tensor.size_bytes
+            own = cuts
+            if output_name(module, main) in written:
+                needs_bias = "bias" in entry.outputs and output_name(module, "bias") not in written
+                own = [range(0)] if needs_bias else []
+            tasks: list[Task] = [
+                Compute(entry, module, rows, size_bytes * len(rows) // module.shape[0]) for rows in own
+            ]
+            shares_a_scale = "weight_global_scale" in entry.outputs
+            read = plan.checkpoint.fused_set(module) if shares_a_scale else [module]
+            files = {tensor.file for each in read for tensor in each.tensors.values()}
+            yield module.main_tensor.file, module.main_tensor.offset, tasks, files
+
+
+def share(batches: list[Batch], rank: int, rank_count: int) -> list[Batch]:
+    """A rank's part: consecutive batches, so that it needs few of the source's shards."""
+    total = sum(batch.size_bytes for batch in batches) + 1
+    own, position = [], 0
+    for batch in batches:
+        if (position + batch.size_bytes // 2) * rank_count // total == rank:
+            own.append(batch)
+        position += batch.size_bytes
+    return own

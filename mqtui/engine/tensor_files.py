@@ -1,0 +1,77 @@
+"""Parts of tensors, read from and written to their places in safetensors files."""
+
+import os
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.errors import JobError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,  # the kernels take these exponents as plain bytes
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def read_bytes(path: Path, offset: int, size_bytes: int, pinned: bool = False) -> Tensor:
+    data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pinned)
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        if stream.readinto(data.numpy()) != size_bytes:
+            raise JobError(f"{path} has become shorter since it was opened. Restore it and run again.")
+    return data
+
+
+def read_rows(path: Path, tensor: TensorInfo, rows: range | None = None, pinned: bool = False) -> Tensor:
+    """A tensor, or a range of its first axis."""
+    dtype = DTYPES[tensor.dtype]
+    if rows is None:
+        return read_bytes(path, tensor.offset, tensor.size_bytes, pinned).view(dtype).reshape(tensor.shape)
+    row_bytes = tensor.size_bytes // tensor.shape[0]
+    data = read_bytes(path, tensor.offset + rows.start * row_bytes, len(rows) * row_bytes, pinned)
+    return data.view(dtype).reshape(len(rows), *tensor.shape[1:])
+
+
+def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Tensor:
+    """A part that is not contiguous in the file. Each axis takes an index, a range, or `None` for all."""
+    item_bytes = tensor.size_bytes // prod(tensor.shape)
+    mapped = np.memmap(path, f"i{item_bytes}", "r", tensor.offset, tensor.shape)
+    cuts = tuple(
+        slice(None)
+        if each is None
+        else each
+        if isinstance(each, int)
+        else slice(each.start, each.stop, each.step)
+        for each in index
+    )
+    return torch.from_numpy(np.array(mapped[cuts], order="C")).view(DTYPES[tensor.dtype])
+
+
+def write_bytes(path: Path, offset: int, data: Tensor) -> None:
+    with path.open("r+b") as stream:
+        stream.seek(offset)
+        stream.write(data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy())
+
+
+def make_durable(path: Path) -> None:
+    """Wait until a file's data, or a folder's entries, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
