@@ -1,0 +1,48 @@
+"""Presets, plans and jobs in a line each."""
+
+import hashlib
+import json
+from typing import NamedTuple
+
+import tomli_w
+
+import mqtui
+from mqtui.preset.files import build_preset
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def group(select, scheme=None, **keys):
+    return {"select": select, **({"scheme": scheme} if scheme else {}), **keys}
+
+
+def plan(source, *groups, **keys):
+    return mqtui.resolve(mqtui.open_checkpoint(source), build_preset({"group": list(groups), **keys}))
+
+
+def quantize(source, output, *groups, smoke=False, **keys):
+    """Run for no runtime in particular, so that only the engine is under test."""
+    mqtui.run(plan(source, *groups, **{"runtimes": []} | keys), output, smoke=smoke)
+    return output
+
+
+def write_preset(path, *groups, **keys):
+    path.write_text(tomli_w.dumps({**keys, "group": list(groups)}))
+    return path
+
+
+def messages(subject, severity):
+    return "\n".join(problem.message for problem in subject.problems if problem.severity == severity)
+
+
+def digests(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
