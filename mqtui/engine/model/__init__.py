@@ -1,0 +1,1 @@
+"""A checkpoint as a running model: the architecture from transformers, the weights from our reader."""

@@ -1,0 +1,102 @@
+"""Expert banks as ordinary linear layers.
+
+transformers stacks a layer's experts in 3-D parameters. One `nn.Linear` per projection lets experts be
+observed, quantized and kept packed like every other module.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mqtui.errors import InputError
+
+# Families that store one module per expert name its projections in either of two ways.
+PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+BANK_PARAMETERS = {
+    f"{projection}{suffix}"
+    for projection in ("gate_up_proj", "up_proj", "down_proj")
+    for suffix in ("", "_bias")
+}
+
+
+def is_bank(module: nn.Module) -> bool:
+    down = getattr(module, "down_proj", None)
+    return isinstance(down, nn.Parameter) and down.ndim == 3
+
+
+class Expert(nn.Module):
+    def __init__(self, hidden: int, width: int, gated: bool, bias: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"bias": bias, "device": "meta", "dtype": dtype}
+        self.gate_proj = nn.Linear(hidden, width, **options) if gated else None
+        self.up_proj = nn.Linear(hidden, width, **options)
+        self.down_proj = nn.Linear(width, hidden, **options)
+
+
+class Experts(nn.ModuleList):
+    """Stands in for a bank from transformers, which still supplies the activation function."""
+
+    def __init__(self, bank: Any) -> None:
+        if any(name not in BANK_PARAMETERS for name, _ in bank.named_parameters()):
+            raise InputError(f"mqtui cannot run experts of the kind {type(bank).__name__}.")
+        # Only Llama 4's bank does not declare its layout.
+        self.transposed: bool = getattr(bank, "is_transposed", True)
+        self.interleaved = not getattr(bank, "is_concatenated", True)
+        self.gated: bool = getattr(bank, "has_gate", True)
+        count, hidden, width = (bank.down_proj.mT if self.transposed else bank.down_proj).shape
+        bias = hasattr(bank, "down_proj_bias")
+        super().__init__(Expert(hidden, width, self.gated, bias, bank.down_proj.dtype) for _ in range(count))
+        self._bank = (bank,)  # in a tuple, so that its empty parameters are not registered as ours
+
+    def forward(self, hidden: Tensor, chosen: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """`hidden` is [tokens, H]; `chosen` and `weights` are [tokens, top_k]."""
+        if chosen is None or weights is None:
+            return self._forward_premultiplied(hidden)
+        output = torch.zeros_like(hidden)
+        for index in chosen.unique().tolist():
+            tokens, ranks = torch.where(chosen == index)
+            result = self._run(self[index], hidden[tokens]) * weights[tokens, ranks, None]
+            output.index_add_(0, tokens, result.to(output.dtype))
+        return output
+
+    def _forward_premultiplied(self, hidden: Tensor) -> Tensor:
+        """Llama 4 passes [experts × tokens, H], with zeros where a token did not choose an expert."""
+        inputs = hidden.unflatten(0, (len(self), -1))
+        output = torch.zeros_like(inputs)
+        for expert, rows, result in zip(self, inputs, output, strict=True):
+            if (routed := rows.any(-1)).any():
+                result[routed] = self._run(expert, rows[routed])
+        return output.flatten(0, 1)
+
+    def _run(self, expert: Any, x: Tensor) -> Tensor:
+        (bank,) = self._bank
+        if not self.gated:
+            inner = bank.act_fn(expert.up_proj(x))
+        elif hasattr(bank, "_apply_gate"):
+            parts = [expert.gate_proj(x), expert.up_proj(x)]
+            joined = torch.stack(parts, -1).flatten(-2) if self.interleaved else torch.cat(parts, -1)
+            inner = bank._apply_gate(joined)
+        else:
+            inner = bank.act_fn(expert.gate_proj(x)) * expert.up_proj(x)
+        result: Tensor = expert.down_proj(inner)
+        return result
+
+    def split_names(self, leaf: str) -> list[str]:
+        """The parameters, relative to this module, that `split` fills from the bank's parameter `leaf`."""
+        projection = leaf.removesuffix("_bias")
+        parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+        kind = "weight" if leaf == projection else "bias"
+        return [f"{index}.{part}.{kind}" for index in range(len(self)) for part in parts]
+
+    def split(self, leaf: str, stacked: Tensor) -> list[Tensor]:
+        if stacked.ndim == 3 and self.transposed:
+            stacked = stacked.mT
+        if not leaf.startswith("gate_up_proj"):
+            return list(stacked)
+        pairs = (
+            stacked.unflatten(1, (-1, 2)).transpose(1, 2)
+            if self.interleaved
+            else stacked.unflatten(1, (2, -1))
+        )
+        return list(pairs.flatten(0, 1))

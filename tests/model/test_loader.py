@@ -1,0 +1,127 @@
+import json
+import os
+
+import pytest
+import torch
+from model.families import (
+    FAMILIES,
+    INT4,
+    TOKENS,
+    distance,
+    logits,
+    ours,
+    quantize,
+    save_model,
+    stock,
+    tensors,
+)
+from safetensors.torch import save_file
+
+from mqtui.errors import InputError, JobError
+
+MOE_FAMILIES = ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_moe", "deepseek_v4"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model("llama", tmp_path_factory.mktemp("llama"), torch.bfloat16)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unquantized_model_gives_the_logits_of_stock_transformers(family, tmp_path):
+    save_model(family, tmp_path)
+    torch.testing.assert_close(logits(ours(tmp_path)), logits(stock(tmp_path)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_experts_of_mixed_widths_keep_the_models_function(family, tmp_path):
+    source = save_model(family, tmp_path / "source")
+    output = quantize(
+        source,
+        tmp_path / "output",
+        {"select": "moe", "scheme": "W8A8"},
+        {"select": "moe", "layers": "1", "scheme": "W8A16", "group_size": 32},
+    )
+    assert 1e-4 < distance(ours(output), stock(source)) < 0.03
+
+
+def test_nvfp4_experts_keep_their_global_scale(tmp_path):
+    source = save_model("qwen3_moe", tmp_path / "source")
+    output = quantize(source, tmp_path / "output", {"select": "moe", "scheme": "NVFP4A16"})
+    decoded = quantize(output, tmp_path / "decoded", {"select": "moe", "format": "bf16"})
+    assert distance(ours(output), stock(decoded)) < 0.005
+    assert distance(ours(output), stock(source)) < 0.2
+
+
+@pytest.mark.parametrize("scheme", ["W8A8", "FP8", "FP8_DYNAMIC", "NVFP4", "MXFP8"])
+def test_activations_are_quantized_as_in_stock_transformers(scheme, llama, tmp_path):
+    output = quantize(llama, tmp_path / "output", {"select": "linear", "scheme": scheme})
+    weights_only = ours(output)
+    for module in weights_only.modules():
+        module._forward_pre_hooks.clear()
+    expected = stock(output)
+    assert distance(ours(output), expected) < 0.2 * distance(weights_only, expected)
+
+
+def test_the_kv_cache_is_quantized_as_in_stock_transformers(llama, tmp_path):
+    output = quantize(llama, tmp_path / "output", kv_cache="fp8")
+    expected = stock(output)
+    assert distance(ours(output), expected) < 0.01 * distance(stock(llama), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v4"])
+def test_packed_weights_take_less_memory_and_generate_the_same(family, tmp_path):
+    source = save_model(family, tmp_path / "source")
+    output = quantize(source, tmp_path / "output", {"select": ["linear", "lm_head"], **INT4})
+    packed, dense = ours(output, packed=True), ours(output)
+    assert packed.num_parameters() < 0.4 * dense.num_parameters()
+    assert torch.equal(logits(packed), logits(dense))
+    answers = [model.generate(TOKENS[:1, :8], max_new_tokens=4, do_sample=False) for model in (packed, dense)]
+    assert torch.equal(*answers)
+
+
+def test_a_tied_head_shares_the_embeddings_memory(llama):
+    model = ours(llama)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_missing_and_unexpected_weights_are_named_but_mtp_is_not(tmp_path):
+    weights = tensors(save_model("llama", tmp_path))
+    weights["mtp.fc.weight"] = torch.zeros(4, 4)
+    save_file(weights, tmp_path / "model.safetensors")
+    ours(tmp_path)
+    weights["model.layers.1.mlp.side_proj.weight"] = weights.pop("model.layers.1.mlp.up_proj.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(JobError, match=r"lacks model.layers.1.mlp.up_proj.weight.*no place for .*side_proj"):
+        ours(tmp_path)
+
+
+def test_a_weight_of_the_wrong_shape_is_named(tmp_path):
+    edit_config(save_model("llama", tmp_path), intermediate_size=128)
+    with pytest.raises(JobError, match=r"gate_proj.weight .* is \[96, 64\].*\[128, 64\]"):
+        ours(tmp_path)
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    source = save_model("llama", tmp_path / "source")
+    expected = logits(stock(source))
+    (source / "own.py").write_text(
+        "import os\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "os.environ['OWN_CODE'] = 'ran'\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_config(source, model_type="own", architectures=["OwnForCausalLM"], auto_map=auto_map)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setenv("OWN_CODE", "did not run")
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        ours(source)
+    assert os.environ["OWN_CODE"] == "did not run"
+    torch.testing.assert_close(logits(ours(source, trust_remote_code=True)), expected)
