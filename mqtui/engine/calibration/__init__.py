@@ -1,0 +1,1 @@
+"""Methods and scales that need the model's activations on sample text."""

@@ -1,0 +1,116 @@
+"""AWQ: enlarge the columns that meet large inputs, and shrink those inputs where they are produced.
+
+Lin et al., arXiv:2306.00978. `mqtui.plan.smoothing` says which modules pair up.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from mqtui.engine.calibration.blocks import Step
+from mqtui.engine.calibration.observe import Seen, hessian
+from mqtui.engine.model.streamed import StreamedModel
+from mqtui.plan.smoothing import Pair
+
+RoundTrip = Callable[[str, Tensor, Tensor], Tensor]
+"""Takes a module's name, a weight and its importance; gives the weight as that module would store it."""
+
+# Scales are the inputs' root mean square to one of these powers. Zero leaves the pair as it is.
+_EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
+# Keeps rescaled weights far from the limits of fp16.
+_LARGEST_SCALE = 32.0
+_PROBE_TOLERANCE = 0.05
+
+
+def foldable(pairs: list[Pair], streamed: StreamedModel, step: Step) -> list[Pair]:
+    """The pairs that really keep the block's function, which names alone cannot promise.
+
+    Each kind is tried with scales far apart. They are powers of two, so a true pair changes next to nothing.
+    """
+    pairs = [pair for pair in pairs if all(tensor in streamed.targets for tensor in pair.tensors)]
+    before = _hidden(step.run(0))
+    update = (before - step.calls[0][0][0].to(before)).norm(dim=-1).median()
+    passed = set()
+    for kind, group in groupby(sorted(pairs, key=lambda pair: pair.kind), key=lambda pair: pair.kind):
+        alike = list(group)
+        with _restoring(streamed, alike):
+            for pair in alike:
+                channels = torch.arange(pair.producer.shape[0], device=streamed.device)
+                fold(pair, 4.0 ** (channels % 3 - 1), streamed)
+            if (_hidden(step.run(0)) - before).norm(dim=-1).median() <= _PROBE_TOLERANCE * update:
+                passed.add(kind)
+    return [pair for pair in pairs if pair.kind in passed]
+
+
+def search(pair: Pair, streamed: StreamedModel, seen: Mapping[str, Seen], round_trip: RoundTrip) -> Tensor:
+    """The producer's scales with the least output error, summed over the consumers in `seen`."""
+    inputs = list(dict.fromkeys(seen[module.name] for module in pair.consumers if module.name in seen))
+    energy = torch.stack([each.importance() * each.tokens for each in inputs]).sum(0)
+    width = pair.producer.shape[0] // pair.kv_heads
+    level = energy.view(pair.kv_heads, -1, width).mean(1).flatten().log() / 2
+    candidates = [((level - level.mean()) * exponent).exp() for exponent in _EXPONENTS]
+    candidates = [scales.clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE) for scales in candidates]
+
+    losses = torch.zeros(len(candidates), device=streamed.device)
+    for each in inputs:
+        products, importance = hessian(each.batches, streamed.device), each.importance()
+        for name in each.readers:
+            weight = streamed.parameter(f"{name}.weight").float()
+            for index, scales in enumerate(candidates):
+                columns = _for_columns(pair, scales)
+                error = round_trip(name, weight * columns, importance / columns**2) / columns - weight
+                losses[index] += (error @ products).mul_(error).sum()
+    return candidates[int(losses.nan_to_num(torch.inf).argmin())]
+
+
+def fold(pair: Pair, scales: Tensor, streamed: StreamedModel) -> None:
+    """Divide the producer's channels by `scales` and multiply the consumers' columns, in place."""
+    key = f"{pair.producer.name}.weight"
+    weight = streamed.parameter(key)
+    if weight.ndim == 1:
+        scales = _rescale_norm(weight, scales, _gain_offset(streamed, key))
+    else:
+        weight.copy_(weight / scales[:, None])
+    if "bias" in pair.producer.tensors:
+        bias = streamed.parameter(f"{pair.producer.name}.bias")
+        bias.copy_(bias / scales)
+    for module in pair.consumers:
+        weight = streamed.parameter(f"{module.name}.weight")
+        weight.copy_(weight * _for_columns(pair, scales))
+
+
+def _rescale_norm(weight: Tensor, scales: Tensor, offset: float) -> Tensor:
+    """Returns the scales that took effect once the weight was rounded, so that rounding costs nothing."""
+    gain = weight.float() + offset
+    rescaled = (gain / scales - offset).to(weight.dtype)
+    new_gain = rescaled.float() + offset
+    weight.copy_(rescaled.where(new_gain != 0, weight))
+    return (gain / new_gain).where(new_gain != 0, 1.0)
+
+
+def _gain_offset(streamed: StreamedModel, key: str) -> float:
+    """1 for norms that multiply by 1 + weight, as Gemma's and Qwen3.5's do; otherwise 0."""
+    norm, weight = streamed.owner(streamed.targets[key]), streamed.parameter(key)
+    x = torch.linspace(-1, 1, len(weight)).to(weight)[None, None]
+    zeroed = {name: torch.zeros_like(parameter) for name, parameter in norm.named_parameters()}
+    return float(torch.func.functional_call(norm, zeroed, x).any())
+
+
+def _for_columns(pair: Pair, scales: Tensor) -> Tensor:
+    repeats = pair.consumers[0].shape[1] // len(scales)
+    return scales.view(pair.kv_heads, 1, -1).expand(-1, repeats, -1).flatten()
+
+
+@contextmanager
+def _restoring(streamed: StreamedModel, pairs: list[Pair]) -> Iterator[None]:
+    saved = {key: streamed.parameter(key).to("cpu", copy=True) for pair in pairs for key in pair.tensors}
+    yield
+    for key, tensor in saved.items():
+        streamed.parameter(key).copy_(tensor)
+
+
+def _hidden(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return (output if isinstance(output, Tensor) else output[0]).float()

@@ -1,0 +1,99 @@
+"""Measure what linear layers receive."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mqtui.engine.calibration.blocks import Stop
+from mqtui.errors import JobError
+
+
+@dataclass(eq=False)
+class Seen:
+    """One input over all batches. Layers that read the same tensor, such as q, k and v, share one."""
+
+    readers: list[str]
+    tokens: int = 0
+    amax: float = 0.0
+    energy: Tensor = field(default_factory=lambda: torch.zeros(()))
+    """[K], each column's sum of squares."""
+    batches: list[Tensor] = field(default_factory=list)
+    """[tokens, K] each, on the CPU, if they were asked for."""
+
+    def add(self, x: Tensor, keep: bool) -> None:
+        low, high = x.aminmax()
+        amax = float(torch.maximum(-low, high))
+        if not math.isfinite(amax):
+            raise JobError(
+                f"The input of {self.readers[0]} is not finite on the calibration text. "
+                "Check the weights before it; a float16 model may need bfloat16 in its config.json."
+            )
+        self.tokens += len(x)
+        self.amax = max(self.amax, amax)
+        self.energy = self.energy + x.float().square().sum(0)
+        if keep:
+            self.batches.append(x.cpu())
+
+    def importance(self) -> Tensor:
+        """[K] with a mean of 1. A floor, higher after few tokens, protects columns that were silent."""
+        energy = self.energy + self.energy.median() * (0.01 + 4 / self.tokens)
+        if not energy.any():
+            return torch.ones_like(energy)
+        return (energy / energy.mean()).clamp(min=2.0**-40)
+
+
+@contextmanager
+def observing(
+    linears: Mapping[str, nn.Module], keep: Collection[str] = (), stop: bool = False
+) -> Iterator[dict[str, Seen]]:
+    """Fill a dict, in the order that the layers first run. A layer that never runs has no entry.
+
+    The inputs of the layers in `keep` are kept whole. With `stop`, a pass ends at the first layer it reaches.
+    """
+    seen: dict[str, Seen] = {}
+    latest: tuple[Tensor, Seen] | None = None
+
+    def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        nonlocal latest
+        x = args[0]
+        if latest and latest[0] is x and (name not in keep or latest[1].batches):
+            if name not in seen:
+                seen[name] = latest[1]
+                latest[1].readers.append(name)
+        elif x.numel():
+            latest = x, seen.setdefault(name, Seen([name]))
+            seen[name].add(x.reshape(-1, x.shape[-1]), name in keep)
+        if stop:
+            raise Stop
+
+    with ExitStack() as hooks:
+        for name, linear in linears.items():
+            hooks.enter_context(linear.register_forward_pre_hook(partial(record, name)))
+        yield seen
+
+
+def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
+    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32."""
+    total = torch.zeros((), device=device)
+    for left, right in pairs:
+        left, right = left.to(device).T, right.to(device)
+        if left.is_cpu and left.dtype == torch.bfloat16:
+            # A bf16 product and what its rounding lost give 16 bits, at twice the speed of fp32 on Zen 5.
+            high = left @ right
+            part = high.float().add_(high.addmm_(left, right, beta=-1))
+        else:
+            part = left.float() @ right.float()
+        total = part.add_(total)
+    return total
+
+
+def hessian(batches: list[Tensor], device: torch.device) -> Tensor:
+    """XᵀX [K, K]. The fewer tokens there are per column, the less its off-diagonal entries are believed."""
+    total = product_sum(((x, x) for x in batches), device)
+    total.diagonal().mul_(1 + 0.25 * len(total) / sum(map(len, batches)))
+    return total

@@ -1,0 +1,252 @@
+"""The calibration pass: one walk through the model serves every group of the plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mqtui.engine.calibration import awq
+from mqtui.engine.calibration.blocks import Blocks, States, Step
+from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.encoder import Encoder, is_expert, round_trip
+from mqtui.engine.calibration.observe import Seen, observing
+from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.model.loader import attention_module
+from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.output import Output
+from mqtui.engine.reader import Reader
+from mqtui.engine.shared_scales import naming_non_finite
+from mqtui.engine.tensor_files import make_durable
+from mqtui.errors import JobError
+from mqtui.events import Emit, Note, Progress, Stage
+from mqtui.plan.plan import Plan
+from mqtui.preset.schemes import CALIBRATED_METHODS
+from mqtui.text import counted, names_text
+
+M = TypeVar("M", bound=nn.Module)
+
+_FINISHED = "calibration"
+_BATCH_TOKENS = {"cpu": 1024}  # on a CPU, small batches keep a block's temporaries in the cache
+_GPU_BATCH_TOKENS = 8192
+
+
+@dataclass
+class _State:
+    """What passes from one block to the next, and all that a resumed run needs."""
+
+    batches: list[Tensor]
+    original: States = None
+    quantized: States = None
+    """The same activations in the model as quantized so far, for GPTQ; none while the two are equal."""
+    idle: list[str] = field(default_factory=list)
+    unsmoothed: list[str] = field(default_factory=list)
+
+
+@torch.no_grad()
+def calibrate(
+    plan: Plan,
+    reader: Reader,
+    sink: Output,
+    work_folder: Path,
+    emit: Emit,
+    *,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block."""
+    if _FINISHED in sink.done:
+        return
+    calibration = _Pass(plan, reader, sink, trust_remote_code)
+    total = calibration.step_count
+    start = next((index for index in range(total) if _key(index) not in sink.done), total)
+    if _state_path(work_folder, start).exists():
+        state = _State(**torch.load(_state_path(work_folder, start), weights_only=True))
+    else:
+        settings, folder = plan.preset.calibration, plan.preset.folder
+        tokens = calibration_tokens(
+            plan.checkpoint,
+            reader,
+            reader.device,
+            settings,
+            folder=folder,
+            emit=emit,
+            trust_remote_code=trust_remote_code,
+        )
+        rows = max(1, _BATCH_TOKENS.get(reader.device.type, _GPU_BATCH_TOKENS) // tokens.shape[1])
+        start, state = 0, _State(list(tokens.split(rows)))
+
+    emit(Stage(message=f"Calibrating on {counted(sum(batch.numel() for batch in state.batches), 'token')}"))
+    calibration.blocks.load_stem()
+    for index in range(start, total):
+        emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
+        calibration.run_step(index, state)
+        # The state is durable before the journal points at it, and the one before outlives that.
+        _save(state, _state_path(work_folder, index + 1))
+        sink.commit(_key(index))
+        _state_path(work_folder, index).unlink(missing_ok=True)
+    emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
+    _report(state, calibration.unreached, emit)
+    sink.commit(_FINISHED)
+    _state_path(work_folder, total).unlink(missing_ok=True)
+
+
+class _Pass:
+    def __init__(self, plan: Plan, reader: Reader, sink: Output, trust_remote_code: bool) -> None:
+        self._plan, self._reader, self._sink = plan, reader, sink
+        self._streamed = StreamedModel(plan.checkpoint, reader, reader.device, trust_remote_code)
+        self.blocks = Blocks(self._streamed)
+        entries = plan.entry_of
+        linears = {name: each for name, each in self._streamed.linears().items() if name in entries}
+        self._linears = [self._within(index, linears) for index in range(len(self.blocks.modules))]
+        attention = {name: attention_module(self._streamed, name) for name in plan.cached_attention}
+        self._attention = [self._within(index, attention) for index in range(len(self.blocks.modules))]
+
+        reached = set[str]().union(*self._linears, *self._attention)
+        for name in (*(name for name, entry in entries.items() if entry.measured_scale), *attention):
+            if name not in reached:
+                raise unmeasured(name)
+        # The plan has already warned of the vision and MTP modules.
+        self.unreached = [
+            name
+            for name, entry in entries.items()
+            if entry.needs_calibration and name not in reached
+            if not entry.module.place.mtp and entry.module.role != "vision"
+        ]
+        steps = list(enumerate(self._linears))
+        busy = [index for index, step in steps if any(entries[name].needs_calibration for name in step)]
+        busy += [index for index, step in enumerate(self._attention) if step]
+        self.step_count = max(busy, default=-1) + 1
+        self._last_gptq = max((index for index, step in steps if self._with(step, "gptq")), default=-1)
+
+    def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
+        inside = set(self.blocks.modules[index].modules())
+        return {name: module for name, module in modules.items() if module is not None and module in inside}
+
+    def _with(self, names: Mapping[str, nn.Module], *methods: str) -> list[str]:
+        return [name for name in names if self._plan.entry_of[name].method in methods]
+
+    def run_step(self, index: int, state: _State) -> None:
+        """Calibrate one decoder block, or the head, and move `state` past it."""
+        plan, linears = self._plan, self._linears[index]
+        with self.blocks.loaded(index):
+            for name, linear in linears.items():
+                with naming_non_finite(plan.checkpoint.selectable[name]):
+                    self._reader.backend.amax(linear.weight)
+            step = self.blocks.step(index, state.batches, state.original)
+            rescaled = self._smooth(step, linears, state)
+            seen = self._measure(index, step, state)
+            state.idle += [
+                name for name in linears if plan.entry_of[name].needs_calibration and name not in seen
+            ]
+
+            encoder = Encoder(plan, self._reader, self._sink, linears, rescaled, index <= self._last_gptq)
+            by_gptq = {name for name in self._with(linears, "gptq") if name in seen}
+            calibrated = set(self._with(linears, *CALIBRATED_METHODS))
+            for name in linears:
+                if name not in by_gptq and (name in calibrated or name in rescaled):
+                    encoder.search(
+                        name, seen[name].importance() if name in calibrated and name in seen else None
+                    )
+            if index > self._last_gptq or not (calibrated or rescaled or state.quantized):
+                return
+            if state.quantized:
+                step = self.blocks.step(index, state.batches, state.quantized)
+            encoder.gptq(by_gptq, seen, step)
+            state.quantized = step.outputs() if index < self._last_gptq else None
+
+    def _measure(self, index: int, step: Step, state: _State) -> dict[str, Seen]:
+        """Run the step unquantized, and write the static scales that follow from that."""
+        plan, linears, attention = self._plan, self._linears[index], self._attention[index]
+        watched = {name: each for name, each in linears.items() if plan.entry_of[name].needs_calibration}
+        keep = {name for name in self._with(linears, "gptq") if not is_expert(plan, name)}
+        is_head = index == len(self._linears) - 1
+        with (
+            observing(watched, keep, stop=is_head) as seen,
+            observing_caches(attention, self._streamed.model.config) as cached,
+        ):
+            if is_head:
+                step.run_until_stopped()
+            else:
+                state.original = step.outputs()
+        static = [name for name in watched if plan.entry_of[name].measured_scale]
+        for name, scale in (
+            *input_scales(plan, self._reader, static, seen),
+            *cache_scales(plan, attention, cached),
+        ):
+            self._sink.write_tensor(name, scale)
+        return seen
+
+    def _smooth(self, step: Step, linears: Mapping[str, nn.Linear], state: _State) -> set[str]:
+        """Fold AWQ's scales. Returns the quantized modules that can no longer come from the source."""
+        plan, streamed = self._plan, self._streamed
+        planned = [
+            pair for pair in plan.smoothing.pairs if any(each.name in linears for each in pair.consumers)
+        ]
+        if not planned:
+            return set()
+        pairs = awq.foldable(planned, streamed, step)
+        state.unsmoothed += [pair.producer.name for pair in planned if pair not in pairs]
+        quantized = {name for name in linears if plan.entry_of[name].action == "quantize"}
+        watched = {
+            each.name: linears[each.name]
+            for pair in pairs
+            for each in pair.consumers
+            if each.name in quantized
+        }
+        with observing(watched, keep=watched) as seen:
+            step.run_until_stopped()
+        pairs = [pair for pair in pairs if any(each.name in seen for each in pair.consumers)]
+        for pair in pairs:
+            awq.fold(
+                pair, awq.search(pair, streamed, seen, partial(round_trip, plan, self._reader)), streamed
+            )
+        for tensor in dict.fromkeys(tensor for pair in pairs for tensor in pair.tensors):
+            if tensor.removesuffix(".weight") not in quantized:
+                self._sink.write_tensor(tensor, streamed.parameter(tensor))
+        members = [module for pair in pairs for module in pair.members]
+        # NVFP4's global scale follows from a whole fused set, so its other parts are encoded here too.
+        members += [each for module in members for each in plan.checkpoint.fused_set(module)]
+        return {module.name for module in members} & quantized
+
+
+def _key(index: int) -> str:
+    return f"calibration step {index}"
+
+
+def _state_path(folder: Path, index: int) -> Path:
+    return folder / f"before-step-{index}.pt"
+
+
+def _save(state: _State, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as stream:
+        try:
+            torch.save(vars(state), stream)
+        except RuntimeError as error:  # torch wraps a full disk's OSError
+            raise JobError(
+                f"Writing {path} failed. Free some space; the same command then carries on."
+            ) from error
+    for each in (path, path.parent, path.parent.parent):
+        make_durable(each)
+
+
+def _report(state: _State, unreached: list[str], emit: Emit) -> None:
+    findings = (
+        (
+            state.idle,
+            "No calibration token reached {}. They use the mse method, and their layer's activation scales. "
+            "More samples, or more varied text, would reach them.",
+        ),
+        (unreached, "Calibration cannot observe {} as linear layers, so they use the mse method."),
+        (
+            state.unsmoothed,
+            "AWQ left {} as they are, because rescaling them would change this model's output. "
+            "The modules that they feed got the imatrix search alone.",
+        ),
+    )
+    for names, message in findings:
+        if names:
+            emit(Note(message=message.format(names_text(names)), severity="warning"))

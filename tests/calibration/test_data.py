@@ -1,0 +1,137 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from model.families import byte_tokenizer, open_reader, save_model, stock
+
+from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.errors import InputError
+from mqtui.preset.model import Calibration
+
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    return open_reader(save_model("llama", tmp_path_factory.mktemp("llama"), initializer_range=0.3))
+
+
+def tokens(reader, events=None, **settings):
+    emit = (events if events is not None else []).append
+    return calibration_tokens(reader.checkpoint, reader, "cpu", Calibration(**settings), emit=emit)
+
+
+def rows(reader, path, content, **settings):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return byte_tokenizer().batch_decode(tokens(reader, data=str(path), **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.txt", "café\nau lait"),
+        ("windows.TXT", "\ufeffcafé\r\nau lait\r\n\r\n"),
+        ("strings.json", '["café\\nau lait", ""]'),
+        ("one.json", '\ufeff{"Text": "café\\nau lait"}'),
+        ("lines.jsonl", '\ufeff\r\n{"text": "café\\nau lait", "id": 1}\r\n  \r\n'),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_text(name, content, reader, tmp_path):
+    assert rows(reader, tmp_path / name, content) == ["café\nau lait"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT},
+        CHAT,
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, CHAT[1]]},
+        {"instruction": "Hi", "input": "", "output": "Hello"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+    ],
+)
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+def test_chats_go_through_the_models_template(record, suffix, reader, tmp_path):
+    assert rows(reader, tmp_path / f"chat.{suffix}", json.dumps(record)) == ["<user>Hi<assistant>Hello"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.txt", " \n", "holds no text"),
+        ("empty.json", "[]", "holds no text"),
+        ("latin.txt", "café au".encode("latin-1"), "not UTF-8"),
+        ("wide.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("table.csv", "text\n", r"not a \.txt"),
+        ("broken.jsonl", '"fine"\n\n{"text": }', "line 3, is not JSON"),
+        ("other.jsonl", '"fine"\n{"body": "x"}', 'line 2 holds no text. Give each record a "text"'),
+        ("mute.json", '[{"role": "user"}]', "message without text"),
+        ("half.json", '["\\ud83d"]', "surrogate"),
+        ("foreign.json", '[{"input_ids": [1, 999]}]', "token 999, but the model has 256"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(name, content, message, reader, tmp_path):
+    with pytest.raises(InputError, match=message):
+        rows(reader, tmp_path / name, content)
+
+
+def test_rows_come_from_all_over_a_file_as_the_seed_decides(reader, tmp_path):
+    text = "".join(f"{number:08}" for number in range(4000))
+    first, again, other = (
+        rows(reader, tmp_path / "long.txt", text, samples=8, sequence_length=8, seed=seed)
+        for seed in (0, 0, 1)
+    )
+    assert first == again != other
+    assert len(set(first)) == 8 and max(map(int, first)) > 2000
+
+
+def test_a_short_file_is_used_whole_and_reported(reader, tmp_path):
+    (tmp_path / "short.txt").write_text("x" * 100)
+    events = []
+    assert tokens(reader, events, data=str(tmp_path / "short.txt"), samples=16, sequence_length=10).shape == (
+        10,
+        10,
+    )
+    assert "100 usable tokens of the 160" in events[0].message
+
+
+def test_rows_longer_than_the_models_context_are_refused(reader):
+    with pytest.raises(InputError, match="model's 256 positions"):
+        tokens(reader, sequence_length=257)
+
+
+def test_a_hub_data_set_is_streamed_from_its_training_split(reader, monkeypatch):
+    def load_dataset(repo, configuration, streaming):
+        assert (repo, configuration, streaming) == ("org/name", "english", True)
+        return {"test": [{"text": "wrong"}], "train_sft": iter([{"messages": CHAT}])}
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    assert byte_tokenizer().batch_decode(tokens(reader, data="org/name:english")) == [
+        "<user>Hi<assistant>Hello"
+    ]
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"mqtui\[datasets\]"):
+        tokens(reader, data="org/name")
+
+
+@torch.no_grad()
+def test_self_sampled_text_follows_the_models_distribution(reader):
+    sampled = tokens(reader, samples=70, sequence_length=24)
+    assert sampled.shape == (70, 24) and len(sampled.unique(dim=0)) == 70
+    predicted = stock(reader.checkpoint.name)(sampled).logits[:, :-1].log_softmax(-1)
+    surprise = -predicted.gather(2, sampled[:, 1:, None]).mean()
+    entropy = -(predicted.exp() * predicted).sum(-1).mean()
+    assert float(surprise) == pytest.approx(float(entropy), rel=0.05)
+
+
+def test_self_sampled_text_is_seeded_and_cached(reader, tmp_path, monkeypatch):
+    size, first_events, later_events = {"samples": 2, "sequence_length": 8}, [], []
+    first = tokens(reader, first_events, **size)
+    assert torch.equal(tokens(reader, later_events, **size), first)
+    assert first_events and not later_events
+    monkeypatch.setattr("mqtui.engine.calibration.data.cache_folder", lambda: tmp_path)
+    assert torch.equal(tokens(reader, **size), first)
+    assert not torch.equal(tokens(reader, seed=1, **size), first)
