@@ -1,0 +1,181 @@
+"""Find the best preset within a size budget.
+
+The model is measured once, and the measurement is cached: another budget answers at once.
+  mqtui fit org/name --size 5GB --save fitted.toml
+  mqtui fit org/name --bits 5.5 --schemes W4A16:32 W8A16:channel --base pinned.toml
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.cli.console import print_json, print_line, print_table, progress_display, say
+from mqtui.cli.plan import summary
+from mqtui.cli.quantize import save_new_preset
+from mqtui.cli.smoke import add_device_arguments
+from mqtui.errors import InputError, Problem, worst_first
+from mqtui.plan.fit.measurement import Measurement, load_measurement
+from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions, parse_size
+from mqtui.plan.fit.prediction import predict
+from mqtui.plan.plan import Plan
+from mqtui.plan.reports import plan_json
+from mqtui.plan.resources import check_machine
+from mqtui.preset.files import (
+    CALIBRATION_SUFFIXES,
+    build_preset,
+    load_preset,
+    preset_table,
+    preset_text,
+    rebased,
+)
+from mqtui.preset.model import Preset, expand
+from mqtui.text import size_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument(
+        "--size", metavar="BYTES", help="of all the safetensors files: 5GB, 4.5GiB, 128200000"
+    )
+    budget.add_argument("--bits", type=float, metavar="N", help="per weight, over the whole checkpoint")
+    parser.add_argument("--save", metavar="PRESET", help="write the preset here; by default it is printed")
+    parser.add_argument("--force", action="store_true", help="replace that file")
+    parser.add_argument(
+        "--base", metavar="PRESET", help="a preset whose groups and settings stay as they are"
+    )
+    parser.add_argument(
+        "--schemes",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="SCHEME[:SIZE]",
+        help=f"the candidates, beside leaving a module as it is; default: {' '.join(DEFAULT_SCHEMES)}",
+    )
+    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
+    parser.add_argument("--method", help="as in a preset's group; default: imatrix")
+    parser.add_argument("--calibration-data", dest="data", help="self, a file or a Hub data set")
+    for key in ("samples", "sequence-length", "seed"):
+        parser.add_argument(f"--{key}", type=int, metavar="N", help="as in a preset's [calibration]")
+    parser.add_argument(
+        "--weights-only", action="store_true", help="do not run the model: the weaker estimate"
+    )
+    parser.add_argument("--remeasure", action="store_true", help="replace the cached measurement")
+    add_device_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from mqtui.plan.fit.fitter import Fitter  # imports NumPy, which no other command needs
+
+    size_bytes = None if arguments.size is None else parse_size(arguments.size)
+    if size_bytes is None and not 0 < arguments.bits < math.inf:
+        raise InputError(f"--bits {arguments.bits:g} is no budget. Give a positive number, such as 5.5.")
+    options = FitOptions(
+        schemes=_split(arguments.schemes), method=arguments.method, weights_only=arguments.weights_only
+    )
+    checkpoint = open_checkpoint(arguments.source, arguments.revision)
+    base = _base(checkpoint, arguments)
+    measurement = None if arguments.remeasure else load_measurement(checkpoint, base, options)
+    measurement = measurement or _measure(checkpoint, base, options, size_bytes, arguments)
+
+    fitter = Fitter(checkpoint, measurement, base, options)
+    plan = fitter.within_bits(arguments.bits) if size_bytes is None else fitter.within_size(size_bytes)
+    problems = _problems(plan, measurement, size_bytes)
+    for problem in problems:
+        say(problem.severity, problem.message)
+    if arguments.save is not None:
+        save_new_preset(plan.preset, expand(arguments.save), arguments.force)
+    if arguments.json:
+        points = [point._asdict() for point in fitter.frontier()]
+        print_json(plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points})
+    elif arguments.save is None:
+        say("note", _outcome(plan, measurement))
+        print(preset_text(plan.preset), end="")
+    else:
+        print_table(("Select", "Layers", "Scheme", ">Modules", ">Size"), _group_rows(plan))
+        print_line(_outcome(plan, measurement), "bold")
+    return 0
+
+
+def _split(words: list[str]) -> tuple[str, ...]:
+    return tuple(part for word in words for part in word.split(",") if part.strip())
+
+
+def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
+    """The base preset with the flags applied, and its paths made absolute."""
+    table = preset_table(rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset())
+    table |= {"model": checkpoint.name, "revision": checkpoint.source.revision}
+    if arguments.runtimes:
+        table["runtimes"] = _split(arguments.runtimes)
+    flags = {key: getattr(arguments, key) for key in ("data", "samples", "sequence_length", "seed")}
+    calibration = table.get("calibration", {}) | {
+        key: value for key, value in flags.items() if value is not None
+    }
+    if calibration.get("data", "").lower().endswith(CALIBRATION_SUFFIXES):
+        calibration["data"] = str(expand(calibration["data"]))
+    return build_preset(table | {"calibration": calibration}, "mqtui fit")
+
+
+def _measure(
+    checkpoint: Checkpoint,
+    base: Preset,
+    options: FitOptions,
+    size_bytes: int | None,
+    arguments: argparse.Namespace,
+) -> Measurement:
+    """Whatever headers can reveal is reported first, since measuring takes minutes."""
+    from mqtui.plan.fit.fitter import Choices, require_room
+
+    smallest = Choices.of(checkpoint, base, options.candidates(not options.weights_only)).smallest()
+    require_room(smallest, size_bytes, arguments.bits)
+
+    from mqtui.engine.sensitivity.measure import measure
+
+    with progress_display() as emit:
+        device, backend = arguments.device, arguments.backend
+        return measure(checkpoint, base, options, emit, device, backend, arguments.trust_remote_code)
+
+
+def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> tuple[Problem, ...]:
+    problems = [problem for problem in plan.problems if problem.severity != "note"]
+    # The preset may be meant for another machine.
+    problems += [Problem("warning", problem.message) for problem in check_machine(plan)]
+    if measurement.caveat:
+        problems.append(Problem("warning", measurement.caveat))
+    if size_bytes and size_bytes >= plan.checkpoint.size_bytes:
+        source = size_text(plan.checkpoint.size_bytes)
+        problems.append(Problem("note", f"The source, at {source}, already fits the budget as it is."))
+    return worst_first(problems)
+
+
+def _group_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
+    for index, group in enumerate(plan.preset.groups):
+        entries = [entry for entry in plan.entries if entry.choice.group == index]
+        scheme = group.target()
+        yield (
+            ", ".join(group.select),
+            group.layers or "all",
+            scheme.label if scheme else str(group.format),
+            f"{sum(len(entry.modules) for entry in entries):,}",
+            size_text(sum(entry.size_bytes for entry in entries)),
+        )
+
+
+def _outcome(plan: Plan, measurement: Measurement) -> str:
+    if not measurement.predicts_kl:
+        return summary(plan)
+    cost, rough = predict(plan, measurement)
+    return f"{summary(plan)}; predicted KL {'roughly ' if rough else ''}{cost:.3g}"
+
+
+def _fit_json(plan: Plan, measurement: Measurement) -> dict[str, Any]:
+    cost, rough = predict(plan, measurement)
+    return {
+        "preset": preset_table(plan.preset),
+        "estimate": "gradients" if measurement.predicts_kl else "weight error",
+        "predicted_kl": cost if measurement.predicts_kl else None,
+        "rough": rough,
+    }

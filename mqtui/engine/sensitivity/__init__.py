@@ -1,0 +1,1 @@
+"""Measure what each candidate scheme would cost each module."""

@@ -1,0 +1,64 @@
+"""Choose one option from each menu, for the least cost at every total size.
+
+The lists of undominated (size, cost) pairs are merged menu by menu, after Nemhauser and Ullmann. Unlike
+a greedy ranking, that stays right when one unit, such as all the experts, dwarfs the others.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_POINTS = 1024
+"""Longer lists are thinned evenly. Every point that remains has its exact size and cost."""
+
+Menu = Sequence[tuple[int, float]]
+"""Each option's size and cost."""
+
+
+class Frontier:
+    """Points of rising size and falling cost, from the smallest choice to the cheapest."""
+
+    def __init__(self, menus: Sequence[Menu]) -> None:
+        self.sizes: NDArray[np.int64] = np.zeros(1, np.int64)
+        self.costs: NDArray[np.float64] = np.zeros(1)
+        # For each menu and each point: the option that it took, and the earlier point that it extends.
+        self._steps: list[tuple[NDArray[np.intp], NDArray[np.intp]]] = []
+        for menu in menus:
+            option_sizes, option_costs = zip(*menu, strict=True)
+            sizes = np.add.outer(option_sizes, self.sizes).ravel()
+            costs = np.add.outer(option_costs, self.costs).ravel()
+            kept = _undominated(sizes, costs)
+            self._steps.append(np.divmod(kept, len(self.sizes)))
+            self.sizes, self.costs = sizes[kept], costs[kept]
+
+    def choices(self, point: int) -> list[int]:
+        """The option that the point takes from each menu."""
+        chosen = []
+        for options, earlier in reversed(self._steps):
+            chosen.append(int(options[point]))
+            point = earlier[point]
+        return chosen[::-1]
+
+    def last_within(self, size: int) -> int:
+        """The cheapest point of at most this size; the smallest if there is none."""
+        return max(0, int(np.searchsorted(self.sizes, min(size, int(self.sizes[-1])), side="right")) - 1)
+
+
+def _undominated(sizes: NDArray[np.int64], costs: NDArray[np.float64]) -> NDArray[np.intp]:
+    order = np.argsort(sizes, kind="stable")
+    best_before = np.minimum.accumulate(np.concatenate([[np.inf], costs[order][:-1]]))
+    order = order[costs[order] < best_before]
+    order = order[np.diff(sizes[order], append=-1) != 0]  # of equal sizes, the last is the cheapest
+    if len(order) <= MAX_POINTS:
+        return order
+    # Buckets are even in size plus log cost, so that the steep end keeps as many points as the flat one.
+    progress = _unit_range(sizes[order]) + _unit_range(-np.log(costs[order] + costs[order[0]] * 1e-2))
+    buckets = (progress * (MAX_POINTS / 2)).astype(np.int64)
+    keep = np.diff(buckets, append=-1) != 0
+    keep[0] = True
+    return order[keep]
+
+
+def _unit_range(rising: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray((rising - rising[0]) / (rising[-1] - rising[0]), np.float64)

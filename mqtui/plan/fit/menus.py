@@ -1,0 +1,98 @@
+"""Which candidates each unit may take, and at what size.
+
+Both come from resolving trial presets, so the planner's tables stay the only ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.errors import InputError, Problem, errors_in
+from mqtui.plan.fit.options import KEEP, divides
+from mqtui.plan.fit.units import EXPERTS, Unit
+from mqtui.plan.fit.writer import PresetWriter
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.model import Group
+
+_HEADER_BYTES_BESIDE_NAME = 82
+"""Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
+
+Menus = dict[Unit, dict[Group, int]]
+"""The bytes that each allowed candidate takes."""
+
+
+def make_menus(
+    checkpoint: Checkpoint, units: list[Unit], candidates: list[Group], writer: PresetWriter
+) -> Menus:
+    trials = _Trials(checkpoint, units, writer)
+    trials.offer({unit: unit.follows or KEEP for unit in units})
+    for candidate in candidates:
+        scheme = candidate.target()
+        assert scheme
+        free = (unit for unit in units if not unit.follows)
+        trials.offer(
+            {unit: candidate for unit in free if all(divides(scheme, each[0]) for each in unit.cohorts)}
+        )
+    if any(unit.kind == EXPERTS for unit in units):
+        # Whether experts may stay unquantized depends on the schemes around them.
+        for candidate in candidates:
+            others = [unit for unit in units if unit.kind != EXPERTS and candidate in trials.menus[unit]]
+            trials.offer(dict.fromkeys(others, candidate))
+    return trials.finish()
+
+
+class _Trials:
+    def __init__(self, checkpoint: Checkpoint, units: list[Unit], writer: PresetWriter) -> None:
+        self._checkpoint, self._units, self._writer = checkpoint, units, writer
+        self._unit_of = {name: unit for unit in units for name in _names(unit)}
+        self._refused: dict[tuple[object, Group], Problem] = {}
+        self.menus: Menus = {unit: {} for unit in units}
+
+    def offer(self, wanted: dict[Unit, Group]) -> None:
+        """Try these candidates with the other units kept. One refused unit rules out all that are like it."""
+        while wanted:
+            assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
+            plan = resolve(self._checkpoint, self._writer.write(assignment))
+            for problem in errors_in(plan.problems):
+                if (unit := self._unit_of.get(problem.module or "")) and not unit.follows:
+                    self._refused[unit.likeness, assignment[unit]] = problem
+            allowed = {
+                unit: each for unit, each in wanted.items() if (unit.likeness, each) not in self._refused
+            }
+            if len(allowed) == len(wanted):
+                for unit, size_bytes in self._sizes(plan).items():
+                    self.menus[unit][assignment[unit]] = size_bytes
+                return
+            wanted = allowed
+
+    def _sizes(self, plan: Plan) -> dict[Unit, int]:
+        sizes: dict[Unit, int] = defaultdict(int)
+        for entry in plan.entries:
+            if unit := self._unit_of.get(entry.module.name):
+                header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
+                sizes[unit] += entry.size_bytes + header_bytes
+        return sizes
+
+    def finish(self) -> Menus:
+        menus = {
+            unit: {each: size for each, size in menu.items() if (unit.likeness, each) not in self._refused}
+            for unit, menu in self.menus.items()
+        }
+        stuck = [unit for unit, menu in menus.items() if not menu]
+        if not stuck and all(menu.keys() == {KEEP} and not unit.follows for unit, menu in menus.items()):
+            stuck = self._units
+        if stuck:
+            reasons = [problem.message for problem in self._refused.values()]
+            raise InputError(
+                f"No candidate suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
+                f"{reasons[-1] if reasons else 'No group size divides their input width.'} "
+                "Name other candidates with --schemes."
+            )
+        return menus
+
+
+def _names(unit: Unit) -> Iterator[str]:
+    for cohort in unit.cohorts:
+        yield from (module.name for module in cohort)
+        if cohort[0].slice:  # a bank that is kept stays stacked
+            yield cohort[0].slice.bank.name
