@@ -1,13 +1,14 @@
 """Choose the command, and turn expected failures into a message and an exit code."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mqtui.cli import inspect, plan, quantize, run, smoke, verify
+from mqtui.cli import fit, inspect, plan, quantize, run, smoke, verify
 from mqtui.cli.console import print_json, say
 from mqtui.errors import InputError, MqtuiError
 from mqtui.text import did_you_mean
@@ -19,6 +20,7 @@ COMMANDS = {
     "inspect": inspect,
     "verify": verify,
     "smoke": smoke,
+    "fit": fit,
 }
 INTERRUPTED = 130
 
@@ -49,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
+        gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
         if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):
