@@ -86,7 +86,8 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     kernel, variant, grid, *arguments = intercept(
         backend, "mqtui_kernels.gpu._launch", format_name, operation
     )
-    code = kernel.warmup(*arguments, variant, grid=grid, **gpu.launch_options(variant)).asm
+    with mock.patch("torch.version.hip", GPU_TARGETS[target][0] == "hip"):
+        code = kernel.warmup(*arguments, variant, grid=grid, **gpu.launch_options(variant)).asm
     if "amdgcn" in code:
         access = "store" if operation == "decode" else "load"
         words = re.findall(rf"(?:global|buffer)_{access}_dwordx(\d)", code["amdgcn"])

@@ -128,9 +128,14 @@ def _launch(kernel: Any, variant: Variant, grid: tuple[int, ...], *arguments: An
 
 
 def launch_options(variant: Variant) -> dict[str, Any]:
-    # Fusing a multiplication into an addition changes nothing that plain rounding or decoding stores.
-    num_warps = variant.tile_groups * variant.tile_width // _WEIGHTS_PER_WARP
-    return {"num_warps": num_warps, "num_stages": 1, "enable_fp_fusion": True}
+    options = {
+        "num_warps": variant.tile_groups * variant.tile_width // _WEIGHTS_PER_WARP,
+        "num_stages": 1,
+        "enable_fp_fusion": True,  # changes nothing that plain rounding or decoding stores
+    }
+    if not torch.version.hip:
+        options["maxnreg"] = 128  # left to choose, Triton 3.6's ptxas spills to stay within 64 or 72
+    return options
 
 
 @cache

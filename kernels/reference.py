@@ -156,7 +156,7 @@ def _search(
     plain, zero = _plain_scale(low, high, codec, global_scale)
 
     def attempt(scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-        target = x / _divide(scale, global_scale)
+        target = x * (x.new_tensor(global_scale) / scale)  # as the kernels do, so that ties fall alike
         values = round_to_grid(target + zero, codec.element) - zero
         fitted = scale
         if search.refit:
@@ -172,7 +172,7 @@ def _search(
     for move in search.moves:
         scale = _round_scale(_add_to_bits(plain, int(move)) if search.stepped else plain * move, codec)
         if not codec.symmetric:  # the middle of the group's range goes to the middle of the grid
-            zero = round_to_grid(-0.5 - (low + high) * 0.5 / _divide(scale, global_scale), codec.element)
+            zero = round_to_grid(-0.5 - (low + high) * 0.5 * (global_scale / scale), codec.element)
         fitted, error = attempt(scale, zero)
         better = error < best_error
         best_scale, best_zero = fitted.where(better, best_scale), zero.where(better, best_zero)
@@ -219,7 +219,7 @@ def _group_sum(x: Tensor) -> Tensor:
 
 
 def _sum_of_squares(x: Tensor) -> float:
-    return float(x.cpu().double().square().sum())  # MPS has no float64
+    return float((x.cpu() if x.is_mps else x).double().square().sum())  # MPS has no float64
 
 
 def _divide(x: Tensor, divisor: float) -> Tensor:
