@@ -125,3 +125,16 @@ def test_bundled_presets_load_in_stock_transformers_and_beat_plain_rounding(name
         execute(resolve(open_checkpoint(source), each), tmp_path / label)
     calibrated, rtn = (distance(stock(tmp_path / label), stock(source)) for label in ("calibrated", "rtn"))
     assert calibrated < 0.95 * rtn
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_skipping_finished_parts_of_a_block_changes_no_byte(family, known_tokens, tmp_path, monkeypatch):
+    plan = make_plan(
+        save_model(family, tmp_path / "source"),
+        {"select": "linear", "method": "gptq", **INT4},
+        calibration=known_tokens,
+    )
+    execute(plan, tmp_path / "shortened")
+    monkeypatch.setattr("mqtui.engine.calibration.blocks.Step.shorten", lambda *_: None)
+    execute(plan, tmp_path / "whole")
+    assert contents(tmp_path / "shortened") == contents(tmp_path / "whole")

@@ -5,8 +5,8 @@ needs), with the earlier blocks replaced by their remembered output. So no famil
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import JobError
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 States = list[Any] | None
 """What the previous block returned for each batch, on the CPU; none before the first block."""
 
@@ -24,17 +25,54 @@ class Stop(Exception):
     """Raised inside a forward pass, to end it early."""
 
 
-@dataclass(frozen=True)
 class Step:
     """A decoder block or the head, with its arguments for each batch."""
 
-    module: nn.Module
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
-    device: torch.device
+    def __init__(self, module: nn.Module, calls: list[Call], device: torch.device) -> None:
+        self.module, self.calls, self.device = module, calls, device
+        self._shortcuts: dict[nn.Module, Callable[..., Any]] = {}
 
     def run(self, batch: int) -> Any:
         args, kwargs = _moved(self.calls[batch], self.device)
-        return self.module(*args, **kwargs)
+        with ExitStack() as stack:
+            for part, shortcut in self._shortcuts.items():
+                stack.enter_context(_replaced([part], partial(shortcut, batch)))
+            return self.module(*args, **kwargs)
+
+    def shorten(self, linear: nn.Module, inputs: list[Tensor]) -> None:
+        """Take a layer's inputs [tokens, K] as final. If it ends a part of the block, as `o_proj` ends
+        attention, later runs skip the rest of that part; this halves the forward passes of GPTQ."""
+        if linear not in self._endings:
+            return
+        part, extras = self._endings[linear]
+
+        def shortcut(batch: int, /, *_: Any, **__: Any) -> Any:
+            hidden = self.calls[batch][0][0]
+            output = linear(inputs[batch].to(self.device).unflatten(0, hidden.shape[:2]))
+            return output if extras is None else (output, *extras)
+
+        self._shortcuts[part] = shortcut
+
+    @cached_property
+    def _endings(self) -> dict[nn.Module, tuple[nn.Module, tuple[None, ...] | None]]:
+        """The layers whose output their part returns untouched, each with that part and its other results."""
+        if isinstance(self.module, nn.Linear):
+            return {}
+        parts = {linear: part for part in self.module.children() for linear in part.children()}
+        results: dict[nn.Module, Any] = {}
+        with ExitStack() as hooks:
+            for module in {*parts, *parts.values()}:
+                hook = module.register_forward_hook(lambda each, _, result: results.update({each: result}))
+                hooks.enter_context(hook)
+            self.run(0)
+        endings = {}
+        for linear, part in parts.items():
+            output, result = results.get(linear), results.get(part)
+            first, extras = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
+            is_whole = isinstance(output, Tensor) and output.shape[:-1] == self.calls[0][0][0].shape[:2]
+            if output is first and is_whole and all(extra is None for extra in extras or ()):
+                endings[linear] = part, extras
+        return endings
 
     def outputs(self) -> list[Any]:
         return [_moved(self.run(batch), "cpu") for batch in range(len(self.calls))]

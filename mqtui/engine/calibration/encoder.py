@@ -68,7 +68,9 @@ class Encoder:
                 step.run_until_stopped()
             for seen in dict.fromkeys(now.values()):
                 self._round(members if before else seen.readers, seen, before)
-            if before is None:
+            if before:
+                step.shorten(watched[members[0]], now[members[0]].batches)
+            else:
                 for name in watched.keys() - now.keys():
                     self.search(name, original[name].importance())
 
@@ -79,7 +81,9 @@ class Encoder:
         targets = dict(weights)
         if original:
             pairs = zip(original.batches, seen.batches, strict=True)
-            drift = _COMPENSATION * product_sum(((before - now, now) for before, now in pairs), device)
+            drift = _COMPENSATION * product_sum(
+                ((before - now, now) for before, now in pairs), device, exact=False
+            )
             targets = {name: gptq.compensate(weight, drift, factored) for name, weight in weights.items()}
         for codec, members in groupby(names, key=lambda name: codec_of(self._plan.entry_of[name])):
             alike = list(members)

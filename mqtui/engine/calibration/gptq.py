@@ -52,7 +52,7 @@ def compensate(weight: Tensor, drift: Tensor, factored: Factored) -> Tensor:
 
     `drift` is (X₀ − X)ᵀX. This lets a module undo error that the modules before it have added.
     """
-    correction = (weight @ drift)[:, factored.order] @ factored.upper.T @ factored.upper
+    correction = torch.linalg.multi_dot([weight, drift[:, factored.order], factored.upper.T, factored.upper])
     return weight.index_add(1, factored.order, correction)
 
 

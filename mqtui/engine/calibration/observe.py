@@ -77,15 +77,17 @@ def observing(
         yield seen
 
 
-def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
-    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32."""
+def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device, exact: bool = True) -> Tensor:
+    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32. Unless `exact`, each term may be rounded to bf16."""
     total = torch.zeros((), device=device)
     for left, right in pairs:
         left, right = left.to(device).T, right.to(device)
         if left.is_cpu and left.dtype == torch.bfloat16:
             # A bf16 product and what its rounding lost give 16 bits, at twice the speed of fp32 on Zen 5.
             high = left @ right
-            part = high.float().add_(high.addmm_(left, right, beta=-1))
+            part = high.float()
+            if exact:
+                part += high.addmm_(left, right, beta=-1)
         else:
             part = left.float() @ right.float()
         total = part.add_(total)
