@@ -17,7 +17,7 @@ from mqtui.cli.quantize import save_new_preset
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.errors import InputError, Problem, worst_first
 from mqtui.plan.fit.measurement import Measurement, load_measurement
-from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions, parse_size
+from mqtui.plan.fit.options import FitOptions, parse_size
 from mqtui.plan.fit.prediction import predict
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="SCHEME[:SIZE]",
-        help=f"the candidates, beside leaving a module as it is; default: {' '.join(DEFAULT_SCHEMES)}",
+        help="the candidates, such as W4A16:64 or FP8_DYNAMIC; default: weight-only int4 and int8",
     )
     parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--method", help="as in a preset's group; default: imatrix")
@@ -129,7 +129,7 @@ def _measure(
     """Whatever headers can reveal is reported first, since measuring takes minutes."""
     from mqtui.plan.fit.fitter import Choices, require_room
 
-    smallest = Choices.of(checkpoint, base, options.candidates(not options.weights_only)).smallest()
+    smallest = Choices.of(checkpoint, base, options.tiers(not options.weights_only)).smallest()
     require_room(smallest, size_bytes, arguments.bits)
 
     from mqtui.engine.sensitivity.measure import measure

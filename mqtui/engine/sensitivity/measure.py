@@ -1,6 +1,7 @@
 """Measure a checkpoint for `fit`: one pass forward and back over the text, then one over the weights."""
 
 import math
+import re
 from collections.abc import Collection
 
 import psutil
@@ -33,7 +34,9 @@ from mqtui.preset.model import Calibration, Preset
 from mqtui.preset.schemes import Scheme
 from mqtui.text import names_text, size_text
 
-_CPU_SEQUENCE_LENGTH = 256
+# Less text than a job takes by default: ranking modules needs less than GPTQ does.
+_CPU_SHAPE = (32, 128)
+_GPU_SHAPE = (64, 512)
 _MEMORY_SHARE = 0.6
 """Of the device's memory, what the weights may take. The rest holds a batch's activations."""
 _WEIGHTS_ONLY = "Or add --weights-only, which does not run the model."
@@ -107,6 +110,7 @@ def _run_model(
 ) -> tuple[dict[str, Fisher], tuple[int, int]]:
     checkpoint, device = reader.checkpoint, reader.device
     try:
+        _require_text_generator(checkpoint)
         streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
         settings = _settings(base.calibration, checkpoint, device)
         tokens = calibration_tokens(
@@ -141,12 +145,19 @@ def _run_model(
     return fishers, (tokens.shape[0], tokens.shape[1])
 
 
+def _require_text_generator(checkpoint: Checkpoint) -> None:
+    classes = str(checkpoint.config.get("architectures") or "CausalLM")
+    if checkpoint.config.get("is_encoder_decoder") or not re.search("CausalLM|Generation|LMHead", classes):
+        raise InputError(
+            f"{checkpoint.name} does not continue text, so it has no KL. Choose a model that does."
+        )
+
+
 def _settings(given: Calibration, checkpoint: Checkpoint, device: torch.device) -> Calibration:
-    """On a CPU, rows are by default shorter than a job's, since sampling them takes most of the time."""
-    context = text_config(checkpoint.config).get("max_position_embeddings") or _CPU_SEQUENCE_LENGTH
-    if given.sequence_length or device.type != "cpu":
-        return given
-    return given.model_copy(update={"sequence_length": min(context, _CPU_SEQUENCE_LENGTH)})
+    samples, length = _CPU_SHAPE if device.type == "cpu" else _GPU_SHAPE
+    length = min(length, text_config(checkpoint.config).get("max_position_embeddings") or length)
+    shape = {"samples": given.samples or samples, "sequence_length": given.sequence_length or length}
+    return given.model_copy(update=shape)
 
 
 def _cohort_costs(

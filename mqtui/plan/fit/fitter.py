@@ -12,7 +12,7 @@ from mqtui.errors import InputError, errors_in
 from mqtui.plan.fit.knapsack import Frontier
 from mqtui.plan.fit.measurement import Measurement
 from mqtui.plan.fit.menus import Menus, make_menus
-from mqtui.plan.fit.options import FitOptions
+from mqtui.plan.fit.options import Candidates, FitOptions
 from mqtui.plan.fit.prediction import cohort_cost, predict
 from mqtui.plan.fit.units import Unit, make_units, pinned_groups
 from mqtui.plan.fit.writer import PresetWriter
@@ -38,7 +38,7 @@ class Choices:
     menus: Menus
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, base: Preset, candidates: dict[Scheme, Group]) -> "Choices":
+    def of(cls, checkpoint: Checkpoint, base: Preset, tiers: list[Candidates]) -> "Choices":
         if errors := errors_in(choose(checkpoint, base)[1]):
             raise InputError("\n".join(error.message for error in errors))
         pinned = pinned_groups(checkpoint, base)
@@ -48,7 +48,7 @@ class Choices:
                 "The base preset decides every module, so nothing is left to fit. Remove some of its groups."
             )
         writer = PresetWriter(checkpoint, base, pinned)
-        return cls(checkpoint, writer, make_menus(checkpoint, units, list(candidates.values()), writer))
+        return cls(checkpoint, writer, make_menus(checkpoint, units, tiers, writer))
 
     def plan(self, assignment: dict[Unit, Group]) -> Plan:
         plan = resolve(self.checkpoint, self.writer.write(assignment))
@@ -81,10 +81,11 @@ class Fitter:
         self, checkpoint: Checkpoint, measurement: Measurement, base: Preset, options: FitOptions
     ) -> None:
         self._measurement = measurement
-        if measurement.text_shape:  # the defaults depend on the device, so the preset spells them out
+        # An imatrix job gets the very text that was measured. GPTQ and AWQ keep their longer default.
+        if measurement.text_shape and options.chosen_method(model_runs=True) not in ("gptq", "awq"):
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
-        self._choices = Choices.of(checkpoint, base, options.candidates(measurement.predicts_kl))
+        self._choices = Choices.of(checkpoint, base, options.tiers(measurement.predicts_kl))
         menus = self._choices.menus
         schemes = {candidate: candidate.target() for candidate in set().union(*menus.values())}
         self._frontier = Frontier(
@@ -93,10 +94,10 @@ class Fitter:
                 for unit, menu in menus.items()
             ]
         )
-        # A preset that changes nothing cannot be run, so the point that keeps every unit is not offered.
+        # A preset that changes nothing cannot be run, so such a point is not offered.
         self._last = len(self._frontier.sizes) - 1
-        if self._last and not any(schemes[each] for each in self._assignment(self._last).values()):
-            self._last -= 1
+        if not any(group.target() for group in {*base.groups, *self._assignment(self._last).values()}):
+            self._last = max(0, self._last - 1)
 
     @cached_property
     def smallest(self) -> Plan:

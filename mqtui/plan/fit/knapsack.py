@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 MAX_POINTS = 1024
 """Longer lists are thinned evenly. Every point that remains has its exact size and cost."""
+_BUCKETS_PER_KNOT = 16
 
 Menu = Sequence[tuple[int, float]]
 """Each option's size and cost."""
@@ -46,18 +47,29 @@ class Frontier:
 
 
 def _undominated(sizes: NDArray[np.int64], costs: NDArray[np.float64]) -> NDArray[np.intp]:
-    order = np.argsort(sizes, kind="stable")
+    order: NDArray[np.intp] = np.argsort(sizes, kind="stable")
     best_before = np.minimum.accumulate(np.concatenate([[np.inf], costs[order][:-1]]))
     order = order[costs[order] < best_before]
     order = order[np.diff(sizes[order], append=-1) != 0]  # of equal sizes, the last is the cheapest
     if len(order) <= MAX_POINTS:
         return order
-    # Buckets are even in size plus log cost, so that the steep end keeps as many points as the flat one.
-    progress = _unit_range(sizes[order]) + _unit_range(-np.log(costs[order] + costs[order[0]] * 1e-2))
+    return order[_thinned(sizes[order], costs[order])]
+
+
+def _thinned(sizes: NDArray[np.int64], costs: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Both ends, and from each bucket the point that lies furthest below the curve's trend.
+
+    Taking each bucket's first or last instead loses a little at every merge, and that adds up.
+    """
+    # Even in size plus log cost, so that the steep end keeps as many points as the flat one.
+    progress = _unit_range(sizes) + _unit_range(-np.log(costs + costs[0] * 1e-2))
     buckets = (progress * (MAX_POINTS / 2)).astype(np.int64)
-    keep = np.diff(buckets, append=-1) != 0
-    keep[0] = True
-    return order[keep]
+    starts = np.flatnonzero(np.diff(buckets, prepend=-1))
+    knots = np.append(starts[::_BUCKETS_PER_KNOT], len(sizes) - 1)
+    excess = costs - np.interp(sizes, sizes[knots], costs[knots])
+    least = np.repeat(np.minimum.reduceat(excess, starts), np.diff(starts, append=len(sizes)))
+    best = np.flatnonzero(excess == least)
+    return np.union1d(best[np.diff(buckets[best], prepend=-1) != 0], [0, len(sizes) - 1])
 
 
 def _unit_range(rising: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.float64]:

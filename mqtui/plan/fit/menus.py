@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.errors import InputError, Problem, errors_in
-from mqtui.plan.fit.options import KEEP, divides
+from mqtui.plan.fit.options import KEEP, Candidates, divides
 from mqtui.plan.fit.units import EXPERTS, Unit
 from mqtui.plan.fit.writer import PresetWriter
 from mqtui.plan.plan import Plan, resolve
@@ -22,22 +22,28 @@ Menus = dict[Unit, dict[Group, int]]
 
 
 def make_menus(
-    checkpoint: Checkpoint, units: list[Unit], candidates: list[Group], writer: PresetWriter
+    checkpoint: Checkpoint, units: list[Unit], tiers: list[Candidates], writer: PresetWriter
 ) -> Menus:
     trials = _Trials(checkpoint, units, writer)
     trials.offer({unit: unit.follows or KEEP for unit in units})
-    for candidate in candidates:
-        scheme = candidate.target()
-        assert scheme
-        free = (unit for unit in units if not unit.follows)
-        trials.offer(
-            {unit: candidate for unit in free if all(divides(scheme, each[0]) for each in unit.cohorts)}
-        )
-    if any(unit.kind == EXPERTS for unit in units):
-        # Whether experts may stay unquantized depends on the schemes around them.
-        for candidate in candidates:
-            others = [unit for unit in units if unit.kind != EXPERTS and candidate in trials.menus[unit]]
-            trials.offer(dict.fromkeys(others, candidate))
+    free = [unit for unit in units if not unit.follows]
+    for tier in tiers:
+        waiting = free
+        for scheme, candidate in tier.items():
+            takers = [unit for unit in waiting if all(divides(scheme, each[0]) for each in unit.cohorts)]
+            if not scheme.symmetric and len(tier) > 1:
+                # Expert kernels are the last to get zero points, so experts take them only on request.
+                takers = [unit for unit in takers if unit.kind != EXPERTS]
+            trials.offer({unit: candidate for unit in takers if candidate not in trials.menus[unit]})
+            waiting = [unit for unit in waiting if candidate not in trials.menus[unit]]
+    if any(unit.kind == EXPERTS for unit in free):
+        # Whether experts may stay unquantized depends on the format around them.
+        by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
+        for scheme, candidate in (each for tier in tiers for each in tier.items()):
+            takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.menus[unit]]
+            by_format[scheme.format] |= dict.fromkeys(takers, candidate)
+        for wanted in by_format.values():
+            trials.offer(wanted)
     return trials.finish()
 
 

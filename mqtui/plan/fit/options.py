@@ -12,9 +12,17 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 from mqtui.preset.schemes import Scheme
 
-DEFAULT_SCHEMES = ("W4A16:128", "W4A16:64", "W4A16:32", "W4A16_ASYM:32", "W8A16:channel", "W8A16:32")
+DEFAULT_TIERS = (
+    ("W4A16:128", "W4A16:64", "W4A16:32"),
+    ("W4A16_ASYM:32", "W4A16:32"),
+    ("W8A16:channel", "W8A16:32"),
+)
+"""Each unit is offered the first scheme of each tier that it can take. Few choices keep presets short."""
+DEFAULT_SCHEMES = tuple(dict.fromkeys(text for tier in DEFAULT_TIERS for text in tier))
 KEEP = Group(select=("linear",), format="keep")
 """A candidate is a group whose selectors are yet to be filled in. This one is always offered."""
+
+Candidates = dict[Scheme, Group]
 
 _PREFIXES = "kmgt"
 
@@ -30,10 +38,15 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
         method = self.method or ("imatrix" if model_runs else "mse")
         return _group({"scheme": "W4A16", "method": method}, "--method").method
 
-    def candidates(self, model_runs: bool = True) -> dict[Scheme, Group]:
+    def tiers(self, model_runs: bool = True) -> list[Candidates]:
+        """A scheme that the user names is a tier of its own."""
         method = self.chosen_method(model_runs)
-        groups = [_candidate(text, method) for text in self.schemes or DEFAULT_SCHEMES]
-        return {scheme: group for group in groups if (scheme := group.target())}
+        tiers = [[text] for text in self.schemes] or DEFAULT_TIERS
+        groups = [[_candidate(text, method) for text in tier] for tier in tiers]
+        return [{scheme: group for group in tier if (scheme := group.target())} for tier in groups]
+
+    def candidates(self) -> Candidates:
+        return {scheme: group for tier in self.tiers() for scheme, group in tier.items()}
 
 
 def _candidate(text: str, method: str) -> Group:

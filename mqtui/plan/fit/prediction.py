@@ -15,7 +15,7 @@ from mqtui.preset.schemes import Scheme, make_scheme
 REFERENCE = make_scheme("int4", 16, "group", 32)
 
 # Squared error over squared norm, for normally distributed weights with searched scales.
-_FLOAT_ERRORS = {"fp8": 6.5e-4, "mxfp8": 7e-4, "nvfp4": 6.8e-3, "mxfp4": 1.25e-2}
+_FLOAT_ERRORS = {"fp8": 5.5e-4, "mxfp8": 7e-4, "nvfp4": 6.8e-3, "mxfp4": 1.25e-2}
 _INTEGER_ERRORS_AT_32 = {"int4": 6.6e-3, "int8": 2.4e-5}
 _GROWTH_PER_DOUBLING = 0.22
 _ZERO_POINT_GAIN = 0.8

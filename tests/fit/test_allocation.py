@@ -1,0 +1,186 @@
+"""Allocation on invented measurements, so that the right answer is known and no model has to run."""
+
+import random
+import tomllib
+from functools import cache
+
+import pytest
+from support import tiny, twins
+from support.commands import group, messages, plan
+
+from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.errors import InputError
+from mqtui.plan.fit.fitter import Fitter
+from mqtui.plan.fit.measurement import Measurement, fittable_cohorts
+from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions, divides
+from mqtui.plan.fit.prediction import predict, sensitivities, typical_error
+from mqtui.plan.plan import resolve
+from mqtui.preset.files import build_preset, parse_preset, preset_text
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @cache
+    def open_model(family, **settings):
+        return open_checkpoint(tiny.save(family, tmp_path_factory.mktemp(family), **settings))
+
+    return open_model
+
+
+def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
+    rng, costs = random.Random(0), {}
+    for first, *_ in fittable_cohorts(checkpoint):
+        weight = rng.lognormvariate(0, 1) * (1e6 if first.name in fragile else 1)
+        costs[first.name] = {
+            scheme.label: weight * typical_error(scheme, first.shape[1])
+            for scheme in FitOptions(schemes=schemes).candidates()
+            if divides(scheme, first)
+        }
+    return Measurement(schemes=schemes, search="imatrix", text_shape=(2, 16), costs=costs)
+
+
+def fitter_for(checkpoint, *groups, schemes=DEFAULT_SCHEMES, fragile=(), **keys):
+    base = build_preset({"group": list(groups), **keys})
+    return Fitter(checkpoint, invented(checkpoint, schemes, fragile), base, FitOptions(schemes=schemes))
+
+
+def plans(fitter, count=7):
+    return [fitter.within_size(point.size_bytes + 2000) for point in fitter.frontier(count)]
+
+
+def labels(fitted, part):
+    return {entry.label for name, entry in fitted.entry_of.items() if part in name}
+
+
+@pytest.mark.parametrize("runtimes", [["vllm"], ["transformers", "sglang"]])
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_next", "deepseek_v3", "granitemoe", "llava"])
+def test_the_written_preset_resolves_within_any_budget_as_allocated(model, family, runtimes):
+    checkpoint = model(family)
+    fitter, measurement = fitter_for(checkpoint, runtimes=runtimes), invented(checkpoint)
+    for point in fitter.frontier(6):
+        budget = point.size_bytes + 1
+        reread = resolve(checkpoint, parse_preset(preset_text(fitter.within_size(budget).preset)))
+        assert reread.size_bytes <= budget
+        assert not messages(reread, "error")
+        assert "Nothing is left" not in messages(reread, "warning")
+        assert all(
+            entry.action == "keep" for entry in reread.entries if entry.module.role in (None, "vision")
+        )
+    costs = [predict(each, measurement).cost for each in plans(fitter)]
+    assert costs == sorted(costs, reverse=True)
+    assert costs[-1] < costs[0] / 100
+
+
+def test_the_frontier_is_what_its_plans_weigh_and_cost(model):
+    checkpoint = model("llama", num_hidden_layers=12)
+    fitter = fitter_for(checkpoint, group("*.o_proj", "W4A16"))
+    for point in fitter.frontier(8)[:-2]:
+        fitted = fitter.within_size(point.size_bytes + 500)
+        assert fitted.size_bytes == pytest.approx(point.size_bytes, rel=0.005)
+        assert predict(fitted, invented(checkpoint)).cost == pytest.approx(point.cost, rel=0.05)
+
+
+def test_a_budget_one_byte_short_of_a_plan_gets_a_smaller_one(model):
+    fitter = fitter_for(model("llama"))
+    for fitted in plans(fitter, 12)[1:]:
+        assert fitter.within_size(fitted.size_bytes - 1).size_bytes < fitted.size_bytes
+
+
+def test_an_impossible_budget_is_told_the_smallest_size_which_then_fits(model):
+    fitter = fitter_for(model("llama"))
+    smallest = plan(model("llama").name, group(["linear", "lm_head"], "W4A16")).size_bytes
+    with pytest.raises(InputError, match=f"--size {smallest},"):
+        fitter.within_size(smallest - 1)
+    assert fitter.within_size(smallest).size_bytes == smallest
+
+
+@pytest.mark.parametrize("bits", [5.0, 6.5, 9.0])
+def test_a_budget_in_bits_is_nearly_used_up_and_never_passed(model, bits):
+    assert bits - 0.2 < fitter_for(model("llama")).within_bits(bits).bits_per_weight <= bits
+
+
+def test_a_fragile_module_is_promoted_first_along_with_its_fused_set(model):
+    fitter = fitter_for(model("llama"), fragile=["model.layers.1.self_attn.k_proj"])
+    fitted = fitter.within_size(fitter.smallest.size_bytes + 17_000)
+    wide = {name for name, entry in fitted.entry_of.items() if entry.format == "int8"}
+    assert wide == {f"model.layers.1.self_attn.{part}_proj" for part in "qkv"}
+
+
+def test_experts_differ_by_layer_for_vllm_and_never_for_transformers(model):
+    checkpoint, fragile = model("qwen3_moe"), ["model.layers.0.mlp.experts.0.up_proj"]
+    for_vllm = plans(fitter_for(checkpoint, fragile=fragile))
+    assert any(len(labels(each, ".experts.")) == 2 for each in for_vllm)
+    assert all(len(labels(each, "layers.0.mlp.experts.")) == 1 for each in for_vllm)
+    for_transformers = plans(fitter_for(checkpoint, fragile=fragile, runtimes=["transformers"]))
+    assert all(len(labels(each, ".experts.")) == 1 for each in for_transformers)
+
+
+def test_pinned_groups_stay_and_their_fused_siblings_follow(model):
+    pins = group("*.q_proj", "FP8_DYNAMIC", layers="0"), group("*.down_proj", format="keep")
+    fitter = fitter_for(model("llama"), *pins, exclude=["model.layers.1.mlp.up_proj"], kv_cache="fp8")
+    for fitted in plans(fitter):
+        assert fitted.preset.groups[-2:] == build_preset({"group": list(pins)}).groups
+        assert fitted.preset.kv_cache == "fp8"
+        assert labels(fitted, "layers.0.self_attn.v_proj") == {"FP8 W8A8 channel"}
+        assert labels(fitted, "down_proj") | labels(fitted, "layers.1.mlp.gate_proj") == {"BF16"}
+
+
+def test_only_group_sizes_that_divide_are_offered(model):
+    smallest = fitter_for(model("llama", intermediate_size=96)).smallest
+    assert labels(smallest, "down_proj") == {"W4A16 g32"}
+    assert labels(smallest, "up_proj") == {"W4A16 g128"}
+
+
+def test_a_deep_model_gets_a_short_preset_without_module_names(model):
+    for fitted in plans(fitter_for(model("llama", num_hidden_layers=40, tie_word_embeddings=True))):
+        groups = tomllib.loads(preset_text(fitted.preset))["group"]
+        assert len(groups) <= 16  # four kinds of unit, with four candidates each
+        assert not any("layers" in selector for each in groups for selector in each["select"])
+        assert fitted.entry_of["lm_head"].action == "keep"
+
+
+def test_mtp_blocks_of_a_quantized_source_are_left_alone(tmp_path):
+    shards = twins.deepseek_v4_shards(layers=3, experts=4)
+    checkpoint = open_checkpoint(twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(3), shards))
+    for fitted in plans(fitter_for(checkpoint), 3):
+        actions = {entry.action for entry in fitted.entries if entry.module.place.mtp}
+        assert actions == {"keep", "decode"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "keys", "message"),
+    [
+        ([], {"runtimes": ["tensorrt-llm"]}, "tensorrt-llm refuses.*--schemes"),
+        ([group(["linear", "lm_head"], "W4A16")], {}, "nothing is left to fit"),
+        ([group("*.q_porj", "W4A16")], {}, "Did you mean"),
+        ([group("mlp", "W4A16", group_size=96)], {}, "does not divide"),
+    ],
+)
+def test_a_request_that_cannot_work_says_why(model, groups, keys, message):
+    with pytest.raises(InputError, match=message):
+        fitter_for(model("llama"), *groups, **keys).within_size(10**9)
+
+
+def test_named_schemes_serve_a_runtime_without_integers(model):
+    fitter = fitter_for(
+        model("llama"), schemes=("FP8_DYNAMIC", "MXFP4A16", "W4A16"), runtimes=["tensorrt-llm"]
+    )
+    formats = {entry.format for fitted in plans(fitter) for entry in fitted.entries}
+    assert formats == {"mxfp4", "fp8", "bf16"}
+
+
+def test_any_plan_has_a_prediction_and_unmeasured_schemes_make_it_rough(model):
+    checkpoint = model("granitemoe")
+    measurement = invented(checkpoint)
+
+    def predicted(*groups):
+        return predict(plan(checkpoint.name, *groups), measurement)
+
+    int4 = predicted(group("moe", "W4A16", group_size=32, method="imatrix"))
+    by_module = sensitivities(checkpoint, measurement)
+    banks = [name for name, module in checkpoint.modules.items() if module.is_bank]
+    assert int4 == (pytest.approx(sum(by_module[name] for name in banks)), False)
+    assert int4.cost == pytest.approx(sum(cost for name, cost in by_module.items() if ".experts." in name))
+    fp8 = predicted(group("moe", "FP8_DYNAMIC"))
+    assert fp8.rough
+    assert predicted(group("moe", "W8A16")).cost < fp8.cost < int4.cost

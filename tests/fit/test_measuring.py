@@ -1,0 +1,158 @@
+import shutil
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from support import tiny
+from support.commands import group, plan, quantize
+
+from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.reader import Reader
+from mqtui.engine.sensitivity.measure import measure
+from mqtui.errors import InputError, MqtuiError
+from mqtui.plan.fit.fitter import Fitter
+from mqtui.plan.fit.measurement import cache_path, fittable_cohorts, load_measurement
+from mqtui.plan.fit.options import FitOptions
+from mqtui.plan.fit.prediction import predict, typical_error
+from mqtui.preset.files import build_preset
+from mqtui_kernels.backends import load_backend
+
+INT4 = FitOptions(schemes=("W4A16:32",))
+
+
+def base(**settings):
+    return build_preset({"calibration": {"samples": 2, "sequence_length": 16} | settings})
+
+
+def run(folder, options=INT4, preset=None, **keys):
+    return measure(
+        open_checkpoint(folder), preset or base(), options, device="cpu", backend="reference", **keys
+    )
+
+
+@pytest.fixture(scope="module")
+def sharp(tmp_path_factory):
+    """Weights large enough that predictions depend on them, in fp32 so that only quantizing adds noise."""
+    folder = tmp_path_factory.mktemp("sharp") / "model"
+    return tiny.save("llama", folder, torch.float32, initializer_range=0.06)
+
+
+@pytest.mark.parametrize(
+    ("select", "scheme"),
+    [("*.down_proj", "W4A16"), ("attention", "W4A16_ASYM"), ("lm_head", "W8A16"), ("mlp", "FP8_DYNAMIC")],
+)
+def test_predicted_kl_is_what_transformers_then_shows(sharp, tmp_path, select, scheme):
+    preset, chosen = base(samples=32, sequence_length=64), group(select, scheme)
+    measurement = run(sharp, FitOptions(schemes=(scheme,), method="mse"), preset)
+    checkpoint = open_checkpoint(sharp)
+    tokens = calibration_tokens(
+        checkpoint, Reader(checkpoint, load_backend("reference")), "cpu", preset.calibration
+    )
+    with torch.no_grad():
+        p, q = (
+            tiny.load(folder)(tokens).logits.log_softmax(-1)
+            for folder in (sharp, quantize(sharp, tmp_path / "q", chosen))
+        )
+    actual = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert predict(plan(sharp, chosen), measurement) == (pytest.approx(actual, rel=0.2), False)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_next", "llava"])
+def test_every_linear_layer_of_the_text_path_gets_a_cost(tmp_path, family):
+    measurement = run(tiny.save(family, tmp_path / family), FitOptions(schemes=("W4A16:32", "W8A16:32")))
+    assert len(measurement.costs) == len(fittable_cohorts(open_checkpoint(tmp_path / family)))
+    assert all(0 < 20 * costs["W8A16 g32"] < costs["W4A16 g32"] for costs in measurement.costs.values())
+
+
+def test_a_module_whose_output_is_discarded_costs_nothing(llama, tmp_path):
+    weights = tiny.tensors(llama)
+    weights["model.layers.1.mlp.down_proj.weight"].zero_()
+    costs = run(tiny.rewrite(llama, tmp_path / "model", weights)).costs
+    free = {name for name, own in costs.items() if own["W4A16 g32"] == 0}
+    assert free == {f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")}
+
+
+def test_rounded_activations_add_to_a_schemes_cost(llama):
+    costs = run(llama, FitOptions(schemes=("NVFP4", "NVFP4A16", "FP8", "FP8_DYNAMIC"))).costs["lm_head"]
+    assert costs["NVFP4 W4A4"] > 1.5 * costs["NVFP4 W4A16"]
+    assert costs["FP8 W8A8 tensor static"] == pytest.approx(costs["FP8 W8A8 channel"], rel=0.5)
+
+
+def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
+    schemes = ("W4A16:32", "W4A16:128", "W4A16_ASYM:32", "W8A16:32", "FP8_DYNAMIC", "MXFP8", "NVFP4", "MXFP4")
+    options = FitOptions(schemes=schemes, weights_only=True)
+    measured = run(llama, options).costs["model.layers.0.mlp.up_proj"]
+    assert {each.label: typical_error(each, 128) for each in options.candidates()} == pytest.approx(
+        measured, rel=0.15
+    )
+
+
+def test_a_model_too_large_to_run_is_ranked_by_weight_error(llama, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000))
+    events, checkpoint = [], open_checkpoint(llama)
+    measurement = run(llama, emit=events.append)
+    assert "weaker estimate" in measurement.caveat
+    assert any("Running the model takes" in event.message for event in events if event.kind == "note")
+    assert load_measurement(checkpoint, base(), INT4) == measurement
+    assert not Fitter(checkpoint, measurement, base(), INT4).smallest.needs_calibration
+
+
+def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
+    folder, text = shutil.copytree(llama, tmp_path / "model"), tmp_path / "text.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 9)
+    preset, int8 = base(data=str(text)), FitOptions(schemes=("W8A16",))
+
+    def cached(preset=preset, options=INT4):
+        return load_measurement(open_checkpoint(folder), preset, options)
+
+    assert cached() is None
+    measurement = run(folder, preset=preset)
+    pinned = preset.model_copy(update={"runtimes": ("sglang",), "exclude": ("mlp",)})
+    assert cached() == cached(pinned) == measurement
+    assert cached(base(data=str(text), seed=1)) is None
+    assert cached(options=FitOptions(schemes=INT4.schemes, method="rtn")) is None
+    assert cached(options=int8) is None
+    run(folder, int8, preset)
+    assert cached() == cached(options=int8) is not None
+
+    content = text.read_text()
+    text.write_text(content.upper())
+    assert cached() is None
+    text.write_text(content)
+    assert cached() is not None
+    tiny.rewrite(llama, folder)
+    assert cached() is None
+
+
+@pytest.mark.parametrize(
+    "content", ["", "{}", '{"schemes": ["W4A16:32"], "search": "mse", "text_shape": null, "costs": {}}']
+)
+def test_a_damaged_cache_file_is_a_miss(llama, content):
+    run(llama)
+    cache_path(open_checkpoint(llama), base(), INT4).write_text(content)
+    assert load_measurement(open_checkpoint(llama), base(), INT4) is None
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(llama, user_folders):
+    (user_folders / "cache").write_text("a file where the folder should be")
+    events = []
+    assert run(llama, emit=events.append).costs
+    assert "cannot be kept" in events[-1].message
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_weights_that_are_not_finite_are_named(llama, tmp_path, weights_only):
+    weights = tiny.tensors(llama)
+    weights["model.layers.0.mlp.up_proj.weight"][3, 5] = torch.nan
+    with pytest.raises(MqtuiError, match=r"model\.layers\.0\.mlp\..*(NaN|not finite)"):
+        run(tiny.rewrite(llama, tmp_path / "model", weights), FitOptions(weights_only=weights_only))
+
+
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_a_model_that_does_not_continue_text_is_pointed_to_weights_only(tmp_path, family):
+    folder = tiny.save(family, tmp_path / family)
+    with pytest.raises(InputError, match="--weights-only"):
+        run(folder)
+    assert not run(folder, FitOptions(weights_only=True)).predicts_kl
