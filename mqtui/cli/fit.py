@@ -145,6 +145,12 @@ def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> t
     problems += [Problem("warning", problem.message) for problem in check_machine(plan)]
     if measurement.caveat:
         problems.append(Problem("warning", measurement.caveat))
+    unmeasured = (entry for entry in plan.entries if entry.module.role == "vision" or entry.module.place.mtp)
+    if spare_bytes := sum(entry.size_bytes for entry in unmeasured if not entry.scheme):
+        message = (
+            f"Vision towers and MTP blocks are not measured, and take {size_text(spare_bytes)} unquantized."
+        )
+        problems.append(Problem("note", f"{message} To quantize them, give them a group in a --base preset."))
     if size_bytes and size_bytes >= plan.checkpoint.size_bytes:
         source = size_text(plan.checkpoint.size_bytes)
         problems.append(Problem("note", f"The source, at {source}, already fits the budget as it is."))

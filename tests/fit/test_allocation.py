@@ -139,12 +139,16 @@ def test_a_deep_model_gets_a_short_preset_without_module_names(model):
         assert fitted.entry_of["lm_head"].action == "keep"
 
 
-def test_mtp_blocks_of_a_quantized_source_are_left_alone(tmp_path):
+def test_another_tools_codes_are_carried_over_and_mtp_blocks_left_alone(tmp_path):
     shards = twins.deepseek_v4_shards(layers=3, experts=4)
     checkpoint = open_checkpoint(twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(3), shards))
-    for fitted in plans(fitter_for(checkpoint), 3):
-        actions = {entry.action for entry in fitted.entries if entry.module.place.mtp}
-        assert actions == {"keep", "decode"}
+    fitted = plans(fitter_for(checkpoint), 3)
+    for each in fitted:
+        assert {entry.action for entry in each.entries if entry.module.place.mtp} == {"keep", "decode"}
+    foreign = [
+        entry for entry in fitted[-1].entries if entry.module.is_foreign and not entry.module.place.mtp
+    ]
+    assert {(entry.format, entry.transcoded) for entry in foreign} == {("mxfp4", True), ("fp8", True)}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, errors_in
 from mqtui.plan.fit.knapsack import Frontier
 from mqtui.plan.fit.measurement import Measurement
-from mqtui.plan.fit.menus import Menus, make_menus
+from mqtui.plan.fit.menus import Menus, Offer, make_menus
 from mqtui.plan.fit.options import Candidates, FitOptions
 from mqtui.plan.fit.prediction import cohort_cost, predict
 from mqtui.plan.fit.units import Unit, make_units, pinned_groups
@@ -90,7 +90,7 @@ class Fitter:
         schemes = {candidate: candidate.target() for candidate in set().union(*menus.values())}
         self._frontier = Frontier(
             [
-                [(size_bytes, self._cost(unit, schemes[candidate])) for candidate, size_bytes in menu.items()]
+                [self._option(unit, schemes[candidate], offer) for candidate, offer in menu.items()]
                 for unit, menu in menus.items()
             ]
         )
@@ -139,7 +139,7 @@ class Fitter:
     def _plan(self, point: int) -> Plan:
         return self._choices.plan(self._assignment(point))
 
-    def _cost(self, unit: Unit, scheme: Scheme | None) -> float:
-        return (
-            sum(cohort_cost(self._measurement, each[0], scheme) for each in unit.cohorts) if scheme else 0.0
-        )
+    def _option(self, unit: Unit, scheme: Scheme | None, offer: Offer) -> tuple[int, float]:
+        if offer.lossless or not scheme:
+            return offer.size_bytes, 0.0
+        return offer.size_bytes, sum(cohort_cost(self._measurement, each[0], scheme) for each in unit.cohorts)

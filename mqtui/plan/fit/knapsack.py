@@ -47,13 +47,12 @@ class Frontier:
 
 
 def _undominated(sizes: NDArray[np.int64], costs: NDArray[np.float64]) -> NDArray[np.intp]:
-    order: NDArray[np.intp] = np.argsort(sizes, kind="stable")
+    order = np.argsort(sizes, kind="stable")
     best_before = np.minimum.accumulate(np.concatenate([[np.inf], costs[order][:-1]]))
     order = order[costs[order] < best_before]
-    order = order[np.diff(sizes[order], append=-1) != 0]  # of equal sizes, the last is the cheapest
-    if len(order) <= MAX_POINTS:
-        return order
-    return order[_thinned(sizes[order], costs[order])]
+    # Of equal sizes, the last is the cheapest.
+    kept: NDArray[np.intp] = order[np.diff(sizes[order], append=-1) != 0]
+    return kept if len(kept) <= MAX_POINTS else kept[_thinned(sizes[kept], costs[kept])]
 
 
 def _thinned(sizes: NDArray[np.int64], costs: NDArray[np.float64]) -> NDArray[np.intp]:

@@ -5,10 +5,11 @@ Both come from resolving trial presets, so the planner's tables stay the only on
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.errors import InputError, Problem, errors_in
-from mqtui.plan.fit.options import KEEP, Candidates, divides
+from mqtui.plan.fit.options import KEEP, Candidates, carrying_over, divides
 from mqtui.plan.fit.units import EXPERTS, Unit
 from mqtui.plan.fit.writer import PresetWriter
 from mqtui.plan.plan import Plan, resolve
@@ -17,8 +18,14 @@ from mqtui.preset.model import Group
 _HEADER_BYTES_BESIDE_NAME = 82
 """Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
 
-Menus = dict[Unit, dict[Group, int]]
-"""The bytes that each allowed candidate takes."""
+
+class Offer(NamedTuple):
+    size_bytes: int
+    lossless: bool
+
+
+Menus = dict[Unit, dict[Group, Offer]]
+"""The candidates that each unit may take."""
 
 
 def make_menus(
@@ -27,6 +34,11 @@ def make_menus(
     trials = _Trials(checkpoint, units, writer)
     trials.offer({unit: unit.follows or KEEP for unit in units})
     free = [unit for unit in units if not unit.follows]
+    # Keeping another tool's format means decoding it, while its codes may carry over at their own size.
+    foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
+    trials.offer(
+        {unit: each for unit, stored in foreign.items() if stored and (each := carrying_over(stored))}
+    )
     for tier in tiers:
         waiting = free
         for scheme, candidate in tier.items():
@@ -66,22 +78,25 @@ class _Trials:
                 unit: each for unit, each in wanted.items() if (unit.likeness, each) not in self._refused
             }
             if len(allowed) == len(wanted):
-                for unit, size_bytes in self._sizes(plan).items():
-                    self.menus[unit][assignment[unit]] = size_bytes
+                for unit, offer in self._offers(plan).items():
+                    self.menus[unit][assignment[unit]] = offer
                 return
             wanted = allowed
 
-    def _sizes(self, plan: Plan) -> dict[Unit, int]:
-        sizes: dict[Unit, int] = defaultdict(int)
+    def _offers(self, plan: Plan) -> dict[Unit, Offer]:
+        offers: dict[Unit, Offer] = defaultdict(lambda: Offer(0, lossless=True))
         for entry in plan.entries:
             if unit := self._unit_of.get(entry.module.name):
                 header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
-                sizes[unit] += entry.size_bytes + header_bytes
-        return sizes
+                offers[unit] = Offer(
+                    offers[unit].size_bytes + entry.size_bytes + header_bytes,
+                    offers[unit].lossless and (entry.action != "quantize" or entry.transcoded),
+                )
+        return offers
 
     def finish(self) -> Menus:
         menus = {
-            unit: {each: size for each, size in menu.items() if (unit.likeness, each) not in self._refused}
+            unit: {each: offer for each, offer in menu.items() if (unit.likeness, each) not in self._refused}
             for unit, menu in self.menus.items()
         }
         stuck = [unit for unit, menu in menus.items() if not menu]

@@ -71,6 +71,18 @@ def _group(table: dict[str, Any], origin: str) -> Group:
         raise InputError(str(error).replace(": group 1: ", ": ")) from None
 
 
+def carrying_over(stored: Scheme) -> Group | None:
+    """The candidate that keeps another tool's codes as they are, if compressed-tensors has their format."""
+    keys = {"format": stored.format, "strategy": stored.strategy, "group_size": stored.group_size}
+    keys |= {"activation_bits": 8 if stored.format.endswith("fp8") else 16}
+    try:
+        group = _group(keys | ({} if stored.symmetric else {"symmetric": False}), "")
+    except InputError:
+        return None
+    scheme = group.target()
+    return group if scheme and scheme.weights_only == stored.weights_only else None
+
+
 def divides(scheme: Scheme, module: Module) -> bool:
     """Whether the module's rows fill whole groups and whole packed words."""
     step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1

@@ -21,7 +21,10 @@ class PresetWriter:
     def __init__(self, checkpoint: Checkpoint, base: Preset, pinned: Collection[str]) -> None:
         self._base = base
         firsts = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
-        self._everything = list({template(each.name) for each in firsts})
+        # What a glob must not reach by mistake. The group in `_shield` takes back MTP modules.
+        self._everything = list(
+            {template(each.name) for each in firsts if not (each.place.mtp and each.role)}
+        )
         self._selectors: dict[str, str] = {}
         unpinned = [
             cohort[0] for cohort in checkpoint.cohorts if any(module.name not in pinned for module in cohort)
