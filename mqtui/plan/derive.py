@@ -1,0 +1,107 @@
+"""The preset that would give an unquantized model the schemes of an already quantized one."""
+
+import glob
+from collections import defaultdict
+from typing import Any
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
+from mqtui.errors import InputError, Problem
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.schemes import FORMATS, SHORTHANDS, Scheme, make_scheme
+from mqtui.preset.selectors import ROLES
+from mqtui.text import ranges_text, template
+
+_WIDEST_FIRST = ("linear", "attention", "mlp", "moe", "moe.routed", "moe.shared", "lm_head", "vision")
+
+
+def scheme_keys(scheme: Scheme) -> dict[str, Any]:
+    """A group's keys for the scheme: a shorthand where one fits."""
+    for name, shorthand in SHORTHANDS.items():
+        if make_scheme(*shorthand) == scheme:
+            return {"scheme": name}
+        if scheme.is_integer and make_scheme(*shorthand._replace(group_size=scheme.group_size)) == scheme:
+            return {"scheme": name, "group_size": scheme.group_size}
+    keys: dict[str, Any] = {
+        "format": scheme.format,
+        "activation_bits": scheme.activation_bits,
+        "strategy": scheme.strategy,
+    }
+    if scheme.group_size:
+        keys["group_size"] = scheme.group_size
+    if not scheme.symmetric:
+        keys["symmetric"] = False
+    if scheme.input_scale_name == "input_scale":
+        keys["dynamic"] = False
+    return keys
+
+
+def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
+    """The problems say what a preset cannot express. Methods leave no trace in a checkpoint."""
+    by_scheme: dict[Scheme, list[Cohort]] = defaultdict(list)
+    for cohort in checkpoint.cohorts:
+        if cohort[0].scheme:
+            by_scheme[cohort[0].scheme].append(cohort)
+    if not by_scheme:
+        raise InputError(f"{checkpoint.name} is not quantized, so it has no recipe. Name one that is.")
+
+    mtp = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].place.mtp]
+    exclude_mtp = bool(mtp) and not any(module.scheme for module in mtp)
+    in_reach = [cohort for cohort in checkpoint.cohorts if not (exclude_mtp and cohort[0].place.mtp)]
+    groups, problems = [], []
+    for scheme, cohorts in by_scheme.items():
+        written = _nearest(scheme)
+        if written != scheme:
+            fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
+            message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
+            problems.append(Problem("warning", message, cohorts[0][0].name))
+        if written:
+            for layers, selectors in _cover(checkpoint, in_reach, cohorts).items():
+                groups.append({"select": selectors, "layers": layers} | scheme_keys(written))
+
+    table: dict[str, Any] = {"group": groups, "exclude": ["mtp"] if exclude_mtp else []}
+    if (cache := checkpoint.declared.kv_cache) and (cache.bits, cache.type) == (8, "float"):
+        table["kv_cache"] = "fp8"
+    return build_preset(table), problems
+
+
+def _nearest(scheme: Scheme) -> Scheme | None:
+    if scheme.format not in FORMATS:
+        return None
+    try:
+        return Group(select=("linear",), **scheme_keys(scheme)).target()
+    except ValueError:
+        return None
+
+
+def _cover(
+    checkpoint: Checkpoint, cohorts: list[Cohort], wanted: list[Cohort]
+) -> dict[str | None, list[str]]:
+    """Selectors that take exactly the wanted cohorts, by the `layers` filter that each needs."""
+    allowed = {cohort[0] for cohort in wanted}
+    left = set(allowed)
+    found: dict[str | None, list[str]] = defaultdict(list)
+
+    def take(selector: str, reach: list[Cohort], by_layer: bool) -> None:
+        modules = [cohort[0] for cohort in reach]
+        spoilt = {module.layer for module in modules if module not in allowed}
+        gained = [each for each in modules if each in left]
+        if spoilt:
+            gained = [each for each in gained if by_layer and each.layer not in {None, *spoilt}]
+        if gained:
+            layers = ranges_text(each.layer for each in gained if each.layer is not None) if spoilt else None
+            found[layers].append(selector)
+            left.difference_update(gained)
+
+    for by_layer in (False, True):
+        for role in _WIDEST_FIRST:
+            reach = [cohort for cohort in cohorts if cohort[0].role in ROLES[role]]
+            # A wide role is worth naming only where it saves naming several narrow ones.
+            if len(ROLES[role]) == 1 or len({cohort[0].role for cohort in reach if cohort[0] in left}) > 1:
+                take(role, reach, by_layer)
+    for pattern in dict.fromkeys(template(glob.escape(each[0].name)) for each in wanted if each[0] in left):
+        names = checkpoint.named_by(pattern)
+        take(pattern, [cohort for cohort in cohorts if cohort[0].name in names], by_layer=True)
+    if rest := [module.name for cohort in wanted if cohort[0] in left for module in cohort]:
+        found[None] += rest
+    return found

@@ -1,0 +1,174 @@
+"""The application: its screens, its job queue, and the questions before anything is lost."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from textual import work
+from textual.app import App, SystemCommand
+from textual.binding import Binding
+from textual.notifications import SeverityLevel
+from textual.screen import Screen
+
+from mqtui.jobs.history import Job
+from mqtui.jobs.messages import DevicesRequest, Finished
+from mqtui.jobs.process import run_worker
+from mqtui.jobs.queue import JobQueue
+from mqtui.text import counted, printable
+from mqtui.tui import looks
+from mqtui.tui.draft import Draft
+from mqtui.tui.open_screen import OpenScreen
+from mqtui.tui.places import Memory
+
+if TYPE_CHECKING:
+    from mqtui.tui.main_screen import MainScreen
+
+# The first paint waits for every import above, so the other screens are imported where they are used.
+
+
+class MqtuiApp(App[None]):
+    TITLE = "mqtui"
+    HELP = "Anywhere. Tab moves between panes, j k g G move within one, and the mouse works too."
+    CSS_PATH = "mqtui.tcss"
+    BINDINGS: ClassVar = [
+        Binding("ctrl+o", "open", "Open", False, tooltip="Open another checkpoint or preset"),
+        Binding("ctrl+p", "command_palette", "Commands", False, priority=True, tooltip="Search all commands"),
+        Binding("ctrl+t", "toggle_theme", "Light or dark", False, tooltip="Switch between light and dark"),
+        Binding("question_mark", "help", "Help"),
+        Binding("f1", "help", "Help", False, tooltip="Help for the focused pane; also ?"),
+        Binding("ctrl+q", "quit", "Quit", priority=True, tooltip="Quit"),
+    ]
+
+    def __init__(self, target: str | None = None) -> None:
+        super().__init__()
+        self._target = target
+        self.queue = JobQueue(self._job_changed)
+        self.main: MainScreen | None = None
+        self._devices: asyncio.Task[Any] | None = None
+        self._quitting = False
+        for theme in (looks.DARK, looks.LIGHT):
+            self.register_theme(theme)
+        chosen = Memory.load().theme
+        self.theme = chosen if chosen and chosen in self.available_themes else looks.DARK.name
+
+    def on_mount(self) -> None:
+        self._serving = self.run_worker(self.queue.serve())
+        self.push_screen(OpenScreen(self.queue, self._target), self._show_draft)
+        self.theme_changed_signal.subscribe(self, self._remember_theme)
+
+    def _remember_theme(self, _: object) -> None:
+        Memory.load().model_copy(update={"theme": self.theme}).store()
+
+    async def _show_draft(self, draft: Draft | None) -> None:
+        from mqtui.tui.main_screen import MainScreen
+
+        if draft is None:
+            return
+        is_first, self.main = self.main is None, MainScreen(draft, self.queue, self._find_devices)
+        await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
+        if is_first and (stopped := [job for job in self.queue.jobs if job.state == "interrupted"]):
+            self.notify(f"{counted(len(stopped), 'job')} did not finish. In Jobs (7), r resumes one.")
+
+    async def _find_devices(self) -> dict[str, str]:
+        """Asked once. The answer takes a few seconds, so it outlives the dialog that wanted it."""
+        self._devices = self._devices or asyncio.create_task(run_worker(DevicesRequest()))
+        ending = await asyncio.shield(self._devices)
+        return ending.result if isinstance(ending, Finished) else {"auto": "a GPU if there is one"}
+
+    def _job_changed(self, job: Job) -> None:
+        if self.main and self.main.is_mounted:
+            self.main.job_changed(job)
+            if self.screen is self.main and self.main.bench.jobs.display:
+                return
+        if job.state == "done":
+            self.notify(f"{job.request.output.name} is ready. Try it with t.", title="Job done")
+        elif job.cause:
+            self.notify(job.cause.partition("\n")[0], title="Job failed", severity="error")
+
+    def notify(
+        self,
+        message: str,
+        *,
+        title: str = "",
+        severity: SeverityLevel = "information",
+        timeout: float | None = None,
+        markup: bool = False,
+    ) -> None:
+        """Messages quote names and paths, so none is ever read as markup."""
+        super().notify(printable(message), title=title, severity=severity, timeout=timeout, markup=False)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self.screen is self.main if action == "open" else True
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        """Whatever a key would do here and now."""
+        for key, (node, binding, enabled, _) in screen.active_bindings.items():
+            is_own = binding.tooltip or binding.action.startswith("tab(")
+            if (
+                enabled
+                and is_own
+                and binding.action != "command_palette"
+                and key == _first_key(screen, binding)
+            ):
+                help = f"{binding.tooltip or 'Go to this pane'} ({self.get_key_display(binding)})"
+                yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
+        yield SystemCommand("Theme", "Choose among all themes", self.action_change_theme)
+
+    def action_toggle_theme(self) -> None:
+        self.theme = (looks.LIGHT if self.current_theme.dark else looks.DARK).name
+
+    def action_help(self) -> None:
+        from mqtui.tui.help_dialog import HelpDialog
+
+        self.push_screen(HelpDialog(self.screen))
+
+    @work(group="open")
+    async def action_open(self, target: str | None = None) -> None:
+        if await self._may_drop_edits():
+            self.push_screen(OpenScreen(self.queue, target, can_go_back=True), self._show_draft)
+
+    async def action_quit(self) -> None:
+        if not self._quitting:
+            self._quitting = True
+            self._quit()
+
+    @work(group="quit")
+    async def _quit(self) -> None:
+        from mqtui.tui.dialogs import Confirm
+
+        try:
+            if active := self.queue.active:
+                question = f"Quitting stops {counted(len(active), 'job')}. Finished work is kept, to resume."
+                if await self.push_screen_wait(Confirm("Quit?", question, ["Stay", "Quit"])) != "Quit":
+                    return
+            if await self._may_drop_edits():
+                self.exit()
+        finally:
+            self._quitting = False
+
+    async def _may_drop_edits(self) -> bool:
+        if not (self.main and self.main.draft.is_dirty):
+            return True
+        from mqtui.tui.dialogs import Confirm
+        from mqtui.tui.preset_files import save
+
+        question = Confirm("Unsaved edits", "The preset has changes that are not saved.", ["Save", "Discard"])
+        answer = await self.push_screen_wait(question)
+        return answer == "Discard" or (answer == "Save" and await save(self, self.main.draft))
+
+    async def on_unmount(self) -> None:
+        """Wait for the workers to be gone."""
+        if self._devices:
+            self._devices.cancel()
+            await asyncio.wait([self._devices])
+
+
+def _first_key(screen: Screen[Any], binding: Binding) -> str:
+    return next(key for key, each in screen.active_bindings.items() if each.binding.action == binding.action)
+
+
+def run_app(target: str | None) -> int:
+    app = MqtuiApp(target)
+    app.run()
+    return app.return_code or 0

@@ -1,0 +1,98 @@
+"""What every dialog shares, and the two plain ones: choose an answer, or type one."""
+
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import HorizontalGroup, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Button, Input, Static
+
+from mqtui.tui.controls import Field
+from mqtui.tui.looks import invitation, plain
+
+Answer = TypeVar("Answer")
+
+
+class Dialog(ModalScreen[Answer | None]):
+    """Dismissed with its answer, or with `None` by Esc."""
+
+    BINDINGS: ClassVar = [
+        Binding("escape", "close", "Close", show=False),
+        Binding("down", "app.focus_next", show=False),
+        Binding("up", "app.focus_previous", show=False),
+    ]
+
+    def frame(self, title: str, keys: str = "[b]esc[/b] close") -> Widget:
+        frame = VerticalScroll(classes="dialog", can_focus=False)
+        frame.border_title, frame.border_subtitle = plain(title), invitation(keys)
+        return frame
+
+    def answer(self, answer: Answer | None) -> None:
+        if self.is_active:  # a second Enter may already be on its way
+            self.dismiss(answer)
+
+    def action_close(self) -> None:
+        self.answer(None)
+
+
+class Form(Dialog[Answer]):
+    """A dialog of rows, accepted by Enter from any of them."""
+
+    BINDINGS: ClassVar = [
+        Binding("enter", "accept", "Accept", show=False, priority=True),
+        Binding("down", "app.focus_next", show=False, priority=True),
+        Binding("up", "app.focus_previous", show=False, priority=True),
+    ]
+
+    def form(self, title: str, verb: str) -> Widget:
+        keys = f"[b]↑↓[/b] row  [b]←→[/b] choose  [@click=screen.accept][b]enter[/b] {verb}[/]"
+        return self.frame(title, f"{keys}  [@click=screen.close][b]esc[/b] cancel[/]")
+
+    def action_accept(self) -> None:
+        raise NotImplementedError
+
+    def field(self, id: str) -> Field:
+        return self.query_one(f"#{id}", Field)
+
+
+class Confirm(Dialog[str]):
+    """Answers with a button's label. The first has the focus, so it should be the harmless one."""
+
+    AUTO_FOCUS = "Button"
+    BINDINGS: ClassVar = [
+        Binding("left,h", "app.focus_previous", show=False),
+        Binding("right,l", "app.focus_next", show=False),
+    ]
+
+    def __init__(self, heading: str, question: str, answers: Sequence[str]) -> None:
+        super().__init__()
+        self._heading, self._question, self._answers = heading, question, answers
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._heading, "[b]←→[/b] choose  [b]enter[/b] confirm  [b]esc[/b] go back"):
+            yield Static(plain(self._question))
+            with HorizontalGroup(classes="buttons"):
+                yield from (Button(answer, name=answer, compact=True) for answer in self._answers)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.answer(event.button.name)
+
+
+class Ask(Dialog[str]):
+    AUTO_FOCUS = "Field"
+
+    def __init__(self, heading: str, question: str, value: str = "") -> None:
+        super().__init__()
+        self._heading, self._question, self._value = heading, question, value
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._heading, "[b]enter[/b] accept  [b]esc[/b] cancel"):
+            yield Static(plain(self._question))
+            yield Field(self._value, id="answer")
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        if text := self.query_one(Field).text:
+            self.answer(text)

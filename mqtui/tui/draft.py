@@ -1,0 +1,162 @@
+"""The preset being edited: its plan, its history and its file."""
+
+import json
+import tomllib
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.errors import InputError, Problem
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebased, save_preset, user_presets
+from mqtui.preset.model import Group, Preset, expand
+
+UNDO_STEPS = 200
+
+
+@dataclass(frozen=True)
+class PresetFile:
+    """A preset's file as it was when the app last read or wrote it."""
+
+    path: Path
+    content: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(path, _content(path))
+
+    @property
+    def changed_outside(self) -> bool:
+        return self.path.exists() and _content(self.path) != self.content
+
+    @property
+    def has_comments(self) -> bool:
+        """A `#` that is in no key or value starts a comment."""
+        with suppress(ValueError):
+            text = self.content.decode("utf-8-sig")
+            return text.count("#") > json.dumps(tomllib.loads(text), default=str).count("#")
+        return False
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Choose another path.") from None
+
+
+def names_a_preset(target: str) -> bool:
+    named = target in bundled_presets() | user_presets() and not expand(target).exists()
+    return named or target.lower().endswith(".toml")
+
+
+def read_preset(target: str) -> tuple[Preset, PresetFile | None]:
+    """A bundled preset comes without its file, which is not the user's to overwrite."""
+    preset = load_preset(target)
+    if preset.folder in {path.parent for path in bundled_presets().values()}:
+        return preset.model_copy(update={"folder": Path()}), None
+    path = expand(target) if expand(target).is_file() else preset.folder / f"{preset.label}.toml"
+    return preset, PresetFile.read(path)
+
+
+def open_for(preset: Preset, source: str | None = None) -> tuple[Checkpoint, Preset]:
+    """Open the preset's model, or else `source`, which the returned preset then names."""
+    if source is None:
+        if preset.model is None:
+            raise InputError('The preset names no model. Put model = "org/name" at its top.')
+        return open_checkpoint(preset.model, preset.revision, folder=preset.folder), preset
+    checkpoint = open_checkpoint(source)
+    # Anything typed beyond the plain id may name a revision, which has to be kept.
+    revision = None if source.strip() == checkpoint.name else checkpoint.source.revision
+    return checkpoint, preset.model_copy(update={"model": checkpoint.name, "revision": revision})
+
+
+def is_blank(plan: Plan) -> bool:
+    """Nothing has been asked for yet."""
+    return not (plan.preset.groups or plan.preset.kv_cache)
+
+
+def shown_problems(plan: Plan) -> list[Problem]:
+    """A blank preset is where everyone starts, so that it changes nothing is no error here."""
+    blank = is_blank(plan)
+    return [
+        each for each in plan.problems if not (blank and each.message.startswith("The preset changes no"))
+    ]
+
+
+def with_group(preset: Preset, index: int, group: Group | None) -> Preset:
+    """The preset with one group replaced, removed (`None`) or, past the last, added."""
+    groups = (*preset.groups[:index], *filter(None, [group]), *preset.groups[index + 1 :])
+    return preset.model_copy(update={"groups": groups})
+
+
+class Draft:
+    def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
+        self.plan = resolve(checkpoint, preset)
+        self.file = file
+        self._saved = self._table()
+        self._past: deque[tuple[Checkpoint, Preset]] = deque(maxlen=UNDO_STEPS)
+        self._future: deque[tuple[Checkpoint, Preset]] = deque()
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.plan.checkpoint
+
+    @property
+    def preset(self) -> Preset:
+        return self.plan.preset
+
+    @property
+    def is_dirty(self) -> bool:
+        return self._table() != self._saved
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._past)
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._future)
+
+    def apply(self, plan: Plan) -> None:
+        if (plan.checkpoint, plan.preset) != (self.checkpoint, self.preset):
+            self._past.append((self.checkpoint, self.preset))
+            self._future.clear()
+            self.plan = plan
+
+    def undo(self) -> None:
+        self._future.append((self.checkpoint, self.preset))
+        self._restore(*self._past.pop())
+
+    def redo(self) -> None:
+        self._past.append((self.checkpoint, self.preset))
+        self._restore(*self._future.pop())
+
+    def adopted(self, recipe: Preset) -> Preset:
+        """Another preset's decisions, for this draft's model and output."""
+        own = {key: getattr(self.preset, key) for key in ("model", "revision", "output")}
+        return self._at_home(rebased(recipe, self.preset.folder).model_copy(update=own))
+
+    def save(self, path: Path) -> None:
+        save_preset(self.preset, path)
+        self.mark_saved(PresetFile.read(path))
+
+    def mark_saved(self, file: PresetFile) -> None:
+        self.file = file
+        self._restore(self.checkpoint, self.preset)
+        self._saved = self._table()
+
+    def _restore(self, checkpoint: Checkpoint, preset: Preset) -> None:
+        self.plan = resolve(checkpoint, self._at_home(preset))
+
+    def _at_home(self, preset: Preset) -> Preset:
+        """Once there is a file, it names the output and anchors the paths, as it does for `mqtui run`."""
+        if self.file is None:
+            return preset
+        return rebased(preset, self.file.path.parent).model_copy(update={"label": self.file.path.stem})
+
+    def _table(self) -> dict[str, Any]:
+        return preset_table(self.preset)

@@ -1,0 +1,99 @@
+"""What a fit may choose from, asked before the minutes of measuring."""
+
+from textual import work
+from textual.app import ComposeResult
+from textual.widgets import Static
+
+from mqtui.errors import InputError
+from mqtui.jobs.messages import MeasureRequest, Recipe
+from mqtui.plan.fit.measurement import load_measurement
+from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions
+from mqtui.plan.plan import Plan
+from mqtui.plan.resources import missing_shards
+from mqtui.preset.schemes import METHODS
+from mqtui.text import size_text
+from mqtui.tui import looks
+from mqtui.tui.background import in_thread
+from mqtui.tui.controls import Choice, Field, row
+from mqtui.tui.dialogs import Form
+
+_PURPOSE = (
+    "Fit measures how much each module suffers under each candidate scheme, then spends the bytes of "
+    "any budget where they do the most good."
+)
+
+
+class FitDialog(Form[tuple[MeasureRequest, bool]]):
+    """Answers with the request, and whether the preset's groups stay pinned."""
+
+    AUTO_FOCUS = "#weights_only"
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def compose(self) -> ComposeResult:
+        estimates = {False: "by running the model", True: "by weight error alone (weaker)"}
+        with self.form("Fit a size", "continue"):
+            yield Static(_PURPOSE, classes="explanation")
+            yield row("Measure", Choice(estimates, False, id="weights_only"))
+            yield row("Method", Choice({None: "default"} | {each: each for each in METHODS}, id="method"))
+            yield row(
+                "Candidates", Field(None, "int4 and int8 weights; or type W4A16:32 FP8_DYNAMIC", id="schemes")
+            )
+            if self._plan.preset.groups:
+                yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
+            if "auto_map" in self._plan.config:
+                yield row(
+                    "Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted")
+                )
+            yield Static(id="outcome")
+
+    def on_mount(self) -> None:
+        self._review()
+
+    def on_choice_changed(self) -> None:
+        self._review()
+
+    def on_input_changed(self) -> None:
+        self._review()
+
+    def action_accept(self) -> None:
+        request = self._request()
+        try:
+            request.options.candidates()
+        except InputError:
+            self.app.bell()
+        else:
+            self.answer((request, any(choice.value for choice in self.query("#pinned").results(Choice))))
+
+    def _request(self) -> MeasureRequest:
+        chosen = {choice.id: choice.value for choice in self.query(Choice)}
+        schemes = tuple(self.field("schemes").text.replace(",", " ").split())
+        options = FitOptions(schemes=schemes, method=chosen["method"], weights_only=chosen["weights_only"])
+        trusted = chosen.get("trusted", False)
+        return MeasureRequest(recipe=Recipe.of(self._plan), options=options, trust_remote_code=trusted)
+
+    @work(exclusive=True)
+    async def _review(self) -> None:
+        plan, options = self._plan, self._request().options
+        try:
+            measured = await in_thread(load_measurement, plan.checkpoint, plan.preset, options)
+        except InputError as error:
+            text = looks.marked("error", str(error).replace("--schemes ", ""))
+        else:
+            download = sum(missing_shards(plan).values())
+            cost = "Measuring may take minutes, and is done once."
+            cost += f" It downloads {size_text(download)}." if download else ""
+            method = options.chosen_method(not options.weights_only)
+            text = looks.lines(
+                [
+                    looks.muted(
+                        f"{' '.join(options.schemes or DEFAULT_SCHEMES)}\n{method}: {METHODS[method]}"
+                    ),
+                    looks.plain("This has been measured already.", "$text-success")
+                    if measured
+                    else looks.plain(cost),
+                ]
+            )
+        self.query_one("#outcome", Static).update(text)

@@ -1,0 +1,229 @@
+"""Move a size budget along the frontier, and watch the best preset for it take shape."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Container
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from mqtui.errors import InputError, JobError, MqtuiError
+from mqtui.events import Event, Note, Progress, Stage
+from mqtui.jobs.messages import Failed, MeasureRequest
+from mqtui.jobs.process import run_worker, without_secrets
+from mqtui.plan.fit.fitter import Choices, Fitter, Point
+from mqtui.plan.fit.measurement import Measurement, load_measurement
+from mqtui.plan.fit.options import parse_size
+from mqtui.plan.fit.prediction import predict
+from mqtui.plan.plan import Plan
+from mqtui.text import counted, size_text
+from mqtui.tui import looks
+from mqtui.tui.background import in_thread
+from mqtui.tui.dialogs import Ask, Confirm
+from mqtui.tui.frontier_plot import FrontierPlot
+from mqtui.tui.job_pane import Meters
+from mqtui.tui.layer_map import LayerMap
+from mqtui.tui.measures import SENSITIVITY, Measure, sensitivity
+from mqtui.tui.module_tree import ModuleTree
+from mqtui.tui.workbench import TALL_ROWS, WIDE_COLUMNS
+
+_STEPS = 80
+
+
+class FitScreen(Screen[Plan | None]):
+    HELP = (
+        "The curve is the least KL that each size allows, as predicted from the measurement; lower is "
+        "closer to the original. The tree's last column is each row's share of the damage that 4 bits "
+        "would do. What you accept is an ordinary preset, to edit as you like."
+    )
+    AUTO_FOCUS = "FrontierPlot"
+    BINDINGS: ClassVar = [
+        Binding("left,h", "step(-1)", "Budget", key_display="←→", tooltip="Move the budget"),
+        Binding("right,l", "step(1)", show=False),
+        Binding("shift+left,H", "step(-8)", "Budget in strides", False, tooltip="Move it in strides"),
+        Binding("shift+right,L", "step(8)", show=False),
+        Binding("b", "type_budget", "Type a size", tooltip="Type a size, or bits per weight"),
+        Binding("v", "swap", "Tree or map", tooltip="Show the layer map in place of the tree"),
+        Binding("enter", "accept", "Accept", priority=True, tooltip="Make this the preset"),
+        Binding("escape", "leave", "Back", tooltip="Leave the preset as it was"),
+    ]
+
+    def __init__(
+        self, plan: Plan, request: MeasureRequest, pinned: bool, on_measured: Callable[[Measure], None]
+    ) -> None:
+        super().__init__()
+        self._current, self._request, self._on_measured = plan, request, on_measured
+        self._base = plan.preset if pinned else plan.preset.model_copy(update={"groups": ()})
+        self._fitter: Fitter | None = None
+        self._frontier: list[Point] = []
+        self._measures: dict[str, Measure] = {}
+        self._marked: Point | None = None
+        self._at = 0
+        self._wanted: Callable[[], Plan] | None = None
+        self.fitted: Plan | None = None
+        self.is_measuring = False
+        self._meters, self._log = Meters(), list[Content]()
+
+    def compose(self) -> ComposeResult:
+        yield Static(looks.plain("Fit a size", "bold $text-primary"), id="summary")
+        yield Static(id="measuring", classes="pane")
+        with Container(id="fitting"):
+            yield ModuleTree(self._current, "Modules").add_class("pane")
+            yield LayerMap(self._current).add_class("pane")
+            yield FrontierPlot(classes="pane")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.query_one("#measuring").border_title = "Measuring"
+        self.query_one(LayerMap).border_title = "Layers"
+        self._prepare()
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.width >= WIDE_COLUMNS and self.size.height >= TALL_ROWS, "-roomy")
+
+    @work
+    async def _prepare(self) -> None:
+        checkpoint, options = self._current.checkpoint, self._request.options
+        try:
+            self._measurement = measurement = await self._measure()
+            self._measures = {SENSITIVITY: await in_thread(sensitivity, checkpoint, measurement)}
+            self._on_measured(self._measures[SENSITIVITY])
+            fitter = await in_thread(Fitter, checkpoint, measurement, self._base, options)
+            self._frontier = await in_thread(fitter.frontier, _STEPS)
+        except MqtuiError as error:
+            self._say(looks.marked("error", str(error)))
+            return
+        self._fitter, self._at = fitter, len(self._frontier) // 8
+        if any(entry.action == "quantize" for entry in self._current.entries):
+            self._marked = await in_thread(self._point, self._current)
+            self._at = self._nearest(self._marked.size_bytes)
+        if measurement.caveat:
+            self.notify(measurement.caveat, severity="warning")
+        self.action_step(0)
+
+    async def _measure(self) -> Measurement:
+        checkpoint, options = self._current.checkpoint, self._request.options
+        self._say(looks.muted("Preparing…"))
+        if measurement := await in_thread(load_measurement, checkpoint, self._base, options):
+            return measurement
+        # Whatever headers can reveal is reported first, since measuring takes minutes.
+        await in_thread(Choices.of, checkpoint, self._base, options.tiers(not options.weights_only))
+        self.is_measuring = True
+        ending = await run_worker(self._request, self._hear)
+        self.is_measuring = False
+        if isinstance(ending, Failed):
+            raise JobError(ending.message)
+        return Measurement.model_validate(ending.result)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Stage | Note):
+            severity = event.severity if isinstance(event, Note) else "note"
+            self._log.append(looks.marked(severity, without_secrets(event.message)))
+        self._say(self._meters.draw(event, self.size.width - 5) if isinstance(event, Progress) else Content())
+
+    def _say(self, last: Content) -> None:
+        self.query_one("#measuring", Static).update(looks.lines([*self._log, last]))
+
+    def _point(self, plan: Plan) -> Point:
+        return Point(plan.size_bytes, predict(plan, self._measurement).cost)
+
+    def _nearest(self, size_bytes: int) -> int:
+        sizes = [point.size_bytes for point in self._frontier]
+        return min(bisect_left(sizes, size_bytes), len(sizes) - 1)
+
+    def action_step(self, step: int) -> None:
+        if fitter := self._fitter:
+            at = self._at = max(0, min(self._at + step, len(self._frontier) - 1))
+            # A point's size leaves out some header bytes, so the budget lies halfway to the next.
+            sizes = [point.size_bytes for point in self._frontier[at : at + 2]]
+            budget = sum(sizes) // 2 if len(sizes) == 2 else 2 * sizes[0]
+            self._solve(lambda: fitter.within_size(budget) if at else fitter.smallest)
+
+    @work(group="ask")
+    async def action_type_budget(self) -> None:
+        question = Ask("Budget", "A size such as 5GB or 4.5GiB, or bits per weight such as 5.5 bits:")
+        if (fitter := self._fitter) and (typed := await self.app.push_screen_wait(question)):
+            self._solve(lambda: _within(fitter, typed), moves=True)
+
+    def _solve(self, wanted: Callable[[], Plan], moves: bool = False) -> None:
+        """Budgets that are passed while another is being solved are skipped."""
+        is_idle, self._wanted, self._moves = self._wanted is None, wanted, moves
+        if is_idle:
+            self._keep_solving()
+
+    @work(group="solve")
+    async def _keep_solving(self) -> None:
+        while wanted := self._wanted:
+            try:
+                self.fitted = plan = await in_thread(wanted)
+                point = await in_thread(self._point, plan)
+                if self._moves and wanted is self._wanted:
+                    self._at = self._nearest(point.size_bytes)
+                self._show(plan, point)
+            except InputError as error:
+                self.notify(str(error), severity="error")
+            if wanted is self._wanted:
+                self._wanted = None
+
+    def _show(self, plan: Plan, point: Point) -> None:
+        plot = self.query_one(FrontierPlot)
+        if not self.has_class("-ready"):
+            self.add_class("-ready").set_focus(plot)
+            self.refresh_bindings()
+        self.query_one(ModuleTree).show(plan, self._measures)
+        self.query_one(LayerMap).show(plan, self._measures)
+        cost = "predicted KL" if self._measurement.predicts_kl else "weight error"
+        plot.draw(self._frontier, point, self._marked)
+        plot.border_title = f"Size against {cost}"
+        marks = [looks.plain(f"● this fit {size_text(point.size_bytes)}, {point.cost:.3g}", "$accent")]
+        if marked := self._marked:
+            rough = "~" if predict(self._current, self._measurement).rough else ""
+            marks.append(
+                looks.plain(
+                    f"◆ your preset {size_text(marked.size_bytes)}, {rough}{marked.cost:.3g}", "$secondary"
+                )
+            )
+        plot.border_subtitle = Content("  ").join(marks)
+        figures = [looks.totals(plan), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
+        figures.append(looks.plain(counted(len(plan.preset.groups), "group")))
+        self.query_one("#summary", Static).update(
+            looks.dotted([looks.plain("Fit", "bold $text-primary"), *figures])
+        )
+
+    def action_swap(self) -> None:
+        self.toggle_class("-map").set_focus(self.query_one(FrontierPlot))
+
+    async def action_accept(self) -> None:
+        if self.fitted:
+            await self.workers.wait_for_complete([each for each in self.workers if each.node is self])
+            self.dismiss(self.fitted)
+
+    @work(group="ask")
+    async def action_leave(self) -> None:
+        question = Confirm("Stop measuring?", "What has been measured so far is lost.", ["Go on", "Stop"])
+        if not self.is_measuring or await self.app.push_screen_wait(question) == "Stop":
+            self.dismiss(None)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "swap" and self.has_class("-roomy"):
+            return False
+        return self.fitted is not None or action not in ("step", "type_budget", "swap", "accept")
+
+
+def _within(fitter: Fitter, typed: str) -> Plan:
+    number, is_bits, _ = typed.lower().partition("bit")
+    if not is_bits:
+        return fitter.within_size(parse_size(typed))
+    try:
+        bits = float(number)
+    except ValueError:
+        bits = math.nan
+    if not 0 < bits < math.inf:
+        raise InputError(f"{typed!r} is no budget. Write a positive number, such as 5.5 bits.")
+    return fitter.within_bits(bits)

@@ -1,0 +1,213 @@
+"""Compose one group, and see what it does to the plan with every key."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from textual import events, work
+from textual.app import ComposeResult
+from textual.content import Content
+from textual.suggester import SuggestFromList
+from textual.widgets import Input, Static
+
+from mqtui.checkpoint.checkpoint import cohorts_text
+from mqtui.errors import InputError
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.schemes import CALIBRATED_METHODS, FORMATS, SHORTHANDS
+from mqtui.preset.selectors import ROLES
+from mqtui.text import counted, template
+from mqtui.tui import group_form, looks
+from mqtui.tui.controls import Choice, Field, row
+from mqtui.tui.dialogs import Form
+from mqtui.tui.draft import with_group
+from mqtui.tui.group_form import CHOICE_KEYS, Settled, Values, settle
+
+_CAPTIONS = {
+    "format": "Format",
+    "activation_bits": "Activations",
+    "strategy": "Strategy",
+    "group_size": "Group size",
+    "symmetric": "Zero point",
+    "dynamic": "Input scale",
+    "method": "Method",
+    "scale_dtype": "Scale type",
+}
+_SPELLINGS: dict[str, dict[Any, str]] = {
+    "activation_bits": {16: "16 bits", 8: "8 bits", 4: "4 bits"},
+    "symmetric": {True: "none", False: "asymmetric"},
+    "dynamic": {True: "dynamic", False: "static"},
+    "scale_dtype": {None: "model's"},
+}
+_FIELD_HINTS = {
+    "select": "roles (attention, mlp, moe, linear…), names, globs or re:REGEX, with commas between",
+    "layers": "only these layers, such as 0-3, 8 or last 4",
+    "name": "a label for your own use",
+    "n_candidates": "how many scales are tried for each group of weights",
+    "chunk_size": "how many groups are processed at a time",
+}
+
+
+class Trial(NamedTuple):
+    widths: frozenset[int]
+    plan: Plan | None
+    mistake: str = ""
+
+
+class GroupEditor(Form[Plan]):
+    AUTO_FOCUS = "#format"
+
+    def __init__(self, plan: Plan, index: int, group: Group, on_trial: Callable[[Plan], None]) -> None:
+        """`index` is past the last group for a new one. `on_trial` gets each plan that is tried."""
+        super().__init__()
+        self._base, self._index, self._group, self._on_trial = plan, index, group, on_trial
+        self._wanted = group_form.group_values(group)
+        self._widths = group_form.input_widths(plan.checkpoint, with_group(plan.preset, index, group), index)
+        self._settled = settle(self._wanted, self._widths)
+        self._tried: tuple[tuple[Values, Values], Trial] | None = None
+        # One thread, so that trials which were overtaken by the next key are dropped unstarted.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def compose(self) -> ComposeResult:
+        group, is_new = self._group, self._index == len(self._base.preset.groups)
+        names = {template(each[0].name): None for each in self._base.checkpoint.cohorts if each[0].role}
+        suggester = SuggestFromList([*ROLES, *map(looks.one_line, names)])
+        with self.form(
+            f"{'New group' if is_new else 'Group'} {self._index + 1}", "add" if is_new else "apply"
+        ):
+            yield row("Select", Field(", ".join(group.select), id="select", suggester=suggester))
+            yield row("Layers", Field(group.layers, "all", id="layers"), "Name", Field(group.name, id="name"))
+            yield row("Scheme", Choice(id="scheme"), id="scheme-row")
+            for key in CHOICE_KEYS:
+                yield row(_CAPTIONS[key], Choice(id=key), id=f"{key}-row")
+            candidates = Field(group.n_candidates, id="n_candidates")
+            chunk = Field(group.chunk_size, "automatic", id="chunk_size")
+            yield row("Candidates", candidates, "Chunk size", chunk, id="tuning-row")
+            yield Static(id="hint")
+            yield Static(id="outcome")
+
+    def on_mount(self) -> None:
+        self._changed()
+
+    def on_unmount(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._try()
+
+    def on_choice_changed(self, event: Choice.Changed) -> None:
+        key, value = str(event.choice.id), event.choice.value
+        if key == "scheme":
+            self._wanted |= group_form.shorthand_values(value)
+        else:
+            self._wanted[key] = value
+            if key == "format":  # a strategy and size that suited the last format are no wish for this one
+                self._wanted |= {"strategy": None, "group_size": None, "activation_bits": None}
+        self._changed()
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        self._show_hint()
+
+    def action_accept(self) -> None:
+        inputs = self._inputs()
+        trial = self._tried[1] if self._tried and self._tried[0] == inputs else self._trial(*inputs)
+        if trial.plan:
+            self.answer(trial.plan)
+        else:
+            self._show_outcome(trial)
+            self.app.bell()
+
+    def _changed(self) -> None:
+        self._show_choices()
+        self._try()
+
+    def _inputs(self) -> tuple[Values, Values]:
+        typed = self.field("select").text
+        unchanged = typed == ", ".join(self._group.select)
+        fields: Values = {"select": self._group.select if unchanged else group_form.split_selectors(typed)}
+        fields |= {key: self.field(key).text or None for key in ("layers", "name")}
+        fields |= {key: self.field(key).number for key in ("n_candidates", "chunk_size")}
+        return fields, dict(self._wanted)
+
+    @work(exclusive=True)
+    async def _try(self) -> None:
+        inputs = self._inputs()
+        if self._tried and self._tried[0] == inputs:
+            return
+        trial = await asyncio.wrap_future(self._thread.submit(self._trial, *inputs))
+        self._tried = inputs, trial
+        if trial.widths != self._widths:
+            self._widths = trial.widths
+            self._show_choices()
+        self._show_outcome(trial)
+        if trial.plan and self.is_active:
+            self._on_trial(trial.plan)
+
+    def _trial(self, fields: Values, wanted: Values) -> Trial:
+        if not fields["select"]:
+            return Trial(self._widths, None, "Type what to select: a role such as mlp, a name or a glob.")
+        checkpoint, chosen = self._base.checkpoint, {key: fields[key] for key in ("select", "layers", "name")}
+        try:
+            widths = group_form.input_widths(
+                checkpoint, self._preset(chosen | {"format": "keep"}), self._index
+            )
+            settled = settle(wanted, widths)
+            preset = self._preset((fields if settled.scheme else chosen) | settled.table)
+            return Trial(widths, resolve(checkpoint, preset))
+        except InputError as error:
+            return Trial(self._widths, None, str(error).replace("preset: group 1: ", ""))
+
+    def _preset(self, table: Values) -> Preset:
+        given = {key: value for key, value in table.items() if value is not None}
+        return with_group(self._base.preset, self._index, build_preset({"group": [given]}).groups[0])
+
+    def _show_choices(self) -> None:
+        self._settled = settled = settle(self._wanted, self._widths)
+        names = group_form.shorthands_for(self._widths)
+        self.query_one("#scheme", Choice).offer(
+            {name: name for name in names}, group_form.shorthand_of(settled.scheme)
+        )
+        for key in CHOICE_KEYS:
+            self.query_one(f"#{key}-row").display = key in settled.offers
+            labels = {
+                each: _SPELLINGS.get(key, {}).get(each, str(each)) for each in settled.offers.get(key, ())
+            }
+            self.query_one(f"#{key}", Choice).offer(labels, settled.values.get(key))
+        self.query_one("#tuning-row").display = settled.scheme is not None
+        self._show_hint()
+
+    def _show_hint(self) -> None:
+        key = self.focused.id if self.focused and self.focused.id else "format"
+        hint = _FIELD_HINTS.get(key) or _choice_hint(key, self._settled)
+        self.query_one("#hint", Static).update(looks.plain(hint), layout=False)
+
+    def _show_outcome(self, trial: Trial) -> None:
+        outcome = _outcome(trial.plan, self._index) if trial.plan else looks.marked("error", trial.mistake)
+        self.query_one("#outcome", Static).update(outcome, layout=False)
+
+
+def _choice_hint(key: str, settled: Settled) -> str:
+    value = settled.values.get(key)
+    if key == "scheme":
+        if not (name := group_form.shorthand_of(settled.scheme)):
+            return "compressed-tensors' named schemes; choosing one sets the rows below"
+        bits = SHORTHANDS[name].activation_bits
+        return FORMATS[SHORTHANDS[name].format].summary + ("" if bits == 16 else f"; {bits}-bit inputs")
+    calibrates = key == "method" and value in CALIBRATED_METHODS
+    return group_form.meaning(key, value) + ("; calibrates" if calibrates else "")
+
+
+def _outcome(plan: Plan, index: int) -> Content:
+    own = [entry for entry in plan.entries if entry.choice.group == index]
+    count = counted(sum(len(entry.modules) for entry in own), "module")
+    lines = [
+        looks.dotted([looks.plain(count, "bold"), looks.totals(plan)]),
+        looks.dotted(looks.verdict_mark(plan, runtime) for runtime in plan.verdicts),
+    ]
+    if serious := [problem for problem in plan.problems if problem.severity != "note"]:
+        lines.append(looks.problem_lines(serious))
+    else:
+        lines.append(looks.muted(cohorts_text(entry.modules for entry in own)))
+    return looks.lines(lines)

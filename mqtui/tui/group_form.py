@@ -1,0 +1,154 @@
+"""What the group editor may offer. Each choice narrows the next, so no invalid group can be composed."""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.plan.checks import GROUP_SIZES
+from mqtui.plan.derive import scheme_keys
+from mqtui.plan.selection import choose
+from mqtui.preset.model import SCALE_DTYPES, Group, Preset
+from mqtui.preset.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
+
+SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
+CHOICE_KEYS = (*SCHEME_KEYS, "method", "scale_dtype")
+UNQUANTIZED = {
+    "bf16": "decode to plain BF16 weights",
+    "keep": "leave these modules as they are stored, whatever earlier groups say",
+}
+_MEANINGS: dict[tuple[str, object], str] = {
+    ("activation_bits", 16): "only the weights are quantized: saves memory, and speeds up small batches",
+    ("activation_bits", 8): "inputs are quantized too: faster on large batches, slightly less exact",
+    ("activation_bits", 4): "inputs in 4 bits too: the fastest on Blackwell, and the least exact",
+    ("strategy", "tensor"): "one scale for the whole matrix: the simplest and the coarsest",
+    ("strategy", "channel"): "one scale for each output row",
+    ("strategy", "group"): "one scale for every few weights of a row: the most exact",
+    ("strategy", "block"): "one scale for each 128×128 block, as DeepSeek does",
+    ("symmetric", True): "the grid is centred on zero, which every runtime supports",
+    ("symmetric", False): "a zero point shifts each grid: a little more exact, a little larger",
+    ("dynamic", True): "input scales are worked out as the model runs",
+    ("dynamic", False): "input scales are measured once, by calibration",
+    ("scale_dtype", None): "scales are stored in the model's own dtype",
+    **{("scale_dtype", dtype): f"scales are stored as {dtype}" for dtype in SCALE_DTYPES},
+    **{("format", name): format.summary for name, format in FORMATS.items()},
+    **{("format", name): summary for name, summary in UNQUANTIZED.items()},
+    **{("method", name): summary for name, summary in METHODS.items()},
+}
+
+Values = dict[str, Any]
+
+
+class Settled(NamedTuple):
+    values: Values
+    """A valid value for each choice that applies."""
+    offers: dict[str, list[Any]]
+    scheme: Scheme | None
+
+    @property
+    def table(self) -> Values:
+        """The keys to write into the group."""
+        if self.scheme is None:
+            return {"format": self.values["format"]}
+        return scheme_keys(self.scheme) | {key: self.values.get(key) for key in ("method", "scale_dtype")}
+
+
+def meaning(key: str, value: object) -> str:
+    if key == "group_size":
+        return f"{value} weights share a scale: smaller groups are more exact and a little larger"
+    return _MEANINGS.get((key, value), "")
+
+
+def scheme_values(scheme: Scheme) -> Values:
+    static = scheme.input_scale_name == "input_scale"
+    found = (scheme.format, scheme.activation_bits, scheme.strategy, scheme.group_size, scheme.symmetric)
+    return dict(zip(SCHEME_KEYS, (*found, not static), strict=True))
+
+
+def group_values(group: Group) -> Values:
+    scheme = group.target()
+    own = scheme_values(scheme) if scheme else {"format": group.format}
+    return own | {"method": group.method, "scale_dtype": group.scale_dtype}
+
+
+def shorthand_of(scheme: Scheme | None) -> str | None:
+    return scheme_keys(scheme).get("scheme") if scheme else None
+
+
+def shorthands_for(widths: Collection[int]) -> list[str]:
+    return [name for name in SHORTHANDS if name in {shorthand_of(each) for each in _usable(widths, None)}]
+
+
+def shorthand_values(name: str) -> Values:
+    return scheme_values(make_scheme(*SHORTHANDS[name]))
+
+
+@cache
+def _valid_schemes(sizes: tuple[int, ...]) -> list[Scheme]:
+    """Found by asking the preset model, which alone knows the rules."""
+    schemes: dict[Scheme | None, None] = {}
+    for name, format in FORMATS.items():
+        for bits, strategies in format.strategies.items():
+            for strategy, symmetric, dynamic in product(strategies, (True, False), (True, False)):
+                for size in sizes if strategy == "group" else (None,):
+                    keys = zip(SCHEME_KEYS, (name, bits, strategy, size, symmetric, dynamic), strict=True)
+                    with suppress(ValueError):
+                        schemes[Group.model_validate({"select": "linear", **dict(keys)}).target()] = None
+    return list(filter(None, schemes))
+
+
+def _divides(scheme: Scheme, widths: Collection[int]) -> bool:
+    step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1
+    word = 32 // scheme.bits if scheme.storage == "pack-quantized" else 1
+    return not any(width % step or width % word for width in widths)
+
+
+def _usable(widths: Collection[int], own_size: int | None) -> list[Scheme]:
+    sizes = tuple(sorted({*GROUP_SIZES, own_size or GROUP_SIZES[0]}))
+    return [scheme for scheme in _valid_schemes(sizes) if _divides(scheme, widths)]
+
+
+def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
+    """The valid choices nearest to the wanted ones, for modules of these input widths."""
+    left = {scheme: scheme_values(scheme) for scheme in _usable(widths, wanted.get("group_size"))}
+    values: Values = {}
+    offers: dict[str, list[Any]] = {}
+
+    def decide(key: str, offered: list[Any]) -> None:
+        offers[key], values[key] = offered, wanted.get(key)
+        if values[key] not in offered:
+            values[key] = offered[0]
+            if key == "group_size":
+                wish = wanted.get(key) or FORMATS[values["format"]].group_size
+                values[key] = min(offered, key=lambda size: abs((size or 0) - wish))
+
+    for key in SCHEME_KEYS:
+        offered = list(dict.fromkeys(each[key] for each in left.values()))
+        decide(key, [*offered, *UNQUANTIZED] if key == "format" else offered)
+        if values["format"] in UNQUANTIZED:
+            return Settled(values, offers, None)
+        left = {scheme: each for scheme, each in left.items() if each[key] == values[key]}
+    scheme = next(iter(left))
+    decide("method", list(METHODS))
+    if not FORMATS[scheme.format].scale_type:
+        decide("scale_dtype", [None, *SCALE_DTYPES])
+    if scheme.group_size is None:
+        del offers["group_size"]
+    # Zero points go with unquantized inputs and input scales with the others, so one row serves both.
+    del offers["symmetric" if scheme.activations else "dynamic"]
+    return Settled(values, offers, scheme)
+
+
+def input_widths(checkpoint: Checkpoint, preset: Preset, index: int) -> frozenset[int]:
+    """Of the matrices that the group decides."""
+    choices, _ = choose(checkpoint, preset)
+    own = (cohort[0] for cohort, choice in choices if choice.group == index)
+    return frozenset(module.shape[1] for module in own if len(module.shape) == 2)
+
+
+def split_selectors(text: str) -> list[str]:
+    """At commas, except those inside a regex's braces or brackets."""
+    return [piece.strip() for piece in re.split(r",(?![^{\[]*[}\]])", text) if piece.strip()]

@@ -1,0 +1,234 @@
+"""The whole model at a glance: a column for each layer and a row for each projection."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import log
+from typing import ClassVar, NamedTuple
+
+from rich.segment import Segment
+from rich.style import Style
+from textual import events
+from textual.binding import Binding
+from textual.color import Color
+from textual.content import Content
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.plan.plan import Plan
+from mqtui.preset.schemes import Scheme
+from mqtui.text import template
+from mqtui.tui.looks import HEAT, cell, dotted, muted, one_line, plain, scheme_colour
+from mqtui.tui.measures import Measure, percent
+from mqtui.tui.outline import Branch, shares
+
+SCHEME = "scheme"
+_MOST_LABEL_WIDTH = 20
+_MOST_CELL_WIDTH = 6
+Spot = tuple[int, int]
+"""A row and a column."""
+
+
+class Grid(NamedTuple):
+    rows: list[str]
+    layers: list[int]
+    cohorts: dict[Spot, list[Cohort]]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Grid":
+        found: dict[tuple[str, int], list[Cohort]] = defaultdict(list)
+        for cohort in checkpoint.cohorts:
+            module = cohort[0]
+            if module.layer is not None and module.role not in (None, "vision"):
+                found[template(module.name).partition(".*.")[2], module.layer].append(cohort)
+        names = {name: index for index, name in enumerate(sorted({name for name, _ in found}))}
+        layers = {layer: index for index, layer in enumerate(sorted({layer for _, layer in found}))}
+        leaves = [name.rpartition(".")[2] for name in names]
+        rows = [
+            leaf if leaves.count(leaf) == 1 else ".".join(name.replace(".*", "").split(".")[-2:])
+            for name, leaf in zip(names, leaves, strict=True)
+        ]
+        return cls(rows, list(layers), {(names[name], layers[at]): own for (name, at), own in found.items()})
+
+
+class LayerMap(ScrollView, can_focus=True):
+    HELP = (
+        "Layers run across and projections down. By scheme, a cell shows its format and bits; by "
+        "measured error or sensitivity, a grade from 0 (least) to 9 (most)."
+    )
+    BINDINGS: ClassVar = [
+        Binding("up,k", "move(-1, 0)", show=False),
+        Binding("down,j", "move(1, 0)", show=False),
+        Binding("left,h", "move(0, -1)", show=False),
+        Binding("right,l", "move(0, 1)", show=False),
+        Binding("enter", "choose", "Show", tooltip="Go to this module in the tree"),
+        Binding("m", "next_mode", "Colour", tooltip="Colour by scheme, measured error or sensitivity"),
+    ]
+
+    class Moved(Message):
+        pass
+
+    @dataclass
+    class Chosen(Message):
+        module: str
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(id="layers")
+        self._plan, self.grid = plan, Grid.of(plan.checkpoint)
+        self._measures: Mapping[str, Measure] = {}
+        self._figures: dict[Spot, float] = {}
+        self._span = (0.0, 0.0)
+        self.mode, self._cursor = SCHEME, (0, 0)
+
+    @property
+    def branch(self) -> Branch | None:
+        if not (cohorts := self.grid.cohorts.get(self._cursor)):
+            return None
+        first, last = cohorts[0][0].name.split("."), cohorts[-1][-1].name.split(".")
+        path = tuple(one if one == other else None for one, other in zip(first, last, strict=False))
+        return Branch("", path, cohorts, is_leaf=True)
+
+    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+        if plan.checkpoint is not self._plan.checkpoint:
+            self.grid, self._cursor = Grid.of(plan.checkpoint), (0, 0)
+        self._plan = plan
+        if measures != self._measures:
+            self._measures = dict(measures)
+            self.set_mode(self.mode if self.mode in measures else SCHEME)
+        self._redraw()
+
+    def set_mode(self, mode: str) -> None:
+        self.mode, self._figures = mode, {}
+        if measure := self._measures.get(mode):
+            figures = ((spot, measure.of(cohorts)) for spot, cohorts in self.grid.cohorts.items())
+            self._figures = {spot: figure for spot, figure in figures if figure}
+        self._span = min(self._figures.values(), default=0), max(self._figures.values(), default=0)
+        self._redraw()
+
+    def action_next_mode(self) -> None:
+        if not self._measures:
+            self.notify("Run a job to colour by measured error, or Fit to colour by sensitivity.")
+        modes = [SCHEME, *self._measures]
+        self.set_mode(modes[(modes.index(self.mode) + 1) % len(modes)])
+
+    def action_move(self, down: int, right: int) -> None:
+        self._go(self._cursor[0] + down, self._cursor[1] + right)
+
+    def action_choose(self) -> None:
+        if self.branch:
+            self.post_message(self.Chosen(self.branch.cohorts[0][0].name))
+
+    def on_click(self, event: events.Click) -> None:
+        if (at := event.get_content_offset(self)) and at.y and at.x >= self._label_width:
+            x, y = at + self.scroll_offset
+            self._go(y - 1, (x - self._label_width) // self._cell_width)
+
+    def on_resize(self) -> None:
+        self._redraw()
+
+    def on_focus(self) -> None:
+        self._redraw()
+
+    def on_blur(self) -> None:
+        self._redraw()
+
+    def _go(self, row: int, column: int) -> None:
+        if 0 <= row < len(self.grid.rows) and 0 <= column < len(self.grid.layers):
+            self._cursor = row, column
+            # The labels and the axis stay in place, so the region allows for them.
+            region = Region(column * self._cell_width, row, self._label_width + self._cell_width, 2)
+            self.scroll_to_region(region, animate=False)
+            self._redraw()
+            self.post_message(self.Moved())
+
+    @property
+    def _label_width(self) -> int:
+        return min(max(map(len, self.grid.rows), default=0), _MOST_LABEL_WIDTH) + 2
+
+    @property
+    def _cell_width(self) -> int:
+        room = (self.size.width - self._label_width - 1) // max(1, len(self.grid.layers))
+        return max(1, min(room, _MOST_CELL_WIDTH))
+
+    def _redraw(self) -> None:
+        width = self._label_width + self._cell_width * len(self.grid.layers)
+        self.virtual_size = Size(width, len(self.grid.rows) + 1)
+        self.border_subtitle = dotted([self._reading() if self.has_focus else Content(), self._legend()])
+        self.refresh()
+
+    def _schemes(self, spot: Spot) -> list[Scheme | None]:
+        return list({each.entry.scheme: None for each in shares(self._plan, self.grid.cohorts[spot])})
+
+    def _reading(self) -> Content:
+        if self._cursor not in self.grid.cohorts:
+            return Content()
+        row, column = self._cursor
+        value = " + ".join(each.label if each else "unquantized" for each in self._schemes(self._cursor))
+        if self._cursor in self._figures:
+            value = percent(self._figures[self._cursor])
+        return plain(
+            one_line(f"{self.grid.layers[column]} {self.grid.rows[row]}: {value}"), "bold $foreground"
+        )
+
+    def _legend(self) -> Content:
+        if self._figures:
+            least, most = map(percent, self._span)
+            ramp = (("■", HEAT.get_color(step / 4).hex) for step in range(5))
+            return Content.assemble(muted(f"{self.mode} {least} "), *ramp, muted(f" {most}"))
+        dark = self.app.current_theme.dark
+        schemes = {each.scheme: None for each in self._plan.entries if each.module.layer is not None}
+        return Content(" ").join(
+            plain(f"■ {each.label}", scheme_colour(each, dark).hex) for each in schemes if each
+        )
+
+    def _look(self, spot: Spot) -> tuple[Sequence[str], Color, Color]:
+        """A cell's spellings from the longest to the shortest, its ink and its ground."""
+        paper = self.background_colors[1]
+        if spot in self._figures:
+            least, most = self._span
+            level = log(self._figures[spot] / least) / log(most / least) if most > least else 0.5
+            ground = HEAT.get_color(level)
+            return [str(min(9, int(level * 10)))], ground.get_contrast_text(1.0), ground
+        scheme, *others = self._schemes(spot)
+        ink = scheme_colour(None if self._figures or others else scheme, self.app.current_theme.dark)
+        spellings = ["·"]
+        if others and not self._figures:
+            spellings = ["mix", "±"]
+        elif scheme and not self._figures:
+            spellings = [scheme.format, f"{scheme.format[0]}{scheme.bits}", str(scheme.bits)]
+        return spellings, ink, paper.blend(ink, 0.1 if spellings == ["·"] else 0.28)
+
+    def render_line(self, y: int) -> Strip:
+        base, width, step = self.rich_style, self.size.width, self._cell_width
+        dim, row = base + Style(dim=True), y - 1 + self.scroll_offset.y
+        if not self.grid.rows and y == 0:
+            return Strip([Segment(" This checkpoint has no numbered layers.", dim)])
+        if y == 0:
+            every = next(each for each in (1, 2, 5) if each * step >= 4)
+            ticks = (str(layer).ljust(every * step) for layer in self.grid.layers[::every])
+            label, cells = "layer", [Segment("".join(ticks), dim)]
+        elif row < len(self.grid.rows):
+            label = self.grid.rows[row]
+            cells = [each for column in range(len(self.grid.layers)) for each in self._cell((row, column))]
+        else:
+            return Strip.blank(width, base)
+        heading = Segment(f" {cell(label, self._label_width - 2).plain} ", base if y else dim)
+        start = self.scroll_offset.x
+        body = Strip(cells).crop_extend(start, start + max(0, width - self._label_width), base)
+        return Strip.join([Strip([heading]), body])
+
+    def _cell(self, spot: Spot) -> list[Segment]:
+        gap = int(self._cell_width > 2)
+        room = self._cell_width - gap
+        at_cursor = spot == self._cursor and self.has_focus
+        text, style = "", self.rich_style
+        if spot in self.grid.cohorts:
+            spellings, ink, ground = self._look(spot)
+            text = next(each for each in spellings if len(each) < max(2, self._cell_width))
+            style = Style(color=ink.hex6, bgcolor=ground.hex6)
+        if at_cursor:
+            style = self.rich_style + Style(reverse=True, bold=True)
+        return [Segment(text.center(room), style), Segment(" " * gap, self.rich_style)]

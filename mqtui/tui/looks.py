@@ -1,0 +1,166 @@
+"""Themes, colours and the small pieces of text that several screens share.
+
+Names, paths and messages reach the screen only as `Content` or `Text` made here or from `printable`,
+never as strings, which Textual would read as markup.
+"""
+
+from collections.abc import Iterable
+
+from textual.color import Color, Gradient
+from textual.content import Content
+from textual.theme import Theme
+
+from mqtui.errors import Problem, Severity
+from mqtui.plan.plan import Plan
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.schemes import Scheme
+from mqtui.text import printable, size_text
+
+DARK = Theme(
+    "mqtui-dark",
+    primary="#6ea8fe",
+    secondary="#b594f7",
+    accent="#f5b85c",
+    foreground="#dde3ee",
+    background="#10141c",
+    surface="#181e2a",
+    panel="#252e40",
+    success="#6fd49a",
+    warning="#f5c96b",
+    error="#f7768e",
+    variables={
+        "block-cursor-background": "#2f4670",
+        "block-cursor-foreground": "#ffffff",
+        "block-cursor-blurred-background": "#222b3c",
+        "footer-background": "#10141c",
+    },
+)
+LIGHT = Theme(
+    "mqtui-light",
+    primary="#2560c9",
+    secondary="#7547d1",
+    accent="#b45f06",
+    foreground="#1f2633",
+    background="#fafbfd",
+    surface="#eef1f6",
+    panel="#dde3ee",
+    success="#18794a",
+    warning="#96660a",
+    error="#c62a48",
+    dark=False,
+    variables={
+        "block-cursor-background": "#c9dbfb",
+        "block-cursor-foreground": "#10141c",
+        "block-cursor-blurred-background": "#e3e9f4",
+        "footer-background": "#fafbfd",
+    },
+)
+
+# Warm for four bits and cool for eight; the second hue is for quantized inputs.
+_HUES = {
+    "int4": (36, 16),
+    "nvfp4": (330, 350),
+    "mxfp4": (285, 305),
+    "int8": (150, 175),
+    "fp8": (200, 220),
+    "mxfp8": (255, 255),
+}
+_OTHER_HUE = 70
+HEAT = Gradient.from_colors("#27457a", "#2f8f9d", "#e0c35a", "#ef8a3c", "#e0405a")
+
+_SEVERITIES = {
+    "error": ("✗", "$text-error"),
+    "warning": ("!", "$text-warning"),
+    "note": ("·", "$foreground-muted"),
+}
+_STATUSES = {"loads": ("✓", "$text-success"), "unknown": ("?", "$text-warning")}
+
+
+def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
+    if scheme is None:
+        return Color.parse("#7f8aa0" if dark else "#6a7386")
+    hue = _HUES.get(scheme.format, (_OTHER_HUE, _OTHER_HUE))[bool(scheme.activations)]
+    return Color.from_hsl(hue / 360, 0.75, 0.66) if dark else Color.from_hsl(hue / 360, 0.85, 0.34)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def plain(text: str, style: str = "") -> Content:
+    return Content.styled(printable(text), style)
+
+
+def muted(text: str) -> Content:
+    return plain(text, "$foreground-muted")
+
+
+def cell(text: str, width: int, style: str = "") -> Content:
+    """Exactly `width` columns."""
+    return Content.styled(one_line(text), style).truncate(width, ellipsis=True, pad=True)
+
+
+def lines(parts: Iterable[Content]) -> Content:
+    return Content("\n").join(parts)
+
+
+def dotted(parts: Iterable[Content]) -> Content:
+    return muted(" · ").join(filter(None, parts))
+
+
+def invitation(markup: str) -> Content:
+    """An empty pane's advice. `markup` is the app's own, with each key in `[b]`."""
+    return Content.from_markup(
+        markup.replace("[b]", "[b $text-accent]").replace("[/b]", "[/]")
+    ).stylize_before("$foreground-muted")
+
+
+def marked(severity: Severity, message: str) -> Content:
+    mark, style = _SEVERITIES[severity]
+    return Content.assemble(
+        (f"{mark} ", f"bold {style}"), plain(message, style if severity == "note" else "")
+    )
+
+
+def problem_lines(problems: Iterable[Problem]) -> Content:
+    return lines(marked(problem.severity, problem.message) for problem in problems)
+
+
+def verdict_mark(plan: Plan, runtime: str) -> Content:
+    mark, style = _STATUSES.get(plan.verdicts[runtime].status, ("✗", "$text-error"))
+    return plain(f"{runtime} {mark}", style)
+
+
+def size_change(before: int, after: int) -> str:
+    """`16.1 → 5.4 GB`, with the unit once where both have the same."""
+    old, new = size_text(before), size_text(after)
+    if old == new:
+        return new
+    return f"{old.split()[0] if old.split()[1] == new.split()[1] else old} → {new}"
+
+
+def totals(plan: Plan) -> Content:
+    change = size_change(sum(entry.source_bytes for entry in plan.entries), plan.tensor_bytes)
+    return dotted([plain(change, "bold"), plain(f"{plan.bits_per_weight:.2f} bits")])
+
+
+def target_label(group: Group) -> str:
+    scheme = group.target()
+    if scheme is None:
+        return "keep" if group.format == "keep" else "BF16"
+    return scheme.label + ("" if group.method == "mse" else f" {group.method}")
+
+
+def selection_label(group: Group) -> str:
+    return ", ".join(group.select) + (f" in layers {group.layers}" if group.layers else "")
+
+
+def group_label(preset: Preset, index: int) -> str:
+    """Its number, and its name or else the telling end of its first selector."""
+    group = preset.groups[index]
+    return f"{index + 1} {group.name or group.select[0].rstrip('.*').rpartition('*.')[2]}"
+
+
+def recipe_text(preset: Preset) -> str:
+    groups = (f"{selection_label(group)}: {target_label(group)}" for group in preset.groups)
+    return "; ".join([*groups, *(["FP8 KV cache"] if preset.kv_cache else [])])

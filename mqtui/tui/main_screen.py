@@ -1,0 +1,297 @@
+"""The screen of an open checkpoint. Every edit goes through the draft, and every pane shows its plan."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, ClassVar
+
+from textual import on, work
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.screen import Screen
+from textual.widgets import Footer, Input, OptionList, Tree
+
+from mqtui.errors import InputError, errors_in
+from mqtui.jobs.history import Job
+from mqtui.jobs.queue import JobQueue
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.model import Group, Preset
+from mqtui.tui import preset_files
+from mqtui.tui.background import in_thread
+from mqtui.tui.comparison import Comparison
+from mqtui.tui.draft import Draft, is_blank, with_group
+from mqtui.tui.fit_dialog import FitDialog
+from mqtui.tui.group_editor import GroupEditor
+from mqtui.tui.headline import Headline
+from mqtui.tui.layer_map import LayerMap
+from mqtui.tui.measures import SENSITIVITY, Measure, stored_measures
+from mqtui.tui.outline import Branch, entry_for, selection
+from mqtui.tui.preset_picker import PresetPicker
+from mqtui.tui.run_dialog import RunDialog
+from mqtui.tui.settings_editor import SettingsEditor
+from mqtui.tui.smoke_screen import SmokeScreen, smoke_subject
+from mqtui.tui.workbench import TABS, Workbench
+
+_FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
+    "save": preset_files.save,
+    "save_as": preset_files.save_as,
+    "save_to_library": preset_files.save_to_library,
+    "edit": preset_files.edit_outside,
+    "copy": preset_files.copy_command,
+}
+
+
+class MainScreen(Screen[None]):
+    HELP = "Give modules a scheme (a, p or f), run the preset (^r), then try the result (t)."
+    AUTO_FOCUS = "ModuleTree"
+    BINDINGS: ClassVar = [
+        Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
+        Binding("e", "edit_group", "Edit group", False, tooltip="Edit the group that decides them"),
+        Binding("x", "exclude", "Exclude", False, tooltip="Exclude them, or take that back"),
+        Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
+        Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a size"),
+        Binding("s", "settings", "Settings", False, tooltip="Runtimes, KV cache, calibration, smoke test"),
+        Binding("u,ctrl+z", "undo", "Undo", False, tooltip="Undo the last edit"),
+        Binding("U,ctrl+y", "redo", "Redo", False, tooltip="Redo it"),
+        Binding("ctrl+s", "file('save')", "Save", tooltip="Save the preset"),
+        Binding("S", "file('save_as')", "Save as", False, tooltip="Save it under another name"),
+        Binding("L", "file('save_to_library')", "Save to my presets", False, tooltip="Keep it among yours"),
+        Binding("ctrl+e", "file('edit')", "Open in $EDITOR", False, tooltip="Edit its TOML in $EDITOR"),
+        Binding("y", "file('copy')", "Copy command", False, tooltip="Copy the `mqtui run` command"),
+        Binding("ctrl+r", "run", "Run", tooltip="Quantize, verify and smoke-test"),
+        Binding("t", "smoke", "Smoke", tooltip="Try a prompt on the result, beside the original"),
+        Binding("C", "compare", "Compare jobs", False, tooltip="Compare this model's finished jobs"),
+        Binding("slash", "filter", "Filter", False, tooltip="Filter by name, role or scheme"),
+        Binding("1", "tab('modules')", "Modules", False, key_display="1-7", tooltip="Go to a pane"),
+        *(Binding(str(key), f"tab('{tab}')", tab.capitalize(), False) for key, tab in enumerate(TABS, 2)),
+        Binding("right_square_bracket", "step_tab(1)", "Next tab", False, tooltip="Show the next tab"),
+        Binding("left_square_bracket", "step_tab(-1)", show=False),
+        Binding("z", "zoom", "Zoom", False, tooltip="Give the pane the whole screen, or give it back"),
+        Binding("escape", "escape", show=False),
+    ]
+
+    def __init__(
+        self, draft: Draft, queue: JobQueue, find_devices: Callable[[], Awaitable[dict[str, str]]]
+    ) -> None:
+        super().__init__()
+        self.draft, self._queue, self._find_devices = draft, queue, find_devices
+        self.bench = Workbench(draft.plan, queue)
+        self._measures: dict[str, Measure] = {}
+
+    def compose(self) -> ComposeResult:
+        yield Headline(self.draft)
+        yield self.bench
+        yield Input(placeholder="Filter by name, role or scheme", id="filter", compact=True)
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.show()
+        self._read_measures()
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.show())
+        if self._queue.active:
+            self.bench.bring_up("jobs")
+
+    def show(self, trial: Plan | None = None) -> None:
+        """Show the draft's plan, or one that an editor is trying out."""
+        plan = trial or self.draft.plan
+        self.query_one(Headline).show(plan)
+        self.bench.show(plan, self._measures)
+
+    def job_changed(self, job: Job) -> None:
+        self.bench.show_jobs()
+        self.refresh_bindings()
+        if job.outcome:
+            self._read_measures()
+
+    @work(exclusive=True, group="measures")
+    async def _read_measures(self) -> None:
+        outputs = [job.request.output for job in self._queue.finished(self.draft.checkpoint.name)]
+        if found := await in_thread(stored_measures, self.draft.plan, outputs):
+            self._measures.update(found)
+            self.show()
+
+    def _apply(self, change: Plan | Preset | None) -> None:
+        try:
+            if change:
+                self.draft.apply(
+                    change if isinstance(change, Plan) else resolve(self.draft.checkpoint, change)
+                )
+        except InputError as error:
+            self.notify(str(error), severity="error")
+        self.show()
+
+    # Moving about
+
+    def action_tab(self, tab: str) -> None:
+        self.bench.bring_up(tab)
+
+    def action_step_tab(self, step: int) -> None:
+        self.bench.step_tab(step)
+
+    def action_zoom(self) -> None:
+        self.bench.zoom()
+
+    def action_filter(self) -> None:
+        self.set_focus(self.query_one("#filter").add_class("-shown"))
+
+    def action_escape(self) -> None:
+        self._filter_off()
+        self.bench.bring_up("modules")
+
+    def _filter_off(self) -> None:
+        self.query_one("#filter", Input).remove_class("-shown").value = ""
+        self.bench.modules.filter("")
+
+    @on(Input.Changed, "#filter")
+    def _filter(self, event: Input.Changed) -> None:
+        self.bench.modules.filter(event.input.value)
+
+    @on(Input.Submitted, "#filter")
+    def _keep_filter(self, event: Input.Submitted) -> None:
+        self.bench.bring_up("modules")
+        event.input.set_class(bool(event.value.strip()), "-shown")
+
+    @on(Tree.NodeHighlighted)
+    @on(LayerMap.Moved)
+    def _follow_cursor(self) -> None:
+        self.bench.show_details()
+
+    def on_tree_node_selected(self, event: Tree.NodeSelected[Branch]) -> None:
+        if not event.node.allow_expand:
+            self.bench.bring_up("details", focus=False)
+
+    def on_layer_map_chosen(self, event: LayerMap.Chosen) -> None:
+        self._reveal(event.module)
+
+    @on(OptionList.OptionSelected, "#problems")
+    def _go_to_problem(self, event: OptionList.OptionSelected) -> None:
+        if module := self.bench.problems.problems[event.option_index].module:
+            self._reveal(module)
+
+    def _reveal(self, module: str) -> None:
+        self.action_escape()
+        self.bench.modules.reveal(module)
+
+    # Groups
+
+    def action_add_group(self) -> None:
+        branch = self.bench.branch
+        if branch and not branch.has_matrices:
+            self.notify("Only weight matrices are quantized, and this row has none. Choose another.")
+            return
+        select, layers = selection(self.draft.checkpoint, branch) if branch else (["linear"], None)
+        group = Group(select=tuple(select), layers=layers, scheme="W4A16", group_size=32)
+        self._edit(len(self.draft.preset.groups), group)
+
+    def action_edit_group(self) -> None:
+        index = self.bench.groups.highlighted if self.bench.groups.has_focus else None
+        if index is None and (branch := self.bench.branch):
+            deciding = {entry_for(self.draft.plan, each[0]).choice.group for each in branch.cohorts}
+            index = max((each for each in deciding if each is not None), default=None)
+        if index is None:
+            self.action_add_group()
+        elif index < len(self.draft.preset.groups):
+            self._edit(index, self.draft.preset.groups[index])
+        else:
+            self.action_settings()
+
+    @on(OptionList.OptionSelected, "#groups")
+    def _edit_selected(self) -> None:
+        self.action_edit_group()
+
+    def _edit(self, index: int, group: Group) -> None:
+        self.app.push_screen(GroupEditor(self.draft.plan, index, group, self.show), self._apply)
+
+    def action_delete_group(self) -> None:
+        preset, index = self.draft.preset, self.bench.groups.highlighted
+        if index is not None and index < len(preset.groups):
+            self._apply(with_group(preset, index, None))
+        elif index is not None:
+            self._toggle_excluded([preset.exclude[index - len(preset.groups)]])
+
+    def action_move_group(self, step: int) -> None:
+        groups, index = list(self.draft.preset.groups), self.bench.groups.highlighted
+        if index is not None and index < len(groups) and 0 <= index + step < len(groups):
+            groups.insert(index + step, groups.pop(index))
+            self._apply(self.draft.preset.model_copy(update={"groups": tuple(groups)}))
+            self.bench.groups.highlighted = index + step
+
+    def action_exclude(self) -> None:
+        if branch := self.bench.branch:
+            self._toggle_excluded(selection(self.draft.checkpoint, branch, by_layer=False)[0])
+
+    def _toggle_excluded(self, selectors: list[str]) -> None:
+        old = self.draft.preset.exclude
+        rest = [each for each in old if each not in selectors]
+        new = rest if set(selectors) <= set(old) else [*rest, *selectors]
+        self._apply(self.draft.preset.model_copy(update={"exclude": tuple(new)}))
+
+    def action_undo(self) -> None:
+        self.draft.undo()
+        self.show()
+
+    def action_redo(self) -> None:
+        self.draft.redo()
+        self.show()
+
+    # The preset as a whole
+
+    def action_settings(self) -> None:
+        self.app.push_screen(SettingsEditor(self.draft.preset), self._apply)
+
+    def action_pick_preset(self) -> None:
+        self.app.push_screen(PresetPicker(self.draft), self._apply)
+
+    @work(group="fit")
+    async def action_fit(self) -> None:
+        if answer := await self.app.push_screen_wait(FitDialog(self.draft.plan)):
+            from mqtui.tui.fit_screen import FitScreen  # imports NumPy and plotext
+
+            keep = partial(self._measures.__setitem__, SENSITIVITY)
+            self._apply(await self.app.push_screen_wait(FitScreen(self.draft.plan, *answer, keep)))
+
+    @work(group="file")
+    async def action_file(self, flow: str) -> None:
+        try:
+            await _FILE_FLOWS[flow](self.app, self.draft)
+        except InputError as error:
+            self.notify(str(error), severity="error")
+        self.show()
+
+    # Jobs
+
+    @work(group="run")
+    async def action_run(self) -> None:
+        plan = self.draft.plan
+        if is_blank(plan):
+            self.notify("There is nothing to run yet. Add a group (a), pick a preset (p) or fit a size (f).")
+        elif errors_in(plan.problems):
+            self.bench.bring_up("problems")
+            self.notify("The plan has errors. Enter on one goes to its module.", severity="error")
+        else:
+            taken = {job.request.output for job in self._queue.active}
+            if request := await self.app.push_screen_wait(RunDialog(plan, taken, self._find_devices)):
+                self.bench.bring_up("jobs")
+                self.bench.jobs.show(self._queue.submit(request))
+
+    def action_smoke(self) -> None:
+        chosen = self.bench.jobs.job if self.bench.jobs.has_focus_within else None
+        jobs = [chosen] if chosen and chosen.outcome else self._queue.finished(self.draft.checkpoint.name)
+        try:
+            self.app.push_screen(SmokeScreen(*smoke_subject(self.draft.plan, jobs)))
+        except InputError as error:
+            self.notify(str(error))
+
+    @work(group="compare")
+    async def action_compare(self) -> None:
+        if job := await self.app.push_screen_wait(
+            Comparison(self._queue.finished(self.draft.checkpoint.name))
+        ):
+            try:
+                self._apply(self.draft.adopted(job.request.recipe.preset))
+            except InputError as error:
+                self.notify(str(error), severity="error")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "compare":
+            return bool(self._queue.finished(self.draft.checkpoint.name))
+        return {"undo": self.draft.can_undo, "redo": self.draft.can_redo}.get(action, True)

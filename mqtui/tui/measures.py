@@ -1,0 +1,57 @@
+"""Figures measured for each module: a job's errors, and a fit's sensitivities."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.errors import InputError
+from mqtui.plan.fit.measurement import Measurement, load_measurement
+from mqtui.plan.fit.options import FitOptions
+from mqtui.plan.fit.prediction import sensitivities
+from mqtui.plan.manifest import read_manifest
+from mqtui.plan.plan import Plan
+
+ERROR, SENSITIVITY = "error", "sensitivity"
+
+
+@dataclass(frozen=True, eq=False)
+class Measure:
+    values: Mapping[str, float]
+    """A fraction, by module name."""
+    is_share: bool
+    """Shares of a whole add up, and are equal within a cohort. Anything else is averaged."""
+
+    def of(self, cohorts: Iterable[Cohort]) -> float | None:
+        if self.is_share:
+            return sum(self.values.get(cohort[0].name, 0) * len(cohort) for cohort in cohorts) or None
+        known = [value for cohort in cohorts for each in cohort if (value := self.values.get(each.name))]
+        return sum(known) / len(known) if known else None
+
+
+def percent(fraction: float) -> str:
+    return (
+        f"{fraction:.0%}" if fraction >= 0.1 else f"{fraction:.1%}" if fraction >= 0.01 else f"{fraction:.2%}"
+    )
+
+
+def sensitivity(checkpoint: Checkpoint, measurement: Measurement) -> Measure:
+    costs = Measure(sensitivities(checkpoint, measurement), is_share=True)
+    total = costs.of(checkpoint.cohorts) or 1.0
+    return Measure({name: cost / total for name, cost in costs.values.items()}, is_share=True)
+
+
+def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, Measure]:
+    """Errors are those of the first output that is still there, or of the job that made this checkpoint."""
+    checkpoint, measures = plan.checkpoint, {}
+    for folder in (*outputs, Path(checkpoint.name)):
+        manifest = read_manifest(folder)
+        if manifest and checkpoint.name in (manifest.source.name, str(folder)):
+            errors = {each.name: each.relative_error for each in manifest.modules if each.relative_error}
+            measures[ERROR] = Measure(errors, is_share=False)
+            break
+    try:
+        measurement = load_measurement(checkpoint, plan.preset, FitOptions())
+    except (InputError, OSError):  # a checkpoint with nothing to fit, or one that has since gone
+        return measures
+    return measures | ({SENSITIVITY: sensitivity(checkpoint, measurement)} if measurement else {})

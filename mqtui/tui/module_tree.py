@@ -1,0 +1,274 @@
+"""The module tree. Its nodes depend on the checkpoint alone, so an edit only repaints the rows in view."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from rich.style import Style
+from rich.text import Text
+from textual.binding import Binding
+from textual.content import Content
+from textual.widgets import Tree
+from textual.widgets.tree import TreeNode
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.plan.plan import Plan
+from mqtui.preset.selectors import ROLES
+from mqtui.text import ranges_text
+from mqtui.tui.looks import group_label, muted, one_line, scheme_colour, size_change
+from mqtui.tui.measures import SENSITIVITY, Measure, percent
+from mqtui.tui.outline import Branch, Share, matching, outline, shares, telling
+
+_OPENING_ROWS = 36
+_SIZE_WIDTH = 19
+_SHAPE_WIDTH = 12
+_SENSITIVITY_WIDTH = 6
+_MOST_GROUP_WIDTH = 11
+_LEAST_NAME_WIDTH = 22
+_ROOMY_NAME_WIDTH = 28
+_LEAST_GROUP_WIDTH = 5
+_TOGGLE = Style.from_meta({"toggle": True})
+Node = TreeNode[Branch]
+
+
+class Columns(NamedTuple):
+    """The width of each column after the name; zero hides one."""
+
+    shape: int
+    group: int
+    scheme: int
+    size: int
+    sensitivity: int
+
+
+class ModuleTree(Tree[Branch]):
+    HELP = (
+        "Each row: the group that decides it, stored → planned scheme, and size before → after. "
+        "A row marked ×N stands for N layers or experts; 'one by one' lists them."
+    )
+    BINDINGS: ClassVar = [
+        Binding("j", "cursor_down", show=False),
+        Binding("k", "cursor_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
+        Binding("right,l", "unfold", "Unfold", show=False, tooltip="Unfold the row"),
+        Binding("left,h", "fold", "Fold", show=False, tooltip="Fold the row, or go to its parent"),
+    ]
+
+    def __init__(self, plan: Plan, heading: str) -> None:
+        super().__init__("", id="modules")
+        self.show_root, self.guide_depth = False, 2
+        self._plan, self._query = plan, ""
+        self._planted: Checkpoint | None = None
+        self._columns = Columns(0, 0, 0, 0, 0)
+        self._heading = heading
+        self._sensitivity: Measure | None = None
+
+    @property
+    def branch(self) -> Branch | None:
+        return self.cursor_node.data if self.cursor_node else None
+
+    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+        self._plan, self._sensitivity = plan, measures.get(SENSITIVITY)
+        self._lay_out()
+        if self._planted is not plan.checkpoint:
+            self._plant()
+        for node in self.root.children:  # a row's cached picture is keyed by its ancestors' versions too
+            node.refresh()
+        self.refresh()
+        self.explain()
+
+    def filter(self, query: str) -> None:
+        if query.split() != self._query.split():
+            self._query = query
+            self._plant()
+
+    def reveal(self, name: str) -> None:
+        """Move to a module, unfolding whatever hides it."""
+        node = self.root
+        while True:
+            holders = [child for child in node.children if child.data and child.data.holds(name)]
+            if not holders:
+                break
+            node = max(holders, key=lambda child: (child.data and child.data.unfolds, not child.allow_expand))
+            self._fill(node)
+            node.expand()
+        self.call_after_refresh(self.move_cursor, node)
+
+    def explain(self) -> None:
+        found = telling(list(shares(self._plan, self.branch.cohorts))) if self.branch else []
+        reasons = {self._plan.why(each) for each in {one.entry.choice: one.entry for one in found}.values()}
+        if not self.root.children:
+            self.border_subtitle = muted("nothing matches the filter")
+        else:
+            self.border_subtitle = muted(one_line(reasons.pop()) if len(reasons) == 1 else "")
+
+    def on_resize(self) -> None:
+        self._lay_out()
+
+    def on_focus(self) -> None:
+        self._show_captions(focused=True)
+
+    def on_blur(self) -> None:
+        self._show_captions(focused=False)
+
+    def _lay_out(self) -> None:
+        """Where the name would be cramped, the shape goes, then the group's name, then the scheme's end."""
+        preset, width = self._plan.preset, self.scrollable_content_region.width - 1
+        kinds = {(id(each.module.stored), each.choice): each for each in self._plan.entries}.values()
+        changes = (
+            each.label if each.action == "keep" else f"{each.module.label} → {each.label}" for each in kinds
+        )
+        scheme = max(map(len, ["BF16 → mixed", *changes]))
+        labels = [group_label(preset, index) for index in range(len(preset.groups))]
+        labels += ["excluded"] if preset.exclude else []
+        group = min(max(_LEAST_GROUP_WIDTH + 1, *map(len, labels)), _MOST_GROUP_WIDTH) if labels else 0
+        sensitivity = _SENSITIVITY_WIDTH if self._sensitivity else 0
+
+        def name_width() -> int:
+            return width - sum(each + 1 for each in (group, scheme, _SIZE_WIDTH, sensitivity) if each)
+
+        if name_width() < _LEAST_NAME_WIDTH:
+            group = min(group, _LEAST_GROUP_WIDTH)
+        scheme = max(8, scheme + min(0, name_width() - _LEAST_NAME_WIDTH))
+        shape = _SHAPE_WIDTH if name_width() - _SHAPE_WIDTH > _ROOMY_NAME_WIDTH else 0
+        self._columns = Columns(shape, group, scheme, _SIZE_WIDTH, sensitivity)
+        self._show_captions(self.has_focus)
+
+    def _show_captions(self, focused: bool) -> None:
+        """The columns' names stand in the border, which costs no row."""
+        captions = ""
+        for name, width in zip(("shape", "group", "scheme", "size", "sens"), self._columns, strict=True):
+            if width:
+                captions += (
+                    f" {name} ".rjust(width + 1, "─")
+                    if name == "size"
+                    else f" {name} "[: width + 1].ljust(width + 1, "─")
+                )
+        room = self.scrollable_content_region.width - 3 - len(captions) - len(self._heading)
+        rest = Content(f" {'─' * (room - 1)}{captions}".rstrip()).stylize("not bold $foreground-muted")
+        line = "$primary" if focused else "$foreground 25%"
+        self.border_title = Content.styled(self._heading, "bold") + rest.highlight_regex("─+", style=line)
+
+    def _plant(self) -> None:
+        """Open level by level, for as long as the rows stay few."""
+        self._planted = self._plan.checkpoint
+        self.clear()
+        self.root.data = outline(matching(self._plan, self._query))
+        self._fill(self.root)
+        rows, waiting = len(self.root.children), deque(self.root.children)
+        while waiting:
+            node = waiting.popleft()
+            branch = node.data
+            if not branch or branch.is_leaf or branch.unfolds:
+                continue
+            if (_is_central(branch) or self._query) and rows + len(branch.children) <= _OPENING_ROWS:
+                self._fill(node)
+                node.expand()
+                rows += len(node.children)
+                waiting += node.children
+        weighty = (node for node in self.root.children if node.data and _is_central(node.data))
+        self.call_after_refresh(self.move_cursor, next(weighty, None) or next(iter(self.root.children), None))
+        self.call_after_refresh(self.explain)
+
+    def _fill(self, node: Node) -> None:
+        if node.data and not node.children:
+            for child in node.data.children:
+                node.add(Text(one_line(child.title)), child, allow_expand=not child.is_leaf)
+
+    def on_tree_node_expanded(self, event: Tree.NodeExpanded[Branch]) -> None:
+        self._fill(event.node)
+
+    def on_tree_node_highlighted(self) -> None:
+        self.explain()
+
+    def action_unfold(self) -> None:
+        if (node := self.cursor_node) and node.allow_expand:
+            self._fill(node)
+            node.expand()
+
+    def action_fold(self) -> None:
+        if (node := self.cursor_node) and node.is_expanded:
+            node.collapse()
+        elif node and node.parent is not self.root:
+            self.move_cursor(node.parent)
+
+    def get_label_width(self, node: Node) -> int:
+        """Rows are cut to the view, so none need be rendered just to be measured."""
+        return 1
+
+    def render_label(self, node: Node, base_style: Style, style: Style) -> Text:
+        if not (branch := node.data):
+            return Text()
+        found = list(shares(self._plan, branch.cohorts))
+        width = self.scrollable_content_region.width - 1
+        cells = self._cells(branch, found)
+        ancestor = node.parent
+        while ancestor and ancestor.parent:
+            width, ancestor = width - self.guide_depth, ancestor.parent
+
+        icon = ("▼ " if node.is_expanded else "▶ ") if node.allow_expand else "  "
+        minor = branch.unfolds or not branch.has_matrices
+        name = Text.assemble((icon, _TOGGLE), (one_line(branch.title), "dim" if minor else ""))
+        if branch.numbers and not branch.unfolds:
+            name.append(f" ×{len(branch.numbers):,}", "bold")
+        name.truncate(max(4, width - cells.cell_len), overflow="ellipsis", pad=True)
+        label = name + cells
+        label.stylize_before(base_style + style)
+        return label
+
+    def _cells(self, branch: Branch, found: Sequence[Share]) -> Text:
+        before, after = sum(each.source_bytes for each in found), sum(each.size_bytes for each in found)
+        size = "tied" if found[0].module.tied and not after else size_change(before, after)
+        shapes = {each.module.shape for each in found} if branch.is_leaf else set()
+        cells = (
+            Text("×".join(map(str, shapes.pop())) if len(shapes) == 1 else "", "dim"),
+            self._group(telling(found)),
+            self._scheme(telling(found)),
+            Text(size.rjust(_SIZE_WIDTH), "dim" if before == after else ""),
+            self._sensitivity_cell(branch),
+        )
+        row = Text()
+        for text, width in zip(cells, self._columns, strict=True):
+            if width:
+                text.truncate(width, overflow="ellipsis", pad=True)
+                row.append(" ").append(text)
+        return row
+
+    def _sensitivity_cell(self, branch: Branch) -> Text:
+        share = self._sensitivity and self._sensitivity.of(branch.cohorts)
+        return Text(
+            percent(share).rjust(_SENSITIVITY_WIDTH) if share else "",
+            self.app.theme_variables["text-secondary"],
+        )
+
+    def _group(self, found: Sequence[Share]) -> Text:
+        groups = sorted({group for each in found if (group := each.entry.choice.group) is not None})
+        if len(groups) == 1 and self._columns.group > _LEAST_GROUP_WIDTH:
+            return Text(one_line(group_label(self._plan.preset, groups[0])))
+        if not groups and all(each.entry.choice.excluded_by for each in found):
+            return Text("excluded", "dim italic")
+        return Text(ranges_text(group + 1 for group in groups).replace(" ", ""), "dim")
+
+    def _scheme(self, found: Sequence[Share]) -> Text:
+        dark = self.app.current_theme.dark
+        stored = {each.module.label: each.module.scheme for each in _distinct(found)}
+        planned = {each.entry.label: each.entry.scheme for each in _distinct(found)}
+        changes = any(each.entry.action != "keep" for each in found)
+        texts = [
+            Text(label, scheme_colour(scheme, dark).hex) if len(side) == 1 else Text("mixed", "italic")
+            for side in ((stored, planned) if changes else (stored,))
+            for label, scheme in list(side.items())[:1]
+        ]
+        return Text(" → ").join(texts)
+
+
+def _is_central(branch: Branch) -> bool:
+    """Whether it holds layers of the language model proper."""
+    places = (cohort[0].place for cohort in branch.cohorts)
+    return any(each.role in ROLES["linear"] and not each.mtp for each in places)
+
+
+def _distinct(found: Sequence[Share]) -> list[Share]:
+    """Labels take a while to spell, and a large branch has thousands of alike shares."""
+    return list({(id(each.module.stored), each.entry.choice): each for each in found}.values())

@@ -1,0 +1,209 @@
+"""The module tree as data: names split at their dots, with numbered siblings folded into one branch."""
+
+import glob
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.module import Module
+from mqtui.plan.entries import Entry
+from mqtui.plan.plan import Plan
+from mqtui.preset.selectors import ROLES
+from mqtui.text import natural_key, ranges_text, template
+
+_MOST_PATTERNS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The modules of one cohort that fall under one entry of a plan."""
+
+    entry: Entry
+    module: Module
+    count: int
+
+    @property
+    def source_bytes(self) -> int:
+        return self.module.size_bytes * self.count
+
+    @property
+    def size_bytes(self) -> int:
+        entry = self.entry
+        if entry.module.is_bank and self.module.slice:
+            return entry.size_bytes * self.count * prod(self.module.shape) // prod(entry.module.shape)
+        return entry.size_bytes * self.count // len(entry.modules)
+
+
+def entry_for(plan: Plan, module: Module) -> Entry:
+    """The experts of a bank that stays stacked have only the bank's entry."""
+    stacked = module.slice and module.name not in plan.entry_of
+    return plan.entry_of[module.slice.bank.name if module.slice and stacked else module.name]
+
+
+def shares(plan: Plan, cohorts: Iterable[Cohort]) -> Iterator[Share]:
+    for cohort in cohorts:
+        entry = entry_for(plan, cohort[0])
+        if entry.modules == cohort or entry.module.is_bank:
+            yield Share(entry, cohort[0], len(cohort))
+        else:
+            counts = Counter(entry_for(plan, module) for module in cohort)
+            yield from (Share(each, each.module, count) for each, count in counts.items())
+
+
+def telling(found: Sequence[Share]) -> Sequence[Share]:
+    """Without the norms, routers and the like, unless they are quantized or all there is."""
+    return [each for each in found if each.module.role or each.entry.scheme or each.module.scheme] or found
+
+
+def matching(plan: Plan, query: str) -> list[Cohort]:
+    """The modules that have every word of the query in their name, role or either scheme."""
+    words = query.lower().split()
+    if not words:
+        return plan.checkpoint.cohorts
+    found = []
+    for cohort in plan.checkpoint.cohorts:
+        lacking: dict[Entry, list[str]] = {}
+        kept = []
+        for module in cohort:
+            entry = entry_for(plan, module)
+            if entry not in lacking:
+                facts = f"{module.role or module.kind} {module.label} {entry.label}".lower()
+                lacking[entry] = [word for word in words if word not in facts]
+            if all(map(module.name.lower().__contains__, lacking[entry])):
+                kept.append(module)
+        if kept:
+            found.append(tuple(kept))
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    title: str
+    path: tuple[str | None, ...]
+    """The parts that its modules' names start with; `None` stands for any number."""
+    cohorts: Sequence[Cohort]
+    is_leaf: bool = False
+    unfolds: bool = False
+    """Its children are the numbered siblings themselves."""
+
+    @property
+    def pattern(self) -> str:
+        return ".".join("*" if part is None else part for part in self.path)
+
+    @property
+    def has_matrices(self) -> bool:
+        return any(cohort[0].kind != "other" for cohort in self.cohorts)
+
+    def holds(self, name: str) -> bool:
+        parts = name.split(".")
+        deep_enough = len(parts) == len(self.path) if self.is_leaf else len(parts) >= len(self.path)
+        return deep_enough and all(own in (None, part) for own, part in zip(self.path, parts, strict=False))
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        """The numbers that it folds: none unless all that comes next is numbered."""
+        depth = len(self.path)
+        numbers: set[str] = set()
+        for cohort in self.cohorts:
+            first = _part(cohort[0], depth)
+            if first is not None and not first.isdecimal():
+                return []
+            varies = first != _part(cohort[-1], depth)
+            numbers.update(filter(None, [_part(each, depth) for each in cohort] if varies else [first]))
+        return sorted(map(int, numbers)) if len(numbers) > 1 and not self.is_leaf else []
+
+    @cached_property
+    def children(self) -> list["Branch"]:
+        if self.is_leaf:
+            return []
+        if self.unfolds or not self.numbers:
+            return _split(self.path, self.cohorts)
+        depth = len(self.path)
+        own = [cohort for cohort in self.cohorts if _part(cohort[0], depth) is None]
+        numbered = [cohort for cohort in self.cohorts if _part(cohort[0], depth) is not None]
+        title = f"{self.numbers[0]}–{self.numbers[-1]} one by one"
+        return [
+            *_split(self.path, own),
+            *_split((*self.path, None), numbered),
+            Branch(title, self.path, numbered, unfolds=True),
+        ]
+
+
+def outline(cohorts: Sequence[Cohort]) -> Branch:
+    return Branch("", (), cohorts)
+
+
+def _part(module: Module, depth: int) -> str | None:
+    parts = module.name.split(".")
+    return parts[depth] if depth < len(parts) else None
+
+
+def _split(path: tuple[str | None, ...], cohorts: Iterable[Cohort]) -> list[Branch]:
+    depth = len(path)
+    by_part: dict[str | None, list[Cohort]] = defaultdict(list)
+    for cohort in cohorts:
+        if (part := _part(cohort[0], depth)) == _part(cohort[-1], depth):
+            by_part[part].append(cohort)
+        else:
+            for module in cohort:
+                by_part[_part(module, depth)].append((module,))
+    own = by_part.pop(None, None)
+    named = (_branch((*path, part), part, each) for part, each in by_part.items() if part is not None)
+    branches = sorted(named, key=_reading_order)
+    return [*branches, Branch("(own tensors)", path, own, is_leaf=True)] if own else branches
+
+
+def _reading_order(branch: Branch) -> tuple[bool, bool, list[str]]:
+    """Natural order, with the head after the body and the norms after both, so that 24 rows go far."""
+    if branch.title[:1].isdecimal():
+        return False, False, natural_key(branch.title)
+    is_head = branch.is_leaf and branch.cohorts[0][0].role == "lm_head"
+    return not branch.has_matrices, is_head, natural_key(branch.title)
+
+
+def _branch(path: tuple[str | None, ...], title: str, cohorts: list[Cohort]) -> Branch:
+    """A chain of only children becomes one row, such as `model.language_model`."""
+    following = {_part(module, len(path)) for cohort in cohorts for module in (cohort[0], cohort[-1])}
+    if len(following) == 1 and (part := following.pop()) is not None:
+        return _branch((*path, part), f"{title}.{part}", cohorts)
+    return Branch(title, path, cohorts, is_leaf=not following)
+
+
+def selection(checkpoint: Checkpoint, branch: Branch, by_layer: bool = True) -> tuple[list[str], str | None]:
+    """The plainest `select` and `layers` for the branch's weights: a role if one says it, else patterns."""
+    matrices = [cohort for cohort in branch.cohorts if cohort[0].kind != "other"]
+    wanted = [cohort for cohort in matrices if cohort[0].role] or matrices or list(branch.cohorts)
+    if len(wanted) == len(wanted[0]) == 1:
+        return [_typable(wanted[0][0].name, escape=False)], None
+
+    count, roles = sum(map(len, wanted)), {cohort[0].role for cohort in wanted}
+    layers = {cohort[0].layer for cohort in wanted}
+    for role in sorted(ROLES, key=lambda role: len(ROLES[role])):
+        if roles <= set(ROLES[role]):
+            reach = [cohort for cohort in checkpoint.cohorts if cohort[0].role in ROLES[role]]
+            if sum(map(len, reach)) == count:
+                return [role], None
+            within = sum(len(cohort) for cohort in reach if cohort[0].layer in layers)
+            if by_layer and None not in layers and within == count:
+                return [role], ranges_text(layer for layer in layers if layer is not None)
+
+    prefix = ["*" if part is None else _typable(part) for part in branch.path]
+    tails = (_typable(cohort[0].name).split(".")[len(prefix) :] for cohort in wanted)
+    patterns = list(dict.fromkeys(".".join(prefix) + template(".".join(["", *tail])) for tail in tails))
+    whole = ".".join([*prefix, "*"])
+    if len(patterns) > _MOST_PATTERNS:
+        taken = checkpoint.named_by(whole)
+        reach = [each for each in checkpoint.cohorts if each[0].kind != "other" and each[0].name in taken]
+        if sum(map(len, reach)) == count:
+            return [whole], None
+    return [pattern.removeprefix(".") for pattern in patterns], None
+
+
+def _typable(name: str, escape: bool = True) -> str:
+    """A selector for the name that survives an input field, where commas separate selectors."""
+    awkward = re.compile(r"[\x00-\x20\x7f-\x9f,]")
+    return awkward.sub("?", glob.escape(name)) if escape or awkward.search(name) else name

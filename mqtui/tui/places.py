@@ -1,0 +1,153 @@
+"""Where there is something to open: earlier visits, folders, the Hub cache and the Hub."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ValidationError
+
+from mqtui.errors import JobError
+from mqtui.locations import data_folder
+from mqtui.preset.model import expand
+from mqtui.text import size_text
+
+MOST_RECENT = 8
+MOST_FILES = 200
+MOST_RESULTS = 20
+_QUANTIZED_TAGS = ("compressed-tensors", "awq", "gptq", "fp8", "mxfp4", "modelopt", "4-bit", "8-bit")
+
+
+class Place(NamedTuple):
+    target: str
+    """What to type to get there."""
+    title: str
+    remark: str = ""
+    is_folder: bool = False
+    """To be looked into rather than opened."""
+
+
+class Memory(BaseModel):
+    """What the app keeps between launches, apart from jobs."""
+
+    version: Literal[1] = 1
+    recent: list[str] = []
+    theme: str | None = None
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            return cls.model_validate_json(_memory_path().read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+    def store(self) -> None:
+        draft = _memory_path().with_suffix(f".{os.getpid()}")
+        with suppress(OSError, ValueError):  # losing these costs only convenience
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(self.model_dump_json(), encoding="utf-8")
+            draft.replace(_memory_path())
+
+
+def _memory_path() -> Path:
+    return data_folder() / "app.json"
+
+
+def remember(target: str) -> None:
+    memory = Memory.load()
+    memory.recent = list(dict.fromkeys([target, *memory.recent]))[:MOST_RECENT]
+    memory.store()
+
+
+def short_path(path: str | Path) -> str:
+    """As one would type it here. A Hub id stays as it is."""
+    path = Path(path)
+    for base, prefix in ((Path.cwd(), "./"), (Path.home(), "~/")):
+        if path.is_relative_to(base) and path != base and base != base.parent:
+            return prefix + str(path.relative_to(base))
+    return str(path)
+
+
+def recent_places() -> list[Place]:
+    there = (each for each in Memory.load().recent if not Path(each).is_absolute() or Path(each).exists())
+    return [Place(short_path(target), short_path(target)) for target in there]
+
+
+def folder_places(typed: str) -> list[Place]:
+    """What could complete a path: folders, presets and weight files."""
+    parent, slash, start = typed.rpartition("/")
+    prefix = parent + slash or "./"
+    try:
+        entries = sorted(os.scandir(expand(prefix)), key=lambda entry: entry.name.lower())
+    except (OSError, ValueError):
+        return []
+    places = []
+    if not start:
+        above = os.path.normpath(expand(prefix) / "..")
+        places.append(Place(above.rstrip("/") + "/", "../", is_folder=True))
+    for entry in entries:
+        hidden = entry.name.startswith((".", "__")) and not start.startswith((".", "__"))
+        if len(places) < MOST_FILES and not hidden and entry.name.lower().startswith(start.lower()):
+            with suppress(OSError):
+                places += _as_place(entry, prefix + entry.name)
+    return places
+
+
+def _as_place(entry: os.DirEntry[str], target: str) -> list[Place]:
+    if entry.is_dir():
+        if entry.name.endswith(".mqtui-partial"):
+            return []
+        if Path(entry.path, "config.json").exists() and any(Path(entry.path).glob("*.safetensors")):
+            return [Place(target, entry.name, "checkpoint")]
+        return [Place(f"{target}/", f"{entry.name}/", is_folder=True)]
+    remark = {".toml": "preset", ".safetensors": "weights"}.get(Path(entry.name).suffix)
+    return [Place(target, entry.name, remark)] if remark else []
+
+
+def cached_places() -> list[Place]:
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    try:
+        repos = scan_cache_dir().repos
+    except (CacheNotFound, OSError, ValueError):
+        return []
+    return [
+        Place(repo.repo_id, repo.repo_id, size_text(repo.size_on_disk))
+        for repo in sorted(repos, key=lambda repo: repo.repo_id.lower())
+        if repo.repo_type == "model"
+        if any(file.file_name.endswith(".safetensors") for each in repo.revisions for file in each.files)
+    ]
+
+
+def search_hub(query: str) -> list[Place]:
+    """The most downloaded matches. Raises `JobError` where the Hub does not answer."""
+    import httpx2
+    from huggingface_hub import HfApi
+
+    try:
+        models = list(
+            HfApi().list_models(
+                search=query,
+                filter="safetensors",
+                sort="downloads",
+                limit=MOST_RESULTS,
+                expand=["downloads", "gated", "safetensors", "tags"],
+            )
+        )
+    except (httpx2.HTTPError, OSError, ValueError, TypeError, KeyError):
+        raise JobError("Hub search is unavailable. A full id, a URL or a path may still open.") from None
+    places = []
+    for model in models:
+        stored = next((tag for tag in _QUANTIZED_TAGS if tag in (model.tags or ())), "unquantized")
+        size = _rounded(model.safetensors.total) if model.safetensors else "?"
+        remark = f"{'gated' if model.gated else ''} {stored} {size:>6} {_rounded(model.downloads or 0):>6}↓"
+        places.append(Place(model.id, model.id, remark))
+    return places
+
+
+def _rounded(count: int) -> str:
+    for limit, suffix in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if count >= limit * 0.9995:
+            return f"{count / limit:.3g}{suffix}"
+    return str(count)

@@ -1,0 +1,194 @@
+"""The panes that only read a plan: its groups, its problems, one branch in detail, and its TOML."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.widgets import Static
+from textual.widgets.option_list import Option
+
+from mqtui.errors import Problem
+from mqtui.plan.entries import Entry
+from mqtui.plan.plan import Plan
+from mqtui.preset.files import preset_text
+from mqtui.text import counted, names_text, printable, size_text
+from mqtui.tui import looks
+from mqtui.tui.controls import Listing
+from mqtui.tui.draft import is_blank, shown_problems
+from mqtui.tui.measures import Measure, percent
+from mqtui.tui.outline import Branch, Share, shares, telling
+
+_START = """\
+ Nothing is quantized yet. To start:
+
+ [b]a[/b]  add a group for the highlighted modules
+ [b]p[/b]  pick a ready-made preset
+ [b]f[/b]  fit the best mix of schemes to a size"""
+
+
+class GroupList(Listing):
+    HELP = "A group gives its modules one scheme. Where groups overlap the last wins, and exclude beats all."
+    BINDINGS: ClassVar = [
+        Binding("enter", "select", "Edit", tooltip="Edit the group"),
+        Binding("d,delete", "screen.delete_group", "Delete", tooltip="Delete the group"),
+        Binding("K,shift+up", "screen.move_group(-1)", "Earlier", show=False, tooltip="Move the group up"),
+        Binding("J,shift+down", "screen.move_group(1)", "Later", show=False, tooltip="Move the group down"),
+    ]
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(id="groups")
+        self._plan = plan
+
+    def on_resize(self) -> None:
+        self.show(self._plan)
+
+    def show(self, plan: Plan, highlighted: int | None = None) -> None:
+        """After the groups come the excludes, a row each."""
+        self._plan, preset = plan, plan.preset
+        counts, sizes = Counter[int | str | None](), Counter[int | str | None]()
+        for entry in plan.entries:
+            counts[entry.choice.excluded_by or entry.choice.group] += len(entry.modules)
+            sizes[entry.choice.excluded_by or entry.choice.group] += entry.size_bytes
+        rows: list[tuple[int | str, str, str, str, str]] = []
+        for index, group in enumerate(preset.groups):
+            named = f"{group.name}: " if group.name and (group.name,) != group.select else ""
+            colour = looks.scheme_colour(group.target(), self.app.current_theme.dark).hex
+            selection = named + looks.selection_label(group)
+            rows.append((index, str(index + 1), selection, looks.target_label(group), colour))
+        rows += [
+            (selector, "−", selector, "excluded", "$foreground-muted italic") for selector in preset.exclude
+        ]
+
+        target_width = max((len(each[3]) for each in rows), default=0)
+        tallies = [f"{counted(counts[each[0]], 'module')} {size_text(sizes[each[0]]):>9}" for each in rows]
+        tally_width = max(map(len, tallies), default=0)
+        room = max(8, self.size.width - target_width - tally_width - 8)
+        options: list[Content | Option] = [
+            Content(" ").join(
+                [
+                    looks.plain(f"{number:>2}", "bold"),
+                    looks.cell(selection, room),
+                    looks.cell(target, target_width + 1, style),
+                    looks.muted(tally.rjust(tally_width)),
+                ]
+            )
+            for (_, number, selection, target, style), tally in zip(rows, tallies, strict=True)
+        ]
+        self.replace(options or [Option(looks.invitation(_START), disabled=True)], highlighted)
+        extras = ["FP8 KV cache"] if preset.kv_cache else []
+        if plan.needs_calibration:
+            data = preset.calibration.data
+            extras.append(f"calibrates on {'its own text' if data == 'self' else looks.one_line(data)}")
+        self.border_subtitle = looks.muted(" · ".join(extras))
+
+
+class ProblemList(Listing):
+    HELP = "✗ stops a job and ! is a warning. Notes include what runtimes you did not name would do."
+    BINDINGS: ClassVar = [Binding("enter", "select", "Go to module", tooltip="Show the module in the tree")]
+
+    def __init__(self) -> None:
+        super().__init__(id="problems")
+        self.problems: Sequence[Problem] = ()
+
+    def show(self, plan: Plan) -> None:
+        self.problems = shown_problems(plan)
+        options = [looks.marked(problem.severity, problem.message) for problem in self.problems]
+        self.replace(options or [Option(looks.muted("No problems."), disabled=True)])
+        verdicts = () if is_blank(plan) else plan.verdicts
+        self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)
+
+
+class Page(VerticalScroll):
+    """A pane of text."""
+
+    BINDINGS: ClassVar = [
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
+    ]
+
+    def compose(self) -> ComposeResult:
+        yield Static()
+
+
+class PresetView(Page):
+    HELP = "The preset as it would be saved."
+
+    def show(self, plan: Plan) -> None:
+        theme = "ansi_dark" if self.app.current_theme.dark else "ansi_light"
+        text = Syntax("", "toml", theme=theme).highlight(printable(preset_text(plan.preset)))
+        text.rstrip()
+        self.query_one(Static).update(text)
+
+
+class Details(Page):
+    HELP = "The highlighted row in full: shapes, tensors, its fused set, and which group won over which."
+
+    def show(self, plan: Plan, branch: Branch | None, measures: Mapping[str, Measure]) -> None:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, value in _facts(plan, branch, measures) if branch else ():
+            table.add_row(label, Text(printable(value)))
+        self.query_one(Static).update(table)
+
+
+def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Iterator[tuple[str, str]]:
+    found = list(shares(plan, branch.cohorts))
+    count = sum(each.count for each in found)
+    yield "Name", branch.pattern + (f"  ({counted(count, 'module')})" if count > 1 else "")
+    roles = dict.fromkeys(each.module.role or each.module.kind for each in telling(found))
+    shapes = dict.fromkeys("×".join(map(str, each.module.shape)) or "scalar" for each in found)
+    yield "Role", ", ".join(roles) + (f", shape {' or '.join(list(shapes)[:4])}" if branch.is_leaf else "")
+
+    fates: dict[tuple[str, str, str], list[Share]] = {}
+    for each in telling(found):
+        fates.setdefault((each.module.label, _fate(each.entry), plan.why(each.entry)), []).append(each)
+    for (stored, fate, why), own in fates.items():
+        change = looks.size_change(sum(one.source_bytes for one in own), sum(one.size_bytes for one in own))
+        how_many = f" ({counted(sum(one.count for one in own), 'module')})" if len(fates) > 1 else ""
+        yield "Plan", f"{stored}{fate}, {change}"
+        yield "Why", why + how_many
+    for name, measure in measures.items():
+        if figure := measure.of(branch.cohorts):
+            meaning = "the damage that int4 would do the model" if measure.is_share else "the weights' norm"
+            yield name.capitalize(), f"{percent(figure)} of {meaning}"
+    if branch.is_leaf:
+        yield from _module_facts(plan, found[0])
+
+
+def _fate(entry: Entry) -> str:
+    if entry.action == "keep":
+        return ", kept"
+    return f" → {entry.label} ({'transcoded' if entry.transcoded else entry.method or 'decoded'})"
+
+
+def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
+    module, entry, checkpoint = share.module, share.entry, plan.checkpoint
+    if len(fused := checkpoint.fused_set(module)) > 1:
+        leaves = ", ".join(each.name.rpartition(".")[2] for each in fused)
+        yield "Fused set", f"{leaves}: servers join these, so they need one scheme"
+    if checkpoint.declared.groups and module.name in checkpoint.modules and module.kind != "other":
+        yield "Stored by", checkpoint.matching.explain(module.name)
+    if module.slice:
+        yield "Bank", module.slice.bank.name
+    if smoothed := [name for name in plan.smoothing.touched if name.startswith(f"{module.name}.")]:
+        yield "AWQ scales", names_text(smoothed)
+    stored = [(name, each.dtype, each.shape) for name, each in module.tensors.items()]
+    yield "Tensors", "the embedding's (tied)" if module.tied else _tensor_lines(stored)
+    if entry.outputs:
+        computed = [(name, *spec) for name, spec in entry.outputs.items()]
+        yield "Written", _tensor_lines([*computed, *(each for each in stored if each[0] in entry.carried)])
+
+
+def _tensor_lines(tensors: Sequence[tuple[str, str, tuple[int, ...]]]) -> str:
+    width = max((len(name) for name, _, _ in tensors), default=0)
+    return "\n".join(f"{name:<{width}}  {dtype:<7} {list(shape)}" for name, dtype, shape in tensors)

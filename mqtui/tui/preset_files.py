@@ -1,0 +1,139 @@
+"""Saving a draft, and editing it outside. Nothing in a file is lost without a question."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from textual.app import App, SuspendNotSupported
+
+from mqtui.errors import InputError, MqtuiError
+from mqtui.locations import presets_folder
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import load_preset, preset_text
+from mqtui.preset.model import expand
+from mqtui.tui.background import in_thread
+from mqtui.tui.dialogs import Ask, Confirm
+from mqtui.tui.draft import Draft, PresetFile, open_for
+from mqtui.tui.places import remember, short_path
+
+ELSEWHERE, OVERWRITE = "Save elsewhere", "Overwrite"
+
+
+async def save(app: App[Any], draft: Draft, ask: bool = False, folder: Path | None = None) -> bool:
+    """Save to the draft's file, or ask for one. Returns whether the draft is now saved."""
+    file = None if ask else draft.file
+    suggestion = short_path(expand(f"{draft.preset.label}.toml", folder or draft.preset.folder))
+    while True:
+        if file:
+            path = file.path
+        elif typed := await app.push_screen_wait(Ask("Save the preset", "Its file:", suggestion)):
+            path, suggestion = expand(typed if typed.lower().endswith(".toml") else f"{typed}.toml"), typed
+        else:
+            return False
+        try:
+            own = draft.file if draft.file and draft.file.path == path else None
+            if not (own and path.exists() and not draft.is_dirty and not own.changed_outside):
+                answer = await _may_overwrite(app, path, own)
+                if answer is None:
+                    return False
+                if answer == ELSEWHERE:
+                    file = None
+                    continue
+                draft.save(path)
+        except (InputError, OSError, ValueError) as error:
+            app.notify(str(error), title="Not saved", severity="error")
+            file = None
+            continue
+        remember(str(path))
+        app.notify(f"Saved {short_path(path)}", timeout=2)
+        return True
+
+
+async def save_as(app: App[Any], draft: Draft) -> bool:
+    return await save(app, draft, ask=True)
+
+
+async def save_to_library(app: App[Any], draft: Draft) -> bool:
+    return await save(app, draft, ask=True, folder=presets_folder())
+
+
+async def _may_overwrite(app: App[Any], path: Path, own: PresetFile | None) -> str | None:
+    if not path.exists():
+        return OVERWRITE
+    if own is None:
+        loss = "already exists. Overwriting replaces it"
+    elif own.changed_outside:
+        loss = "was changed outside mqtui since it was read. Overwriting discards that change"
+    elif own.has_comments:
+        loss = "has comments. Overwriting drops them"
+    else:
+        return OVERWRITE
+    return await app.push_screen_wait(
+        Confirm("Overwrite?", f"{short_path(path)} {loss}.", [ELSEWHERE, OVERWRITE])
+    )
+
+
+async def copy_command(app: App[Any], draft: Draft) -> None:
+    """The command runs the file, so the draft is saved first."""
+    if (draft.file and not draft.is_dirty and not draft.file.changed_outside) or await save(app, draft):
+        assert draft.file
+        words = ["mqtui", "run", str(draft.file.path)]
+        if load_preset(draft.file.path).model != draft.preset.model:
+            words += ["--model", draft.checkpoint.name]
+            words += ["--revision", draft.preset.revision] if draft.preset.revision else []
+        app.copy_to_clipboard(shlex.join(words))
+        app.notify(shlex.join(words), title="Copied")
+
+
+async def edit_outside(app: App[Any], draft: Draft) -> None:
+    """The file itself is edited where the draft has no changes of its own, and otherwise a copy."""
+    if draft.file and not draft.is_dirty and draft.file.path.exists():
+        if plan := await _edited(app, draft, draft.file.path):
+            draft.apply(plan)
+            draft.mark_saved(PresetFile.read(draft.file.path))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{draft.preset.label}.toml")
+        path.write_text(preset_text(draft.preset), encoding="utf-8")
+        if plan := await _edited(app, draft, path):
+            draft.apply(plan)
+            if PresetFile.read(path).has_comments:
+                app.notify("The comments were not kept. Save first, and the editor opens the file itself.")
+
+
+async def _edited(app: App[Any], draft: Draft, path: Path) -> Plan | None:
+    while True:
+        try:
+            run_editor(app, path)
+            return await in_thread(_read_back, draft, path)
+        except MqtuiError as error:
+            question = Confirm("The preset was not taken over", str(error), ["Edit again", "Give up"])
+            if await app.push_screen_wait(question) != "Edit again":
+                return None
+
+
+def run_editor(app: App[Any], path: Path) -> None:
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    failure: Exception | None = None
+    try:
+        with app.suspend():
+            try:  # an exception that left this block would keep the app suspended
+                subprocess.run([*shlex.split(editor), str(path)], check=True)
+            except (OSError, ValueError, subprocess.CalledProcessError) as error:
+                failure = error
+    except SuspendNotSupported as error:
+        failure = error
+    if failure:
+        raise InputError(f"The editor {editor!r} failed: {failure}. Set $EDITOR to one that is installed.")
+
+
+def _read_back(draft: Draft, path: Path) -> Plan:
+    old = draft.preset
+    preset = load_preset(path).model_copy(update={"label": old.label, "folder": old.folder})
+    if preset.model is None:
+        preset = preset.model_copy(update={"model": old.model, "revision": old.revision})
+    same = (preset.model, preset.revision) == (old.model, old.revision)
+    return resolve(draft.checkpoint, preset) if same else resolve(*open_for(preset))

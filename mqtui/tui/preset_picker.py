@@ -1,0 +1,127 @@
+"""Choose a preset to start from, seeing first what it would make of this checkpoint."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from textual import work
+from textual.app import ComposeResult
+from textual.content import Content
+from textual.widgets import OptionList, Static
+
+from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.errors import MqtuiError, Problem
+from mqtui.plan.derive import derive_preset
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import bundled_presets, load_preset, user_presets
+from mqtui.preset.model import Preset
+from mqtui.tui import looks
+from mqtui.tui.background import in_thread
+from mqtui.tui.controls import Listing
+from mqtui.tui.dialogs import Ask, Dialog
+from mqtui.tui.draft import Draft
+
+Loaded = tuple[Preset, list[Problem]]
+
+
+class Offer(NamedTuple):
+    name: str
+    origin: str
+    load: Callable[[], Loaded] | None
+    """`None` where the user has yet to say from where."""
+    path: Path | None = None
+
+
+class PresetPicker(Dialog[Plan]):
+    AUTO_FOCUS = "Listing"
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__()
+        self._draft = draft
+        named = {"Yours.": user_presets(), "": bundled_presets()}
+        self._offers = [
+            Offer(name, origin, partial(_from_file, path), path)
+            for origin, paths in named.items()
+            for name, path in paths.items()
+        ]
+        if any(cohort[0].scheme for cohort in draft.checkpoint.cohorts):
+            self._offers.append(
+                Offer("as stored here", "The recipe that this checkpoint was made by.", self._from_here)
+            )
+        self._offers.append(Offer("from elsewhere…", "The recipe of another checkpoint, or a file.", None))
+
+    def compose(self) -> ComposeResult:
+        rows = [
+            Content.assemble(looks.cell(each.name, 25), " ", looks.muted(looks.one_line(_description(each))))
+            for each in self._offers
+        ]
+        with self.frame("Presets", "[b]enter[/b] use (undoable)  [b]esc[/b] cancel"):
+            yield Listing(*rows)
+            yield Static(id="outcome")
+
+    @work(exclusive=True)
+    async def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        offer = self._offers[event.option_index]
+        text = looks.muted(
+            "Copy the recipe of any quantized checkpoint, read from its headers, or of a file."
+        )
+        if offer.load:
+            await asyncio.sleep(0.05)  # a held key should not start a plan for every row
+            text = await in_thread(self._preview, offer, offer.load)
+        self.query_one("#outcome", Static).update(text, layout=False)
+
+    @work(exclusive=True)
+    async def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        load = self._offers[event.option_index].load
+        if load is None:
+            question = "A quantized checkpoint (Hub id, URL or path), or a preset file:"
+            if not (source := await self.app.push_screen_wait(Ask("Copy a recipe", question))):
+                return
+            load = partial(_from_elsewhere, source)
+        self.query_one("#outcome", Static).update(looks.muted("Reading…"), layout=False)
+        try:
+            plan, problems = await in_thread(self._plan, load)
+        except MqtuiError as error:
+            self.query_one("#outcome", Static).update(looks.marked("error", str(error)), layout=False)
+            return
+        for problem in problems:
+            self.notify(problem.message, severity="warning")
+        self.answer(plan)
+
+    def _from_here(self) -> Loaded:
+        return derive_preset(self._draft.checkpoint)
+
+    def _plan(self, load: Callable[[], Loaded]) -> tuple[Plan, list[Problem]]:
+        preset, problems = load()
+        return resolve(self._draft.checkpoint, self._draft.adopted(preset)), problems
+
+    def _preview(self, offer: Offer, load: Callable[[], Loaded]) -> Content:
+        try:
+            plan, problems = self._plan(load)
+        except MqtuiError as error:
+            return looks.marked("error", str(error))
+        about = _description(offer) or looks.recipe_text(plan.preset)
+        verdicts = (looks.verdict_mark(plan, runtime) for runtime in plan.preset.runtimes)
+        serious = [each for each in (*problems, *plan.problems) if each.severity != "note"]
+        figures = looks.dotted([looks.totals(plan), *verdicts])
+        return looks.lines([looks.plain(about), figures, looks.problem_lines(serious)])
+
+
+def _description(offer: Offer) -> str:
+    """A preset describes itself in a comment on its first line."""
+    first = ""
+    if offer.path:
+        with suppress(OSError), offer.path.open(encoding="utf-8-sig", errors="replace") as stream:
+            first = stream.readline(300)
+    return " ".join(filter(None, [offer.origin, first.lstrip("#").strip() if first.startswith("#") else ""]))
+
+
+def _from_file(path: Path) -> Loaded:
+    return load_preset(path), []
+
+
+def _from_elsewhere(source: str) -> Loaded:
+    return _from_file(Path(source)) if source.endswith(".toml") else derive_preset(open_checkpoint(source))

@@ -1,0 +1,94 @@
+"""Everything in a preset beside its groups."""
+
+from typing import Any
+
+from textual.app import ComposeResult
+from textual.widgets import Checkbox, Static
+
+from mqtui.errors import InputError
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import RUNTIMES, Preset
+from mqtui.tui import looks
+from mqtui.tui.controls import Choice, Field, row
+from mqtui.tui.dialogs import Form
+from mqtui.tui.group_form import split_selectors
+
+_PROMPT_SEPARATOR = " | "
+_HINTS = {
+    "runtime": "space ticks a runtime; a job stops if one would not load its result",
+    "kv_cache": "fp8 halves the attention cache when serving; its scales need calibration",
+    "exclude": "selectors that no group may change, with commas between",
+    "output": "the folder to write; relative paths start at the preset's folder",
+    "data": "self (the model writes its own text), a .txt, .json or .jsonl file, or a Hub data set",
+    "samples": "how many passages calibration reads",
+    "sequence_length": "tokens in each passage",
+    "seed": "the same seed gives the same passages",
+    "prompts": "what the smoke test asks after each job, with | between prompts",
+    "max_new_tokens": "the length of each answer",
+    "max_kl": "a job fails if its KL against the original is above this",
+}
+
+
+class Tick(Checkbox):
+    BUTTON_INNER = "✓"
+
+
+class SettingsEditor(Form[Preset]):
+    AUTO_FOCUS = "Checkbox"
+
+    def __init__(self, preset: Preset) -> None:
+        super().__init__()
+        self._preset = preset
+
+    def compose(self) -> ComposeResult:
+        preset, calibration, smoke = self._preset, self._preset.calibration, self._preset.smoke
+        ticks = [Tick(name, name in preset.runtimes, name=name, compact=True) for name in RUNTIMES]
+        with self.form("Settings", "apply"):
+            yield row("Runtimes", *ticks)
+            yield row("KV cache", Choice({None: "unquantized", "fp8": "fp8"}, preset.kv_cache, id="kv_cache"))
+            yield row("Exclude", Field(", ".join(preset.exclude), "nothing", id="exclude"))
+            yield row("Output", Field(preset.output, "NAME-PRESET in the current folder", id="output"))
+            yield Static("Calibration", classes="heading")
+            yield row("Data", Field(calibration.data, "self", id="data"))
+            samples = Field(calibration.samples, "automatic", id="samples")
+            length = Field(calibration.sequence_length, "automatic", id="sequence_length")
+            yield row("Samples", samples, "Length", length)
+            yield row("Seed", Field(calibration.seed, id="seed"))
+            yield Static("Smoke test", classes="heading")
+            yield row("Prompts", Field(_PROMPT_SEPARATOR.join(smoke.prompts), id="prompts"))
+            tokens = Field(smoke.max_new_tokens, id="max_new_tokens")
+            yield row("New tokens", tokens, "Most KL", Field(smoke.max_kl, id="max_kl"))
+            yield Static(id="hint")
+
+    def on_descendant_focus(self) -> None:
+        key = self.focused.id if self.focused and self.focused.id else "runtime"
+        self.query_one("#hint", Static).update(looks.plain(_HINTS[key]))
+
+    def action_accept(self) -> None:
+        try:
+            edited = build_preset(self._table())
+        except InputError as error:
+            self.query_one("#hint", Static).update(looks.marked("error", str(error).replace("preset: ", "")))
+            return
+        keys = ("runtimes", "kv_cache", "exclude", "output", "calibration", "smoke")
+        self.answer(self._preset.model_copy(update={key: getattr(edited, key) for key in keys}))
+
+    def _table(self) -> dict[str, Any]:
+        preset = self._preset
+        ticked = [box.name for box in self.query(Checkbox) if box.value]
+        # Lists that were left alone are not split again: their entries may hold the separator.
+        exclude, prompts = self.field("exclude").text, self.field("prompts").text
+        calibration: dict[str, Any] = {"data": self.field("data").text or None}
+        calibration |= {key: self.field(key).number for key in ("samples", "sequence_length", "seed")}
+        smoke: dict[str, Any] = {key: self.field(key).number for key in ("max_new_tokens", "max_kl")}
+        smoke["prompts"] = preset.smoke.prompts
+        if prompts != _PROMPT_SEPARATOR.join(preset.smoke.prompts):
+            smoke["prompts"] = [each.strip() for each in prompts.split("|") if each.strip()] or None
+        return {
+            "runtimes": preset.runtimes if set(ticked) == set(preset.runtimes) else ticked,
+            "kv_cache": self.query_one(Choice).value,
+            "exclude": preset.exclude if exclude == ", ".join(preset.exclude) else split_selectors(exclude),
+            "output": self.field("output").text or None,
+            "calibration": {key: value for key, value in calibration.items() if value is not None},
+            "smoke": {key: value for key, value in smoke.items() if value is not None},
+        }

@@ -1,0 +1,137 @@
+"""Ask the original and the quantized model the same thing, and watch where they part."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Footer, Input, Static
+
+from mqtui.errors import InputError
+from mqtui.events import Event, Note, Stage, Token
+from mqtui.jobs.history import Job
+from mqtui.jobs.messages import Failed, SmokeRequest
+from mqtui.jobs.process import run_worker, without_secrets
+from mqtui.plan.manifest import read_manifest
+from mqtui.plan.plan import Plan
+from mqtui.plan.resources import missing_shards
+from mqtui.tui import looks
+from mqtui.tui.controls import Field
+from mqtui.tui.places import short_path
+from mqtui.tui.plan_panes import Page
+
+SIDES = ("original", "quantized")
+
+
+def first_difference(one: list[Token], other: list[Token]) -> int | None:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, pair in pairs if pair[0].token_id != pair[1].token_id), None)
+
+
+def answer_text(tokens: list[Token], differing: int | None) -> Content:
+    """Each token carries the whole answer so far, so a token's own text is what it added."""
+    whole = looks.plain(tokens[-1].text if tokens else "")
+    if differing is None:
+        return whole
+    start = len(looks.plain(tokens[differing - 1].text)) if differing else 0
+    end = len(looks.plain(tokens[differing].text))
+    mark = "bold reverse $text-accent"
+    if not whole.plain[start:end].strip():  # a line break or the end of the answer would not show
+        return Content.assemble(whole[:start], ("¶", mark), whole[start:])
+    return whole.stylize(mark, start, end)
+
+
+def smoke_subject(plan: Plan, finished: Sequence[Job]) -> tuple[SmokeRequest, str | None]:
+    """The newest result that is still there, or else the open checkpoint; and the name of its original."""
+    smoke, checkpoint = plan.preset.smoke, plan.checkpoint
+    request = partial(SmokeRequest, prompt=smoke.prompts[0], max_new_tokens=max(smoke.max_new_tokens, 64))
+    for made in (job.request for job in finished if job.request.output.exists()):
+        options = made.model_dump(include={"device", "trust_remote_code"})
+        return request(model=str(made.output), **options), made.recipe.model
+    if missing_shards(plan):
+        raise InputError("The weights are not on this machine yet. Run a job first (^r).")
+    manifest = read_manifest(Path(checkpoint.name))
+    original = manifest.source.name if manifest else None
+    return request(model=checkpoint.name, revision=checkpoint.source.revision), original
+
+
+class SmokeScreen(Screen[None]):
+    HELP = (
+        "Both models answer greedily, one after the other, so that memory holds only one. KL is how far "
+        "the quantized model's predictions stray along the original's answer: 0 is identical."
+    )
+    AUTO_FOCUS = "#prompt"
+    BINDINGS: ClassVar = [Binding("escape", "dismiss", "Back", tooltip="Stop generating and go back")]
+
+    def __init__(self, request: SmokeRequest, original: str | None) -> None:
+        """`request` holds the first prompt to offer; `original` is for the heading."""
+        super().__init__()
+        self._request, self._original = request, original
+        self._tokens: dict[str, list[Token]] = {side: [] for side in SIDES}
+        self._notes: list[Content] = []
+
+    def compose(self) -> ComposeResult:
+        prompt = Field(self._request.prompt, "Type a prompt", id="prompt")
+        prompt.compact, prompt.border_title = False, "Smoke test"
+        yield prompt
+        with Horizontal(id="answers"):
+            for side, name in zip(SIDES, (self._original, self._request.model), strict=True):
+                if name:
+                    page = Page(id=side, classes="pane")
+                    page.border_title = side.capitalize() if self._original else "Answer"
+                    page.border_subtitle = looks.muted(looks.one_line(name.rpartition("/")[2]))
+                    yield page
+        yield Static(looks.invitation("[b]enter[/b] asks."), id="status")
+        yield Footer(compact=True, show_command_palette=False)
+
+    @work(exclusive=True)
+    async def on_input_submitted(self, event: Input.Submitted) -> None:
+        if not (prompt := self.query_one(Field).text):
+            return
+        self._tokens, self._notes = {side: [] for side in SIDES}, []
+        self._show_answers()
+        self._say(looks.muted(f"Loading {short_path(self._request.model)}…"))
+        ending = await run_worker(self._request.model_copy(update={"prompt": prompt}), self._hear)
+        self._say(
+            looks.marked("error", ending.message) if isinstance(ending, Failed) else _verdict(ending.result)
+        )
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Token):
+            self._tokens[event.side].append(event)
+            self._show_answers()
+        elif isinstance(event, Stage):
+            self._say(looks.muted(f"{event.message}…"))
+        elif isinstance(event, Note):
+            self._notes.append(looks.marked(event.severity, without_secrets(event.message)))
+
+    def _say(self, status: Content) -> None:
+        self.query_one("#status", Static).update(looks.lines([status, *self._notes]))
+
+    def _show_answers(self) -> None:
+        differing = first_difference(*self._tokens.values())
+        for page in self.query(Page):
+            page.query_one(Static).update(answer_text(self._tokens[str(page.id)], differing))
+            page.scroll_end(animate=False)
+
+
+def _verdict(result: dict[str, Any]) -> Content:
+    if result["skipped"]:
+        return looks.muted("Nothing was generated.")
+    if result["kl"] is None:
+        return looks.muted("There is no original on this machine to compare with.")
+    differing = result["generations"][0]["first_difference"]
+    parting = "the same answer" if differing is None else f"first difference at token {differing + 1}"
+    return looks.dotted(
+        [
+            looks.plain(f"KL {result['kl']:.4f}", "bold"),
+            looks.plain(f"top-1 agreement {result['top1_agreement']:.0%} of {result['tokens']} tokens"),
+            looks.plain(parting, "$text-success" if differing is None else "$text-accent"),
+        ]
+    )

@@ -1,0 +1,148 @@
+"""The main screen's layout: the tree, and the panes that share the rest."""
+
+from collections.abc import Mapping
+
+from textual.app import ComposeResult
+from textual.containers import Container
+from textual.content import Content
+from textual.widget import Widget
+
+from mqtui.jobs.queue import JobQueue
+from mqtui.plan.plan import Plan
+from mqtui.tui import looks
+from mqtui.tui.controls import Listing
+from mqtui.tui.draft import shown_problems
+from mqtui.tui.job_pane import JobPane, unfinished
+from mqtui.tui.layer_map import LayerMap
+from mqtui.tui.measures import Measure
+from mqtui.tui.module_tree import ModuleTree
+from mqtui.tui.outline import Branch
+from mqtui.tui.plan_panes import Details, GroupList, PresetView, ProblemList
+
+WIDE_COLUMNS = 120
+TALL_ROWS = 36
+TABS = ("groups", "layers", "details", "problems", "preset", "jobs")
+_MOST_MAP_ROWS = 14
+_PROGRESS_INTERVAL_S = 0.25
+
+
+class Workbench(Container):
+    """The tabs lie below the tree, or from 120 columns beside it. With height too, Groups and Layers
+    leave the tabs and are always in view. A pane is brought up to date only while it shows."""
+
+    def __init__(self, plan: Plan, queue: JobQueue) -> None:
+        super().__init__()
+        self.modules, self.groups, self.layers_map = (
+            ModuleTree(plan, "¹Modules"),
+            GroupList(plan),
+            LayerMap(plan),
+        )
+        self.details, self.preset = Details(id="details"), PresetView(id="preset")
+        self.problems, self.jobs = ProblemList(), JobPane(queue)
+        self._plan, self._queue = plan, queue
+        self._measures: Mapping[str, Measure] = {}
+        self._tab, self._pinned = "groups", tuple[str, ...]()
+
+    @property
+    def _panes(self) -> dict[str, Widget]:
+        """In the order that fills the grid."""
+        panes = (self.groups, self.details, self.problems, self.preset, self.jobs, self.layers_map)
+        return {str(pane.id): pane for pane in panes}
+
+    @property
+    def branch(self) -> Branch | None:
+        return self.layers_map.branch if self.layers_map.has_focus else self.modules.branch
+
+    def compose(self) -> ComposeResult:
+        for pane in (self.modules, *self._panes.values()):
+            pane.display = pane.id in ("modules", self._tab)
+            yield pane.add_class("pane")
+
+    def on_mount(self) -> None:
+        self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
+
+    def _follow_jobs(self) -> None:
+        if self._queue.active:
+            self.show_jobs()
+
+    def on_descendant_focus(self) -> None:
+        self.show_details()
+
+    def on_resize(self) -> None:
+        wide = self.app.size.width >= WIDE_COLUMNS
+        roomy = wide and self.app.size.height >= TALL_ROWS
+        self.set_class(wide and not roomy, "-wide").set_class(roomy, "-roomy")
+        self._pinned = ("groups", "layers") if roomy else ()
+        focused = next((name for name, pane in self._panes.items() if pane.has_focus_within), self._tab)
+        self._arrange("details" if focused in self._pinned else focused)
+
+    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+        self._plan, self._measures = plan, measures
+        self.modules.show(plan, measures)
+        self._update()
+
+    def bring_up(self, tab: str, focus: bool = True) -> None:
+        self.screen.minimize()
+        if tab in self._panes and tab not in self._pinned:
+            self._arrange(tab)
+        if focus:
+            pane = self._panes.get(tab, self.modules)
+            self.screen.set_focus(pane.query_one(Listing) if pane is self.jobs else pane)
+
+    def step_tab(self, step: int) -> None:
+        tabs = [tab for tab in TABS if tab not in self._pinned]
+        self.bring_up(tabs[(tabs.index(self._tab) + step) % len(tabs)], focus=not self.modules.has_focus)
+
+    def zoom(self) -> None:
+        if self.screen.maximized:
+            self.screen.minimize()
+        elif pane := next((each for each in self.children if each.has_focus_within), None):
+            self.screen.maximize(pane, container=False)
+
+    def show_details(self) -> None:
+        if self.details.display:
+            self.details.show(self._plan, self.branch, self._measures)
+
+    def _arrange(self, tab: str) -> None:
+        self._tab = tab
+        for name, pane in self._panes.items():
+            pane.display = name in (tab, *self._pinned)
+        self._update()
+
+    def _update(self) -> None:
+        for pane in (self.groups, self.problems, self.preset):
+            if pane.display:
+                pane.show(self._plan)
+        if self.layers_map.display:
+            self.layers_map.show(self._plan, self._measures)
+            map_rows = min(len(self.layers_map.grid.rows), _MOST_MAP_ROWS) + 3
+            self.styles.grid_rows = f"9 1fr {map_rows}" if self._pinned else None
+        else:
+            self.styles.grid_rows = None
+        self.show_details()
+        self.show_jobs()
+
+    def show_jobs(self) -> None:
+        if self.jobs.display:
+            self.jobs.show()
+        self._show_titles()
+
+    def _show_titles(self) -> None:
+        for name in self._pinned:
+            self._panes[name].border_title = self._title(name, True)
+        titles = (self._title(tab, tab == self._tab) for tab in TABS if tab not in self._pinned)
+        self._panes[self._tab].border_title = Content(" ").join(titles)
+
+    def _title(self, tab: str, is_current: bool) -> Content:
+        """With its key as a raised digit, and a count where there is something to attend to."""
+        key = "¹²³⁴⁵⁶⁷"[("modules", *TABS).index(tab)]
+        style = "b" if is_current else "not b $foreground-muted"
+        title = Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{key}{tab.capitalize()}")
+        serious = [each for each in shown_problems(self._plan) if each.severity != "note"]
+        if tab == "problems" and serious:
+            title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")
+        if tab == "jobs" and self._queue.active:
+            bars = unfinished(self._queue.active[-1])
+            share = f" {bars[-1].done / bars[-1].total:.0%}" if bars else ""
+            title += looks.plain(f" {'●' * min(len(self._queue.active), 3)}{share}", "bold $text-primary")
+        return title
