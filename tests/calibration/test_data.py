@@ -33,7 +33,7 @@ def rows(reader, path, content, **settings):
     [
         ("plain.txt", "café\nau lait"),
         ("windows.TXT", "\ufeffcafé\r\nau lait\r\n\r\n"),
-        ("strings.json", '["café\\nau lait", ""]'),
+        ("strings.json", '["café\\nau lait", "", {"text": null}]'),
         ("one.json", '\ufeff{"Text": "café\\nau lait"}'),
         ("lines.jsonl", '\ufeff\r\n{"text": "café\\nau lait", "id": 1}\r\n  \r\n'),
     ],

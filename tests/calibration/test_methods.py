@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock, tensors
+from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock
 from safetensors.torch import save_file
+from support.tiny import tensors
 
 from mqtui.errors import InputError
 from mqtui.events import Note

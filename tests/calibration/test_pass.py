@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from model.families import INT4, TOKENS, distance, execute, make_plan, quantize, save_model, stock, tensors
+from model.families import INT4, TOKENS, distance, execute, make_plan, quantize, save_model, stock
+from support.tiny import tensors
 from transformers import DynamicCache
 
 from mqtui import load_preset, open_checkpoint, resolve

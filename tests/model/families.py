@@ -1,8 +1,7 @@
-"""Tiny random models of the families that mqtui runs, and short ways to quantize and run them."""
+"""Tiny models on which calibration matters, and short ways to quantize and run them."""
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mqtui import open_checkpoint, resolve
@@ -122,10 +121,6 @@ def stock(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
-
-
-def tensors(folder):
-    return {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
 
 
 @torch.no_grad()

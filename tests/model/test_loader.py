@@ -13,9 +13,10 @@ from model.families import (
     quantize,
     save_model,
     stock,
-    tensors,
 )
 from safetensors.torch import save_file
+from support import tiny
+from support.tiny import tensors
 
 from mqtui.errors import InputError, JobError
 
@@ -36,6 +37,12 @@ def edit_config(folder, **changes):
 def test_an_unquantized_model_gives_the_logits_of_stock_transformers(family, tmp_path):
     save_model(family, tmp_path)
     torch.testing.assert_close(logits(ours(tmp_path)), logits(stock(tmp_path)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_5", "mixtral"])
+def test_renamed_towers_and_unsplit_banks_load(family, tmp_path):
+    tiny.save(family, tmp_path, torch.float32, stacked=family == "mixtral")
+    torch.testing.assert_close(tiny.logits(ours(tmp_path)), tiny.logits(tiny.load(tmp_path)))
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

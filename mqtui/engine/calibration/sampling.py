@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from mqtui.errors import InputError
 from mqtui.events import Emit, Progress
 
 _BATCH_ROWS = 64
@@ -21,6 +22,8 @@ def sample_rows(
     Each row opens with a random token, which spreads the rows over topics. The end-of-text token does not
     stop a row: the model goes on with a new document.
     """
+    if model.config.is_encoder_decoder:
+        raise InputError(f"{type(model).__name__} is not a decoder-only model, so it cannot be calibrated.")
     samples, length = shape
     generator = torch.Generator().manual_seed(seed)
     ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))

@@ -132,8 +132,9 @@ def _is_chat(record: Any) -> bool:
 def _document(where: str, record: Any) -> str | list[Any]:
     """A record as text, token ids or chat messages; empty if it holds nothing."""
     if isinstance(record, dict):
-        fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
-        key = next((key for key in ("input_ids", *_CHAT_KEYS, *_TEXT_KEYS) if key in fields), None)
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        known = [key for key in ("input_ids", *_CHAT_KEYS, *_TEXT_KEYS) if key in fields]
+        key = min(known, key=lambda key: not fields[key], default=None)
         if (
             key == "input_ids"
             and isinstance(ids := fields[key], list)
@@ -141,7 +142,7 @@ def _document(where: str, record: Any) -> str | list[Any]:
         ):
             return ids
         if key:
-            record = fields[key]
+            record = fields[key] or ""
         elif fields.keys() & _TURN_KEYS.keys():
             record = _turns(fields)
     if isinstance(record, str):
@@ -181,7 +182,10 @@ def _message(where: str, turn: dict[str, Any]) -> dict[str, Any]:
 
 def _tokenize(where: str, document: str | list[Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if isinstance(document, str):
-        return _encode(where, document, tokenizer, special=True)
+        tokens = _encode(where, document, tokenizer, special=True)
+        # Documents are joined, so one that nothing marks off gets an end-of-text token.
+        is_marked = {*tokens[:1], *tokens[-1:]} & {tokenizer.bos_token_id, tokenizer.eos_token_id}
+        return tokens if is_marked or tokenizer.eos_token_id is None else [*tokens, tokenizer.eos_token_id]
     if isinstance(document[0], int):
         return document
     if not tokenizer.chat_template:

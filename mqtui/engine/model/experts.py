@@ -64,9 +64,9 @@ class Experts(nn.ModuleList):
         """Llama 4 passes [experts × tokens, H], with zeros where a token did not choose an expert."""
         inputs = hidden.unflatten(0, (len(self), -1))
         output = torch.zeros_like(inputs)
-        for expert, rows, result in zip(self, inputs, output, strict=True):
+        for index, (expert, rows) in enumerate(zip(self, inputs, strict=True)):
             if (routed := rows.any(-1)).any():
-                result[routed] = self._run(expert, rows[routed])
+                output[index, routed] = self._run(expert, rows[routed])
         return output.flatten(0, 1)
 
     def _run(self, expert: Any, x: Tensor) -> Tensor:
