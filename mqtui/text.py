@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from rich.filesize import decimal
 
@@ -54,14 +54,23 @@ def fold(names: Iterable[str]) -> list[str]:
 
 
 def _span(indices: set[str]) -> str:
-    numbers = sorted(map(int, indices))
+    numbers = set(map(int, indices))
     if len(numbers) == 1:
         return indices.pop()
-    if len(numbers) > 4 and (step := numbers[1] - numbers[0]) > 1:
-        steady = numbers == list(range(numbers[0], numbers[-1] + 1, step))
-        if steady:
-            return f"{{{numbers[0]},{numbers[1]}..{numbers[-1]}}}"
-    return "{" + ranges_text(numbers).replace(" ", "") + "}"
+    forms = [_series(numbers)]
+    if max(numbers) - min(numbers) < 2 * len(numbers) and len(forms[0]) > 20:
+        gaps = set(range(min(numbers), max(numbers))) - numbers
+        forms.append(f"{min(numbers)}-{max(numbers)} except {_series(gaps)}")
+    return "{" + min(forms, key=len) + "}"
+
+
+def _series(numbers: set[int]) -> str:
+    """`0-3,8`, or `3,7..63` for a steady step."""
+    ordered = sorted(numbers)
+    steps = {later - earlier for earlier, later in pairwise(ordered)}
+    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]},{ordered[1]}..{ordered[-1]}"
+    return ranges_text(ordered).replace(" ", "")
 
 
 def names_text(names: Iterable[str], limit: int = 12) -> str:

@@ -88,6 +88,13 @@ class Checkpoint:
         return sorted(cohorts, key=lambda cohort: natural_key(cohort[0].name))
 
     @cached_property
+    def layer_count(self) -> int:
+        """Of the language model, without MTP blocks and towers."""
+        modules = (cohort[0] for cohort in self.cohorts)
+        layers = (each.layer for each in modules if each.role not in (None, "vision") and not each.place.mtp)
+        return 1 + max((layer for layer in layers if layer is not None), default=-1)
+
+    @cached_property
     def selectable(self) -> dict[str, Module]:
         """The modules of `cohorts` by name."""
         return {module.name: module for cohort in self.cohorts for module in cohort}
@@ -135,9 +142,9 @@ def open_checkpoint(source: str | Path, revision: str | None = None, *, folder: 
     inferred = {each: as_stored(_specs(each), declared.method, declared.raw) for each in set(specs.values())}
     places = {name: _place(name, inferred[specs[name]].shape, family) for name in grouped}
     head_name, embedding = _tied_head(config, places)
-    kinds = {name: place.kind for name, place in places.items()} | (
-        {head_name: "linear"} if embedding else {}
-    )
+    kinds = {name: place.kind for name, place in places.items()}
+    if embedding:
+        kinds[head_name] = "linear"
     matching = Matching(declared, kinds, family.model_type)
 
     modules = {}
@@ -185,9 +192,8 @@ def _group_tensors(tensors: dict[str, TensorInfo]) -> dict[str, dict[str, Tensor
 
 def _place(name: str, shape: tuple[int, ...], family: Family) -> Place:
     place = classify(without_expert(name), len(shape) == 2 and all(shape), family)
-    if len(shape) == 3 and all(shape):
-        if is_bank_name(name):
-            return place._replace(role="moe.routed", kind="linear")
+    if len(shape) == 3 and all(shape) and is_bank_name(name):
+        return place._replace(role="moe.routed", kind="linear")
     return place
 
 

@@ -1,7 +1,6 @@
 """A checkpoint on the Hugging Face Hub, pinned to one commit. Weights are downloaded only on request."""
 
 import hashlib
-import io
 import json
 import tempfile
 from collections.abc import Iterator
@@ -10,9 +9,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 from tqdm import tqdm
 
 from mqtui.checkpoint.headers import header_length
@@ -84,6 +92,7 @@ def open_hub(repo: str, revision: str | None) -> Source:
 
 
 def _list(repo: str, commit: str) -> dict[str, int]:
+    get_session().timeout = TIMEOUT_S  # this call takes no timeout, and the client's default is none
     entries = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
     files = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     for path in map(PurePosixPath, files):
@@ -145,12 +154,26 @@ class HubSource:
         found = try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
+    @retry(
+        retry=retry_if_exception(
+            lambda error: isinstance(error, HubUnreachable) and not constants.HF_HUB_OFFLINE
+        ),
+        stop=stop_after_attempt(3),
+        wait=wait_exponential(2),
+        reraise=True,
+    )
     def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
         class Bar(tqdm):  # type: ignore[type-arg]
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            """The client reports progress only to a bar, so this one draws nothing and passes it on."""
 
-            def display(self, *args: Any, **options: Any) -> None:
+            monitor_interval = 0
+
+            def __init__(self, *args: Any, **options: Any) -> None:
+                options["disable"] = True
+                super().__init__(*args, **options)
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
                 if on_bytes:
                     on_bytes(int(self.n))
 

@@ -45,6 +45,7 @@ _VISION = r"vis(ion|ual)\w*|vit|image_\w*(encoder|tower)|multi_modal_projector|m
 _RULES: list[tuple[str, str | None, Kind]] = [
     (r"embed|embed_(tokens\w*|in|positions)|w[tp]e|shared|\w*embeddings?|\w*pos_emb(ed)?", None, "embedding"),
     (r"relative_attention_bias", None, "embedding"),
+    (rf"({_VISION})\.head\..+", None, "unknown"),  # a pooling head reads its weights without calling them
     (rf"({_VISION})\..+", "vision", "linear"),
     (r"(audio|speech)\w*\..+", None, "unknown"),
     (r"^((language_model|thinker)\.)?(lm_head|embed_out|head|output)", "lm_head", "linear"),

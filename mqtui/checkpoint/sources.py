@@ -43,6 +43,8 @@ class LocalSource:
         self.folder = path if path.is_dir() else path.parent
         if path.is_dir():
             self.files = _list_files(path)
+        elif path.suffix != ".safetensors":
+            self.files = {path.name: path.stat().st_size}
         else:
             beside = _list_files(self.folder, nested=False) if (self.folder / "config.json").exists() else {}
             self.files = {file: size for file, size in beside.items() if ".safetensors" not in file}

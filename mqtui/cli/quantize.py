@@ -75,7 +75,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         plain = [f"--select {words[0]}" for words in arguments.select if words not in clauses]
         raise InputError(
             f"--select {clauses[0][0]} is the mixed form, which cannot be combined with "
-            f"{', '.join([*plain, *map(_flag, scheme)])}. Give every --select its own format and settings, or none."
+            f"{', '.join([*plain, *map(_flag, scheme)])}. Give each --select its own settings, or none."
         )
     groups = [_clause(words, tuning) for words in clauses] or [
         _homogeneous(arguments.select, scheme) | tuning
@@ -114,7 +114,7 @@ def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_shorthand(format: str, words: list[str]) -> bool:
-    """FP8, NVFP4 and MXFP4 name both a format and a scheme; as a scheme they are written in capitals, alone."""
+    """FP8, NVFP4 and MXFP4 name both a format and a scheme; a scheme is in capitals and alone."""
     spelled_out = any(word.lower().startswith("activation") for word in words[1:])
     ambiguous = format.lower() in ("fp8", "nvfp4", "mxfp4", "mxfp8")
     return format.upper() in SHORTHANDS and not (ambiguous and (spelled_out or not format.isupper()))

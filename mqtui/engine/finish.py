@@ -25,7 +25,7 @@ MAX_RELATIVE_ERROR = 0.5
 def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
     if ruined := [name for name, error in errors.items() if not error <= MAX_RELATIVE_ERROR]:
         raise JobError(
-            f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their weights' norm: the scales cannot "
+            f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
             'hold their values. Set scale_dtype = "fp32" or a smaller group_size, or exclude them.'
         )
     if requantized := [name for name, error in errors.items() if error and plan.entry_of[name].transcoded]:

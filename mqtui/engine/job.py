@@ -14,6 +14,7 @@ from mqtui.engine.finish import check_errors, verify_against_plan, write_side_fi
 from mqtui.engine.output import Output, Record, read_journals, relative_errors
 from mqtui.engine.ranks import Ranks
 from mqtui.engine.reader import Reader
+from mqtui.engine.shared_scales import DamagedWeights
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import make_batches, share
 from mqtui.engine.workspace import Workspace, check_placement
@@ -82,8 +83,8 @@ class _Job:
                 self._prepare()
                 try:
                     checksums, done = self._fill(read_journals(workspace.folder))
-                except InputError:
-                    if not read_journals(workspace.folder):
+                except InputError as error:
+                    if isinstance(error, DamagedWeights) or not read_journals(workspace.folder):
                         workspace.discard()
                     raise
             return self._finish(checksums, done)
@@ -114,7 +115,7 @@ class _Job:
             self._emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
         elif workspace.folder.exists():
             self._emit(
-                Note(message="Starting afresh: the interrupted job had another preset, source or version.")
+                Note(message="Starting afresh: the earlier job had another preset, source or version.")
             )
             workspace.discard()
         if errors := check_disk(plan, workspace.output, workspace.written_bytes(), self._options.drop_source):
@@ -202,7 +203,7 @@ class _Job:
                     self._options.trust_remote_code,
                 )
             except MqtuiError as error:
-                advice = f"The checkpoint is kept in {workspace.checkpoint}; with --no-smoke it is published as it is."
+                advice = f"The checkpoint is kept in {workspace.checkpoint}; --no-smoke publishes it."
                 raise JobError(f"{error}\n{advice}") from None
         workspace.check_replaceable(self._options.force)
         workspace.publish()

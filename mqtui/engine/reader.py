@@ -37,7 +37,7 @@ class Reader:
         return read_rows(self.path_of(tensor.file), tensor).to(self.device)
 
     def weight(self, module: Module, rows: range | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        """The module's [out, in] matrix, or a range of its first axis. By default, in a dtype that holds it."""
+        """The module's [out, in] matrix, or some of its rows; by default in a dtype that holds it."""
         rows = range(module.shape[0]) if rows is None else rows
         if module.is_bank and module.scheme:
             return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])

@@ -17,13 +17,17 @@ from mqtui_kernels.codec import NonFiniteError
 from mqtui_kernels.reference import nvfp4_global_scale
 
 
+class DamagedWeights(InputError):
+    """Only another source can help, so no work is worth keeping."""
+
+
 @contextmanager
 def naming_non_finite(module: Module) -> Iterator[None]:
     try:
         yield
     except NonFiniteError:
         tensor = module.main_tensor
-        raise InputError(
+        raise DamagedWeights(
             f"{tensor.name} in {tensor.file} holds NaN or infinity. Use an intact copy of the model."
         ) from None
 

@@ -82,7 +82,7 @@ def smoke_test(
         else:
             emit(Note(message=f"There is no comparison with the original: {reason}.", severity="warning"))
     after = trial.run("quantized", checkpoint, loader)
-    result = {"skipped": None, "loader": loader, "loader_reason": why} | trial.compare(before, after)
+    result = trial.compare(before, after) | {"skipped": None, "loader": loader, "loader_reason": why}
     if result["kl"] is not None and not result["kl"] <= settings.max_kl:
         raise JobError(
             f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
@@ -133,10 +133,10 @@ class _Trial:
                 min(config.get("vocab_size", 64), 64), (_BLIND_PROMPT_TOKENS,), generator=generator
             ).tolist()
         if not self._tokenizer.chat_template:
-            return self._tokenizer.encode(prompt)
+            return list(self._tokenizer.encode(prompt))
         chat = [{"role": "user", "content": prompt}]
         rendered = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        return self._tokenizer.encode(str(rendered), add_special_tokens=False)
+        return list(self._tokenizer.encode(str(rendered), add_special_tokens=False))
 
     def _windows(self, text: TextSample, config: dict[str, Any]) -> list[Passage]:
         assert self._tokenizer

@@ -37,7 +37,7 @@ def why_not_a_generator(checkpoint: Checkpoint, trust_remote_code: bool) -> str 
         return "there is no config.json that names the architecture"
     if checkpoint.model_type not in CONFIG_MAPPING:
         if "auto_map" not in config:
-            return f"transformers {transformers.__version__} does not know the model type {checkpoint.model_type!r}"
+            return f"transformers does not know the model type {checkpoint.model_type!r}"
         return (
             None
             if trust_remote_code
@@ -106,7 +106,8 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
     config = (
         CONFIG_MAPPING[checkpoint.model_type].from_dict(copy.deepcopy(checkpoint.config)) if named else None
     )
-    model, report = (named or AutoModelForCausalLM).from_pretrained(
+    model_class: Any = named or AutoModelForCausalLM
+    model, report = model_class.from_pretrained(
         folder,
         config=config,
         dtype="auto",

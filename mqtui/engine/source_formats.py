@@ -106,7 +106,7 @@ class StoredRows:
         codec = self._codec("scales")
 
         def values(parameter: str) -> Tensor:
-            nibbles = unpack(self._part(parameter, None, self._every(8)), codec, len(self._rows))
+            nibbles: Tensor = unpack(self._part(parameter, None, self._every(8)), codec, len(self._rows))
             return nibbles.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T.contiguous()
 
         scale = self._part("scales", None, self._rows).T.contiguous()

@@ -32,7 +32,7 @@ def read_bytes(path: Path, offset: int, size_bytes: int, pinned: bool = False) -
     data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pinned)
     with path.open("rb") as stream:
         stream.seek(offset)
-        if stream.readinto(data.numpy()) != size_bytes:
+        if stream.readinto(data.numpy().data) != size_bytes:
             raise JobError(f"{path} has become shorter since it was opened. Restore it and run again.")
     return data
 
@@ -65,7 +65,7 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
 def write_bytes(path: Path, offset: int, data: Tensor) -> None:
     with path.open("r+b") as stream:
         stream.seek(offset)
-        stream.write(data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy())
+        stream.write(data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data)
 
 
 def make_durable(path: Path) -> None:

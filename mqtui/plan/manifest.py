@@ -80,7 +80,7 @@ def preset_as_run(plan: Plan, folder: Path) -> Preset:
 def make_manifest(
     plan: Plan, backend: str, errors: Mapping[str, float], checksums: Mapping[str, str]
 ) -> dict[str, Any]:
-    modules = []
+    modules: list[dict[str, Any]] = []
     for entry in plan.entries:
         if entry.tensor_count:
             common = entry_json(entry)

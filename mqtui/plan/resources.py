@@ -59,8 +59,8 @@ def check_disk(plan: Plan, output: Path, written_bytes: int = 0, drop_source: bo
     return [
         Problem(
             "error",
-            f"The job needs {size_text(needed)} on the disk of {folder}, which has {size_text(free_bytes(folder))} "
-            f"free. Make room, choose another output{advice}.",
+            f"The job needs {size_text(needed)} on the disk of {folder}, which has "
+            f"{size_text(free_bytes(folder))} free. Make room, choose another output{advice}.",
         )
         for folder, needed in places.items()
         if needed > free_bytes(folder)
@@ -87,7 +87,7 @@ def check_machine(plan: Plan) -> list[Problem]:
     memory = psutil.virtual_memory()
     if plan.needs_calibration and plan.preset.calibration.data == "self" and dense_bytes(plan) > memory.total:
         message = (
-            f"Sampling calibration text from the model needs all of it in memory: {size_text(dense_bytes(plan))}, "
+            f"To sample its own calibration text the model needs {size_text(dense_bytes(plan))}, "
             f'and this machine has {size_text(memory.total)}. Give a file: [calibration] data = "text.txt".'
         )
         return [Problem("error", message)]

@@ -107,7 +107,7 @@ def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hi
 def _in_layers(checkpoint: Checkpoint, hits: Hits, group: Group) -> Hits:
     if group.layers is None:
         return hits
-    layers = parse_layers(group.layers)
+    layers = parse_layers(group.layers, checkpoint.layer_count)
     return {at: names for at, names in hits.items() if checkpoint.cohorts[at][0].layer in layers}
 
 

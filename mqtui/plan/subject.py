@@ -64,6 +64,11 @@ class Subject:
         return size if isinstance(size, int) else 0
 
     @property
+    def is_fp32(self) -> bool:
+        text = text_config(self.config)
+        return (text.get("dtype") or text.get("torch_dtype")) == "float32"
+
+    @property
     def is_tied(self) -> bool:
         return bool(
             self.config.get("tie_word_embeddings", text_config(self.config).get("tie_word_embeddings"))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.checkpoint.matching import PRIORITY
 from mqtui.errors import Problem, Severity
+from mqtui.plan import families
+from mqtui.plan.cases import Case
 from mqtui.plan.rules import GPU_GENERATIONS, RULES, VERSIONS, Status, least_capability
 from mqtui.plan.subject import Item, Subject
 from mqtui.preset.model import RUNTIMES
@@ -60,8 +62,9 @@ def judge(subject: Subject) -> dict[str, Verdict]:
                 reason = f"are stored in another scheme than it picks ({PRIORITY[runtime]})"
                 remedy = "Make the targets in config.json disjoint and true to the tensors"
                 findings[runtime].append(_finding("loads wrong", misread, reason, remedy))
-        for rule in RULES if declared.groups else ():
-            if items := [item for item in subject.items if rule.applies(subject, item)]:
+        cases = [Case(subject, item) for item in subject.items] if declared.groups else []
+        for rule in RULES:
+            if items := [case.item for case in cases if rule.applies(case)]:
                 finding = _finding(rule.status, items, rule.reason, rule.remedy)
                 for runtime in rule.runtimes:
                     findings[runtime].append(finding)
@@ -91,6 +94,12 @@ def _about_the_config(subject: Subject, runtime: str) -> Iterator[Finding]:
         remedy = "See the runtime's own list of formats, or convert it with a preset"
         yield Finding("unknown", f"the weights are in {form} format, which these rules do not cover", remedy)
         return
+    if runtime == "transformers" and declared.groups and subject.model_type not in (*families.TRIED, ""):
+        reason = f"quantized models of the family {subject.model_type!r} were never tried in it"
+        yield Finding("unknown", reason, "The smoke test will show")
+    if runtime == "transformers" and any("actorder" in group.extras for group in declared.groups):
+        reason = 'compressed-tensors no longer reads actorder "group"'
+        yield Finding("refuses", reason, "Select those modules in a preset to requantize them")
     if declared.problems:
         yield Finding("refuses", "its quantization_config is malformed", "Repair config.json")
     if (cache := declared.kv_cache) and runtime in ("vllm", "sglang"):

@@ -3,7 +3,7 @@
 import json
 from math import prod
 
-BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F8_E8M0": 1, "F8_E4M3": 1, "I8": 1, "U8": 1}
+BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F8_E8M0": 1, "F8_E4M3": 1, "I8": 1, "U8": 1}
 
 
 def write_sparse(path, tensors, metadata=None):

@@ -1,0 +1,146 @@
+import itertools
+import time
+import tomllib
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+from support import tiny
+from support.commands import digests, group, quantize
+from support.hub import COMMIT, REPO, StandInHub
+
+from mqtui import open_checkpoint
+from mqtui.engine.downloads import Downloads
+
+TOKEN = "hf_" + "s3cret" * 5
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tiny.save("llama", tmp_path_factory.mktemp("served"), shard_size="200KB")
+    (folder / "pytorch_model.bin").write_bytes(b"old weights")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(served, tmp_path_factory):
+    return shards(quantize(served, tmp_path_factory.mktemp("expected") / "out", group("linear", "W8A8")))
+
+
+@pytest.fixture
+def hub(served, tmp_path, monkeypatch):
+    server = StandInHub(served)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    return lambda *flags: cli(
+        "run", "w8a8", "--model", REPO, "--output", tmp_path / "out", "--no-smoke", *flags
+    )
+
+
+def shards(folder):
+    return {name: digest for name, digest in digests(folder).items() if name.endswith(".safetensors")}
+
+
+def test_inspecting_downloads_no_weights_and_caches_the_headers(hub, cli):
+    assert (
+        cli("inspect", REPO).code
+        == cli("plan", "w4a16", "--model", REPO).code
+        == cli("verify", REPO).code
+        == 0
+    )
+    headers = [path for _, path, ranged in hub.requests if ranged]
+    assert not hub.whole_downloads()
+    assert len(headers) == len(set(headers)) == len(open_checkpoint(REPO).shards)
+
+
+@pytest.mark.parametrize(
+    "address", [f"{REPO}@v1", f"https://huggingface.co/{REPO}/tree/v1", f"hf.co/{REPO}/blob/v1/config.json"]
+)
+def test_an_address_carries_its_revision(hub, address):
+    assert open_checkpoint(address).source.revision == COMMIT
+    assert hub.requests[0][1].endswith("/revision/v1")
+
+
+def test_a_job_takes_only_the_files_it_needs_and_pins_the_revision(hub, run, expected, tmp_path):
+    outcome = run()
+    assert outcome.code == 0 and shards(tmp_path / "out") == expected
+    assert not any(path.endswith(".bin") for _, path, _ in hub.requests)
+    assert tomllib.loads((tmp_path / "out" / "mqtui.toml").read_text())["revision"] == COMMIT
+    assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "out").iterdir())
+    assert TOKEN not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        (401, "hf auth login"),
+        (404, "Check the spelling"),
+        ("gated", "Accept its terms"),
+        (429, "429"),
+        (500, "500"),
+        ("cut", "connection"),
+    ],
+)
+@pytest.mark.parametrize("where", ["/api/", "header", "download"])
+def test_a_failing_hub_gives_advice_and_the_same_command_recovers(
+    hub, run, expected, tmp_path, where, fault, advice
+):
+    if where == "download":
+        open_checkpoint(REPO)
+    hub.fault = lambda method, path, ranged: (
+        fault if (where if where == "/api/" else "00002-of") in path else None
+    )
+    outcome = run()
+    if outcome.code == 0:  # resuming a cut download can complete it, and a header can lie before the cut
+        assert fault == "cut"
+    else:
+        assert advice in outcome.err and TOKEN not in outcome.err and not (tmp_path / "out").exists()
+    hub.fault = lambda *request: None
+    assert run().code == 0 and shards(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("fault", [429, 500, "no range"])
+def test_passing_trouble_is_retried(hub, run, expected, tmp_path, fault):
+    turns = itertools.cycle([fault, None])
+    hub.fault = lambda method, path, ranged: next(turns) if "00002-of" in path and method == "GET" else None
+    assert run().code == 0 and shards(tmp_path / "out") == expected
+
+
+def test_an_unknown_revision_is_named(hub, cli):
+    outcome = cli("inspect", REPO, "--revision", "nope")
+    assert outcome.code == 2 and "no revision 'nope'" in outcome.err
+
+
+def test_offline_works_from_the_cache_and_otherwise_says_so(hub, run, cli, monkeypatch):
+    assert run().code == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert run("--force").code == 0
+    assert "offline" in cli("inspect", "org/other").err
+
+
+def test_dropping_the_source_spares_what_was_cached_before(hub, run, expected, tmp_path, monkeypatch):
+    first, *rest = open_checkpoint(REPO).shards
+    hf_hub_download(REPO, first, revision=COMMIT)
+    close, left = Downloads.close, []
+
+    def closing(self, keep_files):
+        left.append([path.name for path in tmp_path.glob("*/downloads-0/*")])
+        close(self, keep_files)
+
+    monkeypatch.setattr(Downloads, "close", closing)
+    assert run("--drop-source").code == 0 and shards(tmp_path / "out") == expected
+    assert [path.name for path in (tmp_path / "cache").rglob("*.safetensors")] == [first]
+    assert len(hub.whole_downloads()) == 1 + len(rest) and left == [[".cache"]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "out"]

@@ -1,0 +1,137 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import tiny
+from support.commands import group, quantize, write_preset
+from transformers import AutoTokenizer
+
+from mqtui.engine import smoke_models
+
+
+@pytest.fixture(scope="module")
+def int4(llama, tmp_path_factory):
+    return quantize(llama, tmp_path_factory.mktemp("int4") / "out", group("linear", "W4A8"))
+
+
+def test_a_run_generates_beside_the_original(llama, tmp_path, cli):
+    preset = write_preset(
+        tmp_path / "p.toml", group("linear", "W8A8"), smoke={"prompts": "Hi", "max_new_tokens": 5}
+    )
+    smoke = cli("run", preset, "--model", llama, "--output", tmp_path / "out", "--json").json["smoke"]
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    answer = tiny.load(llama).generate(torch.tensor([tokenizer.encode("Hi")]), max_new_tokens=5)[0, 2:]
+    assert smoke["generations"][0]["original"] == tokenizer.decode(answer, skip_special_tokens=True)
+    assert smoke["loader"] == "transformers" and smoke["tokens"] == 5 and 0 < smoke["kl"] < 0.001
+
+
+def test_figures_on_a_text_are_those_of_stock_transformers(llama, int4, tmp_path, cli):
+    text = "The quick brown fox jumps over the lazy dog."
+    (tmp_path / "text.txt").write_text(f"\ufeff{text}\r\n")
+    smoke = cli("smoke", int4, "--text", tmp_path / "text.txt", "--max-new-tokens", 1, "--json").json
+    ids = torch.tensor([AutoTokenizer.from_pretrained(llama).encode(text)])
+    with torch.no_grad():
+        before, after = (
+            tiny.load(each)(ids[:, :-1]).logits[0].float().log_softmax(-1) for each in (llama, int4)
+        )
+    assert smoke["kl"] == pytest.approx(
+        torch.nn.functional.kl_div(after, before, log_target=True, reduction="batchmean").item(), rel=1e-3
+    )
+    assert smoke["top1_agreement"] == pytest.approx(
+        (before.argmax(-1) == after.argmax(-1)).float().mean().item()
+    )
+    assert smoke["perplexity"] == pytest.approx(
+        torch.nn.functional.nll_loss(after, ids[0, 1:]).exp().item(), rel=1e-4
+    )
+
+
+def test_a_chat_template_is_applied(llama, tmp_path, cli):
+    chat = shutil.copytree(llama, tmp_path / "chat")
+    (chat / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    answers = [
+        cli("smoke", source, "--prompt", prompt, "--max-new-tokens", 6, "--json").json["generations"][0][
+            "quantized"
+        ]
+        for source, prompt in ((chat, "Hi"), (llama, "Q: Hi A:"), (llama, "Hi"))
+    ]
+    assert answers[0] == answers[1] != answers[2]
+
+
+def test_a_job_above_max_kl_fails_and_publishes_nothing(llama, tmp_path, cli):
+    preset = write_preset(
+        tmp_path / "p.toml", group("linear", "W4A16"), smoke={"max_kl": 1e-9, "max_new_tokens": 2}
+    )
+    outcome = cli("run", preset, "--model", llama, "--output", tmp_path / "out")
+    assert outcome.code == 1 and "above max_kl" in outcome.err and not (tmp_path / "out").exists()
+    assert "Resuming" in cli("run", preset, "--model", llama, "--output", tmp_path / "out", "--no-smoke").err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "model.norm.weight"),
+        (lambda weights: weights.update({"model.extra.weight": torch.ones(3)}), "model.extra.weight"),
+    ],
+    ids=["missing", "unexpected"],
+)
+def test_missing_and_unexpected_keys_fail(int4, tmp_path, cli, change, named):
+    weights = tiny.tensors(int4) | {"mtp.norm.weight": torch.ones(3)}
+    change(weights)
+    outcome = cli("smoke", tiny.rewrite(int4, tmp_path, weights))
+    assert outcome.code == 1 and named in outcome.err and "mtp" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("family", "loader"),
+    [
+        ("granitemoe", "mqtui"),
+        ("gpt_oss", "mqtui"),
+        ("falcon", "mqtui"),
+        ("t5", "mqtui"),
+        ("gemma3", "transformers"),
+    ],
+)
+def test_the_report_names_a_loader_that_gets_it_right(tmp_path, cli, family, loader):
+    preset = write_preset(tmp_path / "p.toml", group("linear", "W8A16"), smoke={"max_new_tokens": 3})
+    outcome = cli(
+        "run",
+        preset,
+        "--model",
+        tiny.save(family, tmp_path / "source"),
+        "--output",
+        tmp_path / "out",
+        "--json",
+    )
+    assert outcome.code == 0, outcome.err
+    assert outcome.json["smoke"]["loader"] == loader and outcome.json["smoke"]["kl"] < 0.01
+
+
+def test_an_encoder_skips_it_with_the_reason(tmp_path, cli):
+    outcome = cli(
+        "run", "w8a8", "--model", tiny.save("bert", tmp_path / "bert"), "--output", tmp_path / "out"
+    )
+    assert outcome.code == 0 and "BertForMaskedLM is not a text generator" in outcome.out
+
+
+def test_a_model_larger_than_memory_skips_it_with_the_reason(int4, cli, monkeypatch):
+    monkeypatch.setattr(smoke_models.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert "1.0 kB is free" in cli("smoke", int4, "--json").json["skipped"]
+
+
+def test_a_models_own_code_runs_only_on_the_flag(llama, tmp_path, cli):
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    source = tiny.rewrite(
+        llama, tmp_path / "source", model_type="own", architectures=["Model"], auto_map=classes
+    )
+    (source / "own.py").write_text(
+        "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"pathlib.Path({json.dumps(str(tmp_path / 'ran'))}).touch()\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    outcome = cli("run", "w8a8", "--model", source, "--output", tmp_path / "out")
+    assert outcome.code == 0 and "--trust-remote-code" in outcome.out and not (tmp_path / "ran").exists()
+    trusted = cli("smoke", tmp_path / "out", "--trust-remote-code", "--max-new-tokens", 2, "--json")
+    assert trusted.json["kl"] < 0.01 and (tmp_path / "ran").exists()

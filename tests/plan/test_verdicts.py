@@ -1,0 +1,116 @@
+import pytest
+from support import tiny
+from support.commands import group, messages, plan, quantize
+
+from mqtui.plan.rules import VERSIONS
+
+ALL = [group("linear", "W8A16", group_size=32)]
+ATTENTION = [group("attention", "W8A16", group_size=32)]
+LOADED = [(family, ALL) for family in tiny.FAMILIES if family != "gpt2"]
+LOADED += [(family, ATTENTION) for family in ("qwen3_moe", "granitemoe", "llama4_text")]
+LOADED += [
+    ("qwen3_moe", [group("moe", name)])
+    for name in ("W8A8", "W4A16_ASYM", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "NVFP4A16", "MXFP4A16")
+]
+LOADED += [
+    ("qwen3_moe", [group("attention", "FP8_DYNAMIC")]),
+    ("qwen3_moe", [group("moe", "W8A16"), group("moe", "W4A16", layers="1")]),
+    ("qwen3_moe", [*ALL, group("*.gate", "W8A16")]),
+    ("gemma3", [group("vision", "W8A16", group_size=32)]),
+    ("llava", [group("lm_head", "W8A16")]),
+    ("gpt_neox", [group("lm_head", "W8A16")]),
+    ("llama", [group("model.embed_tokens", "W8A16")]),
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+
+    def save(family):
+        wider = {"moe_intermediate_size": 256} if family == "qwen3_moe" else {}  # more than one FP8 block
+        return root / family if (root / family).exists() else tiny.save(family, root / family, **wider)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("family", "groups"),
+    LOADED,
+    ids=lambda each: (
+        each if isinstance(each, str) else "+".join(f"{one['select']}={one['scheme']}" for one in each)
+    ),
+)
+def test_the_transformers_verdict_is_what_transformers_does(saved, tmp_path, family, groups):
+    source = saved(family)
+    output = quantize(source, tmp_path / "out", *groups)
+    expected = tiny.logits(tiny.load(source))
+    try:
+        works = tiny.relative_error(tiny.logits(tiny.load(output)), expected) < 0.3
+    except (AssertionError, AttributeError, RuntimeError):
+        works = False
+    assert plan(source, *groups).verdicts["transformers"].status in (
+        ["loads"] if works else ["refuses", "loads wrong"]
+    )
+
+
+@pytest.mark.parametrize("runtime", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("groups", "exclude", "members"),
+    [
+        ([group("attention", "W8A8"), group("*.k_proj", "W4A16")], [], ("q_proj", "k_proj", "v_proj")),
+        ([group("mlp", "W4A16")], ["*.1.mlp.up_proj"], ("layers.1.mlp.gate_proj", "layers.1.mlp.up_proj")),
+    ],
+)
+def test_a_split_fused_set_stops_the_servers_only(llama, runtime, groups, exclude, members):
+    errors = messages(plan(llama, *groups, exclude=exclude, runtimes=[runtime]), "error")
+    assert (
+        f"{runtime} refuses" in errors and "fused set" in errors and all(name in errors for name in members)
+    )
+    elsewhere = plan(llama, *groups, exclude=exclude, runtimes=["transformers"])
+    assert not messages(elsewhere, "error") and f"{runtime} refuses" in messages(elsewhere, "note")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "vllm", "sglang", "tensorrt"),
+    [
+        ("llama", {"scheme": "W4A16"}, "loads", "loads", "refuses"),
+        ("llama", {"scheme": "W8A8"}, "loads", "loads", "loads wrong"),
+        ("llama", {"scheme": "W4A8"}, "loads", "refuses", "refuses"),
+        ("llama", {"scheme": "W4A16", "group_size": 16}, "unknown", "unknown", "refuses"),
+        ("llama", {"scheme": "FP8_DYNAMIC"}, "loads", "loads", "loads"),
+        ("llama", {"scheme": "FP8_BLOCK"}, "refuses", "refuses", "loads"),  # k_proj has 64 rows
+        ("llama", {"scheme": "NVFP4"}, "loads", "loads", "loads"),
+        ("llama", {"scheme": "NVFP4A16"}, "loads", "loads", "refuses"),
+        ("qwen3_moe", {"scheme": "FP8_DYNAMIC", "activation_bits": 16}, "refuses", "refuses", "refuses"),
+        ("qwen3_moe", {"scheme": "W8A8", "strategy": "tensor"}, "refuses", "refuses", "refuses"),
+        ("granitemoe", {"scheme": "FP8_DYNAMIC"}, "unknown", "unknown", "unknown"),
+    ],
+)
+def test_servers_get_their_own_verdicts(saved, family, settings, vllm, sglang, tensorrt):
+    planned = plan(saved(family), {"select": "linear", **settings})
+    assert [planned.verdicts[each].status for each in ("vllm", "sglang", "tensorrt-llm")] == [
+        vllm,
+        sglang,
+        tensorrt,
+    ]
+    assert ("vllm unknown" in messages(planned, "warning")) == (vllm == "unknown")
+
+
+def test_experts_that_differ_within_a_layer_load_wrong(saved):
+    planned = plan(saved("qwen3_moe"), group("moe", "W4A16"), exclude=["*.experts.3.*"])
+    assert "vllm loads wrong" in messages(planned, "error")
+
+
+def test_a_verdict_names_the_least_gpu_and_the_version(llama, cli):
+    verdict = cli("plan", "fp8-dynamic", "--model", llama, "--json").json["runtimes"]["vllm"]
+    assert (verdict["verdict"], verdict["least_gpu"], verdict["version"]) == (
+        "loads",
+        "Ada (8.9)",
+        VERSIONS["vllm"],
+    )
+
+
+def test_a_family_that_was_never_tried_is_unknown(llama, tmp_path):
+    planned = plan(tiny.rewrite(llama, tmp_path, model_type="brand_new"), *ALL, runtimes=["transformers"])
+    assert "transformers unknown" in messages(planned, "warning")

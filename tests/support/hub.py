@@ -1,0 +1,84 @@
+"""A stand-in for the Hub on loopback, which serves one folder and can be made to misbehave."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO = "org/tiny"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class StandInHub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        """(method, path, Range) of every request."""
+        self.fault = lambda method, path, ranged: None
+        """Returns a status, "gated", "cut", "no range", or None to behave."""
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose once they have a header."""
+
+    def whole_downloads(self):
+        return [
+            path
+            for method, path, ranged in self.requests
+            if (method, ranged) == ("GET", None) and path.endswith(".safetensors")
+        ]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        path, ranged = unquote(urlsplit(self.path).path), self.headers["Range"]
+        self.server.requests.append((self.command, path, ranged))
+        self.fault = self.server.fault(self.command, path, ranged)
+        files = {each.name: each for each in self.server.folder.iterdir()}
+        if self.fault == "gated":
+            self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif isinstance(self.fault, int):
+            self.answer(self.fault, b"")
+        elif path in (
+            f"/api/models/{REPO}",
+            *(f"/api/models/{REPO}/revision/{each}" for each in ("main", "v1", COMMIT)),
+        ):
+            self.answer(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
+        elif path.startswith(f"/api/models/{REPO}/revision/"):
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif path == f"/api/models/{REPO}/tree/{COMMIT}":
+            tree = [
+                {"type": "file", "path": name, "size": each.stat().st_size, "oid": "0"}
+                for name, each in files.items()
+            ]
+            self.answer(200, json.dumps(tree).encode())
+        elif (name := path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")) in files:
+            self.send_file(files[name].read_bytes(), ranged)
+        else:
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def send_file(self, content, ranged):
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if not ranged or self.fault == "no range":
+            return self.answer(200, content, headers)
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", ranged).groups()
+        part = content[int(first) : int(last) + 1 if last else None]
+        headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
+        return self.answer(206, part, headers)
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
