@@ -134,7 +134,7 @@ def launch_options(variant: Variant) -> dict[str, Any]:
         "enable_fp_fusion": True,  # changes nothing that plain rounding or decoding stores
     }
     if not torch.version.hip:
-        options["maxnreg"] = 128  # left to choose, Triton 3.6's ptxas spills to stay within 64 or 72
+        options["maxnreg"] = 160  # left to choose, Triton 3.6's ptxas spills to stay within 64 or 72
     return options
 
 
