@@ -52,11 +52,16 @@ def median(timings):
 
 
 def synthetic(work, kind, layers):
-    """A checkpoint of `layers` layers, a shard each. A child writes it, since children inherit our peak memory."""
+    """One shard a layer. A child process writes it, since later ones would inherit our peak memory."""
     folder = work / f"{kind}-{layers}"
     if not (folder / "config.json").exists():
         subprocess.run([sys.executable, __file__, folder, kind, str(layers)], check=True)
     return folder
+
+
+def warm(folder):
+    """Read the files into the page cache, so that no contestant pays for the disk's first read."""
+    subprocess.run(["cat", *folder.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
 
 
 def size_bytes(folder):

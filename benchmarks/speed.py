@@ -6,6 +6,7 @@ checksums and syncing its output; the peer's includes none of those.
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import tomli_w
-from processes import MQTUI, measure, median, size_bytes, synthetic
+from processes import MQTUI, measure, median, size_bytes, synthetic, warm
 
 PEER = Path(__file__).with_name("speed_peer.py")
 SCHEMES = (
@@ -53,8 +54,10 @@ class Bench:
         self.layers, self.recipes = arguments.layers, arguments.recipes
         self.output = self.work / "output"
 
-    def fresh(self, command, **environment):
+    def fresh(self, source, command, **environment):
         shutil.rmtree(self.output, ignore_errors=True)
+        os.sync()
+        warm(source)
         return measure(command, **environment)
 
     def command(self, source, groups, **settings):
@@ -74,22 +77,22 @@ class Bench:
 
     def ours(self, source, groups, **settings):
         """The median; with three runs or more, that leaves out one that compiles kernels."""
-        return median([self.fresh(self.command(source, groups, **settings)) for _ in range(self.repeats)])
+        return median(
+            [self.fresh(source, self.command(source, groups, **settings)) for _ in range(self.repeats)]
+        )
 
     def peer(self, source, groups, *observer):
         return self.peer_python and self.fresh(
-            [self.peer_python, PEER, source, self.output, json.dumps(groups), *observer]
+            source, [self.peer_python, PEER, source, self.output, json.dumps(groups), *observer]
         )
 
     def copy(self, source):
         command = ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', source, self.output]
-        return median([self.fresh(command) for _ in range(self.repeats)])
+        return median([self.fresh(source, command) for _ in range(self.repeats)])
 
     def compare(self, source, recipes):
         copy = self.copy(source)
-        print(
-            f"\n{source.name}: {size_bytes(source) / 1e9:.2f} GB; a durable copy takes {copy.elapsed_s:.1f} s\n"
-        )
+        print(f"\n{source.name}: {size_bytes(source) / 1e9:.2f} GB; durable copy {seconds(copy)}\n")
         row(
             "Recipe",
             "`mse`",
@@ -135,9 +138,9 @@ class Bench:
         print()
         row("Source", "Size", "Durable copy", "To int4 g32", "To BF16", "Peak")
         row(*["---"] * 6)
-        source = self.work / "quantized"
+        dense, source = synthetic(self.work, "llama", self.layers), self.work / "quantized"
         for scheme in ("FP8_BLOCK", "MXFP4A16", "NVFP4A16", "W4A16_ASYM"):
-            self.fresh(self.command(synthetic(self.work, "llama", self.layers), RECIPES[scheme]))
+            self.fresh(dense, self.command(dense, RECIPES[scheme]))
             shutil.rmtree(source, ignore_errors=True)
             self.output.rename(source)
             int4, plain = self.ours(source, INT4), self.ours(source, [{"select": "linear", "format": "bf16"}])
@@ -165,12 +168,11 @@ class Bench:
                 row(name, seconds(timing), f"{float(error):.4f}")
 
     def compilation(self):
-        command = self.command(synthetic(self.work, "llama", 1), RECIPES["int4+W8A8"])
+        source = synthetic(self.work, "llama", 1)
+        command = self.command(source, RECIPES["int4+W8A8"])
         with tempfile.TemporaryDirectory() as cache:
-            first, second = (self.fresh(command, NUMBA_CACHE_DIR=cache) for _ in range(2))
-        print(
-            f"\nint4+W8A8 on one layer: {seconds(first)} on the first run, {seconds(second)} with compiled kernels"
-        )
+            first, second = (self.fresh(source, command, NUMBA_CACHE_DIR=cache) for _ in range(2))
+        print(f"\nOne layer: {seconds(first)} on the first run, {seconds(second)} with cached kernels")
 
     def scaling(self):
         print()

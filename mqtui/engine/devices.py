@@ -53,6 +53,15 @@ def choose_hardware(device: str = "auto", backend: str = "auto", emit: Emit = di
         raise InputError(f"The {backend} kernels cannot run: {error}. Try --backend reference.") from None
 
 
+def describe_devices() -> dict[str, str]:
+    """What a user can choose as `device` here, the default first."""
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    devices = {f"cuda:{at}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for at, gpu in enumerate(gpus)}
+    if len(gpus) > 1:
+        devices["all"] = f"all {len(gpus)} GPUs"
+    return devices | {"cpu": "this machine's processor" + ("" if gpus else "; torch finds no GPU")}
+
+
 def _device(name: str) -> torch.device:
     try:
         device = torch.device(name)

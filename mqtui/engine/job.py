@@ -114,9 +114,7 @@ class _Job:
         if resuming:
             self._emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
         elif workspace.folder.exists():
-            self._emit(
-                Note(message="Starting afresh: the earlier job had another preset, source or version.")
-            )
+            self._emit(Note(message="Starting afresh: the preset, source or version has changed."))
             workspace.discard()
         if errors := check_disk(plan, workspace.output, workspace.written_bytes(), self._options.drop_source):
             raise InputError("\n".join(error.message for error in errors))

@@ -57,8 +57,10 @@ def judge(subject: Subject) -> dict[str, Verdict]:
     findings = {runtime: list(_about_the_config(subject, runtime)) for runtime in RUNTIMES}
     declared = subject.matching.declared
     if not declared.is_foreign and declared.is_compressed:
+        overlaps = any(len(hits) > 1 for hits in subject.matching.hits.values())
+        suspects = [item for item in subject.items if overlaps or subject.misread(item, "transformers")]
         for runtime in RUNTIMES:
-            if misread := [item for item in subject.items if subject.misread(item, runtime)]:
+            if misread := [item for item in suspects if subject.misread(item, runtime)]:
                 reason = f"are stored in another scheme than it picks ({PRIORITY[runtime]})"
                 remedy = "Make the targets in config.json disjoint and true to the tensors"
                 findings[runtime].append(_finding("loads wrong", misread, reason, remedy))

@@ -103,8 +103,13 @@ def preset_text(preset: Preset) -> str:
     tables = {key: table.pop(key) for key in ("calibration", "smoke") if key in table}
     sections = [tomli_w.dumps(table), *(f"[[group]]\n{tomli_w.dumps(group)}" for group in groups)]
     sections += [tomli_w.dumps({key: value}) for key, value in tables.items() if value]
-    # tomli-w spreads every list over several lines; most here hold one entry.
-    return re.sub(r"= \[\n    (.*),\n\]", r"= [\1]", "\n".join(sections))
+    return re.sub(r"= \[\n((?:    .*,\n)+)\]", _on_one_line, "\n".join(sections))
+
+
+def _on_one_line(found: re.Match[str]) -> str:
+    """tomli-w spreads every list over several lines, however short."""
+    line = " ".join(entry.strip() for entry in found[1].split("\n")).strip().removesuffix(",")
+    return f"= [{line}]" if len(line) < 90 else found[0]
 
 
 def rebased(preset: Preset, folder: Path) -> Preset:
