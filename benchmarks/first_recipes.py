@@ -1,4 +1,4 @@
-"""KL of the bundled int4 + W8A8 recipes on a dense model and a mixture of experts, as `mqtui smoke` reports it.
+"""KL of the bundled int4 + W8A8 recipes on a dense model and a mixture of experts, by `mqtui smoke`.
 
 The dense one is also written by llm-compressor's `model_free_ptq`, and measured in the same way.
 """

@@ -2,12 +2,14 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.devices import choose_hardware
 from mqtui.engine.downloads import Downloads
 from mqtui.engine.finish import check_errors, verify_against_plan, write_side_files
@@ -23,7 +25,7 @@ from mqtui.events import Emit, Note, Stage, discard
 from mqtui.plan.manifest import file_sha256, fingerprint, make_manifest, read_manifest
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
-from mqtui.plan.resources import check_disk, check_machine, output_path
+from mqtui.plan.resources import check_disk, check_machine, missing_shards, output_path
 
 
 @dataclass(frozen=True)
@@ -69,25 +71,14 @@ class _Job:
         check_placement(plan, self._workspace.output)
 
     def run(self) -> dict[str, Any]:
-        ranks, workspace = self._ranks, self._workspace
-        if not ranks.leads:
+        ranks = self._ranks
+        with self._workspace.locked() if ranks.leads else nullcontext():
             with ranks.joined():
-                self._fill(None)
-            return self._result("done")
-        with workspace.locked():
-            with ranks.joined():
-                if self._is_finished():
-                    ranks.gather(None)
-                    workspace.discard()
+                if ranks.by_leader(self._is_finished):
                     return self._result("already done")
-                self._prepare()
-                try:
-                    checksums, done = self._fill(read_journals(workspace.folder))
-                except InputError as error:
-                    if isinstance(error, DamagedWeights) or not read_journals(workspace.folder):
-                        workspace.discard()
-                    raise
-            return self._finish(checksums, done)
+                done = self._fill(ranks.by_leader(self._prepare))
+                checksums = self._checksums()
+            return self._finish(done, checksums) if ranks.leads else self._result("done")
 
     def _is_finished(self) -> bool:
         output = self._workspace.output
@@ -101,9 +92,11 @@ class _Job:
             raise InputError(
                 f"{output} came from this plan but is damaged. {error} Add --force to redo it."
             ) from None
+        self._workspace.discard()
         return True
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> dict[str, Record]:
+        """Make the work folder ready, and return what earlier runs have done in it."""
         plan, workspace = self._plan, self._workspace
         workspace.check_replaceable(self._options.force)
         if errors := errors_in(check_machine(plan)):
@@ -120,62 +113,60 @@ class _Job:
             raise InputError("\n".join(error.message for error in errors))
         if not resuming:
             workspace.start(plan, identity)
+        return read_journals(workspace.folder)
 
-    def _fill(self, done: dict[str, Record] | None) -> tuple[dict[str, str], dict[str, Record]]:
-        """Every rank's part. `done` is rank 0's to give; the others get `None` from it if nothing is to do."""
+    def _fill(self, done: dict[str, Record]) -> dict[str, Record]:
+        """Write this rank's part of the shards, and return everyone's records once all have."""
         plan, ranks, workspace = self._plan, self._ranks, self._workspace
         own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
         downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit)
-        output = Output(
-            plan, workspace.checkpoint, workspace.folder / f"journal-{ranks.rank}.jsonl", done or {}
-        )
+        output = Output(plan, workspace.checkpoint, workspace.folder / f"journal-{ranks.rank}.jsonl", done)
         try:
-            if ranks.leads and plan.needs_calibration:
-                self._calibrate(downloads, output)
-            output.done = ranks.gather(output.done if ranks.leads else None)[0]  # type: ignore[assignment]
-            if output.done is None:
-                return {}, {}
+            if plan.needs_calibration:
+                output.done = ranks.by_leader(lambda: self._calibrate(downloads, output))
             self._stream(downloads, output)
-        except BaseException:
+        except BaseException as error:
             downloads.close(keep_files=True)
+            in_vain = isinstance(error, DamagedWeights) or (isinstance(error, InputError) and not output.done)
+            if in_vain and ranks.count == 1:
+                workspace.discard()
             raise
         downloads.close(keep_files=False)
-        done = {key: record for part in ranks.gather(output.done) for key, record in part.items()}
-        self._emit(Stage(message="Verifying"))
-        files = [shard.file for shard in plan.shards[ranks.rank :: ranks.count]]
-        with ThreadPoolExecutor() as pool:
-            own = dict(
-                zip(
-                    files, pool.map(file_sha256, (workspace.checkpoint / file for file in files)), strict=True
-                )
-            )
-        return {file: digest for part in ranks.gather(own) for file, digest in part.items()}, done
+        return {key: record for part in ranks.gather(output.done) for key, record in part.items()}
 
-    def _calibrate(self, downloads: Downloads, output: Output) -> None:
+    def _calibrate(self, downloads: Downloads, output: Output) -> dict[str, Record]:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
 
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.devices[0], downloads.path)
         folder = self._workspace.folder / "calibration"
         calibrate(plan, reader, output, folder, self._emit, trust_remote_code=self._options.trust_remote_code)
+        return output.done
 
     def _stream(self, downloads: Downloads, output: Output) -> None:
         ranks = self._ranks
-        batches = make_batches(
-            self._plan, {name for record in output.done.values() for name in record.tensors}
-        )
+        calibrated = {name for record in output.done.values() for name in record.tensors}
+        batches = make_batches(self._plan, calibrated)
         pending = share([batch for batch in batches if batch.key not in output.done], ranks.rank, ranks.count)
         done_bytes = sum(batch.size_bytes for batch in batches if batch.key in output.done) // ranks.count
         self._emit(Stage(message=f"Quantizing with the {self._hardware.description}"))
         label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
         Streamer(self._plan, self._hardware, downloads, output).run(pending, done_bytes, label, self._emit)
 
-    def _finish(self, checksums: dict[str, str], done: dict[str, Record]) -> dict[str, Any]:
+    def _checksums(self) -> dict[str, str]:
+        self._emit(Stage(message="Verifying"))
+        ranks = self._ranks
+        files = [shard.file for shard in self._plan.shards[ranks.rank :: ranks.count]]
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(file_sha256, (self._workspace.checkpoint / file for file in files))
+            own = dict(zip(files, digests, strict=True))
+        return {file: digest for part in ranks.gather(own) for file, digest in part.items()}
+
+    def _finish(self, done: dict[str, Record], checksums: dict[str, str]) -> dict[str, Any]:
         plan, workspace = self._plan, self._workspace
         errors = relative_errors(done)
-        write_side_files(
-            plan, workspace.checkpoint, make_manifest(plan, self._hardware.backend.name, errors, checksums)
-        )
+        manifest = make_manifest(plan, self._fingerprint, self._hardware.backend.name, errors, checksums)
+        write_side_files(plan, workspace.checkpoint, manifest)
         try:
             if fingerprint(plan) != self._fingerprint:
                 raise JobError("The source changed while it was being read. Run the job again.")
@@ -184,30 +175,23 @@ class _Job:
         except JobError:
             workspace.discard()  # resuming would only arrive here again
             raise
-        smoke = None
-        if self._options.smoke:
-            from mqtui.engine.smoke import smoke_test  # imports transformers
-
-            source = plan.checkpoint.source
-            original = plan.checkpoint if all(map(source.local_path, plan.checkpoint.shards)) else None
-            try:
-                smoke = smoke_test(
-                    written,
-                    original,
-                    plan.preset.smoke,
-                    self._hardware,
-                    self._emit,
-                    None,
-                    self._options.trust_remote_code,
-                )
-            except MqtuiError as error:
-                advice = f"The checkpoint is kept in {workspace.checkpoint}; --no-smoke publishes it."
-                raise JobError(f"{error}\n{advice}") from None
+        smoke = self._smoke(written) if self._options.smoke else None
         workspace.check_replaceable(self._options.force)
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
         return self._result("done") | {"worst_error": worst_error, "smoke": smoke}
+
+    def _smoke(self, written: Checkpoint) -> dict[str, Any]:
+        from mqtui.engine.smoke import smoke_test  # imports transformers
+
+        plan, trusted = self._plan, self._options.trust_remote_code
+        original = None if missing_shards(plan) else plan.checkpoint
+        try:
+            return smoke_test(written, original, plan.preset.smoke, self._hardware, self._emit, None, trusted)
+        except MqtuiError as error:
+            advice = f"The checkpoint is kept in {self._workspace.checkpoint}; --no-smoke publishes it."
+            raise JobError(f"{error}\n{advice}") from None
 
     def _result(self, status: str) -> dict[str, Any]:
         plan = self._plan

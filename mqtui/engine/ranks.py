@@ -1,10 +1,10 @@
 """This process's place among the ranks that torchrun started. Alone, it is rank 0 of 1."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,10 @@ class Ranks:
             dist.init_process_group("gloo", timeout=_PATIENCE)
         yield
         dist.destroy_process_group()
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work; the others wait for its result."""
+        return cast(T, self.gather(work() if self.leads else None)[0])
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, once all have arrived here."""

@@ -78,7 +78,7 @@ def preset_as_run(plan: Plan, folder: Path) -> Preset:
 
 
 def make_manifest(
-    plan: Plan, backend: str, errors: Mapping[str, float], checksums: Mapping[str, str]
+    plan: Plan, identity: str, backend: str, errors: Mapping[str, float], checksums: Mapping[str, str]
 ) -> dict[str, Any]:
     modules: list[dict[str, Any]] = []
     for entry in plan.entries:
@@ -88,7 +88,7 @@ def make_manifest(
     return {
         "version": MANIFEST_VERSION,
         "mqtui": version("mqtui"),
-        "fingerprint": fingerprint(plan),
+        "fingerprint": identity,
         "source": {"name": plan.checkpoint.name, "revision": plan.checkpoint.source.revision},
         "backend": backend,
         "shards": [

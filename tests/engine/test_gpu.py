@@ -1,0 +1,18 @@
+import pytest
+import torch
+from support import tiny
+from support.commands import digests, group, write_preset
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("llama", "W4A16_ASYM"), ("llama", "NVFP4A16"), ("gpt_oss", "W8A8")]
+)
+def test_a_job_on_the_gpu_writes_what_the_cpu_does(tmp_path, cli, family, scheme):
+    source = tiny.save(family, tmp_path / "source")
+    preset = write_preset(tmp_path / "p.toml", group("linear", scheme, method="rtn"), model=str(source))
+    on_gpu = cli("run", preset, "--output", tmp_path / "gpu", "--device", "all", "--json").json
+    assert on_gpu["backend"] == "triton" and on_gpu["smoke"]["kl"] < 0.05
+    assert cli("run", preset, "--output", tmp_path / "cpu", "--device", "cpu", "--no-smoke").code == 0
+    assert digests(tmp_path / "gpu")["model.safetensors"] == digests(tmp_path / "cpu")["model.safetensors"]
