@@ -76,7 +76,7 @@ async def _stop(process: Process) -> None:
     finally:
         with suppress(ProcessLookupError):
             process.kill()
-    await process.wait()
+        await process.wait()
 
 
 def _cause_of_death(code: int, stderr: str) -> str:

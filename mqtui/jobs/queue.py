@@ -53,17 +53,21 @@ class JobQueue:
             delete_job(job)
 
     async def serve(self) -> None:
-        """Run jobs until cancelled, which stops the worker and leaves the active jobs interrupted."""
-        try:
-            while True:
-                self._wake.clear()
-                while active := self.active:
-                    await self._run(active[-1])
-                await self._wake.wait()
-        finally:
-            for job in self.active:
-                job.state = "interrupted"
-                save_job(job)
+        """Run jobs until cancelled. `close` comes after that."""
+        while True:
+            self._wake.clear()
+            while active := self.active:
+                await self._run(active[-1])
+            await self._wake.wait()
+
+    async def close(self) -> None:
+        """Wait until the worker is gone, and leave the active jobs for a later app to resume."""
+        for job in self.active:
+            job.state = "interrupted"
+            save_job(job)
+        if self._worker:
+            self._worker.cancel()
+            await asyncio.wait([self._worker])
 
     def _enqueue(self, job: Job) -> None:
         self.jobs.insert(0, job)
@@ -74,11 +78,7 @@ class JobQueue:
         job.log.append(Stage(message="Starting a worker"))
         self._worker = worker = asyncio.create_task(run_worker(job.request, partial(_record, job)))
         self._set(job, "running")
-        try:
-            await asyncio.wait([worker])
-        finally:
-            worker.cancel()
-            await asyncio.wait([worker])
+        await asyncio.wait([worker])
         if worker.cancelled():
             self._set(job, "cancelled")
         elif isinstance(ending := worker.result(), Failed):

@@ -105,15 +105,9 @@ def _measure(request: MeasureRequest, emit: Emit) -> dict[str, Any]:
 
 
 def _devices() -> dict[str, str]:
-    """A description of each value that a request's `device` can take, the default first."""
-    import torch
+    from mqtui.engine.devices import describe_devices
 
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    devices = {f"cuda:{at}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for at, gpu in enumerate(gpus)}
-    if len(gpus) > 1:
-        devices["all"] = f"all {len(gpus)} GPUs"
-    devices["cpu"] = "this machine's processor" + ("" if gpus else "; torch finds no GPU")
-    return devices
+    return describe_devices()
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class MqtuiApp(App[None]):
         self.theme = chosen if chosen and chosen in self.available_themes else looks.DARK.name
 
     def on_mount(self) -> None:
-        self._serving = self.run_worker(self.queue.serve())
+        self.run_worker(self.queue.serve())
         self.push_screen(OpenScreen(self.queue, self._target), self._show_draft)
         self.theme_changed_signal.subscribe(self, self._remember_theme)
 
@@ -159,6 +159,8 @@ class MqtuiApp(App[None]):
 
     async def on_unmount(self) -> None:
         """Wait for the workers to be gone."""
+        self.workers.cancel_all()
+        await self.queue.close()
         if self._devices:
             self._devices.cancel()
             await asyncio.wait([self._devices])

@@ -79,7 +79,7 @@ class FitDialog(Form[tuple[MeasureRequest, bool]]):
         plan, options = self._plan, self._request().options
         try:
             measured = await in_thread(load_measurement, plan.checkpoint, plan.preset, options)
-        except InputError as error:
+        except (InputError, OSError) as error:
             text = looks.marked("error", str(error).replace("--schemes ", ""))
         else:
             download = sum(missing_shards(plan).values())

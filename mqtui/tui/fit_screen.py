@@ -67,7 +67,7 @@ class FitScreen(Screen[Plan | None]):
         self._at = 0
         self._wanted: Callable[[], Plan] | None = None
         self.fitted: Plan | None = None
-        self.is_measuring = False
+        self._measuring = self._accepting = self._moves = False
         self._meters, self._log = Meters(), list[Content]()
 
     def compose(self) -> ComposeResult:
@@ -75,8 +75,8 @@ class FitScreen(Screen[Plan | None]):
         yield Static(id="measuring", classes="pane")
         with Container(id="fitting"):
             yield ModuleTree(self._current, "Modules").add_class("pane")
-            yield LayerMap(self._current).add_class("pane")
             yield FrontierPlot(classes="pane")
+            yield LayerMap(self._current).add_class("pane")
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
@@ -96,7 +96,7 @@ class FitScreen(Screen[Plan | None]):
             self._on_measured(self._measures[SENSITIVITY])
             fitter = await in_thread(Fitter, checkpoint, measurement, self._base, options)
             self._frontier = await in_thread(fitter.frontier, _STEPS)
-        except MqtuiError as error:
+        except (MqtuiError, OSError) as error:
             self._say(looks.marked("error", str(error)))
             return
         self._fitter, self._at = fitter, len(self._frontier) // 8
@@ -105,7 +105,10 @@ class FitScreen(Screen[Plan | None]):
             self._at = self._nearest(self._marked.size_bytes)
         if measurement.caveat:
             self.notify(measurement.caveat, severity="warning")
-        self.action_step(0)
+        if (marked := self._marked) and marked.size_bytes >= self._frontier[0].size_bytes:
+            self._solve(lambda: fitter.within_size(marked.size_bytes))
+        else:
+            self.action_step(0)
 
     async def _measure(self) -> Measurement:
         checkpoint, options = self._current.checkpoint, self._request.options
@@ -114,9 +117,9 @@ class FitScreen(Screen[Plan | None]):
             return measurement
         # Whatever headers can reveal is reported first, since measuring takes minutes.
         await in_thread(Choices.of, checkpoint, self._base, options.tiers(not options.weights_only))
-        self.is_measuring = True
+        self._measuring = True
         ending = await run_worker(self._request, self._hear)
-        self.is_measuring = False
+        self._measuring = False
         if isinstance(ending, Failed):
             raise JobError(ending.message)
         return Measurement.model_validate(ending.result)
@@ -167,9 +170,12 @@ class FitScreen(Screen[Plan | None]):
                     self._at = self._nearest(point.size_bytes)
                 self._show(plan, point)
             except InputError as error:
+                self._accepting = False
                 self.notify(str(error), severity="error")
             if wanted is self._wanted:
                 self._wanted = None
+        if self._accepting:
+            self.action_accept()
 
     def _show(self, plan: Plan, point: Point) -> None:
         plot = self.query_one(FrontierPlot)
@@ -181,12 +187,13 @@ class FitScreen(Screen[Plan | None]):
         cost = "predicted KL" if self._measurement.predicts_kl else "weight error"
         plot.draw(self._frontier, point, self._marked)
         plot.border_title = f"Size against {cost}"
-        marks = [looks.plain(f"● this fit {size_text(point.size_bytes)}, {point.cost:.3g}", "$accent")]
+        marks = [looks.plain(f"● this fit {point.cost:.3g}", "$accent")]
         if marked := self._marked:
             rough = "~" if predict(self._current, self._measurement).rough else ""
             marks.append(
                 looks.plain(
-                    f"◆ your preset {size_text(marked.size_bytes)}, {rough}{marked.cost:.3g}", "$secondary"
+                    f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}",
+                    "$secondary",
                 )
             )
         plot.border_subtitle = Content("  ").join(marks)
@@ -199,15 +206,16 @@ class FitScreen(Screen[Plan | None]):
     def action_swap(self) -> None:
         self.toggle_class("-map").set_focus(self.query_one(FrontierPlot))
 
-    async def action_accept(self) -> None:
-        if self.fitted:
-            await self.workers.wait_for_complete([each for each in self.workers if each.node is self])
+    def action_accept(self) -> None:
+        """A budget that is still being solved is the one meant."""
+        self._accepting = self._wanted is not None
+        if not self._accepting and self.is_active:
             self.dismiss(self.fitted)
 
     @work(group="ask")
     async def action_leave(self) -> None:
         question = Confirm("Stop measuring?", "What has been measured so far is lost.", ["Go on", "Stop"])
-        if not self.is_measuring or await self.app.push_screen_wait(question) == "Stop":
+        if not self._measuring or await self.app.push_screen_wait(question) == "Stop":
             self.dismiss(None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

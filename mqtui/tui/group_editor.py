@@ -25,6 +25,7 @@ from mqtui.tui.dialogs import Form
 from mqtui.tui.draft import with_group
 from mqtui.tui.group_form import CHOICE_KEYS, Settled, Values, settle
 
+_BESIDE_TREE_COLUMNS = 140
 _CAPTIONS = {
     "format": "Format",
     "activation_bits": "Activations",
@@ -90,6 +91,9 @@ class GroupEditor(Form[Plan]):
 
     def on_mount(self) -> None:
         self._changed()
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.width >= _BESIDE_TREE_COLUMNS, "-beside")
 
     def on_unmount(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

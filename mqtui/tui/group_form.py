@@ -74,12 +74,14 @@ def group_values(group: Group) -> Values:
     return own | {"method": group.method, "scale_dtype": group.scale_dtype}
 
 
+@cache
 def shorthand_of(scheme: Scheme | None) -> str | None:
     return scheme_keys(scheme).get("scheme") if scheme else None
 
 
 def shorthands_for(widths: Collection[int]) -> list[str]:
-    return [name for name in SHORTHANDS if name in {shorthand_of(each) for each in _usable(widths, None)}]
+    usable = set(map(shorthand_of, _usable(widths, None)))
+    return [name for name in SHORTHANDS if name in usable]
 
 
 def shorthand_values(name: str) -> Values:

@@ -73,7 +73,7 @@ class JobPane(Vertical):
     ALLOW_MAXIMIZE = True
     HELP = "Jobs run one at a time, in a process of their own. One that stopped resumes where it left off."
     BINDINGS: ClassVar = [
-        Binding("o", "open", "Open result", tooltip="Open the checkpoint that the job wrote"),
+        Binding("o", "open", "Open", tooltip="Open the checkpoint that the job wrote"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the job, keeping its finished work"),
         Binding("r", "resume", "Resume", tooltip="Carry on with a job that stopped"),
         Binding("d,delete", "forget", "Forget", show=False, tooltip="Remove the job from the history"),

@@ -1,16 +1,15 @@
 """The whole model at a glance: a column for each layer and a row for each projection."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import log
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
 from textual.binding import Binding
-from textual.color import Color
 from textual.content import Content
 from textual.geometry import Region, Size
 from textual.message import Message
@@ -28,8 +27,12 @@ from mqtui.tui.outline import Branch, shares
 SCHEME = "scheme"
 _MOST_LABEL_WIDTH = 20
 _MOST_CELL_WIDTH = 6
+_SHADES = 30
+_TINT = 0.28
 Spot = tuple[int, int]
 """A row and a column."""
+Shade = Scheme | int | Literal["", "·", "±"]
+"""What a cell shows: a scheme, a grade up to `_SHADES`, or that it is absent, unquantized or mixed."""
 
 
 class Grid(NamedTuple):
@@ -64,7 +67,7 @@ class LayerMap(ScrollView, can_focus=True):
         Binding("down,j", "move(1, 0)", show=False),
         Binding("left,h", "move(0, -1)", show=False),
         Binding("right,l", "move(0, 1)", show=False),
-        Binding("enter", "choose", "Show", tooltip="Go to this module in the tree"),
+        Binding("enter", "choose", "Show", False, tooltip="Go to this module in the tree"),
         Binding("m", "next_mode", "Colour", tooltip="Colour by scheme, measured error or sensitivity"),
     ]
 
@@ -81,6 +84,7 @@ class LayerMap(ScrollView, can_focus=True):
         self._measures: Mapping[str, Measure] = {}
         self._figures: dict[Spot, float] = {}
         self._span = (0.0, 0.0)
+        self._painted: dict[Shade, Strip] = {}
         self.mode, self._cursor = SCHEME, (0, 0)
 
     @property
@@ -154,6 +158,7 @@ class LayerMap(ScrollView, can_focus=True):
         return max(1, min(room, _MOST_CELL_WIDTH))
 
     def _redraw(self) -> None:
+        self._painted.clear()
         width = self._label_width + self._cell_width * len(self.grid.layers)
         self.virtual_size = Size(width, len(self.grid.rows) + 1)
         self.border_subtitle = dotted([self._reading() if self.has_focus else Content(), self._legend()])
@@ -184,22 +189,44 @@ class LayerMap(ScrollView, can_focus=True):
             plain(f"■ {each.label}", scheme_colour(each, dark).hex) for each in schemes if each
         )
 
-    def _look(self, spot: Spot) -> tuple[Sequence[str], Color, Color]:
-        """A cell's spellings from the longest to the shortest, its ink and its ground."""
-        paper = self.background_colors[1]
+    def _shade(self, spot: Spot) -> Shade:
+        if spot not in self.grid.cohorts:
+            return ""
         if spot in self._figures:
             least, most = self._span
-            level = log(self._figures[spot] / least) / log(most / least) if most > least else 0.5
-            ground = HEAT.get_color(level)
-            return [str(min(9, int(level * 10)))], ground.get_contrast_text(1.0), ground
+            return int(
+                _SHADES * (log(self._figures[spot] / least) / log(most / least) if most > least else 0.5)
+            )
         scheme, *others = self._schemes(spot)
-        ink = scheme_colour(None if self._figures or others else scheme, self.app.current_theme.dark)
-        spellings = ["·"]
-        if others and not self._figures:
-            spellings = ["mix", "±"]
-        elif scheme and not self._figures:
-            spellings = [scheme.format, f"{scheme.format[0]}{scheme.bits}", str(scheme.bits)]
-        return spellings, ink, paper.blend(ink, 0.1 if spellings == ["·"] else 0.28)
+        return "·" if self._figures else "±" if others else scheme or "·"
+
+    def _paint(self, shade: Shade) -> Strip:
+        step, paper = self._cell_width, self.background_colors[1]
+        if isinstance(shade, int):
+            ground = HEAT.get_color(shade / _SHADES)
+            spellings, ink = [str(min(9, shade * 10 // _SHADES))], ground.get_contrast_text(1.0)
+        elif isinstance(shade, str):
+            spellings, ink = [shade], scheme_colour(None, self.app.current_theme.dark)
+            ground = paper.blend(ink, {"": 0, "·": 0.1}.get(shade, _TINT))
+        else:
+            spellings = [shade.format, f"{shade.format[0]}{shade.bits}", str(shade.bits)]
+            ink = scheme_colour(shade, self.app.current_theme.dark)
+            ground = paper.blend(ink, _TINT)
+        gap = int(step > 2)
+        text = next(each for each in spellings if len(each) < max(2, step)).center(step - gap)
+        return Strip(
+            [Segment(text, Style(color=ink.hex6, bgcolor=ground.hex6)), Segment(" " * gap, self.rich_style)]
+        )
+
+    def _cells(self, row: int) -> Strip:
+        shades = [self._shade((row, column)) for column in range(len(self.grid.layers))]
+        for shade in set(shades) - self._painted.keys():
+            self._painted[shade] = self._paint(shade)
+        cells = [self._painted[shade] for shade in shades]
+        if self.has_focus and row == self._cursor[0]:
+            text, gap = cells[self._cursor[1]]
+            cells[self._cursor[1]] = Strip([Segment(text.text, self.rich_style + Style(reverse=True)), gap])
+        return Strip.join(cells)
 
     def render_line(self, y: int) -> Strip:
         base, width, step = self.rich_style, self.size.width, self._cell_width
@@ -209,26 +236,12 @@ class LayerMap(ScrollView, can_focus=True):
         if y == 0:
             every = next(each for each in (1, 2, 5) if each * step >= 4)
             ticks = (str(layer).ljust(every * step) for layer in self.grid.layers[::every])
-            label, cells = "layer", [Segment("".join(ticks), dim)]
+            label, cells = "layer", Strip([Segment("".join(ticks), dim)])
         elif row < len(self.grid.rows):
-            label = self.grid.rows[row]
-            cells = [each for column in range(len(self.grid.layers)) for each in self._cell((row, column))]
+            label, cells = self.grid.rows[row], self._cells(row)
         else:
             return Strip.blank(width, base)
         heading = Segment(f" {cell(label, self._label_width - 2).plain} ", base if y else dim)
         start = self.scroll_offset.x
-        body = Strip(cells).crop_extend(start, start + max(0, width - self._label_width), base)
+        body = cells.crop_extend(start, start + max(0, width - self._label_width), base)
         return Strip.join([Strip([heading]), body])
-
-    def _cell(self, spot: Spot) -> list[Segment]:
-        gap = int(self._cell_width > 2)
-        room = self._cell_width - gap
-        at_cursor = spot == self._cursor and self.has_focus
-        text, style = "", self.rich_style
-        if spot in self.grid.cohorts:
-            spellings, ink, ground = self._look(spot)
-            text = next(each for each in spellings if len(each) < max(2, self._cell_width))
-            style = Style(color=ink.hex6, bgcolor=ground.hex6)
-        if at_cursor:
-            style = self.rich_style + Style(reverse=True, bold=True)
-        return [Segment(text.center(room), style), Segment(" " * gap, self.rich_style)]

@@ -14,6 +14,7 @@ from mqtui.errors import Problem, Severity
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.schemes import Scheme
+from mqtui.preset.selectors import ROLES
 from mqtui.text import printable, size_text
 
 DARK = Theme(
@@ -83,12 +84,17 @@ def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
     return Color.from_hsl(hue / 360, 0.75, 0.66) if dark else Color.from_hsl(hue / 360, 0.85, 0.34)
 
 
+def _shown(text: str) -> str:
+    """A file name need not be UTF-8, but what goes to the terminal must."""
+    return printable(text.encode(errors="backslashreplace").decode())
+
+
 def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", " ")
+    return _shown(text).replace("\n", "\\n").replace("\t", " ")
 
 
 def plain(text: str, style: str = "") -> Content:
-    return Content.styled(printable(text), style)
+    return Content.styled(_shown(text), style)
 
 
 def muted(text: str) -> Content:
@@ -152,13 +158,15 @@ def target_label(group: Group) -> str:
 
 
 def selection_label(group: Group) -> str:
-    return ", ".join(group.select) + (f" in layers {group.layers}" if group.layers else "")
+    return ", ".join(group.select) + (f" in {group.layers}" if group.layers else "")
 
 
 def group_label(preset: Preset, index: int) -> str:
     """Its number, and its name or else the telling end of its first selector."""
     group = preset.groups[index]
-    return f"{index + 1} {group.name or group.select[0].rstrip('.*').rpartition('*.')[2]}"
+    first = group.select[0]
+    ending = first if first in ROLES else first.rstrip(".*$").rpartition(".")[2]
+    return f"{index + 1} {group.name or ending}"
 
 
 def recipe_text(preset: Preset) -> str:

@@ -45,27 +45,29 @@ class MainScreen(Screen[None]):
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
         Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
-        Binding("e", "edit_group", "Edit group", False, tooltip="Edit the group that decides them"),
-        Binding("x", "exclude", "Exclude", False, tooltip="Exclude them, or take that back"),
+        Binding("e", "edit_group", "Edit group", False, tooltip="Edit the highlighted modules' group"),
+        Binding("x", "exclude", "Exclude", False, tooltip="Exclude the highlighted modules, or stop that"),
         Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
         Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a size"),
         Binding("s", "settings", "Settings", False, tooltip="Runtimes, KV cache, calibration, smoke test"),
         Binding("u,ctrl+z", "undo", "Undo", False, tooltip="Undo the last edit"),
-        Binding("U,ctrl+y", "redo", "Redo", False, tooltip="Redo it"),
+        Binding("U,ctrl+y", "redo", "Redo", False, tooltip="Redo the last undone edit"),
         Binding("ctrl+s", "file('save')", "Save", tooltip="Save the preset"),
-        Binding("S", "file('save_as')", "Save as", False, tooltip="Save it under another name"),
-        Binding("L", "file('save_to_library')", "Save to my presets", False, tooltip="Keep it among yours"),
-        Binding("ctrl+e", "file('edit')", "Open in $EDITOR", False, tooltip="Edit its TOML in $EDITOR"),
+        Binding("S", "file('save_as')", "Save as", False, tooltip="Save the preset under another name"),
+        Binding(
+            "L", "file('save_to_library')", "Save to my presets", False, tooltip="Save among your own presets"
+        ),
+        Binding("ctrl+e", "file('edit')", "Open in $EDITOR", False, tooltip="Edit the preset in $EDITOR"),
         Binding("y", "file('copy')", "Copy command", False, tooltip="Copy the `mqtui run` command"),
         Binding("ctrl+r", "run", "Run", tooltip="Quantize, verify and smoke-test"),
         Binding("t", "smoke", "Smoke", tooltip="Try a prompt on the result, beside the original"),
         Binding("C", "compare", "Compare jobs", False, tooltip="Compare this model's finished jobs"),
-        Binding("slash", "filter", "Filter", False, tooltip="Filter by name, role or scheme"),
         Binding("1", "tab('modules')", "Modules", False, key_display="1-7", tooltip="Go to a pane"),
         *(Binding(str(key), f"tab('{tab}')", tab.capitalize(), False) for key, tab in enumerate(TABS, 2)),
         Binding("right_square_bracket", "step_tab(1)", "Next tab", False, tooltip="Show the next tab"),
         Binding("left_square_bracket", "step_tab(-1)", show=False),
         Binding("z", "zoom", "Zoom", False, tooltip="Give the pane the whole screen, or give it back"),
+        Binding("slash", "filter", "Filter", tooltip="Filter the tree by name, role or scheme"),
         Binding("escape", "escape", show=False),
     ]
 
@@ -80,7 +82,9 @@ class MainScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         yield Headline(self.draft)
         yield self.bench
-        yield Input(placeholder="Filter by name, role or scheme", id="filter", compact=True)
+        yield Input(
+            placeholder="Filter by name, role or scheme; enter keeps, esc clears", id="filter", compact=True
+        )
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:

@@ -12,21 +12,23 @@ from textual.widgets import Tree
 from textual.widgets.tree import TreeNode
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.module import Module
+from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
 from mqtui.text import ranges_text
 from mqtui.tui.looks import group_label, muted, one_line, scheme_colour, size_change
 from mqtui.tui.measures import SENSITIVITY, Measure, percent
-from mqtui.tui.outline import Branch, Share, matching, outline, shares, telling
+from mqtui.tui.outline import Branch, Share, kinds, matching, outline, shares, telling
 
 _OPENING_ROWS = 36
-_SIZE_WIDTH = 19
+_SIZE_WIDTH = 18
 _SHAPE_WIDTH = 12
 _SENSITIVITY_WIDTH = 6
 _MOST_GROUP_WIDTH = 11
-_LEAST_NAME_WIDTH = 22
-_ROOMY_NAME_WIDTH = 28
-_LEAST_GROUP_WIDTH = 5
+_LEAST_NAME_WIDTH = 20
+_ROOMY_NAME_WIDTH = 23
+_LEAST_GROUP_WIDTH = 6
 _TOGGLE = Style.from_meta({"toggle": True})
 Node = TreeNode[Branch]
 
@@ -96,7 +98,7 @@ class ModuleTree(Tree[Branch]):
         self.call_after_refresh(self.move_cursor, node)
 
     def explain(self) -> None:
-        found = telling(list(shares(self._plan, self.branch.cohorts))) if self.branch else []
+        found = telling(shares(self._plan, self.branch.cohorts)) if self.branch else []
         reasons = {self._plan.why(each) for each in {one.entry.choice: one.entry for one in found}.values()}
         if not self.root.children:
             self.border_subtitle = muted("nothing matches the filter")
@@ -115,11 +117,11 @@ class ModuleTree(Tree[Branch]):
     def _lay_out(self) -> None:
         """Where the name would be cramped, the shape goes, then the group's name, then the scheme's end."""
         preset, width = self._plan.preset, self.scrollable_content_region.width - 1
-        kinds = {(id(each.module.stored), each.choice): each for each in self._plan.entries}.values()
+        entries = {(id(each.module.stored), each.choice): each for each in self._plan.entries}.values()
         changes = (
-            each.label if each.action == "keep" else f"{each.module.label} → {each.label}" for each in kinds
+            each.label if each.action == "keep" else f"{each.module.label} → {each.label}" for each in entries
         )
-        scheme = max(map(len, ["BF16 → mixed", *changes]))
+        scheme = max(map(len, ["BF16 → int4 + int8", *changes]))
         labels = [group_label(preset, index) for index in range(len(preset.groups))]
         labels += ["excluded"] if preset.exclude else []
         group = min(max(_LEAST_GROUP_WIDTH + 1, *map(len, labels)), _MOST_GROUP_WIDTH) if labels else 0
@@ -138,7 +140,7 @@ class ModuleTree(Tree[Branch]):
     def _show_captions(self, focused: bool) -> None:
         """The columns' names stand in the border, which costs no row."""
         captions = ""
-        for name, width in zip(("shape", "group", "scheme", "size", "sens"), self._columns, strict=True):
+        for name, width in zip(("shape", "group", "scheme", "size", "sens."), self._columns, strict=True):
             if width:
                 captions += (
                     f" {name} ".rjust(width + 1, "─")
@@ -200,7 +202,7 @@ class ModuleTree(Tree[Branch]):
     def render_label(self, node: Node, base_style: Style, style: Style) -> Text:
         if not (branch := node.data):
             return Text()
-        found = list(shares(self._plan, branch.cohorts))
+        found = shares(self._plan, branch.cohorts)
         width = self.scrollable_content_region.width - 1
         cells = self._cells(branch, found)
         ancestor = node.parent
@@ -221,10 +223,11 @@ class ModuleTree(Tree[Branch]):
         before, after = sum(each.source_bytes for each in found), sum(each.size_bytes for each in found)
         size = "tied" if found[0].module.tied and not after else size_change(before, after)
         shapes = {each.module.shape for each in found} if branch.is_leaf else set()
+        told = [own[0] for own in kinds(telling(found))]
         cells = (
             Text("×".join(map(str, shapes.pop())) if len(shapes) == 1 else "", "dim"),
-            self._group(telling(found)),
-            self._scheme(telling(found)),
+            self._group(told),
+            self._scheme(told),
             Text(size.rjust(_SIZE_WIDTH), "dim" if before == after else ""),
             self._sensitivity_cell(branch),
         )
@@ -251,24 +254,25 @@ class ModuleTree(Tree[Branch]):
         return Text(ranges_text(group + 1 for group in groups).replace(" ", ""), "dim")
 
     def _scheme(self, found: Sequence[Share]) -> Text:
+        stored, planned = [each.module for each in found], [each.entry for each in found]
+        if all(entry.action == "keep" for entry in planned):
+            return self._spelt(stored, most=2)
+        return Text.assemble(self._spelt(stored, most=1), " → ", self._spelt(planned, most=2))
+
+    def _spelt(self, holders: Sequence[Module | Entry], most: int) -> Text:
+        """The one scheme in full, or else the formats if they are few."""
+        schemes = {each.label: each.scheme for each in holders}
+        if len(schemes) > 1:
+            schemes = {each.format if each.scheme else each.label: each.scheme for each in holders}
+            if not 1 < len(schemes) <= most:
+                return Text("mixed", "italic")
         dark = self.app.current_theme.dark
-        stored = {each.module.label: each.module.scheme for each in _distinct(found)}
-        planned = {each.entry.label: each.entry.scheme for each in _distinct(found)}
-        changes = any(each.entry.action != "keep" for each in found)
-        texts = [
-            Text(label, scheme_colour(scheme, dark).hex) if len(side) == 1 else Text("mixed", "italic")
-            for side in ((stored, planned) if changes else (stored,))
-            for label, scheme in list(side.items())[:1]
-        ]
-        return Text(" → ").join(texts)
+        return Text(" + ").join(
+            Text(name, scheme_colour(each, dark).hex) for name, each in sorted(schemes.items())
+        )
 
 
 def _is_central(branch: Branch) -> bool:
     """Whether it holds layers of the language model proper."""
     places = (cohort[0].place for cohort in branch.cohorts)
     return any(each.role in ROLES["linear"] and not each.mtp for each in places)
-
-
-def _distinct(found: Sequence[Share]) -> list[Share]:
-    """Labels take a while to spell, and a large branch has thousands of alike shares."""
-    return list({(id(each.module.stored), each.entry.choice): each for each in found}.values())

@@ -196,6 +196,8 @@ class OpenScreen(Screen[Draft | None]):
             draft = await in_thread(self._read, target)
         except MqtuiError as error:
             self._say(looks.marked("error", str(error)))
+        except OSError as error:
+            self._say(looks.marked("error", f"That cannot be opened: {error.strerror}. Check the path."))
         else:
             if draft:
                 if isinstance(target, Job):

@@ -3,10 +3,11 @@
 import glob
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
+from typing import Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
@@ -25,17 +26,16 @@ class Share:
     entry: Entry
     module: Module
     count: int
+    source_bytes: int
+    size_bytes: int
 
-    @property
-    def source_bytes(self) -> int:
-        return self.module.size_bytes * self.count
-
-    @property
-    def size_bytes(self) -> int:
-        entry = self.entry
-        if entry.module.is_bank and self.module.slice:
-            return entry.size_bytes * self.count * prod(self.module.shape) // prod(entry.module.shape)
-        return entry.size_bytes * self.count // len(entry.modules)
+    @classmethod
+    def of(cls, entry: Entry, module: Module, count: int) -> Self:
+        if entry.module.is_bank and module.slice:
+            size_bytes = entry.size_bytes * count * prod(module.shape) // prod(entry.module.shape)
+        else:
+            size_bytes = entry.size_bytes * count // len(entry.modules)
+        return cls(entry, module, count, module.size_bytes * count, size_bytes)
 
 
 def entry_for(plan: Plan, module: Module) -> Entry:
@@ -44,14 +44,25 @@ def entry_for(plan: Plan, module: Module) -> Entry:
     return plan.entry_of[module.slice.bank.name if module.slice and stacked else module.name]
 
 
-def shares(plan: Plan, cohorts: Iterable[Cohort]) -> Iterator[Share]:
-    for cohort in cohorts:
-        entry = entry_for(plan, cohort[0])
-        if entry.modules == cohort or entry.module.is_bank:
-            yield Share(entry, cohort[0], len(cohort))
-        else:
-            counts = Counter(entry_for(plan, module) for module in cohort)
-            yield from (Share(each, each.module, count) for each, count in counts.items())
+def shares(plan: Plan, cohorts: Iterable[Cohort]) -> list[Share]:
+    return [share for cohort in cohorts for share in _cohort_shares(plan, cohort)]
+
+
+@lru_cache(maxsize=4096)  # every row from the root down asks for the same cohorts
+def _cohort_shares(plan: Plan, cohort: Cohort) -> list[Share]:
+    entry = entry_for(plan, cohort[0])
+    if entry.modules == cohort or entry.module.is_bank:
+        return [Share.of(entry, cohort[0], len(cohort))]
+    counts = Counter(entry_for(plan, module) for module in cohort)
+    return [Share.of(each, each.module, count) for each, count in counts.items()]
+
+
+def kinds(found: Iterable[Share]) -> list[list[Share]]:
+    """Shares that are stored alike and decided alike. A large branch has thousands, but few kinds."""
+    alike: dict[object, list[Share]] = defaultdict(list)
+    for share in found:
+        alike[id(share.module.stored), share.entry.choice].append(share)
+    return list(alike.values())
 
 
 def telling(found: Sequence[Share]) -> Sequence[Share]:
@@ -167,10 +178,13 @@ def _reading_order(branch: Branch) -> tuple[bool, bool, list[str]]:
 
 def _branch(path: tuple[str | None, ...], title: str, cohorts: list[Cohort]) -> Branch:
     """A chain of only children becomes one row, such as `model.language_model`."""
-    following = {_part(module, len(path)) for cohort in cohorts for module in (cohort[0], cohort[-1])}
-    if len(following) == 1 and (part := following.pop()) is not None:
-        return _branch((*path, part), f"{title}.{part}", cohorts)
-    return Branch(title, path, cohorts, is_leaf=not following)
+    while True:
+        following = {_part(module, len(path)) for cohort in cohorts for module in (cohort[0], cohort[-1])}
+        if len(following) > 1:
+            return Branch(title, path, cohorts)
+        if (part := following.pop()) is None:
+            return Branch(title, path, cohorts, is_leaf=True)
+        path, title = (*path, part), f"{title}.{part}"
 
 
 def selection(checkpoint: Checkpoint, branch: Branch, by_layer: bool = True) -> tuple[list[str], str | None]:
@@ -205,5 +219,5 @@ def selection(checkpoint: Checkpoint, branch: Branch, by_layer: bool = True) -> 
 
 def _typable(name: str, escape: bool = True) -> str:
     """A selector for the name that survives an input field, where commas separate selectors."""
-    awkward = re.compile(r"[\x00-\x20\x7f-\x9f,]")
+    awkward = re.compile(r"[\x00-\x20\x7f-\x9f,:]")
     return awkward.sub("?", glob.escape(name)) if escape or awkward.search(name) else name

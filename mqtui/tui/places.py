@@ -62,6 +62,8 @@ def remember(target: str) -> None:
 def short_path(path: str | Path) -> str:
     """As one would type it here. A Hub id stays as it is."""
     path = Path(path)
+    if ".." in path.parts:
+        path = path.resolve()
     for base, prefix in ((Path.cwd(), "./"), (Path.home(), "~/")):
         if path.is_relative_to(base) and path != base and base != base.parent:
             return prefix + str(path.relative_to(base))
@@ -69,7 +71,7 @@ def short_path(path: str | Path) -> str:
 
 
 def recent_places() -> list[Place]:
-    there = (each for each in Memory.load().recent if not Path(each).is_absolute() or Path(each).exists())
+    there = (each for each in Memory.load().recent if not Path(each).is_absolute() or os.path.exists(each))  # noqa: PTH110
     return [Place(short_path(target), short_path(target)) for target in there]
 
 

@@ -23,7 +23,7 @@ from mqtui.tui import looks
 from mqtui.tui.controls import Listing
 from mqtui.tui.draft import is_blank, shown_problems
 from mqtui.tui.measures import Measure, percent
-from mqtui.tui.outline import Branch, Share, shares, telling
+from mqtui.tui.outline import Branch, Share, kinds, shares, telling
 
 _START = """\
  Nothing is quantized yet. To start:
@@ -37,7 +37,7 @@ class GroupList(Listing):
     HELP = "A group gives its modules one scheme. Where groups overlap the last wins, and exclude beats all."
     BINDINGS: ClassVar = [
         Binding("enter", "select", "Edit", tooltip="Edit the group"),
-        Binding("d,delete", "screen.delete_group", "Delete", tooltip="Delete the group"),
+        Binding("d,delete", "screen.delete_group", "Del", tooltip="Delete the group"),
         Binding("K,shift+up", "screen.move_group(-1)", "Earlier", show=False, tooltip="Move the group up"),
         Binding("J,shift+down", "screen.move_group(1)", "Later", show=False, tooltip="Move the group down"),
     ]
@@ -67,7 +67,11 @@ class GroupList(Listing):
         ]
 
         target_width = max((len(each[3]) for each in rows), default=0)
-        tallies = [f"{counted(counts[each[0]], 'module')} {size_text(sizes[each[0]]):>9}" for each in rows]
+        tallies = [f"{size_text(sizes[each[0]]):>9}" for each in rows]
+        if self.size.width - target_width - max((len(row[2]) for row in rows), default=0) > 32:
+            tallies = [
+                f"{counted(counts[row[0]], 'module')} {size}" for row, size in zip(rows, tallies, strict=True)
+            ]
         tally_width = max(map(len, tallies), default=0)
         room = max(8, self.size.width - target_width - tally_width - 8)
         options: list[Content | Option] = [
@@ -108,6 +112,7 @@ class ProblemList(Listing):
 class Page(VerticalScroll):
     """A pane of text."""
 
+    ALLOW_MAXIMIZE = True
     BINDINGS: ClassVar = [
         Binding("j", "scroll_down", show=False),
         Binding("k", "scroll_up", show=False),
@@ -142,25 +147,27 @@ class Details(Page):
 
 
 def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Iterator[tuple[str, str]]:
-    found = list(shares(plan, branch.cohorts))
+    found = shares(plan, branch.cohorts)
     count = sum(each.count for each in found)
     yield "Name", branch.pattern + (f"  ({counted(count, 'module')})" if count > 1 else "")
     roles = dict.fromkeys(each.module.role or each.module.kind for each in telling(found))
     shapes = dict.fromkeys("×".join(map(str, each.module.shape)) or "scalar" for each in found)
     yield "Role", ", ".join(roles) + (f", shape {' or '.join(list(shapes)[:4])}" if branch.is_leaf else "")
 
+    for name, measure in measures.items():
+        if figure := measure.of(branch.cohorts):
+            meaning = "int4's damage to the whole model" if measure.is_share else "the weights' norm"
+            yield name.capitalize(), f"{percent(figure)} of {meaning}"
+
     fates: dict[tuple[str, str, str], list[Share]] = {}
-    for each in telling(found):
-        fates.setdefault((each.module.label, _fate(each.entry), plan.why(each.entry)), []).append(each)
+    for own in sorted(kinds(telling(found)), key=lambda own: own[0].entry.choice.group or 0):
+        first = own[0]
+        fates.setdefault((first.module.label, _fate(first.entry), plan.why(first.entry)), []).extend(own)
     for (stored, fate, why), own in fates.items():
         change = looks.size_change(sum(one.source_bytes for one in own), sum(one.size_bytes for one in own))
         how_many = f" ({counted(sum(one.count for one in own), 'module')})" if len(fates) > 1 else ""
         yield "Plan", f"{stored}{fate}, {change}"
         yield "Why", why + how_many
-    for name, measure in measures.items():
-        if figure := measure.of(branch.cohorts):
-            meaning = "the damage that int4 would do the model" if measure.is_share else "the weights' norm"
-            yield name.capitalize(), f"{percent(figure)} of {meaning}"
     if branch.is_leaf:
         yield from _module_facts(plan, found[0])
 

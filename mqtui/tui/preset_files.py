@@ -35,7 +35,7 @@ async def save(app: App[Any], draft: Draft, ask: bool = False, folder: Path | No
             return False
         try:
             own = draft.file if draft.file and draft.file.path == path else None
-            if not (own and path.exists() and not draft.is_dirty and not own.changed_outside):
+            if not (own and _is_up_to_date(own, draft)):
                 answer = await _may_overwrite(app, path, own)
                 if answer is None:
                     return False
@@ -58,6 +58,12 @@ async def save_as(app: App[Any], draft: Draft) -> bool:
 
 async def save_to_library(app: App[Any], draft: Draft) -> bool:
     return await save(app, draft, ask=True, folder=presets_folder())
+
+
+def _is_up_to_date(file: PresetFile, draft: Draft) -> bool:
+    """Then the file is left alone, comments and all."""
+    is_as_read = file.path.exists() and not file.changed_outside
+    return is_as_read and not draft.is_dirty and load_preset(file.path).model == draft.preset.model
 
 
 async def _may_overwrite(app: App[Any], path: Path, own: PresetFile | None) -> str | None:

@@ -22,6 +22,8 @@ from mqtui.tui.plan_panes import Details, GroupList, PresetView, ProblemList
 WIDE_COLUMNS = 120
 TALL_ROWS = 36
 TABS = ("groups", "layers", "details", "problems", "preset", "jobs")
+_TREE_COLUMNS = 92
+_SIDE_COLUMNS = 44, 68
 _MOST_MAP_ROWS = 14
 _PROGRESS_INTERVAL_S = 0.25
 
@@ -42,6 +44,7 @@ class Workbench(Container):
         self._plan, self._queue = plan, queue
         self._measures: Mapping[str, Measure] = {}
         self._tab, self._pinned = "groups", tuple[str, ...]()
+        self._is_cramped = False
 
     @property
     def _panes(self) -> dict[str, Widget]:
@@ -72,6 +75,10 @@ class Workbench(Container):
         wide = self.app.size.width >= WIDE_COLUMNS
         roomy = wide and self.app.size.height >= TALL_ROWS
         self.set_class(wide and not roomy, "-wide").set_class(roomy, "-roomy")
+        least, most = _SIDE_COLUMNS
+        side = max(least, min(self.app.size.width - _TREE_COLUMNS, most))
+        self.styles.grid_columns = f"1fr {side}" if wide else None
+        self._is_cramped = wide and not roomy and side < 64
         self._pinned = ("groups", "layers") if roomy else ()
         focused = next((name for name, pane in self._panes.items() if pane.has_focus_within), self._tab)
         self._arrange("details" if focused in self._pinned else focused)
@@ -137,7 +144,8 @@ class Workbench(Container):
         """With its key as a raised digit, and a count where there is something to attend to."""
         key = "¹²³⁴⁵⁶⁷"[("modules", *TABS).index(tab)]
         style = "b" if is_current else "not b $foreground-muted"
-        title = Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{key}{tab.capitalize()}")
+        name = tab.capitalize()[: 3 if self._is_cramped and not is_current else None]
+        title = Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{key}{name}")
         serious = [each for each in shown_problems(self._plan) if each.severity != "note"]
         if tab == "problems" and serious:
             title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")

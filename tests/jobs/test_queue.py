@@ -1,0 +1,97 @@
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+from support.commands import group, plan
+
+from mqtui.jobs.history import Job, Owner, load_jobs, save_job
+from mqtui.jobs.messages import DevicesRequest, QuantizeRequest, Recipe
+from mqtui.jobs.process import run_worker
+from mqtui.jobs.queue import JobQueue
+from mqtui.locations import data_folder
+
+
+@pytest.fixture
+def order(llama, tmp_path):
+    return QuantizeRequest(
+        recipe=Recipe.of(plan(llama, group("mlp", "W8A8"))), output=tmp_path / "out", smoke=False
+    )
+
+
+@asynccontextmanager
+async def serving():
+    queue = JobQueue()
+    task = asyncio.create_task(queue.serve())
+    yield queue
+    task.cancel()
+    await queue.close()
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not (found := condition()):
+            await asyncio.sleep(0.02)
+    return found
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "mqtui.jobs.worker" in child.cmdline()]
+
+
+async def test_a_killed_worker_fails_its_job_and_the_queue_goes_on(order, tmp_path):
+    gone = order.recipe.model_copy(update={"model": str(tmp_path / "gone")})
+    async with serving() as queue:
+        killed, dropped = queue.submit(order), queue.submit(order)
+        refused = queue.submit(order.model_copy(update={"recipe": gone}))
+        (worker,) = await until(workers)
+        queue.cancel(dropped)
+        worker.send_signal(signal.SIGKILL)
+        await until(lambda: not queue.active)
+        assert [job.state for job in (killed, dropped, refused)] == ["failed", "cancelled", "failed"]
+        assert "SIGKILL" in killed.cause
+        assert "does not exist" in refused.cause
+
+        queue.resume(killed)
+        await until(lambda: not queue.active)
+    assert killed.outcome.size_bytes == sum(
+        path.stat().st_size for path in order.output.glob("*.safetensors")
+    )
+    assert [(job.id, job.state) for job in load_jobs()] == [(job.id, job.state) for job in queue.jobs]
+
+
+async def test_a_crash_is_explained_without_its_secrets(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        "import os\nprint('chatter')\n"
+        "raise RuntimeError(f'no luck with {os.environ[\"HF_TOKEN\"]} at /file?Signature=abc')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN", "made-up-token")
+    ending = await run_worker(DevicesRequest())
+    assert ending.message.splitlines()[0].endswith("RuntimeError: no luck with [hidden] at /file?[hidden]")
+    assert "made-up-token" not in ending.message
+
+
+def test_a_worker_stops_when_its_app_is_gone(order):
+    command = [sys.executable, "-P", "-m", "mqtui.jobs.worker"]
+    finished = subprocess.run(command, input=order.model_dump_json() + "\n", text=True, capture_output=True)
+    assert (finished.returncode, finished.stdout) == (130, "")
+    assert not order.output.exists()
+
+
+def test_history_tells_a_dead_app_from_a_live_one_and_leaves_strange_files_alone(order):
+    abandoned = Job(request=order, state="running", owner=Owner(pid=Owner.me().pid, started_at=0))
+    for job in (abandoned, Job(request=order, state="running")):
+        save_job(job)
+    strange = {
+        "future.json": json.dumps(json.loads(abandoned.model_dump_json()) | {"version": 2}),
+        "cut.json": "{",
+    }
+    for name, text in strange.items():
+        (data_folder() / "jobs" / name).write_text(text)
+    assert [(job.id, job.state) for job in load_jobs()] == [(abandoned.id, "interrupted")]
+    assert all((data_folder() / "jobs" / name).read_text() == text for name, text in strange.items())

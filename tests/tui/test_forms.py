@@ -1,0 +1,118 @@
+"""The parts of the app that need no screen."""
+
+import random
+
+import pytest
+from support import tiny, twins
+from support.commands import group, messages, plan, quantize
+
+import mqtui
+from mqtui.events import Token
+from mqtui.plan.derive import derive_preset
+from mqtui.preset.model import Group
+from mqtui.preset.schemes import SHORTHANDS
+from mqtui.tui import group_form
+from mqtui.tui.draft import PresetFile
+from mqtui.tui.outline import outline, selection, shares
+from mqtui.tui.smoke_screen import answer_text, first_difference
+
+
+def walk(branch):
+    for child in branch.children:
+        yield child
+        yield from walk(child)
+
+
+@pytest.mark.parametrize("name", SHORTHANDS)
+def test_every_named_scheme_is_offered_and_written_by_its_name(name):
+    assert name in group_form.shorthands_for({4096})
+    assert group_form.settle(group_form.shorthand_values(name), {4096}).table["scheme"] == name
+
+
+def test_only_group_sizes_that_divide_are_offered():
+    settled = group_form.settle(group_form.shorthand_values("W4A16"), {576, 1536})
+    assert (settled.offers["group_size"], settled.values["group_size"]) == ([16, 32, 64], 64)
+    assert group_form.settle({}, {100}).offers["format"] == ["int8", "fp8", "bf16", "keep"]
+
+
+def test_any_walk_through_the_choices_gives_a_group_that_fits(tmp_path):
+    tensors = {"model.layers.0.mlp.up_proj.weight": ("BF16", [128, 96])}
+    source = twins.write_twin(tmp_path, {"model_type": "llama"}, {"model.safetensors": tensors})
+    chance, wanted, schemes = random.Random(0), {}, set()
+    for _ in range(300):
+        settled = group_form.settle(wanted, {96})
+        table = {key: value for key, value in settled.table.items() if value is not None}
+        assert Group(select="mlp", **table).target() == settled.scheme
+        if settled.scheme not in schemes:
+            assert "does not divide" not in messages(plan(source, group("mlp", **table)), "error")
+            schemes.add(settled.scheme)
+        key = chance.choice(list(settled.offers))
+        wanted[key] = chance.choice(settled.offers[key])
+    assert len(schemes) > 15
+
+
+def test_commas_inside_a_regex_do_not_split_it():
+    assert group_form.split_selectors(r"mlp, re:.*\d{1,2}[,.]x,") == ["mlp", r"re:.*\d{1,2}[,.]x"]
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_each_row_selects_its_own_weights_and_sizes_add_up(tmp_path, stacked):
+    source = tiny.save("qwen3_5_moe_text", tmp_path, stacked=stacked)
+    whole = plan(source, group("*.layers.0.*.experts.1.*", "W8A8"), group("attention", "W4A16"))
+    root = outline(whole.checkpoint.cohorts)
+    assert sum(each.size_bytes for each in shares(whole, root.cohorts)) == whole.tensor_bytes
+    for branch in walk(root):
+        own = {module.name for cohort in branch.cohorts for module in cohort if module.role}
+        if own:
+            select, layers = selection(whole.checkpoint, branch)
+            preset = whole.preset.model_copy(
+                update={"groups": (Group(select=select, layers=layers, scheme="W8A8"),)}
+            )
+            entries = mqtui.resolve(whole.checkpoint, preset).entries
+            assert {name for entry in entries if entry.scheme for name in entry.names} == own, select
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [('a = "#1"', False), ("a = 1 # one", True), ('\ufeffa = "#"\r\n#', True)]
+)
+def test_comments_are_told_from_hashes_in_strings(tmp_path, text, expected):
+    assert PresetFile(tmp_path, text.encode()).has_comments == expected
+
+
+def test_the_first_differing_token_is_marked():
+    def tokens(*words):
+        texts = ["".join(words[: at + 1]) for at in range(len(words))]
+        return [Token(side="original", prompt="", token_id=len(each), text=each) for each in texts]
+
+    one, other = tokens("[b]\x1b", " is", " red"), tokens("[b]\x1b", " was", " red")
+    marked = answer_text(other, first_difference(one, other))
+    assert marked.plain == "[b]\\x1b was red"
+    assert [marked.plain[span.start : span.end] for span in marked.spans if span.style] == [" was"]
+    assert first_difference(one, one[:2]) is None
+
+
+def test_a_derived_preset_is_short(tmp_path):
+    preset, problems = derive_preset(mqtui.open_checkpoint(twins.qwen38_nvfp4(tmp_path)))
+    assert [(each.select, each.layers, each.scheme) for each in preset.groups] == [
+        (("attention", "lm_head"), None, "FP8_DYNAMIC"),
+        (("mlp",), "56-63", "FP8_DYNAMIC"),
+        (("mlp",), "0-55", "NVFP4"),
+    ]
+    assert (preset.exclude, preset.kv_cache, problems) == (("mtp",), "fp8", [])
+
+
+def test_a_derived_preset_gives_the_original_the_same_schemes(tmp_path):
+    source = tiny.save("qwen3_moe", tmp_path / "source")
+    groups = (
+        group("attention", "W4A16_ASYM", group_size=64),
+        group("*.o_proj", format="fp8", activation_bits=16, strategy="tensor", layers="1"),
+        group("*.experts.2.*", "MXFP4A16"),
+    )
+    output = quantize(source, tmp_path / "out", *groups)
+    derived = mqtui.resolve(mqtui.open_checkpoint(source), derive_preset(mqtui.open_checkpoint(output))[0])
+    expected = plan(source, *groups).entry_of
+    assert {name: entry.scheme for name, entry in derived.entry_of.items()} == {
+        name: entry.scheme for name, entry in expected.items()
+    }
+    with pytest.raises(mqtui.InputError, match="not quantized"):
+        derive_preset(mqtui.open_checkpoint(source))
