@@ -51,10 +51,11 @@ class NumbaBackend:
         n_groups, per_tile, columns, group_size = _geometry(padding)
         scratch = weight.new_empty(per_tile * padding.codec.group_length, dtype=torch.float32)
         sums = np.empty((2, LANES))
+        moves = _move_table(search)  # named, since the cache may keep another thread's table instead
         launch(
             cpu_kernels.encode,
             _variant(padding.codec, weight.dtype, search, importance is not None),
-            *map(_address, (weight, importance, _move_table(search), scratch, codes, scale, zero_point)),
+            *map(_address, (weight, importance, moves, scratch, codes, scale, zero_point)),
             sums.ctypes.data,
             *(n_groups, per_tile, columns, group_size, len(search.moves)),
             *(float(global_scale), float(tensor_scale or 0)),

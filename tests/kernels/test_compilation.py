@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from mqtui_kernels import cpu
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
 
@@ -27,6 +29,24 @@ def test_triton_without_a_gpu_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="needs a CUDA or ROCm GPU"):
         load_backend("triton")
+
+
+def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(numba, make_weight, monkeypatch):
+    tables, alive = [], []
+
+    def uncached(search):
+        table = search.table()
+        tables.append(weakref.ref(table))
+        return table
+
+    def launch(*arguments, real=cpu.launch):
+        alive.append(tables[-1]() is not None)
+        real(*arguments)
+
+    monkeypatch.setattr(cpu, "_move_table", uncached)
+    monkeypatch.setattr(cpu, "launch", launch)
+    numba.encode(make_weight(16, 64), Codec("int4", "bf16", 32), n_candidates=8)
+    assert alive == [True]
 
 
 def test_threads_that_need_new_kernels_at_once_get_the_right_ones(numba, reference, make_weight):
