@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import cast
 
 import psutil
 import torch
@@ -15,6 +16,7 @@ from mqtui.engine.downloads import Downloads
 from mqtui.engine.output import Output, Record
 from mqtui.engine.reader import Reader
 from mqtui.engine.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.stacks import STACK_BYTES, encode_stack, stack_tasks
 from mqtui.engine.tasks import Batch, Compute, Copy, Task
 from mqtui.engine.tensor_files import DTYPES, read_bytes
 from mqtui.events import Emit, Progress
@@ -27,8 +29,8 @@ BATCHES_AHEAD = 2
 MAX_CPU_THREADS = 32
 THREADS_PER_GPU = 4  # each has its own stream, so one computes while the others read, transfer and write
 
-Sums = tuple[float, float] | None
-"""A task's squared error and squared norm, if it quantized anything."""
+Errors = dict[str, tuple[float, float]]
+"""By module, the squared error and the squared norm of the rows that were quantized."""
 
 
 class Streamer:
@@ -44,20 +46,22 @@ class Streamer:
         files = list(dict.fromkeys(file for batch in batches for file in sorted(batch.files)))
         last_use = {file: batch for batch in batches for file in batch.files}
         pool = ThreadPoolExecutor(self._thread_count(), "quantize", self._start_thread)
-        waiting, under_way = deque(batches), deque[tuple[Batch, list[Future[Sums]]]]()
+        waiting, under_way = deque(batches), deque[tuple[Batch, list[tuple[list[Task], Future[Errors]]]]]()
+        stack_bytes = STACK_BYTES.get(self._hardware.devices[0].type, 0)
         try:
             while waiting or under_way:
                 current = under_way[0][0] if under_way else waiting[0]
                 self._downloads.prefetch(files[: max(map(files.index, current.files)) + 2])
                 while waiting and len(under_way) <= BATCHES_AHEAD:
                     batch = waiting.popleft()
-                    under_way.append((batch, [pool.submit(self._execute, task) for task in batch.tasks]))
+                    stacks = stack_tasks(batch.tasks, stack_bytes)
+                    under_way.append((batch, [(each, pool.submit(self._execute, each)) for each in stacks]))
                 batch, results = under_way.popleft()
                 record = Record()
-                for task, result in zip(batch.tasks, results, strict=True):
-                    if (sums := result.result()) and isinstance(task, Compute):
-                        record.add_error(task.module.name, *sums)
-                    done_bytes += task.size_bytes
+                for tasks, result in results:
+                    for module, sums in result.result().items():
+                        record.add_error(module, *sums)
+                    done_bytes += sum(task.size_bytes for task in tasks)
                     emit(Progress(label=label, done=done_bytes, total=total_bytes))
                 self._output.commit(batch.key, record)
                 for file in batch.files:
@@ -85,31 +89,44 @@ class Streamer:
             self._plan.checkpoint, self._hardware.backend, device, self._downloads.path
         )
 
-    def _execute(self, task: Task) -> Sums:
-        if isinstance(task, Copy):
-            tensor, start_byte, size_bytes = task
+    def _execute(self, tasks: list[Task]) -> Errors:
+        """One task, or a stack of modules to quantize."""
+        reader: Reader = self._thread.reader
+        if isinstance(first := tasks[0], Copy):
+            tensor, start_byte, size_bytes = first
             data = read_bytes(self._downloads.path(tensor.file), tensor.offset + start_byte, size_bytes)
             self._output.write_bytes(tensor.name, data, start_byte)
-            return None
-        reader: Reader = self._thread.reader
+            return {}
+        computes = cast(list[Compute], tasks)
+        for entry, module, rows, _ in computes:
+            if rows.start == 0 and "bias" in entry.outputs:
+                self._output.write_rows(output_name(module, "bias"), reader.expert_bias(module))
+        if not first.rows:
+            return {}
+        with naming_non_finite(first.module):
+            if first.entry.action != "quantize":
+                self._decode(reader, first)
+                return {}
+            results = encode_stack(reader, computes) if len(tasks) > 1 else [self._quantize(reader, first)]
+        errors = {}
+        for (entry, module, rows, _), encoded in zip(computes, results, strict=True):
+            self._output.write_encoded(module, encoded, rows.start)
+            if (
+                rows.start == 0
+                and entry.scheme
+                and entry.scheme.input_scale_name
+                and not entry.measured_scale
+            ):
+                scale = torch.tensor([self._scales.inherited_input_scale(reader, module)])
+                self._output.write_rows(output_name(module, entry.scheme.input_scale_name), scale)
+            errors[module.name] = encoded.squared_error, encoded.squared_norm
+        return errors
+
+    def _decode(self, reader: Reader, task: Compute) -> None:
         entry, module, rows, _ = task
-        if rows.start == 0 and "bias" in entry.outputs:
-            self._output.write_rows(output_name(module, "bias"), reader.expert_bias(module))
-        if not rows:
-            return None
-        if entry.action != "quantize":
-            weight = reader.weight(module, rows, DTYPES[entry.outputs["weight"].dtype])
-            with naming_non_finite(module):
-                reader.backend.amax(weight.reshape(-1, weight.shape[-1]))
-            self._output.write_rows(output_name(module, "weight"), weight, rows.start)
-            return None
-        with naming_non_finite(module):
-            encoded = self._quantize(reader, task)
-        self._output.write_encoded(module, encoded, rows.start)
-        if rows.start == 0 and entry.scheme and entry.scheme.input_scale_name and not entry.measured_scale:
-            scale = torch.tensor([self._scales.inherited_input_scale(reader, module)])
-            self._output.write_rows(output_name(module, entry.scheme.input_scale_name), scale)
-        return encoded.squared_error, encoded.squared_norm
+        weight = reader.weight(module, rows, DTYPES[entry.outputs["weight"].dtype])
+        reader.backend.amax(weight.reshape(-1, weight.shape[-1]))  # refuses NaN and infinity
+        self._output.write_rows(output_name(module, "weight"), weight, rows.start)
 
     def _quantize(self, reader: Reader, task: Compute) -> Encoded:
         entry, module, rows, _ = task

@@ -1,0 +1,66 @@
+"""Small experts of one shape, stacked into one matrix so that a GPU gets one launch and one copy for many.
+
+Rows are quantized independently, so a stack gives the same bytes as its modules one by one.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mqtui.engine.codecs import candidate_count, codec_of
+from mqtui.engine.reader import Reader
+from mqtui.engine.shared_scales import naming_non_finite
+from mqtui.engine.tasks import Compute, Task
+from mqtui.plan.entries import Entry
+from mqtui_kernels.codec import Encoded, NonFiniteError, Quantized
+
+STACK_BYTES = {"cuda": 64 << 20}
+"""By kind of device. A CPU gains nothing: its calls are cheap, and a stack would leave its cache."""
+
+
+def stack_tasks(tasks: list[Task], limit_bytes: int) -> Iterator[list[Task]]:
+    """Every task once: with its like where that is possible, otherwise alone."""
+    stacks: dict[Entry, list[Task]] = {}
+    for task in tasks:
+        if not (isinstance(task, Compute) and 0 < 2 * task.size_bytes <= limit_bytes and _can_stack(task)):
+            yield [task]
+            continue
+        stack = stacks.setdefault(task.entry, [])
+        stack.append(task)
+        if (len(stack) + 1) * task.size_bytes > limit_bytes:
+            yield stacks.pop(task.entry)
+    yield from stacks.values()
+
+
+def _can_stack(task: Compute) -> bool:
+    """A whole module, none of whose scales would reach into its neighbour."""
+    entry, height = task.entry, task.module.shape[0]
+    if entry.action != "quantize" or not entry.scheme or entry.transcoded or len(task.rows) != height:
+        return False
+    has_own_scale = entry.scheme.format == "nvfp4" or entry.scheme.strategy == "tensor"
+    return not has_own_scale and height % codec_of(entry).block_rows == 0
+
+
+def encode_stack(reader: Reader, tasks: list[Compute]) -> list[Encoded]:
+    """Each module's result, on the CPU."""
+    entry, count = tasks[0].entry, len(tasks)
+    codec, backend = codec_of(entry), reader.backend
+    weight = torch.cat([reader.weight(task.module) for task in tasks])
+    try:
+        whole = backend.encode(weight, codec, n_candidates=candidate_count(entry)).quantized
+    except NonFiniteError:
+        for task, part in zip(tasks, weight.chunk(count), strict=True):
+            with naming_non_finite(task.module):
+                backend.amax(part)
+        raise
+    error = backend.decode(whole, codec, weight.shape[1], torch.float32).sub_(weight)
+    errors, norms = (_squared_norms(each, count) for each in (error, weight))
+    zero_points = [None] * count if whole.zero_point is None else whole.zero_point.cpu().chunk(count)
+    parts = map(Quantized, whole.codes.cpu().chunk(count), whole.scale.cpu().chunk(count), zero_points)
+    return list(map(Encoded, parts, errors, norms))
+
+
+def _squared_norms(stack: Tensor, count: int) -> list[float]:
+    rows: Tensor = torch.linalg.vector_norm(stack, dim=1, dtype=torch.float32)
+    return rows.double().square().view(count, -1).sum(1).tolist()
