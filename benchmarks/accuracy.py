@@ -10,7 +10,8 @@ import shutil
 from importlib.resources import files
 from pathlib import Path
 
-from accuracy_bench import WINDOW_TOKENS, WINDOWS, Bench, run_measured
+from accuracy_bench import WINDOW_TOKENS, WINDOWS, Bench, add_arguments
+from processes import measure
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -49,13 +50,13 @@ def comparison(bench: Bench, case: str):
 
 
 def print_accuracy(bench: Bench, cases: list[str]) -> None:
-    print("| Case | KL | Top-1 | Perplexity | Time | Baseline | Its KL | Its time | KL ratio |")
+    print("| Case | KL | Top-1 | Perplexity | CPU time | Baseline | Its KL | Its time | KL ratio |")
     print("|---" * 9 + "|")
     for case in cases:
         name, baseline, ours = comparison(bench, case)
         print(
-            f"| {case} | {ours.kl:.4f} | {ours.top1:.1%} | {ours.perplexity:.2f} | {ours.elapsed_s:.0f} s "
-            f"| {name} | {baseline.kl:.4f} | {baseline.elapsed_s:.0f} s | {ours.kl / baseline.kl:.2f} |",
+            f"| {case} | {ours.kl:.4f} | {ours.top1:.1%} | {ours.perplexity:.2f} | {ours.cpu_s:.0f} s "
+            f"| {name} | {baseline.kl:.4f} | {baseline.cpu_s:.0f} s | {ours.kl / baseline.kl:.2f} |",
             flush=True,
         )
 
@@ -65,10 +66,10 @@ def print_memory(bench: Bench, method: str) -> None:
     output, preset = bench.folder / "memory", bench.folder / "memory.toml"
     preset.write_text(on_file(bundled("w4a16-gptq", method), bench.calibration_text))
     shutil.rmtree(output, ignore_errors=True)
-    elapsed_s, peak_bytes = run_measured(bench.mqtui_command(preset, output), bench.folder / "memory.log")
+    _, cpu_s, peak_bytes = measure(bench.mqtui_command(preset, output))
     size_bytes = sum(file.stat().st_size for file in bench.source.glob("*.safetensors"))
     print(
-        f"{method}: peak {peak_bytes / 1e9:.2f} GB, checkpoint {size_bytes / 1e9:.2f} GB, {elapsed_s:.0f} s"
+        f"{method}: peak {peak_bytes / 1e9:.2f} GB, checkpoint {size_bytes / 1e9:.2f} GB, CPU {cpu_s:.0f} s"
     )
 
 
@@ -77,15 +78,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--text", type=Path, required=True, help="its halves calibrate and evaluate")
-    parser.add_argument("--work", type=Path, required=True, help="keeps checkpoints and results between runs")
-    parser.add_argument("--peer-python", type=Path, help="an interpreter that has llmcompressor")
+    add_arguments(parser)
     parser.add_argument("--model", help=f"default: {SMALL}, or {MOE} with --memory")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--memory", metavar="METHOD", help="measure this method's peak memory instead")
     arguments = parser.parse_args()
     model = arguments.model or (MOE if arguments.memory else SMALL)
-    bench = Bench(model, arguments.text, arguments.work, arguments.peer_python)
+    bench = Bench(model, arguments.text, arguments.work, arguments.peer_python, arguments.windows)
     if arguments.memory:
         print_memory(bench, arguments.memory)
     else:

@@ -5,11 +5,13 @@ python accuracy_peer.py RECIPE MODEL_FOLDER OUTPUT CALIBRATION.jsonl
 
 import argparse
 import json
+import runpy
 from pathlib import Path
 
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from llmcompressor import model_free_ptq, oneshot
 
+PRODUCTS = Path(__file__).parents[1] / "mqtui/engine/model/products.py"
 ATTENTION = r"re:.*self_attn\.[qkvo]_proj$"
 MLP = r"re:.*mlp\.(gate|up|down)_proj$"
 IGNORE = ["lm_head", "re:.*embed_tokens", "re:.*norm"]
@@ -60,14 +62,17 @@ def gptq(model, output, calibration):
     recipe = GPTQModifier(
         config_groups={"group_0": int4(["Linear"], observer="imatrix_mse")}, ignore=["lm_head"]
     )
-    oneshot(
-        model=AutoModelForCausalLM.from_pretrained(model, dtype="auto"),
-        dataset=dataset,
-        recipe=recipe,
-        num_calibration_samples=len(rows),
-        max_seq_length=len(rows[0]),
-        output_dir=output,
-    )
+    model = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    # Without this loan, the peer is several times slower on a CPU that lacks bfloat16 instructions.
+    with runpy.run_path(str(PRODUCTS))["fast_products"](model.device, model.dtype):
+        oneshot(
+            model=model,
+            dataset=dataset,
+            recipe=recipe,
+            num_calibration_samples=len(rows),
+            max_seq_length=len(rows[0]),
+            output_dir=output,
+        )
 
 
 RECIPES = {"data-free": data_free, "mixed": mixed, "higgs": higgs, "gptq": gptq}

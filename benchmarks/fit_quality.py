@@ -15,7 +15,7 @@ from pathlib import Path
 
 import tomli_w
 import torch
-from accuracy_bench import Bench, Result
+from accuracy_bench import Bench, Result, add_arguments
 from safetensors.torch import load_file, save_file
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
@@ -36,11 +36,6 @@ RECIPE = [
 
 class RestackingBench(Bench):
     """transformers reads granite's experts only from stacked banks, so mqtui decodes them into those."""
-
-    thin = 1
-
-    def ours(self, name, preset):
-        return super().ours(name if self.thin == 1 else f"{name}-thin-{self.thin}", preset)
 
     def score(self, folder):
         source, quantized = open_checkpoint(self.source), open_checkpoint(folder)
@@ -152,19 +147,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--text", type=Path, required=True, help="its second half evaluates")
-    parser.add_argument("--work", type=Path, required=True, help="keeps checkpoints and results between runs")
-    parser.add_argument("--peer-python", type=Path, help="an interpreter that has llmcompressor")
+    add_arguments(parser)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--plot", type=Path, help="draw the budgets into this file; needs matplotlib")
-    parser.add_argument("--thin", type=int, default=1, metavar="N", help="score every Nth window only")
     arguments = parser.parse_args()
-    if arguments.thin > 1 and {"peer", "budgets"} & set(arguments.cases):
-        parser.error("llm-compressor is scored on every window: leave peer and budgets out of --cases")
-    bench = RestackingBench(arguments.model, arguments.text, arguments.work, arguments.peer_python)
-    bench.thin = arguments.thin
-    bench.held_out = bench.held_out[:: bench.thin]
+    bench = RestackingBench(
+        arguments.model, arguments.text, arguments.work, arguments.peer_python, arguments.windows
+    )
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / CACHE)
     size_bytes = resolve(open_checkpoint(bench.source), build_preset({"group": RECIPE})).size_bytes
     if "time" in arguments.cases:

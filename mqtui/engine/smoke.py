@@ -19,6 +19,7 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.texts import file_records
 from mqtui.engine.devices import Hardware
 from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.products import fast_products
 from mqtui.engine.smoke_models import choose_loader, load, running, why_not_a_generator
 from mqtui.errors import InputError, JobError, errors_in
 from mqtui.events import Emit, Note, Progress, Stage, Token
@@ -82,7 +83,8 @@ def smoke_test(
         else:
             emit(Note(message=f"There is no comparison with the original: {reason}.", severity="warning"))
     after = trial.run("quantized", checkpoint, loader)
-    result = trial.compare(before, after) | {"skipped": None, "loader": loader, "loader_reason": why}
+    result = trial.compare(before, after)
+    result.update(skipped=None, loader=loader, loader_reason=why)
     if result["kl"] is not None and not result["kl"] <= settings.max_kl:
         raise JobError(
             f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
@@ -254,10 +256,11 @@ def _predict(model: PreTrainedModel, passage: Passage) -> Tensor:
     def batch(ids: list[int]) -> Tensor:
         return torch.tensor([ids], device=model.device)
 
-    if model.config.is_encoder_decoder:
-        logits: Tensor = model(input_ids=batch(passage.context), labels=batch(passage.targets)).logits
-    else:
-        logits = model(input_ids=batch(passage.context + passage.targets[:-1])).logits
+    with fast_products(model.device, model.dtype):
+        if model.config.is_encoder_decoder:
+            logits: Tensor = model(input_ids=batch(passage.context), labels=batch(passage.targets)).logits
+        else:
+            logits = model(input_ids=batch(passage.context + passage.targets[:-1])).logits
     return logits[0, -len(passage.targets) :].cpu()
 
 

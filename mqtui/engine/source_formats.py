@@ -106,8 +106,8 @@ class StoredRows:
         codec = self._codec("scales")
 
         def values(parameter: str) -> Tensor:
-            nibbles: Tensor = unpack(self._part(parameter, None, self._every(8)), codec, len(self._rows))
-            return nibbles.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T.contiguous()
+            nibbles = unpack(self._part(parameter, None, self._every(8)), codec, len(self._rows))
+            return torch.unflatten(nibbles, 1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T.contiguous()
 
         scale = self._part("scales", None, self._rows).T.contiguous()
         return Quantized(pack(values("qweight"), codec), scale, values("qzeros").to(torch.int8)), codec

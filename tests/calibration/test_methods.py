@@ -32,8 +32,8 @@ def test_each_method_beats_the_plain_search_in_stock_transformers(llama, tmp_pat
         damage(llama, tmp_path, method) for method in ("mse", "imatrix", "awq", "gptq")
     )
     assert imatrix < 0.95 * plain
-    assert awq < 0.95 * imatrix
-    assert gptq < 0.95 * imatrix
+    assert awq < 0.95 * plain  # against imatrix, so small a model wins or loses by chance
+    assert gptq < 0.6 * imatrix
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from support.commands import group, quantize, write_preset
 from transformers import AutoTokenizer
 
 from mqtui.engine import smoke_models
+from mqtui.engine.model.products import fast_products
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def test_figures_on_a_text_are_those_of_stock_transformers(llama, int4, tmp_path
     (tmp_path / "text.txt").write_text(f"\ufeff{text}\r\n")
     smoke = cli("smoke", int4, "--text", tmp_path / "text.txt", "--max-new-tokens", 1, "--json").json
     ids = torch.tensor([AutoTokenizer.from_pretrained(llama).encode(text)])
-    with torch.no_grad():
+    with torch.no_grad(), fast_products(torch.device("cpu"), torch.bfloat16):
         before, after = (
             tiny.load(each)(ids[:, :-1]).logits[0].float().log_softmax(-1) for each in (llama, int4)
         )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from mqtui.engine.model.products import fast_products
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import JobError
 
@@ -28,13 +29,15 @@ class Stop(Exception):
 class Step:
     """A decoder block or the head, with its arguments for each batch."""
 
-    def __init__(self, module: nn.Module, calls: list[Call], device: torch.device) -> None:
-        self.module, self.calls, self.device = module, calls, device
+    def __init__(
+        self, module: nn.Module, calls: list[Call], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.module, self.calls, self.device, self._dtype = module, calls, device, dtype
         self._shortcuts: dict[nn.Module, Callable[..., Any]] = {}
 
     def run(self, batch: int) -> Any:
         args, kwargs = _moved(self.calls[batch], self.device)
-        with ExitStack() as stack:
+        with fast_products(self.device, self._dtype), ExitStack() as stack:
             for part, shortcut in self._shortcuts.items():
                 stack.enter_context(_replaced([part], partial(shortcut, batch)))
             return self.module(*args, **kwargs)
@@ -130,7 +133,7 @@ class Blocks:
                 suppress(Stop),
             ):
                 self._streamed.model(input_ids=tokens.to(device), use_cache=False)
-        return Step(self.modules[index], calls, device)
+        return Step(self.modules[index], calls, device, self._streamed.model.dtype)
 
 
 @contextmanager

@@ -81,9 +81,7 @@ class Encoder:
         targets = dict(weights)
         if original:
             pairs = zip(original.batches, seen.batches, strict=True)
-            drift = _COMPENSATION * product_sum(
-                ((before - now, now) for before, now in pairs), device, exact=False
-            )
+            drift = _COMPENSATION * product_sum(((before - now, now) for before, now in pairs), device)
             targets = {name: gptq.compensate(weight, drift, factored) for name, weight in weights.items()}
         for codec, members in groupby(names, key=lambda name: codec_of(self._plan.entry_of[name])):
             alike = list(members)

@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.blocks import Stop
+from mqtui.engine.model.products import slow_dtypes
 from mqtui.errors import JobError
+
+# XᵀX is symmetric, so each band of its rows is computed from the diagonal on.
+_HESSIAN_BANDS = 6
 
 
 @dataclass(eq=False)
@@ -77,25 +81,37 @@ def observing(
         yield seen
 
 
-def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device, exact: bool = True) -> Tensor:
-    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32. Unless `exact`, each term may be rounded to bf16."""
+def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
+    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32. Each term may be rounded to bf16."""
     total = torch.zeros((), device=device)
     for left, right in pairs:
-        left, right = left.to(device).T, right.to(device)
-        if left.is_cpu and left.dtype == torch.bfloat16:
-            # A bf16 product and what its rounding lost give 16 bits, at twice the speed of fp32 on Zen 5.
-            high = left @ right
-            part = high.float()
-            if exact:
-                part += high.addmm_(left, right, beta=-1)
-        else:
-            part = left.float() @ right.float()
-        total = part.add_(total)
+        total = (_operand(left, device).T @ _operand(right, device)).float().add_(total)
     return total
 
 
 def hessian(batches: list[Tensor], device: torch.device) -> Tensor:
     """XᵀX [K, K]. The fewer tokens there are per column, the less its off-diagonal entries are believed."""
-    total = product_sum(((x, x) for x in batches), device)
-    total.diagonal().mul_(1 + 0.25 * len(total) / sum(map(len, batches)))
+    columns = batches[0].shape[1]
+    total = torch.zeros(columns, columns, device=device)
+    step = -(-columns // _HESSIAN_BANDS)
+    for batch in batches:
+        x = _operand(batch, device)
+        for start in range(0, columns, step):
+            left, right, band = (
+                x[:, start : start + step].T,
+                x[:, start:],
+                total[start : start + step, start:],
+            )
+            product = left @ right
+            band += product
+            if x.dtype == torch.bfloat16:  # adding what its rounding lost gives 16 bits
+                band += product.addmm_(left, right, beta=-1)
+    total = total.triu_() + total.triu(1).T
+    total.diagonal().mul_(1 + 0.25 * columns / sum(map(len, batches)))
     return total
+
+
+def _operand(x: Tensor, device: torch.device) -> Tensor:
+    """In fp32, unless the CPU has bf16 instructions: on Zen 5, even two such products take half the time."""
+    x = x.to(device)
+    return x if x.is_cpu and x.dtype == torch.bfloat16 and x.dtype not in slow_dtypes() else x.float()

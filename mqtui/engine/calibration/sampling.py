@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from mqtui.engine.model.products import fast_products
 from mqtui.errors import InputError
 from mqtui.events import Emit, Progress
 
@@ -50,7 +51,9 @@ def sample_rows(
         prompt = prompts[first_row : first_row + _BATCH_ROWS].to(model.device)
         processors = LogitsProcessorList([partial(choose, first_row)])
         generate: Any = model.generate
-        batches.append(generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors))
+        with fast_products(model.device, model.dtype):
+            rows = generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
+        batches.append(rows)
     return torch.cat(batches).cpu()
 
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from mqtui.engine.calibration.observe import Seen
 from mqtui.engine.model.activations import rounder
+from mqtui.engine.model.products import fast_products
 from mqtui.events import Emit, Progress
 from mqtui.preset.schemes import Scheme
 from mqtui_kernels.reference import nvfp4_global_scale
@@ -78,7 +79,7 @@ def backpropagate(
 ) -> None:
     """Fill in each layer's `Fisher`. No parameter gets a gradient, so memory is the model and one batch."""
     generator = torch.Generator().manual_seed(seed)
-    with ExitStack() as hooks, torch.enable_grad():
+    with ExitStack() as hooks, torch.enable_grad(), fast_products(model.device, model.dtype):
         embedding = model.get_input_embeddings()
         hooks.enter_context(
             embedding.register_forward_hook(lambda _, __, output: output.requires_grad_().clone())
