@@ -1,6 +1,9 @@
 """This process's place among the ranks that torchrun started. Alone, it is rank 0 of 1."""
 
+import hashlib
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -37,7 +40,11 @@ class Ranks:
             yield
             return
         with _lost_rank():
-            dist.init_process_group("gloo", timeout=_PATIENCE)
+            shared, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+            store = attempt_store(shared, self.rank, self.count)
+            dist.init_process_group(
+                "gloo", store=store, rank=self.rank, world_size=self.count, timeout=_PATIENCE
+            )
         yield
         dist.destroy_process_group()
 
@@ -53,6 +60,22 @@ class Ranks:
         with _lost_rank():
             dist.all_gather_object(values, value)
         return values
+
+
+def attempt_store(shared: dist.Store, rank: int, count: int) -> dist.Store:
+    """The part of torchrun's store that no earlier attempt has written to.
+
+    The store outlives restarts, so Gloo would dial the dead ranks' addresses and hang. Restart counts differ
+    between machines, so the attempt is named after a random token from each rank, once all see the same ones.
+    """
+    shared.set(f"mqtui/token/{rank}", uuid.uuid4().hex)
+    while True:
+        tokens = shared.multi_get([f"mqtui/token/{each}" for each in range(count)])
+        attempt = f"mqtui/{hashlib.sha256(b''.join(tokens)).hexdigest()}"
+        shared.set(f"{attempt}/seen/{rank}", "yes")
+        if shared.check([f"{attempt}/seen/{each}" for each in range(count)]):
+            return dist.PrefixStore(attempt, shared)
+        time.sleep(0.1)
 
 
 @contextmanager
