@@ -1,8 +1,7 @@
 """One job from end to end: guard, calibrate, stream, verify, smoke-test, publish."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from mqtui.engine.tasks import make_batches, share
 from mqtui.engine.workspace import Workspace, check_placement
 from mqtui.errors import InputError, JobError, MqtuiError, errors_in
 from mqtui.events import Emit, Note, Stage, discard
-from mqtui.plan.manifest import file_sha256, fingerprint, make_manifest, read_manifest
+from mqtui.plan.manifest import fingerprint, make_manifest, read_manifest
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.plan.resources import check_disk, check_machine, missing_shards, output_path
@@ -76,8 +75,10 @@ class _Job:
             with ranks.joined():
                 if ranks.by_leader(self._is_finished):
                     return self._result("already done")
-                done = self._fill(ranks.by_leader(self._prepare))
-                checksums = self._checksums()
+                output = self._open_output(ranks.by_leader(self._prepare))
+                with closing(output.checksums):
+                    done = self._fill(output)
+                    checksums = self._checksums(output)
             return self._finish(done, checksums) if ranks.leads else self._result("done")
 
     def _is_finished(self) -> bool:
@@ -115,12 +116,15 @@ class _Job:
             workspace.start(plan, identity)
         return read_journals(workspace.folder)
 
-    def _fill(self, done: dict[str, Record]) -> dict[str, Record]:
+    def _open_output(self, done: dict[str, Record]) -> Output:
+        journal = self._workspace.folder / f"journal-{self._ranks.rank}.jsonl"
+        return Output(self._plan, self._workspace.checkpoint, journal, done)
+
+    def _fill(self, output: Output) -> dict[str, Record]:
         """Write this rank's part of the shards, and return everyone's records once all have."""
         plan, ranks, workspace = self._plan, self._ranks, self._workspace
         own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
         downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit)
-        output = Output(plan, workspace.checkpoint, workspace.folder / f"journal-{ranks.rank}.jsonl", done)
         try:
             if plan.needs_calibration:
                 output.done = ranks.by_leader(lambda: self._calibrate(downloads, output))
@@ -153,13 +157,11 @@ class _Job:
         label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
         Streamer(self._plan, self._hardware, downloads, output).run(pending, done_bytes, label, self._emit)
 
-    def _checksums(self) -> dict[str, str]:
+    def _checksums(self, output: Output) -> dict[str, str]:
         self._emit(Stage(message="Verifying"))
         ranks = self._ranks
-        files = [shard.file for shard in self._plan.shards[ranks.rank :: ranks.count]]
-        with ThreadPoolExecutor() as pool:
-            digests = pool.map(file_sha256, (self._workspace.checkpoint / file for file in files))
-            own = dict(zip(files, digests, strict=True))
+        shards = self._plan.shards[ranks.rank :: ranks.count]
+        own = output.checksums.of(self._workspace.checkpoint / shard.file for shard in shards)
         return {file: digest for part in ranks.gather(own) for file, digest in part.items()}
 
     def _finish(self, done: dict[str, Record], checksums: dict[str, str]) -> dict[str, Any]:

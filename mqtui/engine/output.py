@@ -14,6 +14,7 @@ from pathlib import Path
 from torch import Tensor
 
 from mqtui.checkpoint.module import Module
+from mqtui.engine.checksums import Checksums
 from mqtui.engine.codecs import stored_tensors
 from mqtui.engine.tensor_files import DTYPES, make_durable, write_bytes
 from mqtui.plan.entries import output_name
@@ -75,11 +76,15 @@ class Output:
         self._unsynced: dict[str, bool] = defaultdict(bool)
         self._pending = Record()
         self.done = done
+        self.checksums = Checksums(
+            {folder / each.file: each.size_bytes - len(each.header) for each in plan.shards}
+        )
 
     def write_bytes(self, name: str, data: Tensor, start_byte: int = 0) -> None:
         tensor = self._tensors[name]
         assert start_byte + data.nbytes <= tensor.size_bytes, f"{name} overflows its place"
         write_bytes(self._paths[tensor.file], tensor.offset + start_byte, data)
+        self.checksums.wrote(self._paths[tensor.file], data.nbytes)
         self._unsynced[tensor.file] = True
 
     def write_rows(self, name: str, data: Tensor, first_row: int = 0) -> None:
@@ -118,3 +123,4 @@ class Output:
         for file in files:
             self._unsynced[file] = False  # first, so that a write during the sync marks it again
             make_durable(self._paths[file])
+            self.checksums.synced(self._paths[file])

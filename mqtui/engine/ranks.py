@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from mqtui.errors import JobError
 
@@ -40,7 +41,7 @@ class Ranks:
             yield
             return
         with _lost_rank():
-            shared, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+            shared, _, _ = next(rendezvous("env://", timeout=_PATIENCE))
             store = attempt_store(shared, self.rank, self.count)
             dist.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=self.count, timeout=_PATIENCE
@@ -62,7 +63,7 @@ class Ranks:
         return values
 
 
-def attempt_store(shared: dist.Store, rank: int, count: int) -> dist.Store:
+def attempt_store(shared: Store, rank: int, count: int) -> Store:
     """The part of torchrun's store that no earlier attempt has written to.
 
     The store outlives restarts, so Gloo would dial the dead ranks' addresses and hang. Restart counts differ
@@ -74,7 +75,7 @@ def attempt_store(shared: dist.Store, rank: int, count: int) -> dist.Store:
         attempt = f"mqtui/{hashlib.sha256(b''.join(tokens)).hexdigest()}"
         shared.set(f"{attempt}/seen/{rank}", "yes")
         if shared.check([f"{attempt}/seen/{each}" for each in range(count)]):
-            return dist.PrefixStore(attempt, shared)
+            return PrefixStore(attempt, shared)
         time.sleep(0.1)
 
 
