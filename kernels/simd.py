@@ -215,14 +215,13 @@ def loop(stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
 
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """One vector whose lane i combines all lanes of `vectors[i]`: 15 steps for all 16, not 4 for each."""
-    span = 1
-    while len(vectors) > 1:
+    # The step with the most pairs joins halves, which takes no shuffle where a vector is two registers.
+    while span := len(vectors) // 2:
         # Neighbouring runs of `span` lanes meet; the left vector's results take the even runs.
         left = [lane + (LANES - span if lane & span else 0) for lane in range(LANES)]
         right = [lane + span for lane in left]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        pairs = zip(vectors[:span], vectors[span:], strict=True)
         vectors = [combine(a.shuffle(left, b), a.shuffle(right, b)) for a, b in pairs]
-        span *= 2
     return vectors[0]
 
 

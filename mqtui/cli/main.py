@@ -1,6 +1,7 @@
 """Choose the command, and turn expected failures into a message and an exit code."""
 
 import argparse
+import atexit
 import gc
 import os
 import signal
@@ -52,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
+        atexit.register(gc.freeze)  # the last collections would spend a second on torch's objects
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
         if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):
