@@ -23,6 +23,8 @@ from mqtui.preset.model import Preset
 
 CACHE_SCALES = ("k_scale", "v_scale")
 
+CHANGES_NOTHING = Problem("error", "The preset changes no module. Add a group that selects some.")
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -121,7 +123,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     verdicts = judge(_subject(entries, config))
 
     if not cached_attention and not errors_in(problems) and all(entry.action == "keep" for entry in entries):
-        problems.append(Problem("error", "The preset changes no module. Add a group that selects some."))
+        problems.append(CHANGES_NOTHING)
     problems += check_entries(checkpoint, preset, entries)
     smoothing = _smoothing(checkpoint, entries)
     problems += smoothing.problems

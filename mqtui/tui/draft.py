@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.errors import InputError, Problem
-from mqtui.plan.plan import Plan, resolve
+from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebased, save_preset, user_presets
 from mqtui.preset.model import Group, Preset, expand
 
@@ -82,9 +82,7 @@ def is_blank(plan: Plan) -> bool:
 def shown_problems(plan: Plan) -> list[Problem]:
     """A blank preset is where everyone starts, so that it changes nothing is no error here."""
     blank = is_blank(plan)
-    return [
-        each for each in plan.problems if not (blank and each.message.startswith("The preset changes no"))
-    ]
+    return [each for each in plan.problems if not (blank and each == CHANGES_NOTHING)]
 
 
 def with_group(preset: Preset, index: int, group: Group | None) -> Preset:

@@ -115,7 +115,7 @@ class LayerMap(ScrollView, can_focus=True):
     def action_next_mode(self) -> None:
         if not self._measures:
             self.notify("Run a job to colour by measured error, or Fit to colour by sensitivity.")
-        modes = [SCHEME, *self._measures]
+        modes = [SCHEME, *sorted(self._measures)]
         self.set_mode(modes[(modes.index(self.mode) + 1) % len(modes)])
 
     def action_move(self, down: int, right: int) -> None:
@@ -212,7 +212,7 @@ class LayerMap(ScrollView, can_focus=True):
             spellings = [shade.format, f"{shade.format[0]}{shade.bits}", str(shade.bits)]
             ink = scheme_colour(shade, self.app.current_theme.dark)
             ground = paper.blend(ink, _TINT)
-        gap = int(step > 2)
+        gap = int(step in (3, 5))  # the spellings are mostly of even length
         text = next(each for each in spellings if len(each) < max(2, step)).center(step - gap)
         return Strip(
             [Segment(text, Style(color=ink.hex6, bgcolor=ground.hex6)), Segment(" " * gap, self.rich_style)]

@@ -158,7 +158,9 @@ def target_label(group: Group) -> str:
 
 
 def selection_label(group: Group) -> str:
-    return ", ".join(group.select) + (f" in {group.layers}" if group.layers else "")
+    return ", ".join(each.removeprefix("*.") for each in group.select) + (
+        f" in {group.layers}" if group.layers else ""
+    )
 
 
 def group_label(preset: Preset, index: int) -> str:

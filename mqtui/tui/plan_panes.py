@@ -95,7 +95,7 @@ class GroupList(Listing):
 
 class ProblemList(Listing):
     HELP = "✗ stops a job and ! is a warning. Notes include what runtimes you did not name would do."
-    BINDINGS: ClassVar = [Binding("enter", "select", "Go to module", tooltip="Show the module in the tree")]
+    BINDINGS: ClassVar = [Binding("enter", "select", "Show", tooltip="Show the module in the tree")]
 
     def __init__(self) -> None:
         super().__init__(id="problems")
@@ -148,15 +148,16 @@ class Details(Page):
 
 def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Iterator[tuple[str, str]]:
     found = shares(plan, branch.cohorts)
-    count = sum(each.count for each in found)
-    yield "Name", branch.pattern + (f"  ({counted(count, 'module')})" if count > 1 else "")
+    yield "Name", branch.pattern
     roles = dict.fromkeys(each.module.role or each.module.kind for each in telling(found))
     shapes = dict.fromkeys("×".join(map(str, each.module.shape)) or "scalar" for each in found)
     yield "Role", ", ".join(roles) + (f", shape {' or '.join(list(shapes)[:4])}" if branch.is_leaf else "")
 
     for name, measure in measures.items():
         if figure := measure.of(branch.cohorts):
-            meaning = "int4's damage to the whole model" if measure.is_share else "the weights' norm"
+            meaning = (
+                "int4's damage to the model" if measure.is_share else "the weights' norm in the last job"
+            )
             yield name.capitalize(), f"{percent(figure)} of {meaning}"
 
     fates: dict[tuple[str, str, str], list[Share]] = {}
@@ -165,9 +166,9 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Itera
         fates.setdefault((first.module.label, _fate(first.entry), plan.why(first.entry)), []).extend(own)
     for (stored, fate, why), own in fates.items():
         change = looks.size_change(sum(one.source_bytes for one in own), sum(one.size_bytes for one in own))
-        how_many = f" ({counted(sum(one.count for one in own), 'module')})" if len(fates) > 1 else ""
-        yield "Plan", f"{stored}{fate}, {change}"
-        yield "Why", why + how_many
+        yield "Plan", stored + fate
+        yield "", f"{counted(sum(one.count for one in own), 'module')}, {change}"
+        yield "", why
     if branch.is_leaf:
         yield from _module_facts(plan, found[0])
 

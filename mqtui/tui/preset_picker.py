@@ -13,7 +13,7 @@ from textual.content import Content
 from textual.widgets import OptionList, Static
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.errors import MqtuiError, Problem
+from mqtui.errors import MqtuiError, Problem, errors_in
 from mqtui.plan.derive import derive_preset
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, user_presets
@@ -45,7 +45,7 @@ class PresetPicker(Dialog[Plan]):
         self._offers = [
             Offer(name, origin, partial(_from_file, path), path)
             for origin, paths in named.items()
-            for name, path in paths.items()
+            for name, path in sorted(paths.items())
         ]
         if any(cohort[0].scheme for cohort in draft.checkpoint.cohorts):
             self._offers.append(
@@ -104,7 +104,8 @@ class PresetPicker(Dialog[Plan]):
         except MqtuiError as error:
             return looks.marked("error", str(error))
         about = _description(offer) or looks.recipe_text(plan.preset)
-        verdicts = (looks.verdict_mark(plan, runtime) for runtime in plan.preset.runtimes)
+        runtimes = () if errors_in(plan.problems) else plan.preset.runtimes
+        verdicts = (looks.verdict_mark(plan, runtime) for runtime in runtimes)
         serious = [each for each in (*problems, *plan.problems) if each.severity != "note"]
         figures = looks.dotted([looks.totals(plan), *verdicts])
         return looks.lines([looks.plain(about), figures, looks.problem_lines(serious)])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from textual.app import ComposeResult
+from textual.content import Content
 from textual.widgets import Checkbox, Static
 
 from mqtui.errors import InputError
@@ -30,7 +31,9 @@ _HINTS = {
 
 
 class Tick(Checkbox):
-    BUTTON_INNER = "✓"
+    def render(self) -> Content:
+        self.BUTTON_INNER = "✓" if self.value else " "  # Textual's own states differ in colour alone
+        return super().render()
 
 
 class SettingsEditor(Form[Preset]):
