@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from textual import work
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.binding import Binding
 from textual.notifications import SeverityLevel
 from textual.screen import Screen
@@ -20,6 +20,7 @@ from mqtui.tui import looks
 from mqtui.tui.draft import Draft
 from mqtui.tui.open_screen import OpenScreen
 from mqtui.tui.places import Memory
+from mqtui.tui.type_ahead import TypeAheadApp
 
 if TYPE_CHECKING:
     from mqtui.tui.main_screen import MainScreen
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 # The first paint waits for every import above, so the other screens are imported where they are used.
 
 
-class MqtuiApp(App[None]):
+class MqtuiApp(TypeAheadApp):
     TITLE = "mqtui"
     HELP = "Anywhere. Tab moves between panes, j k g G move within one, and the mouse works too."
     CSS_PATH = "mqtui.tcss"

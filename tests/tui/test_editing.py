@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import pytest
 from support import twins
 from support.commands import group, write_preset
+from textual.events import Key
 
 from mqtui.locations import presets_folder
 from mqtui.preset.files import load_preset, save_preset
@@ -44,6 +45,17 @@ async def test_the_editor_follows_each_key_and_esc_changes_nothing(start, llama)
         await user.sees("the range runs backwards")
         await user.press("escape")
         await user.sees("Nothing is quantized yet", "16.00 bits")
+
+
+async def test_keys_that_arrive_together_act_in_order(start, preset):
+    async with start(preset) as user:
+        await user.press("2 j enter")
+        await user.sees("6 modules")
+        select = [*["up"] * 4, "end", *["backspace"] * 3, *"attx", "backspace", *"ention"]
+        for key in [*select, *["down"] * 4, "right", "enter"]:
+            user.app.post_message(Key(key, None))
+        await user.until(lambda: user.preset.groups[1].scheme != "W4A16")
+        assert (user.preset.groups[1].select, user.preset.groups[1].scheme) == (("attention",), "W8A16")
 
 
 async def test_settings_reach_the_preset_and_bad_ones_are_explained(start, preset):
