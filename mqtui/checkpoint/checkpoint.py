@@ -99,10 +99,14 @@ class Checkpoint:
         """The modules of `cohorts` by name."""
         return {module.name: module for cohort in self.cohorts for module in cohort}
 
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self.selectable.keys() | self.modules.keys())
+
     def named_by(self, selector: str) -> set[str]:
         """The names that a name, glob or regex takes. A bank's name takes its experts."""
         if selector not in self._selections:
-            names = match_names(selector, frozenset(self.selectable.keys() | self.modules.keys()))
+            names = match_names(selector, self._names)
             for cohort in self.cohorts:
                 if cohort[0].slice and cohort[0].slice.bank.name in names:
                     names.update(module.name for module in cohort)

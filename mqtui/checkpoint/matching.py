@@ -44,6 +44,7 @@ class Matching:
                 if kind != "other":
                     for alias in runtime_names(name, model_type):
                         self._known_as.setdefault(alias, name)
+        self._names = frozenset(self._known_as)
 
         self.hits: dict[str, list[Hit]] = defaultdict(list)
         """Every matching target of a module, in file order."""
@@ -67,11 +68,11 @@ class Matching:
         if entry in CLASSES:
             return {name for name, kind in self._kinds.items() if kind in CLASSES[entry]}
         if entry.startswith(REGEX_PREFIX):
-            found = set() if regex_fault(entry) else match_regex(entry, self._known_as)
+            found = frozenset() if regex_fault(entry) else match_regex(entry, self._names)
         elif self.declared.is_foreign and "*" in entry:
-            found = set(fnmatch.filter(self._known_as, entry))
+            found = frozenset(fnmatch.filter(self._names, entry))
         else:
-            found = {entry} & self._known_as.keys()
+            found = self._names & {entry}
         return {self._known_as[name] for name in found}
 
     def _match_below(self, entry: str) -> list[str]:

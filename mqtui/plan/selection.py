@@ -92,6 +92,8 @@ def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hi
             if _has_role(first, selector) or (whole_mtp and first.place.mtp)
         }
     taken = checkpoint.named_by(selector)
+    if not taken:
+        return {}
     hits: Hits = {}
     for position, cohort in enumerate(cohorts):
         if excluding or cohort[0].kind != "other" or cohort[0].scheme:

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import time
-from collections.abc import Iterable
+from functools import lru_cache
 
 import regex
 
@@ -49,7 +49,8 @@ def regex_fault(entry: str) -> str | None:
     return None
 
 
-def match_regex(entry: str, names: Iterable[str]) -> set[str]:
+@lru_cache(maxsize=64)  # an edit leaves most of a plan's targets as they were
+def match_regex(entry: str, names: frozenset[str]) -> frozenset[str]:
     """The names that a `re:` entry matches from their start."""
     match = regex.compile(entry.removeprefix(REGEX_PREFIX)).match
     deadline = time.thread_time() + MAX_REGEX_S
@@ -65,7 +66,7 @@ def match_regex(entry: str, names: Iterable[str]) -> set[str]:
             f"The regex {entry!r} takes more than {MAX_REGEX_S:g} s to match. "
             "Remove nested repetition such as (.*)* from it, or use a glob."
         ) from None
-    return found
+    return frozenset(found)
 
 
 def match_names(selector: str, names: frozenset[str]) -> set[str]:
@@ -73,7 +74,7 @@ def match_names(selector: str, names: frozenset[str]) -> set[str]:
     if selector in names:
         return {selector}
     if selector.startswith(REGEX_PREFIX):
-        return match_regex(selector, names)
+        return set(match_regex(selector, names))
     match = re.compile(fnmatch.translate(selector)).match
     return set(filter(match, names))
 

@@ -15,6 +15,7 @@ from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebas
 from mqtui.preset.model import Group, Preset, expand
 
 UNDO_STEPS = 200
+_KEPT_PLANS = 8  # a large model's plan takes megabytes, so older steps are resolved again
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Draft:
         self._saved = self._table()
         self._past: deque[tuple[Checkpoint, Preset]] = deque(maxlen=UNDO_STEPS)
         self._future: deque[tuple[Checkpoint, Preset]] = deque()
+        self._recent = deque([self.plan], maxlen=_KEPT_PLANS)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -123,6 +125,7 @@ class Draft:
         if (plan.checkpoint, plan.preset) != (self.checkpoint, self.preset):
             self._past.append((self.checkpoint, self.preset))
             self._future.clear()
+            self._recent.append(plan)
             self.plan = plan
 
     def undo(self) -> None:
@@ -148,7 +151,9 @@ class Draft:
         self._saved = self._table()
 
     def _restore(self, checkpoint: Checkpoint, preset: Preset) -> None:
-        self.plan = resolve(checkpoint, self._at_home(preset))
+        preset = self._at_home(preset)
+        kept = (plan for plan in self._recent if plan.checkpoint is checkpoint and plan.preset == preset)
+        self.plan = next(kept, None) or resolve(checkpoint, preset)
 
     def _at_home(self, preset: Preset) -> Preset:
         """Once there is a file, it names the output and anchors the paths, as it does for `mqtui run`."""
