@@ -161,7 +161,7 @@ class Bench:
         row(*["---"] * 3)
         for name, run in (
             ("mqtui `mse`", self.ours),
-            ("llm-compressor's MSE observer", lambda *job: self.peer(*job, "mse")),
+            ("llm-compressor's MSE observer", lambda *job: self.peer(*job, "memoryless_mse")),
         ):
             if timing := run(source, INT4):
                 error = subprocess.check_output([sys.executable, "-c", ERROR_SCRIPT, source, self.output])
