@@ -49,11 +49,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _skip_last_collections() -> None:
+    """They spend a second on torch's objects. Triton needs them, or it prints its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
-        atexit.register(gc.freeze)  # the last collections would spend a second on torch's objects
+        atexit.register(_skip_last_collections)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
         if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):

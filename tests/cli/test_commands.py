@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -148,3 +150,10 @@ def test_any_clause_gives_a_plan_or_a_message(dry_run, clauses):
     ]
     outcome = dry_run(*words)
     assert outcome.code == (2 if any(each["severity"] == "error" for each in outcome.json["problems"]) else 0)
+
+
+def test_nothing_is_printed_at_exit_once_triton_is_loaded(llama):
+    pytest.importorskip("triton")
+    script = "import triton; from mqtui.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", llama], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
