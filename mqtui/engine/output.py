@@ -7,7 +7,7 @@ work counts as done only once its bytes, and then its journal line, are durable.
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from mqtui.engine.codecs import stored_tensors
 from mqtui.engine.tensor_files import DTYPES, make_durable, write_bytes
 from mqtui.plan.entries import output_name
 from mqtui.plan.plan import Plan
-from mqtui_kernels.codec import Encoded
+from mqtui_kernels.codec import Encoded, Quantized
 
 
 @dataclass
@@ -80,17 +80,19 @@ class Output:
             {folder / each.file: each.size_bytes - len(each.header) for each in plan.shards}
         )
 
-    def write_bytes(self, name: str, data: Tensor, start_byte: int = 0) -> None:
-        tensor = self._tensors[name]
-        assert start_byte + data.nbytes <= tensor.size_bytes, f"{name} overflows its place"
-        write_bytes(self._paths[tensor.file], tensor.offset + start_byte, data)
-        self.checksums.wrote(self._paths[tensor.file], data.nbytes)
-        self._unsynced[tensor.file] = True
+    def write_bytes(self, names: Sequence[str], data: Tensor, start_byte: int = 0) -> None:
+        """An equal part of the data into each of these tensors of one shard."""
+        tensors = [self._tensors[name] for name in names]
+        file, end_byte = tensors[0].file, start_byte + data.nbytes // len(names)
+        assert all(each.file == file and end_byte <= each.size_bytes for each in tensors), f"{names} overflow"
+        write_bytes(self._paths[file], [each.offset + start_byte for each in tensors], data)
+        self.checksums.wrote(self._paths[file], data.nbytes)
+        self._unsynced[file] = True
 
     def write_rows(self, name: str, data: Tensor, first_row: int = 0) -> None:
         tensor = self._tensors[name]
         row_bytes = tensor.size_bytes // tensor.shape[0] if first_row else 0
-        self.write_bytes(name, data.to(DTYPES[tensor.dtype]), first_row * row_bytes)
+        self.write_bytes([name], data.to(DTYPES[tensor.dtype]), first_row * row_bytes)
 
     def write_encoded(self, module: Module, encoded: Encoded, first_row: int = 0) -> list[str]:
         """Write some rows of a quantized module, and return the tensors concerned."""
@@ -98,6 +100,14 @@ class Output:
         for parameter, (data, row) in parts.items():
             self.write_rows(output_name(module, parameter), data, row)
         return [output_name(module, parameter) for parameter in parts]
+
+    def write_stack(self, modules: Sequence[Module], quantized: Quantized) -> None:
+        """Write whole modules of one entry and one shard, quantized as one matrix."""
+        entry = self._plan.entry_of[modules[0].name]
+        for parameter, (data, _) in stored_tensors(entry, quantized, 0).items():
+            parts = data.repeat(len(modules)) if parameter == "weight_shape" else data
+            names = [output_name(module, parameter) for module in modules]
+            self.write_bytes(names, parts.to(DTYPES[entry.outputs[parameter].dtype]))
 
     def write_module(self, module: Module, encoded: Encoded) -> None:
         """For calibration: a whole module, which the next `commit` records."""

@@ -1,6 +1,6 @@
 """A checkpoint's weights as plain matrices, however they are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module, Slice
 from mqtui.engine.source_formats import StoredRows
-from mqtui.engine.tensor_files import read_part, read_rows
+from mqtui.engine.tensor_files import DTYPES, read_bytes, read_part, read_rows
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
 
@@ -49,6 +49,15 @@ class Reader:
         return weight.to(
             dtype or (torch.float32 if weight.dtype == torch.float64 else weight.dtype)
         ).contiguous()
+
+    def stack(self, modules: Sequence[Module]) -> Tensor:
+        """The matrices of like modules in one file, one below the other."""
+        first, tensor = modules[0], modules[0].main_tensor
+        if first.scheme or first.slice or first.kind == "conv1d" or tensor.dtype == "F64":
+            return torch.cat([self.weight(module) for module in modules])
+        offsets = [module.main_tensor.offset for module in modules]
+        data = read_bytes(self.path_of(tensor.file), offsets, tensor.size_bytes, self.device.type == "cuda")
+        return data.to(self.device, non_blocking=True).view(DTYPES[tensor.dtype]).view(-1, first.shape[1])
 
     def _dense(self, module: Module, rows: range) -> Tensor:
         tensor = module.main_tensor

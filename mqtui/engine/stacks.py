@@ -1,9 +1,10 @@
-"""Small experts of one shape, stacked into one matrix so that a GPU gets one launch and one copy for many.
+"""Small experts of one shape, stacked into one matrix so that one call and one copy serve many.
 
 Rows are quantized independently, so a stack gives the same bytes as its modules one by one.
 """
 
 from collections.abc import Iterator
+from math import lcm
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from mqtui.engine.reader import Reader
 from mqtui.engine.shared_scales import naming_non_finite
 from mqtui.engine.tasks import Compute, Task
 from mqtui.plan.entries import Entry
-from mqtui_kernels.codec import Encoded, NonFiniteError, Quantized
+from mqtui_kernels.codec import NonFiniteError, Quantized
 
-STACK_BYTES = {"cuda": 64 << 20}
-"""By kind of device. A CPU gains nothing: its calls are cheap, and a stack would leave its cache."""
+STACK_BYTES = {"cuda": 64 << 20, "cpu": 2 << 20}
+"""By kind of device. A CPU's stacks must stay in its cache."""
 
 
 def stack_tasks(tasks: list[Task], limit_bytes: int) -> Iterator[list[Task]]:
@@ -34,19 +35,19 @@ def stack_tasks(tasks: list[Task], limit_bytes: int) -> Iterator[list[Task]]:
 
 
 def _can_stack(task: Compute) -> bool:
-    """A whole module, none of whose scales would reach into its neighbour."""
+    """A whole module, none of whose scales or packed zero points would reach into its neighbour."""
     entry, height = task.entry, task.module.shape[0]
     if entry.action != "quantize" or not entry.scheme or entry.transcoded or len(task.rows) != height:
         return False
     has_own_scale = entry.scheme.format == "nvfp4" or entry.scheme.strategy == "tensor"
-    return not has_own_scale and height % codec_of(entry).block_rows == 0
+    return not has_own_scale and height % lcm(8, entry.scheme.tile(1, 1)[0]) == 0
 
 
-def encode_stack(reader: Reader, tasks: list[Compute]) -> list[Encoded]:
-    """Each module's result, on the CPU."""
+def encode_stack(reader: Reader, tasks: list[Compute]) -> tuple[Quantized, list[tuple[float, float]]]:
+    """The quantized stack, and each module's squared error and squared norm."""
     entry, count = tasks[0].entry, len(tasks)
     codec, backend = codec_of(entry), reader.backend
-    weight = torch.cat([reader.weight(task.module) for task in tasks])
+    weight = reader.stack([task.module for task in tasks])
     try:
         whole = backend.encode(weight, codec, n_candidates=candidate_count(entry)).quantized
     except NonFiniteError:
@@ -56,9 +57,7 @@ def encode_stack(reader: Reader, tasks: list[Compute]) -> list[Encoded]:
         raise
     error = backend.decode(whole, codec, weight.shape[1], torch.float32).sub_(weight)
     errors, norms = (_squared_norms(each, count) for each in (error, weight))
-    zero_points = [None] * count if whole.zero_point is None else whole.zero_point.cpu().chunk(count)
-    parts = map(Quantized, whole.codes.cpu().chunk(count), whole.scale.cpu().chunk(count), zero_points)
-    return list(map(Encoded, parts, errors, norms))
+    return whole, list(zip(errors, norms, strict=True))
 
 
 def _squared_norms(stack: Tensor, count: int) -> list[float]:

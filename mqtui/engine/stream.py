@@ -94,33 +94,33 @@ class Streamer:
         reader: Reader = self._thread.reader
         if isinstance(first := tasks[0], Copy):
             tensor, start_byte, size_bytes = first
-            data = read_bytes(self._downloads.path(tensor.file), tensor.offset + start_byte, size_bytes)
-            self._output.write_bytes(tensor.name, data, start_byte)
+            data = read_bytes(self._downloads.path(tensor.file), [tensor.offset + start_byte], size_bytes)
+            self._output.write_bytes([tensor.name], data, start_byte)
             return {}
         computes = cast(list[Compute], tasks)
-        for entry, module, rows, _ in computes:
-            if rows.start == 0 and "bias" in entry.outputs:
+        entry, modules = first.entry, [task.module for task in computes]
+        if first.rows.start == 0 and "bias" in entry.outputs:
+            for module in modules:
                 self._output.write_rows(output_name(module, "bias"), reader.expert_bias(module))
         if not first.rows:
             return {}
         with naming_non_finite(first.module):
-            if first.entry.action != "quantize":
+            if entry.action != "quantize":
                 self._decode(reader, first)
                 return {}
-            results = encode_stack(reader, computes) if len(tasks) > 1 else [self._quantize(reader, first)]
-        errors = {}
-        for (entry, module, rows, _), encoded in zip(computes, results, strict=True):
-            self._output.write_encoded(module, encoded, rows.start)
-            if (
-                rows.start == 0
-                and entry.scheme
-                and entry.scheme.input_scale_name
-                and not entry.measured_scale
-            ):
+            if len(modules) > 1:
+                quantized, errors = encode_stack(reader, computes)
+                self._output.write_stack(modules, quantized)
+            else:
+                encoded = self._quantize(reader, first)
+                self._output.write_encoded(first.module, encoded, first.rows.start)
+                errors = [(encoded.squared_error, encoded.squared_norm)]
+        input_scale = entry.scheme and entry.scheme.input_scale_name
+        if input_scale and first.rows.start == 0 and not entry.measured_scale:
+            for module in modules:
                 scale = torch.tensor([self._scales.inherited_input_scale(reader, module)])
-                self._output.write_rows(output_name(module, entry.scheme.input_scale_name), scale)
-            errors[module.name] = encoded.squared_error, encoded.squared_norm
-        return errors
+                self._output.write_rows(output_name(module, input_scale), scale)
+        return {module.name: sums for module, sums in zip(modules, errors, strict=True)}
 
     def _decode(self, reader: Reader, task: Compute) -> None:
         entry, module, rows, _ = task

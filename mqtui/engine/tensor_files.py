@@ -1,6 +1,7 @@
 """Parts of tensors, read from and written to their places in safetensors files."""
 
 import os
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
@@ -28,12 +29,14 @@ DTYPES = {
 }
 
 
-def read_bytes(path: Path, offset: int, size_bytes: int, pinned: bool = False) -> Tensor:
-    data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pinned)
+def read_bytes(path: Path, offsets: Sequence[int], size_bytes: int, pinned: bool = False) -> Tensor:
+    """`size_bytes` from each offset, end to end."""
+    data = torch.empty(len(offsets) * size_bytes, dtype=torch.uint8, pin_memory=pinned)
     with path.open("rb") as stream:
-        stream.seek(offset)
-        if stream.readinto(data.numpy().data) != size_bytes:
-            raise JobError(f"{path} has become shorter since it was opened. Restore it and run again.")
+        for offset, part in zip(offsets, data.numpy().reshape(len(offsets), -1), strict=True):
+            stream.seek(offset)
+            if stream.readinto(part.data) != size_bytes:
+                raise JobError(f"{path} has become shorter since it was opened. Restore it and run again.")
     return data
 
 
@@ -41,9 +44,9 @@ def read_rows(path: Path, tensor: TensorInfo, rows: range | None = None, pinned:
     """A tensor, or a range of its first axis."""
     dtype = DTYPES[tensor.dtype]
     if rows is None:
-        return read_bytes(path, tensor.offset, tensor.size_bytes, pinned).view(dtype).reshape(tensor.shape)
+        return read_bytes(path, [tensor.offset], tensor.size_bytes, pinned).view(dtype).reshape(tensor.shape)
     row_bytes = tensor.size_bytes // tensor.shape[0]
-    data = read_bytes(path, tensor.offset + rows.start * row_bytes, len(rows) * row_bytes, pinned)
+    data = read_bytes(path, [tensor.offset + rows.start * row_bytes], len(rows) * row_bytes, pinned)
     return data.view(dtype).reshape(len(rows), *tensor.shape[1:])
 
 
@@ -62,10 +65,13 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
     return torch.from_numpy(np.array(mapped[cuts], order="C")).view(DTYPES[tensor.dtype])
 
 
-def write_bytes(path: Path, offset: int, data: Tensor) -> None:
+def write_bytes(path: Path, offsets: Sequence[int], data: Tensor) -> None:
+    """An equal part of the data at each offset."""
+    content = data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
     with path.open("r+b") as stream:
-        stream.seek(offset)
-        stream.write(data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data)
+        for offset, part in zip(offsets, content.reshape(len(offsets), -1), strict=True):
+            stream.seek(offset)
+            stream.write(part.data)
 
 
 def make_durable(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The stacking that a GPU job does, run here on the CPU."""
+"""Stacking small experts changes nothing that is written."""
 
 import json
 
@@ -18,6 +18,7 @@ def stack_sizes(monkeypatch):
     """Call it to turn stacking on. It returns a list that will hold each stack's size."""
     sizes = []
     monkeypatch.setattr(tasks, "TASK_BYTES", EXPERT_BYTES)
+    monkeypatch.setitem(stacks.STACK_BYTES, "cpu", 0)
 
     def encode_stack(reader, stack):
         sizes.append(len(stack))
@@ -38,7 +39,13 @@ def errors(folder):
 
 @pytest.mark.parametrize(
     ("family", "scheme", "stackable"),
-    [("qwen3_moe", "W4A16_ASYM", True), ("gpt_oss", "FP8_BLOCK", True), ("qwen3_moe", "NVFP4A16", False)],
+    [
+        ("qwen3_moe", "W4A16_ASYM", True),
+        ("qwen3_moe", "MXFP4A16", True),
+        ("qwen3_moe", "W8A8", True),
+        ("gpt_oss", "FP8_BLOCK", True),
+        ("qwen3_moe", "NVFP4A16", False),
+    ],
 )
 def test_stacked_experts_give_the_bytes_and_errors_of_single_ones(
     tmp_path, stack_sizes, family, scheme, stackable
