@@ -23,7 +23,7 @@ def report(title, output, model, text):
         "--text",
         text,
         "--text-tokens",
-        "2048",
+        "16384",
         "--prompt",
         "Why is the sky blue?",
         "--json",
