@@ -154,10 +154,9 @@ class Bench:
             )
 
     def observer(self):
-        """One layer only: the peer's search is slow."""
-        source = synthetic(self.work, "llama", 1)
+        source = synthetic(self.work, "llama", self.layers)
         print()
-        row("One layer, int4 g32", "Time", "Relative weight error")
+        row("int4 g32", "Time", "Relative weight error")
         row(*["---"] * 3)
         for name, run in (
             ("mqtui `mse`", self.ours),

@@ -171,6 +171,8 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Itera
         yield "", why
     if branch.is_leaf:
         yield from _module_facts(plan, found[0])
+        for entry in {each.entry.label: each.entry for each in found if each.entry.outputs}.values():
+            yield "Written", _written_lines(entry)
 
 
 def _fate(entry: Entry) -> str:
@@ -180,7 +182,7 @@ def _fate(entry: Entry) -> str:
 
 
 def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
-    module, entry, checkpoint = share.module, share.entry, plan.checkpoint
+    module, checkpoint = share.module, plan.checkpoint
     if len(fused := checkpoint.fused_set(module)) > 1:
         leaves = ", ".join(each.name.rpartition(".")[2] for each in fused)
         yield "Fused set", f"{leaves}: servers join these, so they need one scheme"
@@ -192,9 +194,13 @@ def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
         yield "AWQ scales", names_text(smoothed)
     stored = [(name, each.dtype, each.shape) for name, each in module.tensors.items()]
     yield "Tensors", "the embedding's (tied)" if module.tied else _tensor_lines(stored)
-    if entry.outputs:
-        computed = [(name, *spec) for name, spec in entry.outputs.items()]
-        yield "Written", _tensor_lines([*computed, *(each for each in stored if each[0] in entry.carried)])
+
+
+def _written_lines(entry: Entry) -> str:
+    computed = [(name, *spec) for name, spec in entry.outputs.items()]
+    tensors = entry.module.tensors
+    carried = [(name, tensors[name].dtype, tensors[name].shape) for name in entry.carried]
+    return f"as {entry.label}\n{_tensor_lines([*computed, *carried])}"
 
 
 def _tensor_lines(tensors: Sequence[tuple[str, str, tuple[int, ...]]]) -> str:

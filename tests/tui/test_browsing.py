@@ -63,6 +63,15 @@ async def test_details_say_why_and_a_problem_leads_to_its_module(start, llama, t
         await user.sees("group 2 selects it and overrides group 1", "q_proj, k_proj, v_proj", "weight_packed")
 
 
+async def test_details_list_the_tensors_of_each_scheme_in_a_folded_row(start, llama, tmp_path):
+    groups = group("mlp", "FP8_DYNAMIC"), group("mlp", "NVFP4A16", layers="1")
+    async with start(write_preset(tmp_path / "p.toml", *groups, model=str(llama))) as user:
+        await user.press("g j j j j")
+        await user.until(lambda: user.app.main.bench.modules.branch.pattern.endswith("down_proj"))
+        await user.press("4 z")
+        await user.sees("as FP8", "as NVFP4", "weight_packed")
+
+
 async def test_the_layer_map_shows_schemes_as_text_and_adds_a_group(start, llama, tmp_path):
     groups = group("mlp", "FP8_DYNAMIC"), group("mlp", "NVFP4A16", layers="1")
     async with start(write_preset(tmp_path / "p.toml", *groups, model=str(llama))) as user:
