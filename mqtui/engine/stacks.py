@@ -4,7 +4,6 @@ Rows are quantized independently, so a stack gives the same bytes as its modules
 """
 
 from collections.abc import Iterator
-from math import lcm
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from mqtui.engine.codecs import candidate_count, codec_of
 from mqtui.engine.reader import Reader
 from mqtui.engine.shared_scales import naming_non_finite
-from mqtui.engine.tasks import Compute, Task
+from mqtui.engine.tasks import Compute, Task, row_unit
 from mqtui.plan.entries import Entry
 from mqtui_kernels.codec import NonFiniteError, Quantized
 
@@ -40,7 +39,7 @@ def _can_stack(task: Compute) -> bool:
     if entry.action != "quantize" or not entry.scheme or entry.transcoded or len(task.rows) != height:
         return False
     has_own_scale = entry.scheme.format == "nvfp4" or entry.scheme.strategy == "tensor"
-    return not has_own_scale and height % lcm(8, entry.scheme.tile(1, 1)[0]) == 0
+    return not has_own_scale and height % row_unit(entry.scheme) == 0
 
 
 def encode_stack(reader: Reader, tasks: list[Compute]) -> tuple[Quantized, list[tuple[float, float]]]:

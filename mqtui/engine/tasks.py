@@ -12,6 +12,7 @@ from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.plan.entries import Entry, output_name
 from mqtui.plan.plan import Plan
+from mqtui.preset.schemes import Scheme
 
 TASK_BYTES = 8 << 20  # large enough to hide Python's overhead, small enough to stay in the cache
 BATCH_BYTES = 256 << 20  # at most three are under way, which bounds what a crash loses
@@ -43,6 +44,11 @@ class Batch:
     """Of the source."""
 
 
+def row_unit(*schemes: Scheme | None) -> int:
+    """The fewest rows that hold whole blocks and whole words of packed zero points in all these schemes."""
+    return lcm(8, *(scheme.block[0] for scheme in schemes if scheme and scheme.block))
+
+
 def row_ranges(entry: Entry) -> list[range]:
     """Cuts that split no block and no word of packed zero points, in the source or in the output."""
     module = entry.module
@@ -50,8 +56,7 @@ def row_ranges(entry: Entry) -> list[range]:
     wanted = TASK_BYTES // 2 // width
     if entry.group and entry.group.chunk_size and entry.scheme:
         wanted = entry.group.chunk_size * prod(entry.scheme.tile(1, width)) // width
-    blocks = (scheme.block[0] for scheme in (module.scheme, entry.scheme) if scheme and scheme.block)
-    unit = 1 if module.is_bank else lcm(8, *blocks)
+    unit = 1 if module.is_bank else row_unit(module.scheme, entry.scheme)
     step = max(unit, wanted // unit * unit)
     return [range(start, min(start + step, height)) for start in range(0, height, step)]
 
