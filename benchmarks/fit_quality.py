@@ -19,7 +19,7 @@ from accuracy_bench import Bench, Result, add_arguments
 from safetensors.torch import load_file, save_file
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.engine.reader import Reader
+from mqtui.engine.io.reader import Reader
 from mqtui.plan.plan import resolve
 from mqtui.preset.files import build_preset
 from mqtui_kernels.backends import load_backend

@@ -74,7 +74,7 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from mqtui_kernels import gpu
+    from mqtui_kernels.gpu import backend as gpu
 
     # Triton compiles for whatever its driver reports, and caches by device.
     driver = mock.Mock()
@@ -84,7 +84,7 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     with mock.patch("torch.cuda.is_available", return_value=True):
         backend = gpu.TritonBackend()
     kernel, variant, grid, *arguments = intercept(
-        backend, "mqtui_kernels.gpu._launch", format_name, operation
+        backend, "mqtui_kernels.gpu.backend._launch", format_name, operation
     )
     with mock.patch("torch.version.hip", GPU_TARGETS[target][0] == "hip"):
         code = kernel.warmup(*arguments, variant, grid=grid, **gpu.launch_options(variant)).asm
@@ -107,10 +107,11 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
 def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
     import numba
 
-    from mqtui_kernels import cpu, cpu_jit
+    from mqtui_kernels.cpu import backend as cpu
+    from mqtui_kernels.cpu import jit as cpu_jit
 
     body, variant, *arguments = intercept(
-        cpu.NumbaBackend(), "mqtui_kernels.cpu.launch", format_name, operation
+        cpu.NumbaBackend(), "mqtui_kernels.cpu.backend.launch", format_name, operation
     )
     kernel = cpu_jit.build(body, variant, numba.typeof(tuple(arguments)), cached=False)
     code = kernel.inspect_llvm(kernel.signatures[0])  # after optimisation, and the same on x86 and Arm

@@ -39,7 +39,7 @@ RECIPES = {
 INT4 = [{"select": "linear", "scheme": "W4A16", "group_size": 32}]
 ERROR_SCRIPT = """
 import sys, mqtui
-from mqtui.engine.reader import Reader
+from mqtui.engine.io.reader import Reader
 from mqtui_kernels.backends import load_backend
 source, output = (Reader(mqtui.open_checkpoint(each), load_backend("numba")) for each in sys.argv[1:])
 pairs = [[each.weight(each.checkpoint.modules[name]).float() for each in (source, output)]

@@ -13,8 +13,8 @@ from mqtui_kernels.codec import Codec, Encoded, Quantized
 
 _CLASSES = {
     "reference": ("reference", "ReferenceBackend"),
-    "numba": ("cpu", "NumbaBackend"),
-    "triton": ("gpu", "TritonBackend"),
+    "numba": ("cpu.backend", "NumbaBackend"),
+    "triton": ("gpu.backend", "TritonBackend"),
 }
 
 
@@ -59,5 +59,5 @@ def load_backend(name: str) -> Backend:
 @cache
 def source_digest() -> str:
     """Part of every compiled kernel's cache key: the compilers miss changes to the plain Python it uses."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

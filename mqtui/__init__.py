@@ -6,8 +6,8 @@ from typing import Any
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.plan.plan import Plan, resolve
-from mqtui.plan.verify import verify
 from mqtui.preset.files import load_preset
+from mqtui.verification.checks import verify
 
 __all__ = [
     "InputError",

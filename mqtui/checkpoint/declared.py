@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from mqtui.errors import Problem
-from mqtui.preset.schemes import SHORTHANDS, Activations, Scheme, make_scheme
+from mqtui.formats.schemes import SHORTHANDS, Activations, Scheme, make_scheme
 from mqtui.preset.selectors import REGEX_PREFIX, regex_fault
 
 COMPRESSED_TENSORS = "compressed-tensors"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -23,6 +22,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 from tqdm import tqdm
 
+from mqtui.atomic import write_atomically
 from mqtui.checkpoint.headers import header_length
 from mqtui.checkpoint.sources import LocalSource, OnBytes, Source, read_header
 from mqtui.errors import InputError, JobError
@@ -109,10 +109,7 @@ def _cache_path(*key: str) -> Path:
 
 def _remember(path: Path, content: bytes) -> None:
     with suppress(OSError):  # a read-only home costs only speed
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(content)
-        Path(draft.name).replace(path)
+        write_atomically(path, content)
 
 
 class HubSource:

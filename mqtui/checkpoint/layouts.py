@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.headers import FLOAT_DTYPES, tensor_bytes
 from mqtui.checkpoint.module import UNREADABLE, Stored
-from mqtui.preset.schemes import FORMATS, Activations, Scheme, make_scheme
+from mqtui.formats.schemes import FORMATS, Activations, Scheme, make_scheme
 
 QUANTIZATION_PARAMETERS = frozenset(
     {"weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.headers import FLOAT_DTYPES, TensorInfo
 from mqtui.checkpoint.roles import Kind, Place
-from mqtui.preset.schemes import Scheme
+from mqtui.formats.schemes import Scheme
 
 DENSE = "dense"
 UNREADABLE = "unreadable"

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from mqtui.errors import Problem, Severity
 from mqtui.events import Emit, Event, Note, Progress, Stage
-from mqtui.plan.verdicts import Verdict
+from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import printable, size_text
 
 LOG_INTERVAL_S = 10

@@ -16,12 +16,12 @@ from mqtui.cli.plan import summary
 from mqtui.cli.quantize import save_new_preset
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.errors import InputError, Problem, worst_first
-from mqtui.plan.fit.measurement import Measurement, load_measurement
-from mqtui.plan.fit.options import FitOptions, parse_size
-from mqtui.plan.fit.prediction import predict
+from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.options import FitOptions, parse_size
+from mqtui.fit.prediction import predict
+from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
-from mqtui.plan.resources import check_machine
 from mqtui.preset.files import (
     CALIBRATION_SUFFIXES,
     build_preset,
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from mqtui.plan.fit.fitter import Fitter  # imports NumPy, which no other command needs
+    from mqtui.fit.fitter import Fitter  # imports NumPy, which no other command needs
 
     size_bytes = None if arguments.size is None else parse_size(arguments.size)
     if size_bytes is None and not 0 < arguments.bits < math.inf:
@@ -127,12 +127,12 @@ def _measure(
     arguments: argparse.Namespace,
 ) -> Measurement:
     """Whatever headers can reveal is reported first, since measuring takes minutes."""
-    from mqtui.plan.fit.fitter import Choices, require_room
+    from mqtui.fit.fitter import Choices, require_room
 
     smallest = Choices.of(checkpoint, base, options.tiers(not options.weights_only)).smallest()
     require_room(smallest, size_bytes, arguments.bits)
 
-    from mqtui.engine.sensitivity.measure import measure
+    from mqtui.engine.evaluation.measure import measure
 
     with progress_display() as emit:
         device, backend = arguments.device, arguments.backend

@@ -8,10 +8,10 @@ from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import InputError
-from mqtui.plan.reports import module_json, verification_json
-from mqtui.plan.verify import verify
 from mqtui.preset.selectors import clean_selector
 from mqtui.text import counted, did_you_mean, fold, natural_key, size_text, template
+from mqtui.verification.checks import verify
+from mqtui.verification.reports import module_json, verification_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

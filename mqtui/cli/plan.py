@@ -8,9 +8,9 @@ from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.errors import InputError, errors_in, worst_first
 from mqtui.plan.entries import Entry
+from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
-from mqtui.plan.resources import check_machine
 from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset
 from mqtui.text import counted, fold, size_text, template

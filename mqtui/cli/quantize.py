@@ -16,9 +16,9 @@ from mqtui.cli.console import say
 from mqtui.cli.plan import make_plan, show_plan
 from mqtui.cli.run import add_job_arguments, run_plan
 from mqtui.errors import InputError, errors_in
+from mqtui.formats.schemes import SHORTHANDS
 from mqtui.preset.files import build_preset, preset_text, rebased, save_preset
 from mqtui.preset.model import Preset, expand
-from mqtui.preset.schemes import SHORTHANDS
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
 _TUNING_FLAGS = ("method", "n_candidates", "chunk_size")

@@ -6,9 +6,9 @@ from typing import Any
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_json, print_line, progress_display
 from mqtui.errors import InputError
-from mqtui.plan.manifest import recorded_source
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import expand
+from mqtui.verification.manifest import recorded_source
 
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
 
@@ -56,8 +56,8 @@ def execute(arguments: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(arguments.source)
     original = open_checkpoint(arguments.against) if arguments.against else recorded_source(checkpoint)
 
-    from mqtui.engine.devices import choose_hardware
-    from mqtui.engine.smoke import TextSample, require_loadable, smoke_test
+    from mqtui.engine.evaluation.smoke import TextSample, require_loadable, smoke_test
+    from mqtui.engine.hardware.devices import choose_hardware
 
     require_loadable(checkpoint, original)
     text = TextSample(expand(arguments.text), arguments.text_tokens) if arguments.text else None

@@ -5,9 +5,9 @@ import argparse
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_verdicts
 from mqtui.errors import errors_in
-from mqtui.plan.reports import verification_json
-from mqtui.plan.verify import verify
 from mqtui.text import counted
+from mqtui.verification.checks import verify
+from mqtui.verification.reports import verification_json
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, side_files
-from mqtui.engine.tensor_files import make_durable
+from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import JobError, errors_in
 from mqtui.events import Emit, Note
-from mqtui.plan.manifest import preset_as_run
 from mqtui.plan.plan import Plan
 from mqtui.plan.shards import shard_index
-from mqtui.plan.verify import verify
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
+from mqtui.verification.checks import verify
+from mqtui.verification.manifest import preset_as_run
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
 MAX_RELATIVE_ERROR = 0.5

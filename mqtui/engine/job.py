@@ -9,22 +9,23 @@ from typing import Any
 import torch
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.devices import choose_hardware
-from mqtui.engine.downloads import Downloads
 from mqtui.engine.finish import check_errors, verify_against_plan, write_side_files
-from mqtui.engine.output import Output, Record, read_journals, relative_errors
-from mqtui.engine.ranks import Ranks
-from mqtui.engine.reader import Reader
-from mqtui.engine.shared_scales import DamagedWeights
+from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.io.downloads import Downloads
+from mqtui.engine.io.output import Output, Record, read_journals, relative_errors
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.io.workspace import Workspace, check_placement
+from mqtui.engine.quantize.shared_scales import DamagedWeights
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import make_batches, share
-from mqtui.engine.workspace import Workspace, check_placement
 from mqtui.errors import InputError, JobError, MqtuiError, errors_in
 from mqtui.events import Emit, Note, Stage, discard
-from mqtui.plan.manifest import fingerprint, make_manifest, read_manifest
+from mqtui.plan.destination import check_disk, missing_shards, output_path
+from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
-from mqtui.plan.resources import check_disk, check_machine, missing_shards, output_path
+from mqtui.verification.manifest import fingerprint, make_manifest, read_manifest
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class _Job:
         return self._result("done") | {"worst_error": worst_error, "smoke": smoke}
 
     def _smoke(self, written: Checkpoint) -> dict[str, Any]:
-        from mqtui.engine.smoke import smoke_test  # imports transformers
+        from mqtui.engine.evaluation.smoke import smoke_test  # imports transformers
 
         plan, trusted = self._plan, self._options.trust_remote_code
         original = None if missing_shards(plan) else plan.checkpoint

@@ -10,15 +10,15 @@ from typing import cast
 import psutil
 import torch
 
-from mqtui.engine.codecs import candidate_count, codec_of
-from mqtui.engine.devices import Hardware
-from mqtui.engine.downloads import Downloads
-from mqtui.engine.output import Output, Record
-from mqtui.engine.reader import Reader
-from mqtui.engine.shared_scales import SharedScales, naming_non_finite
-from mqtui.engine.stacks import STACK_BYTES, encode_stack, stack_tasks
+from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.io.downloads import Downloads
+from mqtui.engine.io.output import Output, Record
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.io.tensor_files import DTYPES, read_bytes
+from mqtui.engine.quantize.codecs import candidate_count, codec_of
+from mqtui.engine.quantize.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.quantize.stacks import STACK_BYTES, encode_stack, stack_tasks
 from mqtui.engine.tasks import Batch, Compute, Copy, Task
-from mqtui.engine.tensor_files import DTYPES, read_bytes
 from mqtui.events import Emit, Progress
 from mqtui.plan.entries import output_name
 from mqtui.plan.plan import Plan

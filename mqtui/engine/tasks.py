@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
+from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry, output_name
 from mqtui.plan.plan import Plan
-from mqtui.preset.schemes import Scheme
 
 TASK_BYTES = 8 << 20  # large enough to hide Python's overhead, small enough to stay in the cache
 BATCH_BYTES = 256 << 20  # at most three are under way, which bounds what a crash loses

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import psutil
 from pydantic import BaseModel, Field, ValidationError
 
+from mqtui.atomic import write_atomically
 from mqtui.events import Note, Progress, Stage
 from mqtui.jobs.messages import QuantizeRequest
 from mqtui.locations import data_folder
@@ -77,11 +78,8 @@ def _folder() -> Path:
 
 
 def save_job(job: Job) -> None:
-    draft = _folder() / f"{job.id}.draft"
     with suppress(OSError):  # a full or read-only home must not stop the job itself
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(job.model_dump_json(), encoding="utf-8")
-        draft.replace(draft.with_suffix(".json"))
+        write_atomically(_folder() / f"{job.id}.json", job.model_dump_json())
 
 
 def delete_job(job: Job) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, TypeAdapter
 
 from mqtui.events import Event
-from mqtui.plan.fit.options import FitOptions
+from mqtui.fit.options import FitOptions
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import parse_preset, preset_text
 from mqtui.preset.model import Preset, expand

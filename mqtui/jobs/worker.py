@@ -28,9 +28,9 @@ from mqtui.jobs.messages import (
     SmokeRequest,
 )
 from mqtui.jobs.process import GRACE_S, INTERRUPTED
-from mqtui.plan.manifest import recorded_source
 from mqtui.plan.plan import resolve
 from mqtui.preset.model import Smoke
+from mqtui.verification.manifest import recorded_source
 
 
 def main() -> int:
@@ -83,8 +83,8 @@ def _quantize(request: QuantizeRequest, emit: Emit) -> dict[str, Any]:
 
 
 def _smoke(request: SmokeRequest, emit: Emit) -> dict[str, Any]:
-    from mqtui.engine.devices import choose_hardware
-    from mqtui.engine.smoke import require_loadable, smoke_test
+    from mqtui.engine.evaluation.smoke import require_loadable, smoke_test
+    from mqtui.engine.hardware.devices import choose_hardware
 
     checkpoint = open_checkpoint(request.model, request.revision)
     original = recorded_source(checkpoint)
@@ -96,7 +96,7 @@ def _smoke(request: SmokeRequest, emit: Emit) -> dict[str, Any]:
 
 
 def _measure(request: MeasureRequest, emit: Emit) -> dict[str, Any]:
-    from mqtui.engine.sensitivity.measure import measure
+    from mqtui.engine.evaluation.measure import measure
 
     recipe = request.recipe
     checkpoint = open_checkpoint(recipe.model, recipe.revision)
@@ -105,7 +105,7 @@ def _measure(request: MeasureRequest, emit: Emit) -> dict[str, Any]:
 
 
 def _devices() -> dict[str, str]:
-    from mqtui.engine.devices import describe_devices
+    from mqtui.engine.hardware.devices import describe_devices
 
     return describe_devices()
 

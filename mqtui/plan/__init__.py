@@ -1,1 +1,1 @@
-"""What a preset would do to a checkpoint, and whether runtimes would load the result."""
+"""What a preset would do to a checkpoint."""

@@ -8,10 +8,10 @@ from mqtui.checkpoint.layouts import Spec, layout_fault
 from mqtui.checkpoint.module import UNREADABLE, Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
 from mqtui.errors import Problem, Severity
+from mqtui.formats.schemes import CALIBRATED_METHODS, FORMATS
 from mqtui.plan.entries import Entry
 from mqtui.plan.selection import group_title
 from mqtui.preset.model import Preset
-from mqtui.preset.schemes import CALIBRATED_METHODS, FORMATS
 from mqtui.text import counted, size_text
 
 GROUP_SIZES = (16, 32, 64, 128, 256)
@@ -30,7 +30,7 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
             ].append(entry)
     for (severity, message), own in concerned.items():
         modules = cohorts_text(entry.modules for entry in own)
-        yield Problem(severity, message.replace("{modules}", modules, 1), own[0].module.name)
+        yield Problem(severity, message.replace("{modules}", modules, 1), module=own[0].module.name)
     for index in range(len(preset.groups)):
         own = [entry for entry in entries if entry.choice.group == index and entry.action == "quantize"]
         yield from _check_widths(own, group_title(preset, index))
@@ -121,7 +121,7 @@ def _check_widths(entries: list[Entry], title: str) -> Iterator[Problem]:
         f"In {title}, {unit} does not divide the input width ({', '.join(map(str, bad))}) of {count}: "
         f"{cohorts_text(entry.modules for entry in offenders)}. {advice}."
     )
-    yield Problem("error", message, offenders[0].module.name)
+    yield Problem("error", message, module=offenders[0].module.name)
 
 
 def _check_totals(checkpoint: Checkpoint, entries: Sequence[Entry]) -> Iterator[Problem]:

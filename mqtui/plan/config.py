@@ -9,9 +9,9 @@ from typing import Any
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS, CONFIG_KEYS
+from mqtui.formats.schemes import Activations, Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.targets import TargetWriter
-from mqtui.preset.schemes import Activations, Scheme
 
 FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 

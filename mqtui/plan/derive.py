@@ -6,9 +6,9 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
 from mqtui.errors import InputError, Problem
+from mqtui.formats.schemes import FORMATS, SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.schemes import FORMATS, SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.selectors import ROLES
 from mqtui.text import ranges_text, template
 
@@ -54,7 +54,7 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
             message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
-            problems.append(Problem("warning", message, cohorts[0][0].name))
+            problems.append(Problem("warning", message, module=cohorts[0][0].name))
         if written:
             for layers, selectors in _cover(checkpoint, in_reach, cohorts).items():
                 groups.append({"select": selectors, "layers": layers} | scheme_keys(written))

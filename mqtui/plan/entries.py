@@ -7,9 +7,9 @@ from typing import Literal
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.layouts import QUANTIZATION_PARAMETERS, SCALE_DTYPES, Spec, Specs, layout_specs
 from mqtui.checkpoint.module import UNREADABLE, Module
+from mqtui.formats.schemes import CALIBRATED_METHODS, Scheme
 from mqtui.plan.selection import Choice
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.schemes import CALIBRATED_METHODS, Scheme
 
 Action = Literal["quantize", "decode", "keep"]
 

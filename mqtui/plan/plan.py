@@ -10,16 +10,16 @@ from mqtui.checkpoint.declared import parse_declared
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
-from mqtui.errors import InputError, Problem, errors_in, worst_first
+from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.plan.checks import check_entries
 from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
 from mqtui.plan.entries import Entry, make_entries
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.shards import Shard, lay_out
 from mqtui.plan.smoothing import Smoothing, plan_smoothing
-from mqtui.plan.subject import Item, Subject
-from mqtui.plan.verdicts import Verdict, judge
 from mqtui.preset.model import Preset
+from mqtui.runtimes.subject import Item, Subject
+from mqtui.runtimes.verdicts import Verdict, judge
 
 CACHE_SCALES = ("k_scale", "v_scale")
 
@@ -98,8 +98,7 @@ class Plan:
         )
 
     def require_sound(self) -> None:
-        if errors := errors_in(self.problems):
-            raise InputError("\n".join(error.message for error in errors))
+        require_no_errors(self.problems)
 
 
 def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:

@@ -1,22 +1,20 @@
 """Checkpoints, plans and verdicts as JSON. Keys may be added here, but never changed or removed."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem
+from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
-from mqtui.plan.verdicts import Verdict
-from mqtui.plan.verify import Verification
-from mqtui.preset.schemes import Scheme
+from mqtui.runtimes.verdicts import Verdict
 
 Json = dict[str, Any]
 
 
-def _described(module: Module, format: str, scheme: Scheme | None) -> Json:
+def scheme_json(module: Module, format: str, scheme: Scheme | None) -> Json:
     return {
         "role": module.role,
         "shape": list(module.shape),
@@ -32,7 +30,7 @@ def _described(module: Module, format: str, scheme: Scheme | None) -> Json:
 def entry_json(entry: Entry) -> Json:
     """What all the modules of an entry have in common."""
     group = entry.choice.group
-    return _described(entry.module, entry.format, entry.scheme) | {
+    return scheme_json(entry.module, entry.format, entry.scheme) | {
         "action": entry.action,
         "method": entry.method,
         "group": None if group is None else group + 1,
@@ -42,7 +40,7 @@ def entry_json(entry: Entry) -> Json:
 
 
 def problems_json(problems: Iterable[Problem]) -> list[Json]:
-    return [asdict(problem) for problem in problems]
+    return [problem.json() for problem in problems]
 
 
 def verdicts_json(verdicts: dict[str, Verdict]) -> Json:
@@ -91,28 +89,4 @@ def plan_json(plan: Plan, problems: Iterable[Problem]) -> Json:
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
         "problems": problems_json(problems),
-    }
-
-
-def verification_json(checkpoint: Checkpoint, verification: Verification) -> Json:
-    return {
-        "source": source_json(checkpoint),
-        "ok": verification.ok,
-        "values_checked": verification.values_checked,
-        "runtimes": verdicts_json(verification.verdicts),
-        "problems": problems_json(verification.problems),
-    }
-
-
-def module_json(checkpoint: Checkpoint, module: Module) -> Json:
-    winner = checkpoint.matching.winner(module.name)
-    declared = checkpoint.declared.groups or checkpoint.declared.not_converted
-    return {
-        "name": module.name,
-        **_described(module, module.format, module.scheme),
-        "layout": module.layout,
-        "size_bytes": module.size_bytes,
-        "group": winner.group.name if winner else None,
-        "target": winner.target if winner else None,
-        "why": checkpoint.matching.explain(module.name) if declared else None,
     }

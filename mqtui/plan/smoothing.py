@@ -83,12 +83,12 @@ def plan_smoothing(
         unpaired -= set(names)
         culprits = names_text(culprit for _, culprit in cases)
         message = f"AWQ skips {names_text(names)}: it would have to rescale {culprits}, {reason}."
-        problems.append(Problem("warning", f"{message} They get the imatrix search alone.", names[0]))
+        problems.append(Problem("warning", f"{message} They get the imatrix search alone.", module=names[0]))
     if names := [name for name in checkpoint.selectable if name in unpaired]:
         message = (
             f"AWQ has nothing to fold into before {names_text(names)}. They get the imatrix search alone."
         )
-        problems.append(Problem("note", message, names[0]))
+        problems.append(Problem("note", message, module=names[0]))
     return Smoothing(tuple(pairs), touched, tuple(problems))
 
 

@@ -1,1 +1,1 @@
-"""Schemes, selectors and the TOML files that combine them."""
+"""Selectors, and the TOML files that give them schemes."""

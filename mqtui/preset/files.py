@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from mqtui.atomic import write_atomically
 from mqtui.errors import InputError
 from mqtui.locations import presets_folder
 from mqtui.preset.model import Preset, expand
@@ -130,10 +131,7 @@ def rebased(preset: Preset, folder: Path) -> Preset:
 def save_preset(preset: Preset, path: Path) -> None:
     """Write the file in one step, so that a failure leaves any earlier one whole."""
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(preset_text(rebased(preset, path.parent)), encoding="utf-8")
-        draft.replace(path)
+        write_atomically(path, preset_text(rebased(preset, path.parent)))
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from mqtui.preset.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean
 

@@ -5,12 +5,12 @@ from textual.app import ComposeResult
 from textual.widgets import Static
 
 from mqtui.errors import InputError
+from mqtui.fit.measurement import load_measurement
+from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions
+from mqtui.formats.schemes import METHODS
 from mqtui.jobs.messages import MeasureRequest, Recipe
-from mqtui.plan.fit.measurement import load_measurement
-from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions
+from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
-from mqtui.plan.resources import missing_shards
-from mqtui.preset.schemes import METHODS
 from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread

@@ -15,12 +15,12 @@ from textual.widgets import Footer, Static
 
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.events import Event, Note, Progress, Stage
+from mqtui.fit.fitter import Choices, Fitter, Point
+from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.options import parse_size
+from mqtui.fit.prediction import predict
 from mqtui.jobs.messages import Failed, MeasureRequest
 from mqtui.jobs.process import run_worker, without_secrets
-from mqtui.plan.fit.fitter import Choices, Fitter, Point
-from mqtui.plan.fit.measurement import Measurement, load_measurement
-from mqtui.plan.fit.options import parse_size
-from mqtui.plan.fit.prediction import predict
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from textual.color import Color
 from textual_plotext import PlotextPlot
 
-from mqtui.plan.fit.fitter import Point
+from mqtui.fit.fitter import Point
 
 # Past 8 bits the curve lies flat on the axis, for over half its length.
 _FLAT = 0.005

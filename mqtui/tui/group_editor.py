@@ -13,10 +13,10 @@ from textual.widgets import Input, Static
 
 from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.errors import InputError
+from mqtui.formats.schemes import CALIBRATED_METHODS, FORMATS, SHORTHANDS
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.schemes import CALIBRATED_METHODS, FORMATS, SHORTHANDS
 from mqtui.preset.selectors import ROLES
 from mqtui.text import counted, template
 from mqtui.tui import group_form, looks

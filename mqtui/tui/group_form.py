@@ -8,11 +8,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.formats.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
 from mqtui.plan.checks import GROUP_SIZES
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
 from mqtui.preset.model import SCALE_DTYPES, Group, Preset
-from mqtui.preset.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
 
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
 CHOICE_KEYS = (*SCHEME_KEYS, "method", "scale_dtype")

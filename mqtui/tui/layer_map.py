@@ -17,8 +17,8 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
-from mqtui.preset.schemes import Scheme
 from mqtui.text import template
 from mqtui.tui.looks import HEAT, cell, dotted, muted, one_line, plain, scheme_colour
 from mqtui.tui.measures import Measure, percent

@@ -11,9 +11,9 @@ from textual.content import Content
 from textual.theme import Theme
 
 from mqtui.errors import Problem, Severity
+from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.schemes import Scheme
 from mqtui.preset.selectors import ROLES
 from mqtui.text import printable, size_text
 

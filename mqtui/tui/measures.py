@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.errors import InputError
-from mqtui.plan.fit.measurement import Measurement, load_measurement
-from mqtui.plan.fit.options import FitOptions
-from mqtui.plan.fit.prediction import sensitivities
-from mqtui.plan.manifest import read_manifest
+from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.options import FitOptions
+from mqtui.fit.prediction import sensitivities
 from mqtui.plan.plan import Plan
+from mqtui.verification.manifest import read_manifest
 
 ERROR, SENSITIVITY = "error", "sensitivity"
 

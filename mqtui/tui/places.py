@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
+from mqtui.atomic import write_atomically
 from mqtui.errors import JobError
 from mqtui.locations import data_folder
 from mqtui.preset.model import expand
@@ -42,11 +43,8 @@ class Memory(BaseModel):
             return cls()
 
     def store(self) -> None:
-        draft = _memory_path().with_suffix(f".{os.getpid()}")
         with suppress(OSError, ValueError):  # losing these costs only convenience
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(self.model_dump_json(), encoding="utf-8")
-            draft.replace(_memory_path())
+            write_atomically(_memory_path(), self.model_dump_json())
 
 
 def _memory_path() -> Path:

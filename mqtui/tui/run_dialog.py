@@ -9,7 +9,7 @@ from textual.widgets import Static
 
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.jobs.messages import QuantizeRequest, Recipe
-from mqtui.plan import resources
+from mqtui.plan import destination, memory
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
@@ -34,7 +34,7 @@ class RunDialog(Form[QuantizeRequest]):
         """`taken` holds the outputs of the jobs that are queued or running."""
         super().__init__()
         self._plan, self._taken, self._find_devices = plan, taken, find_devices
-        self._missing = resources.missing_shards(plan)
+        self._missing = destination.missing_shards(plan)
         self._devices: dict[str, str] = {}
 
     def compose(self) -> ComposeResult:
@@ -63,7 +63,7 @@ class RunDialog(Form[QuantizeRequest]):
 
     def _free_output(self) -> Path:
         """The preset's own output, or else the default name, numbered if that is in use."""
-        first = path = resources.output_path(self._plan)
+        first = path = destination.output_path(self._plan)
         number = 1
         while not self._plan.preset.output and (path.exists() or path in self._taken):
             number += 1
@@ -95,7 +95,7 @@ class RunDialog(Form[QuantizeRequest]):
     def _request(self) -> QuantizeRequest:
         return QuantizeRequest(
             recipe=Recipe.of(self._plan),
-            output=resources.output_path(self._plan, self.field("output").text),
+            output=destination.output_path(self._plan, self.field("output").text),
             **{str(choice.id): choice.value for choice in self.query(Choice)},
         )
 
@@ -114,15 +114,15 @@ class RunDialog(Form[QuantizeRequest]):
         output = request.output
         if not self.field("output").text:
             return [Problem("error", "Type the folder to write.")]
-        self.query_one("#free", Static).update(size_text(resources.free_bytes(output)))
-        problems = resources.check_machine(self._plan)
+        self.query_one("#free", Static).update(size_text(destination.free_bytes(output)))
+        problems = memory.check_machine(self._plan)
         if output in self._taken:
             problems.append(Problem("error", "A job in the queue writes this folder. Choose another."))
         if output.exists() and not request.force and any(output.iterdir()):
             problems.append(Problem("error", "This folder is not empty. Choose another, or turn on Replace."))
-        if resources.work_path(output).exists():
+        if destination.work_path(output).exists():
             message = (
                 "An unfinished job lies here. It is resumed if it had this plan, and otherwise discarded."
             )
             return [*problems, Problem("note", message)]
-        return problems + resources.check_disk(self._plan, output, drop_source=request.drop_source)
+        return problems + destination.check_disk(self._plan, output, drop_source=request.drop_source)

@@ -18,13 +18,13 @@ from mqtui.events import Event, Note, Stage, Token
 from mqtui.jobs.history import Job
 from mqtui.jobs.messages import Failed, SmokeRequest
 from mqtui.jobs.process import run_worker, without_secrets
-from mqtui.plan.manifest import read_manifest
+from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
-from mqtui.plan.resources import missing_shards
 from mqtui.tui import looks
 from mqtui.tui.controls import Field
 from mqtui.tui.places import short_path
 from mqtui.tui.plan_panes import Page
+from mqtui.verification.manifest import read_manifest
 
 SIDES = ("original", "quantized")
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mqtui.engine.calibration import gptq
+from mqtui.engine.quantize import gptq
 from mqtui.errors import JobError
 from mqtui_kernels.codec import Codec
 from mqtui_kernels.reference import ReferenceBackend

@@ -7,8 +7,8 @@ from support.tiny import tensors
 from transformers import DynamicCache
 
 from mqtui import load_preset, open_checkpoint, resolve
+from mqtui.engine.io.output import Output
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.output import Output
 from mqtui.events import Progress
 from mqtui.preset.model import Calibration
 

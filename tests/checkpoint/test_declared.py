@@ -7,8 +7,8 @@ from support import tiny
 from support.commands import group, messages, plan, quantize
 
 import mqtui
-from mqtui.plan.reports import module_json
 from mqtui.preset import selectors
+from mqtui.verification.reports import module_json
 
 UP = "model.layers.0.mlp.up_proj"
 

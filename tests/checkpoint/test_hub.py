@@ -9,7 +9,7 @@ from support.commands import digests, group, quantize
 from support.hub import COMMIT, REPO, StandInHub
 
 from mqtui import open_checkpoint
-from mqtui.engine.downloads import Downloads
+from mqtui.engine.io.downloads import Downloads
 
 TOKEN = "hf_" + "s3cret" * 5
 

@@ -7,8 +7,8 @@ from filelock import FileLock
 from support import tiny
 from support.commands import digests
 
-from mqtui.engine import devices
-from mqtui.plan import resources
+from mqtui.engine.hardware import devices
+from mqtui.plan import destination
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_two_runs_on_one_output_are_kept_apart(run, tmp_path):
 
 
 def test_a_job_that_cannot_fit_the_disk_does_not_start(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "free_bytes", lambda path: 1000)
+    monkeypatch.setattr(destination, "free_bytes", lambda path: 1000)
     outcome = run()
     assert outcome.code == 2 and "1.0 kB free" in outcome.err
     assert [path.name for path in tmp_path.iterdir()] == ["models"]

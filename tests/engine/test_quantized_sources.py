@@ -14,7 +14,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import mqtui
-from mqtui.engine.tensor_files import DTYPES
+from mqtui.engine.io.tensor_files import DTYPES
 
 DOWN = "model.layers.0.mlp.down_proj"
 ROWS, COLUMNS = 128, 256

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from mqtui.engine.ranks import attempt_store
+from mqtui.engine.hardware.ranks import attempt_store
 
 
 @pytest.mark.parametrize("late_rank", [0, 2])

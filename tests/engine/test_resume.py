@@ -12,11 +12,11 @@ import pytest
 from support import tiny
 from support.commands import digests, group, write_preset
 
-from mqtui.engine import output as output_module
+from mqtui.engine.io import output as output_module
 from mqtui.engine.stream import Streamer
 
 MORTAL = Path(__file__).parents[1] / "support" / "mortal_run.py"
-COMMIT = "mqtui.engine.output:Output.commit"
+COMMIT = "mqtui.engine.io.output:Output.commit"
 
 
 class Job:
@@ -76,12 +76,12 @@ def interrupt(job, monkeypatch):
 @pytest.mark.parametrize(
     ("signal_name", "target", "call", "code"),
     [
-        ("SIGKILL", "mqtui.engine.output:make_durable", 1, -signal.SIGKILL),
+        ("SIGKILL", "mqtui.engine.io.output:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", COMMIT, 3, -signal.SIGKILL),
         ("SIGKILL", "mqtui.engine.finish:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", "pathlib:Path.rename", 2, -signal.SIGKILL),
         ("SIGINT", COMMIT, 2, 130),
-        ("SIGTERM", "mqtui.engine.output:write_bytes", 60, 130),
+        ("SIGTERM", "mqtui.engine.io.output:write_bytes", 60, 130),
     ],
     ids=["creating", "streaming", "finishing", "between the renames", "ctrl-c", "terminated"],
 )
@@ -140,7 +140,7 @@ def test_old_work_is_never_mixed_in(job, monkeypatch, change):
         tiny.rewrite(job.source, job.source, {name: -each for name, each in tiny.tensors(job.source).items()})
         os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
     else:
-        monkeypatch.setattr("mqtui.plan.manifest.version", lambda package: "99")
+        monkeypatch.setattr("mqtui.verification.manifest.version", lambda package: "99")
     assert "Starting afresh" in job.finishes_like_an_unbroken_run().err
 
 

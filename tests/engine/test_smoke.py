@@ -8,7 +8,7 @@ from support import tiny
 from support.commands import group, quantize, write_preset
 from transformers import AutoTokenizer
 
-from mqtui.engine import smoke_models
+from mqtui.engine.evaluation import smoke_models
 from mqtui.engine.model.products import fast_products
 
 

@@ -8,7 +8,8 @@ from support import tiny
 from support.commands import digests, group, quantize
 
 import mqtui
-from mqtui.engine import stacks, stream, tasks
+from mqtui.engine import stream, tasks
+from mqtui.engine.quantize import stacks
 
 EXPERT_BYTES = 128 * 128 * 2
 

@@ -10,10 +10,10 @@ from support.commands import group, messages, plan
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError
-from mqtui.plan.fit.fitter import Fitter
-from mqtui.plan.fit.measurement import Measurement, fittable_cohorts
-from mqtui.plan.fit.options import DEFAULT_SCHEMES, FitOptions, divides
-from mqtui.plan.fit.prediction import predict, sensitivities, typical_error
+from mqtui.fit.fitter import Fitter
+from mqtui.fit.measurement import Measurement, fittable_cohorts
+from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
+from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
 from mqtui.preset.files import build_preset, parse_preset, preset_text
 

@@ -3,8 +3,8 @@ from itertools import product
 
 import pytest
 
-from mqtui.plan.fit import knapsack
-from mqtui.plan.fit.knapsack import Frontier
+from mqtui.fit import knapsack
+from mqtui.fit.knapsack import Frontier
 
 
 def random_menus(seed, count):

@@ -9,13 +9,13 @@ from support.commands import group, plan, quantize
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.reader import Reader
-from mqtui.engine.sensitivity.measure import measure
+from mqtui.engine.evaluation.measure import measure
+from mqtui.engine.io.reader import Reader
 from mqtui.errors import InputError, MqtuiError
-from mqtui.plan.fit.fitter import Fitter
-from mqtui.plan.fit.measurement import cache_path, fittable_cohorts, load_measurement
-from mqtui.plan.fit.options import FitOptions
-from mqtui.plan.fit.prediction import predict, typical_error
+from mqtui.fit.fitter import Fitter
+from mqtui.fit.measurement import cache_path, fittable_cohorts, load_measurement
+from mqtui.fit.options import FitOptions
+from mqtui.fit.prediction import predict, typical_error
 from mqtui.preset.files import build_preset
 from mqtui_kernels.backends import load_backend
 

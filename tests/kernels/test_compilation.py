@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from mqtui_kernels import cpu
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
+from mqtui_kernels.cpu import backend as cpu
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
 
@@ -65,7 +65,7 @@ def test_threads_that_need_new_kernels_at_once_get_the_right_ones(numba, referen
 def test_a_second_process_loads_the_kernel_from_disk(numba, make_weight):
     numba.amax(make_weight())
     script = (
-        "import torch; from mqtui_kernels.cpu import NumbaBackend;"
+        "import torch; from mqtui_kernels.cpu.backend import NumbaBackend;"
         "print(NumbaBackend().amax(torch.full((4, 4), -3.0).bfloat16()))"
     )
     environment = {**os.environ, "NUMBA_DEBUG_CACHE": "1"}

@@ -5,9 +5,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mqtui import open_checkpoint, resolve
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.job import Options, run_job
 from mqtui.engine.model.loader import load_model
-from mqtui.engine.reader import Reader
 from mqtui.preset.files import build_preset
 from mqtui_kernels.backends import load_backend
 

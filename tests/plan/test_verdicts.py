@@ -2,7 +2,7 @@ import pytest
 from support import tiny
 from support.commands import group, messages, plan, quantize
 
-from mqtui.plan.rules import VERSIONS
+from mqtui.runtimes.rules import VERSIONS
 
 ALL = [group("linear", "W8A16", group_size=32)]
 ATTENTION = [group("attention", "W8A16", group_size=32)]

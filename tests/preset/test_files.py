@@ -6,9 +6,9 @@ from compressed_tensors.quantization import preset_name_to_scheme
 
 from mqtui import InputError, load_preset
 from mqtui.checkpoint.declared import parse_declared
+from mqtui.formats.schemes import SHORTHANDS, make_scheme
 from mqtui.locations import presets_folder
 from mqtui.preset.files import bundled_presets, parse_preset, preset_table, preset_text, save_preset
-from mqtui.preset.schemes import SHORTHANDS, make_scheme
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """version = 1

@@ -8,9 +8,9 @@ from support.commands import group, messages, plan, quantize
 
 import mqtui
 from mqtui.events import Token
+from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.derive import derive_preset
 from mqtui.preset.model import Group
-from mqtui.preset.schemes import SHORTHANDS
 from mqtui.tui import group_form
 from mqtui.tui.draft import PresetFile
 from mqtui.tui.outline import outline, selection, shares

@@ -14,9 +14,9 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.texts import file_records, hub_records, token_rows
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.loader import load_model
-from mqtui.engine.reader import Reader
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.locations import cache_folder

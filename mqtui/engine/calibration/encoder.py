@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.checkpoint.module import Module
-from mqtui.engine.calibration import gptq
 from mqtui.engine.calibration.blocks import Step
 from mqtui.engine.calibration.observe import Seen, hessian, observing, product_sum
-from mqtui.engine.codecs import candidate_count, codec_of
-from mqtui.engine.output import Output
-from mqtui.engine.reader import Reader
-from mqtui.engine.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.io.output import Output
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.quantize import gptq
+from mqtui.engine.quantize.codecs import candidate_count, codec_of
+from mqtui.engine.quantize.shared_scales import SharedScales, naming_non_finite
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import Encoded
 from mqtui_kernels.reference import nvfp4_global_scale

@@ -9,22 +9,22 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from mqtui.engine.calibration import awq
 from mqtui.engine.calibration.blocks import Blocks, States, Step
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.calibration.encoder import Encoder, is_expert, round_trip
 from mqtui.engine.calibration.observe import Seen, observing
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.io.output import Output
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.io.tensor_files import make_durable
 from mqtui.engine.model.loader import attention_module
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.output import Output
-from mqtui.engine.reader import Reader
-from mqtui.engine.shared_scales import naming_non_finite
-from mqtui.engine.tensor_files import make_durable
+from mqtui.engine.quantize import awq
+from mqtui.engine.quantize.shared_scales import naming_non_finite
 from mqtui.errors import JobError
 from mqtui.events import Emit, Note, Progress, Stage
+from mqtui.formats.schemes import CALIBRATED_METHODS
 from mqtui.plan.plan import Plan
-from mqtui.preset.schemes import CALIBRATED_METHODS
 from mqtui.text import counted, names_text
 
 M = TypeVar("M", bound=nn.Module)

@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig
 
 from mqtui.checkpoint.roles import fused_siblings, without_expert
 from mqtui.engine.calibration.observe import Seen
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.model.activations import tap_cache
-from mqtui.engine.reader import Reader
-from mqtui.engine.tensor_files import DTYPES
 from mqtui.errors import JobError
 from mqtui.plan.plan import CACHE_SCALES, Plan
 from mqtui_kernels.codec import GRIDS

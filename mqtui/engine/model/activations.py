@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedConfig
 
-from mqtui.preset.schemes import Activations
+from mqtui.formats.schemes import Activations
 
 KeysAndValues = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -16,8 +16,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.layouts import QUANTIZATION_PARAMETERS
 from mqtui.checkpoint.module import DENSE, Module
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.experts import BANK_PARAMETERS, PROJECTIONS, Experts
-from mqtui.engine.reader import Reader
 from mqtui.errors import JobError
 from mqtui.text import names_text, natural_key
 

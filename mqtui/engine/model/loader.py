@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.activations import rounder, tap_cache
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.reader import Reader
 from mqtui.errors import JobError
 from mqtui_kernels.codec import Quantized
 

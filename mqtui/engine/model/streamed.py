@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model
 from mqtui.engine.model.bindings import Binding, Names
-from mqtui.engine.reader import Reader
 from mqtui.errors import JobError
 
 

@@ -1,0 +1,213 @@
+"""The CPU kernels, written with `simd`. They follow `reference.py` step by step, a tile at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import add
+
+from mqtui_kernels.codec import Codec, ScaleType
+from mqtui_kernels.cpu.elements import (
+    STORAGE,
+    add_to_bits,
+    floor_power_of_two,
+    integer_bits,
+    load_codes,
+    narrow,
+    round_scale,
+    round_to_grid,
+    store_codes,
+    widen,
+)
+from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, Variable, constant, full, loop
+from mqtui_kernels.cpu.tiles import PerGroup, Place, Tile, tiles
+from mqtui_kernels.search import Search
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a kernel is compiled for."""
+
+    codec: Codec  # its group_size counts only if `fixed_size`
+    fixed_size: bool
+    float_type: ScaleType  # of the weights read or written
+    search: Search | None = None  # without its moves, which are an argument
+    weighted: bool = False
+
+    def group_size(self, argument: Value) -> Value:
+        return constant(self.codec.group_size, I64) if self.fixed_size else argument
+
+
+def encode(
+    variant: Variant,
+    weight_address: Value,
+    importance_address: Value,
+    moves_address: Value,
+    scratch_address: Value,
+    codes_address: Value,
+    scale_address: Value,
+    zero_address: Value,
+    sums_address: Value,
+    n_groups: Value,
+    per_tile: Value,
+    columns: Value,
+    group_size: Value,
+    n_moves: Value,
+    global_scale: Value,
+    tensor_scale: Value,
+) -> None:
+    """Quantize a matrix. The sums are float64 [2, LANES]; a weight that is not finite makes them NaN."""
+    codec = variant.codec
+    sums = [Variable(full(0.0, F64)) for _ in range(2)]
+    for tile in tiles(n_groups, per_tile, columns, variant.group_size(group_size), codec.block_rows):
+        weight = Array(weight_address, STORAGE[variant.float_type])
+        encoder = _TileEncoder(variant, tile, weight, Array(scratch_address, F32), global_scale.to(F32))
+        scale, zero = encoder.plain_scale()
+        if variant.search:
+            moves = Array(moves_address, F32)
+            scale, zero = encoder.search(variant.search, Array(importance_address, F32), moves, n_moves)
+        scale = tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale)
+
+        tile_sums = encoder.write_codes(Array(codes_address, I8), scale, zero)
+        for total, tile_sum in zip(sums, tile_sums, strict=True):
+            total.value += tile_sum
+        scales = Array(scale_address, STORAGE[codec.scale_type])
+        scales.store_first(tile.first, narrow(scale, codec.scale_type), tile.count)
+        if not codec.symmetric:
+            Array(zero_address, I8).store_first(tile.first, integer_bits(zero).to(I8), tile.count)
+    for index, total in enumerate(sums):
+        Array(sums_address, F64).store(index * LANES, total.value)
+
+
+def decode(
+    variant: Variant,
+    codes_address: Value,
+    scale_address: Value,
+    zero_address: Value,
+    weight_address: Value,
+    n_groups: Value,
+    per_tile: Value,
+    columns: Value,
+    group_size: Value,
+    global_scale: Value,
+) -> None:
+    codec = variant.codec
+    codes, weight = Array(codes_address, I8), Array(weight_address, STORAGE[variant.float_type])
+    for tile in tiles(n_groups, per_tile, columns, variant.group_size(group_size), codec.block_rows):
+        stored = Array(scale_address, STORAGE[codec.scale_type]).load_first(tile.first, tile.count)
+        steps = PerGroup(widen(stored, codec.scale_type) / global_scale.to(F32))
+        if not codec.symmetric:
+            zeros = PerGroup(Array(zero_address, I8).load_first(tile.first, tile.count).to(F32))
+        for group in tile.groups():
+            for place in tile.vectors(group):
+                values = load_codes(codes, place.in_matrix, codec)
+                if not codec.symmetric:
+                    values -= zeros[group]
+                weight.store(place.in_matrix, narrow(values * steps[group], variant.float_type))
+
+
+def amax(float_type: ScaleType, weight_address: Value, lanes_address: Value, length: Value) -> None:
+    """Each lane's largest magnitude. Magnitudes are compared as integers, among which NaN is the largest."""
+    weight, largest = Array(weight_address, STORAGE[float_type]), Variable(full(0, I32))
+    for position in loop(length, LANES):
+        x = widen(weight.load(position), float_type)
+        largest.value = largest.value.max(abs(x).view(I32))
+    Array(lanes_address, I32).store(0, largest.value)
+
+
+class _TileEncoder:
+    """Reads a tile once, into fp32 scratch that stays in cache, and makes every later pass over that."""
+
+    def __init__(
+        self, variant: Variant, tile: Tile, weight: Array, scratch: Array, global_scale: Value
+    ) -> None:
+        self.codec, self.grid, self.weighted = variant.codec, variant.codec.grid, variant.weighted
+        self.tile, self.x, self.global_scale = tile, scratch, global_scale
+
+        def read(group: Value, place: Place, bounds: Sequence[Value]) -> list[Value]:
+            x = widen(weight.load(place.in_matrix), variant.float_type)
+            scratch.store(place.in_tile, x)
+            return [bounds[0].min(x), bounds[1].max(x)]
+
+        self.low, self.high = tile.reduce(read, [Value.min, Value.max])
+
+    def plain_scale(self) -> tuple[Value, Value]:
+        codec, grid, low, high = self.codec, self.grid, self.low, self.high
+        extent = high.max(-low) if codec.symmetric else high * 0.5 - low * 0.5
+        if codec.scale_type == "e8m0":
+            exact = floor_power_of_two(add_to_bits(extent, 1 << 21)) * grid.per_top_binade
+        else:
+            exact = extent / grid.reach
+        scale = round_scale(exact * self.global_scale, codec)
+        if codec.symmetric:
+            return scale, full(0.0)
+        return scale, round_to_grid(full(grid.lowest) - low / (scale / self.global_scale), grid)
+
+    def search(self, search: Search, importance: Array, moves: Array, n_moves: Value) -> tuple[Value, Value]:
+        """`moves` starts with a placeholder, in whose turn the plain scale is tried."""
+        plain, plain_zero = self.plain_scale()
+        best_scale, best_zero, best_error = Variable(plain), Variable(plain_zero), Variable(full(math.inf))
+        middle = (self.low + self.high) * 0.5
+        for turn in loop(n_moves + 1):
+            move = moves[turn]
+            moved = add_to_bits(plain, move.view(I32)) if search.stepped else plain * move
+            scale, zero = round_scale(moved, self.codec).where(turn > 0, plain), plain_zero
+            inverse = scale.like(self.global_scale) / scale
+            if not self.codec.symmetric:
+                zero = round_to_grid(full(-0.5) - middle * inverse, self.grid).where(turn > 0, zero)
+
+            fitted, error = self._attempt(scale, inverse, zero, importance, search.refit)
+            relative = scale / plain
+            error *= relative * relative
+            better = error < best_error.value
+            for best, value in ((best_scale, fitted), (best_zero, zero), (best_error, error)):
+                best.value = value.where(better, best.value)
+        return best_scale.value, best_zero.value
+
+    def _attempt(
+        self, scale: Value, inverse: Value, zero: Value, importance: Array, refit: bool
+    ) -> tuple[Value, Value]:
+        """The scale, refitted or not, and its error in squared steps."""
+        inverses, zeros = PerGroup(inverse), PerGroup(zero)
+
+        def measure(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
+            x = self.x.load(place.in_tile)
+            if self.codec.symmetric:
+                target = x * inverses[group]
+                values = round_to_grid(target, self.grid)
+                miss = target - values
+            else:
+                target = x.multiply_add(inverses[group], zeros[group])
+                codes = round_to_grid(target, self.grid)
+                miss, values = target - codes, codes - zeros[group]
+            products = [(miss, miss), (values, miss), (values, values)][: len(totals)]
+            if self.weighted:
+                products = [(a * importance.load(place.column), b) for a, b in products]
+            return [a.multiply_add(b, total) for (a, b), total in zip(products, totals, strict=True)]
+
+        if not refit:
+            return scale, self.tile.reduce(measure, [add])[0]
+        error, overlap, energy = self.tile.reduce(measure, [add] * 3)
+        fitted = round_scale(scale + scale * (overlap / energy.max(2.0**-126)), self.codec)
+        change = (fitted - scale) / scale
+        return fitted, error + change * (change * energy - 2 * overlap)  # Σ (miss − change × values)²
+
+    def write_codes(self, codes: Array, scale: Value, zero: Value) -> list[Value]:
+        """Round and pack. Returns each group's squared error and squared norm, in float64."""
+        # Squares are taken in units near the group's magnitude, so that they stay within fp32's range.
+        unit = floor_power_of_two(self.high.max(-self.low)).clamp(2.0**-126, 2.0**126)
+        steps, zeros, per_unit = map(PerGroup, (scale / self.global_scale, zero, full(1.0) / unit))
+
+        def write(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
+            x = self.x.load(place.in_tile)
+            target = x / steps[group]
+            values = round_to_grid(target if self.codec.symmetric else target + zeros[group], self.grid)
+            store_codes(codes, place.in_matrix, values, x, self.codec)
+            if not self.codec.symmetric:
+                values -= zeros[group]
+            miss, x = (x - values * steps[group]) * per_unit[group], x * per_unit[group]
+            return [miss.multiply_add(miss, totals[0]), x.multiply_add(x, totals[1])]
+
+        in_tile, wide_unit = self.tile.lanes_in_use(), unit.to(F64)
+        return [
+            s.where(in_tile, 0.0).to(F64) * wide_unit * wide_unit for s in self.tile.reduce(write, [add] * 2)
+        ]

@@ -1,0 +1,148 @@
+"""The Triton back end, for NVIDIA and AMD GPUs. Kernels run on the caller's current stream."""
+
+import math
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from mqtui_kernels.backends import source_digest
+from mqtui_kernels.checks import check_decode, check_encode, check_weight
+from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized, ScaleType
+from mqtui_kernels.gpu import kernels as gpu_kernels
+from mqtui_kernels.padding import Padding
+from mqtui_kernels.search import Search, plan_search
+
+# 16 weights a thread: two 128-bit loads of bf16. Not tuned: no GPU has timed these kernels.
+_WEIGHTS_PER_WARP = 512
+_SMALLEST_TILE, _LARGEST_TILE = 2048, 4096
+_RAW_DTYPES = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}
+
+_launch_lock = threading.Lock()  # Triton's interpreter keeps its state in globals
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a kernel is compiled for."""
+
+    codec: Codec
+    float_type: ScaleType  # of the weights read or written
+    search: Search
+    weighted: bool = False
+    source: str = source_digest()
+
+    @property
+    def n_moves(self) -> int:
+        return len(self.search.moves)
+
+    @property
+    def tile_width(self) -> int:
+        return min(1 << (self.codec.group_length - 1).bit_length(), _LARGEST_TILE)
+
+    @property
+    def tile_groups(self) -> int:
+        return max(_SMALLEST_TILE // self.tile_width, 1)
+
+    @property
+    def n_chunks(self) -> int:
+        return math.ceil(self.codec.group_length / self.tile_width)
+
+
+class TritonBackend:
+    name = "triton"
+
+    def __init__(self) -> None:
+        if not (torch.cuda.is_available() or triton.knobs.runtime.interpret):
+            raise RuntimeError("the triton back end needs a CUDA or ROCm GPU, and torch sees none")
+
+    def encode(
+        self,
+        weight: Tensor,
+        codec: Codec,
+        *,
+        n_candidates: int = 1,
+        importance: Tensor | None = None,
+        global_scale: float = 1.0,
+        tensor_scale: float | None = None,
+    ) -> Encoded:
+        check_encode(weight, codec, importance, global_scale, tensor_scale)
+        search = plan_search(codec, 1 if tensor_scale else n_candidates, importance is not None)
+        padding = Padding(codec, *weight.shape)
+        weight = padding.pad_weight(weight.detach())
+        importance = padding.pad_importance(importance) if importance is not None and search.moves else None
+        variant = Variant(padding.codec, FLOAT_TYPES[weight.dtype], search, importance is not None)
+
+        codes = padding.empty_codes(weight.device)
+        scale = weight.new_empty(padding.scale_shape, dtype=codec.scale_dtype)
+        zero_point = None if codec.symmetric else torch.empty_like(scale, dtype=torch.int8)
+        n_tiles = math.ceil(scale.numel() / variant.tile_groups)
+        sums = weight.new_empty((n_tiles, 3), dtype=torch.float32)
+        _launch(
+            gpu_kernels.encode,
+            variant,
+            (n_tiles,),
+            *(_raw(weight), importance, _move_table(search, weight.device)),
+            *(codes.view(torch.uint8), _raw(scale), zero_point, sums),
+            *(scale.numel(), padding.shape[1], float(global_scale), float(tensor_scale or 0)),
+        )
+        sums = sums.double()
+        squared_error, squared_norm = (sums[:, :2] * sums[:, 2:].square()).sum(0).tolist()
+        if not math.isfinite(squared_norm):
+            raise NonFiniteError
+        quantized = Quantized(padding.crop_codes(codes), scale, zero_point, global_scale)
+        return Encoded(quantized, squared_error, squared_norm)
+
+    def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
+        check_decode(quantized, codec, columns, dtype)
+        padding = Padding(codec, len(quantized.codes), columns)
+        variant = Variant(padding.codec, FLOAT_TYPES[dtype], Search())
+        codes, scale = padding.pad_codes(quantized.codes), quantized.scale.contiguous()
+        zero_point = None if quantized.zero_point is None else quantized.zero_point.contiguous()
+        weight = codes.new_empty(padding.shape, dtype=dtype)
+        _launch(
+            gpu_kernels.decode,
+            variant,
+            (math.ceil(scale.numel() / variant.tile_groups), variant.n_chunks),
+            *(codes, _raw(scale), zero_point, _raw(weight)),
+            *(scale.numel(), padding.shape[1], float(quantized.global_scale)),
+        )
+        return padding.crop_weight(weight)
+
+    def amax(self, weight: Tensor) -> float:
+        check_weight(weight)
+        # torch's own reduction already reads the weights once, with no temporary.
+        largest = float(torch.linalg.vector_norm(weight.detach(), math.inf)) if weight.numel() else 0.0
+        if not math.isfinite(largest):
+            raise NonFiniteError
+        return largest
+
+
+def _launch(kernel: Any, variant: Variant, grid: tuple[int, ...], *arguments: Any) -> None:
+    if grid[0]:
+        with _launch_lock, torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, variant, **launch_options(variant))
+
+
+def launch_options(variant: Variant) -> dict[str, Any]:
+    options = {
+        "num_warps": variant.tile_groups * variant.tile_width // _WEIGHTS_PER_WARP,
+        "num_stages": 1,
+        "enable_fp_fusion": True,  # changes nothing that plain rounding or decoding stores
+    }
+    if not torch.version.hip:
+        options["maxnreg"] = 160  # left to choose, Triton 3.6's ptxas spills to stay within 64 or 72
+    return options
+
+
+@cache
+def _move_table(search: Search, device: torch.device) -> Tensor:
+    return search.table().to(device)
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    """The tensor as `gpu_elements.widen` expects it."""
+    return tensor.view(_RAW_DTYPES.get(tensor.dtype, tensor.dtype))

@@ -1,0 +1,181 @@
+"""Measure a checkpoint for `fit`: one pass forward and back over the text, then one over the weights."""
+
+import math
+import re
+from collections.abc import Collection
+
+import psutil
+import torch
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.roles import text_config
+from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.evaluation.fisher import Fisher, backpropagate
+from mqtui.engine.evaluation.trials import divergences, relative_errors
+from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.io.downloads import Downloads
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.architecture import FLOAT_DTYPES
+from mqtui.engine.model.streamed import StreamedModel
+from mqtui.errors import InputError, JobError
+from mqtui.events import Emit, Note, Progress, Stage, discard
+from mqtui.fit.measurement import (
+    Costs,
+    Measurement,
+    Search,
+    cache_path,
+    fittable_cohorts,
+    read_cached,
+    save_measurement,
+    search_of,
+)
+from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
+from mqtui.formats.schemes import Scheme
+from mqtui.preset.model import Calibration, Preset
+from mqtui.text import names_text, size_text
+
+# Less text than a job takes by default: ranking modules needs less than GPTQ does.
+_CPU_SHAPE = (32, 128)
+_GPU_SHAPE = (64, 512)
+_MEMORY_SHARE = 0.6
+"""Of the device's memory, what the weights may take. The rest holds a batch's activations."""
+_WEIGHTS_ONLY = "Or add --weights-only, which does not run the model."
+
+
+def measure(
+    checkpoint: Checkpoint,
+    base: Preset,
+    options: FitOptions,
+    emit: Emit = discard,
+    device: str = "auto",
+    backend: str = "auto",
+    trust_remote_code: bool = False,
+) -> Measurement:
+    """Measure afresh and cache the result. Candidates of an earlier measurement are measured again too."""
+    cohorts = fittable_cohorts(checkpoint)
+    path = cache_path(checkpoint, base, options)
+    earlier = read_cached(path)
+    texts = tuple(
+        dict.fromkeys((*(options.schemes or DEFAULT_SCHEMES), *(earlier.schemes if earlier else ())))
+    )
+    schemes = FitOptions(schemes=texts).candidates().keys()
+    hardware = choose_hardware(device, backend, emit)
+    runs = not options.weights_only and _has_room(checkpoint, hardware.devices[0], emit)
+    search = search_of(options.chosen_method(runs), runs)
+
+    downloads = Downloads(checkpoint.source, checkpoint.shards, None, emit)
+    try:
+        reader = Reader(checkpoint, hardware.backend, hardware.devices[0], downloads.path)
+        fishers, shape = None, None
+        if runs:
+            fishers, shape = _run_model(reader, base, cohorts, schemes, emit, trust_remote_code)
+        emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
+        costs = {}
+        for done, cohort in enumerate(cohorts, 1):
+            costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, search, fishers)
+            emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
+    except torch.OutOfMemoryError:
+        raise JobError(f"The GPU ran out of memory. Lower --sequence-length. {_WEIGHTS_ONLY}") from None
+    finally:
+        downloads.close(keep_files=True)
+
+    measurement = Measurement(schemes=texts, search=search, text_shape=shape, costs=costs)
+    try:
+        save_measurement(measurement, path)
+    except OSError as error:
+        message = f"The measurement cannot be kept in {path.parent}: {error.strerror}."
+        emit(Note(message=f"{message} Another budget will measure again.", severity="warning"))
+    return measurement
+
+
+def _has_room(checkpoint: Checkpoint, device: torch.device, emit: Emit) -> bool:
+    weights = sum(math.prod(module.shape) for module in checkpoint.modules.values())
+    needed = int(weights * FLOAT_DTYPES[checkpoint.float_dtype].itemsize / _MEMORY_SHARE)
+    host = psutil.virtual_memory().total
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host
+    if needed > total:
+        message = f"Running the model takes about {size_text(needed)}, and {device} has {size_text(total)}."
+        advice = " It would run with --device cpu --remeasure." if needed <= host else ""
+        emit(Note(message=message + advice, severity="warning"))
+    return needed <= total
+
+
+def _run_model(
+    reader: Reader,
+    base: Preset,
+    cohorts: list[Cohort],
+    schemes: Collection[Scheme],
+    emit: Emit,
+    trust_remote_code: bool,
+) -> tuple[dict[str, Fisher], tuple[int, int]]:
+    checkpoint, device = reader.checkpoint, reader.device
+    try:
+        _require_text_generator(checkpoint)
+        streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
+        settings = _settings(base.calibration, checkpoint, device)
+        tokens = calibration_tokens(
+            checkpoint,
+            reader,
+            device,
+            settings,
+            folder=base.folder,
+            emit=emit,
+            trust_remote_code=trust_remote_code,
+        )
+    except InputError as error:
+        raise InputError(f"{error} {_WEIGHTS_ONLY}") from None
+    linears = streamed.linears()
+    modules = [module for cohort in cohorts for module in cohort]
+    if strangers := [module.name for module in modules if module.name not in linears]:
+        raise InputError(
+            f"{names_text(strangers)} are no linear layers once the model is loaded, so their effect cannot "
+            "be measured. Add --weights-only, which does not run the model."
+        )
+    emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
+    streamed.load()
+    fishers = {
+        each.name: Fisher(
+            each.name, linears[each.name], [s for s in schemes if divides(s, each)], tokens.numel()
+        )
+        for each in modules
+    }
+    watched = {linears[name]: fisher for name, fisher in fishers.items()}
+    backpropagate(streamed.model, watched, tokens, settings.seed, emit)
+    streamed.release()
+    return fishers, (tokens.shape[0], tokens.shape[1])
+
+
+def _require_text_generator(checkpoint: Checkpoint) -> None:
+    classes = str(checkpoint.config.get("architectures") or "CausalLM")
+    if checkpoint.config.get("is_encoder_decoder") or not re.search("CausalLM|Generation|LMHead", classes):
+        raise InputError(
+            f"{checkpoint.name} does not continue text, so it has no KL. Choose a model that does."
+        )
+
+
+def _settings(given: Calibration, checkpoint: Checkpoint, device: torch.device) -> Calibration:
+    samples, length = _CPU_SHAPE if device.type == "cpu" else _GPU_SHAPE
+    length = min(length, text_config(checkpoint.config).get("max_position_embeddings") or length)
+    shape = {"samples": given.samples or samples, "sequence_length": given.sequence_length or length}
+    return given.model_copy(update=shape)
+
+
+def _cohort_costs(
+    reader: Reader,
+    cohort: Cohort,
+    schemes: Collection[Scheme],
+    search: Search,
+    fishers: dict[str, Fisher] | None,
+) -> Costs:
+    fitting = [scheme for scheme in schemes if divides(scheme, cohort[0])]
+    if fishers is None:
+        costs = relative_errors(reader, cohort, fitting, search)
+    else:
+        each = [divergences(reader, module, fitting, search, fishers[module.name]) for module in cohort]
+        costs = {scheme: sum(own[scheme] for own in each) for scheme in fitting}
+    if not all(map(math.isfinite, costs.values())):
+        raise JobError(
+            f"The gradient at {cohort[0].name} is not finite. A float16 model may need bfloat16 in its "
+            f"config.json. {_WEIGHTS_ONLY}"
+        )
+    return {scheme.label: cost for scheme, cost in costs.items()}

@@ -1,0 +1,1 @@
+"""The module quantizer, with its rounding methods and transforms."""

@@ -1,1 +1,0 @@
-"""Measure what each candidate scheme would cost each module."""

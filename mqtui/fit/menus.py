@@ -1,0 +1,119 @@
+"""Which candidates each unit may take, and at what size.
+
+Both come from resolving trial presets, so the planner's tables stay the only ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.errors import InputError, Problem, errors_in
+from mqtui.fit.options import KEEP, Candidates, carrying_over, divides
+from mqtui.fit.units import EXPERTS, Unit
+from mqtui.fit.writer import PresetWriter
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.model import Group
+
+_HEADER_BYTES_BESIDE_NAME = 82
+"""Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
+
+
+class Offer(NamedTuple):
+    size_bytes: int
+    lossless: bool
+
+
+Menus = dict[Unit, dict[Group, Offer]]
+"""The candidates that each unit may take."""
+
+
+def make_menus(
+    checkpoint: Checkpoint, units: list[Unit], tiers: list[Candidates], writer: PresetWriter
+) -> Menus:
+    trials = _Trials(checkpoint, units, writer)
+    trials.offer({unit: unit.follows or KEEP for unit in units})
+    free = [unit for unit in units if not unit.follows]
+    # Keeping another tool's format means decoding it, while its codes may carry over at their own size.
+    foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
+    trials.offer(
+        {unit: each for unit, stored in foreign.items() if stored and (each := carrying_over(stored))}
+    )
+    for tier in tiers:
+        waiting = free
+        for scheme, candidate in tier.items():
+            takers = [unit for unit in waiting if all(divides(scheme, each[0]) for each in unit.cohorts)]
+            if not scheme.symmetric and len(tier) > 1:
+                # Expert kernels are the last to get zero points, so experts take them only on request.
+                takers = [unit for unit in takers if unit.kind != EXPERTS]
+            trials.offer({unit: candidate for unit in takers if candidate not in trials.menus[unit]})
+            waiting = [unit for unit in waiting if candidate not in trials.menus[unit]]
+    if any(unit.kind == EXPERTS for unit in free):
+        # Whether experts may stay unquantized depends on the format around them.
+        by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
+        for scheme, candidate in (each for tier in tiers for each in tier.items()):
+            takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.menus[unit]]
+            by_format[scheme.format] |= dict.fromkeys(takers, candidate)
+        for wanted in by_format.values():
+            trials.offer(wanted)
+    return trials.finish()
+
+
+class _Trials:
+    def __init__(self, checkpoint: Checkpoint, units: list[Unit], writer: PresetWriter) -> None:
+        self._checkpoint, self._units, self._writer = checkpoint, units, writer
+        self._unit_of = {name: unit for unit in units for name in _names(unit)}
+        self._refused: dict[tuple[object, Group], Problem] = {}
+        self.menus: Menus = {unit: {} for unit in units}
+
+    def offer(self, wanted: dict[Unit, Group]) -> None:
+        """Try these candidates with the other units kept. One refused unit rules out all that are like it."""
+        while wanted:
+            assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
+            plan = resolve(self._checkpoint, self._writer.write(assignment))
+            for problem in errors_in(plan.problems):
+                if (unit := self._unit_of.get(problem.module or "")) and not unit.follows:
+                    self._refused[unit.likeness, assignment[unit]] = problem
+            allowed = {
+                unit: each for unit, each in wanted.items() if (unit.likeness, each) not in self._refused
+            }
+            if len(allowed) == len(wanted):
+                for unit, offer in self._offers(plan).items():
+                    self.menus[unit][assignment[unit]] = offer
+                return
+            wanted = allowed
+
+    def _offers(self, plan: Plan) -> dict[Unit, Offer]:
+        offers: dict[Unit, Offer] = defaultdict(lambda: Offer(0, lossless=True))
+        for entry in plan.entries:
+            if unit := self._unit_of.get(entry.module.name):
+                header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
+                offers[unit] = Offer(
+                    offers[unit].size_bytes + entry.size_bytes + header_bytes,
+                    offers[unit].lossless and (entry.action != "quantize" or entry.transcoded),
+                )
+        return offers
+
+    def finish(self) -> Menus:
+        menus = {
+            unit: {each: offer for each, offer in menu.items() if (unit.likeness, each) not in self._refused}
+            for unit, menu in self.menus.items()
+        }
+        stuck = [unit for unit, menu in menus.items() if not menu]
+        if not stuck and all(menu.keys() == {KEEP} and not unit.follows for unit, menu in menus.items()):
+            stuck = self._units
+        if stuck:
+            reasons = [problem.message for problem in self._refused.values()]
+            raise InputError(
+                f"No candidate suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
+                f"{reasons[-1] if reasons else 'No group size divides their input width.'} "
+                "Name other candidates with --schemes."
+            )
+        return menus
+
+
+def _names(unit: Unit) -> Iterator[str]:
+    for cohort in unit.cohorts:
+        yield from (module.name for module in cohort)
+        if cohort[0].slice:  # a bank that is kept stays stacked
+            yield cohort[0].slice.bank.name

@@ -1,0 +1,101 @@
+"""What a user asks of a fit: the budget, the candidate schemes and the method."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel
+
+from mqtui.checkpoint.module import Module
+from mqtui.errors import InputError
+from mqtui.formats.schemes import Scheme
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import Group
+
+DEFAULT_TIERS = (
+    ("W4A16:128", "W4A16:64", "W4A16:32"),
+    ("W4A16_ASYM:32", "W4A16:32"),
+    ("W8A16:channel", "W8A16:32"),
+)
+"""Each unit is offered the first scheme of each tier that it can take. Few choices keep presets short."""
+DEFAULT_SCHEMES = tuple(dict.fromkeys(text for tier in DEFAULT_TIERS for text in tier))
+KEEP = Group(select=("linear",), format="keep")
+"""A candidate is a group whose selectors are yet to be filled in. This one is always offered."""
+
+Candidates = dict[Scheme, Group]
+
+_PREFIXES = "kmgt"
+
+
+class FitOptions(BaseModel, frozen=True, extra="forbid"):
+    schemes: tuple[str, ...] = ()
+    """Each a scheme's name, then optionally a colon and a group size or a strategy."""
+    method: str | None = None
+    """By default imatrix, or mse for a model that was not run."""
+    weights_only: bool = False
+
+    def chosen_method(self, model_runs: bool) -> str:
+        method = self.method or ("imatrix" if model_runs else "mse")
+        return _group({"scheme": "W4A16", "method": method}, "--method").method
+
+    def tiers(self, model_runs: bool = True) -> list[Candidates]:
+        """A scheme that the user names is a tier of its own."""
+        method = self.chosen_method(model_runs)
+        tiers = [[text] for text in self.schemes] or DEFAULT_TIERS
+        groups = [[_candidate(text, method) for text in tier] for tier in tiers]
+        return [{scheme: group for group in tier if (scheme := group.target())} for tier in groups]
+
+    def candidates(self) -> Candidates:
+        return {scheme: group for tier in self.tiers() for scheme, group in tier.items()}
+
+
+def _candidate(text: str, method: str) -> Group:
+    name, colon, grain = text.partition(":")
+    if text.strip().lower() in ("keep", "bf16"):
+        return KEEP
+    table: dict[str, Any] = {"scheme": name, "method": method}
+    if grain.strip().isdecimal():
+        table["group_size"] = grain
+    elif colon:
+        table["strategy"] = grain
+    if table.get("strategy", "group") != "group" and name.strip().upper() in ("W4A16", "W8A16"):
+        # These names imply groups of 128, which a reader would take at its word.
+        table |= {"scheme": None, "format": f"int{name.strip()[1]}", "activation_bits": 16}
+    return _group(table, f"--schemes {text}")
+
+
+def _group(table: dict[str, Any], origin: str) -> Group:
+    try:
+        return build_preset({"group": [{"select": "linear"} | table]}, origin).groups[0]
+    except InputError as error:
+        raise InputError(str(error).replace(": group 1: ", ": ")) from None
+
+
+def carrying_over(stored: Scheme) -> Group | None:
+    """The candidate that keeps another tool's codes as they are, if compressed-tensors has their format."""
+    keys = {"format": stored.format, "strategy": stored.strategy, "group_size": stored.group_size}
+    keys |= {"activation_bits": 8 if stored.format.endswith("fp8") else 16}
+    try:
+        group = _group(keys | ({} if stored.symmetric else {"symmetric": False}), "")
+    except InputError:
+        return None
+    scheme = group.target()
+    return group if scheme and scheme.weights_only == stored.weights_only else None
+
+
+def divides(scheme: Scheme, module: Module) -> bool:
+    """Whether the module's rows fill whole groups and whole packed words."""
+    step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1
+    word = 32 // scheme.bits if scheme.storage == "pack-quantized" else 1
+    return module.shape[1] % step == 0 and module.shape[1] % word == 0
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `5GB`, `4.5 GiB` or a plain number. Rounded down, since a budget is a limit."""
+    number = r"(?:\d{1,3}(?:[,_]\d{3}){1,6}|\d{1,20})(?:\.\d{0,20})?|\.\d{1,20}"
+    found = re.fullmatch(rf"((?:{number})(?:e\+?\d\d?)?)\s*(?:([{_PREFIXES}])(i?))?b?", text.strip().lower())
+    if found:
+        unit = (1024 if found[3] else 1000) ** (_PREFIXES.index(found[2]) + 1) if found[2] else 1
+        if size_bytes := int(Decimal(re.sub("[,_]", "", found[1])) * unit):
+            return size_bytes
+    raise InputError(f"{text!r} is not a size. Write a positive one like 5GB, 4.5GiB, 800MB or 128200000.")

@@ -1,0 +1,70 @@
+"""Units: the sets of modules that must share one scheme for runtimes to load them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import fused_siblings
+from mqtui.fit.measurement import fittable_cohorts
+from mqtui.fit.options import KEEP
+from mqtui.plan.selection import choose
+from mqtui.preset.model import Group, Preset
+from mqtui.text import template
+
+EXPERTS = "moe.routed"
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    kind: str
+    """The same for this unit's counterpart in every layer."""
+    layer: int | None
+    cohorts: tuple[Cohort, ...]
+    follows: Group | None
+    """The candidate that it must take because the base preset pins some of its modules."""
+
+    @cached_property
+    def templates(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(template(cohort[0].name) for cohort in self.cohorts))
+
+    @cached_property
+    def likeness(self) -> tuple[object, ...]:
+        """Units that agree in this get the same verdict from every runtime."""
+        return self.kind, *(cohort[0].stored for cohort in self.cohorts)
+
+
+def pinned_groups(checkpoint: Checkpoint, base: Preset) -> dict[str, Group]:
+    """The modules that the base preset decides. An excluded one is kept."""
+    choices, _ = choose(checkpoint, base)
+    return {
+        module.name: KEEP if choice.group is None else base.groups[choice.group]
+        for cohort, choice in choices
+        if choice.matched or choice.excluded_by
+        for module in cohort
+    }
+
+
+def make_units(checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group]) -> list[Unit]:
+    """Every unit with a module that the base preset leaves open."""
+    # transformers decodes the routed experts of all layers by one scheme.
+    one_bank = "transformers" in base.runtimes
+    members: dict[tuple[str, int | None], list[Cohort]] = defaultdict(list)
+    for cohort in fittable_cohorts(checkpoint):
+        kind = _kind(cohort[0])
+        members[kind, None if one_bank and kind == EXPERTS else cohort[0].layer].append(cohort)
+    units = []
+    for (kind, layer), cohorts in members.items():
+        groups = [pinned.get(module.name) for cohort in cohorts for module in cohort]
+        if not all(groups):
+            leader = next(filter(None, groups), None)
+            follows = leader and leader.model_copy(
+                update={"name": None, "select": KEEP.select, "layers": None}
+            )
+            units.append(Unit(kind, layer, tuple(cohorts), follows))
+    return units
+
+
+def _kind(module: Module) -> str:
+    return EXPERTS if module.role == EXPERTS else template(fused_siblings(module.name)[0])

@@ -1,0 +1,80 @@
+"""Write a candidate for each unit as a few groups: roles or projections, with ranges of layers."""
+
+import glob
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from fnmatch import filter as matching
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.fit.options import KEEP
+from mqtui.fit.units import Unit
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.selectors import ROLES
+from mqtui.text import ranges_text, template
+
+Assignment = Mapping[Unit, Group]
+
+_WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_head")
+
+
+class PresetWriter:
+    def __init__(self, checkpoint: Checkpoint, base: Preset, pinned: Collection[str]) -> None:
+        self._base = base
+        firsts = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
+        # What a glob must not reach by mistake. The group in `_shield` takes back MTP modules.
+        self._everything = list(
+            {template(each.name) for each in firsts if not (each.place.mtp and each.role)}
+        )
+        self._selectors: dict[str, str] = {}
+        unpinned = [
+            cohort[0] for cohort in checkpoint.cohorts if any(module.name not in pinned for module in cohort)
+        ]
+        self._roles = {
+            role: {
+                template(each.name) for each in unpinned if each.role in ROLES[role] and not each.place.mtp
+            }
+            for role in _WIDEST_FIRST
+        }
+        # Roles and globs reach into MTP blocks, which were not measured.
+        has_mtp = any(each.place.mtp and each.role for each in unpinned)
+        self._shield = [Group(name="not measured", select=("mtp",), format="keep")] if has_mtp else []
+
+    def write(self, assignment: Assignment) -> Preset:
+        """First each kind's commonest candidate, then the layers that differ, then the pinned groups."""
+        by_kind: dict[str, dict[Group, list[Unit]]] = defaultdict(lambda: defaultdict(list))
+        for unit, candidate in assignment.items():
+            by_kind[unit.kind][candidate].append(unit)
+        clauses: dict[tuple[Group, str | None], list[Unit]] = defaultdict(list)
+        for takers in by_kind.values():
+            counts = Counter({candidate: len(units) for candidate, units in takers.items()})
+            usual = counts.most_common(1)[0][0]
+            if usual != KEEP:
+                clauses[usual, None] += takers[usual]
+            for candidate in takers:
+                if candidate != usual:
+                    layers = ranges_text(unit.layer or 0 for unit in takers[candidate])
+                    clauses[candidate, layers] += takers[candidate]
+        groups = [
+            candidate.model_copy(update={"select": self._select(units), "layers": layers})
+            for (candidate, layers), units in sorted(clauses.items(), key=lambda each: each[0][1] is not None)
+        ]
+        shield = self._shield if groups else []
+        return self._base.model_copy(update={"groups": (*groups, *shield, *self._base.groups)})
+
+    def _select(self, units: list[Unit]) -> tuple[str, ...]:
+        left = dict.fromkeys(name for unit in units for name in unit.templates)
+        roles = []
+        for role, templates in self._roles.items():
+            if templates and templates <= left.keys():
+                roles.append(role)
+                left = {name: None for name in left if name not in templates}
+        return *roles, *map(self._shortest_glob, left)
+
+    def _shortest_glob(self, name: str) -> str:
+        """`*.down_proj`, with as many parents as it takes to reach nothing else."""
+        if name not in self._selectors:
+            parts = [part if part == "*" else glob.escape(part) for part in name.split(".")]
+            tails = [".".join(["*", *parts[start:]]) for start in range(len(parts) - 1, 0, -1)]
+            exact = (tail for tail in tails if matching(self._everything, tail) == [name])
+            self._selectors[name] = next(exact, ".".join(parts))
+        return self._selectors[name]

@@ -1,0 +1,1 @@
+"""What is known about each number format, ours and other tools', and the schemes made from them."""

@@ -1,0 +1,1 @@
+"""Whether each runtime would load a checkpoint, and the evidence for that."""

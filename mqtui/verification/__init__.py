@@ -1,0 +1,1 @@
+"""A stored folder, held against its config, its manifest and its plan."""
