@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mqtui.checkpoint.addresses import open_source
 from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name, split_bank
 from mqtui.checkpoint.declared import Declared, find_quantization_config, parse_declared
 from mqtui.checkpoint.files import CONFIG, QUANTIZATION_FILES, read_json, read_tensors
@@ -15,7 +16,7 @@ from mqtui.checkpoint.layouts import Spec, as_declared, as_stored, layout_fault
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module, Stored
 from mqtui.checkpoint.roles import Family, Place, classify, fused_siblings, text_config, without_expert
-from mqtui.checkpoint.sources import Source, open_source
+from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
 from mqtui.preset.selectors import match_names
 from mqtui.text import names_text, natural_key

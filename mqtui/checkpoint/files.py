@@ -1,4 +1,4 @@
-"""Which files of a source hold its weights, and which travel with them."""
+"""Which files of a source hold its weights."""
 
 import json
 import re
@@ -21,8 +21,6 @@ QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_con
 MAX_JSON_BYTES = 500_000_000
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-_WEIGHTS = (".safetensors", *_PICKLES, ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite")
-_STALE = (CONFIG, MANIFEST, PRESET_AS_RUN, "recipe.yaml", "quantization_config.json", *QUANTIZATION_FILES)
 
 
 def read_json(source: Source, file: str) -> dict[str, Any]:
@@ -40,21 +38,6 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{file} in {source.name} is not a JSON object. Repair or download it.")
     return content
-
-
-def side_files(source: Source) -> list[str]:
-    """Tokenizer, processor, licence and code; never weights in any form, nor folders that hold some."""
-    paths = [PurePosixPath(file) for file in source.files]
-    exports = {path.parts[0] for path in paths if len(path.parts) > 1 and path.suffix in _WEIGHTS}
-    return [
-        str(path)
-        for path in paths
-        if path.parts[0] not in exports
-        and not path.parts[0].startswith(".")
-        and path.suffix not in _WEIGHTS
-        and not path.name.endswith(".index.json")
-        and str(path) not in _STALE
-    ]
 
 
 def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:

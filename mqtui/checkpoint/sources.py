@@ -1,15 +1,11 @@
 """Where a checkpoint's files are: a folder, a single file or the Hub."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import unquote, urlsplit
 
 from mqtui.checkpoint.headers import header_length
-from mqtui.errors import InputError
-from mqtui.preset.model import expand
 
 OnBytes = Callable[[int], None]
 
@@ -79,36 +75,3 @@ def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:
             if path.is_file():
                 sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
     return sizes
-
-
-def open_source(text: str, revision: str | None = None, folder: Path = Path()) -> Source:
-    """Open a path (relative ones start at `folder`), a Hub id or a Hub URL."""
-    text = text.strip()
-    if not text:
-        raise InputError("No checkpoint is named. Give a Hub id, a Hub URL, a folder or a file.")
-    path = expand(text, folder)
-    if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
-        if path.name in ("config.json", "model.safetensors.index.json"):
-            path = path.parent
-        return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
-    repo, named_revision = _parse_hub_address(text, path)
-
-    from mqtui.checkpoint.hub import open_hub
-
-    return open_hub(repo, named_revision or revision)
-
-
-def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:
-    if re.match(r"(https?://|(www\.)?(huggingface|hf)\.co/)", text):
-        url = urlsplit(text if "://" in text else f"https://{text}")
-        own_hub = urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname
-        found = re.fullmatch(
-            r"/([\w.-]+(?:/[\w.-]+)??)(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+).*)?/?", url.path
-        )
-        if not found or url.hostname not in ("huggingface.co", "www.huggingface.co", "hf.co", own_hub):
-            raise InputError("That URL is not a model on the Hub. Use https://huggingface.co/ORG/NAME.")
-        return found[1], unquote(found[2]) if found[2] else None
-    found = re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", text.removeprefix("hf://"), re.ASCII)
-    if not found or text.endswith((".safetensors", ".toml", ".gguf", ".bin")):
-        raise InputError(f"{path} does not exist. Give a folder, a .safetensors file or a Hub id (org/name).")
-    return found[1], found[2]

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, side_files
+from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.side_files import side_files
 from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import JobError, errors_in
 from mqtui.events import Emit, Note

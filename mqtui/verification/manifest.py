@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.checkpoint.files import CONFIG, MANIFEST, side_files
+from mqtui.checkpoint.files import CONFIG, MANIFEST
+from mqtui.checkpoint.side_files import side_files
 from mqtui.errors import MqtuiError
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import entry_json

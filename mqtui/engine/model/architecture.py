@@ -20,7 +20,8 @@ from transformers import (
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import CONFIG_KEYS
-from mqtui.checkpoint.files import CONFIG, read_json, side_files
+from mqtui.checkpoint.files import CONFIG, read_json
+from mqtui.checkpoint.side_files import side_files
 from mqtui.engine.model.experts import Experts, is_bank
 from mqtui.errors import InputError
 
