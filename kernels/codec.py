@@ -95,6 +95,10 @@ class Codec:
         return self.group_size * self.block_rows
 
     @property
+    def has_global_scale(self) -> bool:
+        return self.scale_type == "e4m3"
+
+    @property
     def code_bits(self) -> int:
         """Bits that one value occupies in `Quantized.codes`."""
         return 8 if self.grid.is_integer and not self.packed else self.grid.bits

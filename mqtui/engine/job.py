@@ -16,7 +16,7 @@ from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.output import Output, Record, read_journals, relative_errors
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.workspace import Workspace, check_placement
-from mqtui.engine.quantize.shared_scales import DamagedWeights
+from mqtui.engine.quantize.quantizer import DamagedWeights
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import make_batches, share
 from mqtui.errors import InputError, JobError, MqtuiError, errors_in

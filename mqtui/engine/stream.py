@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from typing import cast
 
 import psutil
@@ -15,15 +14,15 @@ from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.output import Output, Record
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES, read_bytes
-from mqtui.engine.quantize.codecs import candidate_count, codec_of
-from mqtui.engine.quantize.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.io.transcode import transcode
+from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
+from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.engine.quantize.stacks import STACK_BYTES, encode_stack, stack_tasks
 from mqtui.engine.tasks import Batch, Compute, Copy, Task
 from mqtui.events import Emit, Progress
 from mqtui.plan.entries import output_name
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import Encoded
-from mqtui_kernels.reference import scale_values
 
 BATCHES_AHEAD = 2
 MAX_CPU_THREADS = 32
@@ -55,7 +54,8 @@ class Streamer:
                 while waiting and len(under_way) <= BATCHES_AHEAD:
                     batch = waiting.popleft()
                     stacks = stack_tasks(batch.tasks, stack_bytes)
-                    under_way.append((batch, [(each, pool.submit(self._execute, each)) for each in stacks]))
+                    submitted = [(tasks, pool.submit(self._execute, tasks)) for tasks in stacks]
+                    under_way.append((batch, submitted))
                 batch, results = under_way.popleft()
                 record = Record()
                 for tasks, result in results:
@@ -130,27 +130,10 @@ class Streamer:
 
     def _quantize(self, reader: Reader, task: Compute) -> Encoded:
         entry, module, rows, _ = task
-        assert entry.scheme
-        codec = codec_of(entry)
-        global_scale = self._scales.global_scale(reader, module) if entry.scheme.format == "nvfp4" else 1.0
+        quantizer = Quantizer.planned(entry, reader.backend)
         if entry.transcoded:
-            stored, stored_codec = reader.quantized(module, rows)
-            if (
-                replace(stored_codec, scale_type=codec.scale_type) == codec
-                and stored.global_scale == global_scale
-            ):
-                if stored_codec.scale_type != codec.scale_type:
-                    stored = replace(
-                        stored, scale=scale_values(stored.scale, stored_codec).to(codec.scale_dtype)
-                    )
-                if stored.scale.dtype.itemsize == 1 or (stored.scale > 0).all():
-                    return Encoded(stored, squared_error=0.0, squared_norm=0.0)
-        return reader.backend.encode(
-            reader.weight(module, rows),
-            codec,
-            n_candidates=candidate_count(entry),
-            global_scale=global_scale,
-            tensor_scale=self._scales.tensor_scale(reader, module)
-            if entry.scheme.strategy == "tensor"
-            else None,
-        )
+            shared = self._scales.of(reader, module) if quantizer.codec.has_global_scale else MatrixScales()
+            if lossless := transcode(reader, entry, module, rows, shared.global_scale):
+                return lossless
+        scales = self._scales.of(reader, module)
+        return quantizer.encode(reader.weight(module, rows), scales=scales)

@@ -1,26 +1,20 @@
 """Quantize the modules of a loaded block, each by its own group's method."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.blocks import Step
-from mqtui.engine.calibration.observe import Seen, hessian, observing, product_sum
+from mqtui.engine.calibration.observe import LayerInput, hessian, observing, product_sum
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize import gptq
-from mqtui.engine.quantize.codecs import candidate_count, codec_of
-from mqtui.engine.quantize.shared_scales import SharedScales, naming_non_finite
+from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
+from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import Encoded
-from mqtui_kernels.reference import nvfp4_global_scale
-
-# The share of the earlier modules' error that GPTQ tries to undo.
-_COMPENSATION = 0.5
 
 
 class _RescaledReader(Reader):
@@ -53,11 +47,13 @@ class Encoder:
         self._scales = SharedScales(plan)
 
     def search(self, name: str, importance: Tensor | None) -> None:
-        self._finish(name, self._encode(name, self._weight(name), importance))
+        with naming_non_finite(self._plan.checkpoint.selectable[name]):
+            quantizer, weight, scales = self._prepared(name, importance)
+            self._finish(name, quantizer.encode(weight, importance, scales))
 
-    def gptq(self, names: Collection[str], original: Mapping[str, Seen], step: Step) -> None:
+    def gptq(self, names: Collection[str], original: Mapping[str, LayerInput], step: Step) -> None:
         """Quantize modules in the order they run, each on the inputs that those before it now give."""
-        stages: dict[Seen | None, list[str]] = {}
+        stages: dict[LayerInput | None, list[str]] = {}
         for name, seen in original.items():
             if name in names:
                 # Quantization reroutes some tokens, so experts have no original input to compare with.
@@ -74,64 +70,32 @@ class Encoder:
                 for name in watched.keys() - now.keys():
                     self.search(name, original[name].importance())
 
-    def _round(self, names: list[str], seen: Seen, original: Seen | None) -> None:
-        device = self._reader.device
-        factored = gptq.factor(hessian(seen.batches, device))
-        weights = {name: self._weight(name).float() for name in names}
-        targets = dict(weights)
+    def _round(self, names: list[str], now: LayerInput, original: LayerInput | None) -> None:
+        device, drift = self._reader.device, None
         if original:
-            pairs = zip(original.batches, seen.batches, strict=True)
-            drift = _COMPENSATION * product_sum(((before - now, now) for before, now in pairs), device)
-            targets = {name: gptq.compensate(weight, drift, factored) for name, weight in weights.items()}
-        for codec, members in groupby(names, key=lambda name: codec_of(self._plan.entry_of[name])):
-            alike = list(members)
-            starts = [self._encode(name, targets[name], factored.importance).quantized for name in alike]
-            values = gptq.round_columns([targets[name] for name in alike], starts, codec, factored)
-            for name, start, rounded in zip(alike, starts, values, strict=True):
-                self._finish(name, gptq.as_encoded(weights[name], rounded, start, codec))
+            pairs = zip(original.batches, now.batches, strict=True)
+            drift = product_sum(((before - after, after) for before, after in pairs), device)
+        results = gptq.quantize([self._prepared(name) for name in names], hessian(now.batches, device), drift)
+        for name, encoded in zip(names, results, strict=True):
+            self._finish(name, encoded)
 
-    def _weight(self, name: str) -> Tensor:
-        return self._reader.weight(self._plan.checkpoint.selectable[name])
+    def _prepared(
+        self, name: str, importance: Tensor | None = None
+    ) -> tuple[Quantizer, Tensor, MatrixScales]:
+        module = self._plan.checkpoint.selectable[name]
+        scales = self._scales.of(self._reader, module, importance)
+        return self._quantizer(name), self._reader.weight(module), scales
 
-    def _encode(self, name: str, weight: Tensor, importance: Tensor | None) -> Encoded:
-        entry, module = self._plan.entry_of[name], self._plan.checkpoint.selectable[name]
-        assert entry.scheme
-        per_tensor = entry.scheme.strategy == "tensor"
-        with naming_non_finite(module):
-            return self._reader.backend.encode(
-                weight,
-                codec_of(entry),
-                n_candidates=candidate_count(entry),
-                importance=importance,
-                global_scale=self._scales.global_scale(self._reader, module)
-                if entry.format == "nvfp4"
-                else 1.0,
-                tensor_scale=self._scales.tensor_scale(self._reader, module) if per_tensor else None,
-            )
+    def _quantizer(self, name: str) -> Quantizer:
+        return Quantizer.planned(self._plan.entry_of[name], self._reader.backend)
 
     def _finish(self, name: str, encoded: Encoded) -> None:
         module, linear = self._plan.checkpoint.selectable[name], self._linears[name]
         self._sink.write_module(module, encoded)
         if self._install:
-            decode = partial(
-                self._reader.backend.decode, encoded.quantized, codec_of(self._plan.entry_of[name])
-            )
-            linear.weight = nn.Parameter(decode(module.shape[1], linear.weight.dtype), requires_grad=False)
+            weight = self._quantizer(name).decode(encoded.quantized, module.shape[1], linear.weight.dtype)
+            linear.weight = nn.Parameter(weight, requires_grad=False)
 
 
 def is_expert(plan: Plan, name: str) -> bool:
     return plan.entry_of[name].module.role == "moe.routed"
-
-
-def round_trip(plan: Plan, reader: Reader, name: str, weight: Tensor, importance: Tensor) -> Tensor:
-    """A trial weight as the named module would store it, in fp32."""
-    entry, backend = plan.entry_of[name], reader.backend
-    codec = codec_of(entry)
-    encoded = backend.encode(
-        weight,
-        codec,
-        n_candidates=candidate_count(entry),
-        importance=importance,
-        global_scale=nvfp4_global_scale(backend.amax(weight)) if entry.format == "nvfp4" else 1.0,
-    )
-    return backend.decode(encoded.quantized, codec, weight.shape[1], torch.float32)

@@ -18,7 +18,7 @@ _HESSIAN_BANDS = 6
 
 
 @dataclass(eq=False)
-class Seen:
+class LayerInput:
     """One input over all batches. Layers that read the same tensor, such as q, k and v, share one."""
 
     readers: list[str]
@@ -54,13 +54,13 @@ class Seen:
 @contextmanager
 def observing(
     linears: Mapping[str, nn.Module], keep: Collection[str] = (), stop: bool = False
-) -> Iterator[dict[str, Seen]]:
+) -> Iterator[dict[str, LayerInput]]:
     """Fill a dict, in the order that the layers first run. A layer that never runs has no entry.
 
     The inputs of the layers in `keep` are kept whole. With `stop`, a pass ends at the first layer it reaches.
     """
-    seen: dict[str, Seen] = {}
-    latest: tuple[Tensor, Seen] | None = None
+    seen: dict[str, LayerInput] = {}
+    latest: tuple[Tensor, LayerInput] | None = None
 
     def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         nonlocal latest
@@ -70,7 +70,7 @@ def observing(
                 seen[name] = latest[1]
                 latest[1].readers.append(name)
         elif x.numel():
-            latest = x, seen.setdefault(name, Seen([name]))
+            latest = x, seen.setdefault(name, LayerInput([name]))
             seen[name].add(x.reshape(-1, x.shape[-1]), name in keep)
         if stop:
             raise Stop

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 
 from mqtui.engine.calibration.blocks import Blocks, States, Step
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.calibration.encoder import Encoder, is_expert, round_trip
-from mqtui.engine.calibration.observe import Seen, observing
+from mqtui.engine.calibration.encoder import Encoder, is_expert
+from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
@@ -20,7 +19,7 @@ from mqtui.engine.io.tensor_files import make_durable
 from mqtui.engine.model.loader import attention_module
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize import awq
-from mqtui.engine.quantize.shared_scales import naming_non_finite
+from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
 from mqtui.errors import JobError
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.formats.schemes import CALIBRATED_METHODS
@@ -157,7 +156,7 @@ class _Pass:
             encoder.gptq(by_gptq, seen, step)
             state.quantized = step.outputs() if index < self._last_gptq else None
 
-    def _measure(self, index: int, step: Step, state: _State) -> dict[str, Seen]:
+    def _measure(self, index: int, step: Step, state: _State) -> dict[str, LayerInput]:
         """Run the step unquantized, and write the static scales that follow from that."""
         plan, linears, attention = self._plan, self._linears[index], self._attention[index]
         watched = {name: each for name, each in linears.items() if plan.entry_of[name].needs_calibration}
@@ -199,10 +198,9 @@ class _Pass:
         with observing(watched, keep=watched) as seen:
             step.run_until_stopped()
         pairs = [pair for pair in pairs if any(each.name in seen for each in pair.consumers)]
+        quantizers = {name: Quantizer.planned(plan.entry_of[name], self._reader.backend) for name in watched}
         for pair in pairs:
-            awq.fold(
-                pair, awq.search(pair, streamed, seen, partial(round_trip, plan, self._reader)), streamed
-            )
+            awq.fold(pair, awq.search(pair, streamed, seen, quantizers), streamed)
         for tensor in dict.fromkeys(tensor for pair in pairs for tensor in pair.tensors):
             if tensor.removesuffix(".weight") not in quantized:
                 self._sink.write_tensor(tensor, streamed.parameter(tensor))

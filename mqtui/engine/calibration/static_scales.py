@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mqtui.checkpoint.roles import fused_siblings, without_expert
-from mqtui.engine.calibration.observe import Seen
+from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.model.activations import tap_cache
@@ -22,7 +22,7 @@ from mqtui_kernels.reference import nvfp4_global_scale
 
 
 def input_scales(
-    plan: Plan, reader: Reader, names: Iterable[str], seen: Mapping[str, Seen]
+    plan: Plan, reader: Reader, names: Iterable[str], seen: Mapping[str, LayerInput]
 ) -> Iterator[tuple[str, Tensor]]:
     """Servers keep one scale for a fused set, and for a projection of all a layer's experts; so do we."""
     amax: dict[str, float] = defaultdict(float)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mqtui.engine.calibration.observe import Seen
+from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.model.activations import rounder
 from mqtui.engine.model.products import fast_products
 from mqtui.events import Emit, Progress
@@ -29,7 +29,7 @@ class Fisher:
 
     def __init__(self, name: str, linear: nn.Linear, schemes: Collection[Scheme], tokens: int) -> None:
         self._linear, self._per_token = linear, 0.5 / tokens
-        self.seen = Seen([name])
+        self.inputs = LayerInput([name])
         self.rows = torch.zeros(linear.out_features, device=linear.weight.device)
         self.columns = torch.zeros(linear.in_features, device=linear.weight.device)
         self.input_costs = {scheme: 0.0 for scheme in schemes if scheme.activations}
@@ -43,7 +43,7 @@ class Fisher:
     def watch(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0].detach().flatten(0, -2)
         if len(x) and output.requires_grad:
-            self.seen.add(x, keep=False)
+            self.inputs.add(x, keep=False)
             output.register_hook(partial(self._add, x))
 
     def _add(self, x: Tensor, gradient: Tensor) -> None:
@@ -56,7 +56,7 @@ class Fisher:
         if self.input_costs:
             at_input = (gradient @ self._linear.weight.to(dtype)).float()
             for scheme in self.input_costs:
-                error = _rounded(x, scheme, self.seen.amax).float() - x.float()
+                error = _rounded(x, scheme, self.inputs.amax).float() - x.float()
                 self.input_costs[scheme] += self._per_token * float((at_input * error).square_().sum())
 
 

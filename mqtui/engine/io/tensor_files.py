@@ -67,7 +67,10 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
 
 def write_bytes(path: Path, offsets: Sequence[int], data: Tensor) -> None:
     """An equal part of the data at each offset."""
-    content = data.contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
+    data = data.contiguous().reshape(-1).view(torch.uint8)
+    if data.is_cuda:  # into pageable memory, the driver would stage every stream's copy in turn
+        data = torch.empty(len(data), dtype=torch.uint8, pin_memory=True).copy_(data)
+    content = data.cpu().numpy()
     with path.open("r+b") as stream:
         for offset, part in zip(offsets, content.reshape(len(offsets), -1), strict=True):
             stream.seek(offset)

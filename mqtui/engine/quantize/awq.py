@@ -3,7 +3,7 @@
 Lin et al., arXiv:2306.00978. `mqtui.plan.smoothing` says which modules pair up.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from mqtui.engine.calibration.blocks import Step
-from mqtui.engine.calibration.observe import Seen, hessian
+from mqtui.engine.calibration.observe import LayerInput, hessian
 from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.plan.smoothing import Pair
-
-RoundTrip = Callable[[str, Tensor, Tensor], Tensor]
-"""Takes a module's name, a weight and its importance; gives the weight as that module would store it."""
 
 # Scales are the inputs' root mean square to one of these powers. Zero leaves the pair as it is.
 _EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
@@ -45,23 +43,26 @@ def foldable(pairs: list[Pair], streamed: StreamedModel, step: Step) -> list[Pai
     return [pair for pair in pairs if pair.kind in passed]
 
 
-def search(pair: Pair, streamed: StreamedModel, seen: Mapping[str, Seen], round_trip: RoundTrip) -> Tensor:
+def search(
+    pair: Pair, streamed: StreamedModel, seen: Mapping[str, LayerInput], quantizers: Mapping[str, Quantizer]
+) -> Tensor:
     """The producer's scales with the least output error, summed over the consumers in `seen`."""
     inputs = list(dict.fromkeys(seen[module.name] for module in pair.consumers if module.name in seen))
-    energy = torch.stack([each.importance() * each.tokens for each in inputs]).sum(0)
+    energy = torch.stack([source.importance() * source.tokens for source in inputs]).sum(0)
     width = pair.producer.shape[0] // pair.kv_heads
     level = energy.view(pair.kv_heads, -1, width).mean(1).flatten().log() / 2
     candidates = [((level - level.mean()) * exponent).exp() for exponent in _EXPONENTS]
     candidates = [scales.clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE) for scales in candidates]
 
     losses = torch.zeros(len(candidates), device=streamed.device)
-    for each in inputs:
-        products, importance = hessian(each.batches, streamed.device), each.importance()
-        for name in each.readers:
+    for source in inputs:
+        products, importance = hessian(source.batches, streamed.device), source.importance()
+        for name in source.readers:
             weight = streamed.parameter(f"{name}.weight").float()
             for index, scales in enumerate(candidates):
                 columns = _for_columns(pair, scales)
-                error = round_trip(name, weight * columns, importance / columns**2) / columns - weight
+                stored = quantizers[name].round_trip(weight * columns, importance / columns**2)
+                error = stored / columns - weight
                 losses[index] += (error @ products).mul_(error).sum()
     return candidates[int(losses.nan_to_num(torch.inf).argmin())]
 

@@ -4,11 +4,15 @@ Frantar et al., arXiv:2210.17323. Scales come first, from the weighted search, a
 columns, so rounding in order of input energy needs no permutation in the checkpoint.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui.errors import JobError
 from mqtui_kernels.codec import Codec, Encoded, Quantized
 from mqtui_kernels.reference import pack, round_to_grid, scale_values
@@ -18,6 +22,8 @@ _DAMPENINGS = (0.01, 0.1, 1.0, 10.0)
 # Errors spread column by column within a panel and by one matrix product beyond it.
 _PANEL = 32
 _OUTER_PANEL = 256
+# The share of the earlier modules' error that a module tries to undo.
+_COMPENSATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,26 @@ def factor(hessian: Tensor) -> Factored:
         if not failed:
             upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
             return Factored(order, upper.contiguous(), energy + dampening * level)
-    raise JobError("A layer's inputs on the calibration text are not finite. Check the source model.")
+    raise JobError(
+        "A layer's inputs on the calibration text are not finite.",
+        "Check the source model.",
+        code="activations-not-finite",
+    )
+
+
+def quantize(
+    modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]], hessian: Tensor, drift: Tensor | None
+) -> Iterator[Encoded]:
+    """Round weights that share their input. Those of one codec take a single sweep together."""
+    factored = factor(hessian)
+    for codec, alike in groupby(modules, key=lambda module: module[0].codec):
+        weights, targets, starts = [], [], []
+        for quantizer, weight, scales in alike:
+            weights.append(weight := weight.float())
+            targets.append(weight if drift is None else compensate(weight, _COMPENSATION * drift, factored))
+            starts.append(quantizer.encode(targets[-1], factored.importance, scales).quantized)
+        values = round_columns(targets, starts, codec, factored)
+        yield from map(partial(as_encoded, codec=codec), weights, values, starts)
 
 
 def compensate(weight: Tensor, drift: Tensor, factored: Factored) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.quantize.codecs import candidate_count, codec_of
-from mqtui.engine.quantize.shared_scales import naming_non_finite
+from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
 from mqtui.engine.tasks import Compute, Task, row_unit
 from mqtui.plan.entries import Entry
 from mqtui_kernels.codec import NonFiniteError, Quantized
@@ -38,27 +37,27 @@ def _can_stack(task: Compute) -> bool:
     entry, height = task.entry, task.module.shape[0]
     if entry.action != "quantize" or not entry.scheme or entry.transcoded or len(task.rows) != height:
         return False
-    has_own_scale = entry.scheme.format == "nvfp4" or entry.scheme.strategy == "tensor"
+    has_own_scale = "weight_global_scale" in entry.outputs or entry.scheme.strategy == "tensor"
     return not has_own_scale and height % row_unit(entry.scheme) == 0
 
 
 def encode_stack(reader: Reader, tasks: list[Compute]) -> tuple[Quantized, list[tuple[float, float]]]:
     """The quantized stack, and each module's squared error and squared norm."""
     entry, count = tasks[0].entry, len(tasks)
-    codec, backend = codec_of(entry), reader.backend
+    quantizer = Quantizer.planned(entry, reader.backend)
     weight = reader.stack([task.module for task in tasks])
     try:
-        whole = backend.encode(weight, codec, n_candidates=candidate_count(entry)).quantized
+        whole = quantizer.encode(weight).quantized
     except NonFiniteError:
         for task, part in zip(tasks, weight.chunk(count), strict=True):
             with naming_non_finite(task.module):
-                backend.amax(part)
+                reader.backend.amax(part)
         raise
-    error = backend.decode(whole, codec, weight.shape[1], torch.float32).sub_(weight)
-    errors, norms = (_squared_norms(each, count) for each in (error, weight))
+    error = quantizer.decode(whole, weight.shape[1]).sub_(weight)
+    errors, norms = _squared_norms(error, count), _squared_norms(weight, count)
     return whole, list(zip(errors, norms, strict=True))
 
 
 def _squared_norms(stack: Tensor, count: int) -> list[float]:
     rows: Tensor = torch.linalg.vector_norm(stack, dim=1, dtype=torch.float32)
-    return rows.double().square().view(count, -1).sum(1).tolist()
+    return rows.cpu().double().square().view(count, -1).sum(1).tolist()

@@ -1,0 +1,112 @@
+"""The module quantizer: how streaming, calibration and `fit` all turn a matrix into codes and scales."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from mqtui.checkpoint.layouts import layout_specs
+from mqtui.checkpoint.module import Module
+from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
+from mqtui.errors import InputError
+from mqtui.formats.schemes import Scheme
+from mqtui.plan.entries import Entry
+from mqtui_kernels.backends import Backend
+from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
+from mqtui_kernels.reference import nvfp4_global_scale
+
+Parts = Callable[[], Iterable[Tensor]]
+"""Yields a matrix, some rows at a time. It is called once for each pass."""
+
+
+class MatrixScales(NamedTuple):
+    """The scales that span a whole matrix, so that they must be known before any row is encoded."""
+
+    global_scale: float = 1.0
+    tensor_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    backend: Backend
+    codec: Codec
+    n_candidates: int
+    per_tensor: bool
+
+    @classmethod
+    def planned(cls, entry: Entry, backend: Backend) -> Self:
+        assert entry.scheme
+        return cls(backend, codec_of(entry), candidate_count(entry), entry.scheme.strategy == "tensor")
+
+    @classmethod
+    def trial(
+        cls, scheme: Scheme, module: Module, float_dtype: str, n_candidates: int, backend: Backend
+    ) -> Self:
+        """As a plan would quantize the module, if it gave it this scheme."""
+        scale = layout_specs(scheme, scheme.storage, module.shape, float_dtype)["weight_scale"]
+        codec = make_codec(scheme, module.shape[1], scale.dtype, scheme.storage == "pack-quantized")
+        return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
+
+    def matrix_scales(self, parts: Parts, importance: Tensor | None = None) -> MatrixScales:
+        """Nothing is read where every scale lies within a few rows."""
+        if not (self.per_tensor or self.codec.has_global_scale):
+            return MatrixScales()
+        amax = max(map(self.backend.amax, parts()))
+        if self.codec.has_global_scale:
+            return MatrixScales(global_scale=nvfp4_global_scale(amax))
+        return MatrixScales(tensor_scale=self._search_tensor_scale(parts, amax, importance))
+
+    def encode(
+        self, weight: Tensor, importance: Tensor | None = None, scales: MatrixScales | None = None
+    ) -> Encoded:
+        """Without `scales`, the weight is a whole matrix that shares no scale with another."""
+        scales = scales or self.matrix_scales(lambda: [weight], importance)
+        return self.backend.encode(
+            weight, self.codec, n_candidates=self.n_candidates, importance=importance, **scales._asdict()
+        )
+
+    def decode(self, quantized: Quantized, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.backend.decode(quantized, self.codec, columns, dtype)
+
+    def round_trip(
+        self, weight: Tensor, importance: Tensor | None = None, scales: MatrixScales | None = None
+    ) -> Tensor:
+        """The weight as it would be stored, in fp32."""
+        return self.decode(self.encode(weight, importance, scales).quantized, weight.shape[1])
+
+    def _search_tensor_scale(self, parts: Parts, amax: float, importance: Tensor | None) -> float:
+        codec = self.codec
+        # Integers gain from clipping their outliers; floats, from shifting their grid within an octave.
+        factors = torch.logspace(0, -1.5 if codec.grid.is_integer else 0.9, self.n_candidates, base=2)
+        scales = (factors * amax / codec.grid.reach).clamp(codec.min_scale, codec.max_scale)
+        errors = dict.fromkeys(scales.to(codec.scale_dtype).tolist(), 0.0)
+        for weight in parts() if len(errors) > 1 else ():
+            for scale in errors:
+                errors[scale] += self._error(weight, MatrixScales(tensor_scale=scale), importance)
+        return float(min(errors, key=errors.__getitem__))
+
+    def _error(self, weight: Tensor, scales: MatrixScales, importance: Tensor | None) -> float:
+        if importance is None:
+            return self.encode(weight, scales=scales).squared_error
+        return float(self.round_trip(weight, scales=scales).sub_(weight).square_().sum(0) @ importance)
+
+
+class DamagedWeights(InputError):
+    """Only another source can help, so no work is worth keeping."""
+
+
+@contextmanager
+def naming_non_finite(module: Module) -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError:
+        tensor = module.main_tensor
+        raise DamagedWeights(
+            f"{tensor.name} in {tensor.file} holds NaN or infinity.",
+            "Use an intact copy of the model.",
+            code="weights-not-finite",
+            module=module.name,
+        ) from None
