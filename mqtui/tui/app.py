@@ -17,13 +17,13 @@ from mqtui.jobs.process import run_worker
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import counted, printable
 from mqtui.tui import looks
-from mqtui.tui.draft import Draft
-from mqtui.tui.open_screen import OpenScreen
-from mqtui.tui.places import Memory
+from mqtui.tui.screens.open import OpenScreen
+from mqtui.tui.state.draft import Draft
+from mqtui.tui.state.places import Memory
 from mqtui.tui.type_ahead import TypeAheadApp
 
 if TYPE_CHECKING:
-    from mqtui.tui.main_screen import MainScreen
+    from mqtui.tui.screens.main import MainScreen
 
 # The first paint waits for every import above, so the other screens are imported where they are used.
 
@@ -62,7 +62,7 @@ class MqtuiApp(TypeAheadApp):
         Memory.load().model_copy(update={"theme": self.theme}).store()
 
     async def _show_draft(self, draft: Draft | None) -> None:
-        from mqtui.tui.main_screen import MainScreen
+        from mqtui.tui.screens.main import MainScreen
 
         if draft is None:
             return
@@ -120,7 +120,7 @@ class MqtuiApp(TypeAheadApp):
         self.theme = (looks.LIGHT if self.current_theme.dark else looks.DARK).name
 
     def action_help(self) -> None:
-        from mqtui.tui.help_dialog import HelpDialog
+        from mqtui.tui.dialogs.help import HelpDialog
 
         self.push_screen(HelpDialog(self.screen))
 
@@ -136,7 +136,7 @@ class MqtuiApp(TypeAheadApp):
 
     @work(group="quit")
     async def _quit(self) -> None:
-        from mqtui.tui.dialogs import Confirm
+        from mqtui.tui.dialogs.base import Confirm
 
         try:
             if active := self.queue.active:
@@ -151,8 +151,8 @@ class MqtuiApp(TypeAheadApp):
     async def _may_drop_edits(self) -> bool:
         if not (self.main and self.main.draft.is_dirty):
             return True
-        from mqtui.tui.dialogs import Confirm
-        from mqtui.tui.preset_files import save
+        from mqtui.tui.dialogs.base import Confirm
+        from mqtui.tui.dialogs.preset_files import save
 
         question = Confirm("Unsaved edits", "The preset has changes that are not saved.", ["Save", "Discard"])
         answer = await self.push_screen_wait(question)

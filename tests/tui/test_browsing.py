@@ -8,7 +8,7 @@ import pytest
 from support import twins
 from support.commands import group, write_preset
 
-from mqtui.tui.places import Memory
+from mqtui.tui.state.places import Memory
 
 HOSTILE = "[red]x\x1b[2J(+"
 
@@ -158,12 +158,12 @@ async def test_help_the_palette_and_a_remembered_theme(start, llama):
 def test_no_screen_imports_torch():
     script = (
         "import importlib, json, pkgutil, sys, mqtui.tui\n"
-        "for each in pkgutil.iter_modules(mqtui.tui.__path__):\n"
-        "    importlib.import_module(f'mqtui.tui.{each.name}')\n"
+        "for module in pkgutil.walk_packages(mqtui.tui.__path__, 'mqtui.tui.'):\n"
+        "    importlib.import_module(module.name)\n"
         "print(json.dumps(list(sys.modules)))"
     )
     loaded = json.loads(
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     )
-    assert "mqtui.tui.fit_screen" in loaded
+    assert "mqtui.tui.screens.fit" in loaded
     assert "torch" not in loaded

@@ -11,10 +11,10 @@ from mqtui.events import Token
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.derive import derive_preset
 from mqtui.preset.model import Group
-from mqtui.tui import group_form
-from mqtui.tui.draft import PresetFile
-from mqtui.tui.outline import outline, selection, shares
-from mqtui.tui.smoke_screen import answer_text, first_difference
+from mqtui.tui.screens.smoke import answer_text, first_difference
+from mqtui.tui.state import group_form
+from mqtui.tui.state.draft import PresetFile
+from mqtui.tui.state.outline import outline, selection, shares
 
 
 def walk(branch):

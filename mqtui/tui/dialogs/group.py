@@ -19,11 +19,12 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import counted, template
-from mqtui.tui import group_form, looks
-from mqtui.tui.controls import Choice, Field, row
-from mqtui.tui.dialogs import Form
-from mqtui.tui.draft import with_group
-from mqtui.tui.group_form import CHOICE_KEYS, Settled, Values, settle
+from mqtui.tui import looks
+from mqtui.tui.dialogs.base import Form
+from mqtui.tui.state import group_form
+from mqtui.tui.state.draft import with_group
+from mqtui.tui.state.group_form import CHOICE_KEYS, Settled, Values, settle
+from mqtui.tui.widgets.controls import Choice, Field, row
 
 _BESIDE_TREE_COLUMNS = 140
 _CAPTIONS = {

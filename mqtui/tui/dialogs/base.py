@@ -10,8 +10,8 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Button, Input, Static
 
-from mqtui.tui.controls import Field
 from mqtui.tui.looks import invitation, plain
+from mqtui.tui.widgets.controls import Field
 
 Answer = TypeVar("Answer")
 

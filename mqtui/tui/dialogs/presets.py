@@ -20,9 +20,9 @@ from mqtui.preset.files import bundled_presets, load_preset, user_presets
 from mqtui.preset.model import Preset
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.controls import Listing
-from mqtui.tui.dialogs import Ask, Dialog
-from mqtui.tui.draft import Draft
+from mqtui.tui.dialogs.base import Ask, Dialog
+from mqtui.tui.state.draft import Draft
+from mqtui.tui.widgets.controls import Listing
 
 Loaded = tuple[Preset, list[Problem]]
 

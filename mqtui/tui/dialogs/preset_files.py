@@ -15,9 +15,9 @@ from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import load_preset, preset_text
 from mqtui.preset.model import expand
 from mqtui.tui.background import in_thread
-from mqtui.tui.dialogs import Ask, Confirm
-from mqtui.tui.draft import Draft, PresetFile, open_for
-from mqtui.tui.places import remember, short_path
+from mqtui.tui.dialogs.base import Ask, Confirm
+from mqtui.tui.state.draft import Draft, PresetFile, open_for
+from mqtui.tui.state.places import remember, short_path
 
 ELSEWHERE, OVERWRITE = "Save elsewhere", "Overwrite"
 

@@ -11,9 +11,9 @@ from textual.dom import DOMNode
 from textual.screen import Screen
 from textual.widgets import Static
 
-from mqtui.tui.dialogs import Dialog
+from mqtui.tui.dialogs.base import Dialog
 from mqtui.tui.looks import plain
-from mqtui.tui.plan_panes import Page
+from mqtui.tui.widgets.controls import Page
 
 
 class HelpDialog(Dialog[None]):

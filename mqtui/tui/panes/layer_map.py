@@ -21,8 +21,8 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.text import template
 from mqtui.tui.looks import HEAT, cell, dotted, muted, one_line, plain, scheme_colour
-from mqtui.tui.measures import Measure, percent
-from mqtui.tui.outline import Branch, shares
+from mqtui.tui.state.measures import Measure, percent
+from mqtui.tui.state.outline import Branch, shares
 
 SCHEME = "scheme"
 _MOST_LABEL_WIDTH = 20

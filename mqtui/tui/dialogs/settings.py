@@ -10,9 +10,9 @@ from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import RUNTIMES, Preset
 from mqtui.tui import looks
-from mqtui.tui.controls import Choice, Field, row
-from mqtui.tui.dialogs import Form
-from mqtui.tui.group_form import split_selectors
+from mqtui.tui.dialogs.base import Form
+from mqtui.tui.state.group_form import split_selectors
+from mqtui.tui.widgets.controls import Choice, Field, row
 
 _PROMPT_SEPARATOR = " | "
 _HINTS = {

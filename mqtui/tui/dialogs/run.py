@@ -13,9 +13,9 @@ from mqtui.plan import destination, memory
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
-from mqtui.tui.controls import Choice, Field, row
-from mqtui.tui.dialogs import Form
-from mqtui.tui.places import short_path
+from mqtui.tui.dialogs.base import Form
+from mqtui.tui.state.places import short_path
+from mqtui.tui.widgets.controls import Choice, Field, row
 
 _SWITCHES = {
     "smoke": ("Smoke test", "compare its answers with the original's"),

@@ -16,10 +16,11 @@ from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.preset.model import Preset
-from mqtui.tui import looks, places
+from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
-from mqtui.tui.places import Place
+from mqtui.tui.state import places
+from mqtui.tui.state.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
+from mqtui.tui.state.places import Place
 
 SEARCH_DELAY_S = 0.35
 _FIRST_STEP = Place(

@@ -18,8 +18,8 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
 from mqtui.text import ranges_text
 from mqtui.tui.looks import group_label, muted, one_line, scheme_colour, size_change
-from mqtui.tui.measures import SENSITIVITY, Measure, percent
-from mqtui.tui.outline import Branch, Share, kinds, matching, outline, shares, telling
+from mqtui.tui.state.measures import SENSITIVITY, Measure, percent
+from mqtui.tui.state.outline import Branch, Share, kinds, matching, outline, shares, telling
 
 _OPENING_ROWS = 36
 _SIZE_WIDTH = 18

@@ -7,9 +7,7 @@ from typing import ClassVar
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 from textual.widgets.option_list import Option
@@ -20,10 +18,10 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.files import preset_text
 from mqtui.text import counted, names_text, printable, size_text
 from mqtui.tui import looks
-from mqtui.tui.controls import Listing
-from mqtui.tui.draft import is_blank, shown_problems
-from mqtui.tui.measures import Measure, percent
-from mqtui.tui.outline import Branch, Share, kinds, shares, telling
+from mqtui.tui.state.draft import is_blank, shown_problems
+from mqtui.tui.state.measures import Measure, percent
+from mqtui.tui.state.outline import Branch, Share, kinds, shares, telling
+from mqtui.tui.widgets.controls import Listing, Page
 
 _START = """\
  Nothing is quantized yet. To start:
@@ -107,21 +105,6 @@ class ProblemList(Listing):
         self.replace(options or [Option(looks.muted("No problems."), disabled=True)])
         verdicts = () if is_blank(plan) else plan.verdicts
         self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)
-
-
-class Page(VerticalScroll):
-    """A pane of text."""
-
-    ALLOW_MAXIMIZE = True
-    BINDINGS: ClassVar = [
-        Binding("j", "scroll_down", show=False),
-        Binding("k", "scroll_up", show=False),
-        Binding("g", "scroll_home", show=False),
-        Binding("G", "scroll_end", show=False),
-    ]
-
-    def compose(self) -> ComposeResult:
-        yield Static()
 
 
 class PresetView(Page):

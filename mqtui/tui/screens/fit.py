@@ -25,13 +25,13 @@ from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.dialogs import Ask, Confirm
-from mqtui.tui.frontier_plot import FrontierPlot
-from mqtui.tui.job_pane import Meters
-from mqtui.tui.layer_map import LayerMap
-from mqtui.tui.measures import SENSITIVITY, Measure, sensitivity
-from mqtui.tui.module_tree import ModuleTree
-from mqtui.tui.workbench import TALL_ROWS, WIDE_COLUMNS
+from mqtui.tui.dialogs.base import Ask, Confirm
+from mqtui.tui.panes.frontier_plot import FrontierPlot
+from mqtui.tui.panes.layer_map import LayerMap
+from mqtui.tui.panes.module_tree import ModuleTree
+from mqtui.tui.panes.workbench import TALL_ROWS, WIDE_COLUMNS
+from mqtui.tui.state.measures import SENSITIVITY, Measure, sensitivity
+from mqtui.tui.widgets.meters import Meters
 
 _STEPS = 80
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -17,11 +16,10 @@ from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import size_text
 from mqtui.tui import looks
-from mqtui.tui.controls import Listing
-from mqtui.tui.places import short_path
-from mqtui.tui.plan_panes import Page
+from mqtui.tui.state.places import short_path
+from mqtui.tui.widgets.controls import Listing, Page
+from mqtui.tui.widgets.meters import Meters
 
-_SETTLING_S = 1.0
 _STATES = {
     "queued": ("○", "$foreground-muted"),
     "running": ("●", "$text-primary"),
@@ -30,28 +28,6 @@ _STATES = {
     "cancelled": ("■", "$foreground-muted"),
     "interrupted": ("!", "$text-warning"),
 }
-
-
-class Meters:
-    """Draws progress events as bars, with the rate and the time left."""
-
-    def __init__(self) -> None:
-        self._starts: dict[str, tuple[float, int]] = {}
-
-    def draw(self, progress: Progress, width: int) -> Content:
-        share, in_bytes = min(1.0, progress.done / max(1, progress.total)), progress.unit == "bytes"
-        started_at, done_before = self._starts.setdefault(progress.label, (time.monotonic(), progress.done))
-        facts = [f"{progress.done:,}/{progress.total:,} {progress.unit}"]
-        if in_bytes:
-            facts = [f"{share:.0%} of {size_text(progress.total)}"]
-        if (elapsed_s := time.monotonic() - started_at) > _SETTLING_S and progress.done > done_before:
-            rate = (progress.done - done_before) / elapsed_s
-            facts += [f"{size_text(int(rate))}/s"] if in_bytes else []
-            facts.append(f"{timedelta(seconds=round((progress.total - progress.done) / rate))} left")
-        label, tail = looks.plain(f"{progress.label} "), looks.muted(f" {' · '.join(facts)}")
-        room = max(4, width - len(label) - max(len(tail), 44))
-        full = round(share * room)
-        return Content.assemble(label, ("━" * full, "$primary"), ("━" * (room - full), "$panel"), tail)
 
 
 def unfinished(job: Job) -> list[Progress]:

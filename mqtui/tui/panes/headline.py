@@ -7,8 +7,8 @@ from mqtui.errors import errors_in
 from mqtui.plan.plan import Plan
 from mqtui.text import counted
 from mqtui.tui import looks
-from mqtui.tui.draft import Draft, is_blank, shown_problems
-from mqtui.tui.places import short_path
+from mqtui.tui.state.draft import Draft, is_blank, shown_problems
+from mqtui.tui.state.places import short_path
 
 
 class Headline(Widget):

@@ -21,9 +21,8 @@ from mqtui.jobs.process import run_worker, without_secrets
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.tui import looks
-from mqtui.tui.controls import Field
-from mqtui.tui.places import short_path
-from mqtui.tui.plan_panes import Page
+from mqtui.tui.state.places import short_path
+from mqtui.tui.widgets.controls import Field, Page
 from mqtui.verification.manifest import read_manifest
 
 SIDES = ("original", "quantized")

@@ -10,14 +10,14 @@ from textual.widget import Widget
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.tui import looks
-from mqtui.tui.controls import Listing
-from mqtui.tui.draft import shown_problems
-from mqtui.tui.job_pane import JobPane, unfinished
-from mqtui.tui.layer_map import LayerMap
-from mqtui.tui.measures import Measure
-from mqtui.tui.module_tree import ModuleTree
-from mqtui.tui.outline import Branch
-from mqtui.tui.plan_panes import Details, GroupList, PresetView, ProblemList
+from mqtui.tui.panes.jobs import JobPane, unfinished
+from mqtui.tui.panes.layer_map import LayerMap
+from mqtui.tui.panes.module_tree import ModuleTree
+from mqtui.tui.panes.plan import Details, GroupList, PresetView, ProblemList
+from mqtui.tui.state.draft import shown_problems
+from mqtui.tui.state.measures import Measure
+from mqtui.tui.state.outline import Branch
+from mqtui.tui.widgets.controls import Listing
 
 WIDE_COLUMNS = 120
 TALL_ROWS = 36

@@ -15,21 +15,21 @@ from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group, Preset
-from mqtui.tui import preset_files
 from mqtui.tui.background import in_thread
-from mqtui.tui.comparison import Comparison
-from mqtui.tui.draft import Draft, is_blank, with_group
-from mqtui.tui.fit_dialog import FitDialog
-from mqtui.tui.group_editor import GroupEditor
-from mqtui.tui.headline import Headline
-from mqtui.tui.layer_map import LayerMap
-from mqtui.tui.measures import SENSITIVITY, Measure, stored_measures
-from mqtui.tui.outline import Branch, entry_for, selection
-from mqtui.tui.preset_picker import PresetPicker
-from mqtui.tui.run_dialog import RunDialog
-from mqtui.tui.settings_editor import SettingsEditor
-from mqtui.tui.smoke_screen import SmokeScreen, smoke_subject
-from mqtui.tui.workbench import TABS, Workbench
+from mqtui.tui.dialogs import preset_files
+from mqtui.tui.dialogs.comparison import Comparison
+from mqtui.tui.dialogs.fit import FitDialog
+from mqtui.tui.dialogs.group import GroupEditor
+from mqtui.tui.dialogs.presets import PresetPicker
+from mqtui.tui.dialogs.run import RunDialog
+from mqtui.tui.dialogs.settings import SettingsEditor
+from mqtui.tui.panes.headline import Headline
+from mqtui.tui.panes.layer_map import LayerMap
+from mqtui.tui.panes.workbench import TABS, Workbench
+from mqtui.tui.screens.smoke import SmokeScreen, smoke_subject
+from mqtui.tui.state.draft import Draft, is_blank, with_group
+from mqtui.tui.state.measures import SENSITIVITY, Measure, stored_measures
+from mqtui.tui.state.outline import Branch, entry_for, selection
 
 _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
     "save": preset_files.save,
@@ -248,7 +248,7 @@ class MainScreen(Screen[None]):
     @work(group="fit")
     async def action_fit(self) -> None:
         if answer := await self.app.push_screen_wait(FitDialog(self.draft.plan)):
-            from mqtui.tui.fit_screen import FitScreen  # imports NumPy and plotext
+            from mqtui.tui.screens.fit import FitScreen  # imports NumPy and plotext
 
             keep = partial(self._measures.__setitem__, SENSITIVITY)
             self._apply(await self.app.push_screen_wait(FitScreen(self.draft.plan, *answer, keep)))

@@ -14,8 +14,8 @@ from mqtui.plan.plan import Plan
 from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.controls import Choice, Field, row
-from mqtui.tui.dialogs import Form
+from mqtui.tui.dialogs.base import Form
+from mqtui.tui.widgets.controls import Choice, Field, row
 
 _PURPOSE = (
     "Fit measures how much each module suffers under each candidate scheme, then spends the bytes of "

@@ -10,8 +10,8 @@ from mqtui.errors import InputError
 from mqtui.jobs.history import Job
 from mqtui.text import size_text
 from mqtui.tui import looks
-from mqtui.tui.dialogs import Dialog
-from mqtui.tui.places import short_path
+from mqtui.tui.dialogs.base import Dialog
+from mqtui.tui.state.places import short_path
 
 
 class Comparison(Dialog[Job]):

@@ -1,18 +1,19 @@
-"""One-line controls, so that a whole form fits in 24 rows."""
+"""Lists, pages, and controls of one line each, so that a whole form fits in 24 rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from textual import events
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import HorizontalGroup
+from textual.containers import HorizontalGroup, VerticalScroll
 from textual.content import Content
 from textual.geometry import Size
 from textual.message import Message
 from textual.suggester import Suggester
 from textual.widget import Widget
-from textual.widgets import Input, Label, OptionList
+from textual.widgets import Input, Label, OptionList, Static
 
 from mqtui.tui.looks import one_line, plain
 
@@ -33,6 +34,21 @@ class Listing(OptionList):
         self.set_options(options)
         if options and not self.get_option_at_index(index := min(wanted, len(options) - 1)).disabled:
             self.highlighted = index
+
+
+class Page(VerticalScroll):
+    """A pane of text."""
+
+    ALLOW_MAXIMIZE = True
+    BINDINGS: ClassVar = [
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
+    ]
+
+    def compose(self) -> ComposeResult:
+        yield Static()
 
 
 class Field(Input):
