@@ -1,12 +1,14 @@
 """Expected failures, and findings that are reported rather than raised."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 Severity = Literal["error", "warning", "note"]
 
 UNCLASSIFIED = "other"
+_PATH_FAULTS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Problem:
 
     def json(self) -> dict[str, Any]:
         keys = ("code", "severity", "message", "remedy", "place", "module")
-        return {key: getattr(self, key) or None for key in keys}
+        return {key: getattr(self, key) or None for key in keys} | {"options": list(self.options)}
 
 
 class MqtuiError(Exception):
@@ -54,22 +56,31 @@ class MqtuiError(Exception):
         module: str | None = None,
         where: str | None = None,
         options: tuple[str, ...] = (),
+        result: Mapping[str, Any] | None = None,
     ) -> None:
         problem = Problem("error", cause, remedy, code=code, module=module, where=where, options=options)
         super().__init__(problem.message)
         self.problems: tuple[Problem, ...] = (problem,)
+        self.result: dict[str, Any] = dict(result or {})
+        """What was measured before the failure, under the keys that a success would have had."""
 
     @classmethod
-    def of(cls, problems: Iterable[Problem]) -> Self:
+    def of(cls, problems: Iterable[Problem], result: Mapping[str, Any] | None = None) -> Self:
         """One failure for several problems, a line each."""
         problems = tuple(problems)
-        error = cls("\n".join(problem.message for problem in problems))
+        error = cls("\n".join(problem.message for problem in problems), result=result)
         error.problems = problems
         return error
 
     @property
     def code(self) -> str:
         return self.problems[0].code
+
+    def json(self) -> dict[str, Any]:
+        """What was measured, with the problems that ended the work ahead of any found earlier."""
+        own = [problem.json() for problem in self.problems]
+        earlier = [problem for problem in self.result.get("problems", ()) if problem not in own]
+        return self.result | {"status": "failed", "problems": own + earlier}
 
 
 class InputError(MqtuiError):
@@ -80,6 +91,23 @@ class InputError(MqtuiError):
 
 class JobError(MqtuiError):
     """A job started and could not finish."""
+
+
+def from_os_error(error: OSError) -> MqtuiError:
+    """For a refusal by the system that nothing nearer to it has explained."""
+    where = None if error.filename is None else str(error.filename)
+    cause = f"{where or 'A file or folder'} cannot be used: {error.strerror or error}."
+    if error.errno in _PATH_FAULTS:
+        return InputError(cause, "Check the path and its permissions.", code="path-unusable", where=where)
+    return JobError(cause, "Check the disk and its free space.", code="io-failed", where=where)
+
+
+def pointing_to(controls: Mapping[str, str], message: str, options: Iterable[str]) -> str:
+    """The message, then what a front end calls those of the options that it has a control for."""
+    names = list(dict.fromkeys(controls[option] for option in options if option in controls))
+    if not names:
+        return message
+    return f"{message} See {' and '.join(filter(None, (', '.join(names[:-1]), names[-1])))}."
 
 
 def errors_in(problems: Iterable[Problem]) -> list[Problem]:

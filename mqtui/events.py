@@ -1,11 +1,11 @@
 """What a job reports while it runs. The command line and the terminal app consume the same events."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from mqtui.errors import Severity
+from mqtui.errors import Problem, Severity
 
 
 class Stage(BaseModel, frozen=True):
@@ -29,6 +29,12 @@ class Note(BaseModel, frozen=True):
     kind: Literal["note"] = "note"
     message: str
     severity: Severity = "note"
+    options: tuple[str, ...] = ()
+    """As in a `Problem`."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(message=problem.message, severity=problem.severity, options=problem.options)
 
 
 class Token(BaseModel, frozen=True):
