@@ -1,0 +1,156 @@
+"""Ask a runtime's own loader, in the interpreter that it is installed in, whether it takes a checkpoint."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.module import Module
+from mqtui.errors import InputError
+from mqtui.text import names_text
+
+Status = Literal["loads", "unknown", "refuses", "loads wrong"]
+
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DO_NOT_TRACK": "1",
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # other threads would not see the probe's stand-ins
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Headers:
+    """All that a loader is shown of a checkpoint, stored or only planned."""
+
+    config: dict[str, Any]
+    tensors: Mapping[str, TensorInfo]
+    modules: Iterable[Module]
+
+    @classmethod
+    def stored(cls, checkpoint: Checkpoint) -> "Headers":
+        return cls(checkpoint.config, checkpoint.tensors, checkpoint.modules.values())
+
+    def json(self) -> dict[str, Any]:
+        shapes = {f"{module.name}.weight_shape": module.shape for module in self.modules}
+        return {
+            "config": self.config,
+            "tensors": {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()},
+            "values": {name: shape for name, shape in shapes.items() if name in self.tensors},
+        }
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: Status
+    """Unknown where the probe fell short, and not the runtime."""
+    stage: str = "start"
+    """How far it came: start, config, build, load, process or done."""
+    error: str | None = None
+    where: str | None = None
+    """The runtime's file and line that raised the error."""
+    never_loaded: list[str] = field(default_factory=list)
+    """The runtime's parameters that stayed empty, in whole or in part."""
+    unread: list[str] = field(default_factory=list)
+    """The checkpoint's tensors that were skipped, or copied between integers and floats."""
+    model: str | None = None
+    kernels: list[str] = field(default_factory=list)
+    layers: dict[str, list[str]] = field(default_factory=dict)
+    """The runtime's layers, each with the checkpoint's tensors that went into it."""
+    weight_bytes: int | None = None
+    """On the fullest rank."""
+    kv_cache: str | None = None
+    kv_bytes: int | None = None
+    """On each rank, for one sequence of the context that was asked about."""
+    kv_block_bytes: int | None = None
+    kv_groups: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def reason(self) -> str:
+        if self.error:
+            first_line = self.error.strip().partition("\n")[0][:240].rstrip(". ")
+            return f"{first_line} (at {self.where})" if self.where else first_line
+        faults = [f"it leaves {names_text(self.never_loaded, 3)} empty"] if self.never_loaded else []
+        faults += [f"it does not read {names_text(self.unread, 3)}"] if self.unread else []
+        return ", and ".join(faults)
+
+
+class Oracle:
+    """One runtime on one pretended GPU. Starting takes seconds, so keep it for many questions."""
+
+    def __init__(self, python: str | Path, runtime: str = "vllm", capability: float = 9.0) -> None:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mqtui-probe-")))
+            shutil.copytree(Path(__file__).with_name("probe"), folder / "probe")
+            self._log = folder / "log"
+            try:
+                self._process = subprocess.Popen(
+                    [Path(python).absolute(), "-m", "probe", runtime, str(capability)],
+                    cwd=folder,
+                    env=os.environ | _ENVIRONMENT,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=stack.enter_context(self._log.open("wb")),
+                )
+            except OSError as error:
+                cause = f"{python} cannot be run: {error.strerror}."
+                raise InputError(cause, "Give a Python interpreter.", code="not-python") from None
+            stack.callback(self._process.communicate)
+            stack.callback(self._process.kill)
+            greeting = self._reply()
+            if "version" not in greeting:
+                cause = f"{python} did not run the probe: {greeting['error']}."
+                raise InputError(cause, "Give an interpreter of Python 3.10 or later.", code="not-python")
+            self._resources = stack.pop_all()
+        self.version: str | None = greeting["version"]
+        """None if the runtime is not installed there."""
+        self._failure: str | None = greeting.get("error")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def ask(
+        self,
+        headers: Headers,
+        *,
+        ranks: int = 1,
+        context: int | None = None,
+        batch_tokens: int | None = None,
+        kv_cache: str = "auto",
+    ) -> Answer:
+        """`ranks` is the tensor-parallel size. With a `context`, the answer has the size of the KV cache."""
+        if self._failure:
+            return Answer("unknown", error=self._failure)
+        settings = {"ranks": ranks, "context": context, "batch_tokens": batch_tokens, "kv_cache": kv_cache}
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # the reply says that the probe has ended
+            self._process.stdin.write(json.dumps(headers.json() | settings).encode() + b"\n")
+            self._process.stdin.flush()
+        return Answer(**self._reply())
+
+    def _reply(self) -> dict[str, Any]:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if line.startswith(b'{"'):  # a wrapper or a sitecustomize may print before the probe starts
+                return dict(json.loads(line))
+        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return {
+            "status": "unknown",
+            "error": f"it ended with code {self._process.wait()} {last_line}".strip(),
+        }

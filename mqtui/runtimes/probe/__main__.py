@@ -1,0 +1,66 @@
+"""`python -m probe RUNTIME CAPABILITY`: a JSON line of greeting, then one of reply for each of request."""
+
+import gc
+import importlib
+import importlib.metadata
+import json
+import os
+import re
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+_OWN_SHORTFALL = re.compile(
+    r"is_cuda$|torch/cuda/|with CUDA|MagicMock|SimpleNamespace|failed to be inspected|no stand-in|throughput|"
+    r"Triton attention|trust_remote_code"
+)
+"""Signs that a failure comes from the missing GPU, or from code that the probe will not run."""
+
+
+def describe(error: Exception, runtime: str) -> dict[str, Any]:
+    frames = traceback.extract_tb(error.__traceback__)
+    inside = [frame for frame in frames if re.search(rf"/({runtime}|humming)/", frame.filename)]
+    last, place = frames[-1], (inside or frames)[-1]
+    is_ours = (
+        isinstance(error, (ImportError, MemoryError))
+        or not inside
+        or _OWN_SHORTFALL.search(f"{error} {last.filename} {last.line}")
+    )
+    return {
+        "status": "unknown" if is_ours else "refuses",
+        "error": f"{type(error).__name__}: {error}",
+        "where": f"{place.filename.rpartition('-packages/')[2]}:{place.lineno}",
+    }
+
+
+def serve(runtime: str, capability: float) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever the libraries print stays out of the replies
+    version = None
+    try:
+        version = importlib.metadata.version(runtime)
+        load = importlib.import_module(f".{runtime}_loader", __package__).start(capability)
+    except Exception as error:
+        traceback.print_exc()
+        print(json.dumps({"version": version, "error": f"{type(error).__name__}: {error}"}), file=replies)
+        return
+    print(json.dumps({"version": version}), file=replies)
+    for line in sys.stdin:
+        request = json.loads(line)
+        report: dict[str, Any] = {}
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            Path(folder, "config.json").write_text(json.dumps(request["config"]))
+            try:
+                load(Path(folder).absolute(), request, report)
+            except Exception as error:
+                traceback.print_exc()
+                report.update(describe(error, runtime))
+        print(json.dumps(report), file=replies)
+        gc.collect()
+        gc.freeze()  # vLLM collects twice a load, which is slow with all its modules in view
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], float(sys.argv[2]))
