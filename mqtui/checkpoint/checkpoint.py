@@ -11,13 +11,15 @@ from mqtui.checkpoint.addresses import open_source
 from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name, split_bank
 from mqtui.checkpoint.declared import Declared, find_quantization_config, parse_declared
 from mqtui.checkpoint.files import CONFIG, QUANTIZATION_FILES, read_json, read_tensors
-from mqtui.checkpoint.headers import FLOAT_DTYPES, TensorInfo
-from mqtui.checkpoint.layouts import Spec, as_declared, as_stored, layout_fault
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
-from mqtui.checkpoint.module import Module, Stored
+from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import Family, Place, classify, fused_siblings, text_config, without_expert
 from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
+from mqtui.formats.compressed_tensors import as_declared, layout_fault
+from mqtui.formats.layouts import as_stored
+from mqtui.formats.tensors import FLOAT_DTYPES, Spec, Stored
 from mqtui.preset.selectors import match_names
 from mqtui.text import names_text, natural_key
 

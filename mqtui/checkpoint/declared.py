@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from mqtui.errors import Problem
+from mqtui.formats.compressed_tensors import declared_format
 from mqtui.formats.schemes import SHORTHANDS, Activations, Scheme, make_scheme
 from mqtui.preset.selectors import REGEX_PREFIX, regex_fault
 
@@ -53,6 +54,7 @@ class _Arguments(BaseModel):
     group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | str | None = None
     dynamic: bool | Literal["local"] | None = False
+    scale_dtype: str | None = None
     actorder: str | bool | None = None
 
     def granularity(self) -> tuple[str, int | None]:
@@ -60,18 +62,18 @@ class _Arguments(BaseModel):
         implied = "group" if size else "channel" if self.group_size == -1 else "tensor"
         return self.strategy or implied, size
 
-    def weights(self, activations: Activations | None) -> Scheme:
+    def weights(self, activations: Activations | None) -> Scheme | None:
         strategy, size = self.granularity()
-        format = f"int{self.num_bits}" if self.type == "int" else f"fp{self.num_bits}"
-        if self.type == "float" and size:
-            format = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get((self.num_bits, size), format)
+        format = declared_format(self.type, self.num_bits, size, self.scale_dtype)
+        if format is None:
+            return None
         block = None
         if strategy == "block":
             given = self.block_structure
             block = given if isinstance(given, tuple) else (128, 128)
         strategy = strategy.removeprefix("tensor_")
         return Scheme(
-            format, strategy, size if strategy == "group" else None, self.symmetric, activations, block
+            format.name, strategy, size if strategy == "group" else None, self.symmetric, activations, block
         )
 
     def activations(self) -> Activations | None:

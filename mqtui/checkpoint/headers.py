@@ -3,24 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from math import prod
 from typing import Any, NamedTuple
 
 from mqtui.errors import InputError
+from mqtui.formats.tensors import tensor_bytes
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 2_000_000
-
-DTYPE_BITS = {
-    **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
-    **dict.fromkeys(("F32", "I32", "U32"), 32),
-    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
-    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "I8", "U8", "BOOL"), 8),
-    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
-    "F4": 4,
-}
-FLOAT_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
-"""The dtypes of unquantized weights, with the names that presets give them."""
 
 
 class TensorInfo(NamedTuple):
@@ -35,10 +24,6 @@ class TensorInfo(NamedTuple):
 
 class ShardError(InputError):
     """A weight file is damaged. The message continues a sentence that starts with the file's name."""
-
-
-def tensor_bytes(dtype: str, shape: Iterable[int]) -> int:
-    return prod(shape) * DTYPE_BITS[dtype] // 8
 
 
 def header_length(start: bytes, file_size: int) -> int:

@@ -4,23 +4,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from mqtui.checkpoint.headers import FLOAT_DTYPES, TensorInfo
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.roles import Kind, Place
+from mqtui.formats.layouts import FOREIGN_LAYOUTS
 from mqtui.formats.schemes import Scheme
-
-DENSE = "dense"
-UNREADABLE = "unreadable"
-FOREIGN_LAYOUTS = ("deepseek", "modelopt", "gpt-oss", "gptq", "gptq_v2", "awq", UNREADABLE)
-
-
-class Stored(NamedTuple):
-    """How a module's weight is held."""
-
-    shape: tuple[int, ...]
-    """Logical: [out, in] for a matrix, however it is packed."""
-    scheme: Scheme | None = None
-    layout: str = DENSE
-    """`dense`, a compressed-tensors format such as `pack-quantized`, or one of `FOREIGN_LAYOUTS`."""
+from mqtui.formats.tensors import FLOAT_DTYPES, Stored
 
 
 class Slice(NamedTuple):

@@ -12,8 +12,8 @@ from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError, errors_in
 from mqtui.fit.options import FitOptions
-from mqtui.formats.schemes import CALIBRATED_METHODS
 from mqtui.locations import cache_folder
+from mqtui.preset.methods import CALIBRATED_METHODS
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 

@@ -1,84 +1,13 @@
-"""The formats mqtui writes, and the schemes made from them."""
+"""A scheme: a format, how far each scale reaches, and what becomes of the module's input."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Literal, NamedTuple
 
+from mqtui.formats.format import PACKED, Format
+from mqtui.formats.registry import FORMATS
+
 BLOCK_SIZE = 128
-
-
-@dataclass(frozen=True)
-class Format:
-    element: str
-    """The number type of one weight, as the kernels name it."""
-    strategies: dict[int, tuple[str, ...]]
-    """The strategies allowed at each activation width."""
-    storage: str
-    """compressed-tensors' name for the layout of the weight-only scheme."""
-    summary: str
-    group_size: int = 128
-    scale_type: str | None = None
-    """Set where the format dictates its scale type, and with it the group size."""
-    activation_storage: str | None = None
-    """The layout with quantized activations, where it differs."""
-
-
-_ANY = ("channel", "tensor", "block")
-FORMATS = {
-    "int4": Format(
-        "int4",
-        {16: ("group", "channel"), 8: ("group", "channel")},
-        "pack-quantized",
-        "4-bit integers: about a quarter of the size, on any recent GPU",
-        group_size=32,
-    ),
-    "int8": Format(
-        "int8",
-        {16: ("group", "channel"), 8: ("channel", "tensor")},
-        "pack-quantized",
-        "8-bit integers: half the size and nearly lossless",
-        activation_storage="int-quantized",
-    ),
-    "fp8": Format(
-        "e4m3",
-        {8: _ANY, 16: _ANY},
-        "naive-quantized",
-        "8-bit floats: half the size, fastest on Ada, Hopper and later",
-        activation_storage="float-quantized",
-    ),
-    "nvfp4": Format(
-        "e2m1",
-        {16: ("group",), 4: ("group",)},
-        "nvfp4-pack-quantized",
-        "4-bit floats with an FP8 scale per 16: native on Blackwell",
-        group_size=16,
-        scale_type="e4m3",
-    ),
-    "mxfp4": Format(
-        "e2m1",
-        {16: ("group",), 4: ("group",)},
-        "mxfp4-pack-quantized",
-        "4-bit floats with a power-of-two scale per 32: small but coarse",
-        group_size=32,
-        scale_type="e8m0",
-    ),
-    "mxfp8": Format(
-        "e4m3",
-        {8: ("group",)},
-        "mxfp8-quantized",
-        "8-bit floats with a power-of-two scale per 32",
-        group_size=32,
-        scale_type="e8m0",
-    ),
-}
-
-METHODS = {
-    "rtn": "round to nearest, with the scale that spans each group",
-    "mse": "search each group's scale for the least weight error",
-    "imatrix": "the same search, weighted by how strongly each input fires",
-    "gptq": "round column by column, correcting the rest for each error",
-    "awq": "enlarge the columns with large inputs before rounding",
-}
-CALIBRATED_METHODS = ("imatrix", "gptq", "awq")
 
 
 class Shorthand(NamedTuple):
@@ -128,7 +57,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class Scheme:
-    """Everything a runtime must know to run a module. A stored one may lie outside `FORMATS`."""
+    """Everything a runtime must know to run a module."""
 
     format: str
     strategy: str
@@ -138,12 +67,25 @@ class Scheme:
     block: tuple[int, int] | None = None
 
     @property
+    def definition(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
     def bits(self) -> int:
-        return int(self.format[-1])
+        return self.definition.bits
 
     @property
     def is_integer(self) -> bool:
-        return self.format.startswith("int")
+        return self.definition.is_integer
+
+    @property
+    def scale_type(self) -> str | None:
+        """The type of the scales, where the format dictates it."""
+        return self.definition.scale_type
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.definition.has_global_scale
 
     @property
     def activation_bits(self) -> int:
@@ -160,22 +102,33 @@ class Scheme:
     @property
     def storage(self) -> str:
         """The compressed-tensors layout that mqtui writes this scheme in."""
-        known = FORMATS.get(self.format)
-        if known is None:
-            return "pack-quantized"
-        return (known.activation_storage if self.activations else None) or known.storage
+        return (self.definition.activation_storage if self.activations else None) or self.definition.storage
 
     @property
     def label(self) -> str:
-        words = [] if self.is_integer else [self.format.upper()]
+        words = [] if self.format == f"int{self.bits}" else [self.format.upper()]
         words.append(f"W{self.bits}A{self.activation_bits}")
-        if self.is_integer or self.format == "fp8":
+        if not self.scale_type:
             words.append(f"g{self.group_size}" if self.strategy == "group" else self.strategy)
         if not self.symmetric:
             words.append("asym")
         if self.input_scale_name == "input_scale":
             words.append("static")
         return " ".join(words)
+
+    @property
+    def group_width(self) -> int:
+        """The columns that one scale of the weight, or of the input, spans; 1 if there are no groups."""
+        return self.group_size or (self.activations and self.activations.group_size) or 1
+
+    @property
+    def word_width(self) -> int:
+        """The fewest columns that fill whole packed words."""
+        return 32 // gcd(32, self.bits) if self.storage == PACKED else 1
+
+    def divides(self, columns: int) -> bool:
+        """Whether rows of this width fill whole groups and whole packed words."""
+        return columns % self.group_width == 0 and columns % self.word_width == 0
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """How many rows and columns of a [rows, columns] weight share one scale."""
@@ -192,18 +145,18 @@ def make_scheme(
     symmetric: bool = True,
     dynamic: bool = True,
 ) -> Scheme:
-    """The scheme for one of the combinations that `FORMATS` allows."""
-    group_size = (group_size or FORMATS[format].group_size) if strategy == "group" else None
+    """The scheme for one of the combinations that the format allows."""
+    definition = FORMATS[format]
+    group_size = (group_size or definition.group_size) if strategy == "group" else None
     block = (BLOCK_SIZE, BLOCK_SIZE) if strategy == "block" else None
-    kind = "int" if format.startswith("int") else "float"
     if activation_bits == 16:
         activations = None
-    elif format == "nvfp4":
-        activations = Activations(4, kind, "tensor_group", "local", group_size)
-    elif block or FORMATS[format].scale_type:
-        activations = Activations(activation_bits, kind, "group", True, group_size or BLOCK_SIZE)
-    elif not dynamic or (format, strategy) == ("fp8", "tensor"):
-        activations = Activations(8, kind, "tensor", dynamic)
+    elif definition.has_global_scale:
+        activations = Activations(activation_bits, definition.type, "tensor_group", "local", group_size)
+    elif block or definition.scale_type:
+        activations = Activations(activation_bits, definition.type, "group", True, group_size or BLOCK_SIZE)
+    elif not dynamic or (strategy == "tensor" and not definition.is_integer):
+        activations = Activations(activation_bits, definition.type, "tensor", dynamic)
     else:
-        activations = Activations(8, kind, "token")
+        activations = Activations(activation_bits, definition.type, "token")
     return Scheme(format, strategy, group_size, symmetric, activations, block)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
-from mqtui.checkpoint.layouts import Spec, layout_fault
-from mqtui.checkpoint.module import UNREADABLE, Module
+from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
 from mqtui.errors import Problem, Severity
-from mqtui.formats.schemes import CALIBRATED_METHODS, FORMATS
+from mqtui.formats.compressed_tensors import layout_fault
+from mqtui.formats.tensors import UNREADABLE, Spec
 from mqtui.plan.entries import Entry
 from mqtui.plan.selection import group_title
 from mqtui.preset.model import Preset
@@ -75,7 +75,7 @@ def _about_quantizing(entry: Entry) -> Iterator[Remark]:
         if entry.measured_scale:
             advice = "calibration runs only the language model. Exclude them or give them a dynamic scheme"
             yield "error", f"{{modules}} need a measured activation scale, but {advice}."
-        elif entry.method in CALIBRATED_METHODS:
+        elif entry.is_calibrated:
             yield "warning", "{modules} are not run by calibration, so they use the mse method."
 
 
@@ -99,14 +99,13 @@ def _check_widths(entries: list[Entry], title: str) -> Iterator[Problem]:
     """All the modules of one group whose input width the scheme does not divide, and what would."""
     if not entries or not (scheme := entries[0].scheme):
         return
-    step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1
-    word = 32 // scheme.bits if scheme.storage == "pack-quantized" else 1
-    offenders = [entry for entry in entries if entry.module.shape[1] % step or entry.module.shape[1] % word]
+    step, word = scheme.group_width, scheme.word_width
+    offenders = [entry for entry in entries if not scheme.divides(entry.module.shape[1])]
     if not offenders:
         return
     widths = {entry.module.shape[1] for entry in entries}
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
-    if scheme.group_size and fitting and not FORMATS[scheme.format].scale_type:
+    if scheme.group_size and fitting and not scheme.scale_type:
         advice = f"Set group_size to {' or '.join(map(str, fitting))}"
     else:
         advice = "Give them another scheme, such as FP8_DYNAMIC or W8A8, or exclude them"

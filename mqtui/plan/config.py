@@ -9,14 +9,12 @@ from typing import Any
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS, CONFIG_KEYS
+from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.targets import TargetWriter
 
 FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
-
-# Older servers reject `scale_dtype`, so only the formats that are recognised by it declare one.
-_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8", "mxfp8": "torch.uint8"}
 
 
 def quantization_config(
@@ -58,7 +56,7 @@ def quantization_config(
         "ignore": writer.write(dense),
     }
     if kv_cache:
-        config["kv_cache_scheme"] = _declare_activations(kv_cache)
+        config["kv_cache_scheme"] = declare_activations(kv_cache)
     if transforms := checkpoint.declared.raw.get("transform_config"):
         config["transform_config"] = transforms
     return config
@@ -70,38 +68,11 @@ def _kept_extras(checkpoint: Checkpoint, entry: Entry) -> dict[str, Any]:
 
 
 def _declare(scheme: Scheme, storage: str | None, extras: dict[str, Any]) -> dict[str, Any]:
-    scale_dtype = _SCALE_DTYPES.get(scheme.format)
-    weights = {
-        "num_bits": scheme.bits,
-        "type": "int" if scheme.is_integer else "float",
-        "symmetric": scheme.symmetric,
-        "strategy": "tensor_group" if scheme.format == "nvfp4" else scheme.strategy,
-        "group_size": scheme.group_size,
-        "block_structure": list(scheme.block) if scheme.block else None,
-        "dynamic": False,
-        "scale_dtype": scale_dtype,
-        "actorder": extras.pop("actorder", None),
-    }
-    activations = _declare_activations(scheme.activations, scale_dtype) if scheme.activations else None
-    return {"format": storage, "weights": _given(weights), "input_activations": activations} | extras
-
-
-def _declare_activations(activations: Activations, scale_dtype: str | None = None) -> dict[str, Any]:
-    return _given(
-        {
-            "num_bits": activations.bits,
-            "type": activations.type,
-            "symmetric": activations.symmetric,
-            "strategy": activations.strategy,
-            "group_size": activations.group_size,
-            "dynamic": activations.dynamic,
-            "scale_dtype": scale_dtype,
-        }
-    )
-
-
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if value is not None}
+    weights = declare_weights(scheme)
+    if "actorder" in extras:
+        weights["actorder"] = extras.pop("actorder")
+    activations = declare_activations(scheme.activations, scheme) if scheme.activations else None
+    return {"format": storage, "weights": weights, "input_activations": activations} | extras
 
 
 def model_config(checkpoint: Checkpoint, quantization: dict[str, Any] | None, untie: bool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
 from mqtui.errors import InputError, Problem
-from mqtui.formats.schemes import FORMATS, SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
@@ -66,8 +66,6 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
 
 
 def _nearest(scheme: Scheme) -> Scheme | None:
-    if scheme.format not in FORMATS:
-        return None
     try:
         return Group(select=("linear",), **scheme_keys(scheme)).target()
     except ValueError:

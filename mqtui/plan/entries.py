@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
-from mqtui.checkpoint.layouts import QUANTIZATION_PARAMETERS, SCALE_DTYPES, Spec, Specs, layout_specs
-from mqtui.checkpoint.module import UNREADABLE, Module
-from mqtui.formats.schemes import CALIBRATED_METHODS, Scheme
+from mqtui.checkpoint.module import Module
+from mqtui.formats.compressed_tensors import layout_specs
+from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
+from mqtui.formats.schemes import Scheme
+from mqtui.formats.tensors import SCALE_DTYPES, UNREADABLE, Spec, Specs
 from mqtui.plan.selection import Choice
 from mqtui.preset.model import Group, Preset
 
@@ -46,6 +48,20 @@ class Entry:
         return self.group.method if self.group and self.action == "quantize" else None
 
     @property
+    def rounding(self) -> str | None:
+        """The method, less any transform that it stands for."""
+        return self.group.rounding if self.group and self.action == "quantize" else None
+
+    @property
+    def transform(self) -> str | None:
+        return self.group.applied_transform if self.group and self.action == "quantize" else None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its weights, and not only an activation scale, depend on calibration."""
+        return self.action == "quantize" and self.group is not None and self.group.needs_calibration
+
+    @property
     def measured_scale(self) -> str | None:
         """The activation scale that calibration has to supply."""
         if self.action != "quantize" or not self.scheme:
@@ -55,7 +71,7 @@ class Entry:
 
     @property
     def needs_calibration(self) -> bool:
-        return self.method in CALIBRATED_METHODS or self.measured_scale is not None
+        return self.is_calibrated or self.measured_scale is not None
 
     @property
     def format(self) -> str:
@@ -131,7 +147,7 @@ def _quantized(checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Gr
     module = cohort[0]
     asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
     held = _transcodable_scale(checkpoint, module, scheme)
-    transcoded = bool(held) and group.method not in CALIBRATED_METHODS and asked in (None, held, "F32")
+    transcoded = bool(held) and not group.needs_calibration and asked in (None, held, "F32")
     scale_dtype = asked or (held if transcoded else None) or checkpoint.float_dtype
     carried, outputs = _rewritten(module, layout_specs(scheme, scheme.storage, module.shape, scale_dtype))
     return Entry(cohort, choice, group, "quantize", scheme, scheme.storage, carried, outputs, transcoded)

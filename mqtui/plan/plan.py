@@ -144,7 +144,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
 
 
 def _smoothing(checkpoint: Checkpoint, entries: list[Entry]) -> Smoothing:
-    awq = {name for entry in entries if entry.method == "awq" for name in entry.names}
+    awq = {name for entry in entries if entry.transform == "awq" for name in entry.names}
     if not awq:
         return Smoothing()
     quantized = {name for entry in entries if entry.action == "quantize" for name in entry.names}

@@ -33,6 +33,8 @@ def entry_json(entry: Entry) -> Json:
     return scheme_json(entry.module, entry.format, entry.scheme) | {
         "action": entry.action,
         "method": entry.method,
+        "rounding": entry.rounding,
+        "transform": entry.transform,
         "group": None if group is None else group + 1,
         "stored": entry.module.label,
         "size_bytes": entry.size_bytes // len(entry.modules),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mqtui.checkpoint.files import SINGLE_SHARD
-from mqtui.checkpoint.headers import DTYPE_BITS, TensorInfo, build_header, tensor_bytes
+from mqtui.checkpoint.headers import TensorInfo, build_header
+from mqtui.formats.tensors import DTYPE_BITS, tensor_bytes
 from mqtui.plan.entries import Entry, output_name
 
 Wanted = tuple[str, str, tuple[int, ...]]

@@ -1,12 +1,14 @@
 """The preset as validated data. Spelling is forgiven where it is unambiguous; unknown keys are not."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from mqtui.formats.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.registry import FORMATS, written_formats
+from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
+from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean
 
@@ -14,13 +16,17 @@ PRESET_VERSION = 1
 RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm")
 STRATEGIES = ("tensor", "channel", "group", "block")
 SCALE_DTYPES = ("bf16", "fp16", "fp32")
+UNQUANTIZED = ("bf16", "keep")
+"""What a group's `format` may be besides a quantized one."""
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def _one_of(choices: Iterable[str]) -> AfterValidator:
-    spellings = {choice.lower().replace("-", "_"): choice for choice in choices}
+def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValidator:
+    """The choices are looked up for each value, so that a table may grow."""
 
     def choose(value: str) -> str:
+        names = choices() if callable(choices) else choices
+        spellings = {choice.lower().replace("-", "_"): choice for choice in names}
         spelling = value.strip().lower().replace("-", "_")
         if choice := spellings.get(_SYNONYMS.get(spelling, spelling)):
             return choice
@@ -92,7 +98,7 @@ class Group(_Table):
     select: Annotated[Selectors, Field(min_length=1)]
     layers: Annotated[str, BeforeValidator(_layers_text)] | None = None
     scheme: Annotated[str, _one_of(SHORTHANDS)] | None = None
-    format: Annotated[str, _one_of([*FORMATS, "bf16", "keep"])] | None = None
+    format: Annotated[str, _one_of(lambda: [*written_formats(), *UNQUANTIZED])] | None = None
     activation_bits: Count | None = None
     strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
     group_size: Count | None = None
@@ -100,6 +106,7 @@ class Group(_Table):
     dynamic: bool | None = None
     scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
     chunk_size: Count | None = None
+    transform: Annotated[str, _one_of(TRANSFORMS)] | None = None
     method: Annotated[str, _one_of(METHODS)] = "mse"
     n_candidates: Annotated[Count, Field(le=1000)] = 8
 
@@ -107,16 +114,32 @@ class Group(_Table):
     def _check(self) -> Self:
         if self.format is None and self.scheme is None:
             raise ValueError('say what the modules become, for example scheme = "W4A16" or format = "keep"')
-        if self.format in ("bf16", "keep"):
+        if self.format in UNQUANTIZED:
             spare = self.model_dump(exclude_defaults=True, exclude={"name", "select", "layers", "format"})
             if spare:
                 raise ValueError(f'format = "{self.format}" quantizes nothing. Remove {", ".join(spare)}')
         self.target()
         return self
 
+    @property
+    def rounding(self) -> str:
+        """The method, less any transform that it stands for."""
+        return (METHODS[self.method].stands_for or (self.method,))[0]
+
+    @property
+    def applied_transform(self) -> str | None:
+        """The `transform`, or the one that the method stands for."""
+        return self.transform or (METHODS[self.method].stands_for or (None,))[-1]
+
+    @property
+    def needs_calibration(self) -> bool:
+        """For its method or its transform. A scheme's activation scales may need it too."""
+        transform = TRANSFORMS.get(self.transform or "")
+        return METHODS[self.method].needs_calibration or bool(transform and transform.needs_calibration)
+
     def target(self) -> Scheme | None:
         """The scheme that the keys add up to; none for `bf16` and `keep`."""
-        if self.format in ("bf16", "keep"):
+        if self.format in UNQUANTIZED:
             return None
         given = SHORTHANDS[self.scheme]._asdict() if self.scheme else {}
         if self.format and given.get("format", self.format) != self.format:
@@ -131,7 +154,7 @@ class Group(_Table):
         return scheme
 
     def _check_refinements(self, scheme: Scheme) -> None:
-        known = FORMATS[scheme.format]
+        known = scheme.definition
         if self.group_size and self.group_size != (scheme.group_size or (scheme.block or (0,))[0]):
             raise ValueError(
                 f'group_size = {self.group_size} needs strategy = "group", not "{scheme.strategy}". '
@@ -143,7 +166,7 @@ class Group(_Table):
                 "Remove group_size and scale_dtype"
             )
         if not scheme.symmetric and (not scheme.is_integer or scheme.activations):
-            raise ValueError("symmetric = false needs int4 or int8 with activation_bits = 16. Remove it")
+            raise ValueError("symmetric = false needs an integer format with activation_bits = 16. Remove it")
         if self.dynamic is False and scheme.input_scale_name != "input_scale":
             raise ValueError("dynamic = false needs 8-bit activations with one scale per token. Remove it")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
-from mqtui.checkpoint.headers import FLOAT_DTYPES
 from mqtui.errors import Problem, errors_in, worst_first
+from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.plan.checks import storage_fault
 from mqtui.runtimes.subject import Item, Subject
 from mqtui.runtimes.verdicts import Verdict, judge

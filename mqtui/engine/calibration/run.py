@@ -22,8 +22,8 @@ from mqtui.engine.quantize import awq
 from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
 from mqtui.errors import JobError
 from mqtui.events import Emit, Note, Progress, Stage
-from mqtui.formats.schemes import CALIBRATED_METHODS
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import CALIBRATED_METHODS
 from mqtui.text import counted, names_text
 
 M = TypeVar("M", bound=nn.Module)

@@ -16,12 +16,12 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
-from mqtui.checkpoint.headers import DTYPE_BITS
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import load_model
 from mqtui.errors import JobError, MqtuiError
+from mqtui.formats.tensors import DTYPE_BITS
 from mqtui.runtimes.subject import Subject
 from mqtui.runtimes.verdicts import judge
 from mqtui.text import names_text, size_text

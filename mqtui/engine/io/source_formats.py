@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mqtui.checkpoint.layouts import ceil_div
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.tensor_files import read_part, read_rows
 from mqtui.engine.quantize.codecs import make_codec
+from mqtui.formats.tensors import ceil_div
 from mqtui_kernels.codec import Codec, Quantized
 from mqtui_kernels.reference import pack, unpack, unpack_zero_points
 

@@ -14,11 +14,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.layouts import QUANTIZATION_PARAMETERS
-from mqtui.checkpoint.module import DENSE, Module
+from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.experts import BANK_PARAMETERS, PROJECTIONS, Experts
 from mqtui.errors import JobError
+from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
+from mqtui.formats.tensors import DENSE
 from mqtui.text import names_text, natural_key
 
 _EXPERT_LEAF = re.compile(r"(?<=\.experts\.)(\d+)\.(\w+)(?=\.(weight|bias)$)")

@@ -5,8 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from mqtui.checkpoint.layouts import SCALE_DTYPES
-from mqtui.formats.schemes import FORMATS, Scheme
+from mqtui.formats.schemes import Scheme
+from mqtui.formats.tensors import SCALE_DTYPES
 from mqtui.plan.entries import Entry
 from mqtui_kernels.codec import Codec, Element, Quantized, ScaleType
 from mqtui_kernels.reference import pack_zero_points
@@ -18,7 +18,7 @@ def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool) -> 
     """A scale per tensor is handled as the same scale on every row, so that rows can be streamed."""
     block_rows, group_size = scheme.tile(1, columns)
     element, scale_type = (
-        cast(Element, FORMATS[scheme.format].element),
+        cast(Element, scheme.definition.element),
         cast(ScaleType, _SCALE_TYPES[scale_dtype]),
     )
     return Codec(
@@ -33,7 +33,7 @@ def codec_of(entry: Entry) -> Codec:
 
 
 def candidate_count(entry: Entry) -> int:
-    return 1 if not entry.group or entry.method == "rtn" else entry.group.n_candidates
+    return 1 if not entry.group or entry.rounding == "rtn" else entry.group.n_candidates
 
 
 def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[str, tuple[Tensor, int]]:

@@ -7,10 +7,10 @@ from textual.widgets import Static
 from mqtui.errors import InputError
 from mqtui.fit.measurement import load_measurement
 from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions
-from mqtui.formats.schemes import METHODS
 from mqtui.jobs.messages import MeasureRequest, Recipe
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import METHODS
 from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
@@ -89,7 +89,7 @@ class FitDialog(Form[tuple[MeasureRequest, bool]]):
             text = looks.lines(
                 [
                     looks.muted(
-                        f"{' '.join(options.schemes or DEFAULT_SCHEMES)}\n{method}: {METHODS[method]}"
+                        f"{' '.join(options.schemes or DEFAULT_SCHEMES)}\n{method}: {METHODS[method].summary}"
                     ),
                     looks.plain("This has been measured already.", "$text-success")
                     if measured

@@ -13,9 +13,11 @@ from textual.widgets import Input, Static
 
 from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.errors import InputError
-from mqtui.formats.schemes import CALIBRATED_METHODS, FORMATS, SHORTHANDS
+from mqtui.formats.registry import FORMATS
+from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
+from mqtui.preset.methods import CALIBRATED_METHODS
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import counted, template

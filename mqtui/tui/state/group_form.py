@@ -8,10 +8,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.formats.schemes import FORMATS, METHODS, SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.registry import FORMATS
+from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.plan.checks import GROUP_SIZES
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
+from mqtui.preset.methods import METHODS
 from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
@@ -36,7 +38,7 @@ _MEANINGS: dict[tuple[str, object], str] = {
     **{("scale_dtype", dtype): f"scales are stored as {dtype}" for dtype in SCALE_DTYPES},
     **{("format", name): format.summary for name, format in FORMATS.items()},
     **{("format", name): summary for name, summary in UNQUANTIZED.items()},
-    **{("method", name): summary for name, summary in METHODS.items()},
+    **{("method", name): method.summary for name, method in METHODS.items()},
 }
 
 Values = dict[str, Any]

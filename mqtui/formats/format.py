@@ -1,0 +1,48 @@
+"""What is known about one number format."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+PACKED = "pack-quantized"
+"""compressed-tensors' name for integer codes in int32 words."""
+
+_DECLARED_SCALES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    summary: str
+    _: KW_ONLY
+    element: str
+    """The grid of one weight, as the kernels name it."""
+    type: Literal["int", "float"]
+    bits: int
+    storage: str
+    """compressed-tensors' name for the layout of the weight-only scheme."""
+    activation_storage: str | None = None
+    """The layout with quantized activations, where it differs."""
+    strategies: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """The strategies that mqtui writes at each activation width. Without any, the format is only read."""
+    group_size: int = 128
+    """The default, or the only one where there is a `scale_type`."""
+    scale_type: str | None = None
+    """Set where the format dictates the type of its scales."""
+    has_global_scale: bool = False
+    """One more scale for the whole matrix, by which the others are divided."""
+    typical_error: float | None = None
+    """Squared error over squared norm on normally distributed weights, with searched scales.
+    For integers, in groups of 32."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self.type == "int"
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.strategies)
+
+    @property
+    def declared_scale_dtype(self) -> str | None:
+        """Older servers reject `scale_dtype`, so only a format that is recognised by it declares one."""
+        return _DECLARED_SCALES.get(self.scale_type or "")

@@ -1,0 +1,21 @@
+"""Every format by name. Whatever is in `FORMATS` can be planned, written, read and offered."""
+
+from mqtui.formats.floats import FLOATS
+from mqtui.formats.format import Format
+from mqtui.formats.integers import INTEGERS
+
+FORMATS = {format.name: format for format in (*INTEGERS, *FLOATS)}
+
+
+def written_formats() -> dict[str, Format]:
+    """The formats that a preset may ask for."""
+    return {name: format for name, format in FORMATS.items() if format.is_written}
+
+
+def find_format(type: str, bits: int, scale_type: str | None = None, group_size: int = 0) -> Format | None:
+    """The format of these elements with float scales or, given a `scale_type`, with those in such groups."""
+    for format in FORMATS.values():
+        alike = (format.type, format.bits, format.scale_type) == (type, bits, scale_type)
+        if alike and (scale_type is None or format.group_size == group_size):
+            return format
+    return None
