@@ -51,6 +51,7 @@ FLOATS = (
         strategies={8: ("group",)},
         group_size=32,
         scale_type="e8m0",
+        searches_scales=False,
         typical_error=7e-4,
     ),
 )

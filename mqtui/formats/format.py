@@ -30,6 +30,8 @@ class Format:
     """Set where the format dictates the type of its scales."""
     has_global_scale: bool = False
     """One more scale for the whole matrix, by which the others are divided."""
+    searches_scales: bool = True
+    """False where no other scale is worth trying, because it would only shift the same grid."""
     typical_error: float | None = None
     """Squared error over squared norm on normally distributed weights, with searched scales.
     For integers, in groups of 32."""

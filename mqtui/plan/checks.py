@@ -62,6 +62,9 @@ def _about_quantizing(entry: Entry) -> Iterator[Remark]:
             "warning",
             f"{{modules}} is tied to the embedding. It is untied, and its own weight adds {cost}.",
         )
+    if entry.group and entry.group.rounding == "imatrix" != entry.rounding:
+        why = "n_candidates = 1" if entry.group.n_candidates == 1 else entry.format.upper()
+        yield "warning", f"imatrix has no effect on {{modules}}: {why} leaves no scale to choose."
     if entry.transcoded:
         severity: Severity = "note" if module.is_foreign else "warning"
         yield (

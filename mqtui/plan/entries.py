@@ -11,6 +11,7 @@ from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import SCALE_DTYPES, UNREADABLE, Spec, Specs
 from mqtui.plan.selection import Choice
+from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import Group, Preset
 
 Action = Literal["quantize", "decode", "keep"]
@@ -49,8 +50,12 @@ class Entry:
 
     @property
     def rounding(self) -> str | None:
-        """The method, less any transform that it stands for."""
-        return self.group.rounding if self.group and self.action == "quantize" else None
+        """The method, less any transform that it stands for. A search of one scale is plain rounding."""
+        if not (self.group and self.scheme and self.action == "quantize"):
+            return None
+        rounding = self.group.rounding
+        has_choice = self.group.n_candidates > 1 and self.scheme.definition.searches_scales
+        return rounding if has_choice or METHODS[rounding].search != rounding else "rtn"
 
     @property
     def transform(self) -> str | None:
@@ -59,7 +64,8 @@ class Entry:
     @property
     def is_calibrated(self) -> bool:
         """Whether its weights, and not only an activation scale, depend on calibration."""
-        return self.action == "quantize" and self.group is not None and self.group.needs_calibration
+        steps = METHODS.get(self.rounding or ""), TRANSFORMS.get(self.transform or "")
+        return any(step.needs_calibration for step in steps if step)
 
     @property
     def measured_scale(self) -> str | None:

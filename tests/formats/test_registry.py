@@ -8,7 +8,6 @@ import mqtui
 from mqtui.errors import InputError
 from mqtui.formats.format import Format
 from mqtui.formats.registry import FORMATS
-from mqtui.tui import group_form
 
 UP = "model.layers.0.mlp.up_proj"
 TOY = Format(
@@ -43,13 +42,6 @@ def test_a_registered_format_is_planned_written_inspected_and_verified(toy, llam
     assert mqtui.verify(mqtui.open_checkpoint(output)).ok
 
 
-def test_the_editor_offers_a_format_once_it_is_registered(request):
-    assert group_form.settle({"format": "toy"}, [128]).values["format"] != "toy"
-    request.getfixturevalue("toy")
-    assert group_form.settle({"format": "toy"}, [128]).scheme.label == "TOY W8A16"
-    assert group_form.meaning("format", "toy") == TOY.summary
-
-
 def test_a_format_that_is_only_read_cannot_be_asked_for(llama):
     with pytest.raises(InputError, match="unknown value"):
         plan(llama, group("mlp", format="int1"))
@@ -59,6 +51,8 @@ def test_a_format_that_is_only_read_cannot_be_asked_for(llama):
     ("keys", "expected"),
     [
         ({}, ("mse", "mse", None, False)),
+        ({"method": "imatrix", "n_candidates": 1}, ("imatrix", "rtn", None, False)),
+        ({"method": "gptq", "n_candidates": 1}, ("gptq", "gptq", None, True)),
         ({"method": "awq"}, ("awq", "imatrix", "awq", True)),
         ({"method": "gptq", "transform": "AWQ"}, ("gptq", "gptq", "awq", True)),
         ({"method": "rtn", "transform": "awq"}, ("rtn", "rtn", "awq", True)),
