@@ -11,7 +11,6 @@ from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
 from mqtui.fit.measurement import Search
 from mqtui.fit.options import KEEP
-from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui_kernels.codec import Encoded
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mqtui.checkpoint.layouts import layout_specs
 from mqtui.checkpoint.module import Module
 from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
 from mqtui.errors import InputError
+from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui_kernels.backends import Backend
