@@ -17,7 +17,7 @@ from mqtui.plan.shards import shard_index
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
 from mqtui.verification.checks import verify
-from mqtui.verification.manifest import preset_as_run
+from mqtui.verification.manifest import list_files, preset_as_run
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
 MAX_RELATIVE_ERROR = 0.5
@@ -43,10 +43,11 @@ def write_side_files(plan: Plan, folder: Path, manifest: dict[str, Any]) -> None
         CONFIG: json.dumps(plan.config, indent=2) + "\n",
         INDEX: json.dumps(shard_index(plan.shards), indent=2) + "\n",
         PRESET_AS_RUN: preset_text(preset_as_run(plan, folder)),
-        MANIFEST: json.dumps(manifest) + "\n",
     }
     for file, text in texts.items():
         (folder / file).write_text(text, encoding="utf-8")
+    files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
     for path in (*folder.rglob("*"), folder):
         make_durable(path)
 

@@ -31,6 +31,12 @@ class _Shard(BaseModel):
     sha256: str
 
 
+class _File(BaseModel):
+    file: str
+    size_bytes: int
+    sha256: str
+
+
 class _Module(BaseModel):
     name: str
     relative_error: float | None
@@ -44,6 +50,8 @@ class Manifest(BaseModel):
     source: _Source
     shards: list[_Shard]
     modules: list[_Module]
+    files: list[_File] | None = None
+    """Every file that mqtui wrote, but for the manifest. The first release did not list them."""
 
 
 def file_sha256(path: Path) -> str:
@@ -99,6 +107,16 @@ def make_manifest(
         "smoothed_tensors": list(plan.smoothing.touched),
         "modules": modules,
     }
+
+
+def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The manifest's `files`. `checksums` are those that are already known."""
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return [
+        {"file": file, "size_bytes": path.stat().st_size, "sha256": checksums.get(file) or file_sha256(path)}
+        for file, path in sorted(paths.items())
+        if file != MANIFEST
+    ]
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -1,0 +1,48 @@
+"""Threads for work that waits on the network, and that the user must be able to walk away from."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class BackgroundPool(Executor):
+    """A thread pool that is never waited for: Python joins a `ThreadPoolExecutor` even at exit."""
+
+    def __init__(self, thread_count: int = 1) -> None:
+        self._spare_threads = thread_count
+        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._waiting.append((future, partial(function, *args, **kwargs)))
+            if self._spare_threads:
+                self._spare_threads -= 1
+                threading.Thread(target=self._work, daemon=True).start()
+        return future
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
+        """Cancel what has not started, and abandon what has."""
+        with self._lock:
+            for future, _ in self._waiting:
+                future.cancel()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._spare_threads += 1
+                    return
+                future, call = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
