@@ -72,6 +72,15 @@ class ReferenceBackend:
         return largest
 
 
+def codes_under(quantized: Quantized, weight: Tensor, codec: Codec) -> Tensor:
+    """The codes that a weight rounds to under these scales and zero points."""
+    x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
+    x = x / scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
+    if quantized.zero_point is not None:
+        x = x + quantized.zero_point[:, None, :, None]
+    return pack(_join(round_to_grid(x, codec.element), *weight.shape), codec)
+
+
 def round_to_grid(x: Tensor, element: Element) -> Tensor:
     """The nearest value of the element type, in fp32: clamped, with ties to the even code."""
     grid = GRIDS[element]

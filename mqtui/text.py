@@ -16,6 +16,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+def error_text(error: BaseException) -> str:
+    """Another library's failure, in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
 def size_text(size_bytes: int) -> str:
     return decimal(size_bytes)
 

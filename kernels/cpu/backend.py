@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized
-from mqtui_kernels.cpu import kernels as cpu_kernels
+from mqtui_kernels.cpu import kernels
 from mqtui_kernels.cpu.jit import launch
 from mqtui_kernels.cpu.kernels import Variant
 from mqtui_kernels.cpu.simd import LANES
@@ -53,7 +53,7 @@ class NumbaBackend:
         sums = np.empty((2, LANES))
         moves = _move_table(search)  # named, since the cache may keep another thread's table instead
         launch(
-            cpu_kernels.encode,
+            kernels.encode,
             _variant(padding.codec, weight.dtype, search, importance is not None),
             *map(_address, (weight, importance, moves, scratch, codes, scale, zero_point)),
             sums.ctypes.data,
@@ -73,7 +73,7 @@ class NumbaBackend:
         zero_point = None if quantized.zero_point is None else quantized.zero_point.contiguous()
         weight = codes.new_empty(padding.shape, dtype=dtype)
         launch(
-            cpu_kernels.decode,
+            kernels.decode,
             _variant(padding.codec, dtype),
             *map(_address, (codes, scale, zero_point, weight)),
             *_geometry(padding),
@@ -87,9 +87,7 @@ class NumbaBackend:
         if weight.numel() % LANES:
             weight = pad(weight.flatten(), (0, -weight.numel() % LANES))
         lanes = np.empty(LANES, np.float32)
-        launch(
-            cpu_kernels.amax, FLOAT_TYPES[weight.dtype], _address(weight), lanes.ctypes.data, weight.numel()
-        )
+        launch(kernels.amax, FLOAT_TYPES[weight.dtype], _address(weight), lanes.ctypes.data, weight.numel())
         if not np.isfinite(lanes).all():
             raise NonFiniteError
         return float(lanes.max())

@@ -2,12 +2,15 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import cgutils
+from numba.core.caching import NullCache
 from numba.extending import intrinsic
 
 from mqtui_kernels.backends import source_digest
@@ -20,9 +23,10 @@ _kernels: dict[tuple[Callable[..., None], Hashable], Any] = {}
 
 def launch(body: Callable[..., None], variant: Hashable, *arguments: int | float) -> None:
     """Run `body(variant, *arguments)` without the GIL. Addresses and sizes are ints; `variant` is static."""
-    with _lock:
-        if (body, variant) not in _kernels:
-            _kernels[body, variant] = build(body, variant, numba.typeof(arguments))
+    if (body, variant) not in _kernels:
+        with _lock:
+            if (body, variant) not in _kernels:
+                _kernels[body, variant] = build(body, variant, numba.typeof(arguments))
     _kernels[body, variant](arguments)
 
 
@@ -37,7 +41,38 @@ def build(body: Callable[..., None], variant: Hashable, argument_types: Any, *, 
     # Numba names cache files after the function. With one file each, processes that compile different
     # variants at the same moment cannot overwrite each other's.
     kernel.__qualname__ = name
-    return numba.njit((argument_types,), nogil=True, cache=cached)(kernel)
+    compiled = numba.njit(nogil=True)(kernel)
+    with _intact_cache(compiled, name) if cached else nullcontext():
+        compiled.compile((argument_types,))
+    compiled.disable_compile()
+    return compiled
+
+
+@contextmanager
+def _intact_cache(dispatcher: Any, name: str) -> Iterator[None]:
+    """Numba runs whatever machine code its files hold, so they count only beside their checksum."""
+    try:
+        dispatcher.enable_caching()
+        folder = Path(dispatcher.stats.cache_path)
+        seal = folder / f"{name}.sha256"
+
+        def files() -> list[Path]:
+            return sorted(folder.glob(f"*{name}*.nb[ic]"))
+
+        def digest() -> bytes:
+            return hashlib.sha256(b"".join(path.read_bytes() for path in files())).digest()
+
+        if not seal.exists() or seal.read_bytes() != digest():
+            for path in files():
+                path.unlink(missing_ok=True)
+    except (OSError, RuntimeError):  # nowhere to write costs only speed
+        dispatcher._cache = NullCache()
+        yield
+        return
+    yield
+    with suppress(OSError):
+        if dispatcher.stats.cache_misses:
+            seal.write_bytes(digest())
 
 
 def _type_body(typing_context: Any, name: Any, arguments: Any) -> Any:

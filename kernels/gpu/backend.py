@@ -2,8 +2,10 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 from mqtui_kernels.backends import source_digest
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized, ScaleType
-from mqtui_kernels.gpu import kernels as gpu_kernels
+from mqtui_kernels.gpu import kernels
 from mqtui_kernels.padding import Padding
 from mqtui_kernels.search import Search, plan_search
 
@@ -22,7 +24,8 @@ _WEIGHTS_PER_WARP = 512
 _SMALLEST_TILE, _LARGEST_TILE = 2048, 4096
 _RAW_DTYPES = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}
 
-_launch_lock = threading.Lock()  # Triton's interpreter keeps its state in globals
+_first_launch = threading.Lock()
+_compiled: set[tuple[Any, "Variant", torch.device]] = set()
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class TritonBackend:
         n_tiles = math.ceil(scale.numel() / variant.tile_groups)
         sums = weight.new_empty((n_tiles, 3), dtype=torch.float32)
         _launch(
-            gpu_kernels.encode,
+            kernels.encode,
             variant,
             (n_tiles,),
             *(_raw(weight), importance, _move_table(search, weight.device)),
@@ -104,7 +107,7 @@ class TritonBackend:
         zero_point = None if quantized.zero_point is None else quantized.zero_point.contiguous()
         weight = codes.new_empty(padding.shape, dtype=dtype)
         _launch(
-            gpu_kernels.decode,
+            kernels.decode,
             variant,
             (math.ceil(scale.numel() / variant.tile_groups), variant.n_chunks),
             *(codes, _raw(scale), zero_point, _raw(weight)),
@@ -122,9 +125,33 @@ class TritonBackend:
 
 
 def _launch(kernel: Any, variant: Variant, grid: tuple[int, ...], *arguments: Any) -> None:
-    if grid[0]:
-        with _launch_lock, torch.cuda.device_of(arguments[0]):
-            kernel[grid](*arguments, variant, **launch_options(variant))
+    """Compiled kernels are launched side by side, each on its tensors' GPU and its thread's stream."""
+    if not grid[0]:
+        return
+    device = arguments[0].device
+    launch = partial(kernel[grid], *arguments, variant, **launch_options(variant))
+    with torch.cuda.device_of(arguments[0]):
+        if (kernel, variant, device) in _compiled:
+            launch()
+            return
+        with _first_launch:
+            _compile_and(launch)
+    if not triton.knobs.runtime.interpret:  # the interpreter keeps its state in globals
+        _compiled.add((kernel, variant, device))
+
+
+def _compile_and(launch: Callable[[], None]) -> None:
+    try:
+        launch()
+    except Exception:
+        # Triton's cache may be damaged or read-only. Any other failure comes again with an empty one.
+        triton.knobs.cache.dir = _spare_cache().name
+        launch()
+
+
+@cache
+def _spare_cache() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="mqtui-triton-")
 
 
 def launch_options(variant: Variant) -> dict[str, Any]:
@@ -144,5 +171,5 @@ def _move_table(search: Search, device: torch.device) -> Tensor:
 
 
 def _raw(tensor: Tensor) -> Tensor:
-    """The tensor as `gpu_elements.widen` expects it."""
+    """The tensor as `elements.widen` expects it."""
     return tensor.view(_RAW_DTYPES.get(tensor.dtype, tensor.dtype))

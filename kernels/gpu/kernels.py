@@ -24,7 +24,7 @@ from mqtui_kernels.gpu.elements import (
     widen,
 )
 
-# Each kernel takes a `gpu.Variant` as V. `/` is approximate on NVIDIA, so whatever is stored uses `div_rn`.
+# Each kernel takes a `Variant` as V. `/` is approximate on NVIDIA, so whatever is stored uses `div_rn`.
 # Triton 3.6 passes V's strings and objects on only under a name declared `tl.constexpr`.
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.finish import check_errors, verify_against_plan, write_side_files
+from mqtui.engine.hardware.checked import Rejection
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.output import Output, Record, read_journals, relative_errors
 from mqtui.engine.io.reader import Reader
@@ -26,6 +26,11 @@ from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.verification.manifest import fingerprint, make_manifest, read_manifest
+
+_LESS_MEMORY = (
+    "Lower the calibration's samples or sequence_length, close other programs, or choose another device; "
+    "finished work is kept."
+)
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,6 @@ def run_job(plan: Plan, options: Options, emit: Emit = discard) -> dict[str, Any
             f"Reading or writing failed{where}: {error.strerror or error}. Nothing was replaced. "
             "Free some space or repair the disk; the same command then carries on."
         ) from None
-    except (MemoryError, torch.OutOfMemoryError):
-        raise JobError(
-            "The job ran out of memory. Lower the calibration's samples, or use --device cpu or --no-smoke; "
-            "finished work is kept."
-        ) from None
 
 
 class _Job:
@@ -65,21 +65,32 @@ class _Job:
         self._plan, self._options = plan, options
         self._ranks = Ranks()
         self._emit = emit if self._ranks.leads else discard
-        self._hardware = choose_hardware(self._ranks.own_device(options.device), options.backend, self._emit)
+        fp8 = reads_fp8(plan.checkpoint) or writes_fp8(plan)
+        self._hardware = choose_hardware(
+            options.device, options.backend, emit, fp8=fp8, local_rank=self._ranks.local_rank
+        )
         self._workspace = Workspace(output_path(plan, options.output))
         self._fingerprint = fingerprint(plan)
+        self._rejections: list[Rejection] = []
         check_placement(plan, self._workspace.output)
 
     def run(self) -> dict[str, Any]:
         ranks = self._ranks
-        with self._workspace.locked() if ranks.leads else nullcontext():
+        with (
+            self._hardware.in_use(_LESS_MEMORY, "device"),
+            self._workspace.locked() if ranks.leads else nullcontext(),
+        ):
             with ranks.joined():
                 if ranks.by_leader(self._is_finished):
                     return self._result("already done")
+                rehearse(self._plan, self._hardware)
                 output = self._open_output(ranks.by_leader(self._prepare))
                 with closing(output.checksums):
                     done = self._fill(output)
                     checksums = self._checksums(output)
+                self._rejections = [
+                    own for part in ranks.gather(self._hardware.backend.rejections) for own in part
+                ]
             return self._finish(done, checksums) if ranks.leads else self._result("done")
 
     def _is_finished(self) -> bool:
@@ -103,9 +114,7 @@ class _Job:
         workspace.check_replaceable(self._options.force)
         if errors := errors_in(check_machine(plan)):
             raise InputError("\n".join(error.message for error in errors))
-        # Searched scales differ in their last bits between back ends, so their work is never mixed.
-        identity = f"{self._fingerprint} {self._hardware.backend.name}"
-        resuming = workspace.can_resume(plan, identity)
+        resuming = workspace.can_resume(plan, self._fingerprint)
         if resuming:
             self._emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
         elif workspace.folder.exists():
@@ -114,7 +123,7 @@ class _Job:
         if errors := check_disk(plan, workspace.output, workspace.written_bytes(), self._options.drop_source):
             raise InputError("\n".join(error.message for error in errors))
         if not resuming:
-            workspace.start(plan, identity)
+            workspace.start(plan, self._fingerprint)
         return read_journals(workspace.folder)
 
     def _open_output(self, done: dict[str, Record]) -> Output:
@@ -126,6 +135,7 @@ class _Job:
         plan, ranks, workspace = self._plan, self._ranks, self._workspace
         own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
         downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit)
+        self._sign()
         try:
             if plan.needs_calibration:
                 output.done = ranks.by_leader(lambda: self._calibrate(downloads, output))
@@ -137,13 +147,24 @@ class _Job:
                 workspace.discard()
             raise
         downloads.close(keep_files=False)
+        self._sign()
         return {key: record for part in ranks.gather(output.done) for key, record in part.items()}
+
+    def _sign(self) -> None:
+        """Back ends differ in a searched scale's last bits, so the manifest names all that took part."""
+        (self._workspace.folder / f"{self._hardware.backend.name}.backend").touch()
+
+    def _spot_check(self) -> dict[str, Any]:
+        return {
+            "passed": sorted(path.stem for path in self._workspace.folder.glob("*.backend")),
+            "rejected": [rejection._asdict() for rejection in dict.fromkeys(self._rejections)],
+        }
 
     def _calibrate(self, downloads: Downloads, output: Output) -> dict[str, Record]:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
 
         plan, hardware = self._plan, self._hardware
-        reader = Reader(plan.checkpoint, hardware.backend, hardware.devices[0], downloads.path)
+        reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)
         folder = self._workspace.folder / "calibration"
         calibrate(plan, reader, output, folder, self._emit, trust_remote_code=self._options.trust_remote_code)
         return output.done
@@ -154,7 +175,8 @@ class _Job:
         batches = make_batches(self._plan, calibrated)
         pending = share([batch for batch in batches if batch.key not in output.done], ranks.rank, ranks.count)
         done_bytes = sum(batch.size_bytes for batch in batches if batch.key in output.done) // ranks.count
-        self._emit(Stage(message=f"Quantizing with the {self._hardware.description}"))
+        checked = "" if self._hardware.backend.name == "reference" else ", which passed their spot check"
+        self._emit(Stage(message=f"Quantizing with the {self._hardware.description}{checked}"))
         label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
         Streamer(self._plan, self._hardware, downloads, output).run(pending, done_bytes, label, self._emit)
 
@@ -169,6 +191,7 @@ class _Job:
         plan, workspace = self._plan, self._workspace
         errors = relative_errors(done)
         manifest = make_manifest(plan, self._fingerprint, self._hardware.backend.name, errors, checksums)
+        spot_check = manifest["spot_check"] = self._spot_check()
         write_side_files(plan, workspace.checkpoint, manifest)
         try:
             if fingerprint(plan) != self._fingerprint:
@@ -183,7 +206,7 @@ class _Job:
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
-        return self._result("done") | {"worst_error": worst_error, "smoke": smoke}
+        return self._result("done") | {"worst_error": worst_error, "smoke": smoke, "spot_check": spot_check}
 
     def _smoke(self, written: Checkpoint) -> dict[str, Any]:
         from mqtui.engine.evaluation.smoke import smoke_test  # imports transformers
@@ -210,4 +233,5 @@ class _Job:
             "problems": problems_json(plan.problems),
             "worst_error": None,
             "smoke": None,
+            "spot_check": None,
         }

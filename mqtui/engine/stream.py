@@ -46,7 +46,7 @@ class Streamer:
         last_use = {file: batch for batch in batches for file in batch.files}
         pool = ThreadPoolExecutor(self._thread_count(), "quantize", self._start_thread)
         waiting, under_way = deque(batches), deque[tuple[Batch, list[tuple[list[Task], Future[Errors]]]]]()
-        stack_bytes = STACK_BYTES.get(self._hardware.devices[0].type, 0)
+        stack_bytes = STACK_BYTES.get(self._hardware.device.type, 0)
         try:
             while waiting or under_way:
                 current = under_way[0][0] if under_way else waiting[0]
@@ -74,7 +74,7 @@ class Streamer:
             pool.shutdown(cancel_futures=True)
 
     def _thread_count(self) -> int:
-        if self._hardware.devices[0].type != "cpu":
+        if self._hardware.device.type != "cpu":
             return THREADS_PER_GPU * len(self._hardware.devices)
         process = psutil.Process()
         cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1

@@ -67,13 +67,19 @@ def make_batches(plan: Plan, written: Collection[str]) -> list[Batch]:
     last_file = None
     for file, _, tasks, files in sorted(_work(plan, written), key=lambda work: work[:2]):
         for task in tasks:
-            if file != last_file or batches[-1].size_bytes >= BATCH_BYTES:
+            if file != last_file or (batches[-1].size_bytes >= BATCH_BYTES and _can_start_batch(task)):
                 batches.append(Batch(f"batch {len(batches):07}"))
                 last_file = file
             batches[-1].tasks.append(task)
             batches[-1].files |= files
             batches[-1].size_bytes += task.size_bytes
     return batches
+
+
+def _can_start_batch(task: Task) -> bool:
+    """Back ends may settle on different scales for a tensor, and a job may resume on another one."""
+    scheme = task.entry.scheme if isinstance(task, Compute) and task.rows.start else None
+    return not (scheme and scheme.strategy == "tensor")
 
 
 def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list[Task], set[str]]]:
@@ -100,7 +106,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
             ]
             shares_a_scale = "weight_global_scale" in entry.outputs
             read = plan.checkpoint.fused_set(module) if shares_a_scale else [module]
-            files = {tensor.file for each in read for tensor in each.tensors.values()}
+            files = {tensor.file for source in read for tensor in source.tensors.values()}
             yield module.main_tensor.file, module.main_tensor.offset, tasks, files
 
 

@@ -7,7 +7,6 @@ from filelock import FileLock
 from support import tiny
 from support.commands import digests
 
-from mqtui.engine.hardware import devices
 from mqtui.plan import destination
 
 
@@ -140,12 +139,3 @@ def test_several_devices_give_the_bytes_of_one(run, tmp_path):
 def test_a_device_that_cannot_be_used_is_never_swapped_silently(run, flags, advice):
     outcome = run(*flags)
     assert outcome.code == 2 and advice in outcome.err
-
-
-def test_a_gpu_without_triton_uses_the_reference_and_says_so(monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None)
-    monkeypatch.setattr(devices.torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(devices.torch.cuda, "device_count", lambda: 1)
-    events = []
-    assert devices.choose_hardware(emit=events.append).description == "reference kernels on cuda:0"
-    assert "Triton is not installed" in events[0].message

@@ -8,7 +8,7 @@ from support import tiny
 from support.commands import group, quantize, write_preset
 from transformers import AutoTokenizer
 
-from mqtui.engine.evaluation import smoke_models
+from mqtui.engine.hardware import memory
 from mqtui.engine.model.products import fast_products
 
 
@@ -117,7 +117,7 @@ def test_an_encoder_skips_it_with_the_reason(tmp_path, cli):
 
 
 def test_a_model_larger_than_memory_skips_it_with_the_reason(int4, cli, monkeypatch):
-    monkeypatch.setattr(smoke_models.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1000))
     assert "1.0 kB is free" in cli("smoke", int4, "--json").json["skipped"]
 
 

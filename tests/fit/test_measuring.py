@@ -90,7 +90,7 @@ def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
 
 
 def test_a_model_too_large_to_run_is_ranked_by_weight_error(llama, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
     events, checkpoint = [], open_checkpoint(llama)
     measurement = run(llama, emit=events.append)
     assert "weaker estimate" in measurement.caveat
@@ -153,6 +153,6 @@ def test_weights_that_are_not_finite_are_named(llama, tmp_path, weights_only):
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_a_model_that_does_not_continue_text_is_pointed_to_weights_only(tmp_path, family):
     folder = tiny.save(family, tmp_path / family)
-    with pytest.raises(InputError, match="--weights-only"):
+    with pytest.raises(InputError, match="weights only"):
         run(folder)
     assert not run(folder, FitOptions(weights_only=True)).predicts_kl

@@ -113,9 +113,11 @@ class Blocks:
         def inside(name: str) -> bool:
             return name.startswith(self.prefixes[index])
 
-        self._streamed.load(inside)
-        yield
-        self._streamed.release(inside)
+        try:
+            self._streamed.load(inside)
+            yield
+        finally:
+            self._streamed.release(inside)
 
     def step(self, index: int, batches: list[Tensor], states: States) -> Step:
         calls = []

@@ -20,6 +20,7 @@ from mqtui.engine.model.loader import load_model
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.locations import cache_folder
+from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Calibration, expand
 
 SELF = "self"
@@ -104,7 +105,7 @@ def _self_sampled(
     emit(Stage(message="Sampling calibration text from the model"))
     tokenizer = load_tokenizer(checkpoint, trust_remote_code)
     model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
-    tokens = sample_rows(model, tokenizer, shape, seed, emit)
+    tokens = sample_rows(model, tokenizer, shape, seed, Footprint.of(checkpoint), emit)
     with suppress(OSError, SafetensorError):  # a read-only home costs only speed
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file({"tokens": tokens}, path)

@@ -1,48 +1,34 @@
 """The calibration pass: one walk through the model serves every group of the plan."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mqtui.engine.calibration.blocks import Blocks, States, Step
+from mqtui.engine.calibration.blocks import Blocks, Step
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.calibration.encoder import Encoder, is_expert
 from mqtui.engine.calibration.observe import LayerInput, observing
+from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.io.tensor_files import make_durable
 from mqtui.engine.model.loader import attention_module
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize import awq
-from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
-from mqtui.errors import JobError
+from mqtui.engine.quantize.quantizer import Quantizer, is_weighted, naming_non_finite
 from mqtui.events import Emit, Note, Progress, Stage
+from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import CALIBRATED_METHODS
 from mqtui.text import counted, names_text
 
 M = TypeVar("M", bound=nn.Module)
 
 _FINISHED = "calibration"
-_BATCH_TOKENS = {"cpu": 1024}  # on a CPU, small batches keep a block's temporaries in the cache
-_GPU_BATCH_TOKENS = 8192
-
-
-@dataclass
-class _State:
-    """What passes from one block to the next, and all that a resumed run needs."""
-
-    batches: list[Tensor]
-    original: States = None
-    quantized: States = None
-    """The same activations in the model as quantized so far, for GPTQ; none while the two are equal."""
-    idle: list[str] = field(default_factory=list)
-    unsmoothed: list[str] = field(default_factory=list)
 
 
 @torch.no_grad()
@@ -62,7 +48,7 @@ def calibrate(
     total = calibration.step_count
     start = next((index for index in range(total) if _key(index) not in sink.done), total)
     if _state_path(work_folder, start).exists():
-        state = _State(**torch.load(_state_path(work_folder, start), weights_only=True))
+        state = PassState.load(_state_path(work_folder, start))
     else:
         settings, folder = plan.preset.calibration, plan.preset.folder
         tokens = calibration_tokens(
@@ -74,16 +60,15 @@ def calibrate(
             emit=emit,
             trust_remote_code=trust_remote_code,
         )
-        rows = max(1, _BATCH_TOKENS.get(reader.device.type, _GPU_BATCH_TOKENS) // tokens.shape[1])
-        start, state = 0, _State(list(tokens.split(rows)))
+        start, state = 0, PassState.start(tokens, Footprint.of(plan.checkpoint), reader.device)
 
     emit(Stage(message=f"Calibrating on {counted(sum(batch.numel() for batch in state.batches), 'token')}"))
     calibration.blocks.load_stem()
     for index in range(start, total):
         emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
-        calibration.run_step(index, state)
+        state = calibration.run_step(index, state, emit)
         # The state is durable before the journal points at it, and the one before outlives that.
-        _save(state, _state_path(work_folder, index + 1))
+        state.save(_state_path(work_folder, index + 1))
         sink.commit(_key(index))
         _state_path(work_folder, index).unlink(missing_ok=True)
     emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
@@ -98,7 +83,7 @@ class _Pass:
         self._streamed = StreamedModel(plan.checkpoint, reader, reader.device, trust_remote_code)
         self.blocks = Blocks(self._streamed)
         entries = plan.entry_of
-        linears = {name: each for name, each in self._streamed.linears().items() if name in entries}
+        linears = {name: linear for name, linear in self._streamed.linears().items() if name in entries}
         self._linears = [self._within(index, linears) for index in range(len(self.blocks.modules))]
         attention = {name: attention_module(self._streamed, name) for name in plan.cached_attention}
         self._attention = [self._within(index, attention) for index in range(len(self.blocks.modules))]
@@ -118,17 +103,28 @@ class _Pass:
         busy = [index for index, step in steps if any(entries[name].needs_calibration for name in step)]
         busy += [index for index, step in enumerate(self._attention) if step]
         self.step_count = max(busy, default=-1) + 1
-        self._last_gptq = max((index for index, step in steps if self._with(step, "gptq")), default=-1)
+        self._last_gptq = max((index for index, step in steps if self._by_gptq(step)), default=-1)
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
         inside = set(self.blocks.modules[index].modules())
         return {name: module for name, module in modules.items() if module is not None and module in inside}
 
-    def _with(self, names: Mapping[str, nn.Module], *methods: str) -> list[str]:
-        return [name for name in names if self._plan.entry_of[name].method in methods]
+    def _by_gptq(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._plan.entry_of[name].rounding == "gptq"]
 
-    def run_step(self, index: int, state: _State) -> None:
-        """Calibrate one decoder block, or the head, and move `state` past it."""
+    def run_step(self, index: int, before: PassState, emit: Emit) -> PassState:
+        """Calibrate one decoder block, or the head, in smaller batches if memory runs out."""
+        while True:
+            with Attempt(last=before.batch_rows == 1):
+                state = replace(before)
+                self._advance(index, state)
+                return state
+            self._sink.abandon()
+            release_memory(self._reader.device)
+            before = before.halved()
+            emit(Note(message=f"Memory ran out, so calibration goes on in batches of {before.batch_rows}."))
+
+    def _advance(self, index: int, state: PassState) -> None:
         plan, linears = self._plan, self._linears[index]
         with self.blocks.loaded(index):
             for name, linear in linears.items():
@@ -137,18 +133,17 @@ class _Pass:
             step = self.blocks.step(index, state.batches, state.original)
             rescaled = self._smooth(step, linears, state)
             seen = self._measure(index, step, state)
-            state.idle += [
+            state.idle += tuple(
                 name for name in linears if plan.entry_of[name].needs_calibration and name not in seen
-            ]
+            )
 
             encoder = Encoder(plan, self._reader, self._sink, linears, rescaled, index <= self._last_gptq)
-            by_gptq = {name for name in self._with(linears, "gptq") if name in seen}
-            calibrated = set(self._with(linears, *CALIBRATED_METHODS))
+            by_gptq = {name for name in self._by_gptq(linears) if name in seen}
+            calibrated = {name for name in linears if plan.entry_of[name].is_calibrated}
             for name in linears:
                 if name not in by_gptq and (name in calibrated or name in rescaled):
-                    encoder.search(
-                        name, seen[name].importance() if name in calibrated and name in seen else None
-                    )
+                    weighted = is_weighted(plan.entry_of[name]) and name in seen
+                    encoder.search(name, seen[name].importance() if weighted else None)
             if index > self._last_gptq or not (calibrated or rescaled or state.quantized):
                 return
             if state.quantized:
@@ -156,11 +151,11 @@ class _Pass:
             encoder.gptq(by_gptq, seen, step)
             state.quantized = step.outputs() if index < self._last_gptq else None
 
-    def _measure(self, index: int, step: Step, state: _State) -> dict[str, LayerInput]:
+    def _measure(self, index: int, step: Step, state: PassState) -> dict[str, LayerInput]:
         """Run the step unquantized, and write the static scales that follow from that."""
         plan, linears, attention = self._plan, self._linears[index], self._attention[index]
-        watched = {name: each for name, each in linears.items() if plan.entry_of[name].needs_calibration}
-        keep = {name for name in self._with(linears, "gptq") if not is_expert(plan, name)}
+        watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
+        keep = {name for name in self._by_gptq(linears) if not is_expert(plan, name)}
         is_head = index == len(self._linears) - 1
         with (
             observing(watched, keep, stop=is_head) as seen,
@@ -178,26 +173,26 @@ class _Pass:
             self._sink.write_tensor(name, scale)
         return seen
 
-    def _smooth(self, step: Step, linears: Mapping[str, nn.Linear], state: _State) -> set[str]:
+    def _smooth(self, step: Step, linears: Mapping[str, nn.Linear], state: PassState) -> set[str]:
         """Fold AWQ's scales. Returns the quantized modules that can no longer come from the source."""
         plan, streamed = self._plan, self._streamed
         planned = [
-            pair for pair in plan.smoothing.pairs if any(each.name in linears for each in pair.consumers)
+            pair for pair in plan.smoothing.pairs if any(module.name in linears for module in pair.consumers)
         ]
         if not planned:
             return set()
         pairs = awq.foldable(planned, streamed, step)
-        state.unsmoothed += [pair.producer.name for pair in planned if pair not in pairs]
+        state.unsmoothed += tuple(pair.producer.name for pair in planned if pair not in pairs)
         quantized = {name for name in linears if plan.entry_of[name].action == "quantize"}
         watched = {
-            each.name: linears[each.name]
+            module.name: linears[module.name]
             for pair in pairs
-            for each in pair.consumers
-            if each.name in quantized
+            for module in pair.consumers
+            if module.name in quantized
         }
         with observing(watched, keep=watched) as seen:
             step.run_until_stopped()
-        pairs = [pair for pair in pairs if any(each.name in seen for each in pair.consumers)]
+        pairs = [pair for pair in pairs if any(module.name in seen for module in pair.consumers)]
         quantizers = {name: Quantizer.planned(plan.entry_of[name], self._reader.backend) for name in watched}
         for pair in pairs:
             awq.fold(pair, awq.search(pair, streamed, seen, quantizers), streamed)
@@ -206,7 +201,7 @@ class _Pass:
                 self._sink.write_tensor(tensor, streamed.parameter(tensor))
         members = [module for pair in pairs for module in pair.members]
         # NVFP4's global scale follows from a whole fused set, so its other parts are encoded here too.
-        members += [each for module in members for each in plan.checkpoint.fused_set(module)]
+        members += [other for module in members for other in plan.checkpoint.fused_set(module)]
         return {module.name for module in members} & quantized
 
 
@@ -218,20 +213,7 @@ def _state_path(folder: Path, index: int) -> Path:
     return folder / f"before-step-{index}.pt"
 
 
-def _save(state: _State, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as stream:
-        try:
-            torch.save(vars(state), stream)
-        except RuntimeError as error:  # torch wraps a full disk's OSError
-            raise JobError(
-                f"Writing {path} failed. Free some space; the same command then carries on."
-            ) from error
-    for each in (path, path.parent, path.parent.parent):
-        make_durable(each)
-
-
-def _report(state: _State, unreached: list[str], emit: Emit) -> None:
+def _report(state: PassState, unreached: list[str], emit: Emit) -> None:
     findings = (
         (
             state.idle,

@@ -7,16 +7,24 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
 from mqtui.engine.model.products import fast_products
 from mqtui.errors import InputError
-from mqtui.events import Emit, Progress
+from mqtui.events import Emit, Note, Progress
+from mqtui.plan.memory import Footprint
 
-_BATCH_ROWS = 64
+_MOST_ROWS = 64
+_MEMORY_SHARE = 0.7  # of what the weights leave free; a growing cache fragments the rest
 
 
 @torch.no_grad()
 def sample_rows(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, shape: tuple[int, int], seed: int, emit: Emit
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    shape: tuple[int, int],
+    seed: int,
+    footprint: Footprint,
+    emit: Emit,
 ) -> Tensor:
     """Token ids [samples, sequence_length], drawn from the model's own distribution.
 
@@ -24,7 +32,11 @@ def sample_rows(
     stop a row: the model goes on with a new document.
     """
     if model.config.is_encoder_decoder:
-        raise InputError(f"{type(model).__name__} is not a decoder-only model, so it cannot be calibrated.")
+        raise InputError(
+            f"{type(model).__name__} is not a decoder-only model, so it cannot be calibrated.",
+            "Use rtn or mse for it.",
+            code="cannot-calibrate",
+        )
     samples, length = shape
     generator = torch.Generator().manual_seed(seed)
     ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
@@ -46,15 +58,21 @@ def sample_rows(
     if prompts.shape[1] >= length:
         return prompts[:, :length].contiguous()
     model.generation_config = GenerationConfig(max_length=length)  # no penalties, and nothing ends a row
-    batches = []
-    for first_row in range(0, samples, _BATCH_ROWS):
-        prompt = prompts[first_row : first_row + _BATCH_ROWS].to(model.device)
+    batches: list[Tensor] = []
+    room_bytes = _MEMORY_SHARE * memory_of(model.device).free_bytes
+    batch_rows = int(min(max(room_bytes // footprint.generated_row_bytes(length), 1), _MOST_ROWS, samples))
+    generate: Any = model.generate
+    while (first_row := sum(map(len, batches))) < samples:
+        prompt = prompts[first_row : first_row + batch_rows].to(model.device)
         processors = LogitsProcessorList([partial(choose, first_row)])
-        generate: Any = model.generate
-        with fast_products(model.device, model.dtype):
+        with fast_products(model.device, model.dtype), Attempt(last=batch_rows == 1) as attempt:
             rows = generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
-        batches.append(rows)
-    return torch.cat(batches).cpu()
+            batches.append(rows.cpu())
+        if attempt.ran_out:
+            release_memory(model.device)
+            batch_rows //= 2
+            emit(Note(message=f"Memory ran out, so sampling goes on in batches of {batch_rows}."))
+    return torch.cat(batches)
 
 
 def _draw(logits: Tensor, uniform: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ def input_scales(
 ) -> Iterator[tuple[str, Tensor]]:
     """Servers keep one scale for a fused set, and for a projection of all a layer's experts; so do we."""
     amax: dict[str, float] = defaultdict(float)
-    for name, each in seen.items():
-        amax[_sharers(name)] = max(amax[_sharers(name)], each.amax)
+    for name, observed in seen.items():
+        amax[_sharers(name)] = max(amax[_sharers(name)], observed.amax)
     for name in names:
         entry = plan.entry_of[name]
         assert entry.scheme and entry.scheme.activations

@@ -67,7 +67,7 @@ def _rounded(x: Tensor, scheme: Scheme, amax: float) -> Tensor:
         scale = torch.tensor([nvfp4_global_scale(amax)], device=x.device)
     elif scheme.input_scale_name:
         scale = torch.tensor([(amax or 1.0) / (127.5 if scheme.is_integer else 448)], device=x.device)
-    return rounder(scheme.activations, scale, mx=scheme.format.startswith("mx"))(x)
+    return rounder(scheme.activations, scale, mx=scheme.scale_type == "e8m0")(x)
 
 
 def backpropagate(

@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
-import psutil
 import torch
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
@@ -13,9 +13,10 @@ from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.evaluation.fisher import Fisher, backpropagate
 from mqtui.engine.evaluation.trials import divergences, relative_errors
 from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import FLOAT_DTYPES
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, Progress, Stage, discard
@@ -31,15 +32,14 @@ from mqtui.fit.measurement import (
 )
 from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
 from mqtui.formats.schemes import Scheme
+from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Calibration, Preset
 from mqtui.text import names_text, size_text
 
 # Less text than a job takes by default: ranking modules needs less than GPTQ does.
 _CPU_SHAPE = (32, 128)
 _GPU_SHAPE = (64, 512)
-_MEMORY_SHARE = 0.6
-"""Of the device's memory, what the weights may take. The rest holds a batch's activations."""
-_WEIGHTS_ONLY = "Or add --weights-only, which does not run the model."
+_WEIGHTS_ONLY = "Or go by the weights only, which does not run the model."
 
 
 def measure(
@@ -59,23 +59,23 @@ def measure(
         dict.fromkeys((*(options.schemes or DEFAULT_SCHEMES), *(earlier.schemes if earlier else ())))
     )
     schemes = FitOptions(schemes=texts).candidates().keys()
-    hardware = choose_hardware(device, backend, emit)
-    runs = not options.weights_only and _has_room(checkpoint, hardware.devices[0], emit)
+    fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
+    hardware = choose_hardware(device, backend, emit, fp8=fp8)
+    runs = not options.weights_only and _has_room(checkpoint, hardware.device, emit)
     search = search_of(options.chosen_method(runs), runs)
 
     downloads = Downloads(checkpoint.source, checkpoint.shards, None, emit)
     try:
-        reader = Reader(checkpoint, hardware.backend, hardware.devices[0], downloads.path)
-        fishers, shape = None, None
-        if runs:
-            fishers, shape = _run_model(reader, base, cohorts, schemes, emit, trust_remote_code)
-        emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
-        costs = {}
-        for done, cohort in enumerate(cohorts, 1):
-            costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, search, fishers)
-            emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
-    except torch.OutOfMemoryError:
-        raise JobError(f"The GPU ran out of memory. Lower --sequence-length. {_WEIGHTS_ONLY}") from None
+        with hardware.in_use(f"Lower sequence_length. {_WEIGHTS_ONLY}", "sequence_length", "weights_only"):
+            reader = Reader(checkpoint, hardware.backend, hardware.device, downloads.path)
+            fishers, shape = None, None
+            if runs:
+                fishers, shape = _run_model(reader, base, cohorts, schemes, emit, trust_remote_code)
+            emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
+            costs = {}
+            for done, cohort in enumerate(cohorts, 1):
+                costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, search, fishers)
+                emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
     finally:
         downloads.close(keep_files=True)
 
@@ -89,14 +89,14 @@ def measure(
 
 
 def _has_room(checkpoint: Checkpoint, device: torch.device, emit: Emit) -> bool:
-    weights = sum(math.prod(module.shape) for module in checkpoint.modules.values())
-    needed = int(weights * FLOAT_DTYPES[checkpoint.float_dtype].itemsize / _MEMORY_SHARE)
-    host = psutil.virtual_memory().total
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host
+    needed, total = Footprint.of(checkpoint).running_bytes(backward=True), memory_of(device).total_bytes
     if needed > total:
         message = f"Running the model takes about {size_text(needed)}, and {device} has {size_text(total)}."
-        advice = " It would run with --device cpu --remeasure." if needed <= host else ""
-        emit(Note(message=message + advice, severity="warning"))
+        if needed <= memory_of(torch.device("cpu")).total_bytes:
+            message += " It would run if it were measured again on the CPU."
+            emit(Note(message=message, severity="warning", options=("device", "remeasure")))
+        else:
+            emit(Note(message=message, severity="warning"))
     return needed <= total
 
 
@@ -123,22 +123,31 @@ def _run_model(
             trust_remote_code=trust_remote_code,
         )
     except InputError as error:
-        raise InputError(f"{error} {_WEIGHTS_ONLY}") from None
+        raise InputError.of(
+            replace(
+                problem,
+                remedy=f"{problem.remedy} {_WEIGHTS_ONLY}".lstrip(),
+                options=(*problem.options, "weights_only"),
+            )
+            for problem in error.problems
+        ) from None
     linears = streamed.linears()
     modules = [module for cohort in cohorts for module in cohort]
     if strangers := [module.name for module in modules if module.name not in linears]:
         raise InputError(
             f"{names_text(strangers)} are no linear layers once the model is loaded, so their effect cannot "
-            "be measured. Add --weights-only, which does not run the model."
+            "be measured.",
+            "Go by the weights only, which does not run the model.",
+            code="cannot-measure",
+            module=strangers[0],
+            options=("weights_only",),
         )
     emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
     streamed.load()
-    fishers = {
-        each.name: Fisher(
-            each.name, linears[each.name], [s for s in schemes if divides(s, each)], tokens.numel()
-        )
-        for each in modules
-    }
+    fishers = {}
+    for module in modules:
+        fitting = [scheme for scheme in schemes if divides(scheme, module)]
+        fishers[module.name] = Fisher(module.name, linears[module.name], fitting, tokens.numel())
     watched = {linears[name]: fisher for name, fisher in fishers.items()}
     backpropagate(streamed.model, watched, tokens, settings.seed, emit)
     streamed.release()
@@ -149,7 +158,9 @@ def _require_text_generator(checkpoint: Checkpoint) -> None:
     classes = str(checkpoint.config.get("architectures") or "CausalLM")
     if checkpoint.config.get("is_encoder_decoder") or not re.search("CausalLM|Generation|LMHead", classes):
         raise InputError(
-            f"{checkpoint.name} does not continue text, so it has no KL. Choose a model that does."
+            f"{checkpoint.name} does not continue text, so it has no KL.",
+            "Choose a model that does.",
+            code="cannot-measure",
         )
 
 
@@ -171,11 +182,14 @@ def _cohort_costs(
     if fishers is None:
         costs = relative_errors(reader, cohort, fitting, search)
     else:
-        each = [divergences(reader, module, fitting, search, fishers[module.name]) for module in cohort]
-        costs = {scheme: sum(own[scheme] for own in each) for scheme in fitting}
+        parts = [divergences(reader, module, fitting, search, fishers[module.name]) for module in cohort]
+        costs = {scheme: sum(part[scheme] for part in parts) for scheme in fitting}
     if not all(map(math.isfinite, costs.values())):
         raise JobError(
-            f"The gradient at {cohort[0].name} is not finite. A float16 model may need bfloat16 in its "
-            f"config.json. {_WEIGHTS_ONLY}"
+            f"The gradient at {cohort[0].name} is not finite.",
+            f"A float16 model may need bfloat16 in its config.json. {_WEIGHTS_ONLY}",
+            code="activations-not-finite",
+            module=cohort[0].name,
+            options=("weights_only",),
         )
     return {scheme.label: cost for scheme, cost in costs.items()}

@@ -3,7 +3,6 @@
 The two models are loaded one after the other, so memory need hold only one.
 """
 
-import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,17 @@ from transformers.generation.streamers import BaseStreamer
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.texts import file_records
-from mqtui.engine.evaluation.smoke_models import choose_loader, load, running, why_not_a_generator
-from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.evaluation.smoke_models import (
+    Placement,
+    load,
+    placements,
+    running,
+    shortage,
+    why_not_a_generator,
+)
+from mqtui.engine.hardware.devices import Hardware, choose_hardware
+from mqtui.engine.hardware.memory import Attempt, release_memory
+from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.products import fast_products
 from mqtui.errors import InputError, JobError, errors_in
@@ -48,6 +56,7 @@ class Outcome:
     answers: list[list[int]]
     logits: list[Tensor]
     """One [targets, vocabulary] matrix per passage."""
+    placement: Placement
 
 
 def require_loadable(*checkpoints: Checkpoint | None) -> None:
@@ -67,24 +76,24 @@ def smoke_test(
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Compare on `text` if given, otherwise on the original's answers. Above `max_kl` it raises."""
+    if hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
+        hardware = choose_hardware("mps", emit=emit, fp8=True)
     skipped = why_not_a_generator(checkpoint, trust_remote_code)
-    loader, why = (None, skipped) if skipped else choose_loader(checkpoint, hardware.devices[0])
-    if loader is None:
+    if skipped or not placements(checkpoint, hardware.device):
+        why = skipped or shortage(checkpoint, hardware.device)
         emit(Note(message=f"The smoke test is skipped: {why}.", severity="warning"))
         return {"skipped": why}
-    if why:
-        emit(Note(message=f"mqtui's own loader runs the smoke test, because {why}."))
     trial = _Trial(checkpoint, settings, hardware, emit, text, trust_remote_code)
     before = None
-    if original:
-        original_loader, reason = choose_loader(original, hardware.devices[0])
-        if original_loader:
-            before = trial.run("original", original, original_loader)
-        else:
+    with hardware.in_use("Close other programs, use shorter prompts or choose another device.", "device"):
+        if original and placements(original, hardware.device):
+            before = trial.run("original", original)
+        elif original:
+            reason = shortage(original, hardware.device)
             emit(Note(message=f"There is no comparison with the original: {reason}.", severity="warning"))
-    after = trial.run("quantized", checkpoint, loader)
+        after = trial.run("quantized", checkpoint)
     result = trial.compare(before, after)
-    result.update(skipped=None, loader=loader, loader_reason=why)
+    result.update(skipped=None, loader=after.placement.loader, loader_reason=after.placement.reason)
     if result["kl"] is not None and not result["kl"] <= settings.max_kl:
         raise JobError(
             f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
@@ -159,10 +168,28 @@ class _Trial:
             return " ".join(map(str, ids))
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def run(self, side: Side, checkpoint: Checkpoint, loader: str) -> Outcome:
-        self._emit(Stage(message=f"Smoke test: the {side} model, loaded by {loader}"))
+    def run(self, side: Side, checkpoint: Checkpoint) -> Outcome:
+        """In the best place that turns out to have the memory."""
+        choices = placements(checkpoint, self._hardware.device)
+        for placement in choices:
+            with Attempt(last=placement is choices[-1]):
+                return self._run_at(placement, side, checkpoint)
+            release_memory(placement.device)
+            self._emit(Note(message=f"The {side} model ran out of memory on {placement.device}."))
+        raise MemoryError  # another program has taken it since the test began
+
+    def _run_at(self, placement: Placement, side: Side, checkpoint: Checkpoint) -> Outcome:
+        hardware = self._hardware
+        if placement.device != hardware.device:
+            self._emit(
+                Note(message=f"The {side} model does not fit {hardware.device}, so it runs on the CPU.")
+            )
+            hardware = choose_hardware("cpu", emit=self._emit)
+        if placement.reason:
+            self._emit(Note(message=f"mqtui's own loader runs the {side} model, because {placement.reason}."))
+        self._emit(Stage(message=f"Smoke test: the {side} model, loaded by {placement.loader}"))
         with running(checkpoint):
-            model = load(checkpoint, loader, self._hardware, self._trusted)
+            model = load(checkpoint, placement.loader, hardware, self._trusted)
             answers = [self._generate(model, side, index) for index in range(len(self._prompts))]
             self._passages = self._passages or list(map(Passage, self._prompts, answers))
             logits = []
@@ -172,13 +199,12 @@ class _Trial:
                     label, total = f"Evaluating the {side} model", len(self._passages)
                     self._emit(Progress(label=label, done=len(logits), total=total, unit="windows"))
         del model
-        gc.collect()
-        torch.cuda.empty_cache()
-        if any(each.isnan().any() or each.isposinf().any() for each in logits):
+        release_memory(placement.device)
+        if any(matrix.isnan().any() or matrix.isposinf().any() for matrix in logits):
             raise JobError(
                 f"The smoke test failed: {checkpoint.name} predicts NaN. Run `mqtui verify` on it."
             )
-        return Outcome(answers, logits)
+        return Outcome(answers, logits, placement)
 
     def _generate(self, model: PreTrainedModel, side: Side, index: int) -> list[int]:
         trial, prompt, answer = self, self._settings.prompts[index], list[int]()
@@ -197,7 +223,7 @@ class _Trial:
             def end(self) -> None:
                 pass
 
-        ids = torch.tensor([self._prompts[index]], device=self._hardware.devices[0])
+        ids = torch.tensor([self._prompts[index]], device=model.device)
         model.generate(  # type: ignore[operator]
             ids,
             attention_mask=torch.ones_like(ids),

@@ -5,11 +5,9 @@ import copy
 import io
 import re
 from collections.abc import Iterator
-from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
@@ -18,16 +16,17 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import load_model
 from mqtui.errors import JobError, MqtuiError
-from mqtui.formats.tensors import DTYPE_BITS
+from mqtui.plan.memory import Footprint
 from mqtui.runtimes.subject import Subject
 from mqtui.runtimes.verdicts import judge
-from mqtui.text import names_text, size_text
+from mqtui.text import error_text, names_text, size_text
 
 STOCK, OWN = "transformers", "mqtui"
-_HEADROOM = 1.3  # for activations, and for weights that exist twice while they are decoded
+_CPU = torch.device("cpu")
 _LEGACY_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 
 
@@ -57,18 +56,38 @@ def _named_class(checkpoint: Checkpoint) -> Any:
     return getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
 
 
-def choose_loader(checkpoint: Checkpoint, device: torch.device) -> tuple[str | None, str | None]:
-    """The loader and why it is not the stock one; or no loader, and why none will do."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    weights = sum(prod(module.shape) for module in checkpoint.modules.values())
-    dense_bytes = weights * DTYPE_BITS[checkpoint.float_dtype] // 8
-    if dense_bytes * _HEADROOM > free:
-        if device.type == "cuda" and checkpoint.size_bytes * _HEADROOM <= free:
-            return OWN, "it fits the GPU only while its weights stay packed"
-        return (
-            None,
-            f"it needs {size_text(int(dense_bytes * _HEADROOM))} of memory and {size_text(free)} is free",
-        )
+class Placement(NamedTuple):
+    device: torch.device
+    loader: str
+    reason: str | None
+    """Why the loader is not the stock one."""
+
+
+def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
+    """The ways to run a model that there seems to be memory for, best first."""
+    footprint, found = Footprint.of(checkpoint), []
+    loader, reason = _choose_loader(checkpoint)
+    free_bytes = memory_of(device).free_bytes
+    if footprint.running_bytes() <= free_bytes:
+        found.append(Placement(device, loader, reason))
+    if device.type == "cuda":
+        is_packed = footprint.stored_bytes < footprint.dense_bytes
+        if is_packed and footprint.running_bytes(packed=True) <= free_bytes:
+            found.append(
+                Placement(device, OWN, reason or "it fits the GPU only while its weights stay packed")
+            )
+        if footprint.running_bytes() <= memory_of(_CPU).free_bytes:
+            found.append(Placement(_CPU, loader, reason))
+    return list(dict.fromkeys(found))
+
+
+def shortage(checkpoint: Checkpoint, device: torch.device) -> str:
+    """Why there is no placement."""
+    needed, free = Footprint.of(checkpoint).running_bytes(), memory_of(device).free_bytes
+    return f"it needs {size_text(needed)} of memory and {size_text(free)} is free"
+
+
+def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
     verdict = judge(Subject.stored(checkpoint))["transformers"]
     if checkpoint.declared.is_foreign or verdict.status in ("refuses", "loads wrong"):
         return OWN, f"transformers {verdict.status}: {verdict.findings[0].reason}"
@@ -85,15 +104,18 @@ def running(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
             yield
-    except (MqtuiError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise JobError(f"{checkpoint.name} does not load or run in transformers ({cause}).") from error
+        if isinstance(error, MqtuiError | torch.AcceleratorError) or is_out_of_memory(error):
+            raise
+        raise JobError(
+            f"{checkpoint.name} does not load or run in transformers ({error_text(error)}).",
+            "Check that this version of transformers supports the model.",
+            code="model-does-not-run",
+        ) from error
 
 
 def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_code: bool) -> PreTrainedModel:
-    device = hardware.devices[0]
+    device = hardware.device
     if loader == OWN:
         reader = Reader(checkpoint, hardware.backend, device)
         return load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)

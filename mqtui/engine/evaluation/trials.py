@@ -51,7 +51,7 @@ def _trials(
     step = max(1, _PART_WEIGHTS // width // BLOCK_SIZE) * BLOCK_SIZE
     cuts = [range(start, min(start + step, height)) for start in range(0, height, step)]
     settings = reader.checkpoint.float_dtype, 1 if search == "rtn" else KEEP.n_candidates, reader.backend
-    quantizers = {scheme: Quantizer.trial(scheme, module, *settings) for scheme in schemes}
+    quantizers = {scheme: Quantizer.trial(scheme, module.shape, *settings) for scheme in schemes}
 
     def parts() -> Iterator[Tensor]:
         return (reader.weight(module, rows) for rows in cuts)

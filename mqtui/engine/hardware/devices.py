@@ -1,56 +1,118 @@
 """Which devices a job runs on, and which kernels run there. Nothing falls back silently."""
 
-from importlib.util import find_spec
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 
-from mqtui.errors import InputError
+from mqtui.engine.hardware.checked import CheckedBackend
+from mqtui.engine.hardware.memory import is_out_of_memory, release_memory
+from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, discard
-from mqtui_kernels.backends import Backend, load_backend
+from mqtui.text import counted, error_text
+from mqtui_kernels.codec import Codec
 
-_BACKENDS = {"cpu": "numba", "cuda": "triton"}
-_ALIASES = {**_BACKENDS, "torch": "reference"}
+FAST_BACKENDS = {"cpu": "numba", "cuda": "triton"}
+"""By kind of device."""
+_ALIASES = {**FAST_BACKENDS, "torch": "reference"}
+_PROBE = Codec("int4", "bf16", 32)
 
 
 class Hardware(NamedTuple):
     devices: tuple[torch.device, ...]
-    backend: Backend
+    backend: CheckedBackend
+
+    @property
+    def device(self) -> torch.device:
+        """Where a model runs. Only streaming uses the others."""
+        return self.devices[0]
 
     @property
     def description(self) -> str:
         return f"{self.backend.name} kernels on {', '.join(map(str, self.devices))}"
 
+    @contextmanager
+    def in_use(self, remedy: str, *options: str) -> Iterator[None]:
+        """Work on this hardware, and leave its memory free. `remedy` says how that work can take less."""
+        try:
+            with selected(self.device):
+                yield
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                # The CPU's allocator says "allocate"; the host can run out while a GPU does the work.
+                where = str(self.device) if "out of memory" in str(error).lower() else "the host"
+                cause = f"The job ran out of memory on {where}."
+                raise JobError(cause, remedy, code="out-of-memory", where=where, options=options) from None
+            if isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+                raise JobError(
+                    f"The device {self.device} failed ({error_text(error)}).",
+                    "Finished work is kept: run the job again, on another device if it fails again.",
+                    code="device-fault",
+                    where=str(self.device),
+                    options=("device",),
+                ) from None
+            raise
+        if self.device.type == "cuda":
+            release_memory(self.device)
 
-def choose_hardware(device: str = "auto", backend: str = "auto", emit: Emit = discard) -> Hardware:
-    """`device` is auto, all, or a list such as cuda:0,cuda:1. `backend` names kernels or a kind of device."""
+
+@contextmanager
+def selected(device: torch.device) -> Iterator[None]:
+    """Whatever names no GPU, as pinned memory and libraries' handles do not, goes to this one."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
+
+
+def choose_hardware(
+    device: str = "auto",
+    backend: str = "auto",
+    emit: Emit = discard,
+    *,
+    fp8: bool = False,
+    local_rank: int | None = None,
+) -> Hardware:
+    """`device` is auto, all, or a list such as cuda:0,cuda:1. `backend` names kernels or a kind of device.
+
+    With `fp8`, the work involves 8-bit floats. Unless a GPU is named, each `local_rank` takes its own.
+    """
     backend = _ALIASES.get(backend, backend)
-    if device == "auto":
-        device = {"numba": "cpu", "triton": "cuda"}.get(
-            backend, "cuda" if torch.cuda.is_available() else "cpu"
+    devices = _devices(device.strip().lower(), backend, local_rank)
+    first, fast = devices[0], FAST_BACKENDS.get(devices[0].type)
+    if backend not in ("auto", "reference", fast):
+        raise InputError(
+            f"The {backend} kernels do not run on {first.type}.",
+            "Leave either the back end or the device to mqtui.",
+            code="backend-device-conflict",
+            options=("backend", "device"),
         )
-    if device == "all":
-        device = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count())) or "cpu"
-    devices = tuple(_device(name.strip().lower()) for name in device.split(","))
-    kind = devices[0].type
-    if any(each.type != kind for each in devices):
-        raise InputError(f"--device {device} mixes kinds of device. Name GPUs only, or cpu.")
-    if backend == "auto":
-        backend = _BACKENDS.get(kind, "reference")
-        if backend == "triton" and not find_spec("triton"):
-            emit(
-                Note(
-                    message="Triton is not installed, so the slower reference kernels run.",
-                    severity="warning",
-                )
-            )
-            backend = "reference"
-    elif backend not in ("reference", _BACKENDS.get(kind)):
-        raise InputError(f"The {backend} kernels do not run on {kind}. Leave out --backend or --device.")
+    if fp8 and first.type == "mps":
+        emit(Note(message=f"torch has no 8-bit floats on {first}, so this job runs on the CPU."))
+        return choose_hardware("cpu", backend, emit)
+    names = [*filter(None, [fast]), "reference"] if backend == "auto" else [backend]
+    hardware = Hardware(devices, CheckedBackend(names, first, emit))
+    if first.type != "cuda":
+        return hardware
     try:
-        return Hardware(devices, load_backend(backend))
-    except (ImportError, RuntimeError) as error:
-        raise InputError(f"The {backend} kernels cannot run: {error}. Try --backend reference.") from None
+        _probe(hardware)
+    except JobError as error:
+        if (device, backend) != ("auto", "auto"):
+            raise
+        emit(Note(message=f"{error.problems[0].cause} This job runs on the CPU.", severity="warning"))
+        on_cpu = choose_hardware("cpu", backend, emit)
+        on_cpu.backend.rejections += hardware.backend.rejections
+        return on_cpu
+    return hardware
+
+
+def _probe(hardware: Hardware) -> None:
+    """Run one kernel on each GPU, to learn at once whether it and its compiler work at all."""
+    for device in hardware.devices:
+        with hardware._replace(devices=(device,)).in_use("Stop the programs that hold it.", "device"):
+            hardware.backend.rehearse(_PROBE, torch.bfloat16, device, n_candidates=8)
+    if hardware.backend.name != "triton":
+        os.environ.setdefault("CT_ENFORCE_EAGER", "1")  # compressed-tensors has Triton kernels of its own
 
 
 def describe_devices() -> dict[str, str]:
@@ -62,14 +124,32 @@ def describe_devices() -> dict[str, str]:
     return devices | {"cpu": "this machine's processor" + ("" if gpus else "; torch finds no GPU")}
 
 
+def _devices(names: str, backend: str, local_rank: int | None) -> tuple[torch.device, ...]:
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if names == "auto":
+        names = "cuda" if backend == "triton" or (gpu_count and backend != "numba") else "cpu"
+    if names in ("all", "cuda") and gpu_count and local_rank is not None:
+        names = f"cuda:{local_rank % gpu_count}"
+    if names == "all":
+        names = ",".join(f"cuda:{index}" for index in range(gpu_count)) or "cpu"
+    devices = tuple(dict.fromkeys(_device(name.strip()) for name in names.split(",")))
+    if len({device.type for device in devices}) > 1:
+        raise _unusable(f"{names} mixes kinds of device.", "Name GPUs only, or cpu.")
+    return devices
+
+
 def _device(name: str) -> torch.device:
     try:
         device = torch.device(name)
         module = torch.get_device_module(device)
     except RuntimeError:
-        raise InputError(f"{name!r} is not a device. Use cpu, cuda, cuda:0,cuda:1, all or mps.") from None
+        raise _unusable(f"{name!r} is not a device.", "Use cpu, cuda, cuda:0,cuda:1, all or mps.") from None
     count = module.device_count() if module.is_available() else 0
     if (device.index or 0) >= count:
-        found = f"{count} such device{'' if count == 1 else 's'}"
-        raise InputError(f"The device {name} is not available: torch finds {found} here. Use --device cpu.")
+        found = counted(count, "such device")
+        raise _unusable(f"The device {name} is not available: torch finds {found} here.", "Use cpu.")
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def _unusable(cause: str, remedy: str) -> InputError:
+    return InputError(cause, remedy, code="device-unavailable", options=("device",))

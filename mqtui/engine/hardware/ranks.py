@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from mqtui.errors import JobError
+from mqtui.text import error_text
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=7)  # ranks wait for rank 0's calibration; torchrun notices a dead one sooner
+_CONNECTING = "Check the rendezvous address, and set GLOO_SOCKET_IFNAME to the interface that joins them."
+_RESUMING = "The same command resumes the job, and so does a restart by torchrun."
 
 
 class Ranks:
@@ -24,23 +26,18 @@ class Ranks:
         launched = "TORCHELASTIC_RUN_ID" in os.environ
         self.rank = int(os.environ["RANK"]) if launched else 0
         self.count = int(os.environ["WORLD_SIZE"]) if launched else 1
+        self.local_rank = int(os.environ["LOCAL_RANK"]) if self.count > 1 else None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
-
-    def own_device(self, device: str) -> str:
-        """Unless one is named, each rank of a machine takes its own GPU."""
-        if self.count > 1 and device in ("auto", "all", "cuda") and torch.cuda.is_available():
-            return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-        return device
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         if self.count == 1:
             yield
             return
-        with _lost_rank():
+        with _reporting("The ranks cannot reach each other", _CONNECTING, "ranks-unreachable"):
             shared, _, _ = next(rendezvous("env://", timeout=_PATIENCE))
             store = attempt_store(shared, self.rank, self.count)
             dist.init_process_group(
@@ -58,7 +55,7 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        with _lost_rank():
+        with _reporting("Another rank stopped", _RESUMING, "rank-lost"):
             dist.all_gather_object(values, value)
         return values
 
@@ -71,19 +68,17 @@ def attempt_store(shared: Store, rank: int, count: int) -> Store:
     """
     shared.set(f"mqtui/token/{rank}", uuid.uuid4().hex)
     while True:
-        tokens = shared.multi_get([f"mqtui/token/{each}" for each in range(count)])
+        tokens = shared.multi_get([f"mqtui/token/{other}" for other in range(count)])
         attempt = f"mqtui/{hashlib.sha256(b''.join(tokens)).hexdigest()}"
         shared.set(f"{attempt}/seen/{rank}", "yes")
-        if shared.check([f"{attempt}/seen/{each}" for each in range(count)]):
+        if shared.check([f"{attempt}/seen/{other}" for other in range(count)]):
             return PrefixStore(attempt, shared)
         time.sleep(0.1)
 
 
 @contextmanager
-def _lost_rank() -> Iterator[None]:
+def _reporting(cause: str, remedy: str, code: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError:
-        raise JobError(
-            "Another rank stopped. torchrun --max-restarts, or the same command again, resumes the job."
-        ) from None
+    except (RuntimeError, ValueError) as error:
+        raise JobError(f"{cause} ({error_text(error)}).", remedy, code=code) from None

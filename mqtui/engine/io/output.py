@@ -119,6 +119,10 @@ class Output:
         self.write_rows(name, data)
         self._pending.tensors.append(name)
 
+    def abandon(self) -> None:
+        """For calibration: what was written since the last `commit` will be written again."""
+        self._pending = Record()
+
     def commit(self, key: str, record: Record | None = None) -> None:
         if record is None:
             record, self._pending = self._pending, Record()

@@ -12,8 +12,10 @@ from mqtui.checkpoint.module import Module
 from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
 from mqtui.errors import InputError
 from mqtui.formats.compressed_tensors import layout_specs
+from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
+from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
 from mqtui_kernels.reference import nvfp4_global_scale
@@ -43,11 +45,11 @@ class Quantizer:
 
     @classmethod
     def trial(
-        cls, scheme: Scheme, module: Module, float_dtype: str, n_candidates: int, backend: Backend
+        cls, scheme: Scheme, shape: tuple[int, ...], float_dtype: str, n_candidates: int, backend: Backend
     ) -> Self:
-        """As a plan would quantize the module, if it gave it this scheme."""
-        scale = layout_specs(scheme, scheme.storage, module.shape, float_dtype)["weight_scale"]
-        codec = make_codec(scheme, module.shape[1], scale.dtype, scheme.storage == "pack-quantized")
+        """As a plan would quantize a module of this shape, if it gave it this scheme."""
+        scale = layout_specs(scheme, scheme.storage, shape, float_dtype)["weight_scale"]
+        codec = make_codec(scheme, shape[1], scale.dtype, scheme.storage == PACKED)
         return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
 
     def matrix_scales(self, parts: Parts, importance: Tensor | None = None) -> MatrixScales:
@@ -92,6 +94,11 @@ class Quantizer:
         if importance is None:
             return self.encode(weight, scales=scales).squared_error
         return float(self.round_trip(weight, scales=scales).sub_(weight).square_().sum(0) @ importance)
+
+
+def is_weighted(entry: Entry) -> bool:
+    """Whether the search for its scales goes by the importance of each column."""
+    return entry.rounding is not None and METHODS[entry.rounding].search == "imatrix"
 
 
 class DamagedWeights(InputError):

@@ -37,7 +37,7 @@ def _can_stack(task: Compute) -> bool:
     entry, height = task.entry, task.module.shape[0]
     if entry.action != "quantize" or not entry.scheme or entry.transcoded or len(task.rows) != height:
         return False
-    has_own_scale = "weight_global_scale" in entry.outputs or entry.scheme.strategy == "tensor"
+    has_own_scale = entry.scheme.has_global_scale or entry.scheme.strategy == "tensor"
     return not has_own_scale and height % row_unit(entry.scheme) == 0
 
 

@@ -1,0 +1,86 @@
+"""What passes from one block of the calibration to the next, in batches that the device can hold."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from mqtui.engine.calibration.blocks import States
+from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.io.tensor_files import make_durable
+from mqtui.errors import JobError
+from mqtui.plan.memory import Footprint
+
+_MOST_CPU_TOKENS = 1024  # small batches keep a block's temporaries in the cache
+_MOST_GPU_TOKENS = 8192
+_MEMORY_SHARE = 0.5  # of what a block's weights leave free; the rest is for Hessians and fp32 weights
+
+
+@dataclass
+class PassState:
+    """All that a resumed run needs."""
+
+    batches: list[Tensor]
+    original: States = None
+    quantized: States = None
+    """The same activations in the model as quantized so far, for GPTQ; none while the two are equal."""
+    idle: tuple[str, ...] = ()
+    unsmoothed: tuple[str, ...] = ()
+
+    @classmethod
+    def start(cls, tokens: Tensor, footprint: Footprint, device: torch.device) -> Self:
+        room_bytes = _MEMORY_SHARE * (memory_of(device).free_bytes - footprint.block_bytes)
+        most = _MOST_CPU_TOKENS if device.type == "cpu" else _MOST_GPU_TOKENS
+        batch_tokens = min(most, int(room_bytes // footprint.block_token_bytes))
+        return cls(list(tokens.split(max(1, batch_tokens // tokens.shape[1]))))
+
+    @property
+    def batch_rows(self) -> int:
+        return max(map(len, self.batches))
+
+    def halved(self) -> Self:
+        """The same state in batches of half the size."""
+        step = (self.batch_rows + 1) // 2
+        cuts = [
+            (index, batch, range(start, min(start + step, len(batch))))
+            for index, batch in enumerate(self.batches)
+            for start in range(0, len(batch), step)
+        ]
+
+        def split(states: States) -> States:
+            return states and [_rows_of(states[index], batch, rows) for index, batch, rows in cuts]
+
+        batches = [batch[rows.start : rows.stop] for _, batch, rows in cuts]
+        return replace(self, batches=batches, original=split(self.original), quantized=split(self.quantized))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**torch.load(path, weights_only=True))
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as stream:
+            try:
+                torch.save(vars(self), stream)
+            except RuntimeError as error:  # torch wraps a full disk's OSError
+                remedy = "Free some space; the same job then carries on."
+                raise JobError(
+                    f"Writing {path} failed.", remedy, code="disk-fault", where=str(path)
+                ) from error
+        for written in (path, path.parent, path.parent.parent):
+            make_durable(written)
+
+
+def _rows_of(tree: Any, batch: Tensor, rows: range) -> Any:
+    """Some rows of what a block returned for a batch. A few families put other axes before the batch's."""
+
+    def cut(tensor: Tensor) -> Tensor:
+        axes = [axis for axis in range(tensor.ndim) if tensor.shape[axis : axis + 2] == batch.shape]
+        if not axes and tensor.shape[:1] != batch.shape[:1]:
+            return tensor
+        return tensor.narrow(axes[0] if axes else 0, rows.start, len(rows))
+
+    return tree_map_only(Tensor, cut, tree)
