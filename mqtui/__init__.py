@@ -1,13 +1,9 @@
 """mqtui's Python API: what this module exports. Everything in its sub-packages is internal."""
 
-from pathlib import Path
-from typing import Any
+import sys
+from typing import TYPE_CHECKING
 
-from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.errors import InputError, JobError, MqtuiError
-from mqtui.plan.plan import Plan, resolve
-from mqtui.preset.files import load_preset
-from mqtui.verification.checks import verify
+from mqtui.errors import WINDOWS, InputError, JobError, MqtuiError
 
 __all__ = [
     "InputError",
@@ -20,16 +16,19 @@ __all__ = [
     "verify",
 ]
 
+if TYPE_CHECKING:
+    from mqtui.api import load_preset, open_checkpoint, resolve, run, verify
+else:
+    # Every start of the program passes through here, so nothing is imported that Windows would fail on.
 
-def run(
-    plan: Plan,
-    output: str | Path | None = None,
-    *,
-    device: str = "auto",
-    force: bool = False,
-    smoke: bool = True,
-) -> dict[str, Any]:
-    """Quantize, verify and smoke-test. Returns what `mqtui run --json` prints."""
-    from mqtui.engine.job import Options, run_job  # imports torch, which planning must not
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'mqtui' has no attribute {name!r}")
+        if sys.platform == "win32":
+            raise InputError.of([WINDOWS])
+        from mqtui import api
 
-    return run_job(plan, Options(output=output, device=device, force=force, smoke=smoke))
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -42,6 +42,14 @@ class Problem:
         return {key: getattr(self, key) or None for key in keys} | {"options": list(self.options)}
 
 
+WINDOWS = Problem(
+    "error",
+    "mqtui runs on Linux, macOS and WSL 2, but not on Windows itself.",
+    "Run `wsl --install`, and install mqtui inside that system.",
+    code="unsupported-system",
+)
+
+
 class MqtuiError(Exception):
     """A failure whose message names the cause and the remedy, so it needs no traceback."""
 

@@ -1,11 +1,13 @@
 """Results go to stdout; progress and messages to stderr. Foreign text is never read as markup."""
 
+import argparse
 import json
+import re
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
@@ -14,7 +16,7 @@ from rich.progress import Progress as Bars
 from rich.table import Column, Table
 from rich.text import Text
 
-from mqtui.errors import Problem, Severity
+from mqtui.errors import Problem, Severity, pointing_to
 from mqtui.events import Emit, Event, Note, Progress, Stage
 from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import printable, size_text
@@ -22,6 +24,22 @@ from mqtui.text import printable, size_text
 LOG_INTERVAL_S = 10
 _SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 _STATUS_STYLES = {"loads": "green", "unknown": "yellow"}
+_FLAG_SPELLINGS = {
+    "--no-smoke": "smoke",
+    "--input": "model",
+    "--calibration-data": "data",
+    "--prompt": "prompts",
+    "--size": "size_bytes",
+}
+
+_flags: dict[str, str] = {}
+"""The running command's flag for each option that a problem may name."""
+
+
+def use_flags_of(parser: argparse.ArgumentParser) -> None:
+    _flags.clear()
+    for flag in re.findall(r"--[\w-]+", parser.format_usage()):
+        _flags[_FLAG_SPELLINGS.get(flag, flag[2:].replace("-", "_"))] = flag
 
 
 def results() -> Console:
@@ -33,24 +51,44 @@ def messages() -> Console:
 
 
 def print_json(content: dict[str, Any]) -> None:
-    print(json.dumps(content))
+    problems = [
+        problem | {"message": pointing_to(_flags, problem["message"], problem["options"])}
+        for problem in content.get("problems", ())
+    ]
+    content = content | {"problems": problems}
+    try:
+        print(json.dumps(content, allow_nan=False))
+    except ValueError:  # JSON has no NaN and no infinity
+        print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None)))
+
+
+def print_file(text: str) -> None:
+    """In UTF-8 whatever the locale, since it is meant to be saved."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 
 
 def print_line(text: str, style: str = "") -> None:
     results().print(Text(printable(text), style), soft_wrap=True)
 
 
-def _labelled(severity: Severity, message: str) -> Text:
-    return Text.assemble((f"{severity}: ", _SEVERITY_STYLES[severity]), printable(message))
+def _labelled(notice: Problem | Note) -> Text:
+    message = pointing_to(_flags, notice.message, notice.options)
+    return Text.assemble((f"{notice.severity}: ", _SEVERITY_STYLES[notice.severity]), printable(message))
 
 
 def say(severity: Severity, message: str) -> None:
-    messages().print(_labelled(severity, message), soft_wrap=True)
+    report([Note(severity=severity, message=message)])
+
+
+def report(notices: Iterable[Problem | Note]) -> None:
+    for notice in notices:
+        messages().print(_labelled(notice), soft_wrap=True)
 
 
 def print_problems(problems: Iterable[Problem]) -> None:
     for problem in problems:
-        results().print(_labelled(problem.severity, problem.message), soft_wrap=True)
+        results().print(_labelled(problem), soft_wrap=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
@@ -107,7 +145,7 @@ def progress_display() -> Iterator[Emit]:
         if isinstance(event, Stage):
             console.print(Text(printable(event.message)), soft_wrap=True)
         elif isinstance(event, Note):
-            console.print(_labelled(event.severity, event.message), soft_wrap=True)
+            console.print(_labelled(event), soft_wrap=True)
         elif isinstance(event, Progress):
             with lock:
                 advance(event)
@@ -127,5 +165,5 @@ def progress_display() -> Iterator[Emit]:
                 f"{event.label}: {amount.render(task)}, {time_left.render(task)} left", soft_wrap=True
             )
 
-    with bars:
+    with bars, redirect_stdout(sys.stderr):  # what a library or a model's code prints is no result
         yield show

@@ -8,17 +8,20 @@ The model is measured once, and the measurement is cached: another budget answer
 import argparse
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.cli.console import print_json, print_line, print_table, progress_display, say
+from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
 from mqtui.cli.plan import summary
 from mqtui.cli.quantize import save_new_preset
-from mqtui.cli.smoke import add_device_arguments
+from mqtui.cli.smoke import add_device_arguments, device_options
 from mqtui.errors import InputError, Problem, worst_first
-from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions, parse_size
 from mqtui.fit.prediction import predict
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.recipe import Recipe
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
@@ -72,20 +75,29 @@ def execute(arguments: argparse.Namespace) -> int:
 
     size_bytes = None if arguments.size is None else parse_size(arguments.size)
     if size_bytes is None and not 0 < arguments.bits < math.inf:
-        raise InputError(f"--bits {arguments.bits:g} is no budget. Give a positive number, such as 5.5.")
+        raise InputError(
+            f"--bits {arguments.bits:g} is no budget.",
+            "Give a positive number, such as 5.5.",
+            code="bad-budget",
+        )
     options = FitOptions(
         schemes=_split(arguments.schemes), method=arguments.method, weights_only=arguments.weights_only
     )
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     base = _base(checkpoint, arguments)
-    measurement = None if arguments.remeasure else load_measurement(checkpoint, base, options)
-    measurement = measurement or _measure(checkpoint, base, options, size_bytes, arguments)
+    request = MeasureRequest(
+        recipe=Recipe.pinning(checkpoint, base),
+        options=options,
+        size_bytes=size_bytes,
+        bits=arguments.bits,
+        **device_options(arguments),
+    )
+    measurement = (not arguments.remeasure and request.cached()) or _measured(request)
 
     fitter = Fitter(checkpoint, measurement, base, options)
     plan = fitter.within_bits(arguments.bits) if size_bytes is None else fitter.within_size(size_bytes)
     problems = _problems(plan, measurement, size_bytes)
-    for problem in problems:
-        say(problem.severity, problem.message)
+    report(problems)
     if arguments.save is not None:
         save_new_preset(plan.preset, expand(arguments.save), arguments.force)
     if arguments.json:
@@ -93,7 +105,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print_json(plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points})
     elif arguments.save is None:
         say("note", _outcome(plan, measurement))
-        print(preset_text(plan.preset), end="")
+        print_file(preset_text(plan.preset))
     else:
         print_table(("Select", "Layers", "Scheme", ">Modules", ">Size"), _group_rows(plan))
         print_line(_outcome(plan, measurement), "bold")
@@ -119,41 +131,28 @@ def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
     return build_preset(table | {"calibration": calibration}, "mqtui fit")
 
 
-def _measure(
-    checkpoint: Checkpoint,
-    base: Preset,
-    options: FitOptions,
-    size_bytes: int | None,
-    arguments: argparse.Namespace,
-) -> Measurement:
-    """Whatever headers can reveal is reported first, since measuring takes minutes."""
-    from mqtui.fit.fitter import Choices, require_room
-
-    smallest = Choices.of(checkpoint, base, options.tiers(not options.weights_only)).smallest()
-    require_room(smallest, size_bytes, arguments.bits)
-
-    from mqtui.engine.evaluation.measure import measure
-
+def _measured(request: MeasureRequest) -> Measurement:
     with progress_display() as emit:
-        device, backend = arguments.device, arguments.backend
-        return measure(checkpoint, base, options, emit, device, backend, arguments.trust_remote_code)
+        return Measurement.model_validate(request.run(emit))
 
 
 def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> tuple[Problem, ...]:
     problems = [problem for problem in plan.problems if problem.severity != "note"]
     # The preset may be meant for another machine.
-    problems += [Problem("warning", problem.message) for problem in check_machine(plan)]
+    problems += [replace(problem, severity="warning") for problem in check_machine(plan)]
     if measurement.caveat:
-        problems.append(Problem("warning", measurement.caveat))
+        problems.append(Problem("warning", measurement.caveat, code="weaker-estimate"))
     unmeasured = (entry for entry in plan.entries if entry.module.role == "vision" or entry.module.place.mtp)
     if spare_bytes := sum(entry.size_bytes for entry in unmeasured if not entry.scheme):
         message = (
             f"Vision towers and MTP blocks are not measured, and take {size_text(spare_bytes)} unquantized."
         )
-        problems.append(Problem("note", f"{message} To quantize them, give them a group in a --base preset."))
+        remedy = "To quantize them, give them a group in a base preset."
+        problems.append(Problem("note", message, remedy, code="modules-not-measured", options=("base",)))
     if size_bytes and size_bytes >= plan.checkpoint.size_bytes:
         source = size_text(plan.checkpoint.size_bytes)
-        problems.append(Problem("note", f"The source, at {source}, already fits the budget as it is."))
+        message = f"The source, at {source}, already fits the budget as it is."
+        problems.append(Problem("note", message, code="source-already-fits"))
     return worst_first(problems)
 
 

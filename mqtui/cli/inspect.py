@@ -43,10 +43,13 @@ def _named(checkpoint: Checkpoint, selector: str) -> set[str]:
     try:
         names = checkpoint.named_by(clean_selector(selector)) & checkpoint.modules.keys()
     except ValueError as error:
-        raise InputError(f"--module: {error}.") from None
+        raise InputError(
+            f"--module: {error}.", "Give a name, a glob or re:REGEX.", code="bad-selector"
+        ) from None
     if not names:
         hint = did_you_mean(selector, (cohort[0].name for cohort in checkpoint.cohorts))
-        raise InputError(f"No module matches {selector!r}.{hint} Without --module, all are listed.")
+        remedy = f"{hint} Without --module, all are listed.".lstrip()
+        raise InputError(f"No module matches {selector!r}.", remedy, code="no-such-module")
     return names
 
 
@@ -74,7 +77,8 @@ def _print_tree(checkpoint: Checkpoint, modules: list[Module]) -> None:
         folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(module)
         by_label[module.label].append(module)
     rows = [
-        (fold(each.name for each in own)[0], *labels, *_totals(own)) for (_, *labels), own in folded.items()
+        (fold(module.name for module in own)[0], *labels, *_totals(own))
+        for (_, *labels), own in folded.items()
     ]
     print_table(("Modules", "Role", "Shape", "Stored", ">Count", ">Size"), rows)
     print_table(("Stored", ">Modules", ">Size"), [(label, *_totals(own)) for label, own in by_label.items()])

@@ -1,17 +1,21 @@
-"""Choose the command, and turn expected failures into a message and an exit code."""
+"""Choose the command, and turn every failure into a message, an exit code and, if asked, one JSON object."""
 
 import argparse
 import atexit
 import gc
-import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from mqtui.cli import fit, inspect, plan, quantize, run, smoke, verify
-from mqtui.cli.console import print_json, say
-from mqtui.errors import InputError, MqtuiError
+from mqtui.cli.console import print_json, report, say, use_flags_of
+from mqtui.cli.streams import guard_streams
+from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
+from mqtui.jobs.quantize import is_leader
+from mqtui.jobs.redaction import without_secrets
 from mqtui.text import did_you_mean
 
 COMMANDS = {
@@ -23,11 +27,20 @@ COMMANDS = {
     "smoke": smoke,
     "fit": fit,
 }
-INTERRUPTED = 130
+
+
+class _Interrupted(MqtuiError):
+    exit_code = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise InputError(f"{message}.", f"`{self.prog} --help` explains the usage.", code="usage")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mqtui",
         usage="mqtui [SOURCE | PRESET]\n       mqtui COMMAND ...",
         description="A quantization manager for the terminal. Without a command, it opens the terminal app.",
@@ -45,8 +58,25 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
-        subparser.set_defaults(execute=command.execute)
+        subparser.set_defaults(execute=command.execute, parser=subparser)
     return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` it is the whole program, and sets the process up as its own."""
+    if argv is not None:
+        return _answer(list(argv))
+    gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
+    atexit.register(_skip_last_collections)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
+    stdout = guard_streams()
+    code = _answer(sys.argv[1:])
+    sys.stdout.flush()
+    # A broken pipe is a reader, such as `head`, that has seen enough.
+    if stdout.failure and not isinstance(stdout.failure, BrokenPipeError):
+        say("error", f"Standard output could not be written: {stdout.failure.strerror}. Send it elsewhere.")
+        return code or JobError.exit_code
+    return code
 
 
 def _skip_last_collections() -> None:
@@ -55,36 +85,49 @@ def _skip_last_collections() -> None:
         gc.freeze()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if argv is None:
-        gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
-        atexit.register(_skip_last_collections)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
+def _answer(words: list[str]) -> int:
     try:
-        if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):
-            return _open_app(*words)
-        arguments = build_parser().parse_args(words)
-        code: int = arguments.execute(arguments)
-        sys.stdout.flush()
-        return code
-    except MqtuiError as error:
-        say("error", str(error))
-        if "--json" in words:
-            print_json({"status": "failed", "problems": [{"severity": "error", "message": str(error)}]})
-        return error.exit_code
-    except KeyboardInterrupt:
-        say("warning", "Interrupted. A job carries on from here when the same command is run again.")
-        return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _execute(words)
+    except (Exception, KeyboardInterrupt) as error:
+        failure = _explained(error)
+    report(failure.problems)
+    # The words are searched as they are, since they may not parse. argparse takes `--js` for `--json`.
+    if is_leader() and any(len(word) > 2 and "--json".startswith(word) for word in words):
+        print_json(failure.json())
+    return failure.exit_code
+
+
+def _execute(words: list[str]) -> int:
+    if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):
+        return _open_app(*words)
+    arguments, unknown = build_parser().parse_known_args(words)
+    if unknown:
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    use_flags_of(arguments.parser)
+    code: int = arguments.execute(arguments)
+    return code
+
+
+def _explained(error: BaseException) -> MqtuiError:
+    if isinstance(error, MqtuiError):
+        return error
+    if isinstance(error, OSError):
+        return from_os_error(error)
+    if isinstance(error, KeyboardInterrupt):
+        remedy = "A job carries on from here when the same command is run again."
+        return _Interrupted("Interrupted.", remedy, code="interrupted")
+    if isinstance(error, MemoryError):
+        return JobError("The machine ran out of memory.", "Close other programs.", code="out-of-memory")
+    sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
+    cause = without_secrets(f"mqtui failed unexpectedly, with {error!r}.")
+    return JobError(cause, "Please report this, with what `mqtui doctor` prints.", code="internal-error")
 
 
 def _open_app(target: str | None = None) -> int:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         hint = did_you_mean(target or "", COMMANDS)
-        raise InputError(f"The app needs a terminal.{hint} `mqtui --help` lists the headless commands.")
+        remedy = f"{hint} `mqtui --help` lists the headless commands.".lstrip()
+        raise InputError("The app needs a terminal.", remedy, code="no-terminal")
     from mqtui.tui.app import run_app
 
     return run_app(target)

@@ -27,7 +27,11 @@ def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
     if model is not None and model != preset.model:
         return resolve(open_checkpoint(model, revision), preset)
     if preset.model is None:
-        raise InputError('The preset names no model. Add --model SOURCE, or model = "org/name" at its top.')
+        raise InputError(
+            "The preset names no model.",
+            'Add --model SOURCE, or model = "org/name" at its top.',
+            code="no-model",
+        )
     folder = preset.folder if model is None else Path()
     return resolve(open_checkpoint(preset.model, revision or preset.revision, folder=folder), preset)
 
@@ -96,8 +100,8 @@ def _totals(plan: Plan) -> list[tuple[str, ...]]:
     return [
         (
             label,
-            f"{sum(len(each.modules) for each in own):,}",
-            size_text(sum(each.size_bytes for each in own)),
+            f"{sum(len(entry.modules) for entry in own):,}",
+            size_text(sum(entry.size_bytes for entry in own)),
         )
         for label, own in by_label.items()
     ]

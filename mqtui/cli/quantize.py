@@ -9,6 +9,7 @@ Homogeneous form, where all the selections share the flags:
 """
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from mqtui.cli.plan import make_plan, show_plan
 from mqtui.cli.run import add_job_arguments, run_plan
 from mqtui.errors import InputError, errors_in
 from mqtui.formats.schemes import SHORTHANDS
-from mqtui.preset.files import build_preset, preset_text, rebased, save_preset
+from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
 from mqtui.preset.model import Preset, expand
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
@@ -54,11 +55,24 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def save_new_preset(preset: Preset, path: Path, force: bool) -> None:
-    content = preset_text(rebased(preset, path.resolve().parent)).encode()
-    if path.is_file() and not force and path.read_bytes() != content:
-        raise InputError(f"{path} exists and holds something else. Choose another name, or add --force.")
+    content = preset_text(rebased(preset, Path(os.path.realpath(path)).parent)).encode()
+    if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content):
+        if not (path.is_file() and _is_preset(path)):
+            cause = f"{path} exists and is no preset, so it is never replaced."
+            raise InputError(cause, "Choose another name.", code="file-in-the-way", where=str(path))
+        if not force:
+            cause, remedy = f"{path} exists and holds another preset.", "Choose another name, or add --force."
+            raise InputError(cause, remedy, code="preset-exists", where=str(path))
     save_preset(preset, path)
     say("note", f"Saved the preset as {path}.")
+
+
+def _is_preset(path: Path) -> bool:
+    try:
+        load_preset(path)
+    except InputError:
+        return path.suffix.lower() == ".toml"
+    return True
 
 
 def _flag(key: str) -> str:
@@ -75,7 +89,9 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         plain = [f"--select {words[0]}" for words in arguments.select if words not in clauses]
         raise InputError(
             f"--select {clauses[0][0]} is the mixed form, which cannot be combined with "
-            f"{', '.join([*plain, *map(_flag, scheme)])}. Give each --select its own settings, or none."
+            f"{', '.join([*plain, *map(_flag, scheme)])}.",
+            "Give each --select its own settings, or none.",
+            code="usage",
         )
     groups = [_clause(words, tuning) for words in clauses] or [
         _homogeneous(arguments.select, scheme) | tuning
@@ -107,7 +123,9 @@ def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
         if not equals or key in group:
             fault = "is given twice" if equals else "is not KEY=VALUE"
             raise InputError(
-                f"In --select {words[0]}, {word!r} {fault}. Each selector takes its own --select."
+                f"In --select {words[0]}, {word!r} {fault}.",
+                "Each selector takes its own --select.",
+                code="usage",
             )
         group[key] = value
     return group if format.lower() in ("bf16", "keep") else tuning | group
@@ -123,10 +141,14 @@ def _is_shorthand(format: str, words: list[str]) -> bool:
 def _homogeneous(selections: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
     selectors = [word for words in selections for word in words]
     if stray := next(filter(_is_clause, selectors), None):
-        raise InputError(f"{stray} needs the mixed form. Write --select {selectors[0]}=FORMAT {stray}.")
+        raise InputError(
+            f"{stray} needs the mixed form.", f"Write --select {selectors[0]}=FORMAT {stray}.", code="usage"
+        )
     if "bits" in flags and flags.keys() & {"format", "scheme"}:
         raise InputError(
-            "--bits is short for --format int4 or int8. Give only one of --bits, --format and --scheme."
+            "--bits is short for --format int4 or int8.",
+            "Give only one of --bits, --format and --scheme.",
+            code="usage",
         )
     if flags.keys() & {"format", "scheme"}:
         return {"select": selectors} | flags

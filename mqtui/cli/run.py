@@ -1,11 +1,11 @@
 """Run a preset: plan, quantize, verify and smoke-test."""
 
 import argparse
-import os
 
 from mqtui.cli import plan as plan_command
-from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display, say
-from mqtui.cli.smoke import add_device_arguments, print_smoke
+from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
+from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
+from mqtui.jobs.quantize import QuantizeRequest, is_leader
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import load_preset
 
@@ -19,7 +19,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="FOLDER", help="default: the preset's output, or NAME-PRESET here"
     )
-    parser.add_argument("--force", action="store_true", help="replace a checkpoint in the output folder")
+    parser.add_argument("--force", action="store_true", help="replace an earlier output of mqtui's")
     parser.add_argument("--no-smoke", action="store_true", help="skip the smoke test")
     parser.add_argument(
         "--drop-source", action="store_true", help="delete each downloaded shard once it is used"
@@ -33,29 +33,17 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
-    plan.require_sound()
-    reports = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
-    for problem in plan.problems if reports else ():
-        about_another_runtime = problem.severity == "note" and problem.message.startswith(
-            tuple(plan.verdicts)
-        )
-        if not about_another_runtime:
-            say(problem.severity, problem.message)
-
-    from mqtui.engine.job import Options, run_job
-
-    options = Options(
-        output=arguments.output,
-        device=arguments.device,
-        backend=arguments.backend,
+    request = QuantizeRequest.of(
+        plan,
+        arguments.output,
         force=arguments.force,
         smoke=not arguments.no_smoke,
         drop_source=arguments.drop_source,
-        trust_remote_code=arguments.trust_remote_code,
+        **device_options(arguments),
     )
     with progress_display() as emit:
-        result = run_job(plan, options, emit)
-    if not reports:
+        result = request.run(emit)
+    if not is_leader():
         return 0
     path = result["output"]["path"]
     if arguments.json:

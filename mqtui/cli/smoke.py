@@ -3,12 +3,9 @@
 import argparse
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_json, print_line, progress_display
-from mqtui.errors import InputError
-from mqtui.preset.files import build_preset
+from mqtui.jobs.smoke import SmokeRequest
 from mqtui.preset.model import expand
-from mqtui.verification.manifest import recorded_source
 
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
 
@@ -29,6 +26,10 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def device_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, or a folder")
     parser.add_argument(
@@ -47,23 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = {key: getattr(arguments, key) for key in ("prompts", "max_new_tokens", "max_kl")}
-    settings = build_preset(
-        {"smoke": {key: value for key, value in given.items() if value is not None}}, "flags"
-    ).smoke
-    if arguments.text_tokens < 2:
-        raise InputError("--text-tokens is too small. Give 2 or more.")
-    checkpoint = open_checkpoint(arguments.source)
-    original = open_checkpoint(arguments.against) if arguments.against else recorded_source(checkpoint)
-
-    from mqtui.engine.evaluation.smoke import TextSample, require_loadable, smoke_test
-    from mqtui.engine.hardware.devices import choose_hardware
-
-    require_loadable(checkpoint, original)
-    text = TextSample(expand(arguments.text), arguments.text_tokens) if arguments.text else None
+    request = SmokeRequest(
+        model=arguments.source,
+        against=arguments.against,
+        prompts=arguments.prompts,
+        max_new_tokens=arguments.max_new_tokens,
+        max_kl=arguments.max_kl,
+        text=expand(arguments.text) if arguments.text else None,
+        text_tokens=arguments.text_tokens,
+        **device_options(arguments),
+    )
     with progress_display() as emit:
-        hardware = choose_hardware(arguments.device, arguments.backend, emit)
-        result = smoke_test(checkpoint, original, settings, hardware, emit, text, arguments.trust_remote_code)
+        result = request.run(emit)
     if arguments.json:
         print_json(result)
     else:

@@ -15,13 +15,13 @@ from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.output import Output, Record, read_journals, relative_errors
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.io.workspace import Workspace, check_placement
+from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.quantize.quantizer import DamagedWeights
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import make_batches, share
-from mqtui.errors import InputError, JobError, MqtuiError, errors_in
+from mqtui.errors import InputError, JobError, MqtuiError, errors_in, require_no_errors
 from mqtui.events import Emit, Note, Stage, discard
-from mqtui.plan.destination import check_disk, missing_shards, output_path
+from mqtui.plan.destination import check_disk, check_placement, missing_shards, output_path
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
@@ -72,7 +72,7 @@ class _Job:
         self._workspace = Workspace(output_path(plan, options.output))
         self._fingerprint = fingerprint(plan)
         self._rejections: list[Rejection] = []
-        check_placement(plan, self._workspace.output)
+        require_no_errors(check_placement(plan, self._workspace.output))
 
     def run(self) -> dict[str, Any]:
         ranks = self._ranks
@@ -111,7 +111,7 @@ class _Job:
     def _prepare(self) -> dict[str, Record]:
         """Make the work folder ready, and return what earlier runs have done in it."""
         plan, workspace = self._plan, self._workspace
-        workspace.check_replaceable(self._options.force)
+        workspace.require_replaceable(plan, self._options.force)
         if errors := errors_in(check_machine(plan)):
             raise InputError("\n".join(error.message for error in errors))
         resuming = workspace.can_resume(plan, self._fingerprint)
@@ -120,8 +120,7 @@ class _Job:
         elif workspace.folder.exists():
             self._emit(Note(message="Starting afresh: the preset, source or version has changed."))
             workspace.discard()
-        if errors := check_disk(plan, workspace.output, workspace.written_bytes(), self._options.drop_source):
-            raise InputError("\n".join(error.message for error in errors))
+        require_no_errors(check_disk(plan, workspace.output, self._options.drop_source))
         if not resuming:
             workspace.start(plan, self._fingerprint)
         return read_journals(workspace.folder)
@@ -202,7 +201,7 @@ class _Job:
             workspace.discard()  # resuming would only arrive here again
             raise
         smoke = self._smoke(written) if self._options.smoke else None
-        workspace.check_replaceable(self._options.force)
+        workspace.require_replaceable(plan, self._options.force)
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None

@@ -1,1 +1,1 @@
-"""Work that needs torch, run in subprocesses: the requests, the queue and its history."""
+"""Work that needs torch: a request for each kind of it, and the queue that runs them for the app."""

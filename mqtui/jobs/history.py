@@ -1,17 +1,20 @@
 """Jobs on disk, a file each, so that two apps can share the history without a lock."""
 
+import json
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import psutil
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from mqtui.atomic import write_atomically
+from mqtui.errors import Problem
 from mqtui.events import Note, Progress, Stage
-from mqtui.jobs.messages import QuantizeRequest
+from mqtui.jobs.request import Outcome
+from mqtui.jobs.wire import AnyRequest, json_line
 from mqtui.locations import data_folder
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "interrupted"]
@@ -37,30 +40,19 @@ class Owner(BaseModel, frozen=True):
             return False
 
 
-class Outcome(BaseModel, frozen=True):
-    """The figures of a finished quantization. The last three are its smoke test's."""
-
-    size_bytes: int
-    bits_per_weight: float
-    elapsed_s: float
-    kl: float | None = None
-    top1_agreement: float | None = None
-    tokens: int | None = None
-
-    @classmethod
-    def of(cls, result: dict[str, Any]) -> Self:
-        return cls.model_validate(result | result["output"] | (result["smoke"] or {}))
-
-
 class Job(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    """Version 1 knew only quantizations and the first presets. A release skips what is newer."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^[0-9a-f]{32}$")
-    request: QuantizeRequest
+    request: AnyRequest
     state: State = "queued"
     submitted_at: float = Field(default_factory=time.time)
     owner: Owner = Field(default_factory=Owner.me)
     log: list[Stage | Note] = []
     cause: str | None = None
+    problems: tuple[Problem, ...] = ()
+    """The cause, with its codes. The first release kept only the words."""
+    summary: str | None = None
     outcome: Outcome | None = None
     progress: dict[str, Progress] = Field(default={}, exclude=True)
 
@@ -70,16 +62,23 @@ class Job(BaseModel):
 
     @property
     def can_resume(self) -> bool:
-        return self.state in ("failed", "cancelled", "interrupted")
+        return self.request.resumable and self.state in ("failed", "cancelled", "interrupted")
 
 
 def _folder() -> Path:
     return data_folder() / "jobs"
 
 
+def _record_paths() -> list[Path]:
+    try:
+        return list(_folder().glob("*.json"))
+    except OSError:
+        return []
+
+
 def save_job(job: Job) -> None:
     with suppress(OSError):  # a full or read-only home must not stop the job itself
-        write_atomically(_folder() / f"{job.id}.json", job.model_dump_json())
+        write_atomically(_folder() / f"{job.id}.json", json_line(job))
 
 
 def delete_job(job: Job) -> None:
@@ -90,9 +89,9 @@ def delete_job(job: Job) -> None:
 def load_jobs() -> list[Job]:
     """Newest first. Files that are damaged, of another version or another live app's are left alone."""
     jobs = []
-    for path in _folder().glob("*.json"):
-        with suppress(OSError, ValidationError):
-            job = Job.model_validate_json(path.read_bytes())
+    for path in _record_paths():
+        with suppress(OSError, ValueError, RecursionError):
+            job = Job.model_validate(json.loads(path.read_bytes()))
             if job.is_active and not job.owner.is_alive:
                 job.state = "interrupted"
             if not job.is_active:

@@ -1,17 +1,17 @@
 """The app's side of a worker: start it, hear it out, and explain its death if it leaves no word."""
 
 import asyncio
-import os
-import re
+import json
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
-from pydantic import ValidationError
-
+from mqtui.errors import JobError
 from mqtui.events import Emit, discard
-from mqtui.jobs.messages import REPLIES, Ending, Failed, Finished, Request
+from mqtui.jobs.redaction import redacted, without_secrets
+from mqtui.jobs.request import Request, Result
+from mqtui.jobs.wire import REPLIES, Failed, Finished, Reply, json_line
 
 GRACE_S = 5.0
 """How long a cancelled worker may take to leave its work in order."""
@@ -19,17 +19,10 @@ INTERRUPTED = 130
 _MAX_LINE_BYTES = 64_000_000
 _STDERR_TAIL_BYTES = 8192
 _STDERR_TAIL_LINES = 12
-_SECRETS = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+|(?<=\?)[\w-]+=[^\s'\"]+")
 
 
-def without_secrets(text: str) -> str:
-    """Other libraries' messages can hold a Hub token or a signed URL, and the history keeps them."""
-    token = os.environ.get("HF_TOKEN", "").strip()
-    return _SECRETS.sub("[hidden]", text.replace(token, "[hidden]") if token else text)
-
-
-async def run_worker(request: Request, emit: Emit = discard) -> Ending:
-    """Cancelling this coroutine stops the worker, and waits until it is gone."""
+async def run_worker(request: Request, emit: Emit = discard) -> Result:
+    """As `request.run`, in a subprocess. Cancelling this stops the worker, and waits until it is gone."""
     try:
         # -P keeps a `kernels` or `mqtui` in the current folder from shadowing the installed packages.
         process = await asyncio.create_subprocess_exec(
@@ -41,23 +34,33 @@ async def run_worker(request: Request, emit: Emit = discard) -> Ending:
             start_new_session=True,
         )
     except OSError as error:
-        return Failed(message=f"The worker could not start: {error.strerror}. Close other programs.")
+        cause = f"The worker could not start: {error.strerror}."
+        raise JobError(cause, "Close other programs.", code="worker-not-started") from None
     assert process.stdin and process.stdout and process.stderr
     last_words = asyncio.create_task(_tail(process.stderr))
     try:
-        process.stdin.write(request.model_dump_json().encode() + b"\n")
+        process.stdin.write(json_line(request).encode())
         async for line in process.stdout:
-            with suppress(ValidationError):  # a killed worker's last line may be cut short
-                reply = REPLIES.validate_json(line)
-                if isinstance(reply, Finished):
-                    return reply
-                if isinstance(reply, Failed):
-                    return Failed(message=without_secrets(reply.message))
+            reply = _reply(line)
+            if isinstance(reply, Finished):
+                return reply.result
+            if isinstance(reply, Failed):
+                raise reply.error()
+            if reply:
                 emit(reply)
-        return Failed(message=without_secrets(_cause_of_death(await process.wait(), await last_words)))
+        raise _cause_of_death(await process.wait(), await last_words)
     finally:
         await _stop(process)
         last_words.cancel()
+
+
+def _reply(line: bytes) -> Reply | None:
+    try:
+        content = json.loads(line)
+    except ValueError:  # a killed worker's last line may be cut short
+        return None
+    is_kept = content["kind"] in ("stage", "note", "failed")
+    return REPLIES.validate_python(redacted(content) if is_kept else content)
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:
@@ -79,11 +82,13 @@ async def _stop(process: Process) -> None:
         await process.wait()
 
 
-def _cause_of_death(code: int, stderr: str) -> str:
+def _cause_of_death(code: int, stderr: str) -> JobError:
     if code == -signal.SIGKILL:
-        return "The worker was killed (SIGKILL), most often for lack of memory. Finished work is kept."
+        cause = "The worker was killed (SIGKILL), most often for lack of memory."
+        return JobError(cause, "Close other programs, and try again.", code="worker-killed")
     if code in (INTERRUPTED, -signal.SIGTERM):
-        return "The worker was stopped from outside (SIGTERM). Finished work is kept."
+        return JobError("The worker was stopped from outside (SIGTERM).", "Try again.", code="interrupted")
     how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    lines = stderr.strip().splitlines()[-_STDERR_TAIL_LINES:]
-    return "\n".join([f"The worker crashed ({how}). {lines[-1] if lines else ''}".strip(), *lines[:-1]])
+    lines = without_secrets(stderr).strip().splitlines()[-_STDERR_TAIL_LINES:]
+    cause = "\n".join([f"The worker crashed ({how}). {lines[-1] if lines else ''}".strip(), *lines[:-1], ""])
+    return JobError(cause, "Please report this, with what `mqtui doctor` prints.", code="internal-error")

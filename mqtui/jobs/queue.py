@@ -4,11 +4,29 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-from mqtui.events import Event, Note, Progress, Stage
-from mqtui.jobs.history import Job, Outcome, Owner, State, delete_job, load_jobs, save_job
-from mqtui.jobs.messages import Ending, Failed, QuantizeRequest
-from mqtui.jobs.process import run_worker, without_secrets
+from mqtui.errors import JobError, MqtuiError
+from mqtui.events import Emit, Event, Note, Progress, Stage, discard
+from mqtui.jobs.history import Job, Owner, State, delete_job, load_jobs, save_job
+from mqtui.jobs.process import run_worker
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.request import Outcome, Result
+from mqtui.jobs.wire import AnyRequest
+from mqtui.text import counted
+
+
+class Written(NamedTuple):
+    """A checkpoint that a job has finished."""
+
+    request: QuantizeRequest
+    outcome: Outcome
+
+
+class _Caller(NamedTuple):
+    emit: Emit
+    answer: asyncio.Future[Result]
 
 
 class JobQueue:
@@ -18,30 +36,59 @@ class JobQueue:
         """Newest first."""
         self._on_change = on_change
         self._wake = asyncio.Event()
-        self._worker: asyncio.Task[Ending] | None = None
+        self._worker: asyncio.Task[Result] | None = None
+        self._callers: dict[str, _Caller] = {}
 
     @property
     def active(self) -> list[Job]:
         return [job for job in self.jobs if job.is_active]
 
-    def finished(self, model: str) -> list[Job]:
-        return [job for job in self.jobs if job.outcome and job.request.recipe.model == model]
+    @property
+    def interrupted(self) -> list[Job]:
+        return [job for job in self.jobs if job.state == "interrupted" and job.can_resume]
 
-    def submit(self, request: QuantizeRequest) -> Job:
+    @property
+    def taken_outputs(self) -> set[Path]:
+        return {job.request.output for job in self.active if isinstance(job.request, QuantizeRequest)}
+
+    def written_from(self, model: str) -> list[Written]:
+        return [
+            Written(job.request, job.outcome)
+            for job in self.jobs
+            if job.outcome and isinstance(job.request, QuantizeRequest) and job.request.recipe.model == model
+        ]
+
+    def submit(self, request: AnyRequest) -> Job:
         job = Job(request=request)
         self._enqueue(job)
         return job
+
+    async def run(self, request: AnyRequest, emit: Emit = discard) -> Result:
+        """As `request.run`, once its turn has come. Cancelling this cancels the job."""
+        if ahead := len(self.active):
+            emit(Stage(message=f"Waiting for {counted(ahead, 'earlier job')}"))
+        job = self.submit(request)
+        caller = self._callers[job.id] = _Caller(emit, asyncio.get_running_loop().create_future())
+        try:
+            return await caller.answer
+        finally:
+            del self._callers[job.id]
+            self.cancel(job)
+
+    def is_awaited(self, job: Job) -> bool:
+        return job.id in self._callers
 
     def resume(self, job: Job) -> None:
         """The engine finds the finished work beside the output, and carries on from it."""
         if job.can_resume:
             self.jobs.remove(job)
-            job.owner, job.submitted_at, job.cause, job.progress = Owner.me(), time.time(), None, {}
+            job.owner, job.submitted_at = Owner.me(), time.time()
+            job.cause, job.problems, job.progress = None, (), {}
             self._enqueue(job)
 
     def cancel(self, job: Job) -> None:
         if job.state == "queued":
-            self._set(job, "cancelled")
+            self._end(job, "cancelled", _cancelled())
         elif job.state == "running" and self._worker and not self._worker.cancelling():
             job.log.append(Stage(message="Stopping"))
             self._worker.cancel()
@@ -66,7 +113,8 @@ class JobQueue:
             job.state = "interrupted"
             save_job(job)
         if self._worker:
-            self._worker.cancel()
+            if not self._worker.cancelling():
+                self._worker.cancel()
             await asyncio.wait([self._worker])
 
     def _enqueue(self, job: Job) -> None:
@@ -76,19 +124,36 @@ class JobQueue:
 
     async def _run(self, job: Job) -> None:
         job.log.append(Stage(message="Starting a worker"))
-        self._worker = worker = asyncio.create_task(run_worker(job.request, partial(_record, job)))
+        self._worker = worker = asyncio.create_task(run_worker(job.request, partial(self._hear, job)))
         self._set(job, "running")
         await asyncio.wait([worker])
         if worker.cancelled():
-            self._set(job, "cancelled")
-        elif isinstance(ending := worker.result(), Failed):
-            job.cause = ending.message
-            self._set(job, "failed")
+            self._end(job, "cancelled", _cancelled())
+            return
+        try:
+            result = worker.result()
+        except MqtuiError as error:
+            job.cause, job.problems = str(error), error.problems
+            self._end(job, "failed", error)
         else:
-            job.outcome = Outcome.of(ending.result)
-            if ending.result["status"] == "already done":
-                job.log.append(Note(message="The output was already up to date."))
-            self._set(job, "done")
+            job.summary, job.outcome = job.request.summary(result), job.request.outcome(result)
+            self._end(job, "done", result)
+
+    def _hear(self, job: Job, event: Event) -> None:
+        if isinstance(event, Progress):
+            job.progress[event.label] = event
+        elif isinstance(event, Stage | Note):
+            job.log.append(event)
+        if caller := self._callers.get(job.id):
+            caller.emit(event)
+
+    def _end(self, job: Job, state: State, ending: Result | MqtuiError) -> None:
+        self._set(job, state)
+        if (caller := self._callers.get(job.id)) and not caller.answer.done():
+            if isinstance(ending, MqtuiError):
+                caller.answer.set_exception(ending)
+            else:
+                caller.answer.set_result(ending)
 
     def _set(self, job: Job, state: State) -> None:
         job.state = state
@@ -96,8 +161,5 @@ class JobQueue:
         self._on_change(job)
 
 
-def _record(job: Job, event: Event) -> None:
-    if isinstance(event, Progress):
-        job.progress[event.label] = event
-    elif isinstance(event, Stage | Note):
-        job.log.append(event.model_copy(update={"message": without_secrets(event.message)}))
+def _cancelled() -> JobError:
+    return JobError("The job was cancelled.", "Ask for it again.", code="interrupted")

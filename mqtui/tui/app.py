@@ -11,8 +11,9 @@ from textual.binding import Binding
 from textual.notifications import SeverityLevel
 from textual.screen import Screen
 
+from mqtui.errors import MqtuiError
+from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.history import Job
-from mqtui.jobs.messages import DevicesRequest, Finished
 from mqtui.jobs.process import run_worker
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import counted, printable
@@ -46,7 +47,7 @@ class MqtuiApp(TypeAheadApp):
         self._target = target
         self.queue = JobQueue(self._job_changed)
         self.main: MainScreen | None = None
-        self._devices: asyncio.Task[Any] | None = None
+        self._devices: asyncio.Task[dict[str, str]] | None = None
         self._quitting = False
         for theme in (looks.DARK, looks.LIGHT):
             self.register_theme(theme)
@@ -68,23 +69,22 @@ class MqtuiApp(TypeAheadApp):
             return
         is_first, self.main = self.main is None, MainScreen(draft, self.queue, self._find_devices)
         await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
-        if is_first and (stopped := [job for job in self.queue.jobs if job.state == "interrupted"]):
+        if is_first and (stopped := self.queue.interrupted):
             self.notify(f"{counted(len(stopped), 'job')} did not finish. In Jobs (7), r resumes one.")
 
     async def _find_devices(self) -> dict[str, str]:
         """Asked once. The answer takes a few seconds, so it outlives the dialog that wanted it."""
-        self._devices = self._devices or asyncio.create_task(run_worker(DevicesRequest()))
-        ending = await asyncio.shield(self._devices)
-        return ending.result if isinstance(ending, Finished) else {"auto": "a GPU if there is one"}
+        self._devices = self._devices or asyncio.create_task(_devices())
+        return await asyncio.shield(self._devices)
 
     def _job_changed(self, job: Job) -> None:
         if self.main and self.main.is_mounted:
             self.main.job_changed(job)
             if self.screen is self.main and self.main.bench.jobs.display:
                 return
-        if job.state == "done":
-            self.notify(f"{job.request.output.name} is ready. Try it with t.", title="Job done")
-        elif job.cause:
+        if job.outcome:
+            self.notify(f"{job.request.title} is ready. Try it with t.", title="Job done")
+        elif job.cause and not self.queue.is_awaited(job):
             self.notify(job.cause.partition("\n")[0], title="Job failed", severity="error")
 
     def notify(
@@ -167,8 +167,17 @@ class MqtuiApp(TypeAheadApp):
             await asyncio.wait([self._devices])
 
 
+async def _devices() -> dict[str, str]:
+    try:
+        return await run_worker(DevicesRequest())
+    except MqtuiError:  # a job will meet the same fault, and report it
+        return {"auto": "a GPU if there is one"}
+
+
 def _first_key(screen: Screen[Any], binding: Binding) -> str:
-    return next(key for key, each in screen.active_bindings.items() if each.binding.action == binding.action)
+    return next(
+        key for key, active in screen.active_bindings.items() if active.binding.action == binding.action
+    )
 
 
 def run_app(target: str | None) -> int:

@@ -10,7 +10,8 @@ from textual.color import Color, Gradient
 from textual.content import Content
 from textual.theme import Theme
 
-from mqtui.errors import Problem, Severity
+from mqtui.errors import MqtuiError, Problem, Severity, pointing_to
+from mqtui.events import Note
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
@@ -74,6 +75,20 @@ _SEVERITIES = {
     "warning": ("!", "$text-warning"),
     "note": ("·", "$foreground-muted"),
 }
+_CONTROLS = {
+    "output": "Run › Output",
+    "device": "Run › Device",
+    "smoke": "Run › Smoke test",
+    "force": "Run › Replace",
+    "drop_source": "Run › Drop source",
+    "trust_remote_code": "Model's code, in Run or Fit",
+    "weights_only": "Fit › Measure",
+    "schemes": "Fit › Candidates",
+    "base": "Fit › My groups",
+    **dict.fromkeys(("data", "samples", "sequence_length", "seed"), "Settings › Calibration"),
+    **dict.fromkeys(("prompts", "max_new_tokens", "max_kl"), "Settings › Smoke test"),
+}
+"""Where the app has each option that a problem may name."""
 _STATUSES = {"loads": ("✓", "$text-success"), "unknown": ("?", "$text-warning")}
 
 
@@ -128,8 +143,20 @@ def marked(severity: Severity, message: str) -> Content:
     )
 
 
+def worded(notice: Problem | Note) -> str:
+    return pointing_to(_CONTROLS, notice.message, notice.options)
+
+
+def error_text(error: MqtuiError) -> str:
+    return "\n".join(map(worded, error.problems))
+
+
+def problem_line(notice: Problem | Note) -> Content:
+    return marked(notice.severity, worded(notice))
+
+
 def problem_lines(problems: Iterable[Problem]) -> Content:
-    return lines(marked(problem.severity, problem.message) for problem in problems)
+    return lines(map(problem_line, problems))
 
 
 def verdict_mark(plan: Plan, runtime: str) -> Content:

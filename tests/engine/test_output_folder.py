@@ -40,20 +40,21 @@ def test_a_folder_that_the_sources_links_point_into_is_never_an_output(run, sour
     assert "is the source" in run("--force").err
 
 
-def test_force_replaces_a_checkpoint_and_leaves_nothing_stale(run, tmp_path):
+def test_force_replaces_a_checkpoint_and_leaves_nothing_stale(run, source, tmp_path):
+    (source / "stale.md").write_text("stale")
     assert run(preset="w8a8").code == 0
-    (tmp_path / "out" / "stale.safetensors").write_bytes(b"stale")
+    (source / "stale.md").unlink()
     before = digests(tmp_path / "out")
     refused = run()
     assert refused.code == 2 and "--force" in refused.err and digests(tmp_path / "out") == before
-    assert run("--force").code == 0 and "stale.safetensors" not in digests(tmp_path / "out")
+    assert run("--force").code == 0 and "stale.md" not in digests(tmp_path / "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["models", "out"]
 
 
 def test_force_never_replaces_other_files(run, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "thesis.txt").write_text("years of work")
-    assert "not a checkpoint" in run("--force").err
+    assert "thesis.txt" in run("--force").err
     assert "is a file" in run("--force", output=tmp_path / "out" / "thesis.txt").err
     assert (tmp_path / "out" / "thesis.txt").read_text() == "years of work"
 

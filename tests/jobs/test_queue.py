@@ -9,10 +9,13 @@ import psutil
 import pytest
 from support.commands import group, plan
 
+from mqtui.errors import JobError
+from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.history import Job, Owner, load_jobs, save_job
-from mqtui.jobs.messages import DevicesRequest, QuantizeRequest, Recipe
 from mqtui.jobs.process import run_worker
+from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
+from mqtui.jobs.recipe import Recipe
 from mqtui.locations import data_folder
 
 
@@ -71,9 +74,12 @@ async def test_a_crash_is_explained_without_its_secrets(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", "made-up-token")
-    ending = await run_worker(DevicesRequest())
-    assert ending.message.splitlines()[0].endswith("RuntimeError: no luck with [hidden] at /file?[hidden]")
-    assert "made-up-token" not in ending.message
+    with pytest.raises(JobError) as failure:
+        await run_worker(DevicesRequest())
+    assert (
+        str(failure.value).splitlines()[0].endswith("RuntimeError: no luck with [hidden] at /file?[hidden]")
+    )
+    assert "made-up-token" not in str(failure.value)
 
 
 def test_a_worker_stops_when_its_app_is_gone(order):
@@ -88,7 +94,7 @@ def test_history_tells_a_dead_app_from_a_live_one_and_leaves_strange_files_alone
     for job in (abandoned, Job(request=order, state="running")):
         save_job(job)
     strange = {
-        "future.json": json.dumps(json.loads(abandoned.model_dump_json()) | {"version": 2}),
+        "future.json": json.dumps(json.loads(abandoned.model_dump_json()) | {"version": 99}),
         "cut.json": "{",
     }
     for name, text in strange.items():

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 import pytest
 from support import twins
 
-from mqtui.jobs.messages import Finished
 from mqtui.tui import app as app_module
 from mqtui.tui.app import MqtuiApp
 
@@ -71,7 +70,7 @@ def no_device_search(monkeypatch):
     """Spares the seconds that a worker takes to import torch."""
 
     async def answer(request):
-        return Finished(result={"cpu": "this machine's processor"})
+        return {"cpu": "this machine's processor"}
 
     monkeypatch.setattr(app_module, "run_worker", answer)
 

@@ -52,7 +52,8 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         await user.sees("mlp: W4A16 g32; attention: W8A8 channel")
         await user.press("enter")
         await user.sees("mix.toml ")
-        await user.press("down o")
+        await user.sees("Smoke test of llama-mix")
+        await user.press("down down o")
         await user.sees("./llama-mix", "W4A16 g32")
         assert user.app.main.draft.checkpoint.name == str(tmp_path / "llama-mix")
 
@@ -83,7 +84,7 @@ async def test_a_folder_in_use_is_not_replaced_unasked(start, llama, tmp_path, n
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), output="out")
     async with start(preset) as user:
         await user.press("ctrl+r enter")
-        await user.sees("This folder is not empty")
+        await user.sees("mine.txt")
         assert not user.app.queue.jobs
 
 

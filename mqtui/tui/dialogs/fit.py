@@ -5,9 +5,9 @@ from textual.app import ComposeResult
 from textual.widgets import Static
 
 from mqtui.errors import InputError
-from mqtui.fit.measurement import load_measurement
 from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions
-from mqtui.jobs.messages import MeasureRequest, Recipe
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.recipe import Recipe
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import METHODS
@@ -23,9 +23,7 @@ _PURPOSE = (
 )
 
 
-class FitDialog(Form[tuple[MeasureRequest, bool]]):
-    """Answers with the request, and whether the preset's groups stay pinned."""
-
+class FitDialog(Form[MeasureRequest]):
     AUTO_FOCUS = "#weights_only"
 
     def __init__(self, plan: Plan) -> None:
@@ -65,22 +63,25 @@ class FitDialog(Form[tuple[MeasureRequest, bool]]):
         except InputError:
             self.app.bell()
         else:
-            self.answer((request, any(choice.value for choice in self.query("#pinned").results(Choice))))
+            self.answer(request)
 
     def _request(self) -> MeasureRequest:
         chosen = {choice.id: choice.value for choice in self.query(Choice)}
         schemes = tuple(self.field("schemes").text.replace(",", " ").split())
         options = FitOptions(schemes=schemes, method=chosen["method"], weights_only=chosen["weights_only"])
-        trusted = chosen.get("trusted", False)
-        return MeasureRequest(recipe=Recipe.of(self._plan), options=options, trust_remote_code=trusted)
+        preset = self._plan.preset
+        base = preset if chosen.get("pinned") else preset.model_copy(update={"groups": ()})
+        recipe = Recipe.pinning(self._plan.checkpoint, base)
+        return MeasureRequest(recipe=recipe, options=options, trust_remote_code=chosen.get("trusted", False))
 
     @work(exclusive=True)
     async def _review(self) -> None:
-        plan, options = self._plan, self._request().options
+        request = self._request()
+        plan, options = self._plan, request.options
         try:
-            measured = await in_thread(load_measurement, plan.checkpoint, plan.preset, options)
+            measured = await in_thread(request.cached)
         except (InputError, OSError) as error:
-            text = looks.marked("error", str(error).replace("--schemes ", ""))
+            text = looks.marked("error", str(error))
         else:
             download = sum(missing_shards(plan).values())
             cost = "Measuring may take minutes, and is done once."

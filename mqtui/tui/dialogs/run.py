@@ -1,5 +1,6 @@
 """The last look before a job: what it downloads and writes, where, and on which device."""
 
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -7,22 +8,24 @@ from textual import work
 from textual.app import ComposeResult
 from textual.widgets import Static
 
-from mqtui.errors import Problem, errors_in, worst_first
-from mqtui.jobs.messages import QuantizeRequest, Recipe
-from mqtui.plan import destination, memory
+from mqtui.errors import Problem, errors_in
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.plan import destination
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
+from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Choice, Field, row
 
 _SWITCHES = {
     "smoke": ("Smoke test", "compare its answers with the original's"),
-    "force": ("Replace", "overwrite a checkpoint in that folder"),
+    "force": ("Replace", "replace an earlier output in that folder"),
     "drop_source": ("Drop source", "delete each downloaded shard once it is used"),
     "trust_remote_code": ("Model's code", "run the Python code that comes with the model"),
 }
+_UNFINISHED = "An unfinished job lies here. It is resumed if it had this plan, and otherwise discarded."
 
 
 class RunDialog(Form[QuantizeRequest]):
@@ -36,6 +39,7 @@ class RunDialog(Form[QuantizeRequest]):
         self._plan, self._taken, self._find_devices = plan, taken, find_devices
         self._missing = destination.missing_shards(plan)
         self._devices: dict[str, str] = {}
+        self.problems: tuple[Problem, ...] = ()
 
     def compose(self) -> ComposeResult:
         plan = self._plan
@@ -50,7 +54,13 @@ class RunDialog(Form[QuantizeRequest]):
             if plan.needs_calibration:
                 data = plan.preset.calibration.data
                 yield row("Calibration", Static(looks.plain("on its own text" if data == "self" else data)))
-            yield row("Output", Field(short_path(self._free_output()), id="output"), id="output-row")
+            yield row(
+                "Output",
+                Field(
+                    short_path(self._free_output()), short_path(destination.output_path(plan)), id="output"
+                ),
+                id="output-row",
+            )
             yield row("Device", Choice({"auto": "auto"}, "auto", id="device"), Static(id="device-name"))
             for key, (caption, meaning) in _SWITCHES.items():
                 if self._applies(key):
@@ -65,7 +75,7 @@ class RunDialog(Form[QuantizeRequest]):
         """The preset's own output, or else the default name, numbered if that is in use."""
         first = path = destination.output_path(self._plan)
         number = 1
-        while not self._plan.preset.output and (path.exists() or path in self._taken):
+        while not self._plan.preset.output and (os.path.lexists(path) or path in self._taken):
             number += 1
             path = first.with_name(f"{first.name}-{number}")
         return path
@@ -76,7 +86,7 @@ class RunDialog(Form[QuantizeRequest]):
         self._devices = await self._find_devices()
         if self._devices:
             self.query_one("#device", Choice).offer(
-                {each: each for each in self._devices}, next(iter(self._devices))
+                {name: name for name in self._devices}, next(iter(self._devices))
             )
         self._review()
 
@@ -87,42 +97,32 @@ class RunDialog(Form[QuantizeRequest]):
         self._review()
 
     def action_accept(self) -> None:
-        if errors_in(self._review()):
+        request = self._request()
+        if errors_in(self._problems(request)):
             self.app.bell()
         else:
-            self.answer(self._request())
+            self.answer(request)
 
     def _request(self) -> QuantizeRequest:
-        return QuantizeRequest(
-            recipe=Recipe.of(self._plan),
-            output=destination.output_path(self._plan, self.field("output").text),
-            **{str(choice.id): choice.value for choice in self.query(Choice)},
+        options = {str(choice.id): choice.value for choice in self.query(Choice)}
+        return QuantizeRequest.of(self._plan, self.field("output").text or None, **options)
+
+    def _problems(self, request: QuantizeRequest) -> tuple[Problem, ...]:
+        """A job that waits in the queue holds no lock yet."""
+        return (
+            (destination.output_taken(request.output),)
+            if request.output in self._taken
+            else request.preflight()
         )
 
-    def _review(self) -> tuple[Problem, ...]:
+    @work(exclusive=True, group="review")
+    async def _review(self) -> None:
         device = self._devices.get(self.query_one("#device", Choice).value, "a GPU if there is one; looking…")
         self.query_one("#device-name", Static).update(looks.muted(device))
-        try:
-            problems = self._check(self._request())
-        except (OSError, ValueError, RuntimeError) as error:
-            problems = [Problem("error", f"That output cannot be used: {error}. Type another path.")]
-        found = worst_first([*problems, *(each for each in self._plan.problems if each.severity != "note")])
-        self.query_one("#outcome", Static).update(looks.problem_lines(found))
-        return found
-
-    def _check(self, request: QuantizeRequest) -> list[Problem]:
-        output = request.output
-        if not self.field("output").text:
-            return [Problem("error", "Type the folder to write.")]
-        self.query_one("#free", Static).update(size_text(destination.free_bytes(output)))
-        problems = memory.check_machine(self._plan)
-        if output in self._taken:
-            problems.append(Problem("error", "A job in the queue writes this folder. Choose another."))
-        if output.exists() and not request.force and any(output.iterdir()):
-            problems.append(Problem("error", "This folder is not empty. Choose another, or turn on Replace."))
-        if destination.work_path(output).exists():
-            message = (
-                "An unfinished job lies here. It is resumed if it had this plan, and otherwise discarded."
-            )
-            return [*problems, Problem("note", message)]
-        return problems + destination.check_disk(self._plan, output, drop_source=request.drop_source)
+        request = self._request()
+        self.problems = await in_thread(self._problems, request)
+        lines = [looks.problem_line(problem) for problem in self.problems if problem.severity != "note"]
+        if not errors_in(self.problems) and destination.work_path(request.output).exists():
+            lines.append(looks.marked("note", _UNFINISHED))
+        self.query_one("#outcome", Static).update(looks.lines(lines))
+        self.query_one("#free", Static).update(size_text(destination.free_bytes(request.output)))

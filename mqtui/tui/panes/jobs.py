@@ -14,7 +14,6 @@ from textual.widgets.option_list import Option
 from mqtui.events import Note, Progress
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
-from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Listing, Page
@@ -32,14 +31,15 @@ _STATES = {
 
 def unfinished(job: Job) -> list[Progress]:
     bars = job.progress.values() if job.state == "running" else ()
-    return [each for each in bars if each.done < each.total]
+    return [bar for bar in bars if bar.done < bar.total]
 
 
 def _brief(job: Job) -> str:
     """Where a job stands, in a few words."""
-    if job.outcome:
-        kl = "" if job.outcome.kl is None else f" · KL {job.outcome.kl:.3f}"
-        return size_text(job.outcome.size_bytes) + kl
+    if job.summary:
+        return job.summary
+    if job.outcome:  # a record of the first release
+        return job.outcome.brief
     if bars := unfinished(job):
         return f"{bars[-1].label} {bars[-1].done / bars[-1].total:.0%}"
     return job.state
@@ -90,7 +90,7 @@ class JobPane(Vertical):
         mark, style = _STATES[job.state]
         when = time.strftime(" %b %d %H:%M", time.localtime(job.submitted_at)) if self.size.width > 90 else ""
         status = f" {_brief(job)}{when}"
-        name = looks.cell(job.request.output.name, max(8, self.size.width - len(status) - 5))
+        name = looks.cell(job.request.title, max(8, self.size.width - len(status) - 5))
         return Content.assemble((f" {mark} ", style), name, looks.plain(status, style))
 
     def _show_report(self) -> None:
@@ -101,19 +101,16 @@ class JobPane(Vertical):
             self.query_one(Page).scroll_end(animate=False)
 
     def _lines(self, job: Job) -> Iterator[Content]:
-        yield looks.muted(f"{short_path(job.request.recipe.model)} → {short_path(job.request.output)}")
+        if job.request.places:
+            yield looks.muted(" → ".join(map(short_path, job.request.places)))
         for event in job.log:
-            yield (
-                looks.marked(event.severity, event.message)
-                if isinstance(event, Note)
-                else looks.muted(event.message)
-            )
+            yield (looks.problem_line(event) if isinstance(event, Note) else looks.muted(event.message))
         for progress in unfinished(job):
             if self._meters[0] != (run := (job.id, job.submitted_at)):
                 self._meters = run, Meters()
             yield self._meters[1].draw(progress, self.size.width - 3)
         if job.cause:
-            yield looks.marked("error", job.cause)
+            yield looks.problem_lines(job.problems) or looks.marked("error", job.cause)
         if outcome := job.outcome:
             facts = [f"Done in {outcome.elapsed_s:.0f} s", f"{outcome.bits_per_weight:.2f} bits"]
             if outcome.kl is not None:
@@ -123,6 +120,8 @@ class JobPane(Vertical):
                 ]
             yield looks.plain(" · ".join(facts), "$text-success")
             yield looks.invitation("[b]t[/b] try a prompt  [b]o[/b] open the result  [b]C[/b] compare jobs")
+        elif job.summary:
+            yield looks.plain(f"Done: {job.summary}", "$text-success")
         elif job.can_resume:
             yield looks.invitation("[b]r[/b] resumes it, keeping the work that was finished")
 
@@ -146,7 +145,7 @@ class JobPane(Vertical):
 
     async def action_open(self) -> None:
         if self.job:
-            await self.app.run_action(f"open({str(self.job.request.output)!r})")
+            await self.app.run_action(f"open({self.job.request.places[-1]!r})")
 
     def action_cancel(self) -> None:
         if self.job:

@@ -101,7 +101,7 @@ class ProblemList(Listing):
 
     def show(self, plan: Plan) -> None:
         self.problems = shown_problems(plan)
-        options = [looks.marked(problem.severity, problem.message) for problem in self.problems]
+        options = list(map(looks.problem_line, self.problems))
         self.replace(options or [Option(looks.muted("No problems."), disabled=True)])
         verdicts = () if is_blank(plan) else plan.verdicts
         self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)

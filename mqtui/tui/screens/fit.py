@@ -13,14 +13,14 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-from mqtui.errors import InputError, JobError, MqtuiError
+from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
-from mqtui.fit.fitter import Choices, Fitter, Point
-from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.fitter import Fitter, Point
+from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import parse_size
 from mqtui.fit.prediction import predict
-from mqtui.jobs.messages import Failed, MeasureRequest
-from mqtui.jobs.process import run_worker, without_secrets
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
@@ -55,11 +55,12 @@ class FitScreen(Screen[Plan | None]):
     ]
 
     def __init__(
-        self, plan: Plan, request: MeasureRequest, pinned: bool, on_measured: Callable[[Measure], None]
+        self, plan: Plan, request: MeasureRequest, queue: JobQueue, on_measured: Callable[[Measure], None]
     ) -> None:
         super().__init__()
         self._current, self._request, self._on_measured = plan, request, on_measured
-        self._base = plan.preset if pinned else plan.preset.model_copy(update={"groups": ()})
+        self._queue = queue
+        self._base = plan.preset.model_copy(update={"groups": request.recipe.preset.groups})
         self._fitter: Fitter | None = None
         self._frontier: list[Point] = []
         self._measures: dict[str, Measure] = {}
@@ -97,7 +98,8 @@ class FitScreen(Screen[Plan | None]):
             fitter = await in_thread(Fitter, checkpoint, measurement, self._base, options)
             self._frontier = await in_thread(fitter.frontier, _STEPS)
         except (MqtuiError, OSError) as error:
-            self._say(looks.marked("error", str(error)))
+            failure = from_os_error(error) if isinstance(error, OSError) else error
+            self._say(looks.problem_lines(failure.problems))
             return
         self._fitter, self._at = fitter, len(self._frontier) // 8
         if any(entry.action == "quantize" for entry in self._current.entries):
@@ -111,23 +113,22 @@ class FitScreen(Screen[Plan | None]):
             self.action_step(0)
 
     async def _measure(self) -> Measurement:
-        checkpoint, options = self._current.checkpoint, self._request.options
         self._say(looks.muted("Preparing…"))
-        if measurement := await in_thread(load_measurement, checkpoint, self._base, options):
+        if measurement := await in_thread(self._request.cached):
             return measurement
-        # Whatever headers can reveal is reported first, since measuring takes minutes.
-        await in_thread(Choices.of, checkpoint, self._base, options.tiers(not options.weights_only))
+        # The worker would find the same, but only after the jobs ahead of it.
+        require_no_errors(await in_thread(self._request.preflight))
         self._measuring = True
-        ending = await run_worker(self._request, self._hear)
-        self._measuring = False
-        if isinstance(ending, Failed):
-            raise JobError(ending.message)
-        return Measurement.model_validate(ending.result)
+        try:
+            return Measurement.model_validate(await self._queue.run(self._request, self._hear))
+        finally:
+            self._measuring = False
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Stage | Note):
-            severity = event.severity if isinstance(event, Note) else "note"
-            self._log.append(looks.marked(severity, without_secrets(event.message)))
+            self._log.append(
+                looks.problem_line(event) if isinstance(event, Note) else looks.marked("note", event.message)
+            )
         self._say(self._meters.draw(event, self.size.width - 5) if isinstance(event, Progress) else Content())
 
     def _say(self, last: Content) -> None:
@@ -171,7 +172,7 @@ class FitScreen(Screen[Plan | None]):
                 self._show(plan, point)
             except InputError as error:
                 self._accepting = False
-                self.notify(str(error), severity="error")
+                self.notify(looks.error_text(error), severity="error")
             if wanted is self._wanted:
                 self._wanted = None
         if self._accepting:
@@ -233,5 +234,7 @@ def _within(fitter: Fitter, typed: str) -> Plan:
     except ValueError:
         bits = math.nan
     if not 0 < bits < math.inf:
-        raise InputError(f"{typed!r} is no budget. Write a positive number, such as 5.5 bits.")
+        raise InputError(
+            f"{typed!r} is no budget.", "Write a positive number, such as 5.5 bits.", code="bad-budget"
+        )
     return fitter.within_bits(bits)

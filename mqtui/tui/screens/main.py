@@ -12,9 +12,11 @@ from textual.widgets import Footer, Input, OptionList, Tree
 
 from mqtui.errors import InputError, errors_in
 from mqtui.jobs.history import Job
-from mqtui.jobs.queue import JobQueue
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.queue import JobQueue, Written
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group, Preset
+from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs import preset_files
 from mqtui.tui.dialogs.comparison import Comparison
@@ -26,7 +28,7 @@ from mqtui.tui.dialogs.settings import SettingsEditor
 from mqtui.tui.panes.headline import Headline
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.workbench import TABS, Workbench
-from mqtui.tui.screens.smoke import SmokeScreen, smoke_subject
+from mqtui.tui.screens.smoke import SmokeScreen, smoke_request
 from mqtui.tui.state.draft import Draft, is_blank, with_group
 from mqtui.tui.state.measures import SENSITIVITY, Measure, stored_measures
 from mqtui.tui.state.outline import Branch, entry_for, selection
@@ -100,6 +102,10 @@ class MainScreen(Screen[None]):
         self.query_one(Headline).show(plan)
         self.bench.show(plan, self._measures)
 
+    @property
+    def _written(self) -> list[Written]:
+        return self._queue.written_from(self.draft.checkpoint.name)
+
     def job_changed(self, job: Job) -> None:
         self.bench.show_jobs()
         self.refresh_bindings()
@@ -108,7 +114,7 @@ class MainScreen(Screen[None]):
 
     @work(exclusive=True, group="measures")
     async def _read_measures(self) -> None:
-        outputs = [job.request.output for job in self._queue.finished(self.draft.checkpoint.name)]
+        outputs = [written.request.output for written in self._written]
         if found := await in_thread(stored_measures, self.draft.plan, outputs):
             self._measures.update(found)
             self.show()
@@ -120,7 +126,7 @@ class MainScreen(Screen[None]):
                     change if isinstance(change, Plan) else resolve(self.draft.checkpoint, change)
                 )
         except InputError as error:
-            self.notify(str(error), severity="error")
+            self.notify(looks.error_text(error), severity="error")
         self.show()
 
     # Moving about
@@ -247,18 +253,20 @@ class MainScreen(Screen[None]):
 
     @work(group="fit")
     async def action_fit(self) -> None:
-        if answer := await self.app.push_screen_wait(FitDialog(self.draft.plan)):
+        if request := await self.app.push_screen_wait(FitDialog(self.draft.plan)):
             from mqtui.tui.screens.fit import FitScreen  # imports NumPy and plotext
 
             keep = partial(self._measures.__setitem__, SENSITIVITY)
-            self._apply(await self.app.push_screen_wait(FitScreen(self.draft.plan, *answer, keep)))
+            self._apply(
+                await self.app.push_screen_wait(FitScreen(self.draft.plan, request, self._queue, keep))
+            )
 
     @work(group="file")
     async def action_file(self, flow: str) -> None:
         try:
             await _FILE_FLOWS[flow](self.app, self.draft)
         except InputError as error:
-            self.notify(str(error), severity="error")
+            self.notify(looks.error_text(error), severity="error")
         self.show()
 
     # Jobs
@@ -272,30 +280,30 @@ class MainScreen(Screen[None]):
             self.bench.bring_up("problems")
             self.notify("The plan has errors. Enter on one goes to its module.", severity="error")
         else:
-            taken = {job.request.output for job in self._queue.active}
-            if request := await self.app.push_screen_wait(RunDialog(plan, taken, self._find_devices)):
+            dialog = RunDialog(plan, self._queue.taken_outputs, self._find_devices)
+            if request := await self.app.push_screen_wait(dialog):
                 self.bench.bring_up("jobs")
                 self.bench.jobs.show(self._queue.submit(request))
 
     def action_smoke(self) -> None:
         chosen = self.bench.jobs.job if self.bench.jobs.has_focus_within else None
-        jobs = [chosen] if chosen and chosen.outcome else self._queue.finished(self.draft.checkpoint.name)
+        made = [written.request for written in self._written]
+        if chosen and chosen.outcome and isinstance(chosen.request, QuantizeRequest):
+            made = [chosen.request]
         try:
-            self.app.push_screen(SmokeScreen(*smoke_subject(self.draft.plan, jobs)))
+            self.app.push_screen(SmokeScreen(*smoke_request(self.draft.plan, made), self._queue))
         except InputError as error:
-            self.notify(str(error))
+            self.notify(looks.error_text(error))
 
     @work(group="compare")
     async def action_compare(self) -> None:
-        if job := await self.app.push_screen_wait(
-            Comparison(self._queue.finished(self.draft.checkpoint.name))
-        ):
+        if recipe := await self.app.push_screen_wait(Comparison(self._written)):
             try:
-                self._apply(self.draft.adopted(job.request.recipe.preset))
+                self._apply(self.draft.adopted(recipe.preset))
             except InputError as error:
-                self.notify(str(error), severity="error")
+                self.notify(looks.error_text(error), severity="error")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "compare":
-            return bool(self._queue.finished(self.draft.checkpoint.name))
+            return bool(self._written)
         return {"undo": self.draft.can_undo, "redo": self.draft.can_redo}.get(action, True)

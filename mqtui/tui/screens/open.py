@@ -14,6 +14,7 @@ from textual.widgets.option_list import Option
 
 from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
+from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.preset.model import Preset
 from mqtui.tui import looks
@@ -114,7 +115,7 @@ class OpenScreen(Screen[Draft | None]):
             ]
 
         if not typed:
-            yield "Interrupted jobs", [job for job in self._queue.jobs if job.state == "interrupted"]
+            yield "Interrupted jobs", self._queue.interrupted
         recent = places.recent_places()
         yield "Recent", matching(recent)
         yield "In the Hub cache", matching(self._cached)
@@ -196,7 +197,7 @@ class OpenScreen(Screen[Draft | None]):
         try:
             draft = await in_thread(self._read, target)
         except MqtuiError as error:
-            self._say(looks.marked("error", str(error)))
+            self._say(looks.problem_lines(error.problems))
         except OSError as error:
             self._say(looks.marked("error", f"That cannot be opened: {error.strerror}. Check the path."))
         else:
@@ -216,7 +217,10 @@ class OpenScreen(Screen[Draft | None]):
     def _read(self, target: str | Job) -> Draft | None:
         """`None` for a preset without a model, which is kept for whatever is opened next."""
         if isinstance(target, Job):
-            return Draft(*open_for(target.request.recipe.preset))
+            request = target.request
+            if isinstance(request, QuantizeRequest):
+                return Draft(*open_for(request.recipe.preset))
+            target = request.places[0]
         if names_a_preset(target):
             preset, file = read_preset(target)
             if preset.model is None:
@@ -231,7 +235,7 @@ class OpenScreen(Screen[Draft | None]):
 
 
 def _prompt(row: Place | Job, width: int) -> Content:
-    title, remark = (row.request.output.name, "enter resumes it") if isinstance(row, Job) else row[1:3]
+    title, remark = (row.request.title, "enter resumes it") if isinstance(row, Job) else row[1:3]
     return Content.assemble(
         "  ", looks.cell(title, max(8, width - len(remark) - 3)), " ", looks.muted(remark)
     )

@@ -13,11 +13,11 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Static
 
-from mqtui.errors import InputError
+from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Event, Note, Stage, Token
-from mqtui.jobs.history import Job
-from mqtui.jobs.messages import Failed, SmokeRequest
-from mqtui.jobs.process import run_worker, without_secrets
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.queue import JobQueue
+from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.tui import looks
@@ -46,15 +46,19 @@ def answer_text(tokens: list[Token], differing: int | None) -> Content:
     return whole.stylize(mark, start, end)
 
 
-def smoke_subject(plan: Plan, finished: Sequence[Job]) -> tuple[SmokeRequest, str | None]:
-    """The newest result that is still there, or else the open checkpoint; and the name of its original."""
+def smoke_request(plan: Plan, finished: Sequence[QuantizeRequest]) -> tuple[SmokeRequest, str | None]:
+    """For the newest result that is still there, or else the open checkpoint; and its original's name."""
     smoke, checkpoint = plan.preset.smoke, plan.checkpoint
-    request = partial(SmokeRequest, prompt=smoke.prompts[0], max_new_tokens=max(smoke.max_new_tokens, 64))
-    for made in (job.request for job in finished if job.request.output.exists()):
-        options = made.model_dump(include={"device", "trust_remote_code"})
-        return request(model=str(made.output), **options), made.recipe.model
+    request = partial(
+        SmokeRequest, max_new_tokens=max(smoke.max_new_tokens, 64), gated=False, prompts=smoke.prompts[:1]
+    )
+    for made in finished:
+        if made.output.exists():
+            options = made.model_dump(include={"device", "trust_remote_code"})
+            return request(model=str(made.output), **options), made.recipe.model
     if missing_shards(plan):
-        raise InputError("The weights are not on this machine yet. Run a job first (^r).")
+        cause = "The weights are not on this machine yet."
+        raise InputError(cause, "Run a job first (^r).", code="weights-not-downloaded")
     manifest = read_manifest(Path(checkpoint.name))
     original = manifest.source.name if manifest else None
     return request(model=checkpoint.name, revision=checkpoint.source.revision), original
@@ -68,15 +72,15 @@ class SmokeScreen(Screen[None]):
     AUTO_FOCUS = "#prompt"
     BINDINGS: ClassVar = [Binding("escape", "dismiss", "Back", tooltip="Stop generating and go back")]
 
-    def __init__(self, request: SmokeRequest, original: str | None) -> None:
+    def __init__(self, request: SmokeRequest, original: str | None, queue: JobQueue) -> None:
         """`request` holds the first prompt to offer; `original` is for the heading."""
         super().__init__()
-        self._request, self._original = request, original
+        self._request, self._original, self._queue = request, original, queue
         self._tokens: dict[str, list[Token]] = {side: [] for side in SIDES}
         self._notes: list[Content] = []
 
     def compose(self) -> ComposeResult:
-        prompt = Field(self._request.prompt, "Type a prompt", id="prompt")
+        prompt = Field("".join(self._request.prompts or ()), "Type a prompt", id="prompt")
         prompt.compact, prompt.border_title = False, "Smoke test"
         yield prompt
         with Horizontal(id="answers"):
@@ -96,10 +100,14 @@ class SmokeScreen(Screen[None]):
         self._tokens, self._notes = {side: [] for side in SIDES}, []
         self._show_answers()
         self._say(looks.muted(f"Loading {short_path(self._request.model)}…"))
-        ending = await run_worker(self._request.model_copy(update={"prompt": prompt}), self._hear)
-        self._say(
-            looks.marked("error", ending.message) if isinstance(ending, Failed) else _verdict(ending.result)
-        )
+        try:
+            result = await self._queue.run(
+                self._request.model_copy(update={"prompts": (prompt,)}), self._hear
+            )
+        except MqtuiError as error:
+            self._say(looks.problem_lines(error.problems))
+        else:
+            self._say(_verdict(result))
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Token):
@@ -108,7 +116,7 @@ class SmokeScreen(Screen[None]):
         elif isinstance(event, Stage):
             self._say(looks.muted(f"{event.message}…"))
         elif isinstance(event, Note):
-            self._notes.append(looks.marked(event.severity, without_secrets(event.message)))
+            self._notes.append(looks.problem_line(event))
 
     def _say(self, status: Content) -> None:
         self.query_one("#status", Static).update(looks.lines([status, *self._notes]))

@@ -1,0 +1,86 @@
+"""The job that writes a checkpoint: quantize, verify and smoke-test."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from mqtui.errors import Problem, errors_in
+from mqtui.events import Emit
+from mqtui.jobs.recipe import Recipe
+from mqtui.jobs.request import Outcome, Request, Result
+from mqtui.plan import destination
+from mqtui.plan.memory import check_machine
+from mqtui.plan.plan import Plan
+from mqtui.verification.manifest import fingerprint, read_manifest
+from mqtui.verification.ownership import foreign_files
+
+
+def is_leader() -> bool:
+    """Under torchrun, rank 0 checks and reports for all."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+class QuantizeRequest(Request, frozen=True):
+    resumable: ClassVar[bool] = True
+
+    kind: Literal["quantize"] = "quantize"
+    recipe: Recipe
+    output: Path
+    device: str = "auto"
+    backend: str = "auto"
+    force: bool = False
+    smoke: bool = True
+    drop_source: bool = False
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan, output: str | Path | None = None, **options: Any) -> Self:
+        return cls(recipe=Recipe.of(plan), output=destination.output_path(plan, output), **options)
+
+    @property
+    def title(self) -> str:
+        return self.output.name
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return self.recipe.model, str(self.output)
+
+    def summary(self, result: Result) -> str:
+        return "already up to date" if result["status"] == "already done" else self.outcome(result).brief
+
+    def outcome(self, result: Result) -> Outcome:
+        return Outcome.model_validate((result["smoke"] or {}) | result["output"] | result)
+
+    def _check(self) -> Iterator[Problem]:
+        if not is_leader():  # it would find the leader's lock on the output
+            return
+        plan = self.recipe.plan
+        unasked = {
+            problem
+            for runtime, verdict in plan.verdicts.items()
+            if runtime not in plan.preset.runtimes
+            for problem in verdict.problems(required=False)
+        }
+        yield from (problem for problem in plan.problems if problem not in unasked)
+        if not errors_in(plan.problems):
+            yield from self._check_output(plan)
+
+    def _check_output(self, plan: Plan) -> list[Problem]:
+        """The engine checks again once it holds the lock."""
+        output = self.output
+        if problems := destination.check_placement(plan, output) or destination.check_lock(output):
+            return problems
+        manifest = None if self.force else read_manifest(output)
+        if manifest and manifest.fingerprint == fingerprint(plan):
+            return []
+        return [
+            *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),
+            *check_machine(plan),
+            *destination.check_disk(plan, output, self.drop_source),
+        ]
+
+    def _perform(self, emit: Emit) -> Result:
+        from mqtui.engine.job import Options, run_job
+
+        return run_job(self.recipe.plan, Options(**self.model_dump(exclude={"kind", "recipe"})), emit)

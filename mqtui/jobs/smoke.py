@@ -1,0 +1,81 @@
+"""The job that generates with a checkpoint, and compares it with its original."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.errors import Problem
+from mqtui.events import Emit
+from mqtui.jobs.request import Request, Result
+from mqtui.plan.destination import check_spelling
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import Smoke
+from mqtui.verification.manifest import recorded_source
+
+
+class SmokeRequest(Request, frozen=True):
+    """A setting that is `None` takes the default of a preset's `[smoke]`."""
+
+    kind: Literal["smoke"] = "smoke"
+    model: str
+    revision: str | None = None
+    against: str | None = None
+    """The original; by default the manifest's, if it needs no download."""
+    prompts: tuple[str, ...] | None = None
+    max_new_tokens: int | None = None
+    max_kl: float | None = None
+    gated: bool = True
+    """Where a person judges the answers, no KL is a failure."""
+    text: Path | None = None
+    text_tokens: int = 4096
+    device: str = "auto"
+    backend: str = "auto"
+    trust_remote_code: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"Smoke test of {Path(self.model).name}"
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return (self.model,)
+
+    def summary(self, result: Result) -> str:
+        if result["skipped"]:
+            return "skipped"
+        return "no original" if result["kl"] is None else f"KL {result['kl']:.3f}"
+
+    @cached_property
+    def _checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
+        checkpoint = open_checkpoint(self.model, self.revision)
+        return checkpoint, open_checkpoint(self.against) if self.against else recorded_source(checkpoint)
+
+    def _settings(self) -> Smoke:
+        given = self.model_dump(include={"prompts", "max_new_tokens", "max_kl"}, exclude_none=True)
+        settings = build_preset({"smoke": given}, "The smoke test").smoke
+        return settings if self.gated else settings.model_copy(update={"max_kl": math.inf})
+
+    def _check(self) -> Iterator[Problem]:
+        self._settings()
+        if self.text_tokens < 2:
+            cause = "Fewer than two tokens of the text leave nothing to predict."
+            yield Problem("error", cause, "Give 2 or more.", code="text-too-short", options=("text_tokens",))
+        if self.text and not self.text.is_file():
+            cause, remedy = f"{self.text} does not exist, or is no file.", "Name a .txt file."
+            yield Problem(
+                "error", cause, remedy, code="text-missing", where=str(self.text), options=("text",)
+            )
+        for checkpoint in filter(None, self._checkpoints):
+            yield from check_spelling(checkpoint.name)
+
+    def _perform(self, emit: Emit) -> Result:
+        from mqtui.engine.evaluation.smoke import TextSample, require_loadable, smoke_test
+        from mqtui.engine.hardware.devices import choose_hardware
+
+        require_loadable(*self._checkpoints)
+        text = TextSample(self.text, self.text_tokens) if self.text else None
+        hardware = choose_hardware(self.device, self.backend, emit)
+        return smoke_test(*self._checkpoints, self._settings(), hardware, emit, text, self.trust_remote_code)

@@ -1,0 +1,49 @@
+"""Requests and replies as JSON. A worker reads one request, and writes events and then one ending."""
+
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from mqtui.errors import InputError, JobError, MqtuiError, Problem
+from mqtui.events import Event
+from mqtui.jobs.devices import DevicesRequest
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.request import Result
+from mqtui.jobs.smoke import SmokeRequest
+
+AnyRequest = Annotated[
+    QuantizeRequest | SmokeRequest | MeasureRequest | DevicesRequest, Field(discriminator="kind")
+]
+"""A kind that is listed here can be queued, followed, cancelled and kept in the history."""
+
+
+class Finished(BaseModel, frozen=True):
+    kind: Literal["finished"] = "finished"
+    result: Result
+
+
+class Failed(BaseModel, frozen=True):
+    kind: Literal["failed"] = "failed"
+    problems: tuple[Problem, ...]
+    result: Result
+    is_bad_input: bool
+
+    @classmethod
+    def of(cls, error: MqtuiError) -> Self:
+        return cls(problems=error.problems, result=error.result, is_bad_input=isinstance(error, InputError))
+
+    def error(self) -> MqtuiError:
+        return (InputError if self.is_bad_input else JobError).of(self.problems, self.result)
+
+
+Reply = Event | Finished | Failed
+
+REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(AnyRequest)
+REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
+
+
+def json_line(message: BaseModel) -> str:
+    """Read it with `json.loads`. Pydantic's own JSON refuses a file name that is not UTF-8."""
+    return json.dumps(message.model_dump(), default=str) + "\n"

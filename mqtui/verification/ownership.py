@@ -1,0 +1,75 @@
+"""Which files in an output folder are still as mqtui wrote them. Only those may ever be replaced."""
+
+import filecmp
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.sources import Source
+from mqtui.verification.manifest import Manifest, file_sha256, read_manifest
+
+_LITTER = (".DS_Store", "__pycache__")
+"""Left by merely looking at a folder, or by loading the model in it."""
+_SHARD_NAMES = ("model.safetensors", "model-?????-of-?????.safetensors")
+_SAME_MOMENT_S = 2
+"""The coarsest clock that a file system keeps."""
+
+
+def foreign_files(folder: Path, source: Source) -> list[str]:
+    """Whatever would be lost with the folder. `source` is that of the job which would replace it."""
+    if not folder.is_dir():
+        return []
+    if not (folder / MANIFEST).is_file():
+        return sorted(path.name for path in folder.iterdir() if path.name not in _LITTER)
+    manifest = read_manifest(folder)
+    return list(_foreign_in(folder, "", lambda file: _is_own(folder, file, manifest, source)))
+
+
+def _foreign_in(folder: Path, prefix: str, is_own: Callable[[str], bool]) -> Iterator[str]:
+    for path in sorted(folder.iterdir()):
+        file = prefix + path.name
+        if path.name in _LITTER:
+            continue
+        if path.is_symlink() or not (path.is_dir() or (path.is_file() and is_own(file))):
+            yield file
+        elif path.is_dir() and (first := next(_foreign_in(path, f"{file}/", is_own), None)):
+            yield first  # one is enough to find a folder by, and a repository has thousands
+
+
+def _is_own(folder: Path, file: str, manifest: Manifest | None, source: Source) -> bool:
+    """Damage does not make a file someone else's: replacing the folder is how it is repaired."""
+    path = folder / file
+    if file == MANIFEST or (file in (CONFIG, INDEX) and not _is_json(path)):
+        return True
+    if manifest is None:
+        if path.parent == folder and any(map(path.match, _SHARD_NAMES)):
+            return True
+    elif any(shard.file == file for shard in manifest.shards):
+        return True
+    elif manifest.files is not None:
+        recorded = {(own.size_bytes, own.sha256) for own in manifest.files if own.file == file}
+        return any(size == path.stat().st_size and digest == file_sha256(path) for size, digest in recorded)
+    return _looks_written(folder, file, manifest, source)
+
+
+def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: Source) -> bool:
+    """For a manifest that is damaged, or of the first release, which listed only shards."""
+    path = folder / file
+    # The manifest was written last, and side files were copied as they were.
+    if file in (CONFIG, INDEX, PRESET_AS_RUN):
+        return path.stat().st_mtime <= (folder / MANIFEST).stat().st_mtime + _SAME_MOMENT_S
+    originals = [source.local_path(file) if file in source.files else None]
+    originals += [Path(manifest.source.name, file)] if manifest else []
+    return any(
+        original.is_file() and not original.samefile(path) and filecmp.cmp(original, path, shallow=False)
+        for original in filter(None, originals)
+    )
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return True
