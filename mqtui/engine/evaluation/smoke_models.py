@@ -135,6 +135,7 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
         dtype="auto",
         device_map={"": device},
         output_loading_info=True,
+        use_kernels=False,  # on CUDA it would otherwise download kernels from the Hub, and run them
         **({} if named else {"trust_remote_code": trust_remote_code}),
     )
     unexpected = [key for key in report["unexpected_keys"] if not _is_never_loaded(checkpoint, key)]
