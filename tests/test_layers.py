@@ -1,34 +1,109 @@
+"""The shape of the source: what may import what, and how problems are worded."""
+
 import ast
 import subprocess
 import sys
+import tomllib
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-LAYERS = ["preset", "checkpoint", "plan", "engine", "jobs", "tui", "cli"]
+SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+# From the bottom up. Any other module directly in `mqtui` lies below them all.
+LAYERS = ["formats", "preset", "checkpoint", "runtimes", "plan", "verification", "fit", "engine", "jobs"]
+LAYERS += ["tui", "cli", "api", "__main__"]
 CONFINED = {"torch": "engine", "transformers": "engine", "mqtui_kernels": "engine", "textual": "tui"}
+PROBE = "mqtui.runtimes.probe"  # runs in the user's own interpreter, where mqtui is not installed
 
 
-def imports(folder):
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path, node.module.split(".")
+@cache
+def modules():
+    """The syntax tree of every module, by its dotted name. A package is `NAME.__init__`."""
+    return {
+        ".".join((package, *path.relative_to(ROOT / folder).with_suffix("").parts)): ast.parse(
+            path.read_text()
+        )
+        for package, folder in SETUPTOOLS["package-dir"].items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_from_those_below(layer):
-    above = LAYERS[LAYERS.index(layer) + 1 :]
-    for path, (package, *rest) in imports(ROOT / "mqtui" / layer):
-        assert not (package == "mqtui" and rest and rest[0] in above), path
-        assert CONFINED.get(package, layer) == layer, path
+@cache
+def imports(module):
+    """All that it imports, in functions and for type checking too."""
+    found = set()
+    for node in ast.walk(modules()[module]):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            start = module.split(".")[: -node.level] if node.level else []
+            origin = ".".join([*start, *filter(None, [node.module])])
+            named = (f"{origin}.{alias.name}" for alias in node.names)
+            found |= {name if {name, f"{name}.__init__"} & modules().keys() else origin for name in named}
+    return found
+
+
+def layer(module):
+    name = [*module.split("."), "__init__"][1]
+    return {"__init__": "api"}.get(name, name)
+
+
+def height(module):
+    return LAYERS.index(layer(module)) if layer(module) in LAYERS else -1
+
+
+def own_modules():
+    return [name for name in modules() if name.startswith("mqtui.") and not name.startswith(PROBE)]
+
+
+def test_every_folder_is_a_layer():
+    assert {path.parent.name for path in (ROOT / "mqtui").glob("*/__init__.py")} <= set(LAYERS)
+
+
+def test_a_layer_imports_only_from_those_below():
+    upwards = [
+        (module, imported)
+        for module in own_modules()
+        for imported in imports(module)
+        if imported.split(".")[0] == "mqtui" and height(imported) > height(module)
+    ]
+    assert not upwards
+
+
+def test_heavy_libraries_stay_in_their_layer():
+    strays = [
+        (module, imported)
+        for module in own_modules()
+        for imported in imports(module)
+        if CONFINED.get(imported.split(".")[0], layer(module)) != layer(module)
+    ]
+    assert not strays
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module.removesuffix(".__init__"): imports(module) for module in modules()}
+    TopologicalSorter(graph).prepare()  # its error lists the circle
 
 
 def test_kernels_know_nothing_of_presets():
-    assert not {name[0] for _, name in imports(ROOT / "kernels")} & {"mqtui", "pydantic", "textual"}
+    kernels = [module for module in modules() if module.startswith("mqtui_kernels.")]
+    libraries = {imported.split(".")[0] for module in kernels for imported in imports(module)}
+    assert "torch" in libraries and not libraries & {"mqtui", "pydantic", "textual"}
+
+
+def test_the_probe_and_the_rest_import_nothing_of_each_other():
+    crossings = [
+        (module, imported)
+        for module in modules()
+        for imported in imports(module)
+        if imported.startswith("mqtui") and imported.startswith(PROBE) != module.startswith(PROBE)
+    ]
+    assert not crossings
+
+
+def test_the_wheel_gets_every_package():
+    assert {module.rpartition(".")[0] for module in modules()} == set(SETUPTOOLS["packages"])
 
 
 def test_browsing_and_planning_load_neither_torch_nor_textual(llama):
@@ -37,9 +112,8 @@ import sys
 from mqtui.cli.main import main
 codes = [main(words) for words in (["inspect", {str(llama)!r}], ["verify", {str(llama)!r}])]
 codes.append(main(["plan", "w4a16", "--model", {str(llama)!r}]))
+codes.append(main(["run", "w4a16", "--model", {str(llama)!r}, "--output", {str(llama)!r}]))
 sys.exit(repr([codes, sorted({{"torch", "textual", "transformers"}} & sys.modules.keys())]))
 """
-    assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-        == "[[0, 0, 0], []]\n"
-    )
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert said.splitlines()[-1] == "[[0, 0, 0, 2], []]"
