@@ -33,7 +33,7 @@ from mqtui.preset.files import (
     preset_text,
     rebased,
 )
-from mqtui.preset.model import Preset, expand
+from mqtui.preset.model import PRESET_VERSION, Preset, expand
 from mqtui.text import size_text
 
 
@@ -118,7 +118,11 @@ def _split(words: list[str]) -> tuple[str, ...]:
 
 def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
-    table = preset_table(rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset())
+    table = preset_table(
+        rebased(load_preset(arguments.base), expand("."))
+        if arguments.base
+        else Preset(version=PRESET_VERSION)
+    )
     table |= {"model": checkpoint.name, "revision": checkpoint.source.revision}
     if arguments.runtimes:
         table["runtimes"] = _split(arguments.runtimes)

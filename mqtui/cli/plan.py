@@ -55,7 +55,8 @@ def show_plan(plan: Plan, as_json: bool) -> int:
         print_json(plan_json(plan, problems))
     else:
         print_line(plan.checkpoint.name, "bold")
-        print_line(summary(plan) + "\n")
+        print_line(summary(plan))
+        print()
         print_table(("Modules", ">Count", "Stored", "Planned", "Group", ">Before", ">After"), _rows(plan))
         print_table(("Planned", ">Modules", ">Size"), _totals(plan))
         print_verdicts(plan.verdicts, with_reasons=False)
@@ -66,7 +67,8 @@ def show_plan(plan: Plan, as_json: bool) -> int:
 def _planned(entry: Entry) -> str:
     if entry.action == "keep":
         return "keep" if entry.tensor_count else "tied"
-    return f"{entry.label} ({'transcode' if entry.transcoded else entry.method or entry.action})"
+    how = " + ".join(filter(None, (entry.transform, entry.rounding))) or entry.action
+    return f"{entry.label} ({'transcode' if entry.transcoded else how})"
 
 
 def _rows(plan: Plan) -> list[tuple[str, ...]]:

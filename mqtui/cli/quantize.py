@@ -17,12 +17,13 @@ from mqtui.cli.console import say
 from mqtui.cli.plan import make_plan, show_plan
 from mqtui.cli.run import add_job_arguments, run_plan
 from mqtui.errors import InputError, errors_in
+from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
-from mqtui.preset.model import Preset, expand
+from mqtui.preset.model import PRESET_VERSION, UNQUANTIZED, Preset, expand
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
-_TUNING_FLAGS = ("method", "n_candidates", "chunk_size")
+_TUNING_FLAGS = ("transform", "method", "n_candidates", "chunk_size")
 """These change no scheme, so in the mixed form they are every clause's defaults."""
 
 
@@ -96,7 +97,12 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
     groups = [_clause(words, tuning) for words in clauses] or [
         _homogeneous(arguments.select, scheme) | tuning
     ]
-    table = {"model": arguments.input, "exclude": arguments.exclude, "group": groups}
+    table = {
+        "version": PRESET_VERSION,
+        "model": arguments.input,
+        "exclude": arguments.exclude,
+        "group": groups,
+    }
     table |= given(("revision", "output", "kv_cache"))
     if arguments.runtimes:
         table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
@@ -128,13 +134,13 @@ def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
                 code="usage",
             )
         group[key] = value
-    return group if format.lower() in ("bf16", "keep") else tuning | group
+    return group if format.lower() in UNQUANTIZED else tuning | group
 
 
 def _is_shorthand(format: str, words: list[str]) -> bool:
     """FP8, NVFP4 and MXFP4 name both a format and a scheme; a scheme is in capitals and alone."""
     spelled_out = any(word.lower().startswith("activation") for word in words[1:])
-    ambiguous = format.lower() in ("fp8", "nvfp4", "mxfp4", "mxfp8")
+    ambiguous = format.lower() in FORMATS
     return format.upper() in SHORTHANDS and not (ambiguous and (spelled_out or not format.isupper()))
 
 

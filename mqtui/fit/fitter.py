@@ -8,10 +8,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.errors import InputError, errors_in
+from mqtui.errors import InputError, require_no_errors
+from mqtui.fit.candidates import AllowedCandidates, Footprint, allowed_candidates
 from mqtui.fit.knapsack import Frontier
 from mqtui.fit.measurement import Measurement
-from mqtui.fit.menus import Menus, Offer, make_menus
 from mqtui.fit.options import Candidates, FitOptions
 from mqtui.fit.prediction import cohort_cost, predict
 from mqtui.fit.units import Unit, make_units, pinned_groups
@@ -35,20 +35,22 @@ class Choices:
 
     checkpoint: Checkpoint
     writer: PresetWriter
-    menus: Menus
+    allowed: AllowedCandidates
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, base: Preset, tiers: list[Candidates]) -> "Choices":
-        if errors := errors_in(choose(checkpoint, base)[1]):
-            raise InputError("\n".join(error.message for error in errors))
+        require_no_errors(choose(checkpoint, base)[1])
         pinned = pinned_groups(checkpoint, base)
         units = make_units(checkpoint, base, pinned)
         if not units:
             raise InputError(
-                "The base preset decides every module, so nothing is left to fit. Remove some of its groups."
+                "The base preset decides every module, so nothing is left to fit.",
+                "Remove some of its groups.",
+                code="nothing-to-fit",
+                options=("base",),
             )
         writer = PresetWriter(checkpoint, base, pinned)
-        return cls(checkpoint, writer, make_menus(checkpoint, units, tiers, writer))
+        return cls(checkpoint, writer, allowed_candidates(checkpoint, units, tiers, writer))
 
     def plan(self, assignment: dict[Unit, Group]) -> Plan:
         plan = resolve(self.checkpoint, self.writer.write(assignment))
@@ -56,7 +58,7 @@ class Choices:
         return plan
 
     def smallest(self) -> Plan:
-        return self.plan({unit: min(menu, key=menu.__getitem__) for unit, menu in self.menus.items()})
+        return self.plan({unit: min(own, key=own.__getitem__) for unit, own in self.allowed.items()})
 
 
 def require_room(smallest: Plan, size_bytes: int | None = None, bits: float | None = None) -> None:
@@ -69,8 +71,11 @@ def require_room(smallest: Plan, size_bytes: int | None = None, bits: float | No
     unquantized = sum(entry.size_bytes for entry in smallest.entries if not entry.scheme)
     raise InputError(
         f"Nothing fits in {budget}. The smallest possible size is {size_text(smallest.size_bytes)} "
-        f"(--size {smallest.size_bytes}, or --bits {math.ceil(smallest.bits_per_weight * 100) / 100:.2f}), "
-        f"of which {size_text(unquantized)} is embeddings and other unquantized tensors. Raise the budget."
+        f"({smallest.size_bytes} bytes, or {math.ceil(smallest.bits_per_weight * 100) / 100:.2f} bits), "
+        f"of which {size_text(unquantized)} is embeddings and other unquantized tensors.",
+        "Raise the budget.",
+        code="budget-too-small",
+        options=("size_bytes", "bits"),
     )
 
 
@@ -86,12 +91,12 @@ class Fitter:
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
         self._choices = Choices.of(checkpoint, base, options.tiers(measurement.predicts_kl))
-        menus = self._choices.menus
-        schemes = {candidate: candidate.target() for candidate in set().union(*menus.values())}
+        allowed = self._choices.allowed
+        schemes = {candidate: candidate.target() for candidate in set().union(*allowed.values())}
         self._frontier = Frontier(
             [
-                [self._option(unit, schemes[candidate], offer) for candidate, offer in menu.items()]
-                for unit, menu in menus.items()
+                [self._option(unit, schemes[candidate], footprint) for candidate, footprint in own.items()]
+                for unit, own in allowed.items()
             ]
         )
         # A preset that changes nothing cannot be run, so such a point is not offered.
@@ -133,13 +138,15 @@ class Fitter:
         return self.smallest
 
     def _assignment(self, point: int) -> dict[Unit, Group]:
-        chosen = zip(self._choices.menus.items(), self._frontier.choices(point), strict=True)
-        return {unit: list(menu)[index] for (unit, menu), index in chosen}
+        chosen = zip(self._choices.allowed.items(), self._frontier.choices(point), strict=True)
+        return {unit: list(own)[index] for (unit, own), index in chosen}
 
     def _plan(self, point: int) -> Plan:
         return self._choices.plan(self._assignment(point))
 
-    def _option(self, unit: Unit, scheme: Scheme | None, offer: Offer) -> tuple[int, float]:
-        if offer.lossless or not scheme:
-            return offer.size_bytes, 0.0
-        return offer.size_bytes, sum(cohort_cost(self._measurement, each[0], scheme) for each in unit.cohorts)
+    def _option(self, unit: Unit, scheme: Scheme | None, footprint: Footprint) -> tuple[int, float]:
+        if footprint.lossless or not scheme:
+            return footprint.size_bytes, 0.0
+        return footprint.size_bytes, sum(
+            cohort_cost(self._measurement, cohort[0], scheme) for cohort in unit.cohorts
+        )

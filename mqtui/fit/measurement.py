@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mqtui.atomic import write_atomically
+from mqtui.atomic import read_cache, sealed, write_atomically
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
-from mqtui.errors import InputError, errors_in
+from mqtui.errors import InputError, require_no_errors
 from mqtui.fit.options import FitOptions
 from mqtui.locations import cache_folder
 from mqtui.preset.methods import CALIBRATED_METHODS
@@ -63,13 +63,14 @@ def is_fittable(module: Module) -> bool:
 
 
 def fittable_cohorts(checkpoint: Checkpoint) -> list[Cohort]:
-    if damage := errors_in((*checkpoint.file_problems, *checkpoint.declared.problems)):
-        raise InputError("\n".join(problem.message for problem in damage))
+    require_no_errors((*checkpoint.file_problems, *checkpoint.declared.problems))
     cohorts = [cohort for cohort in checkpoint.cohorts if is_fittable(cohort[0])]
     if not cohorts:
         raise InputError(
-            f"{checkpoint.name} has no attention, MLP or expert layers that can be quantized. "
-            "`mqtui inspect` shows what it holds."
+            f"{checkpoint.name} has no attention, MLP or expert layers that can be quantized.",
+            "Inspect it to see what it holds.",
+            code="nothing-to-fit",
+            where=checkpoint.name,
         )
     return cohorts
 
@@ -96,8 +97,8 @@ def _text_identity(base: Preset) -> str:
 
 def read_cached(path: Path) -> Measurement | None:
     try:
-        return Measurement.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
+        return Measurement.model_validate_json(read_cache(path) or b"")
+    except ValidationError:
         return None
 
 
@@ -111,4 +112,5 @@ def load_measurement(checkpoint: Checkpoint, base: Preset, options: FitOptions) 
 
 
 def save_measurement(measurement: Measurement, path: Path) -> None:
-    write_atomically(path, measurement.model_dump_json())
+    """Unlike `write_cache` it raises, since losing minutes of work deserves a warning."""
+    write_atomically(path, sealed(measurement.model_dump_json().encode()))

@@ -1,6 +1,7 @@
 """What a user asks of a fit: the budget, the candidate schemes and the method."""
 
 import re
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -36,7 +37,7 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
 
     def chosen_method(self, model_runs: bool) -> str:
         method = self.method or ("imatrix" if model_runs else "mse")
-        return _group({"scheme": "W4A16", "method": method}, "--method").method
+        return _group({"scheme": "W4A16", "method": method}, "The method", "method").method
 
     def tiers(self, model_runs: bool = True) -> list[Candidates]:
         """A scheme that the user names is a tier of its own."""
@@ -61,22 +62,25 @@ def _candidate(text: str, method: str) -> Group:
     if table.get("strategy", "group") != "group" and name.strip().upper() in ("W4A16", "W8A16"):
         # These names imply groups of 128, which a reader would take at its word.
         table |= {"scheme": None, "format": f"int{name.strip()[1]}", "activation_bits": 16}
-    return _group(table, f"--schemes {text}")
+    return _group(table, f"The candidate {text}", "schemes")
 
 
-def _group(table: dict[str, Any], origin: str) -> Group:
+def _group(table: dict[str, Any], origin: str, option: str) -> Group:
     try:
         return build_preset({"group": [{"select": "linear"} | table]}, origin).groups[0]
     except InputError as error:
-        raise InputError(str(error).replace(": group 1: ", ": ")) from None
+        raise InputError.of(
+            replace(problem, cause=problem.cause.replace(": group 1: ", ": "), where=None, options=(option,))
+            for problem in error.problems
+        ) from None
 
 
 def carrying_over(stored: Scheme) -> Group | None:
     """The candidate that keeps another tool's codes as they are, if compressed-tensors has their format."""
     keys = {"format": stored.format, "strategy": stored.strategy, "group_size": stored.group_size}
-    keys |= {"activation_bits": 8 if stored.format.endswith("fp8") else 16}
+    keys |= {"activation_bits": 8 if stored.definition.element == "e4m3" else 16}
     try:
-        group = _group(keys | ({} if stored.symmetric else {"symmetric": False}), "")
+        group = _group(keys | ({} if stored.symmetric else {"symmetric": False}), "", "schemes")
     except InputError:
         return None
     scheme = group.target()
@@ -85,9 +89,7 @@ def carrying_over(stored: Scheme) -> Group | None:
 
 def divides(scheme: Scheme, module: Module) -> bool:
     """Whether the module's rows fill whole groups and whole packed words."""
-    step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1
-    word = 32 // scheme.bits if scheme.storage == "pack-quantized" else 1
-    return module.shape[1] % step == 0 and module.shape[1] % word == 0
+    return scheme.divides(module.shape[1])
 
 
 def parse_size(text: str) -> int:
@@ -98,4 +100,8 @@ def parse_size(text: str) -> int:
         unit = (1024 if found[3] else 1000) ** (_PREFIXES.index(found[2]) + 1) if found[2] else 1
         if size_bytes := int(Decimal(re.sub("[,_]", "", found[1])) * unit):
             return size_bytes
-    raise InputError(f"{text!r} is not a size. Write a positive one like 5GB, 4.5GiB, 800MB or 128200000.")
+    raise InputError(
+        f"{text!r} is not a size.",
+        "Write a positive one like 5GB, 4.5GiB, 800MB or 128200000.",
+        code="bad-budget",
+    )

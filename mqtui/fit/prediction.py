@@ -14,9 +14,6 @@ from mqtui.plan.plan import Plan
 
 REFERENCE = make_scheme("int4", 16, "group", 32)
 
-# Squared error over squared norm, for normally distributed weights with searched scales.
-_FLOAT_ERRORS = {"fp8": 5.5e-4, "mxfp8": 7e-4, "nvfp4": 6.8e-3, "mxfp4": 1.25e-2}
-_INTEGER_ERRORS_AT_32 = {"int4": 6.6e-3, "int8": 2.4e-5}
 _GROWTH_PER_DOUBLING = 0.22
 _ZERO_POINT_GAIN = 0.8
 
@@ -47,7 +44,7 @@ def predict(plan: Plan, measurement: Measurement) -> Prediction:
             continue
         total += cohort_cost(measurement, cohort[0], entry.scheme) * len(entry.modules) / len(cohort)
         measured = entry.scheme.label in measurement.costs[cohort[0].name]
-        rough |= not measured or entry.method != measurement.search
+        rough |= not measured or entry.method != measurement.search or entry.transform is not None
     return Prediction(total, rough)
 
 
@@ -78,10 +75,11 @@ def cohort_cost(measurement: Measurement, first: Module, scheme: Scheme) -> floa
 
 
 def typical_error(scheme: Scheme, columns: int) -> float:
+    error = scheme.definition.typical_error or 4.0**-scheme.bits
     if not scheme.is_integer:
-        return _FLOAT_ERRORS[scheme.format]
+        return error
     doublings = math.log2(min(scheme.group_size or columns, 1024) / 32)
-    error = _INTEGER_ERRORS_AT_32[scheme.format] * max(0.25, 1 + _GROWTH_PER_DOUBLING * doublings)
+    error *= max(0.25, 1 + _GROWTH_PER_DOUBLING * doublings)
     return error if scheme.symmetric else error * _ZERO_POINT_GAIN
 
 

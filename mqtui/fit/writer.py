@@ -23,7 +23,7 @@ class PresetWriter:
         firsts = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
         # What a glob must not reach by mistake. The group in `_shield` takes back MTP modules.
         self._everything = list(
-            {template(each.name) for each in firsts if not (each.place.mtp and each.role)}
+            {template(module.name) for module in firsts if not (module.place.mtp and module.role)}
         )
         self._selectors: dict[str, str] = {}
         unpinned = [
@@ -31,12 +31,14 @@ class PresetWriter:
         ]
         self._roles = {
             role: {
-                template(each.name) for each in unpinned if each.role in ROLES[role] and not each.place.mtp
+                template(module.name)
+                for module in unpinned
+                if module.role in ROLES[role] and not module.place.mtp
             }
             for role in _WIDEST_FIRST
         }
         # Roles and globs reach into MTP blocks, which were not measured.
-        has_mtp = any(each.place.mtp and each.role for each in unpinned)
+        has_mtp = any(module.place.mtp and module.role for module in unpinned)
         self._shield = [Group(name="not measured", select=("mtp",), format="keep")] if has_mtp else []
 
     def write(self, assignment: Assignment) -> Preset:
@@ -56,7 +58,9 @@ class PresetWriter:
                     clauses[candidate, layers] += takers[candidate]
         groups = [
             candidate.model_copy(update={"select": self._select(units), "layers": layers})
-            for (candidate, layers), units in sorted(clauses.items(), key=lambda each: each[0][1] is not None)
+            for (candidate, layers), units in sorted(
+                clauses.items(), key=lambda clause: clause[0][1] is not None
+            )
         ]
         shield = self._shield if groups else []
         return self._base.model_copy(update={"groups": (*groups, *shield, *self._base.groups)})

@@ -58,14 +58,15 @@ LIGHT = Theme(
     },
 )
 
-# Warm for four bits and cool for eight; the second hue is for quantized inputs.
+# By type, bits and the type of the scales: warm for four bits and cool for eight.
+# The second hue is for quantized inputs.
 _HUES = {
-    "int4": (36, 16),
-    "nvfp4": (330, 350),
-    "mxfp4": (285, 305),
-    "int8": (150, 175),
-    "fp8": (200, 220),
-    "mxfp8": (255, 255),
+    ("int", 4, None): (36, 16),
+    ("float", 4, "e4m3"): (330, 350),
+    ("float", 4, "e8m0"): (285, 305),
+    ("int", 8, None): (150, 175),
+    ("float", 8, None): (200, 220),
+    ("float", 8, "e8m0"): (255, 255),
 }
 _OTHER_HUE = 70
 HEAT = Gradient.from_colors("#27457a", "#2f8f9d", "#e0c35a", "#ef8a3c", "#e0405a")
@@ -95,7 +96,8 @@ _STATUSES = {"loads": ("✓", "$text-success"), "unknown": ("?", "$text-warning"
 def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
     if scheme is None:
         return Color.parse("#7f8aa0" if dark else "#6a7386")
-    hue = _HUES.get(scheme.format, (_OTHER_HUE, _OTHER_HUE))[bool(scheme.activations)]
+    kind = scheme.definition.type, scheme.bits, scheme.scale_type
+    hue = _HUES.get(kind, (_OTHER_HUE, _OTHER_HUE))[bool(scheme.activations)]
     return Color.from_hsl(hue / 360, 0.75, 0.66) if dark else Color.from_hsl(hue / 360, 0.85, 0.34)
 
 
@@ -181,11 +183,13 @@ def target_label(group: Group) -> str:
     scheme = group.target()
     if scheme is None:
         return "keep" if group.format == "keep" else "BF16"
-    return scheme.label + ("" if group.method == "mse" else f" {group.method}")
+    return " ".join(
+        filter(None, (scheme.label, group.transform, None if group.method == "mse" else group.method))
+    )
 
 
 def selection_label(group: Group) -> str:
-    return ", ".join(each.removeprefix("*.") for each in group.select) + (
+    return ", ".join(selector.removeprefix("*.") for selector in group.select) + (
         f" in {group.layers}" if group.layers else ""
     )
 

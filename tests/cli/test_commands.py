@@ -91,6 +91,19 @@ def test_each_clause_keeps_its_own_settings(dry_run):
     assert schemes(dry_run("--select", "re:(?=.*mlp).*=FP8_DYNAMIC")) == {"mlp": ("FP8 W8A8 channel", "mse")}
 
 
+def test_a_transform_goes_with_any_method_and_is_every_clauses_default(dry_run):
+    modules = dry_run(*MLP, "method=gptq", "--select", "attention=keep", "--transform", "awq").json["modules"]
+    assert {(module["transform"], module["rounding"]) for module in modules if module["scheme"]} == {
+        ("awq", "gptq")
+    }
+
+
+def test_a_file_that_is_no_preset_is_never_saved_over(dry_run, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    assert dry_run(*MLP, "--save", tmp_path / "thesis.txt", "--force").code == 2
+    assert (tmp_path / "thesis.txt").read_text() == "years of work"
+
+
 def test_the_homogeneous_form_shares_its_flags(dry_run):
     flags = ["--bits", 4, "--activation-bits", 16, "--strategy", "group", "--group-size", 32]
     outcome = dry_run("--select", "mlp", "--select", "attention", *flags)

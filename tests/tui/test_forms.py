@@ -29,6 +29,13 @@ def test_every_named_scheme_is_offered_and_written_by_its_name(name):
     assert group_form.settle(group_form.shorthand_values(name), {4096}).table["scheme"] == name
 
 
+def test_the_awq_method_is_shown_as_what_it_stands_for():
+    table = group_form.settle(
+        group_form.group_values(Group(select="mlp", scheme="W4A16", method="awq")), {128}
+    ).table
+    assert (table["method"], table["transform"]) == ("imatrix", "awq")
+
+
 def test_only_group_sizes_that_divide_are_offered():
     settled = group_form.settle(group_form.shorthand_values("W4A16"), {576, 1536})
     assert (settled.offers["group_size"], settled.values["group_size"]) == ([16, 32, 64], 64)

@@ -35,7 +35,7 @@ class FitDialog(Form[MeasureRequest]):
         with self.form("Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
-            yield row("Method", Choice({None: "default"} | {each: each for each in METHODS}, id="method"))
+            yield row("Method", Choice({None: "default"} | {name: name for name in METHODS}, id="method"))
             yield row(
                 "Candidates", Field(None, "int4 and int8 weights; or type W4A16:32 FP8_DYNAMIC", id="schemes")
             )

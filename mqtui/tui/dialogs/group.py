@@ -17,7 +17,6 @@ from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
-from mqtui.preset.methods import CALIBRATED_METHODS
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import counted, template
@@ -37,12 +36,14 @@ _CAPTIONS = {
     "symmetric": "Zero point",
     "dynamic": "Input scale",
     "method": "Method",
+    "transform": "Transform",
     "scale_dtype": "Scale type",
 }
 _SPELLINGS: dict[str, dict[Any, str]] = {
     "activation_bits": {16: "16 bits", 8: "8 bits", 4: "4 bits"},
     "symmetric": {True: "none", False: "asymmetric"},
     "dynamic": {True: "dynamic", False: "static"},
+    "transform": {None: "none"},
     "scale_dtype": {None: "model's"},
 }
 _FIELD_HINTS = {
@@ -76,7 +77,7 @@ class GroupEditor(Form[Plan]):
 
     def compose(self) -> ComposeResult:
         group, is_new = self._group, self._index == len(self._base.preset.groups)
-        names = {template(each[0].name): None for each in self._base.checkpoint.cohorts if each[0].role}
+        names = {template(cohort[0].name): None for cohort in self._base.checkpoint.cohorts if cohort[0].role}
         suggester = SuggestFromList([*ROLES, *map(looks.one_line, names)])
         with self.form(
             f"{'New group' if is_new else 'Group'} {self._index + 1}", "add" if is_new else "apply"
@@ -179,7 +180,7 @@ class GroupEditor(Form[Plan]):
         for key in CHOICE_KEYS:
             self.query_one(f"#{key}-row").display = key in settled.offers
             labels = {
-                each: _SPELLINGS.get(key, {}).get(each, str(each)) for each in settled.offers.get(key, ())
+                value: _SPELLINGS.get(key, {}).get(value, str(value)) for value in settled.offers.get(key, ())
             }
             self.query_one(f"#{key}", Choice).offer(labels, settled.values.get(key))
         self.query_one("#tuning-row").display = settled.scheme is not None
@@ -202,8 +203,7 @@ def _choice_hint(key: str, settled: Settled) -> str:
             return "compressed-tensors' named schemes; choosing one sets the rows below"
         bits = SHORTHANDS[name].activation_bits
         return FORMATS[SHORTHANDS[name].format].summary + ("" if bits == 16 else f"; {bits}-bit inputs")
-    calibrates = key == "method" and value in CALIBRATED_METHODS
-    return group_form.meaning(key, value) + ("; calibrates" if calibrates else "")
+    return group_form.meaning(key, value)
 
 
 def _outcome(plan: Plan, index: int) -> Content:

@@ -133,7 +133,11 @@ def run_editor(app: App[Any], path: Path) -> None:
     except SuspendNotSupported as error:
         failure = error
     if failure:
-        raise InputError(f"The editor {editor!r} failed: {failure}. Set $EDITOR to one that is installed.")
+        raise InputError(
+            f"The editor {editor!r} failed: {failure}.",
+            "Set $EDITOR to one that is installed.",
+            code="editor-failed",
+        )
 
 
 def _read_back(draft: Draft, path: Path) -> Plan:

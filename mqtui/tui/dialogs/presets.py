@@ -27,7 +27,7 @@ from mqtui.tui.widgets.controls import Listing
 Loaded = tuple[Preset, list[Problem]]
 
 
-class Offer(NamedTuple):
+class ListedPreset(NamedTuple):
     name: str
     origin: str
     load: Callable[[], Loaded] | None
@@ -42,21 +42,27 @@ class PresetPicker(Dialog[Plan]):
         super().__init__()
         self._draft = draft
         named = {"Yours.": user_presets(), "": bundled_presets()}
-        self._offers = [
-            Offer(name, origin, partial(_from_file, path), path)
+        self._listed = [
+            ListedPreset(name, origin, partial(_from_file, path), path)
             for origin, paths in named.items()
             for name, path in sorted(paths.items())
         ]
         if any(cohort[0].scheme for cohort in draft.checkpoint.cohorts):
-            self._offers.append(
-                Offer("as stored here", "The recipe that this checkpoint was made by.", self._from_here)
+            self._listed.append(
+                ListedPreset(
+                    "as stored here", "The recipe that this checkpoint was made by.", self._from_here
+                )
             )
-        self._offers.append(Offer("from elsewhere…", "The recipe of another checkpoint, or a file.", None))
+        self._listed.append(
+            ListedPreset("from elsewhere…", "The recipe of another checkpoint, or a file.", None)
+        )
 
     def compose(self) -> ComposeResult:
         rows = [
-            Content.assemble(looks.cell(each.name, 25), " ", looks.muted(looks.one_line(_description(each))))
-            for each in self._offers
+            Content.assemble(
+                looks.cell(listed.name, 25), " ", looks.muted(looks.one_line(_description(listed)))
+            )
+            for listed in self._listed
         ]
         with self.frame("Presets", "[b]enter[/b] use (undoable)  [b]esc[/b] cancel"):
             yield Listing(*rows)
@@ -64,18 +70,18 @@ class PresetPicker(Dialog[Plan]):
 
     @work(exclusive=True)
     async def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
-        offer = self._offers[event.option_index]
+        listed = self._listed[event.option_index]
         text = looks.muted(
             "Copy the recipe of any quantized checkpoint, read from its headers, or of a file."
         )
-        if offer.load:
+        if listed.load:
             await asyncio.sleep(0.05)  # a held key should not start a plan for every row
-            text = await in_thread(self._preview, offer, offer.load)
+            text = await in_thread(self._preview, listed, listed.load)
         self.query_one("#outcome", Static).update(text, layout=False)
 
     @work(exclusive=True)
     async def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        load = self._offers[event.option_index].load
+        load = self._listed[event.option_index].load
         if load is None:
             question = "A quantized checkpoint (Hub id, URL or path), or a preset file:"
             if not (source := await self.app.push_screen_wait(Ask("Copy a recipe", question))):
@@ -85,7 +91,7 @@ class PresetPicker(Dialog[Plan]):
         try:
             plan, problems = await in_thread(self._plan, load)
         except MqtuiError as error:
-            self.query_one("#outcome", Static).update(looks.marked("error", str(error)), layout=False)
+            self.query_one("#outcome", Static).update(looks.problem_lines(error.problems), layout=False)
             return
         for problem in problems:
             self.notify(problem.message, severity="warning")
@@ -98,26 +104,26 @@ class PresetPicker(Dialog[Plan]):
         preset, problems = load()
         return resolve(self._draft.checkpoint, self._draft.adopted(preset)), problems
 
-    def _preview(self, offer: Offer, load: Callable[[], Loaded]) -> Content:
+    def _preview(self, listed: ListedPreset, load: Callable[[], Loaded]) -> Content:
         try:
             plan, problems = self._plan(load)
         except MqtuiError as error:
-            return looks.marked("error", str(error))
-        about = _description(offer) or looks.recipe_text(plan.preset)
+            return looks.problem_lines(error.problems)
+        about = _description(listed) or looks.recipe_text(plan.preset)
         runtimes = () if errors_in(plan.problems) else plan.preset.runtimes
         verdicts = (looks.verdict_mark(plan, runtime) for runtime in runtimes)
-        serious = [each for each in (*problems, *plan.problems) if each.severity != "note"]
+        serious = [problem for problem in (*problems, *plan.problems) if problem.severity != "note"]
         figures = looks.dotted([looks.totals(plan), *verdicts])
         return looks.lines([looks.plain(about), figures, looks.problem_lines(serious)])
 
 
-def _description(offer: Offer) -> str:
+def _description(listed: ListedPreset) -> str:
     """A preset describes itself in a comment on its first line."""
     first = ""
-    if offer.path:
-        with suppress(OSError), offer.path.open(encoding="utf-8-sig", errors="replace") as stream:
+    if listed.path:
+        with suppress(OSError), listed.path.open(encoding="utf-8-sig", errors="replace") as stream:
             first = stream.readline(300)
-    return " ".join(filter(None, [offer.origin, first.lstrip("#").strip() if first.startswith("#") else ""]))
+    return " ".join(filter(None, [listed.origin, first.lstrip("#").strip() if first.startswith("#") else ""]))
 
 
 def _from_file(path: Path) -> Loaded:

@@ -8,7 +8,7 @@ from textual.widgets import Checkbox, Static
 
 from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
-from mqtui.preset.model import RUNTIMES, Preset
+from mqtui.preset.model import RUNTIMES, Preset, Smoke
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.group_form import split_selectors
@@ -60,7 +60,8 @@ class SettingsEditor(Form[Preset]):
             yield Static("Smoke test", classes="heading")
             yield row("Prompts", Field(_PROMPT_SEPARATOR.join(smoke.prompts), id="prompts"))
             tokens = Field(smoke.max_new_tokens, id="max_new_tokens")
-            yield row("New tokens", tokens, "Most KL", Field(smoke.max_kl, id="max_kl"))
+            given_kl = smoke.max_kl if "max_kl" in smoke.model_fields_set else None
+            yield row("New tokens", tokens, "Most KL", Field(given_kl, str(Smoke().max_kl), id="max_kl"))
             yield Static(id="hint")
 
     def on_descendant_focus(self) -> None:
@@ -86,7 +87,7 @@ class SettingsEditor(Form[Preset]):
         smoke: dict[str, Any] = {key: self.field(key).number for key in ("max_new_tokens", "max_kl")}
         smoke["prompts"] = preset.smoke.prompts
         if prompts != _PROMPT_SEPARATOR.join(preset.smoke.prompts):
-            smoke["prompts"] = [each.strip() for each in prompts.split("|") if each.strip()] or None
+            smoke["prompts"] = [prompt.strip() for prompt in prompts.split("|") if prompt.strip()] or None
         return {
             "runtimes": preset.runtimes if set(ticked) == set(preset.runtimes) else ticked,
             "kv_cache": self.query_one(Choice).value,

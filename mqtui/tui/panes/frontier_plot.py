@@ -17,12 +17,12 @@ class FrontierPlot(PlotextPlot, can_focus=True):
         marks = [chosen, *filter(None, [current])]
         reach = max(mark.size_bytes for mark in marks)
         curve = [
-            each for each in frontier if each.cost >= _FLAT * frontier[0].cost or each.size_bytes <= reach
+            point for point in frontier if point.cost >= _FLAT * frontier[0].cost or point.size_bytes <= reach
         ]
         unit, unit_bytes = ("GB", 1e9) if reach >= 2e9 else ("MB", 1e6)
 
         def axes(points: Sequence[Point]) -> tuple[list[float], list[float]]:
-            return [each.size_bytes / unit_bytes for each in points], [each.cost for each in points]
+            return [point.size_bytes / unit_bytes for point in points], [point.cost for point in points]
 
         def rgb(name: str) -> tuple[int, int, int]:
             return Color.parse(self.app.theme_variables[name]).rgb

@@ -18,11 +18,13 @@ class Headline(Widget):
         self._figures = Content()
 
     def show(self, plan: Plan) -> None:
-        marks = [] if is_blank(plan) else [looks.verdict_mark(plan, each) for each in plan.preset.runtimes]
+        marks = (
+            [] if is_blank(plan) else [looks.verdict_mark(plan, runtime) for runtime in plan.preset.runtimes]
+        )
         if errors := errors_in(shown_problems(plan)):
             marks = [looks.plain(f"✗ {counted(len(errors), 'error')}", "bold $text-error")]
         elif len(marks) > 2:
-            unknown = any(plan.verdicts[each].status != "loads" for each in plan.preset.runtimes)
+            unknown = any(plan.verdicts[runtime].status != "loads" for runtime in plan.preset.runtimes)
             mark, style = ("?", "$text-warning") if unknown else ("✓", "$text-success")
             marks = [looks.plain(f"{len(marks)} runtimes {mark}", style)]
         self._figures = looks.dotted([looks.totals(plan), *marks])

@@ -78,8 +78,8 @@ class JobPane(Vertical):
     def show(self, job: Job | None = None) -> None:
         """The cursor goes to the given job, or stays with its own."""
         job, self._listed = job or self.job, list(self._queue.jobs)
-        rows, listing = [self._row(each) for each in self._listed], self.query_one(Listing)
-        index = next((at for at, each in enumerate(self._listed) if each is job), 0)
+        rows, listing = [self._row(listed) for listed in self._listed], self.query_one(Listing)
+        index = next((at for at, listed in enumerate(self._listed) if listed is job), 0)
         if rows != self._rows or (rows and index != listing.highlighted):
             self._rows = rows
             empty = Option(looks.invitation(" No jobs yet. [b]^r[/b] runs the preset."), disabled=True)

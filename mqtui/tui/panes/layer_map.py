@@ -165,13 +165,15 @@ class LayerMap(ScrollView, can_focus=True):
         self.refresh()
 
     def _schemes(self, spot: Spot) -> list[Scheme | None]:
-        return list({each.entry.scheme: None for each in shares(self._plan, self.grid.cohorts[spot])})
+        return list({share.entry.scheme: None for share in shares(self._plan, self.grid.cohorts[spot])})
 
     def _reading(self) -> Content:
         if self._cursor not in self.grid.cohorts:
             return Content()
         row, column = self._cursor
-        value = " + ".join(each.label if each else "unquantized" for each in self._schemes(self._cursor))
+        value = " + ".join(
+            scheme.label if scheme else "unquantized" for scheme in self._schemes(self._cursor)
+        )
         if self._cursor in self._figures:
             value = percent(self._figures[self._cursor])
         return plain(
@@ -184,9 +186,9 @@ class LayerMap(ScrollView, can_focus=True):
             ramp = (("■", HEAT.get_color(step / 4).hex) for step in range(5))
             return Content.assemble(muted(f"{self.mode} {least} "), *ramp, muted(f" {most}"))
         dark = self.app.current_theme.dark
-        schemes = {each.scheme: None for each in self._plan.entries if each.module.layer is not None}
+        schemes = {entry.scheme: None for entry in self._plan.entries if entry.module.layer is not None}
         return Content(" ").join(
-            plain(f"■ {each.label}", scheme_colour(each, dark).hex) for each in schemes if each
+            plain(f"■ {scheme.label}", scheme_colour(scheme, dark).hex) for scheme in schemes if scheme
         )
 
     def _shade(self, spot: Spot) -> Shade:
@@ -213,7 +215,7 @@ class LayerMap(ScrollView, can_focus=True):
             ink = scheme_colour(shade, self.app.current_theme.dark)
             ground = paper.blend(ink, _TINT)
         gap = int(step in (3, 5))  # the spellings are mostly of even length
-        text = next(each for each in spellings if len(each) < max(2, step)).center(step - gap)
+        text = next(spelling for spelling in spellings if len(spelling) < max(2, step)).center(step - gap)
         return Strip(
             [Segment(text, Style(color=ink.hex6, bgcolor=ground.hex6)), Segment(" " * gap, self.rich_style)]
         )
@@ -234,7 +236,7 @@ class LayerMap(ScrollView, can_focus=True):
         if not self.grid.rows and y == 0:
             return Strip([Segment(" This checkpoint has no numbered layers.", dim)])
         if y == 0:
-            every = next(each for each in (1, 2, 5) if each * step >= 4)
+            every = next(stride for stride in (1, 2, 5) if stride * step >= 4)
             ticks = (str(layer).ljust(every * step) for layer in self.grid.layers[::every])
             label, cells = "layer", Strip([Segment("".join(ticks), dim)])
         elif row < len(self.grid.rows):

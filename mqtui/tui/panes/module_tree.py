@@ -99,7 +99,7 @@ class ModuleTree(Tree[Branch]):
 
     def explain(self) -> None:
         found = telling(shares(self._plan, self.branch.cohorts)) if self.branch else []
-        reasons = {self._plan.why(each) for each in {one.entry.choice: one.entry for one in found}.values()}
+        reasons = {self._plan.why(entry) for entry in {one.entry.choice: one.entry for one in found}.values()}
         if not self.root.children:
             self.border_subtitle = muted("nothing matches the filter")
         else:
@@ -117,9 +117,10 @@ class ModuleTree(Tree[Branch]):
     def _lay_out(self) -> None:
         """Where the name would be cramped, the shape goes, then the group's name, then the scheme's end."""
         preset, width = self._plan.preset, self.scrollable_content_region.width - 1
-        entries = {(id(each.module.stored), each.choice): each for each in self._plan.entries}.values()
+        entries = {(id(entry.module.stored), entry.choice): entry for entry in self._plan.entries}.values()
         changes = (
-            each.label if each.action == "keep" else f"{each.module.label} → {each.label}" for each in entries
+            entry.label if entry.action == "keep" else f"{entry.module.label} → {entry.label}"
+            for entry in entries
         )
         scheme = max(map(len, ["BF16 → int4 + int8", *changes]))
         labels = [group_label(preset, index) for index in range(len(preset.groups))]
@@ -128,7 +129,7 @@ class ModuleTree(Tree[Branch]):
         sensitivity = _SENSITIVITY_WIDTH if self._sensitivity else 0
 
         def name_width() -> int:
-            return width - sum(each + 1 for each in (group, scheme, _SIZE_WIDTH, sensitivity) if each)
+            return width - sum(taken + 1 for taken in (group, scheme, _SIZE_WIDTH, sensitivity) if taken)
 
         if name_width() < _LEAST_NAME_WIDTH:
             group = min(group, _LEAST_GROUP_WIDTH)
@@ -220,9 +221,9 @@ class ModuleTree(Tree[Branch]):
         return label
 
     def _cells(self, branch: Branch, found: Sequence[Share]) -> Text:
-        before, after = sum(each.source_bytes for each in found), sum(each.size_bytes for each in found)
+        before, after = sum(share.source_bytes for share in found), sum(share.size_bytes for share in found)
         size = "tied" if found[0].module.tied and not after else size_change(before, after)
-        shapes = {each.module.shape for each in found} if branch.is_leaf else set()
+        shapes = {share.module.shape for share in found} if branch.is_leaf else set()
         told = [own[0] for own in kinds(telling(found))]
         cells = (
             Text("×".join(map(str, shapes.pop())) if len(shapes) == 1 else "", "dim"),
@@ -246,33 +247,33 @@ class ModuleTree(Tree[Branch]):
         )
 
     def _group(self, found: Sequence[Share]) -> Text:
-        groups = sorted({group for each in found if (group := each.entry.choice.group) is not None})
+        groups = sorted({group for share in found if (group := share.entry.choice.group) is not None})
         if len(groups) == 1 and self._columns.group > _LEAST_GROUP_WIDTH:
             return Text(one_line(group_label(self._plan.preset, groups[0])))
-        if not groups and all(each.entry.choice.excluded_by for each in found):
+        if not groups and all(share.entry.choice.excluded_by for share in found):
             return Text("excluded", "dim italic")
         return Text(ranges_text(group + 1 for group in groups).replace(" ", ""), "dim")
 
     def _scheme(self, found: Sequence[Share]) -> Text:
-        stored, planned = [each.module for each in found], [each.entry for each in found]
+        stored, planned = [share.module for share in found], [share.entry for share in found]
         if all(entry.action == "keep" for entry in planned):
             return self._spelt(stored, most=2)
         return Text.assemble(self._spelt(stored, most=1), " → ", self._spelt(planned, most=2))
 
     def _spelt(self, holders: Sequence[Module | Entry], most: int) -> Text:
         """The one scheme in full, or else the formats if they are few."""
-        schemes = {each.label: each.scheme for each in holders}
+        schemes = {holder.label: holder.scheme for holder in holders}
         if len(schemes) > 1:
-            schemes = {each.format if each.scheme else each.label: each.scheme for each in holders}
+            schemes = {holder.format if holder.scheme else holder.label: holder.scheme for holder in holders}
             if not 1 < len(schemes) <= most:
                 return Text("mixed", "italic")
         dark = self.app.current_theme.dark
         return Text(" + ").join(
-            Text(name, scheme_colour(each, dark).hex) for name, each in sorted(schemes.items())
+            Text(name, scheme_colour(scheme, dark).hex) for name, scheme in sorted(schemes.items())
         )
 
 
 def _is_central(branch: Branch) -> bool:
     """Whether it holds layers of the language model proper."""
     places = (cohort[0].place for cohort in branch.cohorts)
-    return any(each.role in ROLES["linear"] and not each.mtp for each in places)
+    return any(place.role in ROLES["linear"] and not place.mtp for place in places)

@@ -64,8 +64,8 @@ class GroupList(Listing):
             (selector, "−", selector, "excluded", "$foreground-muted italic") for selector in preset.exclude
         ]
 
-        target_width = max((len(each[3]) for each in rows), default=0)
-        tallies = [f"{size_text(sizes[each[0]]):>9}" for each in rows]
+        target_width = max((len(row[3]) for row in rows), default=0)
+        tallies = [f"{size_text(sizes[row[0]]):>9}" for row in rows]
         if self.size.width - target_width - max((len(row[2]) for row in rows), default=0) > 32:
             tallies = [
                 f"{counted(counts[row[0]], 'module')} {size}" for row, size in zip(rows, tallies, strict=True)
@@ -132,8 +132,8 @@ class Details(Page):
 def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Iterator[tuple[str, str]]:
     found = shares(plan, branch.cohorts)
     yield "Name", branch.pattern
-    roles = dict.fromkeys(each.module.role or each.module.kind for each in telling(found))
-    shapes = dict.fromkeys("×".join(map(str, each.module.shape)) or "scalar" for each in found)
+    roles = dict.fromkeys(share.module.role or share.module.kind for share in telling(found))
+    shapes = dict.fromkeys("×".join(map(str, share.module.shape)) or "scalar" for share in found)
     yield "Role", ", ".join(roles) + (f", shape {' or '.join(list(shapes)[:4])}" if branch.is_leaf else "")
 
     for name, measure in measures.items():
@@ -154,20 +154,21 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Itera
         yield "", why
     if branch.is_leaf:
         yield from _module_facts(plan, found[0])
-        for entry in {each.entry.label: each.entry for each in found if each.entry.outputs}.values():
+        for entry in {share.entry.label: share.entry for share in found if share.entry.outputs}.values():
             yield "Written", _written_lines(entry)
 
 
 def _fate(entry: Entry) -> str:
     if entry.action == "keep":
         return ", kept"
-    return f" → {entry.label} ({'transcoded' if entry.transcoded else entry.method or 'decoded'})"
+    how = " + ".join(filter(None, (entry.transform, entry.rounding))) or "decoded"
+    return f" → {entry.label} ({'transcoded' if entry.transcoded else how})"
 
 
 def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
     module, checkpoint = share.module, plan.checkpoint
     if len(fused := checkpoint.fused_set(module)) > 1:
-        leaves = ", ".join(each.name.rpartition(".")[2] for each in fused)
+        leaves = ", ".join(sibling.name.rpartition(".")[2] for sibling in fused)
         yield "Fused set", f"{leaves}: servers join these, so they need one scheme"
     if checkpoint.declared.groups and module.name in checkpoint.modules and module.kind != "other":
         yield "Stored by", checkpoint.matching.explain(module.name)
@@ -175,7 +176,7 @@ def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
         yield "Bank", module.slice.bank.name
     if smoothed := [name for name in plan.smoothing.touched if name.startswith(f"{module.name}.")]:
         yield "AWQ scales", names_text(smoothed)
-    stored = [(name, each.dtype, each.shape) for name, each in module.tensors.items()]
+    stored = [(name, tensor.dtype, tensor.shape) for name, tensor in module.tensors.items()]
     yield "Tensors", "the embedding's (tied)" if module.tied else _tensor_lines(stored)
 
 

@@ -103,7 +103,7 @@ class Workbench(Container):
     def zoom(self) -> None:
         if self.screen.maximized:
             self.screen.minimize()
-        elif pane := next((each for each in self.children if each.has_focus_within), None):
+        elif pane := next((child for child in self.children if child.has_focus_within), None):
             self.screen.maximize(pane, container=False)
 
     def show_details(self) -> None:
@@ -146,7 +146,7 @@ class Workbench(Container):
         style = "b" if is_current else "not b $foreground-muted"
         name = tab.capitalize()[: 3 if self._is_cramped and not is_current else None]
         title = Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{key}{name}")
-        serious = [each for each in shown_problems(self._plan) if each.severity != "note"]
+        serious = [problem for problem in shown_problems(self._plan) if problem.severity != "note"]
         if tab == "problems" and serious:
             title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")
         if tab == "jobs" and self._queue.active:

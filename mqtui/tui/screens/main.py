@@ -195,8 +195,8 @@ class MainScreen(Screen[None]):
     def action_edit_group(self) -> None:
         index = self.bench.groups.highlighted if self.bench.groups.has_focus else None
         if index is None and (branch := self.bench.branch):
-            deciding = {entry_for(self.draft.plan, each[0]).choice.group for each in branch.cohorts}
-            index = max((each for each in deciding if each is not None), default=None)
+            deciding = {entry_for(self.draft.plan, cohort[0]).choice.group for cohort in branch.cohorts}
+            index = max((group for group in deciding if group is not None), default=None)
         if index is None:
             self.action_add_group()
         elif index < len(self.draft.preset.groups):
@@ -231,7 +231,7 @@ class MainScreen(Screen[None]):
 
     def _toggle_excluded(self, selectors: list[str]) -> None:
         old = self.draft.preset.exclude
-        rest = [each for each in old if each not in selectors]
+        rest = [selector for selector in old if selector not in selectors]
         new = rest if set(selectors) <= set(old) else [*rest, *selectors]
         self._apply(self.draft.preset.model_copy(update={"exclude": tuple(new)}))
 

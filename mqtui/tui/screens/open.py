@@ -16,7 +16,7 @@ from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
-from mqtui.preset.model import Preset
+from mqtui.preset.model import PRESET_VERSION, Preset
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.state import places
@@ -46,7 +46,7 @@ class OpenScreen(Screen[Draft | None]):
     def __init__(self, queue: JobQueue, target: str | None = None, can_go_back: bool = False) -> None:
         super().__init__()
         self._queue, self._target, self._can_go_back = queue, target, can_go_back
-        self._preset: tuple[Preset, PresetFile | None] = (Preset(), None)
+        self._preset: tuple[Preset, PresetFile | None] = (Preset(version=PRESET_VERSION), None)
         self._cached: list[Place] = []
         self._found: list[Place] | str = []
         """The Hub's results, or why there are none."""
@@ -111,7 +111,9 @@ class OpenScreen(Screen[Draft | None]):
 
         def matching(found: list[Place]) -> list[Place]:
             return [
-                each for each in found if all(word in each.target.lower() for word in typed.lower().split())
+                place
+                for place in found
+                if all(word in place.target.lower() for word in typed.lower().split())
             ]
 
         if not typed:
@@ -137,7 +139,7 @@ class OpenScreen(Screen[Draft | None]):
                 note = looks.muted(f"\n  {found}" if isinstance(found, str) else "")
                 options.append(Option(title + note, disabled=True))
                 rows = [] if isinstance(found, str) else found
-                options += (Option(_prompt(each, width)) for each in rows)
+                options += (Option(_prompt(row, width)) for row in rows)
                 self._rows += [None, *rows]
         listing.set_options(options)
         if chosen in self._rows and chosen:
@@ -153,7 +155,7 @@ class OpenScreen(Screen[Draft | None]):
         (listing.action_cursor_down if step > 0 else listing.action_cursor_up)()
 
     def action_complete(self) -> None:
-        place = self._chosen or next((each for each in self._rows if each), None)
+        place = self._chosen or next((row for row in self._rows if row), None)
         if isinstance(place, Place):
             self._type(place.target)
 

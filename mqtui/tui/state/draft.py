@@ -46,7 +46,12 @@ def _content(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Choose another path.") from None
+        raise InputError(
+            f"{path} cannot be read: {error.strerror}.",
+            "Choose another path.",
+            code="path-unusable",
+            where=str(path),
+        ) from None
 
 
 def names_a_preset(target: str) -> bool:
@@ -67,7 +72,9 @@ def open_for(preset: Preset, source: str | None = None) -> tuple[Checkpoint, Pre
     """Open the preset's model, or else `source`, which the returned preset then names."""
     if source is None:
         if preset.model is None:
-            raise InputError('The preset names no model. Put model = "org/name" at its top.')
+            raise InputError(
+                "The preset names no model.", 'Put model = "org/name" at its top.', code="no-model"
+            )
         return open_checkpoint(preset.model, preset.revision, folder=preset.folder), preset
     checkpoint = open_checkpoint(source)
     # Anything typed beyond the plain id may name a revision, which has to be kept.
@@ -83,7 +90,7 @@ def is_blank(plan: Plan) -> bool:
 def shown_problems(plan: Plan) -> list[Problem]:
     """A blank preset is where everyone starts, so that it changes nothing is no error here."""
     blank = is_blank(plan)
-    return [each for each in plan.problems if not (blank and each == CHANGES_NOTHING)]
+    return [problem for problem in plan.problems if not (blank and problem == CHANGES_NOTHING)]
 
 
 def with_group(preset: Preset, index: int, group: Group | None) -> Preset:

@@ -8,16 +8,17 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.formats.registry import FORMATS
+from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.plan.checks import GROUP_SIZES
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
-from mqtui.preset.methods import METHODS
+from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
-CHOICE_KEYS = (*SCHEME_KEYS, "method", "scale_dtype")
+_TUNING_KEYS = ("method", "transform", "scale_dtype")
+CHOICE_KEYS = (*SCHEME_KEYS, *_TUNING_KEYS)
 UNQUANTIZED = {
     "bf16": "decode to plain BF16 weights",
     "keep": "leave these modules as they are stored, whatever earlier groups say",
@@ -36,7 +37,8 @@ _MEANINGS: dict[tuple[str, object], str] = {
     ("dynamic", False): "input scales are measured once, by calibration",
     ("scale_dtype", None): "scales are stored in the model's own dtype",
     **{("scale_dtype", dtype): f"scales are stored as {dtype}" for dtype in SCALE_DTYPES},
-    **{("format", name): format.summary for name, format in FORMATS.items()},
+    ("transform", None): "the weights are rounded as they are",
+    **{("transform", name): transform.summary for name, transform in TRANSFORMS.items()},
     **{("format", name): summary for name, summary in UNQUANTIZED.items()},
     **{("method", name): method.summary for name, method in METHODS.items()},
 }
@@ -55,13 +57,17 @@ class Settled(NamedTuple):
         """The keys to write into the group."""
         if self.scheme is None:
             return {"format": self.values["format"]}
-        return scheme_keys(self.scheme) | {key: self.values.get(key) for key in ("method", "scale_dtype")}
+        return scheme_keys(self.scheme) | {key: self.values.get(key) for key in _TUNING_KEYS}
 
 
 def meaning(key: str, value: object) -> str:
     if key == "group_size":
         return f"{value} weights share a scale: smaller groups are more exact and a little larger"
-    return _MEANINGS.get((key, value), "")
+    if key == "format" and value in FORMATS:
+        return FORMATS[str(value)].summary
+    described = {"method": METHODS.get(str(value)), "transform": TRANSFORMS.get(str(value))}.get(key)
+    calibrates = described and described.needs_calibration
+    return _MEANINGS.get((key, value), "") + ("; calibrates" if calibrates else "")
 
 
 def scheme_values(scheme: Scheme) -> Values:
@@ -73,7 +79,11 @@ def scheme_values(scheme: Scheme) -> Values:
 def group_values(group: Group) -> Values:
     scheme = group.target()
     own = scheme_values(scheme) if scheme else {"format": group.format}
-    return own | {"method": group.method, "scale_dtype": group.scale_dtype}
+    return own | {
+        "method": group.rounding,
+        "transform": group.applied_transform,
+        "scale_dtype": group.scale_dtype,
+    }
 
 
 @cache
@@ -91,11 +101,11 @@ def shorthand_values(name: str) -> Values:
 
 
 @cache
-def _valid_schemes(sizes: tuple[int, ...]) -> list[Scheme]:
+def _valid_schemes(formats: tuple[str, ...], sizes: tuple[int, ...]) -> list[Scheme]:
     """Found by asking the preset model, which alone knows the rules."""
     schemes: dict[Scheme | None, None] = {}
-    for name, format in FORMATS.items():
-        for bits, strategies in format.strategies.items():
+    for name in formats:
+        for bits, strategies in FORMATS[name].strategies.items():
             for strategy, symmetric, dynamic in product(strategies, (True, False), (True, False)):
                 for size in sizes if strategy == "group" else (None,):
                     keys = zip(SCHEME_KEYS, (name, bits, strategy, size, symmetric, dynamic), strict=True)
@@ -104,15 +114,10 @@ def _valid_schemes(sizes: tuple[int, ...]) -> list[Scheme]:
     return list(filter(None, schemes))
 
 
-def _divides(scheme: Scheme, widths: Collection[int]) -> bool:
-    step = scheme.group_size or (scheme.activations and scheme.activations.group_size) or 1
-    word = 32 // scheme.bits if scheme.storage == "pack-quantized" else 1
-    return not any(width % step or width % word for width in widths)
-
-
 def _usable(widths: Collection[int], own_size: int | None) -> list[Scheme]:
     sizes = tuple(sorted({*GROUP_SIZES, own_size or GROUP_SIZES[0]}))
-    return [scheme for scheme in _valid_schemes(sizes) if _divides(scheme, widths)]
+    schemes = _valid_schemes(tuple(written_formats()), sizes)
+    return [scheme for scheme in schemes if all(map(scheme.divides, widths))]
 
 
 def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
@@ -130,13 +135,14 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
                 values[key] = min(offered, key=lambda size: abs((size or 0) - wish))
 
     for key in SCHEME_KEYS:
-        offered = list(dict.fromkeys(each[key] for each in left.values()))
+        offered = list(dict.fromkeys(keys[key] for keys in left.values()))
         decide(key, [*offered, *UNQUANTIZED] if key == "format" else offered)
         if values["format"] in UNQUANTIZED:
             return Settled(values, offers, None)
-        left = {scheme: each for scheme, each in left.items() if each[key] == values[key]}
+        left = {scheme: keys for scheme, keys in left.items() if keys[key] == values[key]}
     scheme = next(iter(left))
-    decide("method", list(METHODS))
+    decide("method", [name for name, method in METHODS.items() if not method.stands_for])
+    decide("transform", [None, *TRANSFORMS])
     if not FORMATS[scheme.format].scale_type:
         decide("scale_dtype", [None, *SCALE_DTYPES])
     if scheme.group_size is None:

@@ -25,7 +25,7 @@ class Measure:
     def of(self, cohorts: Iterable[Cohort]) -> float | None:
         if self.is_share:
             return sum(self.values.get(cohort[0].name, 0) * len(cohort) for cohort in cohorts) or None
-        known = [value for cohort in cohorts for each in cohort if (value := self.values.get(each.name))]
+        known = [value for cohort in cohorts for module in cohort if (value := self.values.get(module.name))]
         return sum(known) / len(known) if known else None
 
 
@@ -47,7 +47,9 @@ def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, Measure]:
     for folder in (*outputs, Path(checkpoint.name)):
         manifest = read_manifest(folder)
         if manifest and checkpoint.name in (manifest.source.name, str(folder)):
-            errors = {each.name: each.relative_error for each in manifest.modules if each.relative_error}
+            errors = {
+                module.name: module.relative_error for module in manifest.modules if module.relative_error
+            }
             measures[ERROR] = Measure(errors, is_share=False)
             break
     try:

@@ -54,7 +54,7 @@ def _cohort_shares(plan: Plan, cohort: Cohort) -> list[Share]:
     if entry.modules == cohort or entry.module.is_bank:
         return [Share.of(entry, cohort[0], len(cohort))]
     counts = Counter(entry_for(plan, module) for module in cohort)
-    return [Share.of(each, each.module, count) for each, count in counts.items()]
+    return [Share.of(own, own.module, count) for own, count in counts.items()]
 
 
 def kinds(found: Iterable[Share]) -> list[list[Share]]:
@@ -67,7 +67,9 @@ def kinds(found: Iterable[Share]) -> list[list[Share]]:
 
 def telling(found: Sequence[Share]) -> Sequence[Share]:
     """Without the norms, routers and the like, unless they are quantized or all there is."""
-    return [each for each in found if each.module.role or each.entry.scheme or each.module.scheme] or found
+    return [
+        share for share in found if share.module.role or share.entry.scheme or share.module.scheme
+    ] or found
 
 
 def matching(plan: Plan, query: str) -> list[Cohort]:
@@ -124,7 +126,7 @@ class Branch:
             if first is not None and not first.isdecimal():
                 return []
             varies = first != _part(cohort[-1], depth)
-            numbers.update(filter(None, [_part(each, depth) for each in cohort] if varies else [first]))
+            numbers.update(filter(None, [_part(module, depth) for module in cohort] if varies else [first]))
         return sorted(map(int, numbers)) if len(numbers) > 1 and not self.is_leaf else []
 
     @cached_property
@@ -163,7 +165,7 @@ def _split(path: tuple[str | None, ...], cohorts: Iterable[Cohort]) -> list[Bran
             for module in cohort:
                 by_part[_part(module, depth)].append((module,))
     own = by_part.pop(None, None)
-    named = (_branch((*path, part), part, each) for part, each in by_part.items() if part is not None)
+    named = (_branch((*path, part), part, members) for part, members in by_part.items() if part is not None)
     branches = sorted(named, key=_reading_order)
     return [*branches, Branch("(own tensors)", path, own, is_leaf=True)] if own else branches
 
@@ -211,7 +213,9 @@ def selection(checkpoint: Checkpoint, branch: Branch, by_layer: bool = True) -> 
     whole = ".".join([*prefix, "*"])
     if len(patterns) > _MOST_PATTERNS:
         taken = checkpoint.named_by(whole)
-        reach = [each for each in checkpoint.cohorts if each[0].kind != "other" and each[0].name in taken]
+        reach = [
+            cohort for cohort in checkpoint.cohorts if cohort[0].kind != "other" and cohort[0].name in taken
+        ]
         if sum(map(len, reach)) == count:
             return [whole], None
     return [pattern.removeprefix(".") for pattern in patterns], None

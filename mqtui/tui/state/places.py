@@ -69,7 +69,11 @@ def short_path(path: str | Path) -> str:
 
 
 def recent_places() -> list[Place]:
-    there = (each for each in Memory.load().recent if not Path(each).is_absolute() or os.path.exists(each))  # noqa: PTH110
+    there = (
+        target
+        for target in Memory.load().recent
+        if not Path(target).is_absolute() or os.path.exists(target)  # noqa: PTH110
+    )
     return [Place(short_path(target), short_path(target)) for target in there]
 
 
@@ -116,7 +120,9 @@ def cached_places() -> list[Place]:
         Place(repo.repo_id, repo.repo_id, size_text(repo.size_on_disk))
         for repo in sorted(repos, key=lambda repo: repo.repo_id.lower())
         if repo.repo_type == "model"
-        if any(file.file_name.endswith(".safetensors") for each in repo.revisions for file in each.files)
+        if any(
+            file.file_name.endswith(".safetensors") for revision in repo.revisions for file in revision.files
+        )
     ]
 
 
@@ -136,7 +142,9 @@ def search_hub(query: str) -> list[Place]:
             )
         )
     except (httpx2.HTTPError, OSError, ValueError, TypeError, KeyError):
-        raise JobError("Hub search is unavailable. A full id, a URL or a path may still open.") from None
+        raise JobError(
+            "Hub search is unavailable.", "A full id, a URL or a path may still open.", code="hub-unreachable"
+        ) from None
     places = []
     for model in models:
         stored = next((tag for tag in _QUANTIZED_TAGS if tag in (model.tags or ())), "unquantized")

@@ -108,7 +108,7 @@ class Choice(Widget, can_focus=True):
         """The values that fit, with the chosen one among them."""
         values = list(self.labels)
         at = values.index(self.value) if self.value in values else 0
-        while len(values) > 1 and sum(len(self.labels[each]) + 2 for each in values) > self.size.width - 1:
+        while len(values) > 1 and sum(len(self.labels[value]) + 2 for value in values) > self.size.width - 1:
             if at > len(values) // 2:
                 values, at = values[1:], at - 1
             else:
@@ -118,8 +118,8 @@ class Choice(Widget, can_focus=True):
     def render(self) -> Content:
         chosen, window = self.get_visual_style("choice--chosen"), self._window()
         parts = [
-            Content(f" {self.labels[each]} ").stylize(chosen if each == self.value else "$foreground-muted")
-            for each in window
+            Content(f" {self.labels[value]} ").stylize(chosen if value == self.value else "$foreground-muted")
+            for value in window
         ]
         return Content.assemble(
             *parts, plain("…" if len(window) < len(self.labels) else "", "$foreground-muted")

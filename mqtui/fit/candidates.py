@@ -19,43 +19,47 @@ _HEADER_BYTES_BESIDE_NAME = 82
 """Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
 
 
-class Offer(NamedTuple):
+class Footprint(NamedTuple):
     size_bytes: int
     lossless: bool
 
 
-Menus = dict[Unit, dict[Group, Offer]]
+AllowedCandidates = dict[Unit, dict[Group, Footprint]]
 """The candidates that each unit may take."""
 
 
-def make_menus(
+def allowed_candidates(
     checkpoint: Checkpoint, units: list[Unit], tiers: list[Candidates], writer: PresetWriter
-) -> Menus:
+) -> AllowedCandidates:
     trials = _Trials(checkpoint, units, writer)
-    trials.offer({unit: unit.follows or KEEP for unit in units})
+    trials.attempt({unit: unit.follows or KEEP for unit in units})
     free = [unit for unit in units if not unit.follows]
     # Keeping another tool's format means decoding it, while its codes may carry over at their own size.
     foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
-    trials.offer(
-        {unit: each for unit, stored in foreign.items() if stored and (each := carrying_over(stored))}
+    trials.attempt(
+        {
+            unit: candidate
+            for unit, stored in foreign.items()
+            if stored and (candidate := carrying_over(stored))
+        }
     )
     for tier in tiers:
         waiting = free
         for scheme, candidate in tier.items():
-            takers = [unit for unit in waiting if all(divides(scheme, each[0]) for each in unit.cohorts)]
+            takers = [unit for unit in waiting if all(divides(scheme, cohort[0]) for cohort in unit.cohorts)]
             if not scheme.symmetric and len(tier) > 1:
                 # Expert kernels are the last to get zero points, so experts take them only on request.
                 takers = [unit for unit in takers if unit.kind != EXPERTS]
-            trials.offer({unit: candidate for unit in takers if candidate not in trials.menus[unit]})
-            waiting = [unit for unit in waiting if candidate not in trials.menus[unit]]
+            trials.attempt({unit: candidate for unit in takers if candidate not in trials.allowed[unit]})
+            waiting = [unit for unit in waiting if candidate not in trials.allowed[unit]]
     if any(unit.kind == EXPERTS for unit in free):
         # Whether experts may stay unquantized depends on the format around them.
         by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
-        for scheme, candidate in (each for tier in tiers for each in tier.items()):
-            takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.menus[unit]]
+        for scheme, candidate in (pair for tier in tiers for pair in tier.items()):
+            takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.allowed[unit]]
             by_format[scheme.format] |= dict.fromkeys(takers, candidate)
         for wanted in by_format.values():
-            trials.offer(wanted)
+            trials.attempt(wanted)
     return trials.finish()
 
 
@@ -64,9 +68,9 @@ class _Trials:
         self._checkpoint, self._units, self._writer = checkpoint, units, writer
         self._unit_of = {name: unit for unit in units for name in _names(unit)}
         self._refused: dict[tuple[object, Group], Problem] = {}
-        self.menus: Menus = {unit: {} for unit in units}
+        self.allowed: AllowedCandidates = {unit: {} for unit in units}
 
-    def offer(self, wanted: dict[Unit, Group]) -> None:
+    def attempt(self, wanted: dict[Unit, Group]) -> None:
         """Try these candidates with the other units kept. One refused unit rules out all that are like it."""
         while wanted:
             assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
@@ -74,42 +78,51 @@ class _Trials:
             for problem in errors_in(plan.problems):
                 if (unit := self._unit_of.get(problem.module or "")) and not unit.follows:
                     self._refused[unit.likeness, assignment[unit]] = problem
-            allowed = {
-                unit: each for unit, each in wanted.items() if (unit.likeness, each) not in self._refused
+            accepted = {
+                unit: candidate
+                for unit, candidate in wanted.items()
+                if (unit.likeness, candidate) not in self._refused
             }
-            if len(allowed) == len(wanted):
-                for unit, offer in self._offers(plan).items():
-                    self.menus[unit][assignment[unit]] = offer
+            if len(accepted) == len(wanted):
+                for unit, footprint in self._footprints(plan).items():
+                    self.allowed[unit][assignment[unit]] = footprint
                 return
-            wanted = allowed
+            wanted = accepted
 
-    def _offers(self, plan: Plan) -> dict[Unit, Offer]:
-        offers: dict[Unit, Offer] = defaultdict(lambda: Offer(0, lossless=True))
+    def _footprints(self, plan: Plan) -> dict[Unit, Footprint]:
+        footprints: dict[Unit, Footprint] = defaultdict(lambda: Footprint(0, lossless=True))
         for entry in plan.entries:
             if unit := self._unit_of.get(entry.module.name):
                 header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
-                offers[unit] = Offer(
-                    offers[unit].size_bytes + entry.size_bytes + header_bytes,
-                    offers[unit].lossless and (entry.action != "quantize" or entry.transcoded),
+                footprints[unit] = Footprint(
+                    footprints[unit].size_bytes + entry.size_bytes + header_bytes,
+                    footprints[unit].lossless and (entry.action != "quantize" or entry.transcoded),
                 )
-        return offers
+        return footprints
 
-    def finish(self) -> Menus:
-        menus = {
-            unit: {each: offer for each, offer in menu.items() if (unit.likeness, each) not in self._refused}
-            for unit, menu in self.menus.items()
+    def finish(self) -> AllowedCandidates:
+        allowed = {
+            unit: {
+                candidate: footprint
+                for candidate, footprint in own.items()
+                if (unit.likeness, candidate) not in self._refused
+            }
+            for unit, own in self.allowed.items()
         }
-        stuck = [unit for unit, menu in menus.items() if not menu]
-        if not stuck and all(menu.keys() == {KEEP} and not unit.follows for unit, menu in menus.items()):
+        stuck = [unit for unit, own in allowed.items() if not own]
+        if not stuck and all(own.keys() == {KEEP} and not unit.follows for unit, own in allowed.items()):
             stuck = self._units
         if stuck:
             reasons = [problem.message for problem in self._refused.values()]
             raise InputError(
                 f"No candidate suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
-                f"{reasons[-1] if reasons else 'No group size divides their input width.'} "
-                "Name other candidates with --schemes."
+                f"{reasons[-1] if reasons else 'No group size divides their input width.'}",
+                "Name other candidates.",
+                code="no-candidate-suits",
+                module=stuck[0].cohorts[0][0].name,
+                options=("schemes",),
             )
-        return menus
+        return allowed
 
 
 def _names(unit: Unit) -> Iterator[str]:
