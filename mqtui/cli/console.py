@@ -68,12 +68,17 @@ def print_file(text: str) -> None:
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 
 
+def _one_line(text: str) -> str:
+    """A name from a checkpoint must not be able to start a line of its own."""
+    return printable(text).replace("\n", "\\n")
+
+
 def print_line(text: str, style: str = "") -> None:
-    results().print(Text(printable(text), style), soft_wrap=True)
+    results().print(Text(_one_line(text), style), soft_wrap=True)
 
 
 def _labelled(notice: Problem | Note) -> Text:
-    message = pointing_to(_flags, notice.message, notice.options)
+    message = pointing_to(_flags, notice.message, notice.options).replace("\n", "\n  | ")
     return Text.assemble((f"{notice.severity}: ", _SEVERITY_STYLES[notice.severity]), printable(message))
 
 
@@ -99,7 +104,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
     ]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+        table.add_row(*(Text(_one_line(cell)) if isinstance(cell, str) else cell for cell in row))
     results().print(table)
     print()
 
@@ -143,7 +148,7 @@ def progress_display() -> Iterator[Emit]:
 
     def show(event: Event) -> None:
         if isinstance(event, Stage):
-            console.print(Text(printable(event.message)), soft_wrap=True)
+            console.print(Text(_one_line(event.message)), soft_wrap=True)
         elif isinstance(event, Note):
             console.print(_labelled(event), soft_wrap=True)
         elif isinstance(event, Progress):

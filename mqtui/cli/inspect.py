@@ -69,7 +69,8 @@ def _print_tree(checkpoint: Checkpoint, modules: list[Module]) -> None:
     tensors, shards = counted(len(checkpoint.tensors), "tensor"), counted(len(checkpoint.shards), "shard")
     facts = (checkpoint.model_type, checkpoint.declared.method, size_text(checkpoint.size_bytes))
     print_line(checkpoint.name, "bold")
-    print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}\n")
+    print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}")
+    print()
     folded: dict[tuple[str, ...], list[Module]] = defaultdict(list)
     by_label: dict[str, list[Module]] = defaultdict(list)
     for module in modules:

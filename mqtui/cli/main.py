@@ -88,6 +88,8 @@ def _skip_last_collections() -> None:
 def _answer(words: list[str]) -> int:
     try:
         return _execute(words)
+    except SystemExit as stop:  # --help and --version
+        return int(stop.code or 0)
     except (Exception, KeyboardInterrupt) as error:
         failure = _explained(error)
     report(failure.problems)

@@ -69,13 +69,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def print_smoke(result: dict[str, Any]) -> None:
     if result["skipped"]:
-        print_line(f"Smoke test skipped: {result['skipped']}.\n")
+        print_line(f"Smoke test skipped: {result['skipped']}.")
+        print()
         return
     for generation in result["generations"]:
         print_line(generation["prompt"], "bold")
         for side in ("original", "quantized"):
             if generation[side] is not None:
-                print_line(f"  {side:<9}  " + generation[side].strip().replace("\n", "\n" + " " * 13))
+                for number, line in enumerate(generation[side].strip().split("\n")):
+                    print_line(f"  {'' if number else side:<9}  {line}")
     figures = []
     if result["kl"] is not None:
         figures += [f"KL {result['kl']:.4f}", f"top-1 agreement {result['top1_agreement']:.1%}"]
@@ -83,4 +85,6 @@ def print_smoke(result: dict[str, Any]) -> None:
         original = f" (original {result['original_perplexity']:.2f})" if result["original_perplexity"] else ""
         figures.append(f"perplexity {result['perplexity']:.2f}{original}")
     measured = f"{', '.join(figures)} on {result['tokens']:,} tokens; " if figures else ""
-    print_line(f"\n{measured}loader: {result['loader']}\n")
+    print()
+    print_line(f"{measured}loader: {result['loader']}")
+    print()

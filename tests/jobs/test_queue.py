@@ -4,18 +4,20 @@ import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 from support.commands import group, plan
 
-from mqtui.errors import JobError
+from mqtui.errors import InputError, JobError
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.history import Job, Owner, load_jobs, save_job
 from mqtui.jobs.process import run_worker
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.recipe import Recipe
+from mqtui.jobs.smoke import SmokeRequest
 from mqtui.locations import data_folder
 
 
@@ -101,3 +103,43 @@ def test_history_tells_a_dead_app_from_a_live_one_and_leaves_strange_files_alone
         (data_folder() / "jobs" / name).write_text(text)
     assert [(job.id, job.state) for job in load_jobs()] == [(abandoned.id, "interrupted")]
     assert all((data_folder() / "jobs" / name).read_text() == text for name, text in strange.items())
+
+
+async def test_any_kind_waits_its_turn_and_its_caller_gets_events_and_problems(order, tmp_path):
+    events = []
+    async with serving() as queue:
+        first = queue.submit(order.model_copy(update={"output": Path(order.recipe.model)}))
+        with pytest.raises(InputError) as refusal:
+            await queue.run(
+                SmokeRequest(model=order.recipe.model, text=tmp_path / "\udce9.txt"), events.append
+            )
+    assert first.problems[0].code == "output-is-source"
+    assert events[0].message == "Waiting for 1 earlier job"
+    (problem,) = refusal.value.problems
+    assert (problem.code, problem.options) == ("text-missing", ("text",)) and problem.remedy
+    assert [(job.version, job.request.kind, job.problems) for job in load_jobs()] == [
+        (2, "smoke", (problem,)),
+        (2, "quantize", first.problems),
+    ]
+
+
+async def test_a_caller_that_leaves_cancels_its_job_and_one_that_stays_hears_of_a_cancel(llama):
+    async with serving() as queue:
+        leaving, staying = (asyncio.create_task(queue.run(SmokeRequest(model=str(llama)))) for _ in range(2))
+        await until(workers)
+        queue.cancel(queue.jobs[0])
+        with pytest.raises(JobError, match="cancelled"):
+            await staying
+        leaving.cancel()
+        await until(lambda: not queue.active)
+        assert [(job.state, job.can_resume) for job in queue.jobs] == [("cancelled", False)] * 2
+        assert not workers()
+
+
+async def test_a_home_that_cannot_be_written_costs_only_the_history(order, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for kind in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / "file"))
+    async with serving() as queue:
+        assert (await queue.run(order))["status"] == "done"
+    assert load_jobs() == []
