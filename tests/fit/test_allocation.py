@@ -89,7 +89,7 @@ def test_a_budget_one_byte_short_of_a_plan_gets_a_smaller_one(model):
 def test_an_impossible_budget_is_told_the_smallest_size_which_then_fits(model):
     fitter = fitter_for(model("llama"))
     smallest = plan(model("llama").name, group(["linear", "lm_head"], "W4A16")).size_bytes
-    with pytest.raises(InputError, match=f"--size {smallest},"):
+    with pytest.raises(InputError, match=f"{smallest} bytes, or"):
         fitter.within_size(smallest - 1)
     assert fitter.within_size(smallest).size_bytes == smallest
 
@@ -154,7 +154,7 @@ def test_another_tools_codes_are_carried_over_and_mtp_blocks_left_alone(tmp_path
 @pytest.mark.parametrize(
     ("groups", "keys", "message"),
     [
-        ([], {"runtimes": ["tensorrt-llm"]}, "tensorrt-llm refuses.*--schemes"),
+        ([], {"runtimes": ["tensorrt-llm"]}, "tensorrt-llm refuses.*other candidates"),
         ([group(["linear", "lm_head"], "W4A16")], {}, "nothing is left to fit"),
         ([group("*.q_porj", "W4A16")], {}, "Did you mean"),
         ([group("mlp", "W4A16", group_size=96)], {}, "does not divide"),

@@ -26,7 +26,8 @@ COMMAND_LINES = [
     f"run small.toml --model source --revision main {JOB}",
     "plan small.toml --model source --revision main",
     f"{QUANTIZE} --bits 4 --activation-bits 16 --strategy group --group-size 32 --scale-dtype fp32 "
-    f"--method mse --n-candidates 4 --chunk-size 64 --exclude *.down_proj --runtimes vllm --save p.toml {JOB}",
+    f"--method mse --n-candidates 4 --chunk-size 64 --exclude *.down_proj "
+    f"--runtimes vllm --save p.toml {JOB}",
     f"{QUANTIZE} --scheme W8A8 --kv-cache fp8 --calibration-data self --revision main --dry-run",
     f"{QUANTIZE} --format int8 --activation-bits 16 --strategy channel --dry-run",
     "inspect output --module *.up_proj --revision main",
