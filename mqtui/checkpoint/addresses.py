@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError
+from mqtui.locations import PATH_ALIAS, aliased_path
 from mqtui.preset.model import expand
 
 
@@ -14,12 +15,25 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
     """Open a path (relative ones start at `folder`), a Hub id or a Hub URL."""
     text = text.strip()
     if not text:
-        raise InputError("No checkpoint is named. Give a Hub id, a Hub URL, a folder or a file.")
-    path = expand(text, folder)
+        raise InputError(
+            "No checkpoint is named.",
+            "Give a Hub id, a Hub URL, a folder or a file.",
+            code="no-source",
+            options=("model",),
+        )
+    path = aliased_path(text) or expand(text, folder)
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
         if path.name in ("config.json", "model.safetensors.index.json"):
             path = path.parent
         return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    if PATH_ALIAS.fullmatch(text):
+        raise InputError(
+            f"{text} stands for a local model of whoever made the checkpoint, and is not found here.",
+            "Name the model's folder or Hub id.",
+            code="source-not-found",
+            where=text,
+            options=("model",),
+        )
     repo, named_revision = _parse_hub_address(text, path)
 
     from mqtui.checkpoint.hub import open_hub  # the Hub client is slow to import
@@ -35,9 +49,18 @@ def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:
             r"/([\w.-]+(?:/[\w.-]+)??)(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+).*)?/?", url.path
         )
         if not found or url.hostname not in ("huggingface.co", "www.huggingface.co", "hf.co", own_hub):
-            raise InputError("That URL is not a model on the Hub. Use https://huggingface.co/ORG/NAME.")
+            raise InputError(
+                "That URL is not a model on the Hub.",
+                "Use https://huggingface.co/ORG/NAME.",
+                code="not-a-hub-url",
+            )
         return found[1], unquote(found[2]) if found[2] else None
     found = re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", text.removeprefix("hf://"), re.ASCII)
     if not found or text.endswith((".safetensors", ".toml", ".gguf", ".bin")):
-        raise InputError(f"{path} does not exist. Give a folder, a .safetensors file or a Hub id (org/name).")
+        raise InputError(
+            f"{path} does not exist.",
+            "Give a folder, a .safetensors file or a Hub id (org/name).",
+            code="source-not-found",
+            where=str(path),
+        )
     return found[1], found[2]

@@ -1,9 +1,14 @@
 """A checkpoint on the Hugging Face Hub, pinned to one commit. Weights are downloaded only on request."""
 
+import errno
 import hashlib
 import json
+import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError, wait
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,17 +24,21 @@ from huggingface_hub import (
 )
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore
-from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
+from huggingface_hub.utils._xet import abort_xet_session
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 from tqdm import tqdm
 
-from mqtui.atomic import write_atomically
+from mqtui.atomic import read_cache, write_cache
+from mqtui.checkpoint.background import BackgroundPool
 from mqtui.checkpoint.headers import header_length
-from mqtui.checkpoint.sources import LocalSource, OnBytes, Source, read_header
+from mqtui.checkpoint.sources import LocalSource, OnBytes, Source, read_header, read_span
 from mqtui.errors import InputError, JobError
 from mqtui.locations import cache_folder
 
 TIMEOUT_S = 20
 _FIRST_REQUEST_BYTES = 262_144  # holds the header of a shard with some 2,000 tensors
+_REPORT_EVERY_S = 0.1
+_TIDY_UP_S = 1  # for a stopped download to delete its partial file
 
 
 class HubUnreachable(JobError):
@@ -41,7 +50,7 @@ def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
     """Turn the Hub client's failures into advice. Its own messages are left out: they hold signed URLs."""
     try:
         yield
-    except (httpx2.HTTPError, OSError, errors.HFValidationError) as error:
+    except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         raise _advice(cause or error, repo, revision) from None
 
@@ -49,25 +58,50 @@ def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
 def _advice(error: BaseException, repo: str, revision: str | None) -> BaseException:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
-        return InputError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-        )
+        remedy = f"Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
+        return InputError(f"{repo} is gated.", remedy, code="hub-gated", where=repo)
     if isinstance(error, errors.RevisionNotFoundError):
-        return InputError(f"{repo} has no revision {revision!r}. Name a branch, a tag or a commit.")
+        return InputError(
+            f"{repo} has no revision {revision!r}.",
+            "Name a branch, a tag or a commit.",
+            code="hub-revision-not-found",
+            where=repo,
+        )
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return InputError(f"A file that {repo} lists is missing from the Hub. Try another revision.")
+        return InputError(
+            f"A file that {repo} lists is missing from the Hub.",
+            "Try another revision.",
+            code="hub-file-not-found",
+            where=repo,
+        )
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return InputError(
-            f"{repo} is not a folder here, and the Hub has no such model that you may read. "
-            "Check the spelling; for a private or gated model, run `hf auth login`."
+            f"{repo} is not a folder here, and the Hub has no such model that you may read.",
+            "Check the spelling; for a private or gated model, run `hf auth login`.",
+            code="source-not-found",
+            where=repo,
         )
     if status:
-        return HubUnreachable(f"The Hub answered {status} for {repo}. Wait, then run the same command again.")
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return HubUnreachable(
+            f"The Hub answered {status} for {repo}.", "Wait, then try again.", code="hub-failed", where=repo
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return error  # the local disk, not the Hub
+    if os.strerror(errno.ENOSPC) in str(error):  # Xet passes on the system's errors as text
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if isinstance(error, RuntimeError | ValueError):
+        return HubUnreachable(
+            f"A transfer from {repo} failed ({type(error).__name__}).",
+            "Try again. If a proxy or firewall blocks the Hub's Xet storage, set HF_HUB_DISABLE_XET=1.",
+            code="hub-transfer-failed",
+            where=repo,
+        )
     return HubUnreachable(
         f"The Hub cannot be reached for {repo} ({type(error).__name__}): you are offline or the connection "
-        "broke. Check the network and HF_HUB_OFFLINE, then run the same command again, or use a local folder."
+        "broke.",
+        "Check the network and HF_HUB_OFFLINE, then try again, or use a local folder.",
+        code="hub-unreachable",
+        where=repo,
     )
 
 
@@ -77,17 +111,17 @@ def open_hub(repo: str, revision: str | None) -> Source:
     try:
         with hub_errors(repo, revision):
             commit = str(HfApi().model_info(repo, revision=revision, timeout=TIMEOUT_S).sha)
-            listing = _cache_path(repo, commit)
-            files = json.loads(listing.read_bytes())["files"] if listing.exists() else _list(repo, commit)
+            listing = read_cache(_cache_path(repo, commit))
+            files = json.loads(listing)["files"] if listing else _list(repo, commit)
     except HubUnreachable:
-        if remembered.exists():
-            return HubSource(repo, **json.loads(remembered.read_bytes()))
+        if listing := read_cache(remembered):
+            return HubSource(repo, **json.loads(listing), offline=True)
         if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
             snapshot = Path(config).parent
-            return HubSource(repo, snapshot.name, LocalSource(snapshot).files)
+            return HubSource(repo, snapshot.name, LocalSource(snapshot).files, offline=True)
         raise
-    for path in (remembered, listing):
-        _remember(path, json.dumps({"commit": commit, "files": files}).encode())
+    for path in (remembered, _cache_path(repo, commit)):
+        write_cache(path, json.dumps({"commit": commit, "files": files}).encode())
     return HubSource(repo, commit, files)
 
 
@@ -97,7 +131,12 @@ def _list(repo: str, commit: str) -> dict[str, int]:
     files = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     for path in map(PurePosixPath, files):
         if path.is_absolute() or ".." in path.parts:
-            raise InputError(f"{repo} lists {path}, which lies outside the model. Use another copy of it.")
+            raise InputError(
+                f"{repo} lists {path}, which lies outside the model.",
+                "Use another copy of it.",
+                code="file-outside-source",
+                where=repo,
+            )
     return files
 
 
@@ -107,42 +146,49 @@ def _cache_path(*key: str) -> Path:
     )
 
 
-def _remember(path: Path, content: bytes) -> None:
-    with suppress(OSError):  # a read-only home costs only speed
-        write_atomically(path, content)
-
-
 class HubSource:
-    def __init__(self, repo: str, commit: str, files: dict[str, int]) -> None:
+    def __init__(self, repo: str, commit: str, files: dict[str, int], offline: bool = False) -> None:
         self.name = repo
         self.revision: str | None = commit
         self.files = files
+        self.offline = offline
 
     def header(self, file: str) -> bytes:
         if path := self.local_path(file):
             return read_header(path)
         cached = _cache_path(self.name, self.stamp(file), file)
-        if cached.exists():
-            return cached.read_bytes()
-        start = self._first_bytes(file, _FIRST_REQUEST_BYTES)
+        if header := read_cache(cached):
+            return header
+        start = self._request(file, 0, _FIRST_REQUEST_BYTES)
         end = 8 + header_length(start, self.files[file])
-        header = (start if end <= len(start) else self._first_bytes(file, end))[8:end]
-        _remember(cached, header)
+        header = (start if end <= len(start) else self._request(file, 0, end))[8:end]
+        write_cache(cached, header)
         return header
 
-    def _first_bytes(self, file: str, count: int) -> bytes:
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        if path := self.local_path(file):
+            return read_span(path, offset, size_bytes)
+        cached = _cache_path(self.name, self.stamp(file), file, f"{offset}+{size_bytes}")
+        if (content := read_cache(cached)) is None:
+            content = self._request(file, offset, size_bytes) if size_bytes else b""
+            write_cache(cached, content)
+        return content
+
+    def _request(self, file: str, offset: int, count: int) -> bytes:
         """Streamed and cut short, since a server that disregards Range sends the whole file."""
-        count = min(count, self.files[file])
+        count = min(count, self.files[file] - offset)
         url = hf_hub_url(self.name, file, revision=self.revision)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
         received = bytearray()
         with (
             hub_errors(self.name, self.revision),
             http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_S, max_retries=3) as response,
         ):
             hf_raise_for_status(response)
+            unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
             for piece in response.iter_bytes():
-                received += piece
+                received += piece[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
                 if len(received) >= count:
                     return bytes(received[:count])
             raise ConnectionError
@@ -151,17 +197,23 @@ class HubSource:
         found = try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
-    @retry(
-        retry=retry_if_exception(
-            lambda error: isinstance(error, HubUnreachable) and not constants.HF_HUB_OFFLINE
-        ),
-        stop=stop_after_attempt(3),
-        wait=wait_exponential(2),
-        reraise=True,
-    )
     def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
+        if path := self.local_path(file):
+            return path
+        retrying = Retrying(
+            retry=retry_if_exception_type(HubUnreachable),
+            stop=stop_after_attempt(1 if self.offline else 3),
+            wait=wait_exponential(2),
+            reraise=True,
+        )
+        return retrying(self._download, file, folder, on_bytes)
+
+    def _download(self, file: str, folder: Path | None, on_bytes: OnBytes | None) -> Path:
+        """On a thread of its own, so that the caller can leave at any time, even a stalled transfer."""
+        received_bytes, abandoned = 0, threading.Event()
+
         class Bar(tqdm):  # type: ignore[type-arg]
-            """The client reports progress only to a bar, so this one draws nothing and passes it on."""
+            """The client reports progress only to a bar, so this one draws nothing and takes note."""
 
             monitor_interval = 0
 
@@ -170,14 +222,26 @@ class HubSource:
                 super().__init__(*args, **options)
 
             def update(self, n: float | None = 1) -> None:
+                nonlocal received_bytes
+                if abandoned.is_set():
+                    raise CancelledError
                 self.n += n or 0
-                if on_bytes:
-                    on_bytes(int(self.n))
+                received_bytes = max(received_bytes, int(self.n))  # Xet has two bars
 
+        transfer = BackgroundPool().submit(
+            lambda: hf_hub_download(self.name, file, revision=self.revision, local_dir=folder, tqdm_class=Bar)
+        )
+        try:
+            while not wait([transfer], _REPORT_EVERY_S).done:
+                if on_bytes:
+                    on_bytes(received_bytes)
+        except BaseException:
+            abandoned.set()
+            abort_xet_session()  # type: ignore[no-untyped-call]
+            wait([transfer], _TIDY_UP_S)
+            raise
         with hub_errors(self.name, self.revision):
-            return self.local_path(file) or Path(
-                hf_hub_download(self.name, file, revision=self.revision, local_dir=folder, tqdm_class=Bar)
-            )
+            return Path(transfer.result())
 
     def stamp(self, file: str) -> str:
         return str(self.revision)

@@ -17,22 +17,31 @@ class Source(Protocol):
     """The commit, for a Hub source."""
     files: dict[str, int]
     """The size in bytes of every file, by its relative path."""
+    offline: bool
+    """The Hub did not answer, so the source is known from the caches alone."""
 
     def header(self, file: str) -> bytes:
         """The JSON header of a safetensors file, without touching its data."""
+
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        """A few bytes of a file, without downloading the rest."""
 
     def local_path(self, file: str) -> Path | None:
         """Where the file is, if it needs no download."""
 
     def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
-        """The file's path, after any download: into `folder` if given, otherwise into the Hub cache."""
+        """The file's path, after any download: into `folder` if given, otherwise into the Hub cache.
+
+        `on_bytes` hears several times a second how much has arrived, and stops the download by raising.
+        """
 
     def stamp(self, file: str) -> str:
-        """A value that changes whenever the file does."""
+        """A value that changes whenever the file does, and for a local one with its times and mode too."""
 
 
 class LocalSource:
     revision: str | None = None
+    offline = False
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -49,6 +58,9 @@ class LocalSource:
     def header(self, file: str) -> bytes:
         return read_header(self.folder / file)
 
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        return read_span(self.folder / file, offset, size_bytes)
+
     def local_path(self, file: str) -> Path:
         return self.folder / file
 
@@ -63,6 +75,12 @@ class LocalSource:
 def read_header(path: Path) -> bytes:
     with path.open("rb") as stream:
         return stream.read(header_length(stream.read(8), path.stat().st_size))
+
+
+def read_span(path: Path, offset: int, size_bytes: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(size_bytes)
 
 
 def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:

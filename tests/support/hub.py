@@ -19,8 +19,16 @@ class StandInHub(ThreadingHTTPServer):
         self.requests = []
         """(method, path, Range) of every request."""
         self.fault = lambda method, path, ranged: None
-        """Returns a status, "gated", "cut", "no range", or None to behave."""
+        """Returns a status, "gated", "cut", "no range", "stall", or None to behave."""
+        self.xet = False
+        """Whether shards are said to lie in Xet storage. That is under /xet/, and holds nothing."""
+        self.stalled, self.closing = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
 
     def handle_error(self, request, client_address):
         """Clients hang up on purpose once they have a header."""
@@ -41,24 +49,31 @@ class _Handler(BaseHTTPRequestHandler):
         path, ranged = unquote(urlsplit(self.path).path), self.headers["Range"]
         self.server.requests.append((self.command, path, ranged))
         self.fault = self.server.fault(self.command, path, ranged)
-        files = {each.name: each for each in self.server.folder.iterdir()}
-        if self.fault == "gated":
+        folder = self.server.folder
+        files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+        if self.fault == "stall":
+            self.server.stalled.set()
+            self.server.closing.wait()
+        elif self.fault == "gated":
             self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
         elif isinstance(self.fault, int):
             self.answer(self.fault, b"")
         elif path in (
             f"/api/models/{REPO}",
-            *(f"/api/models/{REPO}/revision/{each}" for each in ("main", "v1", COMMIT)),
+            *(f"/api/models/{REPO}/revision/{name}" for name in ("main", "v1", COMMIT)),
         ):
             self.answer(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
         elif path.startswith(f"/api/models/{REPO}/revision/"):
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path == f"/api/models/{REPO}/tree/{COMMIT}":
             tree = [
-                {"type": "file", "path": name, "size": each.stat().st_size, "oid": "0"}
-                for name, each in files.items()
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": "0"}
+                for name, file in files.items()
             ]
             self.answer(200, json.dumps(tree).encode())
+        elif path == "/token":
+            access = {"X-Xet-Access-Token": "stand-in", "X-Xet-Token-Expiration": 2**32}
+            self.answer(200, b"{}", access | {"X-Xet-Cas-Url": f"{self.server.url}/xet"})
         elif (name := path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")) in files:
             self.send_file(files[name].read_bytes(), ranged)
         else:
@@ -68,6 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, content, ranged):
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if self.server.xet and self.command == "HEAD" and self.path.endswith(".safetensors"):
+            headers["X-Xet-Hash"] = hashlib.sha256(content).hexdigest()
+            headers["X-Xet-Refresh-Route"] = f"{self.server.url}/token"
         if not ranged or self.fault == "no range":
             return self.answer(200, content, headers)
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", ranged).groups()

@@ -1,0 +1,114 @@
+"""Whether a local source still holds the bytes that a job read, whatever its times and permissions say."""
+
+import mmap
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128
+
+from mqtui.checkpoint.background import BackgroundPool
+from mqtui.checkpoint.sources import Source
+
+_WINDOW_BYTES = 16 << 20
+
+
+class Reading(NamedTuple):
+    """A file as it was when a job began to read it."""
+
+    file: str
+    stamp: str
+    digest: str | None
+    """None until it is known."""
+
+
+def content_digest(path: Path) -> str:
+    """Mapped, which from the page cache is about four times as fast as reading."""
+    digest = xxh3_128()
+    with path.open("rb") as stream:
+        size_bytes = os.fstat(stream.fileno()).st_size
+        for start in range(0, size_bytes, _WINDOW_BYTES):
+            length = min(_WINDOW_BYTES, size_bytes - start)
+            with mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=start) as window:
+                digest.update(window)
+    return digest.hexdigest()
+
+
+def digests_of(source: Source, files: Iterable[str]) -> dict[str, str]:
+    """Empty for a Hub source, whose commit says it all."""
+    return {} if source.revision else {file: content_digest(source.fetch(file)) for file in files}
+
+
+class SourceWatch:
+    """Takes each shard's digest beside the job, which shares its pages and never waits for it."""
+
+    def __init__(self, source: Source, known: Iterable[Reading] = ()) -> None:
+        self._source = source
+        self._readings = {reading.file: reading for reading in known}
+        self._news: deque[Reading] = deque()
+        self._digesting: list[Future[None]] = []
+        self._lock = threading.Lock()
+        self._pool = BackgroundPool()
+
+    def opening(self, file: str) -> None:
+        with self._lock:
+            if self._source.revision is None and file not in self._readings:
+                self._note(Reading(file, _stamp(self._source, file), None))
+                self._digesting.append(self._pool.submit(self._digest, self._readings[file]))
+
+    def news(self) -> list[Reading]:
+        """What has been learnt since the last call."""
+        return [self._news.popleft() for _ in range(len(self._news))]
+
+    def readings(self) -> list[Reading]:
+        """Of every file that was opened, once the digests are taken."""
+        wait(self._digesting)
+        return list(self._readings.values())
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _digest(self, reading: Reading) -> None:
+        digest = content_digest(self._source.fetch(reading.file))
+        if _stamp(self._source, reading.file) == reading.stamp:
+            self._note(reading._replace(digest=digest))
+
+    def _note(self, reading: Reading) -> None:
+        self._readings[reading.file] = reading
+        self._news.append(reading)
+
+
+class Comparison(NamedTuple):
+    same: dict[str, Reading]
+    """With today's stamps, and every digest."""
+    changed: set[str]
+    unknown: set[str]
+    """Touched before a digest was taken."""
+
+
+def compare_with_now(source: Source, readings: Iterable[Reading]) -> Comparison:
+    """Only files that were touched, or that lack a digest, are read."""
+    digests: dict[tuple[str, str], str | None] = {}
+    for file, stamp, digest in readings:
+        digests[file, stamp] = digest or digests.get((file, stamp))
+    now: dict[str, Reading] = {}
+    changed, unknown = set(), set()
+    for (file, stamp), digest in digests.items():
+        if file not in now:
+            current = _stamp(source, file)
+            now[file] = Reading(
+                file, current, digests.get((file, current)) or content_digest(source.fetch(file))
+            )
+        if digest and digest != now[file].digest:
+            changed.add(file)
+        elif not digest and stamp != now[file].stamp:
+            unknown.add(file)
+    return Comparison({file: now[file] for file in now.keys() - changed - unknown}, changed, unknown)
+
+
+def _stamp(source: Source, file: str) -> str:
+    return f"{source.name} {source.stamp(file)}"
