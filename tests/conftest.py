@@ -6,6 +6,7 @@ import pytest
 # Set before any library is imported, and inherited by subprocesses: no test sees the user's files or the Hub.
 _HOME = tempfile.TemporaryDirectory(prefix="mqtui-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": _HOME.name, "HF_HUB_CACHE": f"{_HOME.name}/hub"}
+os.environ |= {f"XDG_{kind}_HOME": f"{_HOME.name}/{kind}" for kind in ("CONFIG", "DATA", "STATE")}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 os.environ.pop("HF_TOKEN", None)
 

@@ -1,23 +1,31 @@
 """From filled shards to a checkpoint that is what the plan said."""
 
 import json
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.digests import Reading, compare_with_now, digests_of
 from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.side_files import side_files
+from mqtui.engine.io.local_paths import copy_without_local_paths, without_local_paths
 from mqtui.engine.io.tensor_files import make_durable
-from mqtui.errors import JobError, errors_in
-from mqtui.events import Emit, Note
+from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
+from mqtui.events import Emit, Note, Stage
 from mqtui.plan.plan import Plan
 from mqtui.plan.shards import shard_index
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
 from mqtui.verification.checks import verify
-from mqtui.verification.manifest import list_files, preset_as_run
+from mqtui.verification.manifest import (
+    Manifest,
+    file_sha256,
+    fingerprint,
+    list_files,
+    preset_as_run,
+    read_manifest,
+)
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
 MAX_RELATIVE_ERROR = 0.5
@@ -27,22 +35,24 @@ def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
     if ruined := [name for name, error in errors.items() if not error <= MAX_RELATIVE_ERROR]:
         raise JobError(
             f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
-            'hold their values. Set scale_dtype = "fp32" or a smaller group_size, or exclude them.'
+            "hold their values.",
+            'Set scale_dtype = "fp32" or a smaller group_size, or exclude them.',
+            code="scales-out-of-range",
+            module=ruined[0],
         )
     if requantized := [name for name, error in errors.items() if error and plan.entry_of[name].transcoded]:
         reason = "their stored scales do not suit the new layout, as when a fused set's global scales differ"
         emit(Note(message=f"{names_text(requantized)} were requantized: {reason}.", severity="warning"))
 
 
-def write_side_files(plan: Plan, folder: Path, manifest: dict[str, Any]) -> None:
-    source = plan.checkpoint.source
-    for file in side_files(source):
+def write_side_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: dict[str, Any]) -> None:
+    for file, path in copied.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.fetch(file), folder / file)
+        copy_without_local_paths(path, folder / file)
     texts = {
-        CONFIG: json.dumps(plan.config, indent=2) + "\n",
+        CONFIG: without_local_paths(json.dumps(plan.config, indent=2).encode()).decode() + "\n",
         INDEX: json.dumps(shard_index(plan.shards), indent=2) + "\n",
-        PRESET_AS_RUN: preset_text(preset_as_run(plan, folder)),
+        PRESET_AS_RUN: preset_text(preset_as_run(plan)),
     }
     for file, text in texts.items():
         (folder / file).write_text(text, encoding="utf-8")
@@ -55,9 +65,61 @@ def write_side_files(plan: Plan, folder: Path, manifest: dict[str, Any]) -> None
 def verify_against_plan(plan: Plan, folder: Path, checksums: bool = False) -> Checkpoint:
     """Read the folder back as a stranger would."""
     written = open_checkpoint(folder)
-    faults = [problem.message for problem in errors_in(verify(written, checksums=checksums).problems)]
+    faults = errors_in(verify(written, checksums=checksums).problems)
     if written.tensors != plan.tensors:
-        faults.append("Its tensors are not the planned ones.")
+        faults.append(Problem("error", "Its tensors are not the planned ones.", code="not-as-planned"))
     if faults:
-        raise JobError("\n".join(["The checkpoint failed verification.", *faults]))
+        failed = Problem(
+            "error", "The checkpoint failed verification.", code="verification-failed", where=str(folder)
+        )
+        raise JobError.of([failed, *faults])
     return written
+
+
+def unchanged_digests(plan: Plan, identity: str, readings: Iterable[Reading]) -> dict[str, str]:
+    """The digests of a local source's shards, which must be as they were when the job read them."""
+    source = plan.checkpoint.source
+    now = compare_with_now(source, readings)
+    if now.changed or now.unknown or fingerprint(plan) != identity:
+        raise JobError(
+            "The source changed while it was being read.",
+            "Run the job again.",
+            code="source-changed",
+            where=source.name,
+        )
+    digests = {file: str(reading.digest) for file, reading in now.same.items()}
+    digests |= digests_of(source, set(plan.checkpoint.shards) - digests.keys())
+    return dict(sorted(digests.items()))
+
+
+def finished_output(
+    plan: Plan, identity: str, folder: Path, emit: Emit
+) -> tuple[Checkpoint, Manifest] | None:
+    """The checkpoint in the folder, if this plan and these very weights made it. Damage to it raises."""
+    manifest = read_manifest(folder)
+    if not manifest or manifest.fingerprint != identity:
+        return None
+    emit(Stage(message=f"Checking the existing {folder}"))
+    if digests_of(plan.checkpoint.source, plan.checkpoint.shards) != manifest.source.digests:
+        return None
+    needed = {CONFIG, INDEX, *side_files(plan.checkpoint).needed}
+    listed = {entry.file: entry.sha256 for entry in manifest.files or () if entry.file in needed}
+    try:
+        written = verify_against_plan(plan, folder, checksums=True)
+    except MqtuiError as error:
+        raise _damaged(folder, str(error)) from None
+    if missing := [file for file in listed if not (folder / file).is_file()]:
+        raise _damaged(folder, f"It lacks {names_text(missing)}.")
+    if edited := [file for file, digest in listed.items() if file_sha256(folder / file) != digest]:
+        emit(Note(message=f"Changed since {folder} was written: {names_text(edited)}.", severity="warning"))
+    return written, manifest
+
+
+def _damaged(folder: Path, fault: str) -> InputError:
+    return InputError(
+        f"{folder} came from this plan but is damaged. {fault}",
+        "Replace it.",
+        code="output-damaged",
+        where=str(folder),
+        options=("force",),
+    )

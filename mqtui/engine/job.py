@@ -3,29 +3,41 @@
 import time
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.finish import check_errors, verify_against_plan, write_side_files
+from mqtui.checkpoint.digests import Reading, SourceWatch
+from mqtui.checkpoint.side_files import fetch_side_files, require_cached
+from mqtui.engine.finish import (
+    check_errors,
+    finished_output,
+    unchanged_digests,
+    verify_against_plan,
+    write_side_files,
+)
+from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
-from mqtui.engine.io.output import Output, Record, read_journals, relative_errors
+from mqtui.engine.io.journal import Journal, Record, relative_errors
+from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.quantize.quantizer import DamagedWeights
+from mqtui.engine.resume import pending_batches, recover
 from mqtui.engine.stream import Streamer
-from mqtui.engine.tasks import make_batches, share
-from mqtui.errors import InputError, JobError, MqtuiError, errors_in, require_no_errors
+from mqtui.engine.tasks import share
+from mqtui.errors import InputError, JobError, require_no_errors
 from mqtui.events import Emit, Note, Stage, discard
-from mqtui.plan.destination import check_disk, check_placement, missing_shards, output_path
+from mqtui.plan.destination import check_disk, check_placement, output_path
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
-from mqtui.verification.manifest import fingerprint, make_manifest, read_manifest
+from mqtui.verification.manifest import Manifest, fingerprint, make_manifest
 
 _LESS_MEMORY = (
     "Lower the calibration's samples or sequence_length, close other programs, or choose another device; "
@@ -54,9 +66,20 @@ def run_job(plan: Plan, options: Options, emit: Emit = discard) -> dict[str, Any
     except OSError as error:
         where = f" on {error.filename}" if error.filename else ""
         raise JobError(
-            f"Reading or writing failed{where}: {error.strerror or error}. Nothing was replaced. "
-            "Free some space or repair the disk; the same command then carries on."
+            f"Reading or writing failed{where}: {error.strerror or error}. Nothing was replaced.",
+            "Free some space or repair the disk; the same job then carries on.",
+            code="disk-fault",
+            where=error.filename and str(error.filename),
         ) from None
+
+
+class _Written(NamedTuple):
+    """What all the ranks together have to report of the filled shards."""
+
+    errors: dict[str, float]
+    checksums: dict[str, str]
+    readings: list[Reading]
+    rejections: list[Rejection]
 
 
 class _Job:
@@ -71,7 +94,8 @@ class _Job:
         )
         self._workspace = Workspace(output_path(plan, options.output))
         self._fingerprint = fingerprint(plan)
-        self._rejections: list[Rejection] = []
+        self._gate = Gate(plan, self._hardware, self._emit, trust_remote_code=options.trust_remote_code)
+        self._side_files: dict[str, Path] = {}
         require_no_errors(check_placement(plan, self._workspace.output))
 
     def run(self) -> dict[str, Any]:
@@ -81,59 +105,70 @@ class _Job:
             self._workspace.locked() if ranks.leads else nullcontext(),
         ):
             with ranks.joined():
-                if ranks.by_leader(self._is_finished):
-                    return self._result("already done")
+                finished = self._finished() if ranks.leads else None
+                if ranks.by_leader(lambda: finished is not None):
+                    return self._confirm(*finished) if finished else self._result("already done")
                 rehearse(self._plan, self._hardware)
-                output = self._open_output(ranks.by_leader(self._prepare))
-                with closing(output.checksums):
-                    done = self._fill(output)
-                    checksums = self._checksums(output)
-                self._rejections = [
-                    own for part in ranks.gather(self._hardware.backend.rejections) for own in part
-                ]
-            return self._finish(done, checksums) if ranks.leads else self._result("done")
+                filled = self._write(*ranks.by_leader(self._prepare))
+            return self._finish(filled) if ranks.leads else self._result("done")
 
-    def _is_finished(self) -> bool:
-        output = self._workspace.output
-        manifest = read_manifest(output)
-        if self._options.force or not manifest or manifest.fingerprint != self._fingerprint:
-            return False
-        self._emit(Stage(message=f"Checking the existing {output}"))
-        try:
-            verify_against_plan(self._plan, output, checksums=True)
-        except MqtuiError as error:
-            raise InputError(
-                f"{output} came from this plan but is damaged. {error} Add --force to redo it."
-            ) from None
+    def _finished(self) -> tuple[Checkpoint, Manifest] | None:
+        if self._options.force:
+            return None
+        return finished_output(self._plan, self._fingerprint, self._workspace.output, self._emit)
+
+    def _confirm(self, written: Checkpoint, manifest: Manifest) -> dict[str, Any]:
+        """An output that is already there must still pass today's gate."""
         self._workspace.discard()
-        return True
+        if self._options.smoke and self._gate.is_passed(manifest.smoke):
+            return self._result("already done")
+        smoke = self._smoke(written, "The output is left as it is.")
+        return self._result("already done") | {"smoke": smoke}
 
-    def _prepare(self) -> dict[str, Record]:
-        """Make the work folder ready, and return what earlier runs have done in it."""
-        plan, workspace = self._plan, self._workspace
-        workspace.require_replaceable(plan, self._options.force)
-        if errors := errors_in(check_machine(plan)):
-            raise InputError("\n".join(error.message for error in errors))
-        resuming = workspace.can_resume(plan, self._fingerprint)
-        if resuming:
-            self._emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
-        elif workspace.folder.exists():
-            self._emit(Note(message="Starting afresh: the preset, source or version has changed."))
-            workspace.discard()
-        require_no_errors(check_disk(plan, workspace.output, self._options.drop_source))
-        if not resuming:
+    def _prepare(self) -> tuple[dict[str, Record], list[Reading]]:
+        """Find whatever would stop the job later, and make the work folder ready.
+
+        Returns what earlier runs have done, and what they read for it.
+        """
+        plan, workspace, options = self._plan, self._workspace, self._options
+        workspace.require_replaceable(plan, options.force)
+        require_no_errors(check_machine(plan))
+        self._side_files, problems = fetch_side_files(plan.checkpoint)
+        for problem in problems:
+            self._emit(Note.of(problem))
+        if options.smoke:
+            self._gate.announce(options.drop_source)
+        work = recover(plan, workspace, self._fingerprint, self._emit)
+        if plan.checkpoint.source.offline:
+            pending, _ = pending_batches(plan, work.done if work else {})
+            require_cached(
+                plan.checkpoint.source, sorted({file for batch in pending for file in batch.files})
+            )
+        require_no_errors(check_disk(plan, workspace.output, options.drop_source))
+        if work is None:
             workspace.start(plan, self._fingerprint)
-        return read_journals(workspace.folder)
+        return (work.done, work.read) if work else ({}, [])
 
-    def _open_output(self, done: dict[str, Record]) -> Output:
-        journal = self._workspace.folder / f"journal-{self._ranks.rank}.jsonl"
-        return Output(self._plan, self._workspace.checkpoint, journal, done)
+    def _write(self, done: dict[str, Record], read: list[Reading]) -> _Written:
+        """Fill the shards together with the other ranks."""
+        plan, ranks, workspace = self._plan, self._ranks, self._workspace
+        watch = SourceWatch(plan.checkpoint.source, read)
+        output = Output(plan, workspace.checkpoint, Journal(workspace.folder, ranks.rank), done, watch)
+        with closing(output.checksums), closing(watch):
+            self._fill(output, watch)
+            done = {key: record for part in ranks.gather(output.done) for key, record in part.items()}
+            return _Written(
+                relative_errors(done),
+                self._checksums(output),
+                list(chain(*ranks.gather(watch.readings()))),
+                list(chain(*ranks.gather(self._hardware.backend.rejections))),
+            )
 
-    def _fill(self, output: Output) -> dict[str, Record]:
-        """Write this rank's part of the shards, and return everyone's records once all have."""
+    def _fill(self, output: Output, watch: SourceWatch) -> None:
+        """Write this rank's part of the shards."""
         plan, ranks, workspace = self._plan, self._ranks, self._workspace
         own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
-        downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit)
+        downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit, watch)
         self._sign()
         try:
             if plan.needs_calibration:
@@ -147,16 +182,15 @@ class _Job:
             raise
         downloads.close(keep_files=False)
         self._sign()
-        return {key: record for part in ranks.gather(output.done) for key, record in part.items()}
 
     def _sign(self) -> None:
         """Back ends differ in a searched scale's last bits, so the manifest names all that took part."""
         (self._workspace.folder / f"{self._hardware.backend.name}.backend").touch()
 
-    def _spot_check(self) -> dict[str, Any]:
+    def _spot_check(self, rejections: list[Rejection]) -> dict[str, Any]:
         return {
             "passed": sorted(path.stem for path in self._workspace.folder.glob("*.backend")),
-            "rejected": [rejection._asdict() for rejection in dict.fromkeys(self._rejections)],
+            "rejected": [rejection._asdict() for rejection in dict.fromkeys(rejections)],
         }
 
     def _calibrate(self, downloads: Downloads, output: Output) -> dict[str, Record]:
@@ -170,10 +204,8 @@ class _Job:
 
     def _stream(self, downloads: Downloads, output: Output) -> None:
         ranks = self._ranks
-        calibrated = {name for record in output.done.values() for name in record.tensors}
-        batches = make_batches(self._plan, calibrated)
-        pending = share([batch for batch in batches if batch.key not in output.done], ranks.rank, ranks.count)
-        done_bytes = sum(batch.size_bytes for batch in batches if batch.key in output.done) // ranks.count
+        batches, done_bytes = pending_batches(self._plan, output.done)
+        pending, done_bytes = share(batches, ranks.rank, ranks.count), done_bytes // ranks.count
         checked = "" if self._hardware.backend.name == "reference" else ", which passed their spot check"
         self._emit(Stage(message=f"Quantizing with the {self._hardware.description}{checked}"))
         label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
@@ -186,37 +218,37 @@ class _Job:
         own = output.checksums.of(self._workspace.checkpoint / shard.file for shard in shards)
         return {file: digest for part in ranks.gather(own) for file, digest in part.items()}
 
-    def _finish(self, done: dict[str, Record], checksums: dict[str, str]) -> dict[str, Any]:
-        plan, workspace = self._plan, self._workspace
-        errors = relative_errors(done)
-        manifest = make_manifest(plan, self._fingerprint, self._hardware.backend.name, errors, checksums)
-        spot_check = manifest["spot_check"] = self._spot_check()
-        write_side_files(plan, workspace.checkpoint, manifest)
+    def _finish(self, filled: _Written) -> dict[str, Any]:
+        plan, workspace, errors = self._plan, self._workspace, filled.errors
+        digests = unchanged_digests(plan, self._fingerprint, filled.readings)
+        backend = self._hardware.backend.name
+        manifest = make_manifest(plan, self._fingerprint, backend, errors, filled.checksums, digests)
+        spot_check = manifest["spot_check"] = self._spot_check(filled.rejections)
+        write_side_files(plan, workspace.checkpoint, self._side_files, manifest)
         try:
-            if fingerprint(plan) != self._fingerprint:
-                raise JobError("The source changed while it was being read. Run the job again.")
             check_errors(plan, errors, self._emit)
             written = verify_against_plan(plan, workspace.checkpoint)
         except JobError:
             workspace.discard()  # resuming would only arrive here again
             raise
-        smoke = self._smoke(written) if self._options.smoke else None
+        kept = (
+            f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job publishes it."
+        )
+        smoke = self._smoke(written, kept)
         workspace.require_replaceable(plan, self._options.force)
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
         return self._result("done") | {"worst_error": worst_error, "smoke": smoke, "spot_check": spot_check}
 
-    def _smoke(self, written: Checkpoint) -> dict[str, Any]:
-        from mqtui.engine.evaluation.smoke import smoke_test  # imports transformers
-
-        plan, trusted = self._plan, self._options.trust_remote_code
-        original = None if missing_shards(plan) else plan.checkpoint
+    def _smoke(self, written: Checkpoint, remedy: str) -> dict[str, Any] | None:
+        if not self._options.smoke:
+            self._gate.waive()
+            return None
         try:
-            return smoke_test(written, original, plan.preset.smoke, self._hardware, self._emit, None, trusted)
-        except MqtuiError as error:
-            advice = f"The checkpoint is kept in {self._workspace.checkpoint}; --no-smoke publishes it."
-            raise JobError(f"{error}\n{advice}") from None
+            return self._gate.test(written, remedy)
+        except JobError as error:
+            raise JobError.of(error.problems, self._result("failed") | error.result) from None
 
     def _result(self, status: str) -> dict[str, Any]:
         plan = self._plan

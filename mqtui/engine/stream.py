@@ -11,7 +11,8 @@ import torch
 
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.downloads import Downloads
-from mqtui.engine.io.output import Output, Record
+from mqtui.engine.io.journal import Record
+from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES, read_bytes
 from mqtui.engine.io.transcode import transcode

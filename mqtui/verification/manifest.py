@@ -2,21 +2,27 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from mqtui.atomic import write_atomically
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.digests import digests_of
 from mqtui.checkpoint.files import CONFIG, MANIFEST
 from mqtui.checkpoint.side_files import side_files
+from mqtui.checkpoint.sources import Source
 from mqtui.errors import MqtuiError
+from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import entry_json
-from mqtui.preset.files import CALIBRATION_SUFFIXES, rebased
-from mqtui.preset.model import Preset
+from mqtui.preset.files import CALIBRATION_SUFFIXES
+from mqtui.preset.model import Preset, Smoke
 
 MANIFEST_VERSION = 1
 
@@ -24,6 +30,13 @@ MANIFEST_VERSION = 1
 class _Source(BaseModel):
     name: str
     revision: str | None
+    digests: dict[str, str] = {}
+    """Of a local source's shards."""
+
+    @property
+    def address(self) -> str:
+        """The Hub id or, where this user made the output, the source's path."""
+        return str(aliased_path(self.name) or self.name)
 
 
 class _Shard(BaseModel):
@@ -42,6 +55,23 @@ class _Module(BaseModel):
     relative_error: float | None
 
 
+class SmokeRecord(BaseModel):
+    status: str
+    """passed, failed, not compared, skipped or off."""
+    max_kl: float | None
+    prompts: tuple[str, ...]
+    max_new_tokens: int
+    kl: float | None = None
+    top1_agreement: float | None = None
+    tokens: int | None = None
+    loader: str | None = None
+    skipped: str | None = None
+
+    @classmethod
+    def of(cls, status: str, settings: Smoke, result: Mapping[str, Any]) -> Self:
+        return cls.model_validate({**result, **settings.model_dump(), "status": status})
+
+
 class Manifest(BaseModel):
     """The parts of the file that mqtui reads back."""
 
@@ -52,6 +82,7 @@ class Manifest(BaseModel):
     modules: list[_Module]
     files: list[_File] | None = None
     """Every file that mqtui wrote, but for the manifest. The first release did not list them."""
+    smoke: SmokeRecord | None = None
 
 
 def file_sha256(path: Path) -> str:
@@ -59,18 +90,31 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def is_gate(settings: Smoke) -> bool:
+    """A max_kl that the user gave must be checked. The default applies only where it can be."""
+    return "max_kl" in settings.model_fields_set and math.isfinite(settings.max_kl)
+
+
 def fingerprint(plan: Plan) -> str:
-    """Changes with anything that could change the output's weights: settings, source files or mqtui."""
-    source, preset = plan.checkpoint.source, plan.preset
-    files = [*plan.checkpoint.shards, *side_files(source), *({CONFIG} & source.files.keys())]
-    facts: list[object] = [
-        version("mqtui"),
-        source.name,
-        {file: source.stamp(file) for file in files},
-        plan.config,
-    ]
+    """Changes with anything that could change the output, but for the data in a local source's shards.
+
+    Reading those would delay every start, so their digests are taken during the job and kept apart.
+    """
+    checkpoint, preset = plan.checkpoint, plan.preset
+    source = checkpoint.source
+    facts: list[object] = [version("mqtui"), plan.config]
+    if source.revision:
+        facts += [source.name, source.revision]
+    else:
+        facts.append(digests_of(source, [*side_files(checkpoint).needed, *({CONFIG} & source.files.keys())]))
+        facts.append({file: hashlib.sha256(source.header(file)).hexdigest() for file in checkpoint.shards})
     for entry in plan.entries:
-        tuning = entry.group and (entry.method, entry.group.n_candidates, entry.group.chunk_size)
+        tuning = entry.group and (
+            entry.rounding,
+            entry.transform,
+            entry.group.n_candidates,
+            entry.group.chunk_size,
+        )
         facts.append((entry.names, entry.action, entry.label, tuning, entry.carried, dict(entry.outputs)))
     if plan.needs_calibration:
         data = preset.locate(preset.calibration.data)
@@ -79,16 +123,31 @@ def fingerprint(plan: Plan) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def preset_as_run(plan: Plan, folder: Path) -> Preset:
-    """The preset with its source pinned. It names no output, so that it can be run again as it is."""
-    source = plan.checkpoint.source
-    pinned = {"model": source.name, "revision": source.revision, "output": None}
-    return rebased(plan.preset, folder).model_copy(update=pinned)
+def _public_name(source: Source) -> str:
+    return source.name if source.revision else path_alias(Path(source.name))
+
+
+def preset_as_run(plan: Plan) -> Preset:
+    """The preset with its source pinned and no local path. It names no output, so that it can run again."""
+    source, calibration = plan.checkpoint.source, plan.preset.calibration
+    if calibration.data.lower().endswith(CALIBRATION_SUFFIXES):
+        calibration = calibration.model_copy(
+            update={"data": path_alias(plan.preset.locate(calibration.data))}
+        )
+    pinned = {"model": _public_name(source), "revision": source.revision, "output": None}
+    return plan.preset.model_copy(update=pinned | {"calibration": calibration})
 
 
 def make_manifest(
-    plan: Plan, identity: str, backend: str, errors: Mapping[str, float], checksums: Mapping[str, str]
+    plan: Plan,
+    identity: str,
+    backend: str,
+    errors: Mapping[str, float],
+    checksums: Mapping[str, str],
+    source_digests: Mapping[str, str],
 ) -> dict[str, Any]:
+    """All but `files`, and as if the smoke test were off."""
+    source = plan.checkpoint.source
     modules: list[dict[str, Any]] = []
     for entry in plan.entries:
         if entry.tensor_count:
@@ -98,13 +157,14 @@ def make_manifest(
         "version": MANIFEST_VERSION,
         "mqtui": version("mqtui"),
         "fingerprint": identity,
-        "source": {"name": plan.checkpoint.name, "revision": plan.checkpoint.source.revision},
+        "source": {"name": _public_name(source), "revision": source.revision, "digests": source_digests},
         "backend": backend,
         "shards": [
             {"file": shard.file, "size_bytes": shard.size_bytes, "sha256": checksums[shard.file]}
             for shard in plan.shards
         ],
         "smoothed_tensors": list(plan.smoothing.touched),
+        "smoke": _smoke_json(SmokeRecord.of("off", plan.preset.smoke, {})),
         "modules": modules,
     }
 
@@ -117,6 +177,15 @@ def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any
         for file, path in sorted(paths.items())
         if file != MANIFEST
     ]
+
+
+def record_smoke(folder: Path, record: SmokeRecord) -> None:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    write_atomically(folder / MANIFEST, json.dumps(manifest | {"smoke": _smoke_json(record)}) + "\n")
+
+
+def _smoke_json(record: SmokeRecord) -> Any:
+    return json.loads(record.model_dump_json())  # which writes null for infinity
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -133,8 +202,13 @@ def recorded_source(checkpoint: Checkpoint) -> Checkpoint | None:
     manifest = read_manifest(path.parent) if path else None
     if manifest is None:
         return None
-    try:
-        original = open_checkpoint(manifest.source.name, manifest.source.revision)
-    except MqtuiError:
-        return None
-    return original if all(map(original.source.local_path, original.shards)) else None
+    source = manifest.source
+    with suppress(MqtuiError):
+        original = open_checkpoint(source.address, source.revision)
+        return original if all(map(original.source.local_path, original.shards)) else None
+    # An alias means nothing to another user, but an original beside the output is known by its digests.
+    with suppress(MqtuiError, OSError):
+        if source.digests:
+            original = open_checkpoint(Path(checkpoint.name).parent / Path(source.name).name)
+            return original if digests_of(original.source, original.shards) == source.digests else None
+    return None

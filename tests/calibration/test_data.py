@@ -108,12 +108,20 @@ def test_a_hub_data_set_is_streamed_from_its_training_split(reader, monkeypatch)
         assert (repo, configuration, streaming) == ("org/name", "english", True)
         return {"test": [{"text": "wrong"}], "train_sft": iter([{"messages": CHAT}])}
 
-    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    monkeypatch.setitem(
+        sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset, __version__="4.8.6")
+    )
     assert byte_tokenizer().batch_decode(tokens(reader, data="org/name:english")) == [
         "<user>Hi<assistant>Hello"
     ]
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"mqtui\[datasets\]"):
+    with pytest.raises(InputError, match=r"\[datasets\]"):
+        tokens(reader, data="org/name")
+
+
+def test_a_datasets_release_that_would_hang_is_never_called(reader, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(__version__="4.8.5"))
+    with pytest.raises(InputError, match=r"datasets 4\.8\.5 would hang.* Upgrade"):
         tokens(reader, data="org/name")
 
 
@@ -135,3 +143,10 @@ def test_self_sampled_text_is_seeded_and_cached(reader, tmp_path, monkeypatch):
     monkeypatch.setattr("mqtui.engine.calibration.data.cache_folder", lambda: tmp_path)
     assert torch.equal(tokens(reader, **size), first)
     assert not torch.equal(tokens(reader, seed=1, **size), first)
+
+
+def test_damaged_samples_are_drawn_again(reader, user_folders):
+    first = tokens(reader, samples=2, sequence_length=8).clone()
+    (cached,) = (user_folders / "cache/mqtui/calibration").iterdir()
+    cached.write_bytes(cached.read_bytes()[:-8] + ((int(first[-1, -1]) + 1) % 256).to_bytes(8, "little"))
+    assert torch.equal(tokens(reader, samples=2, sequence_length=8), first)

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import time
 import tomllib
 
@@ -18,6 +19,7 @@ TOKEN = "hf_" + "s3cret" * 5
 def served(tmp_path_factory):
     folder = tiny.save("llama", tmp_path_factory.mktemp("served"), shard_size="200KB")
     (folder / "pytorch_model.bin").write_bytes(b"old weights")
+    (folder / "README.md").write_text("A model card")
     return folder
 
 
@@ -28,18 +30,16 @@ def expected(served, tmp_path_factory):
 
 @pytest.fixture
 def hub(served, tmp_path, monkeypatch):
-    server = StandInHub(served)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    yield server
-    server.shutdown()
-    server.server_close()
+    with StandInHub(served) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
 
 
 @pytest.fixture
@@ -118,6 +118,13 @@ def test_passing_trouble_is_retried(hub, run, expected, tmp_path, fault):
     assert run().code == 0 and shards(tmp_path / "out") == expected
 
 
+@pytest.mark.parametrize("fault", [None, "no range"])
+def test_a_few_bytes_are_read_from_anywhere_in_a_shard(hub, served, fault):
+    checkpoint = open_checkpoint(REPO)
+    hub.fault, shard = lambda *request: fault, checkpoint.shards[0]
+    assert checkpoint.source.read(shard, 70_000, 160) == (served / shard).read_bytes()[70_000:70_160]
+
+
 def test_an_unknown_revision_is_named(hub, cli):
     outcome = cli("inspect", REPO, "--revision", "nope")
     assert outcome.code == 2 and "no revision 'nope'" in outcome.err
@@ -128,6 +135,44 @@ def test_offline_works_from_the_cache_and_otherwise_says_so(hub, run, cli, monke
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert run("--force").code == 0
     assert "offline" in cli("inspect", "org/other").err
+
+
+def uncache(tmp_path, pattern):
+    (path,) = (tmp_path / "cache").glob(f"*/snapshots/*/{pattern}")
+    path.unlink()
+
+
+def test_offline_what_the_model_does_not_need_is_left_out_with_a_note(
+    hub, run, expected, tmp_path, monkeypatch
+):
+    assert run().code == 0
+    shutil.rmtree(tmp_path / "out")
+    uncache(tmp_path, "README.md")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    outcome = run()
+    assert outcome.code == 0 and "README.md" in outcome.err and shards(tmp_path / "out") == expected
+    assert (tmp_path / "out" / "tokenizer.json").exists() and not (tmp_path / "out" / "README.md").exists()
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model-00003-of-*"])
+def test_offline_what_the_model_needs_is_missed_before_the_work(hub, run, tmp_path, monkeypatch, file):
+    assert run().code == 0
+    shutil.rmtree(tmp_path / "out")
+    uncache(tmp_path, file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    outcome = run("--json")
+    assert outcome.code == 2 and outcome.json["problems"][0]["code"] == "not-cached"
+    assert file.rstrip("*") in outcome.err and "Quantizing" not in outcome.err
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_damaged_listings_and_headers_are_never_believed(hub, cli, user_folders, monkeypatch, offline):
+    sound = cli("inspect", REPO, "--json").json
+    for path in (user_folders / "cache/mqtui/hub").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"q_proj", b"x_proj").replace(b"model-0", b"model-9"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    outcome = cli("inspect", REPO, "--json")
+    assert outcome.code != 0 if offline else outcome.json == sound
 
 
 def test_dropping_the_source_spares_what_was_cached_before(hub, run, expected, tmp_path, monkeypatch):

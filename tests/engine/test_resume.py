@@ -55,7 +55,7 @@ def fill_the_disk(patch, after_writes):
     def failing(path, offset, data):
         if next(calls) >= after_writes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        write(path, offset, data)
+        return write(path, offset, data)
 
     patch.setattr(output_module, "write_bytes", failing)
 
@@ -115,14 +115,17 @@ def test_a_full_disk_spares_the_earlier_output(job, monkeypatch, after_writes):
 
 def test_a_resume_redoes_only_what_was_not_durable(job, monkeypatch):
     interrupt(job, monkeypatch)
-    journal = job.folder / "out.mqtui-partial" / "journal-0.jsonl"
+    journal = job.folder / "out.mqtui-partial" / "journal-0"
     committed = len(journal.read_text().strip().splitlines())
     journal.write_text(journal.read_text()[:-5])  # the last line was cut by the crash
     keys, run = [], Streamer.run
     monkeypatch.setattr(
         Streamer,
         "run",
-        lambda self, batches, *rest: (keys.append([each.key for each in batches]), run(self, batches, *rest)),
+        lambda self, batches, *rest: (
+            keys.append([batch.key for batch in batches]),
+            run(self, batches, *rest),
+        ),
     )
     assert "Resuming" in job.finishes_like_an_unbroken_run().err
     resumed, unbroken = keys
@@ -137,7 +140,9 @@ def test_old_work_is_never_mixed_in(job, monkeypatch, change):
     elif change == "source":
         shard = job.source / "model.safetensors"
         status = shard.stat()
-        tiny.rewrite(job.source, job.source, {name: -each for name, each in tiny.tensors(job.source).items()})
+        tiny.rewrite(
+            job.source, job.source, {name: -tensor for name, tensor in tiny.tensors(job.source).items()}
+        )
         os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
     else:
         monkeypatch.setattr("mqtui.verification.manifest.version", lambda package: "99")

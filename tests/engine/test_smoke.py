@@ -31,11 +31,13 @@ def test_a_run_generates_beside_the_original(llama, tmp_path, cli):
 def test_figures_on_a_text_are_those_of_stock_transformers(llama, int4, tmp_path, cli):
     text = "The quick brown fox jumps over the lazy dog."
     (tmp_path / "text.txt").write_text(f"\ufeff{text}\r\n")
-    smoke = cli("smoke", int4, "--text", tmp_path / "text.txt", "--max-new-tokens", 1, "--json").json
+    smoke = cli(
+        "smoke", int4, "--against", llama, "--text", tmp_path / "text.txt", "--max-new-tokens", 1, "--json"
+    ).json
     ids = torch.tensor([AutoTokenizer.from_pretrained(llama).encode(text)])
     with torch.no_grad(), fast_products(torch.device("cpu"), torch.bfloat16):
         before, after = (
-            tiny.load(each)(ids[:, :-1]).logits[0].float().log_softmax(-1) for each in (llama, int4)
+            tiny.load(folder)(ids[:, :-1]).logits[0].float().log_softmax(-1) for folder in (llama, int4)
         )
     assert smoke["kl"] == pytest.approx(
         torch.nn.functional.kl_div(after, before, log_target=True, reduction="batchmean").item(), rel=1e-3
@@ -133,6 +135,6 @@ def test_a_models_own_code_runs_only_on_the_flag(llama, tmp_path, cli):
         "class Model(LlamaForCausalLM):\n    config_class = Config\n"
     )
     outcome = cli("run", "w8a8", "--model", source, "--output", tmp_path / "out")
-    assert outcome.code == 0 and "--trust-remote-code" in outcome.out and not (tmp_path / "ran").exists()
+    assert outcome.code == 0 and "--trust-remote-code" in outcome.err and not (tmp_path / "ran").exists()
     trusted = cli("smoke", tmp_path / "out", "--trust-remote-code", "--max-new-tokens", 2, "--json")
     assert trusted.json["kl"] < 0.01 and (tmp_path / "ran").exists()

@@ -1,46 +1,67 @@
-"""Run a model one decoder block at a time.
+"""Run a model one block at a time.
 
 The model's own `forward` prepares each block's arguments (masks, rotary tables and whatever else its family
 needs), with the earlier blocks replaced by their remembered output. So no family needs code here.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.engine.model.architecture import model_faults
 from mqtui.engine.model.products import fast_products
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.errors import JobError
+from mqtui.errors import InputError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-States = list[Any] | None
+Shared = dict[str, dict[Any, Any]]
+"""What blocks left for later ones in the mappings among their arguments, such as keys and values."""
+States = list[tuple[Any, Shared]] | None
 """What the previous block returned for each batch, on the CPU; none before the first block."""
 
+NO_CALIBRATION = "Use rtn or mse for it, and activations that are dynamic or stay at 16 bits."
 
-class Stop(Exception):
-    """Raised inside a forward pass, to end it early."""
+
+class Stop(BaseException):
+    """Raised inside a forward pass, to end it early. It is no failure, so `except Exception` lets it by."""
 
 
 class Step:
-    """A decoder block or the head, with its arguments for each batch."""
+    """A block or the head, with its arguments for each batch."""
 
-    def __init__(
-        self, module: nn.Module, calls: list[Call], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.module, self.calls, self.device, self._dtype = module, calls, device, dtype
+    def __init__(self, streamed: StreamedModel, module: nn.Module, calls: list[Call], before: States) -> None:
+        self.module, self.calls, self.device = module, calls, streamed.device
+        self._streamed, self._before = streamed, before
         self._shortcuts: dict[nn.Module, Callable[..., Any]] = {}
 
     def run(self, batch: int) -> Any:
+        return self._run(batch)[0]
+
+    def _run(self, batch: int) -> tuple[Any, Shared]:
         args, kwargs = _moved(self.calls[batch], self.device)
-        with fast_products(self.device, self._dtype), ExitStack() as stack:
+        given = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
+        inherited = _moved(self._before[batch][1], self.device) if self._before else {}
+        for name, mapping in given.items():
+            kwargs[name] = copy(mapping)
+            kwargs[name].update(inherited.get(name, {}))
+        with ExitStack() as stack:
+            stack.enter_context(model_faults(self._streamed.checkpoint.name, NO_CALIBRATION))
+            stack.enter_context(fast_products(self.device, self._streamed.model.dtype))
             for part, shortcut in self._shortcuts.items():
                 stack.enter_context(_replaced([part], partial(shortcut, batch)))
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
+        for name, mapping in given.items():
+            if added := {key: value for key, value in kwargs[name].items() if key not in mapping}:
+                inherited[name] = added
+        return output, inherited
 
     def shorten(self, linear: nn.Module, inputs: list[Tensor]) -> None:
         """Take a layer's inputs [tokens, K] as final. If it ends a part of the block, as `o_proj` ends
@@ -65,9 +86,11 @@ class Step:
         results: dict[nn.Module, Any] = {}
         with ExitStack() as hooks:
             for module in {*parts, *parts.values()}:
-                hook = module.register_forward_hook(lambda each, _, result: results.update({each: result}))
+                hook = module.register_forward_hook(lambda part, _, result: results.update({part: result}))
                 hooks.enter_context(hook)
-            self.run(0)
+            _, shared = self._run(0)
+        if shared:  # a part that is skipped would leave nothing for later blocks
+            return {}
         endings = {}
         for linear, part in parts.items():
             output, result = results.get(linear), results.get(part)
@@ -77,8 +100,9 @@ class Step:
                 endings[linear] = part, extras
         return endings
 
-    def outputs(self) -> list[Any]:
-        return [_moved(self.run(batch), "cpu") for batch in range(len(self.calls))]
+    def outputs(self) -> States:
+        """A block that text skips, such as one that attends to an image, changes nothing."""
+        return [_moved(self._run(batch), "cpu") for batch in range(len(self.calls))] or self._before
 
     def run_until_stopped(self) -> None:
         for batch in range(len(self.calls)):
@@ -87,18 +111,19 @@ class Step:
 
 
 class Blocks:
-    """The steps of a model's text path: its decoder blocks, then its head."""
+    """The steps of a model's text path: its blocks, then a text generator's head."""
 
     def __init__(self, streamed: StreamedModel) -> None:
         self._streamed = streamed
         model = streamed.model
+        _require_text_path(streamed.checkpoint, model)
         decoder = model.get_decoder()
-        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-        head = model.get_output_embeddings()
-        if not lists or head is None or model.config.is_encoder_decoder:
-            raise JobError(f"{type(model).__name__} is not a decoder-only model. Use rtn or mse for it.")
-        layers = max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
-        self.modules: list[nn.Module] = [*layers, head]
+        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList) and len(module)]
+        if not lists:
+            raise cannot_calibrate(streamed.checkpoint, "has no stack of blocks to run one at a time")
+        layers = max(lists, key=lambda layers: sum(tensor.numel() for tensor in layers.parameters()))
+        self.head: nn.Module | None = model.get_output_embeddings() if model.can_generate() else None
+        self.modules: list[nn.Module] = [*layers, *filter(None, [self.head])]
         paths = {module: name for name, module in model.named_modules()}
         self.prefixes = [f"{paths[module]}." for module in self.modules]
         self._stem = f"{paths[decoder]}.".lstrip(".")
@@ -128,14 +153,33 @@ class Blocks:
             raise Stop
 
         for batch, tokens in enumerate(batches):
-            previous = _moved(states[batch], device) if states else None
+            previous = _moved(states[batch][0], device) if states else None
             with (
                 _replaced(self.modules[:index], lambda *_, previous=previous, **__: previous),
                 _replaced([self.modules[index]], capture),
+                _replaced(self.modules[index + 1 :], _stop),
+                model_faults(self._streamed.checkpoint.name, NO_CALIBRATION),
                 suppress(Stop),
             ):
                 self._streamed.model(input_ids=tokens.to(device), use_cache=False)
-        return Step(self.modules[index], calls, device, self._streamed.model.dtype)
+        return Step(self._streamed, self.modules[index], calls, states)
+
+
+def cannot_calibrate(checkpoint: Checkpoint, reason: str, remedy: str = NO_CALIBRATION) -> InputError:
+    cause = f"{checkpoint.name} {reason}, so it cannot be calibrated."
+    return InputError(cause, remedy, code="cannot-calibrate", where=checkpoint.name)
+
+
+def _require_text_path(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
+    """Calibration feeds tokens to one stack of blocks."""
+    if model.main_input_name != "input_ids":
+        raise cannot_calibrate(checkpoint, f"is a {type(model).__name__}, whose input is not text")
+    if model.config.is_encoder_decoder:
+        raise cannot_calibrate(checkpoint, "has both an encoder and a decoder")
+
+
+def _stop(*_: Any, **__: Any) -> None:
+    raise Stop
 
 
 @contextmanager

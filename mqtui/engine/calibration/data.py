@@ -6,18 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
+from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
-from mqtui.engine.calibration.texts import file_records, hub_records, token_rows
+from mqtui.engine.calibration.text_files import MAX_RECORDS, file_records
+from mqtui.engine.calibration.texts import hub_records, token_rows
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.architecture import load_tokenizer, named_class
 from mqtui.engine.model.loader import load_model
-from mqtui.errors import InputError
+from mqtui.engine.model.streamed import StreamedModel
+from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.locations import cache_folder
 from mqtui.plan.memory import Footprint
@@ -47,18 +49,25 @@ def calibration_tokens(
         )
 
     path = expand(settings.data, folder)
-    if path.exists() or not _looks_like_data_set(settings.data):
-        records = file_records(path, length)
-    else:
-        records = hub_records(settings.data, samples)
+    is_file = path.exists() or not _looks_like_data_set(settings.data)
+    records = file_records(path, length) if is_file else hub_records(settings.data, samples)
+    if len(records) == MAX_RECORDS:
+        emit(Note(message=f"The samples come from the first {MAX_RECORDS:,} records of {settings.data}."))
     rows = token_rows(records, load_tokenizer(checkpoint, trust_remote_code), samples, length, settings.seed)
     if not rows:
-        raise InputError(f"{settings.data} holds no text. Give a file with some pages of text in it.")
+        raise InputError(
+            f"{settings.data} holds no text.",
+            "Give a file with some pages of text in it.",
+            code="data-empty",
+            where=settings.data,
+        )
     vocabulary = text_config(checkpoint.config).get("vocab_size", 2**31)
     if (stray := next((id_ for row in rows for id_ in row if not 0 <= id_ < vocabulary), None)) is not None:
         raise InputError(
-            f"{settings.data} gives token {stray}, but the model has {vocabulary:,} tokens. "
-            "Tokenize it with this model's tokenizer."
+            f"{settings.data} gives token {stray}, but the model has {vocabulary:,} tokens.",
+            "Tokenize it with this model's tokenizer.",
+            code="data-foreign-tokens",
+            where=settings.data,
         )
     tokens = torch.tensor(rows)
     if tokens.numel() < samples * length:
@@ -75,8 +84,11 @@ def _shape(checkpoint: Checkpoint, settings: Calibration, device: torch.device) 
     context = text.get("max_position_embeddings") or text.get("n_positions")
     if context and (settings.sequence_length or 0) > context:
         raise InputError(
-            f"sequence_length = {settings.sequence_length} is past the model's {context:,} positions. "
-            "Lower it."
+            f"sequence_length = {settings.sequence_length} is past the model's {context:,} positions.",
+            "Lower it.",
+            code="sequence-too-long",
+            where="calibration.sequence_length",
+            options=("sequence_length",),
         )
     return settings.samples or samples, settings.sequence_length or min(length, context or length)
 
@@ -99,14 +111,31 @@ def _self_sampled(
     source = checkpoint.source
     identity = [source.name, [source.stamp(file) for file in checkpoint.shards], checkpoint.config]
     key = hashlib.sha256(json.dumps([identity, shape, seed, device.type]).encode()).hexdigest()
-    path = cache_folder() / "calibration" / f"{key}.safetensors"
-    with suppress(OSError, SafetensorError):
-        return load_file(path)["tokens"]
+    path = cache_folder() / "calibration" / f"{key}.tokens"
+    if cached := read_cache(path):
+        return load(cached)["tokens"]
+    _require_writer(checkpoint, reader, trust_remote_code)
     emit(Stage(message="Sampling calibration text from the model"))
     tokenizer = load_tokenizer(checkpoint, trust_remote_code)
     model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
     tokens = sample_rows(model, tokenizer, shape, seed, Footprint.of(checkpoint), emit)
-    with suppress(OSError, SafetensorError):  # a read-only home costs only speed
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"tokens": tokens}, path)
+    write_cache(path, save({"tokens": tokens}))
     return tokens
+
+
+def _require_writer(checkpoint: Checkpoint, reader: Reader, trust_remote_code: bool) -> None:
+    """A decoder that is stored without its head can still write, if that head is its embeddings."""
+    named = named_class(checkpoint)
+    if not named or named.can_generate():
+        return
+    with suppress(MqtuiError):
+        model = StreamedModel(checkpoint, reader, reader.device, trust_remote_code).model
+        if getattr(model.config, "is_decoder", True):
+            return
+    raise InputError(
+        f"{checkpoint.name} is a {named.__name__}, which cannot write its own calibration text.",
+        'Give some text like that which it will meet: [calibration] data = "text.txt".',
+        code="cannot-self-sample",
+        where="calibration.data",
+        options=("data",),
+    )

@@ -34,8 +34,10 @@ class LayerInput:
         amax = float(torch.maximum(-low, high))
         if not math.isfinite(amax):
             raise JobError(
-                f"The input of {self.readers[0]} is not finite on the calibration text. "
-                "Check the weights before it; a float16 model may need bfloat16 in its config.json."
+                f"The input of {self.readers[0]} is not finite on the calibration text.",
+                "Check the weights before it; a float16 model may need bfloat16 in its config.json.",
+                code="input-not-finite",
+                module=self.readers[0],
             )
         self.tokens += len(x)
         self.amax = max(self.amax, amax)

@@ -8,13 +8,14 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from mqtui.engine.calibration.blocks import Blocks, Step
+from mqtui.engine.calibration.blocks import Blocks, Step, cannot_calibrate
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.calibration.encoder import Encoder, is_expert
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
 from mqtui.engine.hardware.memory import Attempt, release_memory
+from mqtui.engine.io.journal import CALIBRATION
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import attention_module
@@ -28,8 +29,6 @@ from mqtui.text import counted, names_text
 
 M = TypeVar("M", bound=nn.Module)
 
-_FINISHED = "calibration"
-
 
 @torch.no_grad()
 def calibrate(
@@ -42,14 +41,16 @@ def calibrate(
     trust_remote_code: bool = False,
 ) -> None:
     """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block."""
-    if _FINISHED in sink.done:
+    if CALIBRATION in sink.done:
         return
     calibration = _Pass(plan, reader, sink, trust_remote_code)
     total = calibration.step_count
     start = next((index for index in range(total) if _key(index) not in sink.done), total)
-    if _state_path(work_folder, start).exists():
-        state = PassState.load(_state_path(work_folder, start))
-    else:
+    state = PassState.load(_state_path(work_folder, start)) if start else None
+    if state is None:
+        if start:
+            message = "The calibration's saved state is damaged, so it starts again from the first block."
+            emit(Note(message=message, severity="warning"))
         settings, folder = plan.preset.calibration, plan.preset.folder
         tokens = calibration_tokens(
             plan.checkpoint,
@@ -73,14 +74,16 @@ def calibrate(
         _state_path(work_folder, index).unlink(missing_ok=True)
     emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
     _report(state, calibration.unreached, emit)
-    sink.commit(_FINISHED)
+    sink.commit(CALIBRATION)
     _state_path(work_folder, total).unlink(missing_ok=True)
 
 
 class _Pass:
     def __init__(self, plan: Plan, reader: Reader, sink: Output, trust_remote_code: bool) -> None:
         self._plan, self._reader, self._sink = plan, reader, sink
-        self._streamed = StreamedModel(plan.checkpoint, reader, reader.device, trust_remote_code)
+        self._streamed = StreamedModel(
+            plan.checkpoint, reader, reader.device, trust_remote_code, to_generate=False
+        )
         self.blocks = Blocks(self._streamed)
         entries = plan.entry_of
         linears = {name: linear for name, linear in self._streamed.linears().items() if name in entries}
@@ -88,6 +91,11 @@ class _Pass:
         attention = {name: attention_module(self._streamed, name) for name in plan.cached_attention}
         self._attention = [self._within(index, attention) for index in range(len(self.blocks.modules))]
 
+        if any(getattr(module, "is_kv_shared_layer", False) for module in attention.values()):
+            reason = "has layers that read other layers' keys and values"
+            raise cannot_calibrate(
+                plan.checkpoint, f"{reason}, where kv_cache needs a scale", "Remove kv_cache."
+            )
         reached = set[str]().union(*self._linears, *self._attention)
         for name in (*(name for name, entry in entries.items() if entry.measured_scale), *attention):
             if name not in reached:
@@ -113,7 +121,7 @@ class _Pass:
         return [name for name in names if self._plan.entry_of[name].rounding == "gptq"]
 
     def run_step(self, index: int, before: PassState, emit: Emit) -> PassState:
-        """Calibrate one decoder block, or the head, in smaller batches if memory runs out."""
+        """Calibrate one block, or the head, in smaller batches if memory runs out."""
         while True:
             with Attempt(last=before.batch_rows == 1):
                 state = replace(before)
@@ -156,7 +164,7 @@ class _Pass:
         plan, linears, attention = self._plan, self._linears[index], self._attention[index]
         watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
         keep = {name for name in self._by_gptq(linears) if not is_expert(plan, name)}
-        is_head = index == len(self._linears) - 1
+        is_head = step.module is self.blocks.head
         with (
             observing(watched, keep, stop=is_head) as seen,
             observing_caches(attention, self._streamed.model.config) as cached,
@@ -206,7 +214,7 @@ class _Pass:
 
 
 def _key(index: int) -> str:
-    return f"calibration step {index}"
+    return f"{CALIBRATION} step {index}"
 
 
 def _state_path(folder: Path, index: int) -> Path:

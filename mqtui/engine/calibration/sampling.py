@@ -9,7 +9,6 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
 from mqtui.engine.model.products import fast_products
-from mqtui.errors import InputError
 from mqtui.events import Emit, Note, Progress
 from mqtui.plan.memory import Footprint
 
@@ -31,12 +30,6 @@ def sample_rows(
     Each row opens with a random token, which spreads the rows over topics. The end-of-text token does not
     stop a row: the model goes on with a new document.
     """
-    if model.config.is_encoder_decoder:
-        raise InputError(
-            f"{type(model).__name__} is not a decoder-only model, so it cannot be calibrated.",
-            "Use rtn or mse for it.",
-            code="cannot-calibrate",
-        )
     samples, length = shape
     generator = torch.Generator().manual_seed(seed)
     ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))

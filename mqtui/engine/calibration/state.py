@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+from zipfile import ZipFile
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.calibration.blocks import States
-from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
@@ -51,14 +52,26 @@ class PassState:
         ]
 
         def split(states: States) -> States:
-            return states and [_rows_of(states[index], batch, rows) for index, batch, rows in cuts]
+            return states and [
+                (_rows_of(states[index][0], batch, rows), _first_axis(states[index][1], rows))
+                for index, batch, rows in cuts
+            ]
 
         batches = [batch[rows.start : rows.stop] for _, batch, rows in cuts]
         return replace(self, batches=batches, original=split(self.original), quantized=split(self.quantized))
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        return cls(**torch.load(path, weights_only=True))
+    def load(cls, path: Path) -> Self | None:
+        """None if the file is missing or damaged. torch writes checksums, but does not read them."""
+        try:
+            with ZipFile(path) as archive:
+                if archive.testzip():
+                    return None
+            return cls(**torch.load(path, weights_only=True))
+        except Exception as error:  # a damaged archive fails in many ways
+            if is_out_of_memory(error):
+                raise
+            return None
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,3 +97,7 @@ def _rows_of(tree: Any, batch: Tensor, rows: range) -> Any:
         return tensor.narrow(axes[0] if axes else 0, rows.start, len(rows))
 
     return tree_map_only(Tensor, cut, tree)
+
+
+def _first_axis(tree: Any, rows: range) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[rows.start : rows.stop], tree)

@@ -67,15 +67,20 @@ def cache_scales(plan: Plan, names: Iterable[str], amax: Mapping[str, float]) ->
         for tensor in (f"{name}.{scale}" for scale in CACHE_SCALES):
             if not math.isfinite(amax.get(tensor, math.nan)):
                 raise JobError(
-                    f"{name} put nothing finite in the KV cache, so it has no scale. Remove kv_cache."
+                    f"{name} put nothing finite in the KV cache, so it has no scale.",
+                    "Remove kv_cache.",
+                    code="scale-not-measurable",
+                    module=name,
                 )
             yield tensor, _covering(plan, tensor, amax[tensor] / GRIDS["e4m3"].reach)
 
 
 def unmeasured(name: str) -> JobError:
     return JobError(
-        f"Calibration text never reaches {name}, so its activation scale cannot be measured. "
-        "Exclude it or give it a dynamic scheme."
+        f"Calibration text never reaches {name}, so its activation scale cannot be measured.",
+        "Exclude it or give it a dynamic scheme.",
+        code="scale-not-measurable",
+        module=name,
     )
 
 

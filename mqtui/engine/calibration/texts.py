@@ -1,17 +1,18 @@
-"""Read documents from a text file, a JSON file or a Hub data set, and cut them into rows of tokens."""
+"""Documents from a file or a Hub data set, cut into rows of tokens."""
 
-import json
 import random
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from packaging.version import Version
 from transformers import PreTrainedTokenizerBase
 
+from mqtui.checkpoint.background import BackgroundPool
+from mqtui.engine.calibration.text_files import Record, Records, is_turn
 from mqtui.errors import InputError
-from mqtui.preset.files import CALIBRATION_SUFFIXES
 
 _TEXT_KEYS = ("text", "content")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -24,37 +25,9 @@ _TURN_KEYS = {
 }
 _TURN_KEYS |= dict.fromkeys(("completion", "response", "answer", "output"), "assistant")
 _ROLES = {"human": "user", "gpt": "assistant"}
-# Plain text is sampled in pieces of this many characters a token, so that one piece fills a row.
-_CHARACTERS_PER_TOKEN = 8
 _HUB_RECORDS_PER_ROW = 64
-
-Record = tuple[str, Any]
-"""Where a document is, for messages, and the document."""
-
-
-def file_records(path: Path, sequence_length: int) -> list[Record]:
-    suffix = path.suffix.lower()
-    if suffix not in CALIBRATION_SUFFIXES:
-        raise InputError(
-            f"{path} is not a {', '.join(CALIBRATION_SUFFIXES)} file. Save the text as one of those."
-        )
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
-    if suffix == ".txt":
-        text, size = text.strip(), sequence_length * _CHARACTERS_PER_TOKEN
-        return [(str(path), text[start : start + size]) for start in range(0, len(text), size)]
-    if suffix == ".jsonl":
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        return [(f"{path}, line {number}", _parse(line, path, number)) for number, line in lines]
-    content = _parse(text, path, 1)
-    records = content if isinstance(content, list) and not _is_chat(content) else [content]
-    return [(f"{path}, record {number}", record) for number, record in enumerate(records, 1)]
+_LAST_HANGING_DATASETS = Version("4.8.5")
+_SPARE_TOKENS = 1024  # a text that is cut short ends in other tokens than the whole one has there
 
 
 def hub_records(name: str, samples: int) -> list[Record]:
@@ -63,43 +36,61 @@ def hub_records(name: str, samples: int) -> list[Record]:
         import datasets
     except ImportError:
         raise InputError(
-            f"{name} is not a file, and Hub data sets need an extra: pip install 'mqtui[datasets]'."
+            f"{name} is not a file, and Hub data sets need the datasets package.",
+            "Install mqtui with its extra: pip install '.[datasets]' in a clone.",
+            code="datasets-missing",
+            where=name,
         ) from None
+    if Version(datasets.__version__) <= _LAST_HANGING_DATASETS:
+        raise InputError(
+            f"datasets {datasets.__version__} would hang on streaming {name}.",
+            f"Upgrade it: pip install 'datasets>{_LAST_HANGING_DATASETS}'.",
+            code="datasets-too-old",
+            where=name,
+        )
     repo, _, configuration = name.partition(":")
-    try:
+
+    def stream() -> list[Any]:
         splits = datasets.load_dataset(repo, configuration or None, streaming=True)
         split = min(splits, key=lambda split: not split.startswith("train"))
-        records = list(islice(splits[split], samples * _HUB_RECORDS_PER_ROW))
+        return list(islice(splits[split], samples * _HUB_RECORDS_PER_ROW))
+
+    try:
+        records = BackgroundPool().submit(stream).result()  # Ctrl-C does not reach into Arrow's reads
     except Exception as error:  # from the Hub client, from `datasets` or from a file reader
         raise InputError(
-            f"{name} is neither a file nor a Hub data set that loads: {str(error).partition(chr(10))[0]} "
-            "Check the name; a configuration goes after a colon, as in org/name:english."
+            f"{name} is neither a file nor a Hub data set that loads: {str(error).partition(chr(10))[0]}",
+            "Check the name; a configuration goes after a colon, as in org/name:english.",
+            code="data-set-not-found",
+            where=name,
         ) from error
     return [(f"{name}, record {number}", record) for number, record in enumerate(records, 1)]
 
 
 def token_rows(
-    records: list[Record], tokenizer: PreTrainedTokenizerBase, samples: int, sequence_length: int, seed: int
+    records: Records, tokenizer: PreTrainedTokenizerBase, samples: int, sequence_length: int, seed: int
 ) -> list[list[int]]:
     """Up to `samples` rows of equal length, from documents joined in an order that `seed` decides.
 
     Each row starts at the start of a document. Text too short for one row gives one shorter row.
     """
-    documents = [(where, document) for where, record in records if (document := _document(where, record))]
-    random.Random(seed).shuffle(documents)
-    rows = _fill_rows(
-        (_tokenize(where, document, tokenizer) for where, document in documents), sequence_length
+    order = array("I", (index for index in range(len(records)) if _document(*records[index])))
+    random.Random(seed).shuffle(order)
+    return list(
+        islice(_fill_rows(map(records.__getitem__, order), tokenizer, samples, sequence_length), samples)
     )
-    return list(islice(rows, samples))
 
 
-def _fill_rows(documents: Iterable[list[int]], length: int) -> Iterator[list[int]]:
+def _fill_rows(
+    records: Iterator[Record], tokenizer: PreTrainedTokenizerBase, samples: int, length: int
+) -> Iterator[list[int]]:
     """What overflows a row is set aside, and used only once every document has had its turn."""
     row: list[int] = []
     overflow: list[int] = []
     any_full = False
-    for tokens in documents:
-        row += tokens
+    for where, record in records:
+        useful = length + max(0, samples * length - len(overflow))
+        row += _tokenize(where, _document(where, record), tokenizer, useful)[:useful]
         if len(row) >= length:
             yield row[:length]
             overflow += row[length:]
@@ -111,22 +102,8 @@ def _fill_rows(documents: Iterable[list[int]], length: int) -> Iterator[list[int
         yield from (row[start : start + length] for start in range(0, len(row) - length + 1, length))
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {first_line + error.lineno - 1}, is not JSON: {error.msg}. "
-            "A .json file holds one list, and a .jsonl file one record a line."
-        ) from None
-    except RecursionError:
-        raise InputError(f"{path}, from line {first_line}, is nested too deeply. Check the file.") from None
-
-
 def _is_chat(record: Any) -> bool:
-    return isinstance(record, list) and all(
-        isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in record
-    )
+    return isinstance(record, list) and all(map(is_turn, record))
 
 
 def _document(where: str, record: Any) -> str | list[Any]:
@@ -149,10 +126,8 @@ def _document(where: str, record: Any) -> str | list[Any]:
         return record if record.strip() else ""
     if _is_chat(record):
         return [_message(where, turn) for turn in record]
-    raise InputError(
-        f'{where} holds no text. Give each record a "text" string, '
-        'or "messages" with a "role" and a "content" each.'
-    )
+    remedy = 'Give each record a "text" string, or "messages" with a "role" and a "content" each.'
+    raise _bad_record(where, "holds no text", remedy)
 
 
 def _turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
@@ -176,30 +151,46 @@ def _message(where: str, turn: dict[str, Any]) -> dict[str, Any]:
     if isinstance(content, list):
         content = "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
     if not isinstance(content, str) and "tool_calls" not in turn:
-        raise InputError(f'{where} has a message without text. Give each message a "content" string.')
+        raise _bad_record(where, "has a message without text", 'Give each message a "content" string.')
     return turn | {"role": _ROLES.get(role, role), "content": content or ""}
 
 
-def _tokenize(where: str, document: str | list[Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def _tokenize(
+    where: str, document: str | list[Any], tokenizer: PreTrainedTokenizerBase, count: int
+) -> list[int]:
+    """The document's tokens; of a long one, only the first `count` are right."""
     if isinstance(document, str):
-        tokens = _encode(where, document, tokenizer, special=True)
+        tokens = _encode(where, document, tokenizer, count, special=True)
         # Documents are joined, so one that nothing marks off gets an end-of-text token.
         is_marked = {*tokens[:1], *tokens[-1:]} & {tokenizer.bos_token_id, tokenizer.eos_token_id}
         return tokens if is_marked or tokenizer.eos_token_id is None else [*tokens, tokenizer.eos_token_id]
     if isinstance(document[0], int):
         return document
     if not tokenizer.chat_template:
-        return _encode(where, "\n\n".join(turn["content"] for turn in document), tokenizer, special=True)
+        text = "\n\n".join(turn["content"] for turn in document)
+        return _encode(where, text, tokenizer, count, special=True)
     try:
-        text = tokenizer.apply_chat_template(document, tokenize=False)
+        text = str(tokenizer.apply_chat_template(document, tokenize=False))
     except (TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"The model's chat template refuses {where}: {error}. Repair the record.") from None
-    return _encode(where, str(text), tokenizer, special=False)
+        raise _bad_record(where, f"is refused by the model's chat template: {error}") from None
+    return _encode(where, text, tokenizer, count, special=False)
 
 
-def _encode(where: str, text: str, tokenizer: PreTrainedTokenizerBase, special: bool) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where} holds half of a UTF-16 surrogate pair. Repair the record.") from None
-    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+def _encode(
+    where: str, text: str, tokenizer: PreTrainedTokenizerBase, count: int, special: bool
+) -> list[int]:
+    """A tokenizer takes hundreds of bytes a character, so it gets little more than `count` tokens' worth."""
+    end = 4 * (count + _SPARE_TOKENS)
+    while True:
+        try:
+            text[:end].encode()
+        except UnicodeEncodeError:
+            raise _bad_record(where, "holds half of a UTF-16 surrogate pair") from None
+        tokens = list(tokenizer(text[:end], add_special_tokens=special, verbose=False)["input_ids"])
+        if end >= len(text) or len(tokens) >= count + _SPARE_TOKENS:
+            return tokens
+        end *= 2
+
+
+def _bad_record(where: str, fault: str, remedy: str = "Repair the record.") -> InputError:
+    return InputError(f"{where} {fault}.", remedy, code="data-record-unusable", where=where)

@@ -15,8 +15,9 @@ from transformers.generation.streamers import BaseStreamer
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
-from mqtui.engine.calibration.texts import file_records
+from mqtui.engine.calibration.text_files import file_records
 from mqtui.engine.evaluation.smoke_models import (
+    Obstacle,
     Placement,
     load,
     placements,
@@ -29,10 +30,11 @@ from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.products import fast_products
-from mqtui.errors import InputError, JobError, errors_in
+from mqtui.errors import InputError, JobError, Problem, errors_in
 from mqtui.events import Emit, Note, Progress, Stage, Token
 from mqtui.preset.model import Smoke
 from mqtui.verification.checks import verify
+from mqtui.verification.manifest import is_gate
 
 Side = Literal["original", "quantized"]
 WINDOW_TOKENS = 512
@@ -63,7 +65,10 @@ def require_loadable(*checkpoints: Checkpoint | None) -> None:
     """Stop at a fault that mqtui's own loader would get past, though no runtime does."""
     for checkpoint in filter(None, checkpoints):
         if faults := errors_in(verify(checkpoint, values=False).problems):
-            raise JobError("\n".join([f"{checkpoint.name} is faulty.", *(fault.message for fault in faults)]))
+            faulty = Problem(
+                "error", f"{checkpoint.name} is faulty.", code="checkpoint-faulty", where=checkpoint.name
+            )
+            raise JobError.of([faulty, *faults])
 
 
 def smoke_test(
@@ -75,32 +80,62 @@ def smoke_test(
     text: TextSample | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Compare on `text` if given, otherwise on the original's answers. Above `max_kl` it raises."""
+    """Compare on `text` if given, otherwise on the original's answers.
+
+    It raises above `max_kl`, and where a given `max_kl` cannot be checked.
+    """
     if hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
         hardware = choose_hardware("mps", emit=emit, fp8=True)
     skipped = why_not_a_generator(checkpoint, trust_remote_code)
-    if skipped or not placements(checkpoint, hardware.device):
-        why = skipped or shortage(checkpoint, hardware.device)
-        emit(Note(message=f"The smoke test is skipped: {why}.", severity="warning"))
-        return {"skipped": why}
+    if not skipped and not placements(checkpoint, hardware.device):
+        skipped = Obstacle(shortage(checkpoint, hardware.device))
+    obstacle = skipped or why_no_comparison(original, hardware.device)
+    if obstacle and is_gate(settings):
+        raise JobError.of([gate_unchecked(settings, obstacle)], {"skipped": obstacle.reason, "kl": None})
+    if obstacle and (skipped or original):
+        emit(skipping(obstacle, wholly=bool(skipped)))
+    if skipped:
+        return {"skipped": skipped.reason}
     trial = _Trial(checkpoint, settings, hardware, emit, text, trust_remote_code)
-    before = None
     with hardware.in_use("Close other programs, use shorter prompts or choose another device.", "device"):
-        if original and placements(original, hardware.device):
-            before = trial.run("original", original)
-        elif original:
-            reason = shortage(original, hardware.device)
-            emit(Note(message=f"There is no comparison with the original: {reason}.", severity="warning"))
+        before = trial.run("original", original) if original and not obstacle else None
         after = trial.run("quantized", checkpoint)
     result = trial.compare(before, after)
     result.update(skipped=None, loader=after.placement.loader, loader_reason=after.placement.reason)
     if result["kl"] is not None and not result["kl"] <= settings.max_kl:
         raise JobError(
             f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
-            f"{settings.max_kl:g}. It answered {result['generations'][0]['quantized']!r}. "
-            "Use more bits or a calibrated method, or raise max_kl."
+            f"{settings.max_kl:g}. It answered {result['generations'][0]['quantized']!r}.",
+            "Use more bits or a calibrated method, or raise max_kl.",
+            code="kl-too-high",
+            where="smoke.max_kl",
+            result=result,
         )
     return result
+
+
+def why_no_comparison(original: Checkpoint | None, device: torch.device) -> Obstacle | None:
+    if original is None:
+        return Obstacle("the original's weights are not at hand", ("against", "drop_source"))
+    if not placements(original, device):
+        return Obstacle(f"for the original, {shortage(original, device)}", ("device",))
+    return None
+
+
+def skipping(obstacle: Obstacle, wholly: bool) -> Note:
+    message = f"The smoke test {'is skipped' if wholly else 'makes no comparison'}: {obstacle.reason}."
+    return Note(message=message, severity="warning", options=obstacle.options)
+
+
+def gate_unchecked(settings: Smoke, obstacle: Obstacle) -> Problem:
+    return Problem(
+        "error",
+        f"max_kl = {settings.max_kl:g} cannot be checked, as the comparison is skipped: {obstacle.reason}.",
+        "Remove that obstacle, or give no max_kl.",
+        code="kl-not-checked",
+        where="smoke.max_kl",
+        options=obstacle.options,
+    )
 
 
 class _Trial:
@@ -152,7 +187,13 @@ class _Trial:
     def _windows(self, text: TextSample, config: dict[str, Any]) -> list[Passage]:
         assert self._tokenizer
         if text.path.suffix.lower() != ".txt":
-            raise InputError(f"{text.path} is not a .txt file. Save the evaluation text as one.")
+            raise InputError(
+                f"{text.path} is not a .txt file.",
+                "Save the evaluation text as one.",
+                code="data-kind",
+                where=str(text.path),
+                options=("text",),
+            )
         # One record of the calibration reader holds more characters than `max_tokens` tokens take.
         records = file_records(text.path, text.max_tokens)
         ids = self._tokenizer.encode(records[0][1] if records else "", add_special_tokens=False)[
@@ -160,7 +201,13 @@ class _Trial:
         ]
         size = min(WINDOW_TOKENS, config.get("max_position_embeddings") or WINDOW_TOKENS)
         if len(ids) < 2:
-            raise InputError(f"{text.path} holds no text to evaluate on. Give a file with a few pages.")
+            raise InputError(
+                f"{text.path} holds no text to evaluate on.",
+                "Give a file with a few pages.",
+                code="data-empty",
+                where=str(text.path),
+                options=("text",),
+            )
         return [Passage(ids[at : at + 1], ids[at + 1 : at + size]) for at in range(0, len(ids) - 1, size)]
 
     def _decode(self, ids: list[int]) -> str:
@@ -202,7 +249,10 @@ class _Trial:
         release_memory(placement.device)
         if any(matrix.isnan().any() or matrix.isposinf().any() for matrix in logits):
             raise JobError(
-                f"The smoke test failed: {checkpoint.name} predicts NaN. Run `mqtui verify` on it."
+                f"The smoke test failed: {checkpoint.name} predicts NaN.",
+                "Verify it to find the faulty module.",
+                code="predicts-nan",
+                where=checkpoint.name,
             )
         return Outcome(answers, logits, placement)
 
@@ -254,7 +304,10 @@ class _Trial:
         if before:
             if before.logits[0].shape != after.logits[0].shape:
                 raise InputError(
-                    "The two models have different vocabularies. Compare with the model's own original."
+                    "The two models have different vocabularies.",
+                    "Compare with the model's own original.",
+                    code="vocabularies-differ",
+                    options=("against",),
                 )
             pairs = list(zip(before.logits, after.logits, strict=True))
             kl = max(0.0, sum(_summed_kl(*pair) for pair in pairs) / count)

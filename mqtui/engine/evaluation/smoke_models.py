@@ -16,44 +16,48 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.hardware.devices import Hardware
-from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
+from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.architecture import model_faults, named_class
 from mqtui.engine.model.loader import load_model
-from mqtui.errors import JobError, MqtuiError
+from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
 from mqtui.runtimes.subject import Subject
 from mqtui.runtimes.verdicts import judge
-from mqtui.text import error_text, names_text, size_text
+from mqtui.text import names_text, size_text
 
 STOCK, OWN = "transformers", "mqtui"
 _CPU = torch.device("cpu")
 _LEGACY_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 
 
-def why_not_a_generator(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
-    config = checkpoint.config
-    if not checkpoint.model_type:
-        return "there is no config.json that names the architecture"
-    if checkpoint.model_type not in CONFIG_MAPPING:
-        if "auto_map" not in config:
-            return f"transformers does not know the model type {checkpoint.model_type!r}"
-        return (
-            None
-            if trust_remote_code
-            else "the model comes with its own code, which needs --trust-remote-code"
+class Obstacle(NamedTuple):
+    """Why a test, or its comparison, cannot be made."""
+
+    reason: str
+    options: tuple[str, ...] = ()
+
+
+def why_not_a_generator(checkpoint: Checkpoint, trust_remote_code: bool) -> Obstacle | None:
+    model_type, own_code = checkpoint.model_type, checkpoint.config.get("auto_map")
+    if not model_type:
+        return Obstacle("there is no config.json that names the architecture")
+    if model_type not in CONFIG_MAPPING:
+        if not isinstance(own_code, dict):
+            return Obstacle(f"transformers does not know the model type {model_type!r}")
+        if "AutoModelForCausalLM" not in own_code:
+            return Obstacle(f"{model_type} is not a text generator")
+        untrusted = Obstacle(
+            "the model comes with its own code, which is not trusted", ("trust_remote_code",)
         )
-    named = _named_class(checkpoint)
-    takes_text = named and named.can_generate() and named.main_input_name == "input_ids"
-    if not takes_text and (
-        named or type(CONFIG_MAPPING[checkpoint.model_type]()) not in AutoModelForCausalLM._model_mapping
-    ):
-        return f"{named.__name__ if named else checkpoint.model_type} is not a text generator"
-    return None
-
-
-def _named_class(checkpoint: Checkpoint) -> Any:
-    names = checkpoint.config.get("architectures")
-    return getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+        return None if trust_remote_code else untrusted
+    if named := named_class(checkpoint):
+        generates = named.can_generate() and named.main_input_name == "input_ids"
+    else:
+        generates = CONFIG_MAPPING[model_type] in AutoModelForCausalLM._model_mapping
+    return (
+        None if generates else Obstacle(f"{named.__name__ if named else model_type} is not a text generator")
+    )
 
 
 class Placement(NamedTuple):
@@ -101,17 +105,8 @@ def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
 def running(checkpoint: Checkpoint) -> Iterator[None]:
     """Report any failure of the model's code as the job's, and silence the libraries' own bars and logs."""
     transformers.logging.set_verbosity_error()
-    try:
-        with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
-            yield
-    except Exception as error:
-        if isinstance(error, MqtuiError | torch.AcceleratorError) or is_out_of_memory(error):
-            raise
-        raise JobError(
-            f"{checkpoint.name} does not load or run in transformers ({error_text(error)}).",
-            "Check that this version of transformers supports the model.",
-            code="model-does-not-run",
-        ) from error
+    with model_faults(checkpoint.name), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+        yield
 
 
 def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_code: bool) -> PreTrainedModel:
@@ -122,7 +117,7 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
     source = checkpoint.source
     for file in (*checkpoint.shards, *({INDEX, "generation_config.json"} & source.files.keys())):
         source.fetch(file)
-    named = _named_class(checkpoint) if checkpoint.model_type in CONFIG_MAPPING else None
+    named = named_class(checkpoint)
     folder = source.fetch(CONFIG).parent
     # Given the config, transformers does not read config.json, where a byte-order mark would stop it.
     config = (
@@ -142,7 +137,10 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
     for keys, fault in ((report["missing_keys"], "finds no weights for"), (unexpected, "has no use for")):
         if keys:
             raise JobError(
-                f"transformers {fault} {names_text(sorted(keys))}, so {checkpoint.name} would load wrong."
+                f"transformers {fault} {names_text(sorted(keys))}, so {checkpoint.name} would load wrong.",
+                "Check that its config.json belongs to its weights.",
+                code="tensors-do-not-fit-model",
+                where=checkpoint.name,
             )
     return model.eval()  # type: ignore[no-any-return]
 

@@ -1,20 +1,20 @@
-"""The output shards while they are being filled, and the journal of what is safely in them.
+"""The output shards while they are being filled.
 
 The plan knows every offset, so any thread or rank writes its part straight into place. A piece of
 work counts as done only once its bytes, and then its journal line, are durable.
 """
 
-import json
-import math
-from collections import defaultdict
+import shutil
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
 
+from mqtui.checkpoint.digests import SourceWatch
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.checksums import Checksums
+from mqtui.engine.io.journal import Extent, Journal, Record, Work
 from mqtui.engine.io.tensor_files import DTYPES, make_durable, write_bytes
 from mqtui.engine.quantize.codecs import stored_tensors
 from mqtui.plan.entries import output_name
@@ -22,72 +22,45 @@ from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import Encoded, Quantized
 
 
-@dataclass
-class Record:
-    """One journal line."""
-
-    errors: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """By module: the squared error and the squared norm of the rows that this piece of work covered."""
-    tensors: list[str] = field(default_factory=list)
-    """The tensors that calibration wrote, which streaming must leave alone."""
-
-    def add_error(self, module: str, squared_error: float, squared_norm: float) -> None:
-        error, norm = self.errors.get(module, (0.0, 0.0))
-        self.errors[module] = error + squared_error, norm + squared_norm
-
-
-def create_shards(plan: Plan, folder: Path) -> None:
-    folder.mkdir()
+def prepare_shards(plan: Plan, folder: Path) -> None:
+    """Leave just the planned shards in the folder, each with its header and size. Data in them stays."""
+    folder.mkdir(exist_ok=True)
+    for path in set(folder.iterdir()) - {folder / shard.file for shard in plan.shards}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     for shard in plan.shards:
-        with (folder / shard.file).open("wb") as stream:
+        (folder / shard.file).touch()
+        with (folder / shard.file).open("r+b") as stream:
             stream.write(shard.header)
             stream.truncate(shard.size_bytes)
         make_durable(folder / shard.file)
     make_durable(folder)
 
 
-def read_journals(folder: Path) -> dict[str, Record]:
-    done = {}
-    for path in sorted(folder.glob("journal-*.jsonl")):
-        for line in path.read_bytes().splitlines():
-            try:
-                content = json.loads(line)
-            except ValueError:  # cut short by a crash, so its work is done again
-                continue
-            done[content["key"]] = Record(content["errors"], content["tensors"])
-    return done
-
-
-def relative_errors(done: dict[str, Record]) -> dict[str, float]:
-    """‖written − source‖ / ‖source‖ for every quantized module, whoever did which part."""
-    total = Record()
-    for key in sorted(done):
-        for module, sums in done[key].errors.items():
-            total.add_error(module, *sums)
-    return {
-        module: math.sqrt(error / norm) if norm else 0.0 for module, (error, norm) in total.errors.items()
-    }
-
-
 class Output:
-    def __init__(self, plan: Plan, folder: Path, journal: Path, done: dict[str, Record]) -> None:
-        self._plan, self._journal, self._tensors = plan, journal, plan.tensors
+    def __init__(
+        self, plan: Plan, folder: Path, journal: Journal, done: dict[str, Record], watch: SourceWatch
+    ) -> None:
+        self._plan, self._journal, self._watch, self._tensors = plan, journal, watch, plan.tensors
         self._paths = {shard.file: folder / shard.file for shard in plan.shards}
         self._unsynced: dict[str, bool] = defaultdict(bool)
+        self._unrecorded: deque[tuple[Extent, int]] = deque()
         self._pending = Record()
         self.done = done
         self.checksums = Checksums(
-            {folder / each.file: each.size_bytes - len(each.header) for each in plan.shards}
+            {folder / shard.file: shard.size_bytes - len(shard.header) for shard in plan.shards}
         )
 
     def write_bytes(self, names: Sequence[str], data: Tensor, start_byte: int = 0) -> None:
         """An equal part of the data into each of these tensors of one shard."""
         tensors = [self._tensors[name] for name in names]
-        file, end_byte = tensors[0].file, start_byte + data.nbytes // len(names)
-        assert all(each.file == file and end_byte <= each.size_bytes for each in tensors), f"{names} overflow"
-        write_bytes(self._paths[file], [each.offset + start_byte for each in tensors], data)
+        file, size_bytes = tensors[0].file, data.nbytes // len(names)
+        fits = all(tensor.file == file and start_byte + size_bytes <= tensor.size_bytes for tensor in tensors)
+        assert fits, f"{names} overflow"
+        checksum = write_bytes(self._paths[file], [tensor.offset + start_byte for tensor in tensors], data)
         self.checksums.wrote(self._paths[file], data.nbytes)
         self._unsynced[file] = True
+        if size_bytes:
+            self._unrecorded.append((Extent(tuple(names), start_byte, size_bytes), checksum))
 
     def write_rows(self, name: str, data: Tensor, first_row: int = 0) -> None:
         tensor = self._tensors[name]
@@ -126,11 +99,9 @@ class Output:
     def commit(self, key: str, record: Record | None = None) -> None:
         if record is None:
             record, self._pending = self._pending, Record()
+        written = dict(self._unrecorded.popleft() for _ in range(len(self._unrecorded)))
         self._sync(file for file, unsynced in list(self._unsynced.items()) if unsynced)
-        with self._journal.open("a", encoding="utf-8") as journal:
-            # The leading newline ends any line that a crash left unfinished.
-            journal.write("\n" + json.dumps({"key": key, "errors": record.errors, "tensors": record.tensors}))
-        make_durable(self._journal)
+        self._journal.append(Work({key: record}, written, self._watch.news()))
         self.done[key] = record
 
     def _sync(self, files: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.errors import JobError
@@ -36,7 +37,12 @@ def read_bytes(path: Path, offsets: Sequence[int], size_bytes: int, pinned: bool
         for offset, part in zip(offsets, data.numpy().reshape(len(offsets), -1), strict=True):
             stream.seek(offset)
             if stream.readinto(part.data) != size_bytes:
-                raise JobError(f"{path} has become shorter since it was opened. Restore it and run again.")
+                raise JobError(
+                    f"{path} has become shorter since it was opened.",
+                    "Restore it and run again.",
+                    code="source-changed",
+                    where=str(path),
+                )
     return data
 
 
@@ -54,27 +60,28 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
     """A part that is not contiguous in the file. Each axis takes an index, a range, or `None` for all."""
     item_bytes = tensor.size_bytes // prod(tensor.shape)
     mapped = np.memmap(path, f"i{item_bytes}", "r", tensor.offset, tensor.shape)
-    cuts = tuple(
-        slice(None)
-        if each is None
-        else each
-        if isinstance(each, int)
-        else slice(each.start, each.stop, each.step)
-        for each in index
-    )
+    spans = (slice(cut.start, cut.stop, cut.step) if isinstance(cut, range) else cut for cut in index)
+    cuts = tuple(slice(None) if cut is None else cut for cut in spans)
     return torch.from_numpy(np.array(mapped[cuts], order="C")).view(DTYPES[tensor.dtype])
 
 
-def write_bytes(path: Path, offsets: Sequence[int], data: Tensor) -> None:
-    """An equal part of the data at each offset."""
+def write_bytes(path: Path, offsets: Sequence[int], data: Tensor) -> int:
+    """An equal part of the data at each offset. Returns its checksum."""
     data = data.contiguous().reshape(-1).view(torch.uint8)
     if data.is_cuda:  # into pageable memory, the driver would stage every stream's copy in turn
         data = torch.empty(len(data), dtype=torch.uint8, pin_memory=True).copy_(data)
-    content = data.cpu().numpy()
+    data = data.cpu()
+    content = data.numpy()
     with path.open("r+b") as stream:
         for offset, part in zip(offsets, content.reshape(len(offsets), -1), strict=True):
             stream.seek(offset)
             stream.write(part.data)
+    return checksum(data)
+
+
+def checksum(data: Tensor) -> int:
+    """Of bytes on the CPU."""
+    return xxh3_64_intdigest(data.numpy().data)
 
 
 def make_durable(path: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mqtui.engine.io.output import create_shards
+from mqtui.engine.io.output import prepare_shards
 from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import InputError, require_no_errors
 from mqtui.plan.destination import check_replaceable, draft_path, lock_path, output_taken, work_path
@@ -51,15 +51,12 @@ class Workspace:
         foreign = foreign_files(self.output, plan.checkpoint.source)
         require_no_errors(check_replaceable(self.output, foreign, force))
 
-    def can_resume(self, plan: Plan, fingerprint: str) -> bool:
-        if not self._fingerprint.is_file() or self._fingerprint.read_text() != fingerprint:
-            return False
-        sizes = {path.name: path.stat().st_size for path in self.checkpoint.glob("*.safetensors")}
-        return sizes == {shard.file: shard.size_bytes for shard in plan.shards}
+    def holds(self, fingerprint: str) -> bool:
+        return self._fingerprint.is_file() and self._fingerprint.read_bytes() == fingerprint.encode()
 
     def start(self, plan: Plan, fingerprint: str) -> None:
         self.folder.mkdir()
-        create_shards(plan, self.checkpoint)
+        prepare_shards(plan, self.checkpoint)
         self._fingerprint.write_text(fingerprint)
         make_durable(self._fingerprint)
         make_durable(self.folder)

@@ -1,6 +1,8 @@
 """What transformers supplies: a checkpoint's tokenizer, and its architecture with no weights in it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +23,62 @@ from transformers import (
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import CONFIG_KEYS
 from mqtui.checkpoint.files import CONFIG, read_json
-from mqtui.checkpoint.side_files import side_files
+from mqtui.checkpoint.side_files import fetch_side_files
+from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.engine.model.experts import Experts, is_bank
-from mqtui.errors import InputError
+from mqtui.errors import InputError, JobError, MqtuiError
+from mqtui.text import error_text
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_ADD_TOKENIZER = "Put the model's tokenizer files beside its weights."
 
 
-def empty_model(checkpoint: Checkpoint, trust_remote_code: bool = False) -> PreTrainedModel:
-    """The model with its parameters on the meta device, and one linear layer per expert projection."""
+def named_class(checkpoint: Checkpoint) -> Any:
+    """The class that config.json names, if it is one of transformers' own."""
+    name = _architecture(checkpoint)
+    return getattr(transformers, name, None) if checkpoint.model_type in CONFIG_MAPPING else None
+
+
+@contextmanager
+def model_faults(
+    name: str, remedy: str = "Check that this version of transformers supports the model."
+) -> Iterator[None]:
+    """Report a failure inside a model's own code as the job's."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MqtuiError | torch.AcceleratorError) or is_out_of_memory(error):
+            raise
+        cause = f"{name} does not load or run in transformers ({error_text(error)})."
+        raise JobError(cause, remedy, code="model-does-not-run", where=name) from error
+
+
+def empty_model(
+    checkpoint: Checkpoint, trust_remote_code: bool = False, *, to_generate: bool = True
+) -> PreTrainedModel:
+    """The model with its parameters on the meta device, and one linear layer per expert projection.
+
+    A classifier or an embedding model is built as what it is, unless it is wanted `to_generate`.
+    """
     dtype = FLOAT_DTYPES[checkpoint.float_dtype]
     try:
-        config = _config(checkpoint, trust_remote_code)
-        named = getattr(transformers, (config.architectures or [""])[0], None)
+        config, named = _config(checkpoint, trust_remote_code), named_class(checkpoint)
         with init_empty_weights(include_buffers=False):
             model: PreTrainedModel
-            if named and checkpoint.model_type in CONFIG_MAPPING and named.can_generate():
+            if named and (named.can_generate() or not to_generate):
                 model = named._from_config(config, dtype=dtype)
             else:
-                model = AutoModelForCausalLM.from_config(
-                    config, dtype=dtype, trust_remote_code=trust_remote_code
-                )
-    except InputError:
+                auto_class = AutoModelForCausalLM if to_generate else _auto_class(checkpoint)
+                model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except MqtuiError:
         raise
     except Exception as error:  # a config can break a model's constructor in any way
+        purpose = " as a text generator" if to_generate else ""
         raise InputError(
-            f"transformers cannot build {checkpoint.name} as a text generator: {_first_line(error)}. "
-            f"Check its {CONFIG}, or upgrade transformers."
+            f"transformers cannot build {checkpoint.name}{purpose} ({error_text(error)}).",
+            f"Check its {CONFIG}, or upgrade transformers.",
+            code="model-cannot-be-built",
+            where=CONFIG,
         ) from error
     for name, module in list(model.named_modules()):
         if is_bank(module):
@@ -67,13 +98,15 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> P
         )
     except Exception as error:  # the tokenizers library raises plain exceptions
         raise InputError(
-            f"{checkpoint.name} has no tokenizer that loads: {_first_line(error)}. "
-            "Put the model's tokenizer files beside its weights."
+            f"{checkpoint.name} has no tokenizer that loads ({error_text(error)}).",
+            _ADD_TOKENIZER,
+            code="no-tokenizer",
+            where=checkpoint.name,
         ) from error
     # Given no files, transformers builds some families' tokenizers with special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(
-            f"{checkpoint.name} has no tokenizer. Put the model's tokenizer files beside its weights."
+            f"{checkpoint.name} has no tokenizer.", _ADD_TOKENIZER, code="no-tokenizer", where=checkpoint.name
         )
     return tokenizer  # type: ignore[no-any-return]
 
@@ -89,23 +122,40 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig
     elif "auto_map" not in settings:
         raise InputError(
             f"transformers {transformers.__version__} does not know the model type {checkpoint.model_type!r} "
-            f"of {checkpoint.name}, so it cannot be run. Upgrade transformers."
+            f"of {checkpoint.name}, so it cannot be run.",
+            "Upgrade transformers.",
+            code="unknown-model-type",
+            where=CONFIG,
         )
     elif trust_remote_code:
         config = AutoConfig.from_pretrained(_fetch_side_files(checkpoint), trust_remote_code=True)
     else:
         raise InputError(
-            f"Running {checkpoint.name} means running the Python code that comes with it. "
-            "Read that code, then pass --trust-remote-code."
+            f"Running {checkpoint.name} means running the Python code that comes with it.",
+            "Read that code, then choose to trust it.",
+            code="untrusted-code",
+            where=checkpoint.name,
+            options=("trust_remote_code",),
         )
     return config
 
 
 def _fetch_side_files(checkpoint: Checkpoint) -> Path:
-    for file in side_files(checkpoint.source):
-        checkpoint.source.fetch(file)
+    fetch_side_files(checkpoint)
     return checkpoint.source.fetch(CONFIG).parent
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+def _architecture(checkpoint: Checkpoint) -> str:
+    names = checkpoint.config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    """The one under which a model's own code offers the class that config.json names."""
+    offered = checkpoint.config.get("auto_map") or {}
+    names = [
+        name for name, target in offered.items() if str(target).endswith(f".{_architecture(checkpoint)}")
+    ]
+    if not names or "AutoModelForCausalLM" in names:
+        return AutoModelForCausalLM
+    return getattr(transformers, names[0])

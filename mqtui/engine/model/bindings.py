@@ -56,8 +56,8 @@ class Names:
         self._model = model
         self._state = model.state_dict()
         transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._renamings = [rule for rule in transforms if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in transforms if isinstance(rule, WeightConverter)]
         self._banks = {
             f"{name}.{leaf}": module
             for name, module in model.named_modules()
@@ -83,11 +83,11 @@ class Names:
         """Bind every parameter, or raise. Tied parameters may be left to `all_tied_weights_keys`."""
         found: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
         unexpected = []
-        for stored in sorted(_stored_tensors(checkpoint, reader), key=lambda each: natural_key(each.key)):
+        for stored in sorted(_stored_tensors(checkpoint, reader), key=lambda stored: natural_key(stored.key)):
             name, pattern = self.translate(stored.key)
             if name and (pattern or name not in found):
                 found[name].append((stored, pattern))
-            elif not (stored.module.place.mtp or _SPARE.search(stored.key) or self._ignores(stored.key)):
+            elif not self._is_spare(stored):
                 unexpected.append(stored.key)
         bindings = [self._binding(name, sources) for name, sources in found.items()]
         bound = {target for binding in bindings for target in binding.targets}
@@ -97,15 +97,19 @@ class Names:
         faults += [f"the model has no place for {names_text(unexpected)}"] if unexpected else []
         if faults:
             raise JobError(
-                f"{checkpoint.name} does not fit {type(self._model).__name__}: {'; '.join(faults)}. "
-                "Check that its config.json belongs to its weights."
+                f"{checkpoint.name} does not fit {type(self._model).__name__}: {'; '.join(faults)}.",
+                "Check that its config.json belongs to its weights.",
+                code="tensors-do-not-fit-model",
+                where=checkpoint.name,
             )
         return bindings
 
-    def _ignores(self, key: str) -> bool:
-        return any(
-            re.search(pattern, key) for pattern in self._model._keys_to_ignore_on_load_unexpected or ()
-        )
+    def _is_spare(self, stored: Stored) -> bool:
+        """Whether the model is the same without it. AutoGPTQ gives every module a bias, if only of zeros."""
+        ignored = self._model._keys_to_ignore_on_load_unexpected or ()
+        if stored.module.place.mtp or any(re.search(pattern, stored.key) for pattern in (_SPARE, *ignored)):
+            return True
+        return stored.key.endswith(".bias") and bool(stored.module.scheme) and not stored.read().any()
 
     def _binding(self, name: str, found: list[tuple[Stored, str | None]]) -> Binding:
         sources, patterns = zip(*found, strict=True)
@@ -115,9 +119,9 @@ class Names:
             return Binding(sources, targets, lambda tensors: bank.split(leaf, tensors[0]))
         if patterns[0] is None:
             return Binding(sources, (name,))
-        converter = next(each for each in self._converters if patterns[0] in each.source_patterns)
+        converter = next(rule for rule in self._converters if patterns[0] in rule.source_patterns)
         targets = tuple(
-            name.replace(converter.target_patterns[0], each) for each in converter.target_patterns
+            name.replace(converter.target_patterns[0], target) for target in converter.target_patterns
         )
 
         def convert(tensors: list[Tensor]) -> list[Tensor]:
@@ -125,7 +129,7 @@ class Names:
             for source, pattern, tensor in zip(sources, patterns, tensors, strict=True):
                 fresh.add_tensor(name, source.key, pattern, tensor)
             results = fresh.convert(name, model=self._model, config=self._model.config)
-            return [each[0] if isinstance(each, list) else each for each in map(results.__getitem__, targets)]
+            return [part[0] if isinstance(part, list) else part for part in map(results.__getitem__, targets)]
 
         return Binding(sources, targets, convert)
 

@@ -39,7 +39,11 @@ class Experts(nn.ModuleList):
 
     def __init__(self, bank: Any) -> None:
         if any(name not in BANK_PARAMETERS for name, _ in bank.named_parameters()):
-            raise InputError(f"mqtui cannot run experts of the kind {type(bank).__name__}.")
+            raise InputError(
+                f"mqtui cannot run experts of the kind {type(bank).__name__}.",
+                "Use rtn or mse, and no smoke test.",
+                code="unknown-experts",
+            )
         # Only Llama 4's bank does not declare its layout.
         self.transposed: bool = getattr(bank, "is_transposed", True)
         self.interleaved = not getattr(bank, "is_concatenated", True)

@@ -89,13 +89,18 @@ def _input_rounder(module: Module, reader: Reader) -> Callable[[Tensor], Tensor]
     if not (module.scheme and (activations := module.scheme.activations)):
         return None
     stored = {
-        key: reader.tensor(each.name) for key, each in module.tensors.items() if key.startswith("input_")
+        key: reader.tensor(tensor.name) for key, tensor in module.tensors.items() if key.startswith("input_")
     }
     if module.layout == "modelopt" and activations.dynamic == "local" and "input_scale" in stored:
         stored["input_global_scale"] = 1 / stored["input_scale"]
     if (name := activations.scale_name) and name not in stored:
-        raise JobError(f"{module.name} quantizes its input with {name}, which is missing. Quantize it again.")
-    mx = module.scheme.format.startswith("mx")
+        raise JobError(
+            f"{module.name} quantizes its input with {name}, which is missing.",
+            "Quantize it again.",
+            code="scale-missing",
+            module=module.name,
+        )
+    mx = module.scheme.scale_type == "e8m0"
     return rounder(activations, stored.get(name or ""), stored.get("input_zero_point"), mx)
 
 

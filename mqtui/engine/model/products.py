@@ -52,11 +52,11 @@ class _Widening(TorchDispatchMode):
         if not narrow or args[left].dtype != self._dtype or args[left].shape[-2] < _FEWEST_ROWS:
             return operation(*args, **kwargs)
         result = operation(
-            *map(self._widen, args), **{key: self._widen(each) for key, each in kwargs.items()}
+            *map(self._widen, args), **{key: self._widen(value) for key, value in kwargs.items()}
         )
         if isinstance(result, Tensor):
             return result.to(self._dtype)
-        return *(each.to(self._dtype) for each in result[:narrow]), *result[narrow:]
+        return *(tensor.to(self._dtype) for tensor in result[:narrow]), *result[narrow:]
 
     def _widen(self, value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.dtype == self._dtype else value

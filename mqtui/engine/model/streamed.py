@@ -21,13 +21,17 @@ class StreamedModel:
         reader: Reader,
         device: torch.device | str,
         trust_remote_code: bool = False,
+        *,
+        to_generate: bool = True,
     ) -> None:
         self.checkpoint = checkpoint
         self.device = torch.device(device)
-        self.model = empty_model(checkpoint, trust_remote_code)
+        self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate)
         names = Names(self.model)
         self.bindings = names.bind(checkpoint, reader)
-        self.targets = {each.sources[0].key: each.targets[0] for each in self.bindings if not each.convert}
+        self.targets = {
+            binding.sources[0].key: binding.targets[0] for binding in self.bindings if not binding.convert
+        }
         """The model's name for each checkpoint tensor that it takes unchanged."""
         self._bound = {target: binding for binding in self.bindings for target in binding.targets}
         self._ties = {
@@ -35,8 +39,7 @@ class StreamedModel:
             for target, source in self.model.all_tied_weights_keys.items()
             if target not in self._bound
         }
-        if checkpoint.tied_head and self._ties:
-            head = self.model.get_output_embeddings()
+        if checkpoint.tied_head and self._ties and (head := self.model.get_output_embeddings()):
             self.targets[f"{checkpoint.tied_head.name}.weight"] = f"{self.path_of(head)}.weight"
         self._in_fp32 = self.model._get_dtype_plan(self.model.dtype)
         self._empty = {name: tensor.to("meta") for name, tensor in self.model.state_dict().items()}
@@ -57,7 +60,7 @@ class StreamedModel:
         return self.model.get_submodule(target.rpartition(".")[0])
 
     def path_of(self, module: nn.Module) -> str:
-        return next(str(name) for name, each in self.model.named_modules() if each is module)
+        return next(str(name) for name, part in self.model.named_modules() if part is module)
 
     def parameter(self, key: str) -> Tensor:
         """What the model holds for a checkpoint tensor."""
@@ -98,7 +101,10 @@ class StreamedModel:
         if shape != self._empty[name].shape:
             raise JobError(
                 f"{key} of {self.checkpoint.name} is {list(shape)}, but its config.json "
-                f"calls for {list(self._empty[name].shape)}. Check that the two belong together."
+                f"calls for {list(self._empty[name].shape)}.",
+                "Check that the two belong together.",
+                code="tensors-do-not-fit-model",
+                where=key,
             )
 
     def _assign(self, name: str, tensor: Tensor) -> None:

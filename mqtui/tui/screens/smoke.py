@@ -60,7 +60,7 @@ def smoke_request(plan: Plan, finished: Sequence[QuantizeRequest]) -> tuple[Smok
         cause = "The weights are not on this machine yet."
         raise InputError(cause, "Run a job first (^r).", code="weights-not-downloaded")
     manifest = read_manifest(Path(checkpoint.name))
-    original = manifest.source.name if manifest else None
+    original = manifest.source.address if manifest else None
     return request(model=checkpoint.name, revision=checkpoint.source.revision), original
 
 

@@ -1,0 +1,82 @@
+"""The smoke test as a job's gate: what is said of it before the work, when it runs, and what is recorded.
+
+transformers takes seconds to import, so a job without a smoke test never does.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.files import MANIFEST
+from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.io.tensor_files import make_durable
+from mqtui.errors import InputError, JobError, MqtuiError
+from mqtui.events import Emit, Event, Note
+from mqtui.plan.destination import missing_shards
+from mqtui.plan.plan import Plan
+from mqtui.verification.manifest import SmokeRecord, is_gate, record_smoke
+
+
+class Gate:
+    def __init__(self, plan: Plan, hardware: Hardware, emit: Emit, *, trust_remote_code: bool) -> None:
+        self._plan, self._hardware, self._emit = plan, hardware, emit
+        self._settings, self._trusted = plan.preset.smoke, trust_remote_code
+        self._said: set[Note] = set()
+
+    def announce(self, drop_source: bool) -> None:
+        """Say now what the test will not be able to do, and refuse if that is to hold a given max_kl."""
+        from mqtui.engine.evaluation.smoke import gate_unchecked, skipping, why_no_comparison
+        from mqtui.engine.evaluation.smoke_models import why_not_a_generator
+
+        source = self._plan.checkpoint
+        skipped = why_not_a_generator(source, self._trusted)
+        dropped = drop_source and missing_shards(self._plan)
+        obstacle = skipped or why_no_comparison(None if dropped else source, self._hardware.device)
+        if obstacle and is_gate(self._settings):
+            raise InputError.of([gate_unchecked(self._settings, obstacle)])
+        if obstacle:
+            note = skipping(obstacle, wholly=bool(skipped))
+            self._said.add(note)
+            self._emit(note)
+
+    def waive(self) -> None:
+        """The user has turned the test off."""
+        if is_gate(self._settings):
+            message = f"The smoke test is off, so max_kl = {self._settings.max_kl:g} is not checked."
+            self._emit(Note(message=message, severity="warning", options=("smoke",)))
+
+    def is_passed(self, record: SmokeRecord | None) -> bool:
+        """Whether an earlier run made the same test, with a result that today's max_kl allows."""
+        settings = self._settings
+        if record is None or record.kl is None:
+            return False
+        same = (record.prompts, record.max_new_tokens) == (settings.prompts, settings.max_new_tokens)
+        return same and record.kl <= settings.max_kl
+
+    def test(self, written: Checkpoint, remedy: str) -> dict[str, Any]:
+        """Run the test, and record it in the checkpoint's manifest. `remedy` is added to any failure's."""
+        from mqtui.engine.evaluation.smoke import smoke_test
+
+        plan, settings = self._plan, self._settings
+        original = plan.checkpoint if is_gate(settings) or not missing_shards(plan) else None
+        try:
+            result = smoke_test(written, original, settings, self._hardware, self._tell, None, self._trusted)
+        except MqtuiError as error:
+            self._record(written, "failed", error.result)
+            *others, last = error.problems
+            last = replace(last, remedy=f"{last.remedy} {remedy}".lstrip(), options=(*last.options, "smoke"))
+            raise JobError.of([*others, last], {"smoke": error.result or None}) from None
+        status = "skipped" if result["skipped"] else "not compared" if result["kl"] is None else "passed"
+        self._record(written, status, result)
+        return result
+
+    def _record(self, written: Checkpoint, status: str, result: dict[str, Any]) -> None:
+        if os.access(written.name, os.W_OK):  # a finished output may have been made read-only
+            record_smoke(Path(written.name), SmokeRecord.of(status, self._settings, result))
+            make_durable(Path(written.name, MANIFEST))
+
+    def _tell(self, event: Event) -> None:
+        if event not in self._said:
+            self._emit(event)

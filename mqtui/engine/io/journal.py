@@ -1,0 +1,104 @@
+"""What a job has done: each rank appends a line to its own file when a piece of work is durable.
+
+A line also holds the checksums of all that the rank wrote since the line before, finished or not, and what
+it learnt of the source. So a journal is believed only up to its first damaged line.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from mqtui.atomic import sealed, unsealed, write_atomically
+from mqtui.checkpoint.digests import Reading
+from mqtui.engine.io.tensor_files import make_durable
+
+CALIBRATION = "calibration"
+"""The key of the finished calibration, and the start of its steps' keys."""
+
+
+@dataclass
+class Record:
+    """One finished piece of work."""
+
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By module: the squared error and the squared norm of the rows that this piece of work covered."""
+    tensors: list[str] = field(default_factory=list)
+    """The tensors that calibration wrote, which streaming must leave alone."""
+
+    def add_error(self, module: str, squared_error: float, squared_norm: float) -> None:
+        error, norm = self.errors.get(module, (0.0, 0.0))
+        self.errors[module] = error + squared_error, norm + squared_norm
+
+
+class Extent(NamedTuple):
+    """The same run of bytes in each of some tensors of one shard."""
+
+    tensors: tuple[str, ...]
+    start_byte: int
+    size_bytes: int
+
+
+@dataclass
+class Work:
+    done: dict[str, Record] = field(default_factory=dict)
+    written: dict[Extent, int] = field(default_factory=dict)
+    """The checksum of each."""
+    read: list[Reading] = field(default_factory=list)
+
+
+class Journal:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path = _path(folder, rank)
+        self._line_count = self._path.read_bytes().count(b"\n") if self._path.exists() else 0
+
+    def append(self, work: Work) -> None:
+        with self._path.open("ab") as stream:
+            stream.write(_line(self._line_count, work))
+        make_durable(self._path)
+        self._line_count += 1
+
+
+def read_journals(folder: Path) -> Work:
+    work = Work()
+    for path in sorted(folder.glob("journal-*")):
+        for number, line in enumerate(path.read_bytes().split(b"\n")):
+            content = json.loads(unsealed(line) or "{}")
+            if content.get("line") != number:
+                break
+            work.done |= {key: Record(**record) for key, record in content["done"].items()}
+            for (tensors, start_byte, size_bytes), checksum in content["written"]:
+                work.written[Extent(tuple(tensors), start_byte, size_bytes)] = checksum
+            work.read += map(Reading._make, content["read"])
+    return work
+
+
+def replace_journals(folder: Path, work: Work) -> None:
+    """Leave one journal, which holds just this work."""
+    write_atomically(_path(folder, 0), _line(0, work))
+    make_durable(_path(folder, 0))
+    for path in set(folder.glob("journal-*")) - {_path(folder, 0)}:
+        path.unlink()
+    make_durable(folder)
+
+
+def relative_errors(done: dict[str, Record]) -> dict[str, float]:
+    """‖written − source‖ / ‖source‖ for every quantized module, whoever did which part."""
+    total = Record()
+    for key in sorted(done):
+        for module, sums in done[key].errors.items():
+            total.add_error(module, *sums)
+    return {
+        module: math.sqrt(error / norm) if norm else 0.0 for module, (error, norm) in total.errors.items()
+    }
+
+
+def _path(folder: Path, rank: int) -> Path:
+    return folder / f"journal-{rank}"
+
+
+def _line(number: int, work: Work) -> bytes:
+    done = {key: vars(record) for key, record in work.done.items()}
+    content = {"line": number, "done": done, "written": list(work.written.items()), "read": work.read}
+    return sealed(json.dumps(content).encode()) + b"\n"

@@ -1,0 +1,98 @@
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from model.families import byte_tokenizer
+
+from mqtui.engine.calibration import text_files
+from mqtui.engine.calibration.text_files import file_records
+from mqtui.engine.calibration.texts import token_rows
+from mqtui.errors import InputError
+
+PROSE = "Thé quick brown fox jumps over the lazy dog 🦊. " * 20
+TEXTS = st.text(st.sampled_from(' \r\n\t"\\[],a1é🦊\u2028\x85'), max_size=40)
+RECORDS = st.lists(TEXTS | st.fixed_dictionaries({"text": TEXTS, "score": st.none() | st.floats(-9, 9)}))
+seeded = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+
+
+@pytest.fixture
+def small_window(monkeypatch):
+    monkeypatch.setattr(text_files, "_READ_AHEAD", 16)
+
+
+def read(path, content, length=1):
+    path.write_bytes(content.encode())
+    return [record for _, record in file_records(path, length)]
+
+
+@seeded
+@given(
+    records=RECORDS, indent=st.none() | st.just(2), escaped=st.booleans(), bom=st.sampled_from(["", "\ufeff"])
+)
+def test_json_is_read_as_the_standard_library_reads_it(tmp_path, small_window, records, indent, escaped, bom):
+    whole = json.dumps(records, indent=indent, ensure_ascii=escaped)
+    lines = "\r\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
+    assert read(tmp_path / "a.json", bom + whole) == read(tmp_path / "a.jsonl", bom + lines) == records
+
+
+@seeded
+@given(records=RECORDS, at=st.integers(0, 200), stray=st.sampled_from(["", *'[]{},"x\0']))
+def test_damaged_json_is_refused_where_the_standard_library_refuses_it(
+    tmp_path, small_window, records, at, stray
+):
+    text = json.dumps(records, indent=1)
+    at = 1 + at % (len(text) - 1)
+    text = text[:at] + stray + text[at + 1 :]
+    try:
+        expected = json.loads(text)
+    except json.JSONDecodeError as error:
+        with pytest.raises(InputError, match=f"line {error.lineno},|NUL"):
+            read(tmp_path / "a.json", text)
+    else:
+        assert read(tmp_path / "a.json", text) == expected
+
+
+@seeded
+@given(text=TEXTS)
+def test_plain_text_is_cut_by_characters_whatever_its_line_ends(tmp_path, small_window, text):
+    pieces = read(tmp_path / "a.txt", text)
+    whole = (tmp_path / "a.txt").read_text("utf-8").strip()
+    assert pieces == [piece for at in range(0, len(whole), 8) if (piece := whole[at : at + 8]).strip()]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "json", "jsonl"])
+def test_memory_follows_the_rows_and_not_the_file(tmp_path, suffix):
+    path, tokenizer = tmp_path / f"large.{suffix}", byte_tokenizer()
+    text = {"txt": PROSE * 10_000, "jsonl": f'"{PROSE}"\n' * 10_000, "json": json.dumps([PROSE] * 10_000)}
+    path.write_text(text[suffix], "utf-8")
+    tracemalloc.start()
+    rows = token_rows(file_records(path, 64), tokenizer, 8, 64, seed=0)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(rows) == 8 and peak_bytes < path.stat().st_size / 5
+
+
+def test_only_the_start_of_a_long_record_is_tokenized(monkeypatch):
+    tokenizer, lengths = byte_tokenizer(), []
+    whole, call = tokenizer(PROSE)["input_ids"], type(tokenizer).__call__
+    monkeypatch.setattr(
+        type(tokenizer),
+        "__call__",
+        lambda self, text, **keys: lengths.append(len(text)) or call(self, text, **keys),
+    )
+    rows = token_rows([("a book", PROSE * 5000)], tokenizer, 8, 64, seed=0)
+    assert [token for row in rows for token in row] == whole[: 8 * 64] and sum(lengths) < 20_000
+
+
+@pytest.mark.parametrize("content", ['["a",\n"{}"]', '"a"\n"{}"'], ids=["json", "jsonl"])
+def test_a_record_over_the_limit_is_refused(tmp_path, small_window, monkeypatch, content):
+    monkeypatch.setattr(text_files, "MAX_RECORD_BYTES", 100)
+    with pytest.raises(InputError, match=r"line 2, .* limit of 100 bytes"):
+        read(tmp_path / ("a.json" if content[0] == "[" else "a.jsonl"), content.format("x" * 1000))
