@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli import fit, inspect, plan, quantize, run, smoke, verify
+from mqtui.cli import doctor, fit, inspect, plan, quantize, run, smoke, verify
 from mqtui.cli.console import print_json, report, say, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
@@ -26,6 +26,7 @@ COMMANDS = {
     "verify": verify,
     "smoke": smoke,
     "fit": fit,
+    "doctor": doctor,
 }
 
 

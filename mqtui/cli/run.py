@@ -6,6 +6,7 @@ from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
 from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
 from mqtui.jobs.quantize import QuantizeRequest, is_leader
+from mqtui.jobs.request import Result
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import load_preset
 
@@ -54,8 +55,12 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         if result["smoke"]:
             print_smoke(result["smoke"])
         print_verdicts(plan.verdicts, with_reasons=False)
-        print_line(
-            f"Wrote {path} in {result['elapsed_s']:.1f} s, with the {result['backend']} kernels", "bold"
-        )
+        print_line(f"Wrote {path} in {result['elapsed_s']:.1f} s, with {_kernels_text(result)}", "bold")
         print_line(plan_command.summary(plan))
     return 0
+
+
+def _kernels_text(result: Result) -> str:
+    backend = result["backend"]
+    checked = backend != "reference" and backend in result["spot_check"]["passed"]
+    return f"the {backend} kernels" + (", which passed their spot check" if checked else "")

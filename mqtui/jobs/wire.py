@@ -8,13 +8,15 @@ from pydantic import BaseModel, Field, TypeAdapter
 from mqtui.errors import InputError, JobError, MqtuiError, Problem
 from mqtui.events import Event
 from mqtui.jobs.devices import DevicesRequest
+from mqtui.jobs.doctor import DoctorRequest
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.request import Result
 from mqtui.jobs.smoke import SmokeRequest
 
 AnyRequest = Annotated[
-    QuantizeRequest | SmokeRequest | MeasureRequest | DevicesRequest, Field(discriminator="kind")
+    QuantizeRequest | SmokeRequest | MeasureRequest | DoctorRequest | DevicesRequest,
+    Field(discriminator="kind"),
 ]
 """A kind that is listed here can be queued, followed, cancelled and kept in the history."""
 

@@ -115,6 +115,12 @@ class MqtuiApp(TypeAheadApp):
                 help = f"{binding.tooltip or 'Go to this pane'} ({self.get_key_display(binding)})"
                 yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
         yield SystemCommand("Theme", "Choose among all themes", self.action_change_theme)
+        yield SystemCommand("Doctor", "Check this machine's devices and kernels", self.action_doctor)
+
+    def action_doctor(self) -> None:
+        from mqtui.tui.screens.doctor import DoctorScreen
+
+        self.push_screen(DoctorScreen(self.queue))
 
     def action_toggle_theme(self) -> None:
         self.theme = (looks.LIGHT if self.current_theme.dark else looks.DARK).name

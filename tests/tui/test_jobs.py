@@ -57,3 +57,14 @@ async def test_the_released_history_is_shown(start, llama):
     async with start(llama) as user:
         await user.press("7 z down")
         await user.sees("small-running", "interrupted", "The disk is full.", "small-done", "28.4 kB")
+
+
+async def test_doctor_is_in_the_palette_and_its_report_can_be_copied(start):
+    async with start() as user:
+        await user.press("ctrl+p d o c t o r")
+        await user.sees("Check this machine")
+        await user.press("enter")
+        await user.sees("all checks passed", "Copy")
+        await user.press("y")
+        assert "cpu numba" in user.app.clipboard and "torch==" in user.app.clipboard
+        assert [(job.request.title, job.state) for job in user.app.queue.jobs] == [("Doctor", "done")]
