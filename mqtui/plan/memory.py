@@ -27,7 +27,7 @@ class Footprint:
     stored_bytes: int
     block_bytes: int
     cache_token_bytes: int
-    """The keys and values of one token in all layers."""
+    """The keys and values of one token in all layers, with the copies that one layer makes of its own."""
     block_token_bytes: int
     """What one token takes on its way through one block, with the fp32 copies that observers make."""
     logits_bytes: int
@@ -50,7 +50,7 @@ class Footprint:
             dense_bytes=dense_bytes,
             stored_bytes=checkpoint.size_bytes,
             block_bytes=dense_bytes // layers,
-            cache_token_bytes=tensor_bytes(checkpoint.float_dtype, [layers, cached]),
+            cache_token_bytes=tensor_bytes(checkpoint.float_dtype, [(layers + 1) * cached + 2 * hidden]),
             block_token_bytes=4 * (6 * hidden + 4 * max(widths)),
             logits_bytes=4 * size("vocab_size", 1),
         )
@@ -62,8 +62,8 @@ class Footprint:
         )
 
     def generated_row_bytes(self, length: int) -> int:
-        """The cache of one sequence, and its logits as they are drawn from."""
-        return length * self.cache_token_bytes + 4 * self.logits_bytes
+        """The cache of one sequence, its newest token, and its logits as they are drawn from."""
+        return length * self.cache_token_bytes + self.block_token_bytes + 4 * self.logits_bytes
 
 
 def samples_itself(plan: Plan) -> bool:

@@ -6,8 +6,11 @@ from model.families import INT4, distance, execute, make_plan, ours, quantize, s
 from safetensors.torch import save_file
 from support.tiny import tensors
 
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.errors import InputError
 from mqtui.events import Note
+from mqtui_kernels.codec import Codec
+from mqtui_kernels.reference import ReferenceBackend
 
 FINE = {"scheme": "W8A16", "group_size": 32}
 
@@ -66,6 +69,44 @@ def test_gptq_quantizes_a_tied_head_and_leaves_the_embedding(llama, tmp_path):
     assert gptq < 0.95 * plain
     name = "model.embed_tokens.weight"
     assert torch.equal(tensors(tmp_path / "gptq")[name], tensors(llama)[name])
+
+
+def test_awq_is_imatrix_after_its_transform_and_combines_with_gptq(llama, tmp_path):
+    def written(name, **settings):
+        return quantize(llama, tmp_path / name, {"select": "linear", **INT4, **settings})
+
+    short, spelled = written("short", method="awq"), written("spelled", method="imatrix", transform="awq")
+    assert (short / "model.safetensors").read_bytes() == (spelled / "model.safetensors").read_bytes()
+    both, norm = written("both", method="gptq", transform="awq"), "model.layers.0.input_layernorm.weight"
+    assert torch.equal(tensors(both)[norm], tensors(short)[norm])
+    assert not torch.equal(tensors(both)[norm], tensors(llama)[norm])
+    assert distance(stock(both), stock(llama)) < 0.7 * distance(stock(short), stock(llama))
+
+
+def test_awq_tries_a_per_tensor_scheme_with_one_scale(llama, tmp_path, monkeypatch):
+    distinct = set()
+
+    def encode(self, *arguments, real=ReferenceBackend.encode, **options):
+        encoded = real(self, *arguments, **options)
+        distinct.add(len(encoded.quantized.scale.unique()))
+        return encoded
+
+    monkeypatch.setattr(ReferenceBackend, "encode", encode)
+    scheme = {"format": "int8", "activation_bits": 8, "strategy": "tensor"}
+    quantize(llama, tmp_path / "out", {"select": "mlp", "method": "awq", **scheme})
+    assert distinct == {1}
+
+
+def test_importance_steers_a_per_tensor_scale():
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    weight[:, 0] *= 10
+    importance = torch.ones(64).index_fill_(0, torch.tensor(0), 1e-6)
+    quantizer = Quantizer(ReferenceBackend(), Codec("int8", "fp32", 64, packed=False), 8, per_tensor=True)
+    plain, weighted = (
+        (quantizer.round_trip(weight, given) - weight).square().sum(0) @ importance
+        for given in (None, importance)
+    )
+    assert weighted < 0.3 * plain
 
 
 def test_methods_mix_and_leave_the_other_groups_bytes(llama, tmp_path):
@@ -129,10 +170,11 @@ def test_experts_that_saw_no_token_are_reported_and_still_quantized(method, tmp_
     assert "No calibration token reached" in warnings(execute(plan, tmp_path / "output"))
     written = tensors(tmp_path / "output")
     scales = [
-        written[f"model.layers.0.block_sparse_moe.experts.{each}.down_proj.input_scale"] for each in range(4)
+        written[f"model.layers.0.block_sparse_moe.experts.{expert}.down_proj.input_scale"]
+        for expert in range(4)
     ]
     assert len(set(map(float, scales))) == 1
-    assert all(each.any() for name, each in written.items() if ".experts." in name)
+    assert all(tensor.any() for name, tensor in written.items() if ".experts." in name)
 
 
 def test_a_nan_weight_is_refused_by_name(tmp_path):

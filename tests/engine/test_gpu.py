@@ -1,11 +1,29 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from support import tiny
 from support.commands import digests, group, write_preset
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+SIMULATED = sorted((Path(__file__).parents[1] / "simulated_gpu").glob("test_*.py"))
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="needs torch's CPU build"
+)
+@pytest.mark.parametrize("path", SIMULATED, ids=lambda path: path.stem)
+def test_on_simulated_gpus(path, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CT_ENFORCE_EAGER": "1"}
+    command = [sys.executable, "-m", "pytest", path, f"--basetemp={tmp_path / 'inner'}"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("family", "scheme"), [("llama", "W4A16_ASYM"), ("llama", "NVFP4A16"), ("gpt_oss", "W8A8")]
 )

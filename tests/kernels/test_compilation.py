@@ -9,12 +9,15 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba as numba_library
 import pytest
 import torch
 
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
 from mqtui_kernels.cpu import backend as cpu
+from mqtui_kernels.cpu import jit, kernels
+from mqtui_kernels.cpu.simd import LANES
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
 
@@ -71,6 +74,31 @@ def test_a_second_process_loads_the_kernel_from_disk(numba, make_weight):
     environment = {**os.environ, "NUMBA_DEBUG_CACHE": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "data loaded" in output and "data saved" not in output and output.endswith("3.0\n")
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc", "sha256"])
+def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch, suffix):
+    def build():
+        return jit.build(kernels.amax, "bf16", numba_library.typeof((0, 0, 0))).stats
+
+    monkeypatch.setattr(numba_library.config, "CACHE_DIR", str(tmp_path))
+    build()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert build().cache_misses and build().cache_hits
+
+
+def test_kernels_compile_where_nothing_can_be_written(monkeypatch):
+    def refuse(locator):
+        raise PermissionError
+
+    monkeypatch.setattr(numba_library.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    weight, lanes = torch.full((LANES,), -3.0), torch.empty(LANES)
+    addresses = weight.data_ptr(), lanes.data_ptr(), LANES
+    jit.build(kernels.amax, "fp32", numba_library.typeof(addresses))(addresses)
+    assert lanes.max() == 3
 
 
 def test_kernels_build_vectorised_and_without_spills():

@@ -1,6 +1,9 @@
 """Try a plan on its hardware before any weight is downloaded."""
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.hardware.devices import Hardware, selected
@@ -11,6 +14,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.memory import check_self_sampling, samples_itself
 from mqtui.plan.plan import Plan
+from mqtui_kernels.spot_check import sample_weight
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -31,11 +35,13 @@ def rehearse(plan: Plan, hardware: Hardware) -> None:
     )
     with selected(hardware.device):
         for quantizer, dtype, weighted in kernels:
-            codec, n_candidates = quantizer.codec, 1 if quantizer.per_tensor else quantizer.n_candidates
-            global_scale = 2.0**12 if codec.has_global_scale else 1.0
-            hardware.backend.rehearse(
-                codec, dtype, hardware.device, weighted, n_candidates=n_candidates, global_scale=global_scale
-            )
+            scales = quantizer.matrix_scales(partial(_made_up, quantizer, dtype, hardware.device))
+            options = {"n_candidates": quantizer.n_candidates, **scales._asdict()}
+            hardware.backend.rehearse(quantizer.codec, dtype, hardware.device, weighted, **options)
+
+
+def _made_up(quantizer: Quantizer, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    return [sample_weight(quantizer.codec, dtype).to(device)]
 
 
 def reads_fp8(checkpoint: Checkpoint) -> bool:

@@ -1,0 +1,126 @@
+"""Jobs whose fast kernels are wrong, or will not compile."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from support.commands import digests, group, write_preset
+
+from mqtui.engine.hardware import devices
+from mqtui.engine.io.reader import Reader
+from mqtui_kernels.codec import NonFiniteError
+from mqtui_kernels.cpu import backend as numba_backend
+from mqtui_kernels.cpu.backend import NumbaBackend
+
+GROUPS = group("mlp", "W4A16_ASYM"), group("attention", "FP8_BLOCK", method="rtn")
+
+
+def one_wrong_code(encoded, weight):
+    encoded.quantized.codes.view(torch.uint8)[1, 5] ^= 1
+    return encoded
+
+
+def wrong_on_real_rows_alone(encoded, weight):
+    return one_wrong_code(encoded, weight) if weight.shape[1] <= 256 else encoded
+
+
+def wrong_scales(encoded, weight):
+    return replace(encoded, quantized=replace(encoded.quantized, scale=encoded.quantized.scale.roll(1)))
+
+
+def wrong_error(encoded, weight):
+    return replace(encoded, squared_error=0.0)
+
+
+def false_alarm(encoded, weight):
+    raise NonFiniteError
+
+
+def spoil(monkeypatch, fault):
+    def encode(self, weight, *arguments, real=NumbaBackend.encode, **options):
+        return fault(real(self, weight, *arguments, **options), weight)
+
+    monkeypatch.setattr(NumbaBackend, "encode", encode)
+
+
+@pytest.fixture
+def run(tmp_path, cli, llama):
+    def run(output, *flags, groups=GROUPS, model=llama):
+        preset = write_preset(tmp_path / "p.toml", *groups, model=str(model), runtimes=[])
+        return cli(
+            "run", preset, "--output", tmp_path / output, "--no-smoke", "--json", "--device", "cpu", *flags
+        )
+
+    return run
+
+
+def assert_fell_back(run, tmp_path, code, **recipe):
+    outcome = run("out", **recipe)
+    assert outcome.code == 0 and outcome.err.count("reference kernels take over") == 1
+    manifest = json.loads((tmp_path / "out" / "mqtui-manifest.json").read_text())
+    assert manifest["backend"] == outcome.json["backend"] == "reference"
+    assert manifest["spot_check"]["rejected"] == [{"backend": "numba", "device": "cpu", "code": code}]
+    run("right", "--backend", "reference", **recipe)
+    assert digests(tmp_path / "out")["model.safetensors"] == digests(tmp_path / "right")["model.safetensors"]
+
+
+def test_sound_kernels_are_named_as_having_passed(run):
+    outcome = run("out")
+    assert "numba kernels on cpu, which passed their spot check" in outcome.err
+    assert outcome.json["spot_check"] == {"passed": ["numba"], "rejected": []}
+
+
+@pytest.mark.parametrize(
+    "fault", [one_wrong_code, wrong_on_real_rows_alone, wrong_scales, wrong_error, false_alarm]
+)
+def test_wrong_kernels_are_replaced_and_the_bytes_are_right(run, tmp_path, monkeypatch, fault):
+    spoil(monkeypatch, fault)
+    assert_fell_back(run, tmp_path, "kernel-mismatch")
+
+
+def test_a_search_that_finds_nothing_is_a_mismatch(run, tmp_path, monkeypatch):
+    def encode(self, weight, codec, real=NumbaBackend.encode, **options):
+        return real(self, weight, codec, **options | {"n_candidates": 1})
+
+    monkeypatch.setattr(NumbaBackend, "encode", encode)
+    assert_fell_back(run, tmp_path, "kernel-mismatch")
+
+
+def test_wrong_decoding_of_a_quantized_source_is_caught(run, tmp_path, monkeypatch):
+    run("source")
+    monkeypatch.setattr(NumbaBackend, "decode", lambda *args, real=NumbaBackend.decode: -real(*args))
+    recipe = {"groups": [group("linear", format="bf16")], "model": tmp_path / "source"}
+    assert_fell_back(run, tmp_path, "kernel-mismatch", **recipe)
+
+
+def refuse_to_compile(*_):
+    raise RuntimeError("LLVM ERROR: Cannot select")
+
+
+def test_kernels_that_do_not_compile_are_replaced(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba_backend, "launch", refuse_to_compile)
+    assert_fell_back(run, tmp_path, "kernel-unavailable")
+
+
+@pytest.mark.parametrize("code", ["kernel-mismatch", "kernel-unavailable"])
+def test_a_named_back_end_fails_before_any_weight_is_read(run, tmp_path, monkeypatch, code):
+    spoil(monkeypatch, one_wrong_code if code == "kernel-mismatch" else refuse_to_compile)
+    monkeypatch.setattr(Reader, "__init__", lambda *_: pytest.fail("weights were read"))
+    outcome = run("out", "--backend", "numba")
+    assert outcome.code == 1 and outcome.json["problems"][0]["code"] == code
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_the_host_running_out_of_memory_names_the_remedy(run, monkeypatch):
+    monkeypatch.setattr(Reader, "weight", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    outcome = run("out")
+    assert outcome.code == 1 and "out of memory on the host" in outcome.err and "work is kept" in outcome.err
+
+
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "NVFP4A16"])
+def test_eight_bit_floats_never_reach_an_apple_gpu(run, monkeypatch, scheme):
+    monkeypatch.setattr(devices.torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(devices.torch.mps, "device_count", lambda: 1)
+    outcome = run("out", "--device", "mps", groups=[group("mlp", scheme)])
+    assert outcome.json["devices"] == ["cpu"] and "no 8-bit floats on mps" in outcome.err
