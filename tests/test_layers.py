@@ -1,6 +1,7 @@
 """The shape of the source: what may import what, and how problems are worded."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -117,3 +118,16 @@ sys.exit(repr([codes, sorted({{"torch", "textual", "transformers"}} & sys.module
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert said.splitlines()[-1] == "[[0, 0, 0, 2], []]"
+
+
+def test_only_the_command_line_cites_its_flags():
+    """Elsewhere a problem names `options`. A whole command in backticks, or one word of one, is no citing."""
+    citing = [
+        f"{module}:{node.lineno}"
+        for module in own_modules()
+        if layer(module) != "cli"
+        for node in ast.walk(modules()[module])
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if re.search(r"[\s(]--[a-z]|^--[a-z][\w-]*[\s:]", re.sub(r"`\w[^`]*`", "", node.value))
+    ]
+    assert not citing

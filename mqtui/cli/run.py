@@ -49,11 +49,12 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
     path = result["output"]["path"]
     if arguments.json:
         print_json(result)
-    elif result["status"] == "already done":
+        return 0
+    if result["smoke"]:
+        print_smoke(result["smoke"])
+    if result["status"] == "already done":
         print_line(f"{path} is already the finished, up-to-date output of this plan. Nothing to do.")
     else:
-        if result["smoke"]:
-            print_smoke(result["smoke"])
         print_verdicts(plan.verdicts, with_reasons=False)
         print_line(f"Wrote {path} in {result['elapsed_s']:.1f} s, with {_kernels_text(result)}", "bold")
         print_line(plan_command.summary(plan))

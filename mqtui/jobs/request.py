@@ -1,12 +1,13 @@
 """What every kind of job has in common. The command line, the app and the API all make these objects."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from mqtui.errors import InputError, Problem, errors_in, from_os_error, worst_first
+from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, worst_first
 from mqtui.events import Emit, Note, discard
 from mqtui.text import size_text
 
@@ -55,27 +56,32 @@ class Request(BaseModel, frozen=True):
     def preflight(self) -> tuple[Problem, ...]:
         """All that can be known without torch and without the weights. An error here stops `run`."""
         try:
-            return worst_first(self._check())
-        except InputError as error:
+            with _system_errors_explained():
+                return worst_first(self._check())
+        except MqtuiError as error:
             return error.problems
-        except OSError as error:
-            return from_os_error(error).problems
 
     def run(self, emit: Emit = discard) -> Result:
         """In this process. The app's queue has a worker call it."""
-        problems = self.preflight()
-        if errors := errors_in(problems):
-            raise InputError.of(errors, {"problems": [problem.json() for problem in problems]})
-        for problem in problems:
-            emit(Note.of(problem))
-        try:
+        with _system_errors_explained():
+            problems = worst_first(self._check())
+            if errors := errors_in(problems):
+                raise InputError.of(errors, {"problems": [problem.json() for problem in problems]})
+            for problem in problems:
+                emit(Note.of(problem))
             return self._perform(emit)
-        except OSError as error:
-            raise from_os_error(error) from None
 
     def _check(self) -> Iterable[Problem]:
-        """It may also raise an `InputError`."""
+        """It may also raise, where a fault leaves nothing more to check."""
         return ()
 
     @abstractmethod
     def _perform(self, emit: Emit) -> Result: ...
+
+
+@contextmanager
+def _system_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error) from None

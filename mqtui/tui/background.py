@@ -1,10 +1,14 @@
-"""Blocking calls, off the event loop."""
+"""Work that goes on behind a screen."""
 
 import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from textual.screen import Screen
+
+from mqtui.events import Emit, Event
 
 Result = TypeVar("Result")
 
@@ -22,3 +26,13 @@ async def in_thread(function: Callable[..., Result], *arguments: object) -> Resu
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def while_open(screen: Screen[Any], emit: Emit) -> Emit:
+    """A screen that is closing loses its widgets before its job is cancelled, and must hear no more."""
+
+    def listen(event: Event) -> None:
+        if screen in screen.app.screen_stack:
+            emit(event)
+
+    return listen

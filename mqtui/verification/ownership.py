@@ -60,7 +60,7 @@ def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: S
     if file in (CONFIG, INDEX, PRESET_AS_RUN):
         return path.stat().st_mtime <= (folder / MANIFEST).stat().st_mtime + _SAME_MOMENT_S
     originals = [source.local_path(file) if file in source.files else None]
-    originals += [Path(manifest.source.name, file)] if manifest else []
+    originals += [Path(manifest.source.address, file)] if manifest else []
     return any(
         original.is_file() and not original.samefile(path) and filecmp.cmp(original, path, shallow=False)
         for original in filter(None, originals)

@@ -131,3 +131,14 @@ def test_a_headless_run_neither_opens_nor_plans_a_second_time(cli, llama, tmp_pa
     monkeypatch.delattr(recipe, "resolve")
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), output="out")
     assert cli("run", preset, "--no-smoke").code == 0
+
+
+def test_a_source_out_of_reach_is_a_problem_in_the_preflight_and_keeps_its_exit_code(monkeypatch):
+    def unreachable(*address):
+        raise mqtui.JobError("The Hub does not answer.", "Try later.", code="hub-unreachable")
+
+    monkeypatch.setattr("mqtui.jobs.smoke.open_checkpoint", unreachable)
+    request = SmokeRequest(model="org/name")
+    assert codes(request) == ["hub-unreachable"]
+    with pytest.raises(mqtui.JobError):
+        request.run()

@@ -69,6 +69,7 @@ class JobPane(Vertical):
 
     def on_resize(self) -> None:
         self.show()
+        self.query_one(Page).scroll_end(animate=False)
 
     @property
     def job(self) -> Job | None:

@@ -14,6 +14,7 @@ from mqtui.events import Event, Progress, Stage
 from mqtui.jobs.doctor import DoctorRequest, report_text
 from mqtui.jobs.queue import JobQueue
 from mqtui.tui import looks
+from mqtui.tui.background import while_open
 from mqtui.tui.widgets.controls import Page
 from mqtui.tui.widgets.meters import Meters
 
@@ -41,7 +42,7 @@ class DoctorScreen(Screen[None]):
         self._say(looks.muted("Loading the kernels. The first time, compiling them may take minutes."))
         request, page = DoctorRequest(), self.query_one(Page)
         try:
-            result = await self._queue.run(request, self._hear)
+            result = await self._queue.run(request, while_open(self, self._hear))
         except MqtuiError as error:
             self._report = str(error)
             self._say(looks.problem_lines(error.problems))

@@ -24,7 +24,7 @@ from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
-from mqtui.tui.background import in_thread
+from mqtui.tui.background import in_thread, while_open
 from mqtui.tui.dialogs.base import Ask, Confirm
 from mqtui.tui.panes.frontier_plot import FrontierPlot
 from mqtui.tui.panes.layer_map import LayerMap
@@ -120,7 +120,9 @@ class FitScreen(Screen[Plan | None]):
         require_no_errors(await in_thread(self._request.preflight))
         self._measuring = True
         try:
-            return Measurement.model_validate(await self._queue.run(self._request, self._hear))
+            return Measurement.model_validate(
+                await self._queue.run(self._request, while_open(self, self._hear))
+            )
         finally:
             self._measuring = False
 

@@ -21,6 +21,7 @@ from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.tui import looks
+from mqtui.tui.background import while_open
 from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Field, Page
 from mqtui.verification.manifest import read_manifest
@@ -102,7 +103,7 @@ class SmokeScreen(Screen[None]):
         self._say(looks.muted(f"Loading {short_path(self._request.model)}…"))
         try:
             result = await self._queue.run(
-                self._request.model_copy(update={"prompts": (prompt,)}), self._hear
+                self._request.model_copy(update={"prompts": (prompt,)}), while_open(self, self._hear)
             )
         except MqtuiError as error:
             self._say(looks.problem_lines(error.problems))
