@@ -58,7 +58,9 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         assert user.app.main.draft.checkpoint.name == str(tmp_path / "llama-mix")
 
     assert cli("run", "mix.toml", "--output", "headless", "--no-smoke").code == 0
-    assert digests(tmp_path / "headless") == digests(tmp_path / "llama-mix")
+    headless, from_app = digests(tmp_path / "headless"), digests(tmp_path / "llama-mix")
+    differing = {file for file, _ in headless.items() ^ from_app.items()}
+    assert differing == {"mqtui-manifest.json"}  # which records the smoke test
 
 
 async def test_quitting_leaves_no_worker_and_the_next_start_offers_the_job(
