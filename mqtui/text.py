@@ -2,18 +2,31 @@
 
 import difflib
 import re
+import reprlib
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 from rich.filesize import decimal
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_EXCERPTS = reprlib.Repr()
+_EXCERPTS.maxlevel, _EXCERPTS.maxstring = 2, 200
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Spell out control characters and bytes that are not UTF-8, so that a name cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """A name as `printable` gives it, which starts no line either."""
+    return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def excerpt(value: object) -> str:
+    """A value from a file, as short as a message needs it however long or deep it is."""
+    return _EXCERPTS.repr(value)
 
 
 def error_text(error: BaseException) -> str:
@@ -83,7 +96,7 @@ def names_text(names: Iterable[str], limit: int = 12) -> str:
     """Every name in a sentence, folded; only a list that stays long is cut."""
     folded = fold(names)
     rest = f" and {len(folded) - limit:,} more" if len(folded) > limit else ""
-    return ", ".join(folded[:limit]) + rest
+    return one_line(", ".join(folded[:limit])) + rest
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

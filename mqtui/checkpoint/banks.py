@@ -3,20 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from mqtui.checkpoint.families import is_interleaved
 from mqtui.checkpoint.module import Module, Slice
 
 BANK_TENSOR = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 """These banks are bare parameters; `_bias`, `_blocks` and `_scales` belong to them."""
 
 _PAIRS = ((".experts.gate_up_proj", ".experts.down_proj"), (".input_linear", ".output_linear"))
-
-INTERLEAVED = {
-    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl_moe", "qwen3_vl_moe_text"), False),
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "olmoe"), False),
-    **dict.fromkeys(("llama4", "llama4_text", "granitemoe", "granitemoeshared", "granitemoehybrid"), False),
-    "gpt_oss": True,
-}
-"""Per family: gate and up alternate row by row, or the gate is the first half. Shapes cannot tell."""
 
 
 def is_bank_name(name: str) -> bool:
@@ -28,7 +21,8 @@ def split_bank(bank: Module, modules: Mapping[str, Module], model_type: str) -> 
     pair = next(pair for pair in _PAIRS if bank.name.endswith(pair))
     parent = bank.name.removesuffix(pair[0]).removesuffix(pair[1])
     gate_up, down = modules.get(parent + pair[0]), modules.get(parent + pair[1])
-    if not (gate_up and down and gate_up.is_bank and down.is_bank and model_type in INTERLEAVED):
+    interleaved = is_interleaved(model_type)
+    if not (gate_up and down and gate_up.is_bank and down.is_bank) or interleaved is None:
         return []
     # The two banks together settle the orientation: [2I, H] with [H, I], or [H, 2I] with [I, H].
     (count, first, second), down_shape = gate_up.shape, down.shape
@@ -40,7 +34,7 @@ def split_bank(bank: Module, modules: Mapping[str, Module], model_type: str) -> 
         return []
     if bank is down:
         projections = {"down_proj": range(hidden)}
-    elif INTERLEAVED[model_type]:
+    elif interleaved:
         projections = {"gate_proj": range(0, 2 * width, 2), "up_proj": range(1, 2 * width, 2)}
     else:
         projections = {"gate_proj": range(width), "up_proj": range(width, 2 * width)}

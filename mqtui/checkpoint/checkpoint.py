@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from mqtui.checkpoint.addresses import open_source
-from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name, split_bank
-from mqtui.checkpoint.declared import Declared, find_quantization_config, parse_declared
-from mqtui.checkpoint.files import CONFIG, QUANTIZATION_FILES, read_json, read_tensors
+from mqtui.checkpoint.banks import split_bank
+from mqtui.checkpoint.declared import Declared, parse_declared
+from mqtui.checkpoint.descriptions import find_description
+from mqtui.checkpoint.files import CONFIG, read_json, read_tensors
+from mqtui.checkpoint.folding import fold_modules
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import Family, Place, classify, fused_siblings, text_config, without_expert
+from mqtui.checkpoint.roles import fused_siblings, text_config, without_expert
+from mqtui.checkpoint.sizes import check_sizes
 from mqtui.checkpoint.sources import Source
-from mqtui.errors import InputError, Problem
-from mqtui.formats.compressed_tensors import as_declared, layout_fault
-from mqtui.formats.layouts import as_stored
-from mqtui.formats.tensors import FLOAT_DTYPES, Spec, Stored
+from mqtui.checkpoint.strays import check_strays
+from mqtui.errors import InputError, Problem, errors_in
+from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.preset.selectors import match_names
 from mqtui.text import names_text, natural_key
 
@@ -38,6 +40,7 @@ class Checkpoint:
     matching: Matching
     tied_head: Module | None
     file_problems: tuple[Problem, ...]
+    """What is wrong with the files, or between them. `declared` has the problems of the description."""
     _selections: dict[str, set[str]] = field(default_factory=dict)
 
     @property
@@ -83,18 +86,22 @@ class Checkpoint:
                 cohorts += split_bank(module, self.modules, self.model_type) or [(module,)]
             else:
                 dtypes = tuple(
-                    (parameter, each.dtype, each.shape) for parameter, each in module.tensors.items()
+                    (parameter, tensor.dtype, tensor.shape) for parameter, tensor in module.tensors.items()
                 )
                 alike[without_expert(module.name), module.stored, dtypes].append(module)
         # Alike names differ in one number, so the shorter is the smaller.
-        cohorts += (tuple(sorted(each, key=lambda one: (len(one.name), one.name))) for each in alike.values())
+        cohorts += (
+            tuple(sorted(like, key=lambda module: (len(module.name), module.name))) for like in alike.values()
+        )
         return sorted(cohorts, key=lambda cohort: natural_key(cohort[0].name))
 
     @cached_property
     def layer_count(self) -> int:
         """Of the language model, without MTP blocks and towers."""
         modules = (cohort[0] for cohort in self.cohorts)
-        layers = (each.layer for each in modules if each.role not in (None, "vision") and not each.place.mtp)
+        layers = (
+            module.layer for module in modules if module.role not in (None, "vision") and not module.place.mtp
+        )
         return 1 + max((layer for layer in layers if layer is not None), default=-1)
 
     @cached_property
@@ -139,99 +146,14 @@ def open_checkpoint(source: str | Path, revision: str | None = None, *, folder: 
     try:
         files = open_source(str(source), revision, folder)
         config = read_json(files, CONFIG)
-        declared = parse_declared(find_quantization_config(config) or _separate_description(files))
-        tensors, problems = read_tensors(files)
+        description, problems = find_description(files, config)
+        declared = parse_declared(description)
+        tensors, damage = read_tensors(files)
+        modules, matching, head = fold_modules(files, config, declared, tensors)
     except OSError as error:
-        raise InputError(f"{error.filename or source} cannot be read: {error.strerror}. Check it.") from None
-    family = Family.of(config)
-    grouped = _group_tensors(tensors)
-    specs = {name: tuple((key, *each[2:4]) for key, each in own.items()) for name, own in grouped.items()}
-    inferred = {each: as_stored(_specs(each), declared.method, declared.raw) for each in set(specs.values())}
-    places = {name: _place(name, inferred[specs[name]].shape, family) for name in grouped}
-    head_name, embedding = _tied_head(config, places)
-    kinds = {name: place.kind for name, place in places.items()}
-    if embedding:
-        kinds[head_name] = "linear"
-    matching = Matching(declared, kinds, family.model_type)
-
-    modules = {}
-    readings: dict[object, Stored] = {}
-    for name, own in grouped.items():
-        key = (
-            specs[name],
-            name in matching.ignored,
-            *(hit.group.name for hit in matching.hits.get(name, ())),
-        )
-        if key not in readings:
-            readings[key] = _read(name, _specs(specs[name]), inferred[specs[name]], matching)
-        stored = readings[key]
-        if places[name].kind == "conv1d":
-            stored = stored._replace(shape=stored.shape[::-1])
-        modules[name] = Module(name, own, stored, places[name])
-    head = None
-    if embedding:
-        place = Place("lm_head", "linear", None, False)
-        head = Module(head_name, grouped[embedding], modules[embedding].stored, place, tied=True)
-    return Checkpoint(files, config, tensors, modules, matching, head, tuple(problems))
-
-
-def _specs(signature: tuple[tuple[Any, ...], ...]) -> dict[str, Spec]:
-    return {parameter: Spec(dtype, shape) for parameter, dtype, shape in signature}
-
-
-def _separate_description(source: Source) -> dict[str, Any] | None:
-    """ModelOpt, GPTQ and AWQ once kept their settings in files of their own."""
-    for file, method in zip(QUANTIZATION_FILES, ("modelopt", "gptq", "awq"), strict=True):
-        if content := read_json(source, file):
-            return {"quant_method": method} | content
-    return None
-
-
-def _group_tensors(tensors: dict[str, TensorInfo]) -> dict[str, dict[str, TensorInfo]]:
-    grouped: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        module, _, parameter = name.rpartition(".")
-        if module.endswith(".experts") and (bank := BANK_TENSOR.fullmatch(name)):
-            module, parameter = bank[1], bank[2] or "weight"
-        grouped[module or name][parameter if module else ""] = tensor
-    return grouped
-
-
-def _place(name: str, shape: tuple[int, ...], family: Family) -> Place:
-    place = classify(without_expert(name), len(shape) == 2 and all(shape), family)
-    if len(shape) == 3 and all(shape) and is_bank_name(name):
-        return place._replace(role="moe.routed", kind="linear")
-    return place
-
-
-def _read(name: str, specs: dict[str, Spec], inferred: Stored, matching: Matching) -> Stored:
-    """Of the groups that match, the one that the tensors bear out, starting with the winner."""
-    if matching.declared.is_foreign:
-        return inferred
-    winner = matching.winner(name)
-    groups = [hit.group for hit in (*filter(None, [winner]), *matching.hits.get(name, ()))]
-    readings = [
-        reading
-        for group in groups
-        if group.scheme and (reading := as_declared(specs, group.scheme, group.storage))
-    ]
-    borne_out = [reading for reading in readings if not layout_fault(specs, reading)]
-    return borne_out[0] if borne_out else inferred if inferred.scheme or not readings else readings[0]
-
-
-def _tied_head(config: dict[str, Any], places: dict[str, Place]) -> tuple[str, str | None]:
-    """The name of a head that has no tensor of its own, and the embedding that stands in for it."""
-    generates = any(word in str(config.get("architectures")) for word in ("CausalLM", "Generation", "LMHead"))
-    tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings", True))
-    leaves = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embed_in", "embed")
-    embeddings = [
-        name
-        for name, place in places.items()
-        if place.kind == "embedding" and not place.mtp and name.rpartition(".")[2] in leaves
-    ]
-    has_head = any(place.role == "lm_head" for place in places.values())
-    if has_head or not (generates and tied) or config.get("is_encoder_decoder") or len(embeddings) != 1:
-        return "lm_head", None
-    return "language_model.lm_head" if embeddings[0].startswith("language_model.") else "lm_head", embeddings[
-        0
-    ]
+        cause = f"{error.filename or source} cannot be read: {error.strerror}."
+        raise InputError(cause, "Check it.", code="source-unreadable", where=str(source)) from None
+    # A missing shard or an unknown format would be reported again, as all that follows from it.
+    if not errors_in((*damage, *declared.problems)):
+        problems += (*check_strays(modules, declared), *check_sizes(config, modules.values()))
+    return Checkpoint(files, config, tensors, modules, matching, head, (*damage, *problems))

@@ -1,17 +1,35 @@
-"""A stored `quantization_config`, read leniently: old, nested and other tools' forms included."""
+"""A stored `quantization_config`. Old forms are read too, and whatever is not understood is reported."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import declared_format
-from mqtui.formats.schemes import SHORTHANDS, Activations, Scheme, make_scheme
+from mqtui.formats.dialects import Dialect
+from mqtui.formats.layouts import DIALECTS
+from mqtui.formats.schemes import BLOCK_SIZE, SHORTHANDS, Activations, Scheme, make_scheme
 from mqtui.preset.selectors import REGEX_PREFIX, regex_fault
+from mqtui.text import excerpt, one_line
 
 COMPRESSED_TENSORS = "compressed-tensors"
-CONFIG_KEYS = ("quantization_config", "compression_config")
+
+_STORAGES = ("dense", "fakequant", "mixed-precision", "pack-quantized", "mxfp8-quantized")
+_STORAGES_BY_TYPE = tuple(
+    f"{kind}-quantized" for kind in ("int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
+)
+_OWN_DIALECT = Dialect(
+    (COMPRESSED_TENSORS, "compressed_tensors", "sparseml"),
+    "config_groups kv_cache_scheme transform_config sparsity_config global_compression_ratio version "
+    "provider run_compressed dequantize use_optimized_inference",
+    {
+        "format": (*_STORAGES, *_STORAGES_BY_TYPE),
+        "quantization_status": ("initialized", "calibration", "frozen", "compressed", "decompressed"),
+    },
+)
+_FUSED_LOCATIONS = ("weight_input", "weight_output")
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,7 @@ class DeclaredGroup:
     storage: str | None
     extras: dict[str, Any] = field(default_factory=dict)
     """Settings that mqtui never writes itself, but must carry along with a kept module."""
+    activations_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,11 @@ class Declared:
     kv_cache: Activations | None = None
     raw: dict[str, Any] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
+    """A key that mqtui does not know is a warning to one who looks, and an error in a plan."""
+    online_transforms: tuple[str, ...] = ()
+    """The transforms that a runtime must apply as the model runs, without which the weights are wrong."""
+    sparse_targets: bool = False
+    """Whether modules are declared sparse, though they are stored with their zeros."""
 
     @property
     def is_foreign(self) -> bool:
@@ -46,16 +70,36 @@ class Declared:
         return status == "compressed" and self.raw.get("format") not in ("dense", "fakequant")
 
 
-class _Arguments(BaseModel):
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    def unknown(self, path: str) -> Iterator[tuple[str, object]]:
+        """The settings, here and in the tables below, that have no field and are not switched off."""
+        yield from ((path + key, value) for key, value in (self.model_extra or {}).items() if value)
+        for key in type(self).model_fields:
+            if isinstance(table := getattr(self, key), _Table):
+                yield from table.unknown(f"{path}{key}.")
+
+
+def _block_sides(value: object) -> object:
+    return value.split("x") if isinstance(value, str) else value
+
+
+class _Arguments(_Table):
     num_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: str | None = None
+    strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] | None = (
+        None
+    )
     group_size: int | None = None
-    block_structure: tuple[PositiveInt, PositiveInt] | str | None = None
+    block_structure: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_block_sides)] = None
     dynamic: bool | Literal["local"] | None = False
     scale_dtype: str | None = None
-    actorder: str | bool | None = None
+    actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
+    zp_dtype: Any = None
+    observer: Any = None
+    observer_kwargs: Any = None
 
     def granularity(self) -> tuple[str, int | None]:
         size = self.group_size if self.group_size and self.group_size > 0 else None
@@ -64,17 +108,13 @@ class _Arguments(BaseModel):
 
     def weights(self, activations: Activations | None) -> Scheme | None:
         strategy, size = self.granularity()
-        format = declared_format(self.type, self.num_bits, size, self.scale_dtype)
-        if format is None:
-            return None
-        block = None
-        if strategy == "block":
-            given = self.block_structure
-            block = given if isinstance(given, tuple) else (128, 128)
         strategy = strategy.removeprefix("tensor_")
-        return Scheme(
-            format.name, strategy, size if strategy == "group" else None, self.symmetric, activations, block
-        )
+        format = declared_format(self.type, self.num_bits, size, self.scale_dtype)
+        if not format or strategy in ("token", "attn_head") or not (self.symmetric or format.is_integer):
+            return None
+        block = (self.block_structure or (BLOCK_SIZE, BLOCK_SIZE)) if strategy == "block" else None
+        size = size if strategy == "group" else None
+        return Scheme(format.name, strategy, size, self.symmetric, activations, block)
 
     def activations(self) -> Activations | None:
         strategy, size = self.granularity()
@@ -82,12 +122,32 @@ class _Arguments(BaseModel):
         return found if self.num_bits < 16 else None
 
 
-class _Group(BaseModel):
+class _Group(_Table):
     targets: list[str]
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
     output_activations: dict[str, Any] | None = None
     format: str | None = None
+
+
+class _Step(_Table):
+    location: str
+    targets: Any = None
+    ignore: Any = None
+    inverse: Any = None
+
+
+class _Transform(BaseModel):
+    apply: list[_Step] = []
+
+
+class _Transforms(_Table):
+    config_groups: dict[str, _Transform] = {}
+
+
+class _Sparsity(BaseModel):
+    format: str = "dense"
+    targets: list[str] | None = None
 
 
 class _Config(BaseModel):
@@ -97,46 +157,106 @@ class _Config(BaseModel):
     exclude_modules: list[str] | None = None
     modules_to_not_convert: list[str] | None = None
     kv_cache_scheme: _Arguments | str | None = None
-
-
-def find_quantization_config(config: dict[str, Any]) -> Any:
-    """The description in `config.json`, at its top or under `text_config`."""
-    for table in (config, config.get("text_config")):
-        for key in CONFIG_KEYS:
-            if isinstance(table, dict) and table.get(key):
-                return table[key]
-    return None
+    transform_config: _Transforms | None = None
+    sparsity_config: _Sparsity | None = None
 
 
 def parse_declared(raw: Any) -> Declared:
     if not raw:
         return Declared()
     if isinstance(raw, dict) and isinstance(raw.get("quantization_config"), dict):
-        raw = raw["quantization_config"]
+        raw = {key: value for key, value in raw.items() if key != "quantization_config"} | raw[
+            "quantization_config"
+        ]
     try:
         config = _Config.model_validate(raw)
     except ValidationError as error:
         mistake = error.errors()[0]
-        where = ".".join(str(part) for part in mistake["loc"] if part != "_Group") or "its top"
-        message = f"quantization_config cannot be read at {where}: {mistake['msg']}. Repair config.json."
-        return Declared(COMPRESSED_TENSORS, problems=(Problem("error", message),))
-    method = str(
-        raw.get("quant_method") or (COMPRESSED_TENSORS if config.config_groups else "unknown")
-    ).lower()
-    if method in ("sparseml", "compressed_tensors"):
-        method = COMPRESSED_TENSORS
+        where = ".".join(str(part) for part in mistake["loc"] if part not in ("_Group", "_Arguments"))
+        cause = (
+            f"cannot be read at {where or 'its top'}, which is {excerpt(mistake['input'])}: {mistake['msg']}"
+        )
+        return Declared(COMPRESSED_TENSORS, problems=(_problem(cause, "Repair config.json.", "unreadable"),))
+    method = _method(raw, config)
     groups = tuple(_group(name, group, config.format) for name, group in (config.config_groups or {}).items())
     ignore = tuple(config.ignore or config.exclude_modules or ())
-    problems = tuple(
-        Problem("error", f"quantization_config holds {entry!r}, which is no regex ({fault}). Repair it.")
+    problems = [*_not_understood(method, raw, config)]
+    problems += (
+        _problem(f"holds {excerpt(entry)}, which is no regex ({fault})", "Repair it.", "bad-regex")
         for entry in (*(target for group in groups for target in group.targets), *ignore)
         if entry.startswith(REGEX_PREFIX) and (fault := regex_fault(entry))
     )
-    cache = config.kv_cache_scheme
-    kv_cache = cache.activations() if isinstance(cache, _Arguments) else None
+    cache, transforms = config.kv_cache_scheme, config.transform_config or _Transforms()
     return Declared(
-        method, groups, ignore, tuple(config.modules_to_not_convert or ()), kv_cache, raw, problems
+        method,
+        groups,
+        ignore,
+        tuple(config.modules_to_not_convert or ()),
+        cache.activations() if isinstance(cache, _Arguments) else None,
+        raw,
+        tuple(problems),
+        online_transforms=tuple(
+            name
+            for name, transform in transforms.config_groups.items()
+            if any(step.location not in _FUSED_LOCATIONS for step in transform.apply)
+        ),
+        sparse_targets=bool(config.sparsity_config and config.sparsity_config.targets),
     )
+
+
+def _problem(cause: str, remedy: str, code: str) -> Problem:
+    cause = f"quantization_config {cause}."
+    return Problem("error", cause, remedy, code=f"description-{code}", where="config.json")
+
+
+def _method(raw: dict[str, Any], config: _Config) -> str:
+    """Early writers did not name themselves."""
+    if raw.get("quant_method"):
+        method = str(raw["quant_method"]).lower()
+        return COMPRESSED_TENSORS if method in _OWN_DIALECT.methods else method
+    signs = {
+        "modelopt": "quant_algo" in raw,
+        COMPRESSED_TENSORS: config.config_groups or config.sparsity_config,
+        "bitsandbytes": raw.get("load_in_4bit") or raw.get("load_in_8bit"),
+        "gptq": "desc_act" in raw,
+    }
+    return next((method for method, sign in signs.items() if sign), "unknown")
+
+
+def _not_understood(method: str, raw: dict[str, Any], config: _Config) -> Iterator[Problem]:
+    other_release = "Use the unquantized release of the model."
+    dialect = _OWN_DIALECT if method == COMPRESSED_TENSORS else DIALECTS.get(method)
+    if dialect is None:
+        named = f"quant_method {excerpt(method)}" if raw.get("quant_method") else "no quant_method"
+        yield _problem(f"has {named}, a format that mqtui does not read", other_release, "unknown-method")
+        return
+    if config.sparsity_config and config.sparsity_config.format != "dense":
+        cause = f"says that the source is stored sparse ({excerpt(config.sparsity_config.format)})"
+        yield _problem(f"{cause}, which mqtui does not read", "Use its dense release.", "sparse")
+    refused, unknown = list(dialect.refused(raw)), list(dialect.unknown(raw))
+    for key in ("kv_cache_scheme", "transform_config"):
+        if isinstance(table := getattr(config, key), _Table):
+            unknown += table.unknown(f"{key}.")
+    for name, group in (config.config_groups or {}).items() if dialect is _OWN_DIALECT else ():
+        if isinstance(group, _Group):
+            unknown += group.unknown(f"{name}.")
+            refused += ((f"{name}.{key}", value) for key, value in dialect.refused({"format": group.format}))
+            if group.weights and group.weights.num_bits < 16 and not group.weights.weights(None):
+                refused.append((f"{name}.weights", group.weights.model_dump(exclude_defaults=True)))
+        elif name.upper() not in (*SHORTHANDS, "UNQUANTIZED"):
+            refused.append(("config_groups", name))
+    if refused:
+        yield _problem(
+            f"({method}) has {_listed(refused)}, which mqtui does not read", other_release, "unsupported"
+        )
+    if unknown:
+        cause = f"({method}) has {_listed(unknown)}, which mqtui does not understand"
+        remedy = f"{other_release} If it does not bear on what the tensors mean, remove it from the config."
+        yield replace(_problem(cause, remedy, "unknown-setting"), severity="warning")
+
+
+def _listed(settings: list[tuple[str, object]]) -> str:
+    return ", ".join(f"{one_line(key[:200])} = {excerpt(value)}" for key, value in settings[:5])
 
 
 def _group(name: str, group: _Group | list[str], common_format: str | None) -> DeclaredGroup:
@@ -152,4 +272,7 @@ def _group(name: str, group: _Group | list[str], common_format: str | None) -> D
     if group.output_activations:
         extras["output_activations"] = group.output_activations
     scheme = weights.weights(activations) if weights else None
-    return DeclaredGroup(name, tuple(group.targets), scheme, group.format or storage, extras)
+    activations_only = not weights and bool(activations or group.output_activations)
+    return DeclaredGroup(
+        name, tuple(group.targets), scheme, group.format or storage, extras, activations_only
+    )

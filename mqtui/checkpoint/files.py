@@ -3,14 +3,15 @@
 import json
 import re
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from mqtui.checkpoint.headers import MAX_TENSORS, ShardError, TensorInfo, parse_header
+from mqtui.checkpoint.background import BackgroundPool
+from mqtui.checkpoint.headers import DOWNLOAD_AGAIN, MAX_TENSORS, ShardError, TensorInfo, parse_header
 from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
-from mqtui.text import names_text
+from mqtui.text import excerpt, names_text, one_line
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -18,7 +19,9 @@ SINGLE_SHARD = "model.safetensors"
 MANIFEST = "mqtui-manifest.json"
 PRESET_AS_RUN = "mqtui.toml"
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-MAX_JSON_BYTES = 500_000_000
+MAX_CONFIG_BYTES = 50_000_000
+MAX_INDEX_BYTES = 500_000_000
+MAX_JSON_DEPTH = 32
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -27,17 +30,31 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
     """A JSON object of the source; empty if the file does not exist."""
     if file not in source.files:
         return {}
-    if source.files[file] > MAX_JSON_BYTES:
-        raise InputError(
-            f"{file} in {source.name} is over the limit of {MAX_JSON_BYTES:,} bytes. Replace it."
-        )
+
+    def unusable(fault: str) -> InputError:
+        cause = f"{file} in {source.name} {fault}."
+        return InputError(cause, "Repair or download it.", code="json-unusable", where=file)
+
+    limit = MAX_INDEX_BYTES if file.endswith(".index.json") else MAX_CONFIG_BYTES
+    if source.files[file] > limit:
+        raise unusable(f"is over the limit of {limit:,} bytes")
+    too_deep = f"is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
     try:
         content = json.loads(source.fetch(file).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} in {source.name} is not JSON ({error}). Repair or download it.") from None
+    except ValueError as error:
+        raise unusable(f"is not JSON ({error})") from None
+    except RecursionError:
+        raise unusable(too_deep) from None
     if not isinstance(content, dict):
-        raise InputError(f"{file} in {source.name} is not a JSON object. Repair or download it.")
+        raise unusable("is not a JSON object")
+    if _is_deeper(content, MAX_JSON_DEPTH):
+        raise unusable(too_deep)
     return content
+
+
+def _is_deeper(value: dict[str, Any] | list[Any], depth: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(part, depth - 1) for part in inner if isinstance(part, dict | list))
 
 
 def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
@@ -47,13 +64,14 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
     if INDEX in source.files and not (
         listed and isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())
     ):
-        raise InputError(f"{INDEX} in {source.name} has no usable weight_map. Download it again.")
+        cause = f"{INDEX} in {source.name} has no usable weight_map."
+        raise InputError(cause, DOWNLOAD_AGAIN, code="json-unusable", where=INDEX)
     if len(listed) > MAX_TENSORS:
         raise _too_many(source)
     shards, problems = _choose_shards(source, set(listed.values()))
     tensors: dict[str, TensorInfo] = {}
     repeated = []
-    with ThreadPoolExecutor(16 if source.revision else 1) as pool:
+    with BackgroundPool(16 if source.revision else 1) as pool:
         for found in pool.map(lambda file: _read_shard(source, file), shards):
             if isinstance(found, Problem):
                 problems.append(found)
@@ -63,60 +81,73 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
             if len(tensors) > MAX_TENSORS:
                 raise _too_many(source)
     if repeated:
-        message = f"More than one file holds {names_text(repeated, 3)}. Remove the stale file."
-        problems.append(Problem("error", message))
+        cause = f"More than one file holds {names_text(repeated, 3)}."
+        problems.append(Problem("error", cause, "Remove the stale file.", code="tensor-repeated"))
     if listed:
         problems += _check_index(index, tensors, source)
     return tensors, problems
 
 
 def _too_many(source: Source) -> InputError:
-    return InputError(f"{source.name} is over the limit of {MAX_TENSORS:,} tensors. Check its index.")
+    cause = f"{source.name} is over the limit of {MAX_TENSORS:,} tensors."
+    return InputError(cause, "Check its index.", code="too-many-tensors", where=source.name)
 
 
 def _choose_shards(source: Source, listed: set[str]) -> tuple[list[str], list[Problem]]:
+    """The shards that exist, and a problem for those that do not and for files that are none."""
     present = {file for file in source.files if file.endswith(".safetensors") and "/" not in file}
     if listed:
         shards = listed | {file for file in present if "mtp" in file}
     else:
         shards = {file for file in present if not file.startswith(("consolidated", "adapter"))} or present
-        for file in list(shards):
-            if found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", file):
-                numbers = range(1, int(found[2]) + 1)
-                shards |= {f"{found[1]}-{number:05}-of-{found[2]}.safetensors" for number in numbers}
-    if not shards:
-        raise InputError(f"{source.name} {_why_no_weights(source)}")
-    problems = [
-        Problem("error", f"{file} is not in the index, yet loaders read it instead. Remove the stale one.")
-        if file == SINGLE_SHARD
-        else Problem("note", f"{file} is not one of the checkpoint's shards and is left out.")
-        for file in sorted(present - shards)
-    ]
-    return sorted(shards), problems
-
-
-def _why_no_weights(source: Source) -> str:
-    if any(file.endswith(".gguf") for file in source.files):
-        return "holds GGUF weights, which mqtui does not read. Use the safetensors release of the model."
-    if any(file.endswith(_PICKLES) for file in source.files):
-        return (
-            "holds pickle weights, which can run code when read. Convert them to safetensors first: "
-            "load the model with transformers and call save_pretrained."
+        numbered = filter(
+            None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", file) for file in shards)
         )
-    return "holds no .safetensors file. Name the folder that has config.json and the weights."
+        for stem, count in {found.groups() for found in numbered}:
+            shards |= {f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)}
+    if not shards:
+        raise _no_weights(source)
+    problems = []
+    for file in sorted(present - shards):
+        if file == SINGLE_SHARD:
+            cause = f"{file} is not in the index, yet loaders read it instead."
+            problems.append(Problem("error", cause, "Remove the stale one.", code="shard-stale", where=file))
+        else:
+            cause = f"{one_line(file)} is not one of the checkpoint's shards, so it is not quantized."
+            problems.append(Problem("note", cause, code="not-a-shard", where=file))
+    outside = {file for file in shards if file.startswith("/") or ".." in PurePosixPath(file).parts}
+    for files, fault, remedy, code in (
+        (outside, f"named in {INDEX} but outside the folder", "Repair the index.", "shard-outside"),
+        (shards - outside - source.files.keys(), "missing", DOWNLOAD_AGAIN, "shard-missing"),
+    ):
+        if files:
+            cause = f"{names_text(sorted(files), 8)} {'is' if len(files) == 1 else 'are'} {fault}."
+            problems.append(Problem("error", cause, remedy, code=code, where=one_line(min(files))))
+    return sorted((shards - outside) & source.files.keys()), problems
+
+
+def _no_weights(source: Source) -> InputError:
+    if any(file.endswith(".gguf") for file in source.files):
+        fault, remedy = "GGUF weights, which mqtui does not read", "Use the safetensors release of the model."
+    elif any(file.endswith(_PICKLES) for file in source.files):
+        fault = "pickle weights, which can run code when read"
+        remedy = (
+            "Convert them to safetensors first: load the model with transformers and call save_pretrained."
+        )
+    else:
+        fault, remedy = "no .safetensors file", "Name the folder that has config.json and the weights."
+    return InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
 
 
 def _read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
     try:
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise ShardError(f"is named in {INDEX} but lies outside the folder. Repair the index")
-        if file not in source.files:
-            raise ShardError("is missing. Download it again")
         return parse_header(source.header(file), file, source.files[file])
     except ShardError as error:
-        return Problem("error", f"{file} {error}.")
+        (problem,) = error.problems
+        return replace(problem, cause=one_line(f"{file} {problem.cause}"), where=file)
     except OSError as error:
-        return Problem("error", f"{file} cannot be read: {error.strerror}. Check its permissions.")
+        cause = f"{one_line(file)} cannot be read: {error.strerror}."
+        return Problem("error", cause, "Check its permissions.", code="source-unreadable", where=file)
 
 
 def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: Source) -> list[Problem]:
@@ -126,21 +157,22 @@ def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: 
     for name, file in listed.items():
         if file in readable and (name not in tensors or tensors[name].file != file):
             misplaced[file].append(name)
-    problems = [
-        Problem(
-            "error", f"{INDEX} puts {names_text(names, 3)} in {file}, which lacks it. Download both again."
-        )
-        for file, names in misplaced.items()
-    ]
+    problems = []
+    for file, names in misplaced.items():
+        cause = f"{INDEX} puts {names_text(names, 3)} in {one_line(file)}, which lacks it."
+        problems.append(Problem("error", cause, "Download both again.", code="index-wrong", where=INDEX))
     if unlisted := tensors.keys() - listed.keys():
-        problems.append(Problem("warning", f"{INDEX} does not list {names_text(sorted(unlisted), 3)}."))
+        cause = f"{INDEX} does not list {names_text(sorted(unlisted), 3)}."
+        problems.append(Problem("warning", cause, code="index-incomplete", where=INDEX))
     metadata = index.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
-    # Writers disagree on whether total_size counts the headers.
+    # Writers disagree on whether total_size counts the headers, and on whether it is a number or its text.
     sizes = (
         sum(tensor.size_bytes for tensor in tensors.values()),
         sum(map(source.files.__getitem__, readable)),
     )
-    if total is not None and total not in sizes and not problems and readable >= set(listed.values()):
-        problems.append(Problem("warning", f"{INDEX} gives total_size {total}; the tensors take {sizes[0]}."))
+    agrees = total is None or total in sizes or str(total).strip() in map(str, sizes)
+    if not agrees and not problems and readable >= set(listed.values()):
+        cause = f"{INDEX} gives total_size {excerpt(total)}; the tensors take {sizes[0]}."
+        problems.append(Problem("warning", cause, code="index-size", where=INDEX))
     return problems

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.roles import Kind, Place
-from mqtui.formats.layouts import FOREIGN_LAYOUTS
+from mqtui.formats import compressed_tensors
+from mqtui.formats.layouts import FOREIGN_LAYOUTS, FOREIGN_PARAMETERS
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, Stored
 
@@ -61,9 +62,21 @@ class Module:
         return len(self.shape) == 3 and self.role == "moe.routed"
 
     @property
+    def holds_unknown_bank(self) -> bool:
+        """Stacked experts under names that no rule knows."""
+        is_stack = self.role is None and any(len(tensor.shape) == 3 for tensor in self.tensors.values())
+        return is_stack and any(word in self.name for word in ("expert", "moe"))
+
+    @property
     def is_foreign(self) -> bool:
         """Quantized in another tool's format, which a compressed-tensors config cannot describe."""
         return self.layout in FOREIGN_LAYOUTS
+
+    @property
+    def other_parameters(self) -> tuple[str, ...]:
+        """Those that neither hold the weight nor serve its quantization, such as a bias."""
+        own = FOREIGN_PARAMETERS.get(self.layout, compressed_tensors.PARAMETERS)
+        return tuple(parameter for parameter in self.tensors if parameter not in own)
 
     @property
     def main_tensor(self) -> TensorInfo:
@@ -81,6 +94,11 @@ class Module:
     @property
     def label(self) -> str:
         return self.scheme.label if self.scheme else self.format.upper()
+
+    @property
+    def weight_count(self) -> int:
+        """What the module adds to the model's parameters, without biases."""
+        return prod(self.shape) if self.shape and not self.tied else 0
 
     @property
     def size_bytes(self) -> int:

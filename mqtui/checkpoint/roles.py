@@ -1,7 +1,9 @@
 """What each module is for, from its name. A matrix that no rule knows is `unknown`, never guessed."""
 
 import re
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["linear", "conv1d", "embedding", "router", "gate", "compressor", "unknown", "other"]
@@ -26,6 +28,7 @@ FUSED_SETS = {
 }
 """Siblings that servers join into one module, by that module's name."""
 
+_TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LEAVES = {"c_attn", "q_attn", "c_proj", "c_fc"}
 
@@ -39,7 +42,10 @@ _MLP = (
     r"wi(_[01])?|wo|lin[12]|(in|out)put_linear"
 )
 _FEED_FORWARD = r"(mlp|ffn|feed_forward|block_sparse_moe|moe|mixer|densereludense)"
-_VISION = r"vis(ion|ual)\w*|vit|image_\w*(encoder|tower)|multi_modal_projector|mm_projector|embed_vision"
+_VISION = (
+    r"vis(ion|ual)\w*|vit(_merger)?|vpm|resampler|qformer|image_\w*(encoder|tower)|multi_modal_projector|"
+    r"mm_projector|embed_vision"
+)
 
 # The first rule that matches the end of the lower-cased name decides. Indices read as `#`.
 _RULES: list[tuple[str, str | None, Kind]] = [
@@ -52,11 +58,13 @@ _RULES: list[tuple[str, str | None, Kind]] = [
     (r"indexer\.(wq_b|q_b_proj)", "attention", "linear"),
     (r"(compressor|indexer)\..+", None, "compressor"),
     (rf"{_FEED_FORWARD}\.(gate|router)(\.(layer|wg|classifier|proj))?", None, "router"),
+    (r"#\.router(\.proj)?", None, "router"),
+    (r"(mixer|mamba)\.x_proj", None, "gate"),
     (r"shared_expert_gate|in_proj_(a|b|ba)|[ab]_proj|[fg]_[ab]_proj|dt_proj", None, "gate"),
     (rf"experts\.#\.(mlp\.)?({_MLP})", "moe.routed", "linear"),
     (rf"shared_(experts?|mlp)\.({_MLP})", "moe.shared", "linear"),
     (rf"\w*(attn|attention)\w*\.(self\.|output\.)?({_ATTENTION})", "attention", "linear"),
-    (r"mixer\.[qkvo]_proj", "attention", "linear"),
+    (r"mixer\.[qkvo]_proj|(mixer|mamba|conv)\.(in|out)_proj", "attention", "linear"),
     (rf"{_FEED_FORWARD}\.({_MLP})|#\.(fc[12]|(intermediate|output)\.dense)", "mlp", "linear"),
     (r"mtp\.(#\.)?(fc|[eh]_proj)|eh_proj", "mtp", "linear"),
 ]
@@ -92,10 +100,17 @@ class Place(NamedTuple):
     mtp: bool
 
 
+def text_tables(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The config, then each table nested in it on the way to the language model's settings."""
+    yield config
+    nested = next((config[key] for key in _TEXT_KEYS if isinstance(config.get(key), dict)), None)
+    if nested is not None:
+        yield from text_tables(nested)
+
+
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The language model's settings, which multimodal configs nest."""
-    nested = config.get("text_config")
-    return config | nested if isinstance(nested, dict) else config
+    return reduce(or_, text_tables(config))
 
 
 def without_expert(name: str) -> str:

@@ -15,7 +15,7 @@ from mqtui.engine.io.journal import Record
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES, read_bytes
-from mqtui.engine.io.transcode import transcode
+from mqtui.engine.io.transcode import repack, transcode
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.engine.quantize.stacks import STACK_BYTES, encode_stack, stack_tasks
@@ -104,6 +104,10 @@ class Streamer:
             for module in modules:
                 self._output.write_rows(output_name(module, "bias"), reader.expert_bias(module))
         if not first.rows:
+            return {}
+        if entry.repacked:
+            for parameter, (data, row) in repack(reader, entry, first.module, first.rows).items():
+                self._output.write_rows(output_name(first.module, parameter), data, row)
             return {}
         with naming_non_finite(first.module):
             if entry.action != "quantize":

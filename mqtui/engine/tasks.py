@@ -46,7 +46,10 @@ class Batch:
 
 def row_unit(*schemes: Scheme | None) -> int:
     """The fewest rows that hold whole blocks and whole words of packed zero points in all these schemes."""
-    return lcm(8, *(scheme.block[0] for scheme in schemes if scheme and scheme.block))
+    given = list(filter(None, schemes))
+    return lcm(
+        8, *(scheme.word_width for scheme in given), *(scheme.block[0] for scheme in given if scheme.block)
+    )
 
 
 def row_ranges(entry: Entry) -> list[range]:

@@ -7,7 +7,18 @@ from typing import Any
 from mqtui.formats.format import PACKED, Format
 from mqtui.formats.registry import FORMATS, find_format
 from mqtui.formats.schemes import BLOCK_SIZE, Activations, Scheme, make_scheme
-from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, Spec, Specs, Stored, ceil_div, require
+from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, Misfit, Spec, Specs, Stored, ceil_div, require
+
+CACHE_PARAMETERS = frozenset(
+    {"kv_scale", *(f"{part}_{what}" for part in "qkv" for what in ("scale", "zero_point"))}
+)
+ACTIVATION_PARAMETERS = frozenset(
+    {"input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"}
+)
+PARAMETERS = frozenset(
+    {"weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
+    | {"weight_global_scale", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS}
+)
 
 _ELEMENTS = {"U8": ("float", 4), "F8_E4M3": ("float", 8), "I8": ("int", 8)}
 """What the codes of each dtype are. int32 words do not tell."""
@@ -111,7 +122,7 @@ def as_declared(specs: Specs, scheme: Scheme, storage: str | None) -> Stored | N
     if storage is None:
         unpacked = scheme.is_integer and "weight" in specs
         storage = "int-quantized" if unpacked else PACKED if scheme.is_integer else scheme.storage
-    return Stored((rows, int(width * per_code)), scheme, storage)
+    return Stored((rows, int(width * per_code)), scheme, storage, reordered="weight_g_idx" in specs)
 
 
 def infer(specs: Specs) -> Stored:
@@ -130,7 +141,8 @@ def infer(specs: Specs) -> Stored:
         strategy, group_size = "group", columns // scale.shape[1]
     format = find_format(type, bits, _SMALL_SCALES.get(scale.dtype), group_size)
     if format is None:
-        raise ValueError("no format has these codes and scales")
+        raise Misfit(f"{codes.dtype} codes with {scale.dtype} scales {list(scale.shape)}")
+    require("weight_zero_point" not in specs, "codes with zero points that no config describes")
     require(not format.has_global_scale or "weight_global_scale" in specs or "weight_scale_2" in specs)
     scheme = make_scheme(format.name, 16, strategy, group_size)
     if "input_scale" in specs or "input_global_scale" in specs:

@@ -16,7 +16,8 @@ class Format:
     _: KW_ONLY
     element: str
     """The grid of one weight, as the kernels name it."""
-    type: Literal["int", "float"]
+    type: Literal["int", "float", "table"]
+    """As compressed-tensors declares it. It cannot declare codes that index a table."""
     bits: int
     storage: str
     """compressed-tensors' name for the layout of the weight-only scheme."""

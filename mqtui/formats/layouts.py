@@ -1,37 +1,46 @@
-"""Other tools' layouts, and what a module's tensors imply when no config describes them."""
+"""Other tools' layouts and descriptions, and what a module's tensors imply by themselves."""
 
-from collections.abc import Mapping
-from typing import Any
+from mqtui.formats import compressed_tensors
+from mqtui.formats.bitsandbytes import BITSANDBYTES, BITSANDBYTES_DIALECT
+from mqtui.formats.deepseek import DEEPSEEK, FP8_DIALECT
+from mqtui.formats.gpt_oss import GPT_OSS, GPT_OSS_DIALECT
+from mqtui.formats.gptq import AWQ_DIALECT, GPTQ, GPTQ_DIALECT
+from mqtui.formats.modelopt import MODELOPT, MODELOPT_DIALECT
+from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Misfit, Settings, Specs, Stored
 
-from mqtui.formats.compressed_tensors import infer
-from mqtui.formats.deepseek import DEEPSEEK
-from mqtui.formats.gpt_oss import GPT_OSS
-from mqtui.formats.gptq import GPTQ
-from mqtui.formats.modelopt import MODELOPT
-from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Specs, Stored
-
-LAYOUTS = (GPTQ, GPT_OSS, DEEPSEEK, MODELOPT)
+LAYOUTS = (BITSANDBYTES, GPTQ, GPT_OSS, DEEPSEEK, MODELOPT)
 """The first that claims a module reads it."""
-FOREIGN_LAYOUTS = frozenset({UNREADABLE, *(name for layout in LAYOUTS for name in layout.names)})
+DIALECTS = {
+    method: dialect
+    for dialect in (
+        GPTQ_DIALECT,
+        AWQ_DIALECT,
+        FP8_DIALECT,
+        MODELOPT_DIALECT,
+        GPT_OSS_DIALECT,
+        BITSANDBYTES_DIALECT,
+    )
+    for method in dialect.methods
+}
 
-QUANTIZATION_PARAMETERS = frozenset(
-    {"weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
-    | {"weight_global_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale"}
-    | {"output_zero_point", "weight_scale_inv", "weight_scale_2", "scale", "scales", "blocks"}
-    | {"qweight", "qzeros", "g_idx", "k_scale", "v_scale"}
-)
-"""What a module loses when it is written in a new scheme. Anything else, such as a bias, stays."""
+FOREIGN_PARAMETERS = {name: layout.parameters for layout in LAYOUTS for name in layout.names}
+FOREIGN_LAYOUTS = frozenset({UNREADABLE, *FOREIGN_PARAMETERS})
+QUANTIZATION_PARAMETERS = compressed_tensors.PARAMETERS.union(*FOREIGN_PARAMETERS.values())
+"""The tensors that hold a weight, or serve its quantization, in any layout."""
 
 
-def as_stored(specs: Specs, method: str | None, settings: Mapping[str, Any]) -> Stored:
-    """The module as its tensors alone describe it; `settings` is another tool's config."""
+def as_stored(specs: Specs, settings: Settings) -> Stored:
+    """The module as its tensors describe it, helped by another tool's settings."""
     codes = specs.get("weight_packed") or specs.get("qweight") or specs.get("blocks") or specs.get("weight")
     if codes is None:
         return Stored(())
-    if codes is specs.get("weight") and (codes.dtype in (*FLOAT_DTYPES, "F64") or len(codes.shape) < 2):
+    is_plain = codes.dtype in (*FLOAT_DTYPES, "F64") or len(codes.shape) < 2
+    if codes is specs.get("weight") and is_plain and "weight.absmax" not in specs:
         return Stored(codes.shape)
-    layout = next((layout for layout in LAYOUTS if layout.claims(specs, method)), None)
+    layout = next((layout for layout in LAYOUTS if layout.claims(specs, settings)), None)
     try:
-        return layout.read(specs, settings) if layout else infer(specs)
-    except (KeyError, ValueError, ZeroDivisionError):
-        return Stored(codes.shape, None, UNREADABLE)
+        return layout.read(specs, settings) if layout else compressed_tensors.infer(specs)
+    except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
+        fault = str(error) if isinstance(error, Misfit) else ""
+        fault = fault or f"{codes.dtype} weights in a layout that mqtui does not know"
+        return Stored(codes.shape, None, UNREADABLE, fault=fault)

@@ -3,8 +3,9 @@
 from mqtui.formats.floats import FLOATS
 from mqtui.formats.format import Format
 from mqtui.formats.integers import INTEGERS
+from mqtui.formats.tables import TABLES
 
-FORMATS = {format.name: format for format in (*INTEGERS, *FLOATS)}
+FORMATS = {format.name: format for format in (*INTEGERS, *FLOATS, *TABLES)}
 
 
 def written_formats() -> dict[str, Format]:

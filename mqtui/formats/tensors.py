@@ -52,6 +52,16 @@ class Stored(NamedTuple):
     scheme: Scheme | None = None
     layout: str = DENSE
     """`dense`, a compressed-tensors format like `pack-quantized`, another tool's layout or `unreadable`."""
+    convention: str = ""
+    """How the layout's tensors are to be understood, where writers differ."""
+    reordered: bool = False
+    """An index scatters each group's columns over the row."""
+    fault: str = ""
+    """Why it is unreadable."""
+
+
+Settings = Mapping[str, Any]
+"""A checkpoint's description of its quantization."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +70,18 @@ class Layout:
 
     names: tuple[str, ...]
     """What `Stored.layout` calls its variants."""
-    claims: Callable[[Specs, str | None], bool]
-    """Whether tensors are this tool's, given the checkpoint's `quant_method`."""
-    read: Callable[[Specs, Mapping[str, Any]], Stored]
-    """What they hold, given the tool's settings. Raises `ValueError` or `KeyError` if they do not fit."""
+    parameters: frozenset[str]
+    """Every tensor that it accounts for."""
+    claims: Callable[[Specs, Settings], bool]
+    """Whether tensors are this tool's."""
+    read: Callable[[Specs, Settings], Stored]
+    """What they hold. Raises `Misfit`, or else `ValueError` or `KeyError`, if they do not fit."""
 
 
-def require(condition: bool) -> None:
+class Misfit(ValueError):
+    """Tensors that a layout claims and cannot read. The message says what they are."""
+
+
+def require(condition: bool, otherwise: str = "") -> None:
     if not condition:
-        raise ValueError("the tensors do not fit the layout")
+        raise Misfit(otherwise)

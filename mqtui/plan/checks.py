@@ -2,45 +2,62 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
+from mqtui.checkpoint.strays import acts_on_weight
 from mqtui.errors import Problem, Severity
 from mqtui.formats.compressed_tensors import layout_fault
 from mqtui.formats.tensors import UNREADABLE, Spec
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import Entry, repacking_obstacle
 from mqtui.plan.selection import group_title
+from mqtui.plan.source_checks import check_source
 from mqtui.preset.model import Preset
-from mqtui.text import counted, size_text
+from mqtui.text import counted, one_line, size_text
 
 GROUP_SIZES = (16, 32, 64, 128, 256)
-Remark = tuple[Severity, str]
-"""A message in which `{modules}` stands for every module that it applies to."""
+_NOTABLE_SHARE = 0.2  # of the source: more than this in matrices of no role is worth a warning
 
 
 def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entry]) -> Iterator[Problem]:
-    concerned: dict[Remark, list[Entry]] = defaultdict(list)
+    """A remark's cause has `{modules}` for all that it applies to, and may have `{size}` for their output."""
+    concerned: dict[Problem, list[Entry]] = defaultdict(list)
     for entry in entries:
-        for remark in _about_quantizing(entry) if entry.action == "quantize" else _about_the_rest(entry):
+        for remark in (
+            _about_quantizing(entry) if entry.action == "quantize" else _about_the_rest(entry, preset)
+        ):
             concerned[remark].append(entry)
         if fault := storage_fault(entry.module):
-            concerned[
-                "error", f"The source is faulty in {{modules}}: {fault}. Use another copy of it."
-            ].append(entry)
-    for (severity, message), own in concerned.items():
-        modules = cohorts_text(entry.modules for entry in own)
-        yield Problem(severity, message.replace("{modules}", modules, 1), module=own[0].module.name)
-    for index in range(len(preset.groups)):
-        own = [entry for entry in entries if entry.choice.group == index and entry.action == "quantize"]
-        yield from _check_widths(own, group_title(preset, index))
-    yield from _check_totals(checkpoint, entries)
+            cause = f"mqtui cannot read {{modules}} of the source: {fault}."
+            remedy = "Use another copy of it, or the unquantized release."
+            concerned[Problem("error", cause, remedy, code="module-unreadable")].append(entry)
+    source_bytes = sum(entry.source_bytes for entry in entries)
+    total_bytes = sum(entry.size_bytes for entry in entries)
+    for remark, own in concerned.items():
+        size_bytes = sum(entry.size_bytes for entry in own)
+        cause = remark.cause.replace("{size}", size_text(size_bytes), 1)
+        cause = cause.replace("{modules}", cohorts_text(entry.modules for entry in own), 1)
+        is_notable = remark.code == "no-role" and size_bytes > _NOTABLE_SHARE * source_bytes
+        severity = "warning" if is_notable else remark.severity
+        yield replace(remark, severity=severity, cause=cause, module=own[0].module.name)
+    by_group: dict[int, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if entry.action == "quantize" and entry.choice.group is not None:
+            by_group[entry.choice.group].append(entry)
+    for index in sorted(by_group):
+        yield from _check_widths(by_group[index], group_title(preset, index))
+    if by_group and total_bytes > source_bytes:
+        sizes = f"{size_text(total_bytes)} against {size_text(source_bytes)}"
+        yield Problem("warning", f"The output is larger than its source: {sizes}.", code="output-larger")
+    yield from check_source(checkpoint, entries)
 
 
 def storage_fault(module: Module) -> str | None:
     """Why a module's tensors cannot be decoded as its stored scheme."""
-    if module.layout == UNREADABLE and len(module.shape) > 1:
-        return f"{module.main_tensor.dtype} weights in a layout that mqtui does not know"
+    if module.layout == UNREADABLE and (len(module.shape) > 1 or len(module.tensors) > 1):
+        return module.stored.fault
     if not module.scheme or module.is_foreign:
         return None
     specs = {parameter: Spec(tensor.dtype, tensor.shape) for parameter, tensor in module.tensors.items()}
@@ -48,91 +65,108 @@ def storage_fault(module: Module) -> str | None:
     return fault and f"as {module.scheme.label}, {fault}"
 
 
-def _about_quantizing(entry: Entry) -> Iterator[Remark]:
+def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     module = entry.module
     if module.kind == "conv1d":
-        advice = "loaders do not take quantized Conv1D. Exclude them, or choose a model with linear layers"
-        yield "error", f"{{modules}} are Conv1D layers, stored [in, out], and {advice}."
+        cause = "{modules} are Conv1D layers, stored [in, out], and loaders do not take quantized Conv1D."
+        yield Problem("error", cause, "Exclude them, or choose a model with linear layers.", code="conv1d")
     if module.kind in DENSE_BY_DEFAULT:
-        why = DENSE_BY_DEFAULT[module.kind]
-        yield "warning", f"{{modules}} are quantized by name, though roles leave out {why}."
+        cause = f"{{modules}} are quantized by name, though roles leave out {DENSE_BY_DEFAULT[module.kind]}."
+        yield Problem("warning", cause, code="quantized-by-name")
+    if strays := list(filter(acts_on_weight, entry.carried)):
+        cause = f"{{modules}} hold {one_line(strays[0])} beside their weight, so are no plain linear layers."
+        yield Problem("error", cause, "Exclude them.", code="not-linear")
     if module.tied:
-        cost = size_text(entry.size_bytes)
-        yield (
-            "warning",
-            f"{{modules}} is tied to the embedding. It is untied, and its own weight adds {cost}.",
-        )
+        cause = "{modules} is tied to the embedding. It is untied, and its own weight adds {size}."
+        yield Problem("warning", cause, code="head-untied")
     if entry.group and entry.group.rounding == "imatrix" != entry.rounding:
         why = "n_candidates = 1" if entry.group.n_candidates == 1 else entry.format.upper()
-        yield "warning", f"imatrix has no effect on {{modules}}: {why} leaves no scale to choose."
+        cause = f"imatrix has no effect on {{modules}}: {why} leaves no scale to choose."
+        yield Problem("warning", cause, code="method-has-no-effect")
     if entry.transcoded:
         severity: Severity = "note" if module.is_foreign else "warning"
-        yield (
-            severity,
-            "{modules} are already quantized in this format; their codes are carried over without loss.",
-        )
+        cause = "{modules} are already quantized in this format; their codes are carried over without loss."
+        yield Problem(severity, cause, code="transcoded")
     elif module.scheme:
-        advice = "The errors add up: start from the unquantized model if there is one"
-        yield "warning", f"{{modules}} are already quantized, and are decoded and requantized. {advice}."
+        cause = "{modules} are already quantized, and are decoded and requantized. The errors add up."
+        yield Problem(
+            "warning", cause, "Start from the unquantized model if there is one.", code="requantized"
+        )
     if module.place.mtp or module.role == "vision":
         if entry.measured_scale:
-            advice = "calibration runs only the language model. Exclude them or give them a dynamic scheme"
-            yield "error", f"{{modules}} need a measured activation scale, but {advice}."
+            cause = (
+                "{modules} need a measured activation scale, but calibration runs only the language model."
+            )
+            yield Problem(
+                "error", cause, "Exclude them or give them a dynamic scheme.", code="scale-not-measured"
+            )
         elif entry.is_calibrated:
-            yield "warning", "{modules} are not run by calibration, so they use the mse method."
+            cause = "{modules} are not run by calibration, so they use the mse method."
+            yield Problem("warning", cause, code="not-calibrated")
 
 
-def _about_the_rest(entry: Entry) -> Iterator[Remark]:
+def _about_the_rest(entry: Entry, preset: Preset) -> Iterator[Problem]:
     module = entry.module
     if module.is_bank and entry.group and entry.group.target():
-        advice = "Their shapes and the model_type do not tell gate from up. Exclude them"
-        yield "error", f"{{modules}} are expert banks of an ambiguous layout. {advice}."
+        cause = (
+            "{modules} are expert banks of an ambiguous layout. "
+            "Their shapes and the model_type do not tell gate from up."
+        )
+        yield Problem("error", cause, "Exclude them.", code="bank-ambiguous")
+    elif entry.repacked:
+        cause = "{modules} keep their scheme and their values, and are repacked as compressed-tensors."
+        yield Problem("note", cause, 'To decode them, give them format = "bf16".', code="repacked")
     elif (
         entry.action == "decode" and module.is_foreign and not (entry.group and entry.group.format == "bf16")
     ):
-        yield (
-            "note",
-            "{modules} are in another tool's format and not quantized by any group: decoded to BF16.",
+        cause = (
+            "{modules} are in another tool's format and not quantized by any group: decoded to BF16, {size}."
         )
+        obstacle = repacking_obstacle(module)
+        if preset.keeps_foreign:
+            remedy = f"compressed-tensors {obstacle}, so give them a scheme to keep them small."
+            yield Problem("warning", cause, remedy, code="decoded")
+        else:
+            remedy = (
+                ""
+                if obstacle and not module.is_bank
+                else "With version = 2, a preset keeps them as they are."
+            )
+            yield Problem("note", cause, remedy, code="decoded")
     elif module.kind == "unknown" and not entry.scheme:
-        yield "note", "{modules} have no known role and stay unquantized."
+        cause = "{modules} have no known role and stay unquantized: {size}."
+        yield Problem("note", cause, "Select by name those that are linear layers.", code="no-role")
+    elif module.holds_unknown_bank:
+        cause = (
+            "{modules} hold experts stacked in a way that mqtui cannot split, and stay unquantized: {size}."
+        )
+        yield Problem("note", cause, "Use a release with a tensor for each expert.", code="no-role")
 
 
 def _check_widths(entries: list[Entry], title: str) -> Iterator[Problem]:
     """All the modules of one group whose input width the scheme does not divide, and what would."""
-    if not entries or not (scheme := entries[0].scheme):
-        return
-    step, word = scheme.group_width, scheme.word_width
+    scheme = entries[0].scheme
+    assert scheme
     offenders = [entry for entry in entries if not scheme.divides(entry.module.shape[1])]
     if not offenders:
         return
     widths = {entry.module.shape[1] for entry in entries}
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
     if scheme.group_size and fitting and not scheme.scale_type:
-        advice = f"Set group_size to {' or '.join(map(str, fitting))}"
+        remedy = f"Set group_size to {' or '.join(map(str, fitting))}."
     else:
-        advice = "Give them another scheme, such as FP8_DYNAMIC or W8A8, or exclude them"
+        remedy = "Give them another scheme, such as FP8_DYNAMIC or W8A8, or exclude them."
     bad = sorted({entry.module.shape[1] for entry in offenders})
     unit = (
-        f"the group size {step}"
-        if any(width % step for width in bad)
-        else f"the {word} codes of a packed word"
+        f"the group size {scheme.group_width}"
+        if any(width % scheme.group_width for width in bad)
+        else f"the {scheme.word_width} codes of a packed word"
     )
     count = counted(sum(len(entry.modules) for entry in offenders), "module")
-    message = (
+    cause = (
         f"In {title}, {unit} does not divide the input width ({', '.join(map(str, bad))}) of {count}: "
-        f"{cohorts_text(entry.modules for entry in offenders)}. {advice}."
+        f"{cohorts_text(entry.modules for entry in offenders)}."
     )
-    yield Problem("error", message, module=offenders[0].module.name)
-
-
-def _check_totals(checkpoint: Checkpoint, entries: Sequence[Entry]) -> Iterator[Problem]:
-    before, after = sum(entry.source_bytes for entry in entries), sum(entry.size_bytes for entry in entries)
-    if after > before and any(entry.action == "quantize" for entry in entries):
-        sizes = f"{size_text(after)} against {size_text(before)}"
-        yield Problem("warning", f"The output is larger than its source: {sizes}.")
-    sparsity = checkpoint.declared.raw.get("sparsity_config")
-    if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
-        yield Problem(
-            "error", "The source is stored sparse, which mqtui does not read. Use its dense release."
-        )
+    yield Problem(
+        "error", cause, remedy, code="width-not-divided", module=offenders[0].module.name, where=title
+    )

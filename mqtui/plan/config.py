@@ -8,7 +8,8 @@ from typing import Any
 
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS, CONFIG_KEYS
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
+from mqtui.checkpoint.descriptions import CONFIG_KEYS
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.plan.entries import Entry

@@ -8,7 +8,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
 from mqtui.errors import InputError, Problem
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.files import build_preset
-from mqtui.preset.model import Group, Preset
+from mqtui.preset.model import PRESET_VERSION, Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import ranges_text, template
 
@@ -43,7 +43,8 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
         if cohort[0].scheme:
             by_scheme[cohort[0].scheme].append(cohort)
     if not by_scheme:
-        raise InputError(f"{checkpoint.name} is not quantized, so it has no recipe. Name one that is.")
+        cause = f"{checkpoint.name} is not quantized, so it has no recipe."
+        raise InputError(cause, "Name one that is.", code="not-quantized", where=checkpoint.name)
 
     mtp = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].place.mtp]
     exclude_mtp = bool(mtp) and not any(module.scheme for module in mtp)
@@ -54,12 +55,18 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
             message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
-            problems.append(Problem("warning", message, module=cohorts[0][0].name))
+            problems.append(
+                Problem("warning", message, code="scheme-not-expressible", module=cohorts[0][0].name)
+            )
         if written:
             for layers, selectors in _cover(checkpoint, in_reach, cohorts).items():
                 groups.append({"select": selectors, "layers": layers} | scheme_keys(written))
 
-    table: dict[str, Any] = {"group": groups, "exclude": ["mtp"] if exclude_mtp else []}
+    table: dict[str, Any] = {
+        "version": PRESET_VERSION,
+        "group": groups,
+        "exclude": ["mtp"] if exclude_mtp else [],
+    }
     if (cache := checkpoint.declared.kv_cache) and (cache.bits, cache.type) == (8, "float"):
         table["kv_cache"] = "fp8"
     return build_preset(table), problems
@@ -83,12 +90,12 @@ def _cover(
     def take(selector: str, reach: list[Cohort], by_layer: bool) -> None:
         modules = [cohort[0] for cohort in reach]
         spoilt = {module.layer for module in modules if module not in allowed}
-        gained = [each for each in modules if each in left]
+        gained = [module for module in modules if module in left]
         if spoilt:
-            gained = [each for each in gained if by_layer and each.layer not in {None, *spoilt}]
+            gained = [module for module in gained if by_layer and module.layer not in {None, *spoilt}]
         if gained:
-            layers = ranges_text(each.layer for each in gained if each.layer is not None) if spoilt else None
-            found[layers].append(selector)
+            layers = ranges_text(module.layer for module in gained if module.layer is not None)
+            found[layers if spoilt else None].append(selector)
             left.difference_update(gained)
 
     for by_layer in (False, True):
@@ -97,7 +104,8 @@ def _cover(
             # A wide role is worth naming only where it saves naming several narrow ones.
             if len(ROLES[role]) == 1 or len({cohort[0].role for cohort in reach if cohort[0] in left}) > 1:
                 take(role, reach, by_layer)
-    for pattern in dict.fromkeys(template(glob.escape(each[0].name)) for each in wanted if each[0] in left):
+    uncovered = [cohort[0].name for cohort in wanted if cohort[0] in left]
+    for pattern in dict.fromkeys(template(glob.escape(name)) for name in uncovered):
         names = checkpoint.named_by(pattern)
         take(pattern, [cohort for cohort in cohorts if cohort[0].name in names], by_layer=True)
     if rest := [module.name for cohort in wanted if cohort[0] in left for module in cohort]:

@@ -6,15 +6,16 @@ from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
-from mqtui.formats.compressed_tensors import layout_specs
-from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
+from mqtui.formats.compressed_tensors import ACTIVATION_PARAMETERS, CACHE_PARAMETERS, layout_specs
 from mqtui.formats.schemes import Scheme
-from mqtui.formats.tensors import SCALE_DTYPES, UNREADABLE, Spec, Specs
+from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs
 from mqtui.plan.selection import Choice
 from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import Group, Preset
 
 Action = Literal["quantize", "decode", "keep"]
+
+_SCALES_OF_DENSE = {"weight_scale", "weight_zero_point", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,11 @@ class Entry:
     @property
     def names(self) -> list[str]:
         return [module.name for module in self.modules]
+
+    @property
+    def repacked(self) -> bool:
+        """Kept in its scheme and its values, but moved from another tool's layout into ours."""
+        return self.action == "keep" and self.scheme is not None and self.module.is_foreign
 
     @property
     def method(self) -> str | None:
@@ -113,17 +119,18 @@ def make_entries(
     checkpoint: Checkpoint, preset: Preset, choices: list[tuple[Cohort, Choice]]
 ) -> Iterator[Entry]:
     targets = [group.target() for group in preset.groups]
-    quantized = [
-        (cohort[0], choice.group is not None and targets[choice.group] is not None)
-        for cohort, choice in choices
-    ]
-    split = {_bank_owner(module) for module, is_quantized in quantized if module.slice and is_quantized}
-    # transformers unties the head of a quantized embedding, so it then needs a weight of its own.
-    untie = any(is_quantized and module.kind == "embedding" for module, is_quantized in quantized)
-    stacked = set()
-    for cohort, choice in choices:
+    groups = [None if choice.group is None else preset.groups[choice.group] for _, choice in choices]
+    split, untie = set(), False
+    for (cohort, choice), group in zip(choices, groups, strict=True):
         module = cohort[0]
-        group = None if choice.group is None else preset.groups[choice.group]
+        is_quantized = choice.group is not None and targets[choice.group] is not None
+        if module.slice and (is_quantized or _passes_through(preset, module, group)):
+            split.add(_bank_owner(module))
+        # transformers unties the head of a quantized embedding, so it then needs a weight of its own.
+        untie |= is_quantized and module.kind == "embedding"
+    stacked = set()
+    for (cohort, choice), group in zip(choices, groups, strict=True):
+        module = cohort[0]
         if module.slice and _bank_owner(module) not in split:
             if module.slice.bank in stacked:
                 continue
@@ -132,8 +139,34 @@ def make_entries(
         target = None if choice.group is None else targets[choice.group]
         if group and target and len(cohort[0].shape) == 2:
             yield _quantized(checkpoint, cohort, choice, group, target)
+        elif _passes_through(preset, cohort[0], group):
+            yield _repacked(cohort, choice, group)
         else:
             yield _unquantized(checkpoint, cohort, choice, group, untie)
+
+
+def repacking_obstacle(module: Module) -> str | None:
+    """Why compressed-tensors cannot hold another tool's module as it is."""
+    scheme = module.scheme
+    assert scheme
+    if scheme.definition.type == "table":
+        return f"has no {scheme.format.upper()}"
+    if module.stored.reordered:
+        return "has no activation order"
+    if len(module.shape) != 2:
+        return "has no stacked banks"
+    if module.kind in ("conv1d", "embedding") or module.tied:
+        return "takes other tools' codes for linear layers only"
+    if module.shape[1] % (scheme.group_size or 1) or module.shape[1] % scheme.word_width:
+        return "has no partial groups"
+    return None
+
+
+def _passes_through(preset: Preset, module: Module, group: Group | None) -> bool:
+    is_left_alone = preset.keeps_foreign and (group is None or group.format == "keep")
+    return (
+        is_left_alone and module.is_foreign and module.scheme is not None and not repacking_obstacle(module)
+    )
 
 
 def _bank_owner(module: Module) -> str:
@@ -142,7 +175,7 @@ def _bank_owner(module: Module) -> str:
 
 def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
     """What is carried and what is computed when a module's weight is written anew."""
-    rest = tuple(parameter for parameter in module.tensors if parameter not in QUANTIZATION_PARAMETERS)
+    rest = module.other_parameters
     if module.slice:
         bias = {"bias": Spec(module.tensors["bias"].dtype, module.shape[:1])} if "bias" in rest else {}
         return (), {**weight, **bias}
@@ -165,10 +198,24 @@ def _transcodable_scale(checkpoint: Checkpoint, module: Module, scheme: Scheme) 
         return None
     if "weight_g_idx" in module.tensors or checkpoint.declared.raw.get("desc_act"):
         return None
+    return _scale_dtype(module)
+
+
+def _scale_dtype(module: Module) -> str | None:
     for parameter in ("weight_scale", "weight_scale_inv", "scales", "scale"):
         if scale := module.tensors.get(parameter):
-            return scale.dtype if scale.dtype in ("BF16", "F16", "F32") else "F32"
+            return scale.dtype if scale.dtype in FLOAT_DTYPES else "F32"
     return None
+
+
+def _repacked(cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
+    module = cohort[0]
+    scheme = module.scheme
+    assert scheme
+    specs = dict(layout_specs(scheme, scheme.storage, module.shape, _scale_dtype(module) or "F32"))
+    if "input_scale" in specs:
+        specs["input_scale"] = Spec("F32", (1,))
+    return Entry(cohort, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs))
 
 
 def _unquantized(
@@ -186,10 +233,9 @@ def _unquantized(
         return Entry(cohort, choice, group, "keep", None, None, carried, outputs)
     carried = tuple(module.tensors)
     declared = checkpoint.declared
-    if declared.is_foreign or not declared.is_compressed:
+    if not module.scheme and (declared.is_foreign or not declared.is_compressed):
         # No written config describes these scales, and loaders would report them as unexpected.
-        stale = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point", "k_scale", "v_scale")
-        carried = tuple(parameter for parameter in carried if module.scheme or parameter not in stale)
+        carried = tuple(parameter for parameter in carried if parameter not in _SCALES_OF_DENSE)
     return Entry(
         cohort, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
     )

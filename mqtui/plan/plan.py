@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
@@ -11,6 +10,7 @@ from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
+from mqtui.formats.compressed_tensors import CACHE_PARAMETERS
 from mqtui.plan.checks import check_entries
 from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
 from mqtui.plan.entries import Entry, make_entries
@@ -23,7 +23,9 @@ from mqtui.runtimes.verdicts import Verdict, judge
 
 CACHE_SCALES = ("k_scale", "v_scale")
 
-CHANGES_NOTHING = Problem("error", "The preset changes no module. Add a group that selects some.")
+CHANGES_NOTHING = Problem(
+    "error", "The preset changes no module.", "Add a group that selects some.", code="changes-nothing"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +61,9 @@ class Plan:
 
     @cached_property
     def bits_per_weight(self) -> float:
-        """Over the whole checkpoint, scales and unquantized tensors included."""
-        stored = (entry for entry in self.entries if entry.tensor_count and entry.module.shape)
-        return (
-            8
-            * self.tensor_bytes
-            / max(1, sum(prod(each.module.shape) * len(each.modules) for each in stored))
-        )
+        """Over the source's weights, scales and unquantized tensors included. An untied head adds none."""
+        weights = sum(entry.module.weight_count * len(entry.modules) for entry in self.entries)
+        return 8 * self.tensor_bytes / max(1, weights)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -114,14 +112,16 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     if preset.kv_cache and not kv_cache:
         kv_cache, cached_attention = FP8_CACHE, _cached_attention(checkpoint)
         if not cached_attention:
-            problems.append(Problem("error", "kv_cache needs attention with a key projection. Remove it."))
+            cause = "kv_cache needs attention with a key projection."
+            problems.append(Problem("error", cause, "Remove it.", code="no-kv-cache", where="kv_cache"))
 
     untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
     quantization = quantization_config(checkpoint, entries, kv_cache)
     config = model_config(checkpoint, quantization, untie)
     verdicts = judge(_subject(entries, config))
 
-    if not cached_attention and not errors_in(problems) and all(entry.action == "keep" for entry in entries):
+    is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
+    if not is_changed and not errors_in(problems):
         problems.append(CHANGES_NOTHING)
     problems += check_entries(checkpoint, preset, entries)
     smoothing = _smoothing(checkpoint, entries)
@@ -153,7 +153,7 @@ def _smoothing(checkpoint: Checkpoint, entries: list[Entry]) -> Smoothing:
 
 
 def _without_cache_scales(entry: Entry) -> Entry:
-    return replace(entry, carried=tuple(name for name in entry.carried if name not in CACHE_SCALES))
+    return replace(entry, carried=tuple(name for name in entry.carried if name not in CACHE_PARAMETERS))
 
 
 def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:

@@ -32,6 +32,7 @@ def entry_json(entry: Entry) -> Json:
     group = entry.choice.group
     return scheme_json(entry.module, entry.format, entry.scheme) | {
         "action": entry.action,
+        "repacked": entry.repacked,
         "method": entry.method,
         "rounding": entry.rounding,
         "transform": entry.transform,

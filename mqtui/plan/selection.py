@@ -8,7 +8,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem, Severity
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
-from mqtui.text import did_you_mean, ranges_text, template
+from mqtui.text import did_you_mean, one_line, ranges_text, template
 
 Hits = dict[int, frozenset[str] | None]
 """The cohorts that a selector reaches, by index: the names it takes there, or `None` for all."""
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 def group_title(preset: Preset, index: int) -> str:
     name = preset.groups[index].name
-    return f"group {index + 1}" + (f" ({name})" if name else "")
+    return f"group {index + 1}" + (f" ({one_line(name)})" if name else "")
 
 
 def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, Choice]], list[Problem]]:
@@ -38,14 +38,14 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
         for selector in group.select:
             hits = _in_layers(checkpoint, _reach(checkpoint, selector), group)
             if not hits:
-                problems.append(_unmatched(checkpoint, f"In {title},", selector, "error"))
+                problems.append(_unmatched(checkpoint, title, selector, "error"))
             for position, names in hits.items():
                 claims[position].append((index, names))
         problems += _missing_layers(checkpoint, group, title)
     for selector in preset.exclude:
         hits = _reach(checkpoint, selector, excluding=True)
         if not hits:
-            problems.append(_unmatched(checkpoint, "In exclude,", selector, "warning"))
+            problems.append(_unmatched(checkpoint, "exclude", selector, "warning"))
         for position, names in hits.items():
             claims[position].append((selector, names))
 
@@ -65,12 +65,12 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
             excluded_by = next((who for who in claimants if isinstance(who, str)), None)
             choices.append((tuple(modules), Choice(matched, excluded_by)))
 
-    idle = {index for _, choice in choices for index in choice.matched} - {each.group for _, each in choices}
-    for index in sorted(idle):
-        advice = (
-            "later groups or exclude take all its modules. The last match wins: move it down or remove it"
-        )
-        problems.append(Problem("warning", f"Nothing is left for {group_title(preset, index)}: {advice}."))
+    deciding = {choice.group for _, choice in choices}
+    for index in sorted({index for _, choice in choices for index in choice.matched} - deciding):
+        title = group_title(preset, index)
+        cause = f"Nothing is left for {title}: later groups or exclude take all its modules."
+        remedy = "The last match wins: move it down or remove it."
+        problems.append(Problem("warning", cause, remedy, code="group-overridden", where=title))
     return choices, problems
 
 
@@ -122,26 +122,27 @@ def _missing_layers(checkpoint: Checkpoint, group: Group, title: str) -> list[Pr
     if not missing:
         return []
     present = ranges_text(_layers(checkpoint)) or "none"
-    return [
-        Problem("warning", f"In {title}, there is no layer {ranges_text(missing)}. The model has {present}.")
-    ]
+    cause = f"In {title}, there is no layer {ranges_text(missing)}."
+    return [Problem("warning", cause, f"The model has {present}.", code="no-such-layer", where=title)]
 
 
 def _unmatched(checkpoint: Checkpoint, where: str, selector: str, severity: Severity) -> Problem:
     if hits := _reach(checkpoint, selector):
-        layers = ranges_text(each for at in hits if (each := checkpoint.cohorts[at][0].layer) is not None)
-        advice = f" in the given layers. Its modules are in layers: {layers or 'none'}."
+        layers = ranges_text(layer for at in hits if (layer := checkpoint.cohorts[at][0].layer) is not None)
+        condition, remedy = " in the given layers", f"Its modules are in layers: {layers or 'none'}."
     elif selector not in ROLES and checkpoint.named_by(selector):
-        advice = f" that has a weight matrix. For the modules below a parent, write {selector + '.*'!r}."
+        condition = " that has a weight matrix"
+        remedy = f"For the modules below a parent, write {selector + '.*'!r}."
     else:
-        advice = "." + _suggestion(checkpoint, selector)
-    return Problem(severity, f"{where} {selector!r} matches no module{advice}")
+        condition, remedy = "", one_line(_suggestion(checkpoint, selector).strip())
+    cause = f"In {where}, {selector!r} matches no module{condition}."
+    return Problem(severity, cause, remedy, code="selector-unmatched", where=where)
 
 
 def _suggestion(checkpoint: Checkpoint, selector: str) -> str:
     matrices = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
     roles = [role for role in ROLES if any(_has_role(module, role) for module in matrices)]
-    listing = f" The roles here are: {', '.join(roles) or 'none'}. `mqtui inspect` lists the names."
+    listing = f" The roles here are: {', '.join(roles) or 'none'}. Inspecting the model lists the names."
     if selector in ROLES:
         return listing
     if any(module.name.startswith(f"{selector}.") for module in matrices):

@@ -36,8 +36,8 @@ def lay_out(entries: Iterable[Entry], extra: Iterable[tuple[str, Wanted]]) -> li
                 beside += [
                     (output_name(module, parameter), *spec) for parameter, spec in entry.outputs.items()
                 ]
-    for file, each in extra:
-        wanted[file].append(each)
+    for file, tensor_wanted in extra:
+        wanted[file].append(tensor_wanted)
     count = len(wanted)
     return [
         _shard(SINGLE_SHARD if count == 1 else f"model-{number:05}-of-{count:05}.safetensors", wanted[source])
@@ -46,7 +46,7 @@ def lay_out(entries: Iterable[Entry], extra: Iterable[tuple[str, Wanted]]) -> li
 
 
 def _shard(file: str, wanted: list[Wanted]) -> Shard:
-    wanted.sort(key=lambda each: (-DTYPE_BITS[each[1]], each[0]))  # widest first aligns every tensor
+    wanted.sort(key=lambda tensor: (-DTYPE_BITS[tensor[1]], tensor[0]))  # widest first aligns every tensor
     header = build_header(wanted)
     tensors = []
     offset = len(header)

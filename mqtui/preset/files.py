@@ -1,7 +1,9 @@
 """Presets as TOML files: find, read, explain mistakes, write."""
 
+import os
 import re
 import tomllib
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,21 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mqtui.atomic import write_atomically
-from mqtui.errors import InputError
+from mqtui.errors import InputError, Problem
 from mqtui.locations import presets_folder
 from mqtui.preset.model import Preset, expand
-from mqtui.text import did_you_mean
+from mqtui.text import did_you_mean, excerpt, one_line
 
 MAX_PRESET_BYTES = 4_000_000
+MAX_MISTAKES = 20
+_LONG_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]{0,200}+"|'[^'\n]{0,200}+')[ \t]*+\.){64}"""
+)
+# A no-break space from a web page is a space, except within a string or a comment.
+_PASTED_SPACE = re.compile(
+    r"""(?P<text>"{3}[\s\S]*?(?:"{3}|\Z)|'{3}[\s\S]*?(?:'{3}|\Z)|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)"""
+    r"|[\u00a0\u2007\u202f]"
+)
 CALIBRATION_SUFFIXES = (".txt", ".json", ".jsonl")
 _ADVICE = {
     "missing": "this key is required",
@@ -37,65 +48,97 @@ def user_presets() -> dict[str, Path]:
 def load_preset(name: str | Path) -> Preset:
     """Read a preset file, or one of the user's or the bundled presets by its name."""
     path = expand(name)
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (unlike pathlib, it takes a name too long for a file)
         named = bundled_presets() | user_presets()
         if str(name).lower() not in named and str(name) not in named:
             raise InputError(
-                f"{name} is neither a preset file nor a preset's name.{did_you_mean(path.stem, named)} "
-                f"The names are: {', '.join(named)}."
+                f"{name} is neither a preset file nor a preset's name.",
+                f"{did_you_mean(path.stem, named)} The names are: {', '.join(named)}.".lstrip(),
+                code="preset-not-found",
+                where=str(name),
             )
         path = named.get(str(name)) or named[str(name).lower()]
+    unreadable = partial(InputError, code="preset-unreadable", where=str(path))
     try:
         if path.stat().st_size > MAX_PRESET_BYTES:
-            raise InputError(f"{path} is over the {MAX_PRESET_BYTES:,}-byte limit. Is it a preset?")
+            raise unreadable(f"{path} is over the {MAX_PRESET_BYTES:,}-byte limit.", "Is it a preset?")
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise unreadable(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+        raise unreadable(f"{path} cannot be read: {error.strerror}.", "Check its permissions.") from None
     return parse_preset(text, str(path)).model_copy(update={"label": path.stem, "folder": path.parent})
 
 
 def parse_preset(text: str, origin: str = "preset") -> Preset:
+    not_toml = partial(InputError, code="preset-not-toml", where=origin)
+    too_deep = not_toml(f"{origin} nests keys or lists too deeply.", "A preset has two levels. Is it one?")
+    if _LONG_KEY.search(text):  # tomllib takes quadratic time and memory on these
+        raise too_deep
     try:
-        table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        table = tomllib.loads(_PASTED_SPACE.sub(lambda found: found["text"] or " ", text))
+    except RecursionError:
+        raise too_deep from None
+    except tomllib.TOMLDecodeError as error:
         found = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(found[1]) - 1].strip()[:200] if found else ""
-        raise InputError(
-            f"{origin} is not valid TOML: {error}.\n  {line}\n"
+        line = text.split("\n")[int(found[1]) - 1].strip(" \t\r")[:200] if found else ""
+        remedy = (
             "Text needs straight quotes, text with backslashes 'single quotes', and each group [[group]]."
-        ) from None
+        )
+        if hidden := next(
+            (character for character in line if not character.isprintable() and character != "\t"), None
+        ):
+            remedy = f"Retype that line: it holds the invisible character U+{ord(hidden):04X}."
+        raise not_toml(f"{origin} is not valid TOML: {error}.\n  {one_line(line)}\n", remedy) from None
+    except ValueError:
+        raise not_toml(f"{origin} holds a number of thousands of digits.", "Correct it.") from None
     return build_preset(table, origin)
 
 
 def build_preset(table: dict[str, Any], origin: str = "preset") -> Preset:
-    """Validate a table shaped like the TOML file; every mistake is reported at once."""
+    """Validate a table shaped like the TOML file; its mistakes are reported together."""
     try:
         return Preset.model_validate(table)
     except ValidationError as error:
-        details = error.errors()
         # A list whose only entry is faulty is also reported as too short, which would mislead.
-        details = [each for each in details if each["type"] != "too_short" or not each["input"]]
-        raise InputError("\n".join(f"{origin}: {explain(each)}" for each in details)) from None
+        mistakes = [found for found in error.errors() if found["type"] != "too_short" or not found["input"]]
+        raise InputError.of(
+            Problem(
+                "error",
+                f"{origin}: {explain(mistake)}",
+                code="preset-invalid",
+                where=_place(mistake) or origin,
+            )
+            for mistake in mistakes[:MAX_MISTAKES]
+        ) from None
+
+
+def _place(mistake: ErrorDetails) -> str:
+    """`group 2: key`, or as much of it as the mistake has."""
+    location = list(mistake["loc"])
+    group = ""
+    if len(location) > 1 and location[0] == "group":
+        group, location = f"group {int(location[1]) + 1}", location[2:]
+    key = ".".join(part for part in location if isinstance(part, str))
+    return ": ".join(filter(None, (group, key)))
 
 
 def explain(mistake: ErrorDetails) -> str:
     """One validation error as `group 2: key = value: what to do`."""
-    location = list(mistake["loc"])
-    where = []
-    if len(location) > 1 and location[0] == "group":
-        where.append(f"group {int(location[1]) + 1}")
-        location = location[2:]
-    if key := ".".join(part for part in location if isinstance(part, str)):
-        where.append(key if isinstance(mistake["input"], dict) else f"{key} = {mistake['input']!r}")
+    where = _place(mistake)
+    if mistake["loc"] and mistake["loc"][:-1] != ("group",) and not isinstance(mistake["input"], dict):
+        where += f" = {excerpt(mistake['input'])}"
     advice = _ADVICE.get(mistake["type"], mistake["msg"].removeprefix("Value error, "))
-    return ": ".join([*where, advice if advice.endswith("?") else f"{advice}."])
+    return ": ".join(filter(None, (where, advice if advice.endswith("?") else f"{advice}.")))
 
 
 def preset_table(preset: Preset) -> dict[str, Any]:
     """The preset as `build_preset` takes it, without the keys that are at their defaults."""
-    return {"version": preset.version} | preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    table: dict[str, Any] = {"version": preset.version}
+    table |= preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    if "max_kl" in preset.smoke.model_fields_set:  # written down, it is a gate that may not be skipped
+        table["smoke"] = table.get("smoke", {}) | {"max_kl": preset.smoke.max_kl}
+    return table
 
 
 def preset_text(preset: Preset) -> str:
@@ -134,4 +177,5 @@ def save_preset(preset: Preset, path: Path) -> None:
     try:
         write_atomically(path, preset_text(rebased(preset, path.parent)))
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
+        cause = f"{path} cannot be written: {error.strerror}."
+        raise InputError(cause, "Choose another path.", code="preset-not-saved", where=str(path)) from None

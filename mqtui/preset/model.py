@@ -8,11 +8,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
+from mqtui.locations import aliased_path
 from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
-from mqtui.text import did_you_mean
+from mqtui.text import did_you_mean, excerpt, one_line
 
-PRESET_VERSION = 1
+PRESET_VERSION = 2
+"""What new presets say. A file that names no version is of version 1."""
+MAX_GROUPS = 10_000
+MAX_SAMPLES = 1_000_000
+MAX_TOKENS = 1_000_000_000
 RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm")
 STRATEGIES = ("tensor", "channel", "group", "block")
 SCALE_DTYPES = ("bf16", "fp16", "fp32")
@@ -53,8 +58,8 @@ def _no_boolean(value: object) -> object:
 
 
 def _known_version(version: int) -> int:
-    if version != PRESET_VERSION:
-        raise ValueError(f"this mqtui reads presets of version {PRESET_VERSION}. Upgrade mqtui")
+    if not 1 <= version <= PRESET_VERSION:
+        raise ValueError(f"this mqtui reads presets of version 1 to {PRESET_VERSION}. Upgrade mqtui")
     return version
 
 
@@ -76,7 +81,9 @@ class _Table(BaseModel):
         for typed, value in table.items():
             key = typed.lower().replace("-", "_")
             if key not in keys:
-                raise ValueError(f"unknown key {typed} = {value!r}.{cls._advice(key, keys)}")
+                raise ValueError(
+                    f"unknown key {one_line(typed[:200])} = {excerpt(value)}.{cls._advice(key, keys)}"
+                )
             if key in respelled:
                 raise ValueError(f"{key} is given twice, once as {typed}. Remove one")
             respelled[key] = value
@@ -187,9 +194,17 @@ class Calibration(_Table):
     """Unset sizes take defaults that suit the device."""
 
     data: Text = "self"
-    samples: Count | None = None
+    samples: Annotated[Count, Field(le=MAX_SAMPLES)] | None = None
     sequence_length: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.samples or 1) * (self.sequence_length or 1) > MAX_TOKENS:
+            raise ValueError(
+                f"samples × sequence_length is over the limit of {MAX_TOKENS:,} tokens. Lower them"
+            )
+        return self
 
 
 class Smoke(_Table):
@@ -202,14 +217,14 @@ class Smoke(_Table):
 
 
 class Preset(_Table):
-    version: Annotated[int, AfterValidator(_known_version)] = PRESET_VERSION
+    version: Annotated[int, AfterValidator(_known_version)] = 1
     model: Text | None = None
     revision: Text | None = None
     output: Text | None = None
     exclude: Selectors = ()
     runtimes: Annotated[tuple[Annotated[str, _one_of(RUNTIMES)], ...], BeforeValidator(_listed)] = ("vllm",)
     kv_cache: Annotated[str, _one_of(["fp8"])] | None = None
-    groups: tuple[Group, ...] = Field(default=(), alias="group")
+    groups: tuple[Group, ...] = Field(default=(), alias="group", max_length=MAX_GROUPS)
     calibration: Calibration = Calibration()
     smoke: Smoke = Smoke()
 
@@ -218,12 +233,18 @@ class Preset(_Table):
     folder: Path = Field(default=Path(), exclude=True)
     """Where the preset's relative paths start."""
 
+    @property
+    def keeps_foreign(self) -> bool:
+        """Whether another tool's modules pass through when no group changes them. Version 1 decodes them."""
+        return self.version >= 2
+
     def locate(self, path: str) -> Path:
         return expand(path, self.folder)
 
 
 def expand(path: str | Path, folder: Path = Path()) -> Path:
     """An absolute path from one as typed, `~` included."""
+    path = aliased_path(str(path)) or path
     try:
         return (folder / Path(path).expanduser()).absolute()
     except RuntimeError:  # `~name` of no user is an ordinary file name, as in a shell

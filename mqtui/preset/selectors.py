@@ -63,8 +63,9 @@ def match_regex(entry: str, names: frozenset[str]) -> frozenset[str]:
                 raise TimeoutError
     except TimeoutError:
         raise InputError(
-            f"The regex {entry!r} takes more than {MAX_REGEX_S:g} s to match. "
-            "Remove nested repetition such as (.*)* from it, or use a glob."
+            f"The regex {entry!r} takes more than {MAX_REGEX_S:g} s to match.",
+            "Remove nested repetition such as (.*)* from it, or use a glob.",
+            code="regex-too-slow",
         ) from None
     return frozenset(found)
 

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
+from mqtui.checkpoint.files import CONFIG
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.plan.checks import storage_fault
 from mqtui.runtimes.subject import Item, Subject
 from mqtui.runtimes.verdicts import Verdict, judge
-from mqtui.text import names_text
+from mqtui.text import excerpt, names_text, one_line
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: boo
     problems = [*checkpoint.file_problems, *checkpoint.declared.problems, *_check_declaration(subject)]
     problems += _check_modules(subject)
     problems += _check_cache_scales(checkpoint)
+    problems += _check_status(checkpoint)
     if values is None:
         values = checkpoint.source.revision is None
     if values:
@@ -49,7 +52,11 @@ def _check_declaration(subject: Subject) -> Iterator[Problem]:
     for hit in subject.matching.unmatched:
         unmatched[hit.group.name].append(hit.target)
     for group, targets in unmatched.items():
-        yield Problem("error", f"In {group}, no module matches {names_text(targets, 5)}. Correct the target.")
+        cause = f"In {one_line(group)}, no module matches {names_text(targets, 5)}."
+        yield Problem("error", cause, "Correct the target.", code="target-unmatched", where=CONFIG)
+    if transforms := subject.matching.declared.online_transforms:
+        cause = f"The transforms {names_text(transforms)} act at run time, and are not checked."
+        yield Problem("warning", cause, code="online-transform", where=CONFIG)
 
 
 def _check_modules(subject: Subject) -> Iterator[Problem]:
@@ -61,27 +68,25 @@ def _check_modules(subject: Subject) -> Iterator[Problem]:
         if subject.matching.dissenters(item.name):
             disputed.append(item.modules)
     for fault, cohorts in faults.items():
+        cause = one_line(f"{cohorts_text(cohorts)}: {fault}.")
         yield Problem(
-            "error", f"{cohorts_text(cohorts)}: {fault}. Quantize it again.", module=cohorts[0][0].name
+            "error", cause, "Quantize it again.", code="module-misdeclared", module=cohorts[0][0].name
         )
     if disputed:
         first = disputed[0][0].name
-        message = (
+        cause = (
             f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {subject.matching.explain(first)}."
         )
-        yield Problem("warning", message, module=first)
+        yield Problem("warning", one_line(cause), code="targets-overlap", module=first)
     if unknown := [item.modules for item in subject.items if item.module.kind == "unknown"]:
-        yield Problem(
-            "note",
-            f"{cohorts_text(unknown)} have no known role; no role selects them.",
-            module=unknown[0][0].name,
-        )
+        cause = f"{cohorts_text(unknown)} have no known role; no role selects them."
+        yield Problem("note", cause, code="no-role", module=unknown[0][0].name)
 
 
 def _fault(subject: Subject, item: Item) -> str | None:
     matching, module = subject.matching, item.module
     if not matching.declared.is_compressed:
-        return None
+        return storage_fault(module)
     if item.scheme and module.name in matching.not_converted:
         return f"stored as {module.label}, but {matching.explain(module.name)}"
     if not matching.declared.is_foreign and subject.misread(item, "transformers"):
@@ -101,6 +106,23 @@ def _check_cache_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
     declared = checkpoint.declared
     measured = declared.kv_cache and not declared.kv_cache.dynamic and not declared.is_foreign
     if measured and not any(name.endswith(".k_scale") for name in checkpoint.tensors):
-        yield Problem(
-            "error", "kv_cache_scheme is declared, but no k_scale is stored. Remove it or calibrate."
-        )
+        cause = "kv_cache_scheme is declared, but no k_scale is stored."
+        yield Problem("error", cause, "Remove it or calibrate.", code="cache-scales-missing", where=CONFIG)
+
+
+def _check_status(checkpoint: Checkpoint) -> Iterator[Problem]:
+    """transformers goes by `quantization_status`: without "compressed", it expects float weights."""
+    declared = checkpoint.declared
+    packed = [cohort for cohort in checkpoint.cohorts if cohort[0].scheme]
+    if declared.is_foreign or not declared.groups or not packed:
+        return
+    status, stored = declared.raw.get("quantization_status"), f"{cohorts_text(packed)} are stored compressed"
+    problem = partial(Problem, code="status-contradicts-tensors", where=CONFIG)
+    if status is None:
+        yield problem("warning", f"quantization_status is missing, but {stored}.", 'Set it to "compressed".')
+    elif status != "compressed":
+        cause = f"quantization_status is {excerpt(status)}, but {stored}."
+        yield problem("error", cause, 'Set it to "compressed".')
+    elif not declared.is_compressed:
+        cause = f"The format is {excerpt(declared.raw['format'])}, but {stored}."
+        yield problem("error", cause, f"Set it to {packed[0][0].layout!r}.")

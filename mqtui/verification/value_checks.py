@@ -15,7 +15,7 @@ from mqtui.verification.manifest import file_sha256, read_manifest
 
 _PIECE_BYTES = 1 << 24
 _SCALES = ("weight_scale", "weight_global_scale", "input_scale", "input_global_scale", "weight_scale_2")
-_FOREIGN_SCALES = ("weight_scale_inv", "scale", "scales")
+_FOREIGN_SCALES = ("weight_scale_inv", "scale", "scales", "SCB", "weight.absmax", "weight.nested_absmax")
 
 # Sign aside, floats order as their bits do. Per dtype: those bits, the least usable and the first non-finite.
 _BIT_RANGES: dict[str, tuple[npt.DTypeLike, int, int]] = {
@@ -33,23 +33,29 @@ def check_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
     for module in checkpoint.modules.values():
         parameters = (*(_SCALES + _FOREIGN_SCALES if module.scheme else ()), "k_scale", "v_scale")
         for tensor in filter(None, map(module.tensors.get, parameters)):
-            if not _is_usable(checkpoint, tensor, signed=module.is_foreign):
+            if not _is_usable(checkpoint, tensor, module):
                 unusable.append(tensor.name)
         if not _shape_agrees(checkpoint, module):
             misshapen.append(module.name)
         for parameter in ("weight_global_scale", "input_global_scale"):
             if parameter in module.tensors:
-                tensors = (each.tensors.get(parameter) for each in checkpoint.fused_set(module))
+                tensors = (sibling.tensors.get(parameter) for sibling in checkpoint.fused_set(module))
                 if len({b"".join(_pieces(checkpoint, tensor)) for tensor in tensors if tensor}) > 1:
                     unshared.append(f"{module.name}.{parameter}")
-    for names, fault in (
-        (unusable, "holds a scale that is infinite, NaN, zero or negative"),
-        (misshapen, "has a weight_shape that is not the shape of its packed weight"),
-        (unshared, "differs within a fused set, so vLLM and SGLang would decode wrong weights"),
+    for names, code, fault in (
+        (unusable, "scale-unusable", "holds a scale that is infinite, NaN, zero or negative"),
+        (misshapen, "weight-shape-wrong", "has a weight_shape that is not the shape of its packed weight"),
+        (
+            unshared,
+            "global-scales-differ",
+            "differs within a fused set, so vLLM and SGLang would decode wrong weights",
+        ),
     ):
         if names:
             module_name = names[0] if names is misshapen else names[0].rpartition(".")[0]
-            yield Problem("error", f"{names_text(names)} {fault}. Quantize it again.", module=module_name)
+            yield Problem(
+                "error", f"{names_text(names)} {fault}.", "Quantize it again.", code=code, module=module_name
+            )
 
 
 def check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
@@ -58,9 +64,8 @@ def check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
         recorded = {shard.file: shard.sha256 for shard in manifest.shards}
         for file in checkpoint.shards:
             if file in recorded and file_sha256(source.fetch(file)) != recorded[file]:
-                yield Problem(
-                    "error", f"{file} no longer has the checksum in {MANIFEST}. Copy or quantize it again."
-                )
+                cause = f"{file} no longer has the checksum in {MANIFEST}."
+                yield Problem("error", cause, "Copy or quantize it again.", code="checksum-wrong", where=file)
 
 
 def _pieces(checkpoint: Checkpoint, tensor: TensorInfo) -> Iterator[bytes]:
@@ -70,15 +75,19 @@ def _pieces(checkpoint: Checkpoint, tensor: TensorInfo) -> Iterator[bytes]:
             yield stream.read(min(_PIECE_BYTES, tensor.size_bytes - start))
 
 
-def _is_usable(checkpoint: Checkpoint, tensor: TensorInfo, signed: bool) -> bool:
-    """`signed` admits the negative and zero scales that GPTQ tools write and their loaders take."""
+def _is_usable(checkpoint: Checkpoint, tensor: TensorInfo, module: Module) -> bool:
+    """Kernels for weight-only integers take negative scales, and other tools' loaders take zeros too."""
+    scheme = module.scheme
+    signed = module.is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
+    if tensor.name.endswith(".absmax") and tensor.dtype == "U8":
+        return True  # indices into a table
     if tensor.dtype not in _BIT_RANGES:
         return False
     unsigned, least, limit = _BIT_RANGES[tensor.dtype]
     for piece in _pieces(checkpoint, tensor):
         bits = np.frombuffer(piece, unsigned)
         if signed and bits.itemsize > 1:
-            bits, least = bits << 1 >> 1, 0
+            bits, least = bits << 1 >> 1, 0 if module.is_foreign else least
         if bits.min() < least or bits.max() >= limit:
             return False
     return True

@@ -8,7 +8,8 @@ from support import tiny, twins
 from support.commands import group, messages, plan
 
 import mqtui
-from mqtui.checkpoint.declared import find_quantization_config, parse_declared
+from mqtui.checkpoint.declared import parse_declared
+from mqtui.checkpoint.descriptions import nested_descriptions
 from mqtui.preset.files import build_preset
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "configs"
@@ -75,7 +76,7 @@ def test_public_configs_are_recognised(prefix, method, labels):
     if not CONFIGS.exists():
         pytest.skip("the public configs are not beside the checkout")
     config = json.loads(next(CONFIGS.glob(f"{prefix}-*")).read_text())
-    declared = parse_declared(config if "quant_method" in config else find_quantization_config(config))
+    declared = parse_declared(config if "quant_method" in config else next(nested_descriptions(config))[1])
     assert (declared.method, [each.scheme.label for each in declared.groups]) == (method, labels)
 
 

@@ -216,7 +216,7 @@ def test_gpt_oss_banks_decode_stacked_and_transcode_per_expert(tmp_path):
 def test_an_unknown_layout_is_refused(llama, tmp_path):
     own = {"weight": octets(ROWS * COLUMNS // 2, 1), "weight.absmax": scales(512)}
     source = source_with(llama, tmp_path, own, {"quant_method": "bitsandbytes"})
-    assert "a layout that mqtui does not know" in messages(plan(source, group("attention", "W8A8")), "error")
+    assert "without their quant_state" in messages(plan(source, group("attention", "W8A8")), "error")
 
 
 def test_a_small_deepseek_v4_goes_through_the_moe_recipe(tmp_path, cli):

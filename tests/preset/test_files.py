@@ -63,7 +63,7 @@ def test_a_preset_as_people_type_it_equals_the_clean_one(tmp_path, text):
         ('"0"', '"3-1"', 'Write "1-3"'),
         ('["mlp"]', '["re:(mlp"]', "not a valid regex"),
         ('["mlp"]', "[]", "the list is empty"),
-        ("version = 1", "version = 2", "Upgrade mqtui"),
+        ("version = 1", "version = 3", "Upgrade mqtui"),
         ('"W4A16"', "W4A16", "scheme = W4A16"),
         ('"fp32"', '"fp32"\noutput = "out"', "Move it above the first [table]"),
         ('"fp32"', '"fp32"\ngroup_size = 64', 'needs strategy = "group"'),

@@ -42,9 +42,7 @@ class Reader:
         if module.is_bank and module.scheme:
             return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])
         if module.scheme:
-            quantized, codec = self.quantized(module, rows)
-            exact = torch.bfloat16 if codec.scale_type == "e8m0" else torch.float32
-            return self.backend.decode(quantized, codec, module.shape[1], dtype or exact)
+            return self._decode(module, rows, dtype)
         weight = self._dense(module, rows).to(self.device, non_blocking=True)
         return weight.to(
             dtype or (torch.float32 if weight.dtype == torch.float64 else weight.dtype)
@@ -71,18 +69,39 @@ class Reader:
             return read_part(path, tensor, None, rows).T
         return read_rows(path, tensor, rows, pinned)
 
+    def _decode(self, module: Module, rows: range, dtype: torch.dtype | None) -> Tensor:
+        stored = StoredRows(module, rows, self.path_of)
+        if _is_looked_up(module):
+            return stored.look_up().to(self.device, dtype)
+        quantized, codec, places = stored.read()
+        exact = torch.bfloat16 if codec.scale_type == "e8m0" else torch.float32
+        weight = self.backend.decode(self._on_device(quantized), codec, module.shape[1], dtype or exact)
+        return weight if places is None else weight[:, places.to(self.device)]
+
+    def has_codes(self, module: Module) -> bool:
+        """Whether `quantized` serves the module: the kernels know its grid, and no index reorders it."""
+        is_indexed = bool(module.tensors.keys() & {"g_idx", "weight_g_idx"})
+        return module.scheme is not None and not is_indexed and not _is_looked_up(module)
+
     def quantized(self, module: Module, rows: range | None = None) -> tuple[Quantized, Codec]:
-        """The stored codes and scales of a quantized module."""
-        stored, codec = StoredRows(module, rows or range(module.shape[0]), self.path_of).read()
+        """The stored codes and scales of a module that `has_codes`."""
+        stored, codec, _ = StoredRows(module, rows or range(module.shape[0]), self.path_of).read()
+        return self._on_device(stored), codec
+
+    def _on_device(self, stored: Quantized) -> Quantized:
         zero_point = None if stored.zero_point is None else stored.zero_point.to(self.device)
         codes, scale = stored.codes.to(self.device), stored.scale.to(self.device)
-        return Quantized(codes, scale, zero_point, stored.global_scale), codec
+        return Quantized(codes, scale, zero_point, stored.global_scale)
 
     def expert_bias(self, module: Module) -> Tensor:
         """One expert's part of its bank's bias."""
         assert module.slice
         tensor = module.tensors["bias"]
         return read_part(self.path_of(tensor.file), tensor, module.slice.expert, module.slice.rows)
+
+
+def _is_looked_up(module: Module) -> bool:
+    return module.scheme is not None and module.scheme.definition.type == "table"
 
 
 def _whole_expert(bank: Module, expert: int) -> Module:

@@ -21,7 +21,7 @@ from transformers import (
 )
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import CONFIG_KEYS
+from mqtui.checkpoint.descriptions import CONFIG_KEYS
 from mqtui.checkpoint.files import CONFIG, read_json
 from mqtui.checkpoint.side_files import fetch_side_files
 from mqtui.engine.hardware.memory import is_out_of_memory

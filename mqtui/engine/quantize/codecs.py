@@ -5,11 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from mqtui.engine.io.bit_fields import pack_fields
+from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import SCALE_DTYPES
 from mqtui.plan.entries import Entry
 from mqtui_kernels.codec import Codec, Element, Quantized, ScaleType
-from mqtui_kernels.reference import pack_zero_points
 
 _SCALE_TYPES = {dtype: name for name, dtype in SCALE_DTYPES.items()} | {"F8_E8M0": "e8m0"}
 
@@ -29,7 +30,7 @@ def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool) -> 
 def codec_of(entry: Entry) -> Codec:
     assert entry.scheme
     scale_dtype = entry.outputs["weight_scale"].dtype
-    return make_codec(entry.scheme, entry.module.shape[1], scale_dtype, entry.storage == "pack-quantized")
+    return make_codec(entry.scheme, entry.module.shape[1], scale_dtype, entry.storage == PACKED)
 
 
 def candidate_count(entry: Entry) -> int:
@@ -39,15 +40,15 @@ def candidate_count(entry: Entry) -> int:
 def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[str, tuple[Tensor, int]]:
     """Each parameter's share of some rows of a module, with the row of its own at which that starts."""
     assert entry.scheme
-    codec = codec_of(entry)
     tensors = {"weight" if "weight" in entry.outputs else "weight_packed": (quantized.codes, first_row)}
     if entry.scheme.strategy != "tensor":
-        tensors["weight_scale"] = quantized.scale, first_row // codec.block_rows
+        tensors["weight_scale"] = quantized.scale, first_row // entry.scheme.tile(*entry.module.shape)[0]
     elif first_row == 0:
         tensors["weight_scale"] = quantized.scale[0], 0
     if quantized.zero_point is not None:
         bits = entry.scheme.bits
-        tensors["weight_zero_point"] = pack_zero_points(quantized.zero_point, bits), first_row * bits // 32
+        words = pack_fields(quantized.zero_point.T.short() + 2 ** (bits - 1), bits).T  # packed down the rows
+        tensors["weight_zero_point"] = words, first_row * bits // 32
     if first_row == 0 and "weight_shape" in entry.outputs:
         tensors["weight_shape"] = torch.tensor(entry.module.shape), 0
     if first_row == 0 and "weight_global_scale" in entry.outputs:

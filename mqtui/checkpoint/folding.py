@@ -1,0 +1,148 @@
+"""Fold a checkpoint's tensors into modules, and work out how each is stored."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name
+from mqtui.checkpoint.declared import Declared
+from mqtui.checkpoint.families import lacks_bias
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.matching import Matching
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import Family, Place, classify, text_config, without_expert
+from mqtui.checkpoint.sources import Source
+from mqtui.formats import bitsandbytes
+from mqtui.formats.compressed_tensors import as_declared, layout_fault
+from mqtui.formats.gptq import SPARE_BIAS
+from mqtui.formats.layouts import as_stored
+from mqtui.formats.tensors import Spec, Stored
+from mqtui.text import template
+
+Parameters = dict[str, TensorInfo]
+Signature = tuple[tuple[str, str, tuple[int, ...]], ...]
+"""The name, dtype and shape of each parameter. Modules that share one are read once."""
+
+_EMBEDDING_LEAVES = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embed_in", "embed")
+
+
+def fold_modules(
+    source: Source, config: dict[str, Any], declared: Declared, tensors: Mapping[str, TensorInfo]
+) -> tuple[dict[str, Module], Matching, Module | None]:
+    """The modules, the declared groups matched against them, and a head that is tied to the embedding."""
+    family = Family.of(config)
+    grouped = _group_tensors(tensors, config)
+    signatures = {
+        name: tuple((parameter, tensor.dtype, tensor.shape) for parameter, tensor in own.items())
+        for name, own in grouped.items()
+    }
+    inferred = _infer(source, declared, grouped, signatures)
+    places = {name: _place(name, inferred[name].shape, family) for name in grouped}
+    head_name, embedding = _tied_head(config, places)
+    kinds = {name: place.kind for name, place in places.items()}
+    if embedding:
+        kinds[head_name] = "linear"
+    matching = Matching(declared, kinds, family.model_type)
+
+    modules = {}
+    readings: dict[object, Stored] = {}
+    for name, own in grouped.items():
+        stored = inferred[name]
+        if declared.groups and not declared.is_foreign:
+            groups = (hit.group.name for hit in matching.hits.get(name, ()))
+            key = (signatures[name], name in matching.ignored, *groups)
+            if key not in readings:
+                readings[key] = _as_declared(name, _specs(signatures[name]), stored, matching)
+            stored = readings[key]
+        if places[name].kind == "conv1d" and not stored.scheme:
+            stored = stored._replace(shape=stored.shape[::-1])
+        modules[name] = Module(name, own, stored, places[name])
+    head = None
+    if embedding:
+        place = Place("lm_head", "linear", None, False)
+        head = Module(head_name, grouped[embedding], modules[embedding].stored, place, tied=True)
+    return modules, matching, head
+
+
+def _specs(signature: Signature) -> dict[str, Spec]:
+    return {parameter: Spec(dtype, shape) for parameter, dtype, shape in signature}
+
+
+def _group_tensors(tensors: Mapping[str, TensorInfo], config: dict[str, Any]) -> dict[str, Parameters]:
+    grouped: dict[str, Parameters] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        module, _, parameter = name.rpartition(".")
+        if module.endswith(".experts") and (found := BANK_TENSOR.fullmatch(name)):
+            module, parameter = found[1], found[2] or "weight"
+        elif ".weight." in name and (found := bitsandbytes.TENSOR_NAME.fullmatch(name)):
+            module, parameter = found.groups()
+        elif parameter == "activation_scale" and f"{module}.weight_scale_inv" in tensors:
+            parameter = "input_scale"  # as every other writer calls it
+        elif parameter == "bias" and f"{module}.qweight" in tensors and lacks_bias(config, module):
+            parameter = SPARE_BIAS
+        grouped[module or name][parameter if module else ""] = tensor
+    return grouped
+
+
+def _infer(
+    source: Source, declared: Declared, grouped: dict[str, Parameters], signatures: dict[str, Signature]
+) -> dict[str, Stored]:
+    """Each module as its tensors and another tool's settings describe it."""
+    settings = declared.raw | ({"quant_method": declared.method} if declared.method else {})
+    by_module = settings.get("quantized_layers")
+    by_module = by_module if isinstance(by_module, dict) else {}
+    readings: dict[object, Stored] = {}
+    inferred = {}
+    for name, own in grouped.items():
+        own_settings = by_module[name] if isinstance(by_module.get(name), dict) else {}
+        state = next(filter(None, map(own.get, bitsandbytes.STATES)), None)
+        # A state lies in the data, so one is read for the same projection of all layers.
+        alike = (template(name), _without_states(signatures[name])) if state else signatures[name]
+        key = (alike, str(own_settings))
+        if key not in readings:
+            if state and state.size_bytes <= bitsandbytes.MAX_STATE_BYTES:
+                own_settings = {"quant_state": source.read(state.file, state.offset, state.size_bytes)}
+            readings[key] = as_stored(_specs(signatures[name]), settings | own_settings)
+        inferred[name] = readings[key]
+    return inferred
+
+
+def _without_states(signature: Signature) -> Signature:
+    """The length of a state varies with the digits of its numbers."""
+    return tuple((*part[:2], ()) if part[0] in bitsandbytes.STATES else part for part in signature)
+
+
+def _place(name: str, shape: tuple[int, ...], family: Family) -> Place:
+    place = classify(without_expert(name), len(shape) == 2 and all(shape), family)
+    if len(shape) == 3 and all(shape) and is_bank_name(name):
+        return place._replace(role="moe.routed", kind="linear")
+    return place
+
+
+def _as_declared(name: str, specs: dict[str, Spec], inferred: Stored, matching: Matching) -> Stored:
+    """Of the groups that match, the one that the tensors bear out, starting with the winner."""
+    winner = matching.winner(name)
+    groups = [hit.group for hit in (*filter(None, [winner]), *matching.hits.get(name, ()))]
+    readings = [
+        reading
+        for group in groups
+        if group.scheme and (reading := as_declared(specs, group.scheme, group.storage))
+    ]
+    borne_out = [reading for reading in readings if not layout_fault(specs, reading)]
+    return borne_out[0] if borne_out else inferred if inferred.scheme or not readings else readings[0]
+
+
+def _tied_head(config: dict[str, Any], places: dict[str, Place]) -> tuple[str, str | None]:
+    """The name of a head that has no tensor of its own, and the embedding that stands in for it."""
+    generates = any(word in str(config.get("architectures")) for word in ("CausalLM", "Generation", "LMHead"))
+    tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings", True))
+    embeddings = [
+        name
+        for name, place in places.items()
+        if place.kind == "embedding" and not place.mtp and name.rpartition(".")[2] in _EMBEDDING_LEAVES
+    ]
+    has_head = any(place.role == "lm_head" for place in places.values())
+    if has_head or not (generates and tied) or config.get("is_encoder_decoder") or len(embeddings) != 1:
+        return "lm_head", None
+    name = "language_model.lm_head" if embeddings[0].startswith("language_model.") else "lm_head"
+    return name, None if name in places else embeddings[0]  # such as a head that has only a bias

@@ -1,0 +1,120 @@
+"""The sizes in `config.json`, held against the tensors. A runtime builds the model from the first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import text_config
+from mqtui.errors import Problem
+from mqtui.text import ranges_text
+
+# Families differ in much, so only the language model under its usual names is looked at. And layers may
+# differ from each other, so a size is at fault only if no tensor bears it out.
+_STACK = r"(?:(?:model|language_model|thinker|transformer|backbone|gpt_neox)\.)*"
+_IN_LAYER = re.compile(rf"{_STACK}(?:layers|h)\.(\d{{1,9}})(?:\.(.*))?")
+_OUTSIDE = re.compile(rf"{_STACK}(embed_tokens|embed_in|wte|word_embeddings|lm_head)")
+_EXPERT = re.compile(r"(?:.*\.)?experts\.(\d{1,9})\.")
+
+_LAYER_KEYS = ("num_hidden_layers", "n_layer")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+class _Stored:
+    """The language model's matrices."""
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self.layers: set[int] = set()
+        self.experts: dict[int, set[int]] = defaultdict(set)
+        self.bank_lengths: set[int] = set()
+        self.has_head = False
+        self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        for module in modules:
+            self.has_head |= module.role == "lm_head" or "head" in module.name
+            if module.place.mtp or module.stored.fault:
+                continue
+            if found := _IN_LAYER.fullmatch(module.name):
+                self.layers.add(layer := int(found[1]))
+                if expert := _EXPERT.match(found[2] or ""):
+                    self.experts[layer].add(int(expert[1]))
+                    self._shapes[f"expert.{module.name.rpartition('.')[2]}"].add(module.shape)
+                elif module.is_bank:
+                    self.bank_lengths.add(module.shape[0])
+                else:
+                    self._shapes[found[2]].add(module.shape)
+            elif found := _OUTSIDE.fullmatch(module.name):
+                self._shapes["lm_head" if found[1] == "lm_head" else "embedding"].add(module.shape)
+
+    def rows(self, *names: str) -> set[int]:
+        return {shape[0] for name in names for shape in self._shapes[name] if len(shape) == 2}
+
+    def columns(self, *names: str) -> set[int]:
+        return {shape[1] for name in names for shape in self._shapes[name] if len(shape) == 2}
+
+
+def check_sizes(config: dict[str, Any], modules: Iterable[Module]) -> Iterator[Problem]:
+    stored, text = _Stored(modules), text_config(config)
+    sizes = {key: value for key, value in text.items() if type(value) is int and value > 0}
+    for contradiction in (*_counts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)):
+        yield Problem(
+            "error",
+            f"config.json does not fit the tensors: {contradiction}.",
+            "Correct it, or use the config.json that came with these weights.",
+            code="config-contradicts-tensors",
+            where="config.json",
+        )
+
+
+def _counts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+    key = next((key for key in _LAYER_KEYS if key in sizes), None)
+    if key and stored.layers and not (sizes[key] == len(stored.layers) == max(stored.layers) + 1):
+        yield f"{key} is {sizes[key]}, but the stored layers are {ranges_text(stored.layers)}"
+    counts = {len(experts) for experts in stored.experts.values()} | stored.bank_lengths
+    yield from _compare(
+        sizes, [key for key in _EXPERT_KEYS if key in sizes], counts, "a layer's experts number"
+    )
+
+
+def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+    hidden = stored.rows("self_attn.o_proj", "mlp.down_proj") or stored.columns("embedding")
+    yield from _compare(sizes, ["hidden_size", "n_embd", "embedding_size"], hidden, "the model's width is")
+    vocabulary = stored.rows("embedding", "lm_head")
+    yield from _compare(sizes, ["vocab_size", "padded_vocab_size"], vocabulary, "the embedding's rows number")
+    keys = sorted((key for key in sizes if re.search("intermediate|ffn|mlp_dim", key)), key=len)
+    yield from _compare(sizes, keys, stored.rows("mlp.up_proj"), "up_proj's rows number")
+    yield from _compare(sizes, keys[::-1], stored.rows("expert.up_proj", "expert.w3"), "an expert's width is")
+    heads = sizes.get("num_attention_heads")
+    if not heads or not (head_size := sizes.get("head_dim")):
+        # Without it, families have defaults of their own. The ratio of the heads still shows.
+        head_size = max(stored.columns("self_attn.o_proj"), default=0) // heads if heads else 0
+    for key, found in (
+        ("num_attention_heads", stored.columns("self_attn.o_proj")),
+        ("num_key_value_heads", stored.rows("self_attn.k_proj")),
+    ):
+        if (
+            head_size
+            and key in sizes
+            and stored.rows("self_attn.k_proj")
+            and sizes[key] * head_size not in found
+        ):
+            yield f"{key} is {sizes[key]} with heads of {head_size}, but they span {_listed(found)}"
+
+
+def _head(config: dict[str, Any], stored: _Stored) -> Iterator[str]:
+    is_untied = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
+        config.get("architectures")
+    )
+    if is_untied and stored.rows("embedding") and stored.rows("self_attn.o_proj") and not stored.has_head:
+        yield "tie_word_embeddings is false, but no lm_head is stored"
+
+
+def _compare(sizes: dict[str, int], keys: list[str], found: Collection[int], what: str) -> Iterator[str]:
+    """Any of the keys may be the one that gives this size."""
+    given = [key for key in keys if key in sizes]
+    if given and found and not any(sizes[key] in found for key in given):
+        yield f"{given[0]} is {sizes[given[0]]}, but {what} {_listed(found)}"
+
+
+def _listed(sizes: Collection[int]) -> str:
+    return " or ".join(map(str, sorted(sizes)[:4]))

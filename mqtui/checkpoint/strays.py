@@ -1,0 +1,59 @@
+"""Tensors that may change what a weight means, and that no layout accounts for."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from mqtui.checkpoint.declared import Declared
+from mqtui.checkpoint.module import Module
+from mqtui.errors import Problem
+from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
+from mqtui.formats.tensors import UNREADABLE
+from mqtui.text import names_text
+
+_ACTS_ON_WEIGHT = re.compile(
+    r"^(weight|input|output)[_.]|scale|zero|smooth|quant|amax|lora|perm", re.IGNORECASE
+)
+_OF_QUANTIZERS = QUANTIZATION_PARAMETERS - {"scale", "blocks"} | {"pre_quant_scale", "smooth_scale", "_amax"}
+"""Names that no unquantized architecture gives a parameter."""
+
+
+def acts_on_weight(parameter: str) -> bool:
+    """Whether a tensor of this name, beside a matrix, is likely to modify it."""
+    return bool(_ACTS_ON_WEIGHT.search(parameter))
+
+
+def check_strays(modules: Mapping[str, Module], declared: Declared) -> Iterator[Problem]:
+    quantized = {name for name, module in modules.items() if module.scheme}
+    strays = [
+        module.tensors[parameter].name
+        for module in modules.values()
+        for parameter in _strays(module, quantized, declared)
+    ]
+    if strays:
+        yield Problem(
+            "error",
+            f"The source holds {names_text(strays, 5)}, which may change what its weights mean, "
+            "and which mqtui cannot apply.",
+            "Use the unquantized release of the model.",
+            code="stray-tensors",
+            module=strays[0].rpartition(".")[0],
+        )
+
+
+def _strays(module: Module, quantized: set[str], declared: Declared) -> list[str]:
+    if module.layout == UNREADABLE:
+        return []
+    parent = module.name.rpartition(".")[0]
+    if parent in quantized or parent.rpartition(".")[0] in quantized:
+        # The matrices of declared transforms lie here. A plan refuses those by their own name.
+        return [] if module.scheme or declared.online_transforms else list(module.tensors)
+    others = module.other_parameters
+    if module.is_foreign:
+        return [parameter for parameter in others if parameter != "bias"]
+    if module.scheme:
+        return list(filter(acts_on_weight, others))
+    if "weight_scale" in module.tensors and not declared.is_foreign and declared.is_compressed:
+        return ["weight_scale"]
+    if quantized or module.kind != "other":
+        return [parameter for parameter in others if parameter in _OF_QUANTIZERS]
+    return []
