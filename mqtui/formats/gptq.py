@@ -76,8 +76,9 @@ def _read(specs: Specs, settings: Settings) -> Stored:
         require(bits == 4 and width * 8 == rows, f"AWQ codes of {bits} bits")
         return Stored((rows, height), _scheme(4, height, groups, False, settings), "awq", EXACT)
     require(settings.get("quant_method", "gptq") in GPTQ_DIALECT.methods)
-    # GPTQModel lays the other widths out in bit planes.
-    require(bits in (2, 3, 4, 8) and height * 32 % bits == 0, f"GPTQ codes of {bits} bits")
+    # AutoRound's other widths are one stream of bits too, but GPTQModel's lie in bit planes.
+    widths = range(2, 9) if "autoround_version" in settings else (2, 3, 4, 8)
+    require(bits in widths and height * 32 % bits == 0, f"GPTQ codes of {bits} bits")
     columns = height * 32 // bits
     index = specs.get("g_idx")
     require(not index or (index.shape == (columns,) and index.dtype in ("I32", "I64")))

@@ -14,6 +14,12 @@ KEEP = group("*", format="keep")
 UP, GATE = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.gate_proj"
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """With keys and values of a whole FP8 block."""
+    return tiny.save("llama", tmp_path_factory.mktemp("models") / "llama", num_key_value_heads=4)
+
+
 def size_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
@@ -33,8 +39,10 @@ def test_a_foreign_model_passes_through_at_its_own_size(llama, tmp_path, cli, na
     outcome = cli("run", "repack", "--model", source, "--output", output, "--no-smoke")
     assert outcome.code == 0, outcome.err
     for module, weight in meant.items():
-        # An outside decoder may round to FP16; a wrong code or scale is off by percents.
-        assert torch.allclose(decoded_in_fp32(output, module), weight.float(), rtol=2**-10, atol=1e-7), module
+        found = decoded_in_fp32(output, module)
+        if "FP4" in name:  # compressed-tensors decodes these to BF16
+            weight = weight.bfloat16()
+        assert torch.allclose(found, weight.float(), rtol=2**-10, atol=1e-7), module  # others, to FP16
     assert size_bytes(output) <= 1.05 * size_bytes(source)
     assert mqtui.verify(mqtui.open_checkpoint(output)).ok
     tiny.load(output)
@@ -67,7 +75,9 @@ def test_kept_modules_go_through_calibration_and_smoke_beside_new_ones(llama, tm
 
 def test_measured_input_scales_are_kept(llama, tmp_path):
     source, _ = foreign.save(llama, tmp_path / "fp8", *foreign.REPACKABLE["static FP8"])
-    assert tiny.tensors(quantize(source, tmp_path / "a", version=2))[f"{UP}.input_scale"] == torch.tensor(0.013)
+    assert tiny.tensors(quantize(source, tmp_path / "a", version=2))[f"{UP}.input_scale"] == torch.tensor(
+        0.013
+    )
     source, _ = foreign.save(llama, tmp_path / "fp4", *foreign.REPACKABLE["ModelOpt NVFP4"])
     widest = max(tiny.tensors(source)[f"{module}.input_scale"] for module in (UP, GATE))
     assert tiny.tensors(quantize(source, tmp_path / "b", version=2))[f"{UP}.input_global_scale"] == 1 / widest
@@ -100,7 +110,9 @@ def test_a_scale_of_zero_is_replaced_and_its_weights_stay_zero(llama, tmp_path, 
         (foreign.bitsandbytes_4, {"quant_method": "bitsandbytes"}, "no NF4"),
     ],
 )
-def test_what_compressed_tensors_cannot_hold_is_decoded_with_a_warning(llama, tmp_path, encode, description, why):
+def test_what_compressed_tensors_cannot_hold_is_decoded_with_a_warning(
+    llama, tmp_path, encode, description, why
+):
     source, meant = foreign.save(llama, tmp_path / "source", encode, description)
     assert why in messages(plan(source, version=2), "warning")
     written = tiny.tensors(quantize(source, tmp_path / "out", version=2))

@@ -46,10 +46,11 @@ def test_compressed_tensors_in_every_width(llama, tmp_path, bits, symmetric):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("form", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", range(2, 9))
 def test_gptq_in_every_width(llama, tmp_path, bits, form, shuffled):
     encode = partial(foreign.gptq, bits=bits, symmetric=False, less_one=form == "gptq", shuffled=shuffled)
     settings = {"bits": bits, "sym": False, "desc_act": shuffled, "checkpoint_format": form}
+    settings["autoround_version"] = "0.16.1"
     assert_read(*foreign.save(llama, tmp_path, encode, foreign.GPTQ | settings))
 
 
@@ -77,23 +78,29 @@ def with_zero_points_of_zero(rows, columns, borrowing):
     own, _ = foreign.gptq(rows, columns)
     zeros = torch.randint(3, own["scales"].shape)
     codes = unpack_fields(own["qweight"].T, 4, columns)
-    weight = (codes - zeros.T.repeat_interleave(foreign.GROUP, 1)) * own["scales"].T.float().repeat_interleave(
-        foreign.GROUP, 1
+    weight = (codes - zeros.T.repeat_interleave(foreign.GROUP, 1)) * own[
+        "scales"
+    ].T.float().repeat_interleave(foreign.GROUP, 1)
+    own["qzeros"] = (
+        foreign.packed(zeros, 4) - 0x11111111 if borrowing else foreign.packed((zeros - 1) % 16, 4)
     )
-    own["qzeros"] = foreign.packed(zeros, 4) - 0x11111111 if borrowing else foreign.packed((zeros - 1) % 16, 4)
     return own, weight
 
 
 @pytest.mark.parametrize(("writers", "borrowing"), [(["optimum:1.24", "gptqmodel:2.2.0"], True), ([], False)])
 def test_zero_points_of_zero_follow_their_writer(llama, tmp_path, writers, borrowing):
     description = foreign.GPTQ | {"sym": False, "meta": {"quantizer": writers}}
-    assert_read(*foreign.save(llama, tmp_path, partial(with_zero_points_of_zero, borrowing=borrowing), description))
+    assert_read(
+        *foreign.save(llama, tmp_path, partial(with_zero_points_of_zero, borrowing=borrowing), description)
+    )
 
 
 def test_zero_points_of_zero_from_a_writer_that_may_mean_either_are_refused(llama, tmp_path):
     description = foreign.GPTQ | {"sym": False, "meta": {"quantizer": ["gptqmodel:7.0.0"]}}
     assert_read(*foreign.save(llama, tmp_path / "sound", partial(foreign.gptq, symmetric=False), description))
-    source, _ = foreign.save(llama, tmp_path / "source", partial(with_zero_points_of_zero, borrowing=True), description)
+    source, _ = foreign.save(
+        llama, tmp_path / "source", partial(with_zero_points_of_zero, borrowing=True), description
+    )
     with pytest.raises(InputError, match="gptq_v2"):
         quantize(source, tmp_path / "out", DECODE)
 
@@ -111,12 +118,20 @@ def test_the_version_may_stand_only_in_the_tools_own_file(llama, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"nested": True}, {"quant_type": "fp4"}, {"quant_type": "fp4", "nested": True}, {"storage": torch.bfloat16}],
+    [
+        {},
+        {"nested": True},
+        {"quant_type": "fp4"},
+        {"quant_type": "fp4", "nested": True},
+        {"storage": torch.bfloat16},
+    ],
     ids=str,
 )
 def test_bitsandbytes_in_four_bits(tmp_path, settings):
     llama = tiny.save("llama", tmp_path / "dense", intermediate_size=168)  # so that blocks span rows
-    source, meant = foreign.save(llama, tmp_path / "source", partial(foreign.bitsandbytes_4, **settings), BITSANDBYTES)
+    source, meant = foreign.save(
+        llama, tmp_path / "source", partial(foreign.bitsandbytes_4, **settings), BITSANDBYTES
+    )
     assert_read(source, meant)
     assert mqtui.verify(mqtui.open_checkpoint(source)).ok
     output = quantize(source, tmp_path / "out", DECODE)
@@ -132,7 +147,11 @@ def test_bitsandbytes_is_requantized_and_smoke_tested(llama, tmp_path):
 def test_packed_words_for_another_shape_are_refused(llama, tmp_path):
     encode = partial(foreign.compressed, bits=4, symmetric=True)
     source, _ = foreign.save(
-        llama, tmp_path / "source", encode, foreign.compressed_config(), lambda own: own[f"{UP}.weight_shape"].sub_(4)
+        llama,
+        tmp_path / "source",
+        encode,
+        foreign.compressed_config(),
+        lambda own: own[f"{UP}.weight_shape"].sub_(4),
     )
     with pytest.raises(InputError, match="weight_shape"):
         quantize(source, tmp_path / "out", DECODE)
@@ -149,7 +168,9 @@ def test_zero_biases_that_the_architecture_lacks_are_dropped(tmp_path):
     output = quantize(source, tmp_path / "out", version=2)
     biases = [{name for name in tiny.tensors(folder) if name.endswith("bias")} for folder in (output, qwen)]
     assert biases[0] == biases[1]
-    source, _ = foreign.save(qwen, tmp_path / "source", foreign.gptq, foreign.GPTQ, partial(add_biases, value=1))
+    source, _ = foreign.save(
+        qwen, tmp_path / "source", foreign.gptq, foreign.GPTQ, partial(add_biases, value=1)
+    )
     with pytest.raises(InputError, match="bias that is not zero"):
         quantize(source, tmp_path / "other", DECODE)
 

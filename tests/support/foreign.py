@@ -45,6 +45,11 @@ def packed(fields, bits):
 
 def gptq(rows, columns, bits=4, symmetric=True, less_one=True, shuffled=False, group_size=GROUP):
     """Decoded by AutoRound's kernel. Its symmetric scales are signed."""
+    if rows > columns:  # which that kernel cannot take
+        halves = [gptq(rows // 2, columns, bits, symmetric, less_one, shuffled, group_size) for _ in range(2)]
+        (first, upper), (second, lower) = halves
+        own = {name: torch.cat([first[name], second[name]], 1) for name in ("qweight", "qzeros", "scales")}
+        return own | {"g_idx": first["g_idx"]}, torch.cat([upper, lower])
     outside = pytest.importorskip(f"auto_round_extension.torch.qlinear_torch{'_zp' if less_one else ''}")
     layer = outside.QuantLinear(bits, group_size, columns, rows, bias=False, g_idx=True)
     grid = (-(-columns // group_size), rows)
@@ -52,7 +57,8 @@ def gptq(rows, columns, bits=4, symmetric=True, less_one=True, shuffled=False, g
     signs = torch.randint(2, grid) * 2 - 1 if symmetric else 1
     layer.qweight, layer.scales = words(*layer.qweight.shape), (scales(*grid) * signs).half()
     layer.qzeros = packed(zeros - int(less_one), bits)
-    layer.g_idx = ((torch.randperm(columns) if shuffled else torch.arange(columns)) // group_size).int()
+    order = torch.randperm(columns, generator=torch.Generator().manual_seed(0))
+    layer.g_idx = ((order if shuffled else torch.arange(columns)) // group_size).int()
     own = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales", "g_idx")}
     return own, layer(torch.eye(columns)).T
 
@@ -104,7 +110,10 @@ def nvfp4(rows, columns, global_scale=1e-4):
 def bitsandbytes_4(rows, columns, quant_type="nf4", nested=False, storage=torch.uint8):
     functional = pytest.importorskip("bitsandbytes.functional")
     codes, state = functional.quantize_4bit(
-        torch.randn(rows, columns) / 50, quant_type=quant_type, compress_statistics=nested, quant_storage=storage
+        torch.randn(rows, columns) / 50,
+        quant_type=quant_type,
+        compress_statistics=nested,
+        quant_storage=storage,
     )
     own = {f"weight.{name}": tensor.clone() for name, tensor in state.as_dict(packed=True).items()}
     return own | {"weight": codes}, functional.dequantize_4bit(codes, state)
@@ -130,7 +139,13 @@ def compressed(rows, columns, bits, symmetric):
 
 
 def compressed_config(bits=4, symmetric=True):
-    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": GROUP}
+    weights = {
+        "num_bits": bits,
+        "type": "int",
+        "symmetric": symmetric,
+        "strategy": "group",
+        "group_size": GROUP,
+    }
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
