@@ -38,11 +38,9 @@ def test_a_foreign_model_passes_through_at_its_own_size(llama, tmp_path, cli, na
     output = tmp_path / "out"
     outcome = cli("run", "repack", "--model", source, "--output", output, "--no-smoke")
     assert outcome.code == 0, outcome.err
+    tolerance = 2**-7 if "NVFP4" in name else 2**-10  # outside decoders round to BF16 or FP16
     for module, weight in meant.items():
-        found = decoded_in_fp32(output, module)
-        if "FP4" in name:  # compressed-tensors decodes these to BF16
-            weight = weight.bfloat16()
-        assert torch.allclose(found, weight.float(), rtol=2**-10, atol=1e-7), module  # others, to FP16
+        assert torch.allclose(decoded_in_fp32(output, module), weight.float(), tolerance, atol=1e-7), module
     assert size_bytes(output) <= 1.05 * size_bytes(source)
     assert mqtui.verify(mqtui.open_checkpoint(output)).ok
     tiny.load(output)
