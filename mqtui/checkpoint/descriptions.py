@@ -1,6 +1,7 @@
 """Where a checkpoint describes its quantization: anywhere in `config.json`, or in a file of its own."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 from mqtui.checkpoint.files import QUANTIZATION_FILES, read_json
@@ -24,7 +25,7 @@ def nested_descriptions(table: dict[str, Any], path: str = "") -> Iterator[tuple
 def without_descriptions(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of a config and of all its tables, for the same model unquantized."""
     return {
-        key: without_descriptions(value) if isinstance(value, dict) else value
+        key: without_descriptions(value) if isinstance(value, dict) else deepcopy(value)
         for key, value in config.items()
         if key not in _DROPPED_KEYS
     }

@@ -8,9 +8,9 @@ _GATE_FIRST = (
     "afmoe axk1 axk2 bailing_hybrid cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 "
     "deepseek_v4 diffusion_gemma dots1 ernie4_5_moe exaone_moe flex_olmo gemma4 glm4_moe glm4_moe_lite "
     "glm4v_moe glm5_next glm_moe_dsa granitemoe granitemoe_swa granitemoehybrid granitemoeshared "
-    "hunyuan_v1_moe hy_v3 hy_v4 jamba kimi_linear laguna lfm2_moe llama4 mellum mimo_v2_flash minicpm5_moe "
-    "minimax minimax_m2 mistral4 mixtral olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next "
-    "qwen3_omni_moe qwen3_vl_moe qwen4_moe solar_open"
+    "hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl jamba kimi_linear laguna lfm2_moe llama4 mellum mimo_v2_flash "
+    "minicpm5_moe minimax minimax_m2 minimax_m3_vl mistral4 mixtral olmoe phimoe qwen2_moe qwen3_5_moe "
+    "qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_moe solar_open"
 )
 INTERLEAVED = dict.fromkeys(_GATE_FIRST.split(), False) | {"gpt_oss": True}
 """In a stacked bank, gate and up alternate row by row, or the gate is the first half."""

@@ -35,13 +35,13 @@ _CONV1D_LEAVES = {"c_attn", "q_attn", "c_proj", "c_fc"}
 _ATTENTION = (
     r"[qkvo](_proj|_lin)?|w[qkvo]|qkv(_proj)?|wqkv|query_key_value|out(_proj|_lin)?|proj|dense|"
     r"(query|key|value)(_proj)?|(q|kv)_[ab]_proj|kv_a_proj_with_mqa|kv_proj|o_[ab]_proj|w[qo]_[ab]|wkv(_[ab])?|"
-    r"in_proj(_qkvz?|_z)?|c_attn|q_attn|c_proj|w_pack"
+    r"in_proj(_qkvz?|_z)?|c_attn|q_attn|c_proj|w_pack|linear_([qkv]|out)|[qkvo]_proj\.linear"
 )
 _MLP = (
     r"(gate|up|down|gate_up)_proj|w[123]|fc[12]|fc_(in|out)|c_fc|c_proj|dense_h_to_4h|dense_4h_to_h|"
-    r"wi(_[01])?|wo|lin[12]|(in|out)put_linear"
+    r"wi(_[01])?|wo|lin[12]|(in|out)put_linear|linear[12]|(intermediate|output)_dense"
 )
-_FEED_FORWARD = r"(mlp|ffn|feed_forward|block_sparse_moe|moe|mixer|densereludense)"
+_FEED_FORWARD = r"(mlp(_block|s\.#)?|ffn[12]?|feed_forward[12]?|block_sparse_moe|moe|mixer|densereludense)"
 _VISION = (
     r"vis(ion|ual)\w*|vit(_merger)?|vpm|resampler|qformer|image_\w*(encoder|tower)|multi_modal_projector|"
     r"mm_projector|embed_vision"
@@ -54,7 +54,7 @@ _RULES: list[tuple[str, str | None, Kind]] = [
     (rf"({_VISION})\.head\..+", None, "unknown"),  # a pooling head reads its weights without calling them
     (rf"({_VISION})\..+", "vision", "linear"),
     (r"(audio|speech)\w*\..+", None, "unknown"),
-    (r"^((language_model|thinker)\.)?(lm_head|embed_out|head|output)", "lm_head", "linear"),
+    (r"^((language_model|thinker|llm)\.)?(lm_head|embed_out|head|output|proj_out)", "lm_head", "linear"),
     (r"indexer\.(wq_b|q_b_proj)", "attention", "linear"),
     (r"(compressor|indexer)\..+", None, "compressor"),
     (rf"{_FEED_FORWARD}\.(gate|router)(\.(layer|wg|classifier|proj))?", None, "router"),
@@ -62,8 +62,8 @@ _RULES: list[tuple[str, str | None, Kind]] = [
     (r"(mixer|mamba)\.x_proj", None, "gate"),
     (r"shared_expert_gate|in_proj_(a|b|ba)|[ab]_proj|[fg]_[ab]_proj|dt_proj", None, "gate"),
     (rf"experts\.#\.(mlp\.)?({_MLP})", "moe.routed", "linear"),
-    (rf"shared_(experts?|mlp)\.({_MLP})", "moe.shared", "linear"),
-    (rf"\w*(attn|attention)\w*\.(self\.|output\.)?({_ATTENTION})", "attention", "linear"),
+    (rf"shared?_(experts?|mlp)\.({_MLP})", "moe.shared", "linear"),
+    (rf"\w*(attn|attention)\w*\.(self\.|output\.|#\.)?({_ATTENTION})", "attention", "linear"),
     (r"mixer\.[qkvo]_proj|(mixer|mamba|conv)\.(in|out)_proj", "attention", "linear"),
     (rf"{_FEED_FORWARD}\.({_MLP})|#\.(fc[12]|(intermediate|output)\.dense)", "mlp", "linear"),
     (r"mtp\.(#\.)?(fc|[eh]_proj)|eh_proj", "mtp", "linear"),

@@ -19,6 +19,9 @@ _EXPERT = re.compile(r"(?:.*\.)?experts\.(\d{1,9})\.")
 
 _LAYER_KEYS = ("num_hidden_layers", "n_layer")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+# Keys of families in which the usual ones mean something else, or hold for some layers only.
+_RECOUNTS_LAYERS = re.compile("recurrent_layers")
+_RESIZES_HEADS = re.compile(r"\w_head_dim|heads_\w|^(?!num_attention_|num_key_value_).*heads$|linear_attn")
 
 
 class _Stored:
@@ -56,7 +59,12 @@ class _Stored:
 def check_sizes(config: dict[str, Any], modules: Iterable[Module]) -> Iterator[Problem]:
     stored, text = _Stored(modules), text_config(config)
     sizes = {key: value for key, value in text.items() if type(value) is int and value > 0}
-    for contradiction in (*_counts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)):
+    contradictions = [*_experts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)]
+    if not any(map(_RECOUNTS_LAYERS.search, text)):
+        contradictions += _layers(sizes, stored)
+    if not any(map(_RESIZES_HEADS.search, text)):
+        contradictions += _attention_heads(sizes, stored)
+    for contradiction in contradictions:
         yield Problem(
             "error",
             f"config.json does not fit the tensors: {contradiction}.",
@@ -66,10 +74,13 @@ def check_sizes(config: dict[str, Any], modules: Iterable[Module]) -> Iterator[P
         )
 
 
-def _counts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+def _layers(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     key = next((key for key in _LAYER_KEYS if key in sizes), None)
     if key and stored.layers and not (sizes[key] == len(stored.layers) == max(stored.layers) + 1):
         yield f"{key} is {sizes[key]}, but the stored layers are {ranges_text(stored.layers)}"
+
+
+def _experts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     counts = {len(experts) for experts in stored.experts.values()} | stored.bank_lengths
     yield from _compare(
         sizes, [key for key in _EXPERT_KEYS if key in sizes], counts, "a layer's experts number"
@@ -84,6 +95,9 @@ def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     keys = sorted((key for key in sizes if re.search("intermediate|ffn|mlp_dim", key)), key=len)
     yield from _compare(sizes, keys, stored.rows("mlp.up_proj"), "up_proj's rows number")
     yield from _compare(sizes, keys[::-1], stored.rows("expert.up_proj", "expert.w3"), "an expert's width is")
+
+
+def _attention_heads(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     heads = sizes.get("num_attention_heads")
     if not heads or not (head_size := sizes.get("head_dim")):
         # Without it, families have defaults of their own. The ratio of the heads still shows.

@@ -1,6 +1,5 @@
 """The `quantization_config` and `config.json` that a plan writes."""
 
-import copy
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +8,8 @@ from typing import Any
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
-from mqtui.checkpoint.descriptions import CONFIG_KEYS
+from mqtui.checkpoint.descriptions import without_descriptions
+from mqtui.checkpoint.roles import text_tables
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.plan.entries import Entry
@@ -78,11 +78,7 @@ def _declare(scheme: Scheme, storage: str | None, extras: dict[str, Any]) -> dic
 
 def model_config(checkpoint: Checkpoint, quantization: dict[str, Any] | None, untie: bool) -> dict[str, Any]:
     """The source's `config.json`, with its old description of the weights replaced."""
-    config = copy.deepcopy(checkpoint.config)
-    for table in (config, config.get("text_config")):
-        if isinstance(table, dict):
-            for key in (*CONFIG_KEYS, "expert_dtype"):
-                table.pop(key, None)
-            if untie:
-                table["tie_word_embeddings"] = False
+    config = without_descriptions(checkpoint.config)
+    for table in text_tables(config) if untie else ():
+        table["tie_word_embeddings"] = False
     return config | ({"quantization_config": quantization} if quantization else {})

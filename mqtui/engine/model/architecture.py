@@ -1,6 +1,5 @@
 """What transformers supplies: a checkpoint's tokenizer, and its architecture with no weights in it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ from transformers import (
 )
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.descriptions import CONFIG_KEYS
+from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.files import CONFIG, read_json
 from mqtui.checkpoint.side_files import fetch_side_files
 from mqtui.engine.hardware.memory import is_out_of_memory
@@ -112,10 +111,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> P
 
 
 def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
-    settings = copy.deepcopy(checkpoint.config)
-    for table in (settings, settings.get("text_config") or {}):
-        for key in CONFIG_KEYS:
-            table.pop(key, None)
+    settings = without_descriptions(checkpoint.config)
     config: PreTrainedConfig
     if checkpoint.model_type in CONFIG_MAPPING:
         config = CONFIG_MAPPING[checkpoint.model_type].from_dict(settings)

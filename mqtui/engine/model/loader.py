@@ -65,13 +65,7 @@ def _keep_packed(streamed: StreamedModel, reader: Reader) -> set[str]:
     device, kept = streamed.device, set()
     for name, linear in streamed.linears().items():
         module = streamed.checkpoint.selectable.get(name)
-        # Columns reordered by an index do not lie in the kernels' groups, so those modules are held dense.
-        if (
-            not module
-            or not module.scheme
-            or module.tied
-            or module.tensors.keys() & {"g_idx", "weight_g_idx"}
-        ):
+        if not module or module.tied or not reader.has_codes(module):
             continue
         target = streamed.targets[f"{name}.weight"]
         streamed.check_shape(f"{name}.weight", target, module.shape)
