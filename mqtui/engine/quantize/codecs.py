@@ -48,7 +48,10 @@ def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[s
     if quantized.zero_point is not None:
         bits = entry.scheme.bits
         words = pack_fields(quantized.zero_point.T.short() + 2 ** (bits - 1), bits).T  # packed down the rows
-        tensors["weight_zero_point"] = words, first_row * bits // 32
+        tensors["weight_zero_point"] = (
+            words.clone(memory_format=torch.contiguous_format),
+            first_row * bits // 32,
+        )
     if first_row == 0 and "weight_shape" in entry.outputs:
         tensors["weight_shape"] = torch.tensor(entry.module.shape), 0
     if first_row == 0 and "weight_global_scale" in entry.outputs:
