@@ -23,8 +23,12 @@ def check_encode(
         _expect("importance", importance, (weight.shape[1],), torch.float32, weight.device)
     if not 0 < global_scale < math.inf:
         raise ValueError(f"global_scale must be finite and positive, not {global_scale}")
-    if tensor_scale is not None and not (codec.symmetric and 0 < tensor_scale < math.inf):
-        raise ValueError(f"tensor_scale {tensor_scale} must be finite and positive, and the codec symmetric")
+    if tensor_scale is not None and not (
+        codec.symmetric and not codec.signed_scales and 0 < tensor_scale < math.inf
+    ):
+        raise ValueError(
+            f"tensor_scale {tensor_scale} must be finite and positive, with no zero point or sign"
+        )
 
 
 def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Element = Literal["int4", "int8", "e4m3", "e2m1"]
+Element = Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "e4m3", "e2m1"]
 ScaleType = Literal["bf16", "fp16", "fp32", "e4m3", "e8m0"]
 
 
@@ -29,7 +29,7 @@ class Grid:
 
     @property
     def reach(self) -> float:
-        """Where plain rounding puts a group's largest magnitude: 7.5, 127.5, 448 or 6."""
+        """Half the range: 7.5 for int4, 448 for e4m3."""
         return (self.highest - self.lowest) / 2
 
     @property
@@ -49,7 +49,12 @@ class Grid:
 
 
 GRIDS: dict[Element, Grid] = {
+    "int2": Grid(2, -2.0, 1.0),
+    "int3": Grid(3, -4.0, 3.0),
     "int4": Grid(4, -8.0, 7.0),
+    "int5": Grid(5, -16.0, 15.0),
+    "int6": Grid(6, -32.0, 31.0),
+    "int7": Grid(7, -64.0, 63.0),
     "int8": Grid(8, -128.0, 127.0),
     "e4m3": Grid(8, -448.0, 448.0, mantissa_bits=3, min_exponent=-6, has_nan=True),
     "e2m1": Grid(4, -6.0, 6.0, mantissa_bits=1, min_exponent=0),
@@ -78,12 +83,15 @@ class Codec:
     block_rows: int = 1  # so may the last block
     symmetric: bool = True
     packed: bool = True  # integers only: offset codes in int32 words, or else one int8 a value
+    signed_scales: bool = False  # each takes the sign that gives its group's largest weight the lowest code
 
     def __post_init__(self) -> None:
         if self.group_size < 1 or self.block_rows < 1:
             raise ValueError(f"a group needs at least one row and one column: {self}")
         if not (self.symmetric or self.grid.is_integer):
             raise ValueError(f"only integers have zero points: {self}")
+        if self.signed_scales and not (self.symmetric and self.grid.is_integer):
+            raise ValueError(f"only symmetric integers gain from signed scales: {self}")
 
     @property
     def grid(self) -> Grid:
@@ -93,6 +101,11 @@ class Codec:
     def group_length(self) -> int:
         """The weights that share a scale."""
         return self.group_size * self.block_rows
+
+    @property
+    def reach(self) -> float:
+        """Where plain rounding puts a group's largest magnitude."""
+        return -self.grid.lowest if self.signed_scales else self.grid.reach
 
     @property
     def has_global_scale(self) -> bool:

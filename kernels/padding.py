@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.codec import Codec
 
 _ALIGNMENT = 16
@@ -26,6 +27,8 @@ class Padding:
         self.codec = stored if width == stored.group_size else replace(stored, group_size=width)
         self.shape = blocks * stored.block_rows, self._groups * width
         self._fits = self.shape == (rows, columns)
+        self._row_bytes = self.shape[1] * stored.code_bits // 8
+        self._codes_fit = self._fits and self._row_bytes % stored.codes_dtype.itemsize == 0
 
     def pad_weight(self, weight: Tensor) -> Tensor:
         return weight.contiguous() if self._fits else self._pad_rows(self._spread(weight))
@@ -38,20 +41,20 @@ class Padding:
 
     def pad_codes(self, codes: Tensor) -> Tensor:
         """Stored codes as the bytes that a kernel reads."""
-        data = codes.contiguous().view(torch.uint8)
-        if self._fits:
-            return data
-        return self._pad_rows(self._to_bytes(self._spread(self._to_fields(data)[:, : self._columns])))
+        if self._codes_fit:
+            return codes.contiguous().view(torch.uint8)
+        fields = self._spread(unpack_fields(codes, self.codec.code_bits, self._columns))
+        return self._pad_rows(pack_fields(fields, self.codec.code_bits, torch.uint8))
 
     def empty_codes(self, device: torch.device) -> Tensor:
-        return torch.empty(self.codec.codes_shape(*self.shape), dtype=self.codec.codes_dtype, device=device)
+        """The bytes that a kernel writes."""
+        return torch.empty(self.shape[0], self._row_bytes, dtype=torch.uint8, device=device)
 
-    def crop_codes(self, codes: Tensor) -> Tensor:
-        if self._fits:
-            return codes
-        fields = self._gather(self._to_fields(codes.view(torch.uint8)))
-        per_word = 8 * codes.dtype.itemsize // self.codec.code_bits
-        return self._to_bytes(pad(fields, (0, -self._columns % per_word))).contiguous().view(codes.dtype)
+    def crop_codes(self, data: Tensor) -> Tensor:
+        if self._codes_fit:
+            return data.view(self.codec.codes_dtype)
+        fields = self._gather(unpack_fields(data, self.codec.code_bits, self.shape[1]))
+        return pack_fields(fields, self.codec.code_bits, self.codec.codes_dtype)
 
     def _spread(self, matrix: Tensor) -> Tensor:
         matrix = pad(matrix, (0, -self._columns % self._group_size))
@@ -64,10 +67,3 @@ class Padding:
 
     def _pad_rows(self, matrix: Tensor) -> Tensor:
         return pad(matrix, (0, 0, 0, self.shape[0] - self._rows)).contiguous()
-
-    def _to_fields(self, data: Tensor) -> Tensor:
-        """Bytes as one byte a value."""
-        return data if self.codec.code_bits == 8 else torch.stack([data & 0xF, data >> 4], 2).flatten(1)
-
-    def _to_bytes(self, fields: Tensor) -> Tensor:
-        return fields if self.codec.code_bits == 8 else fields[:, ::2] + fields[:, 1::2] * 16

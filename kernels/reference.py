@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, NonFiniteError, Quantized
 from mqtui_kernels.search import Search, plan_search
@@ -38,14 +39,16 @@ class ReferenceBackend:
         x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
         low = x.amin(_WITHIN_GROUP, keepdim=True).clamp(max=0)
         high = x.amax(_WITHIN_GROUP, keepdim=True).clamp(min=0)
+        sign = torch.where(high > -low, -1.0, 1.0) if codec.signed_scales else 1.0
         scale, zero = _plain_scale(low, high, codec, global_scale)
         search = plan_search(codec, n_candidates, importance is not None)
         if tensor_scale is not None:
             scale = torch.full_like(scale, tensor_scale)
         elif search.moves:
             weights = 1.0 if importance is None else _split(importance[None], 1, codec.group_size)
-            scale, zero = _search(x, weights, low, high, codec, global_scale, search)
+            scale, zero = _search(x * sign, weights, low, high, codec, global_scale, search)
 
+        scale = scale * sign
         step = _divide(scale, global_scale)
         values = round_to_grid(x / step if codec.symmetric else x / step + zero, codec.element)
         quantized = Quantized(
@@ -111,9 +114,9 @@ def pack(values: Tensor, codec: Codec) -> Tensor:
     if codec.element == "e2m1":
         magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
         codes = torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()
-        return _pack_fields(codes, 4, torch.uint8)
+        return pack_fields(codes, 4, torch.uint8)
     if codec.code_offset:
-        return _pack_fields(values + codec.code_offset, codec.code_bits, torch.int32)
+        return pack_fields(values + codec.code_offset, codec.code_bits, torch.int32)
     return values.to(codec.codes_dtype).contiguous()
 
 
@@ -121,20 +124,20 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
     """Stored codes as fp32 grid values [N, columns]."""
     if codec.element == "e2m1":
         magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-        return torch.cat([magnitudes, -magnitudes])[_unpack_fields(codes, 4, columns).int()]
+        return torch.cat([magnitudes, -magnitudes])[unpack_fields(codes, 4, columns).int()]
     if codec.code_offset:
-        return _unpack_fields(codes, codec.code_bits, columns).float() - codec.code_offset
+        return unpack_fields(codes, codec.code_bits, columns).float() - codec.code_offset
     return codes.float()
 
 
 def pack_zero_points(zero_point: Tensor, bits: int) -> Tensor:
     """Signed zero points [N, groups] as int32 [⌈N × bits / 32⌉, groups]: packed down the rows."""
-    return _pack_fields(zero_point.T.int() + (1 << (bits - 1)), bits, torch.int32).T.contiguous()
+    return pack_fields(zero_point.T.int() + (1 << (bits - 1)), bits, torch.int32).T.contiguous()
 
 
 def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack_zero_points`: int8 [rows, groups]."""
-    return (_unpack_fields(packed.T, bits, rows) - (1 << (bits - 1))).to(torch.int8).T.contiguous()
+    return (unpack_fields(packed.T, bits, rows).int() - (1 << (bits - 1))).to(torch.int8).T.contiguous()
 
 
 def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -> tuple[Tensor, Tensor]:
@@ -145,7 +148,7 @@ def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -
         # Adding a quarter to the significand carries into the exponent from 1.75 up.
         exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * grid.per_top_binade
     else:
-        exact = _divide(extent, grid.reach)
+        exact = _divide(extent, codec.reach)
     scale = _round_scale(exact * global_scale, codec)
     if codec.symmetric:
         return scale, torch.zeros_like(scale)
@@ -197,19 +200,6 @@ def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
 
 def _store_scale(scale: Tensor, codec: Codec) -> Tensor:
     return (scale.view(torch.int32) >> 23 if codec.scale_type == "e8m0" else scale).to(codec.scale_dtype)
-
-
-def _pack_fields(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    """Unsigned fields [N, K] in words, the first in the lowest bits; a row's last word ends in zeros."""
-    per_word = 8 * dtype.itemsize // bits
-    fields = pad(fields.int(), (0, -fields.shape[1] % per_word)).unflatten(1, (-1, per_word))
-    shifts = torch.arange(per_word, dtype=torch.int32, device=fields.device) * bits
-    return (fields << shifts).sum(2, dtype=torch.int32).to(dtype).contiguous()
-
-
-def _unpack_fields(words: Tensor, bits: int, count: int) -> Tensor:
-    shifts = torch.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype, device=words.device)
-    return ((words[:, :, None] >> shifts) & ((1 << bits) - 1)).flatten(1)[:, :count]
 
 
 def _split(matrix: Tensor, block_rows: int, group_size: int) -> Tensor:

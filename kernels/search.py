@@ -14,6 +14,16 @@ from mqtui_kernels.codec import Codec
 # Codes above or below the plain scale's, most useful first. A step of 4 to 6 multiplies the scale by about
 # 1.5, which puts a group's largest weight on FP4's 4 instead of its 6, where the grid is finer.
 _E4M3_STEPS = (5, -1, 4, 1, -2, 6, 3, 2, -4, -3, 7, 8, -5, 9, -6)
+# By width: the best scale's median ratio in groups of 32, how it falls with their length, and its spread.
+_INTEGER_MODELS = {
+    2: (0.7, 0.2, 0.14),
+    3: (0.9, 0.16, 0.11),
+    4: (1.02, 0.11, 0.08),
+    5: (1.03, 0.06, 0.045),
+    6: (1.03, 0.035, 0.027),
+    7: (1.03, 0.018, 0.017),
+    8: (1.03, 0.009, 0.011),
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ def _integer_ratios(codec: Codec, n_moves: int, weighted: bool) -> tuple[float, 
     The longer a group, the further out its largest weight, and the more it pays to clip that. Importance
     widens the spread, since the largest weight may then matter very little or very much.
     """
-    at_32, decay, spread = (1.02, 0.11, 0.08) if codec.element == "int4" else (1.03, 0.009, 0.011)
+    at_32, decay, spread = _INTEGER_MODELS[codec.grid.bits]
     centre = at_32 * (codec.group_length / 32) ** -(decay if codec.symmetric else 0.8 * decay)
     spread *= 2 if weighted else 1
     return tuple(centre * (rank / (n_moves + 1 - rank)) ** spread for rank in range(1, n_moves + 1))

@@ -3,7 +3,7 @@
 import math
 
 from mqtui_kernels.codec import GRIDS, Codec, Grid, ScaleType
-from mqtui_kernels.cpu.simd import F16, F32, I8, I16, I32, I64, LANES, Array, Type, Value, full
+from mqtui_kernels.cpu.simd import F16, F32, I8, I16, I32, I64, LANES, Array, Type, Value, full, lane_indices
 
 STORAGE: dict[ScaleType, Type] = {"bf16": I16, "fp16": F16, "fp32": F32, "e4m3": I8, "e8m0": I8}
 
@@ -74,21 +74,42 @@ def store_codes(codes: Array, position: Value, values: Value, signs: Value, code
     )
     if codec.code_bits == 8:
         codes.store(position, fields.to(I8))
-    else:
+    elif codec.code_bits == 4:
         pairs = (fields & 0xF).view(I64)  # the odd column's field moves from bit 32 to bit 4
         codes.store(position >> 1, (pairs | pairs >> 28).to(I8))
+    else:
+        codes.store((position >> 3) * codec.code_bits, _to_stream(fields, codec.code_bits))
 
 
 def load_codes(codes: Array, position: Value, codec: Codec) -> Value:
     """The inverse of `store_codes`."""
     if codec.code_bits == 8:
         fields = codes.load(position).to(I32, signed=codec.grid.is_integer and not codec.packed)
-    else:
+    elif codec.code_bits == 4:
         pairs = codes.load(position >> 1, LANES // 2).to(I64)
         fields = (pairs | pairs << 28).view(I32) & 0xF
+    else:
+        stream = codes.load((position >> 3) * codec.code_bits, LANES // 8 * codec.code_bits)
+        fields = _from_stream(stream, codec.code_bits)
     return (
         (fields - codec.code_offset).to(F32) if codec.grid.is_integer else _from_minifloat(fields, codec.grid)
     )
+
+
+def _to_stream(fields: Value, bits: int) -> Value:
+    """Neighbours are joined until each int64 holds eight fields, which are `bits` whole bytes."""
+    joined = (fields & ((1 << bits) - 1)).to(I64)
+    for count in (1, 2, 4):
+        even, odd = (joined.shuffle(range(first, LANES // count, 2)) for first in (0, 1))
+        joined = even | odd << (count * bits)
+    return joined.view(I8).shuffle([byte for byte in range(LANES) if byte % 8 < bits])
+
+
+def _from_stream(stream: Value, bits: int) -> Value:
+    """Each lane takes the bytes in which its field lies, and shifts that down."""
+    last = LANES // 8 * bits - 1
+    windows = stream.shuffle([min(lane * bits // 8 + byte, last) for lane in range(LANES) for byte in (0, 1)])
+    return windows.view(I16).to(I32) >> ((lane_indices() * bits) & 7) & ((1 << bits) - 1)
 
 
 def _to_minifloat(values: Value, signs: Value, grid: Grid) -> Value:

@@ -65,7 +65,7 @@ def encode(
         if variant.search:
             moves = Array(moves_address, F32)
             scale, zero = encoder.search(variant.search, Array(importance_address, F32), moves, n_moves)
-        scale = tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale)
+        scale = encoder.signed(tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale))
 
         tile_sums = encoder.write_codes(Array(codes_address, I8), scale, zero)
         for total, tile_sum in zip(sums, tile_sums, strict=True):
@@ -130,13 +130,17 @@ class _TileEncoder:
 
         self.low, self.high = tile.reduce(read, [Value.min, Value.max])
 
+    def signed(self, magnitude: Value) -> Value:
+        """Negative for the groups whose largest weight is positive, if the codec allows."""
+        return (-magnitude).where(self.high > -self.low, magnitude) if self.codec.signed_scales else magnitude
+
     def plain_scale(self) -> tuple[Value, Value]:
         codec, grid, low, high = self.codec, self.grid, self.low, self.high
         extent = high.max(-low) if codec.symmetric else high * 0.5 - low * 0.5
         if codec.scale_type == "e8m0":
             exact = floor_power_of_two(add_to_bits(extent, 1 << 21)) * grid.per_top_binade
         else:
-            exact = extent / grid.reach
+            exact = extent / codec.reach
         scale = round_scale(exact * self.global_scale, codec)
         if codec.symmetric:
             return scale, full(0.0)
@@ -155,7 +159,7 @@ class _TileEncoder:
             if not self.codec.symmetric:
                 zero = round_to_grid(full(-0.5) - middle * inverse, self.grid).where(turn > 0, zero)
 
-            fitted, error = self._attempt(scale, inverse, zero, importance, search.refit)
+            fitted, error = self._attempt(scale, self.signed(inverse), zero, importance, search.refit)
             relative = scale / plain
             error *= relative * relative
             better = error < best_error.value

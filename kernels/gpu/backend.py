@@ -89,7 +89,7 @@ class TritonBackend:
             variant,
             (n_tiles,),
             *(_raw(weight), importance, _move_table(search, weight.device)),
-            *(codes.view(torch.uint8), _raw(scale), zero_point, sums),
+            *(codes, _raw(scale), zero_point, sums),
             *(scale.numel(), padding.shape[1], float(global_scale), float(tensor_scale or 0)),
         )
         sums = sums.double()

@@ -119,13 +119,29 @@ def round_scale(scale, CODEC: tl.constexpr):
 
 
 @triton.jit
+def regroup(fields, FROM_BITS: tl.constexpr, TO_BITS: tl.constexpr):
+    """Join each eight fields into one number, and cut that into eight of another width."""
+    octets = tl.reshape(
+        fields.to(tl.int32) & ((1 << FROM_BITS) - 1), (fields.shape[0], fields.shape[1] // 8, 8)
+    )
+    places = tl.arange(0, 8).to(tl.int64)[None, None, :]
+    joined = tl.sum(octets.to(tl.int64) << (places * FROM_BITS), 2, keep_dims=True)
+    return tl.reshape((joined >> (places * TO_BITS)).to(tl.int32) & ((1 << TO_BITS) - 1), fields.shape)
+
+
+@triton.jit
 def pack(values, signs, CODEC: tl.constexpr):
-    """Grid values [groups, width] as bytes. Floats take the sign of `signs`."""
+    """Grid values [groups, width] as bytes. Floats take the sign of `signs`.
+
+    At widths other than 4 and 8, each eight values give `code_bits` bytes and then zeros.
+    """
     GRID: tl.constexpr = CODEC.grid
     fields = integer_bits(values, CODEC.code_offset) if GRID.is_integer else to_minifloat(values, signs, GRID)
     if CODEC.code_bits == 4:
         even, odd = tl.split(tl.reshape(fields, (values.shape[0], values.shape[1] // 2, 2)))
         fields = even | (odd << 4)
+    elif CODEC.code_bits < 8:
+        fields = regroup(fields, CODEC.code_bits, 8)
     return fields.to(tl.uint8)
 
 
@@ -135,6 +151,8 @@ def unpack(data, CODEC: tl.constexpr):
     GRID: tl.constexpr = CODEC.grid
     if CODEC.code_bits == 4:
         data = tl.interleave(data & 0xF, data >> 4)
+    elif CODEC.code_bits < 8:
+        data = regroup(data, 8, CODEC.code_bits)
     if not GRID.is_integer:
         values = from_minifloat(data.to(tl.int32), GRID)
     elif CODEC.packed:

@@ -56,6 +56,7 @@ def encode(
     if V.n_moves > 0:
         scale, zero = _search(source, importance_ptr, moves_ptr, low, high, scale, zero, global_scale, V)
     scale = tl.where(tensor_scale > 0, tensor_scale, scale)
+    scale = _signed(scale, low, high, CODEC)
     tl.store(scale_ptr + group, narrow(scale, SCALE_TYPE), live)
     if not CODEC.symmetric:
         tl.store(zero_ptr + group, integer_bits(zero, 0).to(tl.int8), live)
@@ -68,7 +69,7 @@ def encode(
     for chunk in range(V.n_chunks):
         x = _chunk(source, chunk, V)
         values = _round(tl.div_rn(x, step), zero, CODEC)
-        offsets, inside = _offsets(group, live, columns, chunk, V, 8 // CODEC.code_bits)
+        offsets, inside = _code_offsets(group, live, columns, chunk, V)
         tl.store(codes_ptr + offsets, pack(values, x, CODEC), inside)
         miss = (x - (values - zero) * step) * per_unit
         error += tl.sum(miss * miss)
@@ -88,8 +89,8 @@ def decode(codes_ptr, scale_ptr, zero_ptr, weight_ptr, n_groups, columns, global
     live = group < n_groups
     step = tl.div_rn(widen(tl.load(scale_ptr + group, live), SCALE_TYPE), global_scale)
     chunk = tl.program_id(1)
-    offsets, inside = _offsets(group, live, columns, chunk, V, 8 // CODEC.code_bits)
-    values = unpack(tl.load(codes_ptr + offsets, inside), CODEC)
+    offsets, inside = _code_offsets(group, live, columns, chunk, V)
+    values = unpack(tl.load(codes_ptr + offsets, inside, other=0), CODEC)
     if not CODEC.symmetric:
         values -= tl.load(zero_ptr + group, live).to(tl.float32)
     offsets, inside = _offsets(group, live, columns, chunk, V, 1)
@@ -113,6 +114,18 @@ def _offsets(group, live, columns, chunk, V: tl.constexpr, PER_ITEM: tl.constexp
         row = group // per_row * V.codec.block_rows + index // size
         offsets = (row * per_row + group % per_row) * size + index % size
     return offsets, live & (index < size * V.codec.block_rows)
+
+
+@triton.jit
+def _code_offsets(group, live, columns, chunk, V: tl.constexpr):
+    """Where the bytes of `pack` go."""
+    BITS: tl.constexpr = V.codec.code_bits
+    if BITS % 4 == 0:
+        offsets, inside = _offsets(group, live, columns, chunk, V, 8 // BITS)
+    else:
+        offsets, inside = _offsets(group, live, columns, chunk, V, 1)
+        offsets, inside = offsets // 8 * BITS + offsets % 8, inside & (offsets % 8 < BITS)
+    return offsets, inside
 
 
 @triton.jit
@@ -146,12 +159,20 @@ def _bounds(source, V: tl.constexpr):
     high = low
     for chunk in range(V.n_chunks):
         x = _chunk(source, chunk, V)
-        if V.codec.symmetric:  # only the largest magnitude matters, so `low` stays zero
+        if V.codec.symmetric and not V.codec.signed_scales:  # only the largest magnitude matters
             x = tl.abs(x)
         else:
             low = tl.minimum(low, tl.min(x, 1, keep_dims=True))
         high = tl.maximum(high, tl.max(x, 1, keep_dims=True))
     return low, high
+
+
+@triton.jit
+def _signed(magnitude, low, high, CODEC: tl.constexpr):
+    """Negative for the groups whose largest weight is positive, if the codec allows."""
+    if CODEC.signed_scales:
+        magnitude = tl.where(high > -low, -magnitude, magnitude)
+    return magnitude
 
 
 @triton.jit
@@ -165,11 +186,11 @@ def _round(target, zero, CODEC: tl.constexpr):
 @triton.jit
 def _plain_scale(low, high, global_scale, CODEC: tl.constexpr):
     GRID: tl.constexpr = CODEC.grid
-    extent = high if CODEC.symmetric else high * 0.5 - low * 0.5
+    extent = tl.maximum(high, -low) if CODEC.symmetric else high * 0.5 - low * 0.5
     if CODEC.scale_type == "e8m0":
         exact = floor_power_of_two(from_bits(bits(extent) + (1 << 21))) * GRID.per_top_binade
     else:
-        exact = tl.div_rn(extent, GRID.reach)
+        exact = tl.div_rn(extent, CODEC.reach)
     scale = round_scale(exact * global_scale, CODEC)
     zero = tl.zeros_like(scale)
     if not CODEC.symmetric:
@@ -187,7 +208,7 @@ def _search(source, importance_ptr, moves_ptr, low, high, plain, plain_zero, glo
         move = tl.load(moves_ptr + turn)
         moved = from_bits(bits(plain) + move) if V.search.stepped else plain * move
         scale = tl.where(turn > 0, round_scale(moved, CODEC), plain)
-        inverse = global_scale / scale
+        inverse = _signed(global_scale / scale, low, high, CODEC)
         zero = plain_zero
         if not CODEC.symmetric:
             zero = tl.where(turn > 0, round_to_grid(-0.5 - (low + high) * 0.5 * inverse, GRID), zero)

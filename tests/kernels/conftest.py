@@ -16,6 +16,8 @@ WIDTH = 256
 CODECS = {
     "int4": Codec("int4", "bf16", 32),
     "int4-asymmetric": Codec("int4", "fp16", 64, symmetric=False),
+    "int3-asymmetric": Codec("int3", "bf16", 32, symmetric=False),
+    "int5-signed": Codec("int5", "fp16", 64, signed_scales=True),
     "int8-asymmetric": Codec("int8", "bf16", 128, symmetric=False),
     "int8-channel": Codec("int8", "fp32", WIDTH, packed=False),
     "fp8-channel": Codec("e4m3", "bf16", WIDTH),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mqtui_kernels.bit_fields import pack_fields
 from mqtui_kernels.codec import GRIDS, Codec, Quantized
 from mqtui_kernels.reference import unpack
 
@@ -49,8 +50,8 @@ def test_the_ends_of_the_range_are_bit_identical(compiled, reference, codec, mak
 @pytest.mark.parametrize("element", GRIDS)
 def test_every_tie_and_its_neighbours_round_alike(compiled, reference, element):
     codec = Codec(element, "fp32", 1024)
-    every_code = torch.arange(256).byte()[None].view(codec.codes_dtype)
-    grid = unpack(every_code, codec, 512).nan_to_num().unique()
+    every_code = pack_fields(torch.arange(256)[None] % 2**codec.code_bits, codec.code_bits, codec.codes_dtype)
+    grid = unpack(every_code, codec, 256).nan_to_num().unique()
     ties = torch.cat([(grid[1:] + grid[:-1]) / 2, grid[[0, -1]] * 1.2])
     weight = torch.stack([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
     expected = reference.encode(weight, codec, tensor_scale=1.0)
@@ -64,6 +65,11 @@ def test_every_tie_and_its_neighbours_round_alike(compiled, reference, element):
         (Codec("int4", "bf16", 3, symmetric=False), (7, 21), torch.float32),
         (Codec("int4", "bf16", 32), (3, 32 * 7 + 5), torch.bfloat16),
         (Codec("int4", "bf16", 32), (0, 64), torch.bfloat16),
+        (Codec("int2", "bf16", 64, signed_scales=True), (3, 128), torch.bfloat16),
+        (Codec("int6", "bf16", 128), (3, 256), torch.bfloat16),
+        (Codec("int3", "bf16", 16), (3, 48), torch.bfloat16),
+        (Codec("int5", "bf16", 37, signed_scales=True), (5, 37), torch.bfloat16),
+        (Codec("int7", "fp32", 4500, symmetric=False), (2, 4500), torch.bfloat16),
         (Codec("int8", "bf16", 1), (1, 1), torch.bfloat16),
         (Codec("int8", "fp32", 9001, packed=False), (2, 9001), torch.bfloat16),
         (Codec("e4m3", "bf16", 576), (19, 576), torch.bfloat16),

@@ -63,6 +63,30 @@ def test_plain_rounding_stores_the_same_bytes_and_decodes_alike(
     )
 
 
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize(("columns", "group_size"), [(256, 32), (48, 16), (37, 37)])
+@pytest.mark.parametrize("grid", [{}, {"symmetric": False}, {"signed_scales": True}], ids=str)
+def test_every_width_decodes_there_to_exactly_our_weights(
+    reference, make_weight, bits, columns, group_size, grid
+):
+    codec = Codec(f"int{bits}", "bf16", group_size, **grid)
+    ours = reference.encode(make_weight(ROWS, columns), codec, n_candidates=8).quantized
+    state = {
+        "weight_packed": ours.codes,
+        "weight_scale": ours.scale,
+        "weight_shape": torch.tensor([ROWS, columns]),
+    }
+    if not codec.symmetric:
+        state["weight_zero_point"] = pack_zero_points(ours.zero_point, bits)
+    layout = (
+        {"strategy": "group", "group_size": group_size} if columns > group_size else {"strategy": "channel"}
+    )
+    weights = quantization.QuantizationArgs(num_bits=bits, symmetric=codec.symmetric, **layout)
+    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=weights)
+    decoded = compressors.BaseCompressor.get_value_from_registry("pack-quantized").decompress(state, scheme)
+    assert decoded["weight"].equal(reference.decode(ours, codec, columns, torch.bfloat16))
+
+
 def test_the_global_scale_is_theirs():
     theirs = helpers.generate_gparam(torch.tensor([-4.34375]), torch.tensor([1.0]))
     assert nvfp4_global_scale(4.34375) == pytest.approx(float(theirs), rel=2**-23)

@@ -44,6 +44,15 @@ def test_more_candidates_lower_the_error(numba, codec, make_weight, encode):
         assert thorough == default == plain
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_signed_scales_lower_the_error(backend, make_weight, bits):
+    unsigned, signed = (
+        backend.encode(make_weight(8), Codec(f"int{bits}", "bf16", 32, signed_scales=sign), n_candidates=8)
+        for sign in (False, True)
+    )
+    assert signed.squared_error < 0.93 * unsigned.squared_error
+
+
 def test_importance_moves_error_to_the_columns_that_matter_less(backend, make_weight, group_errors):
     weight, importance = make_weight(8), torch.ones(256)
     importance[::16], importance[32:64] = 100, 0
@@ -55,12 +64,12 @@ def test_importance_moves_error_to_the_columns_that_matter_less(backend, make_we
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-38, 3e38])
-def test_scales_stay_finite_and_positive(backend, reference, codec, make_weight, encode, magnitude):
+def test_scales_stay_finite_and_above_zero(backend, reference, codec, make_weight, encode, magnitude):
     weight = make_weight(8)
     weight = weight / weight.abs().max() * magnitude
     encoded = encode(backend, weight, codec, n_candidates=8)
     steps = scale_values(encoded.quantized.scale, codec, encoded.quantized.global_scale)
-    assert steps.isfinite().all() and (steps > 0).all()
+    assert steps.isfinite().all() and ((steps.abs() if codec.signed_scales else steps) > 0).all()
     assert reference.decode(encoded.quantized, codec, 256, torch.float32).isfinite().all()
     assert encoded.squared_error <= encoded.squared_norm * (1 + 1e-4) < math.inf
 
