@@ -16,12 +16,13 @@ from mqtui.cli.console import print_file, print_json, print_line, print_table, p
 from mqtui.cli.plan import summary
 from mqtui.cli.quantize import save_new_preset
 from mqtui.cli.smoke import add_device_arguments, device_options
-from mqtui.errors import InputError, Problem, worst_first
+from mqtui.errors import InputError, Problem, require_no_errors, worst_first
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions, parse_size
 from mqtui.fit.prediction import predict
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
+from mqtui.plan.destination import check_spelling
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
@@ -84,6 +85,7 @@ def execute(arguments: argparse.Namespace) -> int:
         schemes=_split(arguments.schemes), method=arguments.method, weights_only=arguments.weights_only
     )
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
+    require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
     base = _base(checkpoint, arguments)
     request = MeasureRequest(
         recipe=Recipe.pinning(checkpoint, base),

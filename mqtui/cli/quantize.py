@@ -16,9 +16,10 @@ from typing import Any
 from mqtui.cli.console import say
 from mqtui.cli.plan import make_plan, show_plan
 from mqtui.cli.run import add_job_arguments, run_plan
-from mqtui.errors import InputError, errors_in
+from mqtui.errors import InputError, errors_in, require_no_errors
 from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
+from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
 from mqtui.preset.model import PRESET_VERSION, UNQUANTIZED, Preset, expand
 
@@ -48,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    for path in filter(None, (arguments.input, arguments.output)):
+        require_no_errors(check_spelling(path))  # a preset could not name it
     preset = preset_from_flags(arguments)
     plan = make_plan(preset, None, None)
     if arguments.save and not errors_in(plan.problems):

@@ -66,13 +66,15 @@ def test_a_folder_that_cannot_be_written_is_refused(planned, tmp_path, monkeypat
     assert codes(QuantizeRequest.of(planned, tmp_path / "new/out")) == ["output-unwritable"]
 
 
-def test_a_source_whose_name_is_not_utf8_can_be_planned_but_not_loaded(llama, tmp_path):
+def test_a_source_whose_name_is_not_utf8_can_be_planned_but_not_loaded(cli, llama, tmp_path):
     try:
         source = shutil.copytree(llama, tmp_path / LATIN_1)
     except OSError:
         pytest.skip("this file system takes only UTF-8")
     quantizing = QuantizeRequest.of(plan(source, group("mlp", "W8A8")), tmp_path / "out")
     assert codes(quantizing) == codes(SmokeRequest(model=str(source))) == ["path-not-utf8"]
+    for words in (("fit", source, "--bits", 8), ("quantize", "--input", source, "--select", "mlp")):
+        assert cli(*words, "--json").json["problems"][0]["code"] == "path-not-utf8"
 
 
 @pytest.mark.parametrize(
