@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError
-from mqtui.locations import PATH_ALIAS, aliased_path
+from mqtui.locations import PATH_ALIAS
 from mqtui.preset.model import expand
 
 
@@ -21,7 +21,7 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
             code="no-source",
             options=("model",),
         )
-    path = aliased_path(text) or expand(text, folder)
+    path = expand(text, folder)
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
         if path.name in ("config.json", "model.safetensors.index.json"):
             path = path.parent

@@ -28,10 +28,12 @@ class Gate:
     def announce(self, drop_source: bool) -> None:
         """Say now what the test will not be able to do, and refuse if that is to hold a given max_kl."""
         from mqtui.engine.evaluation.smoke import gate_unchecked, skipping, why_no_comparison
-        from mqtui.engine.evaluation.smoke_models import why_not_a_generator
+        from mqtui.engine.evaluation.smoke_models import require_fitting_config, why_not_a_generator
 
         source = self._plan.checkpoint
         skipped = why_not_a_generator(source, self._trusted)
+        if not skipped:
+            require_fitting_config(source, self._trusted)
         dropped = drop_source and missing_shards(self._plan)
         obstacle = skipped or why_no_comparison(None if dropped else source, self._hardware.device)
         if obstacle and is_gate(self._settings):

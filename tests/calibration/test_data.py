@@ -34,6 +34,8 @@ def rows(reader, path, content, **settings):
         ("plain.txt", "café\nau lait"),
         ("windows.TXT", "\ufeffcafé\r\nau lait\r\n\r\n"),
         ("strings.json", '["café\\nau lait", "", {"text": null}]'),
+        ("lines.json", '{"text": ""}\n{"text": "café\\nau lait"}\n'),
+        ("list.jsonl", '[\n  {"text": "café\\nau lait"}\n]'),
         ("one.json", '\ufeff{"Text": "café\\nau lait"}'),
         ("lines.jsonl", '\ufeff\r\n{"text": "café\\nau lait", "id": 1}\r\n  \r\n'),
     ],
@@ -70,7 +72,8 @@ def test_chats_go_through_the_models_template(record, suffix, reader, tmp_path):
         ("other.jsonl", '"fine"\n{"body": "x"}', 'line 2 holds no text. Give each record a "text"'),
         ("mute.json", '[{"role": "user"}]', "message without text"),
         ("half.json", '["\\ud83d"]', "surrogate"),
-        ("foreign.json", '[{"input_ids": [1, 999]}]', "token 999, but the model has 256"),
+        ("quoted.json", '[{"input_ids": ["1"]}]', "not one list of whole numbers"),
+        ("foreign.json", '[{"input_ids": [1, 999.0]}]', "token 999, but the model has 256"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(name, content, message, reader, tmp_path):

@@ -2,7 +2,7 @@ import json
 import tracemalloc
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from model.families import byte_tokenizer
 
@@ -53,6 +53,7 @@ def test_damaged_json_is_refused_where_the_standard_library_refuses_it(
     try:
         expected = json.loads(text)
     except json.JSONDecodeError as error:
+        assume(error.msg != "Extra data")  # which is taken for further records
         with pytest.raises(InputError, match=f"line {error.lineno},|NUL"):
             read(tmp_path / "a.json", text)
     else:

@@ -35,11 +35,12 @@ def job(hub, tmp_path):
 @pytest.mark.parametrize(
     ("xet", "stalls"),
     [
+        (False, lambda path, ranged: ranged),
         (False, lambda path, ranged: path.endswith("tokenizer.json")),
         (False, lambda path, ranged: path.endswith(".safetensors") and not ranged),
         (True, lambda path, ranged: path.startswith("/xet/")),
     ],
-    ids=["side file", "shard", "xet"],
+    ids=["header", "side file", "shard", "xet"],
 )
 def test_ctrl_c_ends_a_stalled_transfer(llama, tmp_path, xet, stalls):
     with StandInHub(llama) as hub:

@@ -4,9 +4,10 @@ import codecs
 import json
 import re
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
@@ -19,6 +20,7 @@ MAX_RECORD_BYTES = 32_000_000
 # Plain text is sampled in pieces of this many characters a token, so that one piece fills a row.
 _CHARACTERS_PER_TOKEN = 8
 _READ_AHEAD = 1 << 16
+_DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 Record = tuple[str, Any]
@@ -71,17 +73,16 @@ class _Pieces:
 
 
 class _JsonRecords:
-    """The lines of a .jsonl file, the elements of a .json file's list, or its one record."""
+    """One record after another, or lists of them. People give either suffix to either form."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._by_line = path, path.suffix.lower() == ".jsonl"
+        self._path = path
         self._spans = array("q")
         # Latin-1 gives a character for each byte, so places in this text are places in the file.
         with _reading(path), path.open(encoding="latin-1", newline="") as stream:
             start = len(codecs.BOM_UTF8) if stream.read(3).encode("latin-1") == codecs.BOM_UTF8 else 0
             stream.seek(start)
-            spans = _lines(stream, start) if self._by_line else _elements(stream, start)
-            for span in islice(spans, MAX_RECORDS):
+            for span in islice(_records(_Window(stream, start)), MAX_RECORDS):
                 if span[1] > MAX_RECORD_BYTES:
                     raise _too_long(path, span[2])
                 self._spans.extend(span)
@@ -95,40 +96,34 @@ class _JsonRecords:
         with _reading(path), path.open("rb") as stream:
             stream.seek(start)
             text = _checked(stream.read(size_bytes).decode(), path)
-        where = f"{path}, line {line}" if self._by_line else f"{path}, record {index + 1}"
-        return where, _parse(text, path, line) if text.strip() else ""
+        return f"{path}, record {index + 1} on line {line}", _parse(text, path, line)
 
 
-def _lines(stream: TextIO, start: int) -> Iterator[Span]:
-    for number in count(1):
-        if not (line := stream.readline(MAX_RECORD_BYTES + 1)):
-            return
-        if not _SPACE.fullmatch(line):
-            yield start, len(line), number
-        start += len(line)
+def _records(window: "_Window") -> Iterator[Span]:
+    while not window.take(""):
+        start, line = window.position, window.line
+        if not window.take("["):
+            yield window.take_value()[0]
+            continue
+        elements = _elements(window)
+        for span, first in islice(elements, 1):
+            if is_turn(first):  # the list is one chat
+                deque(elements, maxlen=0)
+                yield start, window.position - start, line
+            else:
+                yield span
+                yield from (span for span, _ in elements)
 
 
-def _elements(stream: TextIO, start: int) -> Iterator[Span]:
-    """The spans of a list's elements. Anything else, a list of turns too, is one span."""
-    window = _Window(stream, start)
-    whole = start, Path(stream.name).stat().st_size - start, 1
-    if not window.take("["):
-        yield whole
+def _elements(window: "_Window") -> Iterator[tuple[Span, Any]]:
+    """Of the list that has just been opened."""
+    if window.take("]"):
         return
-    for number in count():
-        if number == 0 and window.take("]"):
-            break
-        span, element = window.take_value()
-        if number == 0 and is_turn(element):
-            yield whole
-            return
-        yield span
-        if window.take("]"):
-            break
+    yield window.take_value()
+    while not window.take("]"):
         if not window.take(","):
-            raise _not_json(Path(stream.name), window.line, "Expecting ',' delimiter")
-    if not window.take(""):
-        raise _not_json(Path(stream.name), window.line, "Extra data")
+            raise _not_json(window.path, window.line, "Expecting ',' delimiter")
+        yield window.take_value()
 
 
 class _Window:
@@ -137,7 +132,11 @@ class _Window:
     def __init__(self, stream: TextIO, start: int) -> None:
         self._stream, self._start = stream, start
         self._text, self._at = "", 0
-        self.line = 1
+        self.path, self.line = Path(stream.name), 1
+
+    @property
+    def position(self) -> int:
+        return self._start + self._at
 
     def take(self, mark: str) -> bool:
         """Step over any space, and over this character if it comes next. The empty one is the file's end."""
@@ -150,15 +149,15 @@ class _Window:
         self._skip_space()
         while True:
             try:
-                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
                 break
             except (ValueError, RecursionError) as error:
-                path = Path(self._stream.name)
+                path = self.path
                 if not (self._stops_short(error) and self._extend()):
                     _parse(_checked(self._text[self._at :], path), path, self.line)  # names the fault
                 if len(self._text) > 2 * MAX_RECORD_BYTES:
                     raise _too_long(path, self.line) from None
-        span = self._start + self._at, end - self._at, self.line
+        span = self.position, end - self._at, self.line
         self._move_to(end)
         return span, value
 
@@ -181,7 +180,7 @@ class _Window:
     def _extend(self) -> bool:
         rest = self._text[self._at :]
         more = self._stream.read(max(len(rest), _READ_AHEAD))
-        self._start, self._text, self._at = self._start + self._at, rest + more, 0
+        self._start, self._text, self._at = self.position, rest + more, 0
         return bool(more)
 
 
@@ -230,7 +229,7 @@ def _too_long(path: Path, line: int) -> InputError:
 
 
 def _not_json(path: Path, line: int, fault: str) -> InputError:
-    remedy = "A .json file holds one list, and a .jsonl file one record a line."
+    remedy = "Give one record a line, or one list of records, with no comments or trailing commas."
     return _bad_file(path, f", line {line}, is not JSON: {fault}.", remedy, "data-not-json")
 
 

@@ -112,12 +112,8 @@ def _document(where: str, record: Any) -> str | list[Any]:
         fields = {key.strip().lower(): value for key, value in record.items()}
         known = [key for key in ("input_ids", *_CHAT_KEYS, *_TEXT_KEYS) if key in fields]
         key = min(known, key=lambda key: not fields[key], default=None)
-        if (
-            key == "input_ids"
-            and isinstance(ids := fields[key], list)
-            and all(type(id_) is int for id_ in ids)
-        ):
-            return ids
+        if key == "input_ids" and fields[key]:
+            return _token_ids(where, fields[key])
         if key:
             record = fields[key] or ""
         elif fields.keys() & _TURN_KEYS.keys():
@@ -128,6 +124,15 @@ def _document(where: str, record: Any) -> str | list[Any]:
         return [_message(where, turn) for turn in record]
     remedy = 'Give each record a "text" string, or "messages" with a "role" and a "content" each.'
     raise _bad_record(where, "holds no text", remedy)
+
+
+def _token_ids(where: str, ids: Any) -> list[int]:
+    """A table library writes them as floats."""
+    if isinstance(ids, list) and all(
+        type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in ids
+    ):
+        return list(map(int, ids))
+    raise _bad_record(where, "has input_ids that are not one list of whole numbers, without quotes")
 
 
 def _turns(fields: dict[str, Any]) -> list[dict[str, Any]]:

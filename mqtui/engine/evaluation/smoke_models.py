@@ -5,6 +5,7 @@ import copy
 import io
 import re
 from collections.abc import Iterator
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import model_faults, named_class
+from mqtui.engine.model.architecture import empty_model, model_faults, named_class
 from mqtui.engine.model.loader import load_model
-from mqtui.errors import JobError
+from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
 from mqtui.runtimes.subject import Subject
 from mqtui.runtimes.verdicts import judge
 from mqtui.text import names_text, size_text
 
 STOCK, OWN = "transformers", "mqtui"
+_MOST_EXCESS = 2  # lesser mismatches do no harm before loading names them
 _CPU = torch.device("cpu")
 _LEGACY_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 
@@ -109,11 +111,29 @@ def running(checkpoint: Checkpoint) -> Iterator[None]:
         yield
 
 
+def require_fitting_config(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    """transformers allocates all that a config describes, default sizes too, before it misses a weight."""
+    try:
+        with running(checkpoint):
+            described = empty_model(checkpoint, trust_remote_code).num_parameters()
+    except InputError:  # loading will tell whether transformers' own way fails too
+        return
+    stored = sum(prod(module.shape) for module in checkpoint.selectable.values())
+    if described > _MOST_EXCESS * stored:
+        raise InputError(
+            f"The {CONFIG} of {checkpoint.name} describes {described:,} weights, but it holds {stored:,}.",
+            "Check that the two belong together, and that the config gives every size.",
+            code="tensors-do-not-fit-model",
+            where=CONFIG,
+        )
+
+
 def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_code: bool) -> PreTrainedModel:
     device = hardware.device
     if loader == OWN:
         reader = Reader(checkpoint, hardware.backend, device)
         return load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
+    require_fitting_config(checkpoint, trust_remote_code)
     source = checkpoint.source
     for file in (*checkpoint.shards, *({INDEX, "generation_config.json"} & source.files.keys())):
         source.fetch(file)

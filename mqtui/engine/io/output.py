@@ -26,7 +26,10 @@ def prepare_shards(plan: Plan, folder: Path) -> None:
     """Leave just the planned shards in the folder, each with its header and size. Data in them stays."""
     folder.mkdir(exist_ok=True)
     for path in set(folder.iterdir()) - {folder / shard.file for shard in plan.shards}:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     for shard in plan.shards:
         (folder / shard.file).touch()
         with (folder / shard.file).open("r+b") as stream:

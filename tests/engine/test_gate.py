@@ -1,0 +1,83 @@
+"""A max_kl that was given is checked, or the command does not end as a success."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from support import tiny
+from support.commands import group, quantize, write_preset
+
+from mqtui.engine.hardware import memory
+
+
+@pytest.fixture
+def run(cli, llama, tmp_path):
+    def run(*flags, source=llama, **smoke):
+        preset = write_preset(
+            tmp_path / "p.toml", group("linear", "W4A16"), smoke={"max_new_tokens": 2} | smoke
+        )
+        return cli("run", preset, "--model", source, "--output", tmp_path / "out", "--json", *flags)
+
+    return run
+
+
+def recorded(tmp_path):
+    return json.loads((tmp_path / "out/mqtui-manifest.json").read_text())["smoke"]
+
+
+def code(outcome):
+    return outcome.code, outcome.json["problems"][0]["code"]
+
+
+def test_the_manifest_records_the_result_and_a_rerun_goes_by_it(run, tmp_path):
+    kl = run().json["smoke"]["kl"]
+    assert recorded(tmp_path).items() >= {"status": "passed", "kl": kl, "max_kl": 1.0}.items()
+    again = run(max_kl=kl)
+    assert again.json["status"] == "already done" and "Smoke test" not in again.err
+    assert run(prompts=["Another"]).json["smoke"]["kl"] != kl
+    assert code(run(max_kl=kl / 2)) == (1, "kl-too-high") and recorded(tmp_path)["status"] == "failed"
+
+
+def test_turning_the_test_off_warns_and_does_not_open_the_gate_for_later(run, tmp_path):
+    waived = run("--no-smoke", max_kl=1e-12)
+    assert waived.code == 0 and "max_kl = 1e-12 is not checked" in waived.err
+    assert recorded(tmp_path)["status"] == "off"
+    assert code(run(max_kl=1e-12)) == code(run(max_kl=1e-12)) == (1, "kl-too-high")
+
+
+def test_a_failure_reports_what_was_measured(run, cli, llama, tmp_path):
+    failed = run(max_kl=1e-12)
+    assert run("--no-smoke").code == 0
+    alone = cli("smoke", tmp_path / "out", "--max-kl", 1e-12, "--max-new-tokens", 2, "--json")
+    assert failed.code == alone.code == 1 and failed.json["smoke"]["kl"] == alone.json["kl"] > 0
+
+
+@pytest.mark.parametrize("obstacle", ["not a generator", "no memory"])
+def test_a_gate_that_cannot_be_checked_stops_the_job_before_its_work(
+    run, llama, tmp_path, monkeypatch, obstacle
+):
+    source = tiny.save("bert", tmp_path / "bert") if obstacle == "not a generator" else llama
+    if obstacle == "no memory":
+        monkeypatch.setattr(
+            memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=9, total=10**9)
+        )
+    refused = run(source=source, max_kl=1.0)
+    assert code(refused) == (2, "kl-not-checked") and not list(tmp_path.glob("out*"))
+    ungated = run(source=source)
+    assert ungated.code == 0 and recorded(tmp_path)["status"] == "skipped"
+    assert ungated.err.index("warning: The smoke test") < ungated.err.index("Quantizing")
+    assert code(run(source=source, max_kl=1.0)) == (1, "kl-not-checked")
+
+
+def test_without_the_original_only_a_given_max_kl_fails(cli, tmp_path):
+    output = quantize(tiny.save("llama", tmp_path / "source"), tmp_path / "out", group("linear", "W8A8"))
+    (tmp_path / "source").rename(tmp_path / "elsewhere")
+    assert code(cli("smoke", output, "--max-kl", 1, "--json")) == (1, "kl-not-checked")
+    assert cli("smoke", output, "--max-new-tokens", 1, "--json").json["kl"] is None
+
+
+def test_a_config_that_omits_its_sizes_is_found_before_they_are_allocated(cli, llama, tmp_path):
+    source = tiny.rewrite(llama, tmp_path / "source")
+    (source / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
+    outcome = cli("run", "w8a8", "--model", source, "--output", tmp_path / "out")
+    assert outcome.code == 2 and "config.json" in outcome.err and not list(tmp_path.glob("out*"))
