@@ -2,20 +2,14 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from mqtui.checkpoint.declared import Declared, DeclaredGroup
 from mqtui.checkpoint.renames import runtime_names
 from mqtui.checkpoint.roles import Kind
 from mqtui.preset.selectors import REGEX_PREFIX, match_regex, regex_fault
 
-PRIORITY = {
-    "transformers": "exact names first, then regexes sorted as text, then classes",
-    "vllm": "the first match in file order, then classes",
-    "sglang": "the first match in file order, then classes",
-    "tensorrt-llm": "exact names first, then regexes sorted as text",
-}
 CLASSES: dict[str, tuple[Kind, ...]] = {
     "Linear": ("linear", "gate", "compressor", "router", "unknown"),
     "Embedding": ("embedding",),
@@ -29,6 +23,22 @@ class Hit(NamedTuple):
     @property
     def is_class(self) -> bool:
         return self.target in CLASSES
+
+
+class Priority(NamedTuple):
+    """How a runtime chooses among the targets that match a module."""
+
+    text: str
+    key: Callable[[Hit], Any]
+    """The least wins, and among equals the first in the file."""
+
+
+SORTED = Priority(
+    "exact names first, then regexes sorted as text, then classes",
+    lambda hit: (hit.is_class, hit.target.startswith(REGEX_PREFIX), hit.target),
+)
+"""compressed-tensors' own."""
+FILE_ORDER = Priority("the first match in file order, then classes", lambda hit: hit.is_class)
 
 
 class Matching:
@@ -82,26 +92,17 @@ class Matching:
             else [name for name in self._kinds if f".{entry}." in f".{name}."]
         )
 
-    def winner(self, name: str, runtime: str = "transformers") -> Hit | None:
-        """The target that a runtime applies to the module."""
+    def winner(self, name: str, priority: Priority = SORTED) -> Hit | None:
+        """The target that applies to the module."""
         hits = self.hits.get(name)
         if not hits or name in self.ignored or self._kinds[name] == "other":
             return None
-        if len(hits) == 1:
-            return hits[0]
-        if runtime in ("vllm", "sglang"):
-            return min(hits, key=lambda hit: hit.is_class)
-        return min(hits, key=lambda hit: (hit.is_class, hit.target.startswith(REGEX_PREFIX), hit.target))
+        return min(hits, key=priority.key)
 
-    def dissenters(self, name: str) -> dict[str, Hit]:
-        """The runtimes that give the module another scheme than compressed-tensors does."""
-        winner = self.winner(name)
-        if not winner or len(self.hits[name]) == 1:
-            return {}
-        picks = {runtime: self.winner(name, runtime) for runtime in PRIORITY}
-        return {
-            runtime: hit for runtime, hit in picks.items() if hit and hit.group.scheme != winner.group.scheme
-        }
+    def dissent(self, name: str) -> Hit | None:
+        """The target that wins by file order, if it has another scheme than compressed-tensors' choice."""
+        winner, first = self.winner(name), self.winner(name, FILE_ORDER)
+        return first if winner and first and first.group.scheme != winner.group.scheme else None
 
     def explain(self, name: str) -> str:
         """Which target won, and why."""
@@ -113,7 +114,7 @@ class Matching:
             return "matched by no target"
         text = f"{winner.group.name} by target {winner.target!r}"
         if losers := [f"{hit.target!r} of {hit.group.name}" for hit in self.hits[name] if hit is not winner]:
-            text += f", over {', '.join(losers)} ({PRIORITY['transformers']})"
-        for runtime, hit in self.dissenters(name).items():
-            text += f"; {runtime} picks {hit.group.name} ({PRIORITY[runtime]})"
+            text += f", over {', '.join(losers)} ({SORTED.text})"
+        if first := self.dissent(name):
+            text += f"; vllm picks {first.group.name}, as sglang does ({FILE_ORDER.text})"
         return text

@@ -22,6 +22,7 @@ _PARTS = {
     "minimax": {"block_sparse_moe": "mlp"},
     "minimax_m2": {"block_sparse_moe": "mlp"},
     "phimoe": {"block_sparse_moe": "mlp"},
+    "axk2": {"q_b_proj": "q_gate_proj"},
     "gpt_neox": {"embed_out": "lm_head"},
     "deepseek_v4": {
         "attn": "self_attn",
@@ -49,5 +50,5 @@ def runtime_names(name: str, model_type: str) -> list[str]:
     names = [name]
     if model_type in _PARTS:
         names.append(re.sub(r"[^.]+", lambda part: part_alias(part[0], model_type) or part[0], name))
-    names += [new + each[len(old) :] for each in names for old, new in _PREFIXES if each.startswith(old)]
+    names += [new + alias[len(old) :] for alias in names for old, new in _PREFIXES if alias.startswith(old)]
     return names[1:]

@@ -3,10 +3,12 @@
 import argparse
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.cli.console import print_json, print_line, print_problems, print_verdicts
+from mqtui.cli.console import print_json, print_line, print_problems, print_verdicts, say
 from mqtui.errors import errors_in
+from mqtui.runtimes.gpus import GENERATIONS, gpu_name
 from mqtui.text import counted
 from mqtui.verification.checks import verify
+from mqtui.verification.installed import USUAL_GPUS, ask_installed, find_python
 from mqtui.verification.reports import verification_json
 
 
@@ -32,11 +34,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="read no scale and no checksum",
     )
+    parser.add_argument(
+        "--with",
+        dest="python",
+        metavar="PYTHON",
+        help="ask the vLLM or transformers installed in this interpreter; needs no GPU and reads no weights",
+    )
+    parser.add_argument(
+        "--capability",
+        type=float,
+        choices=GENERATIONS,
+        action="append",
+        help="a GPU to ask vLLM about (default: 8.0, 9.0 and 10.0)",
+    )
+
+
+def _announce(runtime: str, gpu: float | None) -> None:
+    say("note", f"Asking {runtime}" + (f" about {gpu_name(gpu)}." if gpu else "."))
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.capability and arguments.python is None:
+        arguments.parser.error("--capability needs --with")
+    python = None if arguments.python is None else find_python(arguments.python)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     verification = verify(checkpoint, values=arguments.values)
+    if python:
+        gpus = sorted(set(arguments.capability or USUAL_GPUS))
+        verification = ask_installed(checkpoint, verification, python, gpus, _announce)
     if arguments.json:
         print_json(verification_json(checkpoint, verification))
     else:

@@ -39,7 +39,7 @@ def quantization_config(
         return None
     embeddings = [entry.names for entry in entries if entry.module.kind == "embedding" and not entry.scheme]
     everything = [*dense, *embeddings, *(names for cohorts in members.values() for names in cohorts)]
-    writer = TargetWriter(everything, checkpoint.model_type)
+    writer = TargetWriter(everything, checkpoint.config)
 
     # transformers decodes all experts by the first group that mentions them, so routed ones lead.
     ordered = sorted(members, key=lambda key: key[0])

@@ -18,7 +18,7 @@ from mqtui.plan.selection import choose, group_title
 from mqtui.plan.shards import Shard, lay_out
 from mqtui.plan.smoothing import Smoothing, plan_smoothing
 from mqtui.preset.model import Preset
-from mqtui.runtimes.subject import Item, Subject
+from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.verdicts import Verdict, judge
 
 CACHE_SCALES = ("k_scale", "v_scale")
@@ -118,7 +118,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
     quantization = quantization_config(checkpoint, entries, kv_cache)
     config = model_config(checkpoint, quantization, untie)
-    verdicts = judge(_subject(entries, config))
+    verdicts = judge(_inventory(entries, config))
 
     is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
     if not is_changed and not errors_in(problems):
@@ -166,9 +166,13 @@ def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:
     }
 
 
-def _subject(entries: list[Entry], config: dict[str, Any]) -> Subject:
+def _inventory(entries: list[Entry], config: dict[str, Any]) -> Inventory:
     """The output as runtimes will see it: the written config is read back and matched afresh."""
-    items = [Item(each.modules, each.scheme, each.storage) for each in entries if each.module.kind != "other"]
-    kinds = {module.name: module.kind for item in items for module in (item.modules[0], item.modules[-1])}
+    weights = [
+        WeightSet(entry.modules, entry.scheme, entry.storage)
+        for entry in entries
+        if entry.module.kind != "other"
+    ]
+    kinds = {module.name: module.kind for like in weights for module in (like.modules[0], like.modules[-1])}
     declared = parse_declared(config.get("quantization_config"))
-    return Subject(config, Matching(declared, kinds, model_type=None), items)
+    return Inventory(config, Matching(declared, kinds, model_type=None), weights)

@@ -54,6 +54,9 @@ def verdicts_json(verdicts: dict[str, Verdict]) -> Json:
             "remedy": "; ".join(dict.fromkeys(finding.remedy for finding in verdict.findings)) or None,
             "least_gpu": verdict.least_gpu,
             "version": verdict.version,
+            "basis": verdict.basis,
+            "native_gpu": verdict.native_gpu,
+            "gpus": {str(capability): status for capability, status in verdict.gpus.items()},
         }
         for runtime, verdict in verdicts.items()
     }

@@ -8,9 +8,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import dropwhile
+from typing import Any
 
 from mqtui.checkpoint.renames import WRAPPERS, part_alias
 from mqtui.checkpoint.roles import FUSED_SETS, without_expert
+from mqtui.runtimes.vllm import DRAFT_LAYER, is_draft, vllm_names
 from mqtui.text import natural_key
 
 _ANY_PREFIX = r"(.*\.)?"
@@ -23,52 +25,97 @@ def _either(options: Iterable[str]) -> str:
     return distinct[0] if len(distinct) == 1 else f"({'|'.join(distinct)})"
 
 
+def _split(name: str) -> tuple[str, ...]:
+    """A numbered name's stack, layer and the rest."""
+    found = _NUMBERED.fullmatch(name)
+    assert found
+    return found.groups()
+
+
+def _by_parent(names: Iterable[str]) -> dict[str, list[str]]:
+    leaves: dict[str, list[str]] = {}
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        leaves.setdefault(parent, []).append(leaf)
+    return leaves
+
+
 class TargetWriter:
-    def __init__(self, cohorts: Iterable[Sequence[str]], model_type: str) -> None:
+    def __init__(self, cohorts: Iterable[Sequence[str]], config: dict[str, Any]) -> None:
         """`cohorts` holds the name of every module that a target could wrongly take."""
-        self._model_type = model_type
+        self._model_type = str(config.get("model_type", ""))
+        self._is_draft = is_draft(config)
         self._expert_counts: Counter[str] = Counter()
         for names in cohorts:
             self._expert_counts[without_expert(names[0])] += len(names)
         self._names = list(self._expert_counts)
         self._stacks = {found[1] for name in self._names if (found := _NUMBERED.fullmatch(name))}
+        self._leaves_under = _by_parent(self._names)
 
     def write(self, cohorts: Iterable[Sequence[str]]) -> list[str]:
         members: dict[str, list[str]] = defaultdict(list)
         for names in cohorts:
             members[without_expert(names[0])] += names
         targets = []
-        leaves: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        siblings: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in sorted(members, key=natural_key):
-            if found := _NUMBERED.fullmatch(name):
-                stack, layer, rest = found.groups()
-                leaves[stack, layer, self._path(rest, members[name], name)].append(rest.rpartition(".")[2])
+            if _NUMBERED.fullmatch(name):
+                siblings[name.rpartition(".")[0], self._experts(name, members[name])].append(name)
             else:
                 targets.append(self._unnumbered(name))
         layers: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for (stack, layer, path), own in leaves.items():
-            layers[stack, path + self._leaves(own)].append(layer)
+        for (_, experts), names in siblings.items():
+            stack, layer, _ = _split(names[0])
+            layers[stack, self._tail(names, experts)].append(r"\d+" if self._is_draft else layer)
         for (stack, tail), numbers in layers.items():
             targets.append(rf"re:{self._stack(stack)}\.{_either(numbers)}\.{tail}$")
         return targets
 
     def _part(self, part: str) -> str:
-        return _either(map(re.escape, filter(None, (part, part_alias(part, self._model_type)))))
+        if part == DRAFT_LAYER:
+            return rf"({part}|layers\.\d+)"
+        return _either(map(re.escape, self._with_aliases([part])))
 
-    def _path(self, rest: str, names: list[str], first: str) -> str:
-        """Everything between the layer's number and the leaf, with its closing dot."""
-        parts = rest.split(".")[:-1]
+    def _with_aliases(self, parts: list[str]) -> list[str]:
+        return [*parts, *filter(None, (part_alias(part, self._model_type) for part in parts))]
+
+    def _experts(self, first: str, names: list[str]) -> str:
+        """A regex for the numbers of these experts; nothing for any other module."""
+        if not _EXPERT.fullmatch(first):
+            return ""
+        if len(names) == self._expert_counts[first]:
+            return r"\d+"
+        return _either(sorted((found[2] for name in names if (found := _EXPERT.fullmatch(name))), key=int))
+
+    def _tail(self, siblings: list[str], experts: str) -> str:
+        """Everything after the layer's number, for the stored names and for vLLM's."""
+        ((parent, leaves),) = _by_parent(siblings).items()
+        stored = (f"{parent}.{leaf}" for leaf in self._with_fused(leaves, self._leaves_under[parent]))
+        paths = _by_parent(
+            _split(alias)[2] for name in stored for alias in vllm_names(name, self._model_type)
+        )
+        return _either(
+            self._path(path, experts) + _either(map(re.escape, own)) for path, own in paths.items()
+        )
+
+    def _path(self, path: str, experts: str) -> str:
+        parts = path.split(".") if path else []
         pieces = [self._part(part) for part in parts]
-        if "experts" in parts[:-1] and _EXPERT.fullmatch(first):
-            whole = len(names) == self._expert_counts[first]
-            numbers = (found[2] for name in names if (found := _EXPERT.fullmatch(name)))
-            pieces[parts.index("experts") + 1] = r"\d+" if whole else _either(sorted(numbers, key=int))
+        if experts and "experts" in parts[:-1]:
+            pieces[parts.index("experts") + 1] = experts
         return "".join(piece + r"\." for piece in pieces)
 
-    def _leaves(self, leaves: list[str]) -> str:
-        names = [*leaves, *filter(None, (part_alias(leaf, self._model_type) for leaf in leaves))]
-        names += [fused for fused, parts in FUSED_SETS.items() if set(parts) <= set(names)]
-        return _either(map(re.escape, names))
+    def _with_fused(self, leaves: list[str], stored: list[str]) -> list[str]:
+        """Add each fused set of which no stored part is left out, with the parts that only runtimes build.
+
+        A layer that shares its values stores no `v_proj`, yet a server asks about one.
+        """
+        names = self._with_aliases(leaves)
+        elsewhere = set(self._with_aliases(stored)) - set(names)
+        for fused, parts in FUSED_SETS.items():
+            if set(parts) & set(names) and not elsewhere & {*parts, fused}:
+                names += [*parts, fused]
+        return names
 
     def _stack(self, stack: str) -> str:
         """`layers`, qualified just enough to tell it from the `layers` of a tower or an MTP block."""

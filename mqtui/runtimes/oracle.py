@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
+import textwrap
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,6 +21,9 @@ from mqtui.text import names_text
 
 Status = Literal["loads", "unknown", "refuses", "loads wrong"]
 
+_NO_SUCH_MODEL = re.compile(
+    r"not supported for now|was supported in vLLM until|does not dispatch through|position_ids not found"
+)
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
@@ -79,10 +84,15 @@ class Answer:
     kv_groups: list[dict[str, Any]] = field(default_factory=list)
 
     @property
+    def lacks_the_model(self) -> bool:
+        """Whether the failure is about the architecture, whatever the config and the weights."""
+        return bool(_NO_SUCH_MODEL.search(self.error or ""))
+
+    @property
     def reason(self) -> str:
         if self.error:
-            first_line = self.error.strip().partition("\n")[0][:240].rstrip(". ")
-            return f"{first_line} (at {self.where})" if self.where else first_line
+            error = textwrap.shorten(self.error, 300, placeholder=" …").rstrip(".")
+            return f"{error} (at {self.where})" if self.where else error
         faults = [f"it leaves {names_text(self.never_loaded, 3)} empty"] if self.never_loaded else []
         faults += [f"it does not read {names_text(self.unread, 3)}"] if self.unread else []
         return ", and ".join(faults)

@@ -1,120 +1,136 @@
-"""Whether each runtime would load a checkpoint, from the table in `rules`."""
+"""Whether each runtime would load a checkpoint, and on which GPUs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from mqtui.checkpoint.checkpoint import cohorts_text
-from mqtui.checkpoint.matching import PRIORITY
 from mqtui.errors import Problem, Severity
-from mqtui.preset.model import RUNTIMES
-from mqtui.runtimes import families
-from mqtui.runtimes.cases import Case
-from mqtui.runtimes.rules import GPU_GENERATIONS, RULES, VERSIONS, Status, least_capability
-from mqtui.runtimes.subject import Item, Subject
-from mqtui.text import names_text
+from mqtui.runtimes import common
+from mqtui.runtimes.gpus import gpu_name, native_capability
+from mqtui.runtimes.inventory import Inventory
+from mqtui.runtimes.oracle import Status
+from mqtui.runtimes.runtime import Finding, Runtime, about
+from mqtui.runtimes.sglang import SGLANG
+from mqtui.runtimes.tensorrt_llm import TENSORRT_LLM
+from mqtui.runtimes.transformers import TRANSFORMERS
+from mqtui.runtimes.vllm import VLLM
+
+RUNTIMES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT_LLM)
+
+Basis = Literal["tried", "read", "installed"]
+"""Tiny models were tried in that version, its source was only read, or it was asked about this very model."""
 
 _WORST_FIRST: tuple[Status, ...] = ("refuses", "loads wrong", "unknown", "loads")
-
-
-class Finding(NamedTuple):
-    status: Status
-    reason: str
-    remedy: str
-    module: str | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
     runtime: str
+    version: str
+    basis: Basis
     findings: tuple[Finding, ...]
-    capability: float | None
-    """The least CUDA compute capability, where one is needed and known."""
+    """Worst first. What merely keeps the checkpoint off GPUs older than `capability` is not among them."""
+    gpus: dict[float, Status] = field(default_factory=dict)
+    """By CUDA compute capability, where the runtime needs a GPU."""
+    capability: float | None = None
+    """The least on which it loads, where that is known."""
+    native_capability: float | None = None
+    """The least on which quantized activations also make it faster."""
 
     @property
     def status(self) -> Status:
-        return min((each.status for each in self.findings), key=_WORST_FIRST.index, default="loads")
-
-    @property
-    def version(self) -> str:
-        """The version that the rules were read from."""
-        return VERSIONS[self.runtime]
+        return _worst(self.findings)
 
     @property
     def least_gpu(self) -> str | None:
-        return f"{GPU_GENERATIONS[self.capability]} ({self.capability})" if self.capability else None
+        return gpu_name(self.capability) if self.capability else None
 
-    def problems(self, required: bool) -> Iterator[Problem]:
-        """Findings stop or warn only for a runtime that the preset names."""
+    @property
+    def native_gpu(self) -> str | None:
+        return gpu_name(self.native_capability) if self.native_capability else None
+
+    def problems(self, required: bool, is_named: bool = True) -> Iterator[Problem]:
+        """Findings stop or warn only for a required runtime, as one is when the preset names it."""
         for finding in self.findings:
             severity: Severity = "warning" if finding.status == "unknown" else "error"
-            way_out = f", or take {self.runtime} out of runtimes" if required and severity == "error" else ""
-            message = f"{self.runtime} {finding.status}: {finding.reason}. {finding.remedy}{way_out}."
-            yield Problem(severity if required else "note", message, module=finding.module)
+            way_out = (
+                f", or take {self.runtime} out of runtimes"
+                if required and is_named and severity == "error"
+                else ""
+            )
+            yield Problem(
+                severity if required else "note",
+                f"{self.runtime} {finding.status}: {finding.reason}.",
+                f"{finding.remedy}{way_out}.",
+                code=f"runtime-{finding.status.replace(' ', '-')}",
+                module=finding.module,
+            )
 
 
-def judge(subject: Subject) -> dict[str, Verdict]:
-    findings = {runtime: list(_about_the_config(subject, runtime)) for runtime in RUNTIMES}
-    declared = subject.matching.declared
-    if not declared.is_foreign and declared.is_compressed:
-        overlaps = any(len(hits) > 1 for hits in subject.matching.hits.values())
-        suspects = [item for item in subject.items if overlaps or subject.misread(item, "transformers")]
-        for runtime in RUNTIMES:
-            if misread := [item for item in suspects if subject.misread(item, runtime)]:
-                reason = f"are stored in another scheme than it picks ({PRIORITY[runtime]})"
-                remedy = "Make the targets in config.json disjoint and true to the tensors"
-                findings[runtime].append(_finding("loads wrong", misread, reason, remedy))
-        cases = [Case(subject, item) for item in subject.items] if declared.groups else []
-        for rule in RULES:
-            if items := [case.item for case in cases if rule.applies(case)]:
-                finding = _finding(rule.status, items, rule.reason, rule.remedy)
-                for runtime in rule.runtimes:
-                    findings[runtime].append(finding)
-    schemes = set() if declared.is_foreign else {item.scheme for item in subject.items if item.scheme}
-    return {
-        runtime: Verdict(
-            runtime,
-            tuple(sorted(findings[runtime], key=lambda finding: _WORST_FIRST.index(finding.status))),
-            max(filter(None, (least_capability(runtime, scheme) for scheme in schemes)), default=None),
-        )
-        for runtime in RUNTIMES
+def judge(inventory: Inventory) -> dict[str, Verdict]:
+    return {runtime.name: _verdict(runtime, inventory) for runtime in RUNTIMES}
+
+
+def _worst(findings: Iterable[Finding]) -> Status:
+    return min((finding.status for finding in findings), key=_WORST_FIRST.index, default="loads")
+
+
+def _verdict(runtime: Runtime, inventory: Inventory) -> Verdict:
+    basis: Basis = "tried" if runtime.is_tried else "read"
+    verdict = summarize(
+        runtime.name, runtime.version(), basis, list(_findings(runtime, inventory)), runtime.gpus
+    )
+    schemes = {scheme for _, scheme in inventory.quantized}
+    if not (verdict.capability and schemes) or inventory.matching.declared.is_foreign:
+        return replace(verdict, capability=None)
+    return replace(verdict, native_capability=max(verdict.capability, *map(native_capability, schemes)))
+
+
+def summarize(
+    runtime: str, version: str, basis: Basis, findings: Sequence[Finding], capabilities: Iterable[float]
+) -> Verdict:
+    gpus = {
+        gpu: _worst(finding for finding in findings if finding.gpus is None or gpu in finding.gpus)
+        for gpu in capabilities
     }
+    possible = [gpu for gpu, status in gpus.items() if status == "loads"]
+    least = min(possible or [gpu for gpu, status in gpus.items() if status == "unknown"], default=None)
+    restated = filter(None, (_without_a_gpu_in_mind(finding, least) for finding in findings))
+    ranked = sorted(restated, key=lambda finding: _WORST_FIRST.index(finding.status))
+    return Verdict(runtime, version, basis, tuple(ranked), gpus, least)
 
 
-def _finding(status: Status, items: list[Item], reason: str, remedy: str) -> Finding:
-    return Finding(status, f"{cohorts_text(item.modules for item in items)} {reason}", remedy, items[0].name)
+def _without_a_gpu_in_mind(finding: Finding, least: float | None) -> Finding | None:
+    """Older GPUs are told by the least one. A failure on only some of the newer makes the verdict unknown."""
+    if finding.gpus is None:
+        return finding
+    gpus = [gpu for gpu in finding.gpus if least is None or gpu >= least]
+    if not gpus:
+        return None
+    reason = f"on {', '.join(map(gpu_name, gpus))}, {finding.reason}"
+    return finding._replace(status=finding.status if least is None else "unknown", reason=reason)
 
 
-def _about_the_config(subject: Subject, runtime: str) -> Iterator[Finding]:
-    declared = subject.matching.declared
-    if not subject.model_type:
-        yield Finding(
-            "unknown", "config.json names no model_type", "Put the model's config.json beside the weights"
-        )
-    if declared.is_foreign or not declared.is_compressed:
+def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
+    declared = inventory.matching.declared
+    if not inventory.model_type:
+        remedy = "Put the model's config.json beside the weights"
+        yield Finding("unknown", "config.json names no model_type", remedy)
+    for check in runtime.model_checks:
+        yield from check(inventory)
+    if declared.is_foreign or (declared.groups and not declared.is_compressed):
         form = declared.method if declared.is_foreign else "an uncompressed legacy"
         remedy = "See the runtime's own list of formats, or convert it with a preset"
-        yield Finding("unknown", f"the weights are in {form} format, which these rules do not cover", remedy)
+        yield Finding("unknown", f"the weights are in {form} format, which is not covered here", remedy)
         return
-    if runtime == "transformers" and declared.groups and subject.model_type not in (*families.TRIED, ""):
-        reason = f"quantized models of the family {subject.model_type!r} were never tried in it"
-        yield Finding("unknown", reason, "The smoke test will show")
-    if runtime == "transformers" and any("actorder" in group.extras for group in declared.groups):
-        reason = 'compressed-tensors no longer reads actorder "group"'
-        yield Finding("refuses", reason, "Select those modules in a preset to requantize them")
     if declared.problems:
         yield Finding("refuses", "its quantization_config is malformed", "Repair config.json")
-    if (cache := declared.kv_cache) and runtime in ("vllm", "sglang"):
-        strategies = ("tensor", "attn_head") if runtime == "vllm" else ("tensor",)
-        if (cache.bits, cache.type, cache.symmetric) != (
-            8,
-            "float",
-            True,
-        ) or cache.strategy not in strategies:
-            reason = f"the KV cache must be symmetric FP8 per {' or '.join(strategies)}"
-            yield Finding("refuses", reason, "Remove kv_cache_scheme and its scales")
-    if runtime == "tensorrt-llm" and len(declared.groups) > 1:
-        classes = {hit.target for hits in subject.matching.hits.values() for hit in hits if hit.is_class}
-        if targets := sorted(classes | {hit.target for hit in subject.matching.unmatched}):
-            reason = f"{names_text(targets, 3)} name a class or match no module"
-            yield Finding("refuses", reason, "Replace or remove those targets in config.json")
+    yield from about(
+        (weights for weights in inventory.weights if inventory.misread(weights, runtime.priority)),
+        "loads wrong",
+        f"are stored in another scheme than it picks ({runtime.priority.text})",
+        "Make the targets in config.json disjoint and true to the tensors",
+    )
+    if declared.groups or declared.kv_cache:
+        for check in (common.unloadable_anywhere, *runtime.quantization_checks):
+            yield from check(inventory)

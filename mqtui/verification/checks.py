@@ -10,7 +10,7 @@ from mqtui.checkpoint.files import CONFIG
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.plan.checks import storage_fault
-from mqtui.runtimes.subject import Item, Subject
+from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt, names_text, one_line
 
@@ -32,9 +32,9 @@ def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: boo
 
     They are its scales and, unless `checksums` is off, every byte of the shards in an mqtui manifest.
     """
-    subject = Subject.stored(checkpoint)
-    problems = [*checkpoint.file_problems, *checkpoint.declared.problems, *_check_declaration(subject)]
-    problems += _check_modules(subject)
+    inventory = Inventory.stored(checkpoint)
+    problems = [*checkpoint.file_problems, *checkpoint.declared.problems, *_check_declaration(inventory)]
+    problems += _check_modules(inventory)
     problems += _check_cache_scales(checkpoint)
     problems += _check_status(checkpoint)
     if values is None:
@@ -44,29 +44,29 @@ def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: boo
 
         problems += check_scales(checkpoint)
         problems += check_checksums(checkpoint) if checksums else ()
-    return Verification(worst_first(problems), judge(subject), values)
+    return Verification(worst_first(problems), judge(inventory), values)
 
 
-def _check_declaration(subject: Subject) -> Iterator[Problem]:
+def _check_declaration(inventory: Inventory) -> Iterator[Problem]:
     unmatched = defaultdict(list)
-    for hit in subject.matching.unmatched:
+    for hit in inventory.matching.unmatched:
         unmatched[hit.group.name].append(hit.target)
     for group, targets in unmatched.items():
         cause = f"In {one_line(group)}, no module matches {names_text(targets, 5)}."
         yield Problem("error", cause, "Correct the target.", code="target-unmatched", where=CONFIG)
-    if transforms := subject.matching.declared.online_transforms:
+    if transforms := inventory.matching.declared.online_transforms:
         cause = f"The transforms {names_text(transforms)} act at run time, and are not checked."
         yield Problem("warning", cause, code="online-transform", where=CONFIG)
 
 
-def _check_modules(subject: Subject) -> Iterator[Problem]:
+def _check_modules(inventory: Inventory) -> Iterator[Problem]:
     faults: dict[str, list[Cohort]] = defaultdict(list)
     disputed = []
-    for item in subject.items:
-        if fault := _fault(subject, item):
-            faults[fault].append(item.modules)
-        if subject.matching.dissenters(item.name):
-            disputed.append(item.modules)
+    for weights in inventory.weights:
+        if fault := _fault(inventory, weights):
+            faults[fault].append(weights.modules)
+        if inventory.matching.dissent(weights.name):
+            disputed.append(weights.modules)
     for fault, cohorts in faults.items():
         cause = one_line(f"{cohorts_text(cohorts)}: {fault}.")
         yield Problem(
@@ -75,21 +75,21 @@ def _check_modules(subject: Subject) -> Iterator[Problem]:
     if disputed:
         first = disputed[0][0].name
         cause = (
-            f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {subject.matching.explain(first)}."
+            f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {inventory.matching.explain(first)}."
         )
         yield Problem("warning", one_line(cause), code="targets-overlap", module=first)
-    if unknown := [item.modules for item in subject.items if item.module.kind == "unknown"]:
+    if unknown := [weights.modules for weights in inventory.weights if weights.module.kind == "unknown"]:
         cause = f"{cohorts_text(unknown)} have no known role; no role selects them."
         yield Problem("note", cause, code="no-role", module=unknown[0][0].name)
 
 
-def _fault(subject: Subject, item: Item) -> str | None:
-    matching, module = subject.matching, item.module
+def _fault(inventory: Inventory, weights: WeightSet) -> str | None:
+    matching, module = inventory.matching, weights.module
     if not matching.declared.is_compressed:
         return storage_fault(module)
-    if item.scheme and module.name in matching.not_converted:
+    if weights.scheme and module.name in matching.not_converted:
         return f"stored as {module.label}, but {matching.explain(module.name)}"
-    if not matching.declared.is_foreign and subject.misread(item, "transformers"):
+    if not matching.declared.is_foreign and inventory.misread(weights):
         hit = matching.winner(module.name)
         if hit and hit.group.scheme:
             stored = "dense" if module.main_tensor.dtype in FLOAT_DTYPES else "as"
@@ -97,7 +97,7 @@ def _fault(subject: Subject, item: Item) -> str | None:
                 f"declared {hit.group.scheme.label} by {hit.group.name}, but stored {stored} {module.label}"
             )
         return f"stored quantized as {module.label}, but declared dense ({matching.explain(module.name)})"
-    if not item.scheme and "weight_scale" in module.tensors and module.main_tensor.dtype in FLOAT_DTYPES:
+    if not weights.scheme and "weight_scale" in module.tensors and module.main_tensor.dtype in FLOAT_DTYPES:
         return "stored dense, but with a weight_scale"
     return storage_fault(module)
 

@@ -23,7 +23,7 @@ from mqtui.engine.model.architecture import empty_model, model_faults, named_cla
 from mqtui.engine.model.loader import load_model
 from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
-from mqtui.runtimes.subject import Subject
+from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.verdicts import judge
 from mqtui.text import names_text, size_text
 
@@ -94,7 +94,7 @@ def shortage(checkpoint: Checkpoint, device: torch.device) -> str:
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
-    verdict = judge(Subject.stored(checkpoint))["transformers"]
+    verdict = judge(Inventory.stored(checkpoint))["transformers"]
     if checkpoint.declared.is_foreign or verdict.status in ("refuses", "loads wrong"):
         return OWN, f"transformers {verdict.status}: {verdict.findings[0].reason}"
     source = checkpoint.source

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from typing import Any
 
 _OWN_SHORTFALL = re.compile(
     r"is_cuda$|torch/cuda/|with CUDA|MagicMock|SimpleNamespace|failed to be inspected|no stand-in|throughput|"
-    r"Triton attention|trust_remote_code"
+    r"Triton attention|trust_remote_code=True|Can't load \w+ (processor|extractor)"
 )
 """Signs that a failure comes from the missing GPU, or from code that the probe will not run."""
 
@@ -26,6 +27,7 @@ def describe(error: Exception, runtime: str) -> dict[str, Any]:
     is_ours = (
         isinstance(error, (ImportError, MemoryError))
         or not inside
+        or last.filename.endswith((f"probe/{runtime}_loader.py", "probe/vllm_platform.py"))
         or _OWN_SHORTFALL.search(f"{error} {last.filename} {last.line}")
     )
     return {
@@ -38,13 +40,18 @@ def describe(error: Exception, runtime: str) -> dict[str, Any]:
 def serve(runtime: str, capability: float) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the libraries print stays out of the replies
-    version = None
+    if not importlib.util.find_spec(runtime):
+        print(json.dumps({"version": None, "error": f"{runtime} is not installed"}), file=replies)
+        return
+    installed = importlib.metadata.distributions(name=runtime)
+    version = next((distribution.version for distribution in installed), "of no known version")
     try:
-        version = importlib.metadata.version(runtime)
         load = importlib.import_module(f".{runtime}_loader", __package__).start(capability)
     except Exception as error:
         traceback.print_exc()
-        print(json.dumps({"version": version, "error": f"{type(error).__name__}: {error}"}), file=replies)
+        print(
+            json.dumps({"version": version, "error": f"the probe cannot drive it ({error!r})"}), file=replies
+        )
         return
     print(json.dumps({"version": version}), file=replies)
     for line in sys.stdin:

@@ -1,4 +1,4 @@
-"""Runs transformers' `from_pretrained`, and has it decompress the weights as its first forward pass would."""
+"""Runs transformers' `from_pretrained`, then generates a token."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +10,8 @@ import transformers
 from .hollow import HollowMode
 
 Json = dict[str, Any]
+
+_AUDIO_FRAMES = 3000  # Whisper takes exactly 30 seconds
 
 
 def start(_capability: float) -> Callable[[Path, Json, Json], None]:
@@ -26,21 +28,19 @@ def load(folder: Path, request: Json, report: Json) -> None:
             None, config=config, state_dict=dict(mode.checkpoint(request)), output_loading_info=True
         )
         report["stage"] = "process"
-        for hook in list(model._forward_pre_hooks.values()):
-            hook(model, ())
-    misshapen = _misshapen(model, model_class, folder)
-    never_loaded = sorted({*notes["missing_keys"], *misshapen})
-    report.update(
-        stage="done",
-        status="loads wrong" if never_loaded or notes["unexpected_keys"] else "loads",
-        never_loaded=never_loaded,
-        unread=sorted(notes["unexpected_keys"]),
-    )
+        _generate(model)
+    never_loaded, unread = sorted(notes["missing_keys"]), sorted(notes["unexpected_keys"])
+    status = "loads wrong" if never_loaded or unread else "loads"
+    report.update(stage="done", status=status, never_loaded=never_loaded, unread=unread)
 
 
-def _misshapen(model: Any, model_class: Any, folder: Path) -> list[str]:
-    """transformers does not check the shapes of a quantized model's parameters, so this does."""
-    with torch.device("meta"):
-        dense = model_class._from_config(transformers.AutoConfig.from_pretrained(folder))
-    shapes = {name: value.shape for name, value in dense.named_parameters()}
-    return [name for name, value in model.named_parameters() if value.shape != shapes.get(name, value.shape)]
+@torch.no_grad()
+def _generate(model: Any) -> None:
+    """Weights are decompressed only now, and only now do wrong shapes show."""
+    inputs = torch.ones(1, 2, dtype=torch.long)
+    if model.main_input_name == "input_features":
+        inputs = torch.ones(1, model.config.num_mel_bins, _AUDIO_FRAMES, dtype=model.dtype)
+    if model.can_generate():
+        model.generate(inputs, max_new_tokens=1, do_sample=False)
+    else:
+        model(inputs)

@@ -1,5 +1,6 @@
 """Runs vLLM's own config parsing, model class, choice of kernels, weight loading and post-processing."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +12,8 @@ from .vllm_platform import pretend_gpu, pretend_rank
 
 Json = dict[str, Any]
 
-_SPARE = re.compile(r"vision|visual|mtp|inv_freq|weight_shape")
-"""Tensors that a sound load may leave unread."""
+_SPARE = re.compile(r"vision|visual|mtp|inv_freq|weight_shape|position_ids")
+"""Tensors that a sound load may leave unread. A tower is built only up to the layer that is used."""
 
 
 def start(capability: float) -> Callable[[Path, Json, Json], None]:
@@ -40,7 +41,8 @@ def load(folder: Path, request: Json, report: Json) -> None:
             config.compilation_config.static_forward_context.clear()
             loads.append(_load_rank(config, request, report))
         read = set().union(*(rank.read for rank in loads))
-        unread = {name for name in request["tensors"].keys() - read if not _SPARE.search(name)}
+        text_config = config.model_config.hf_text_config
+        unread = {name for name in request["tensors"].keys() - read if _is_wanted(name, text_config)}
         never_loaded = set().union(*(rank.never_loaded for rank in loads))
         report.update(
             stage="done",
@@ -50,8 +52,19 @@ def load(folder: Path, request: Json, report: Json) -> None:
             weight_bytes=max(rank.weight_bytes for rank in loads),
             kv_cache=config.cache_config.cache_dtype,
         )
+        disputed = sorted(set().union(*(rank.disputed for rank in loads)))
+        if disputed and report["status"] == "loads":
+            doubt = f"it fills {disputed[0]}, yet its optional check for missing weights says otherwise"
+            report.update(status="unknown", error=doubt)
         if request["context"]:
             report.update(_plan_cache(config, request["context"], request["batch_tokens"]))
+
+
+def _is_wanted(tensor: str, text_config: Any) -> bool:
+    """The layers past the last predict further tokens, and only speculative decoding loads them."""
+    layer = re.search(r"layers\.(\d+)\.", tensor)
+    predicts = layer and int(layer[1]) >= getattr(text_config, "num_hidden_layers", math.inf)
+    return not (_SPARE.search(tensor) or (predicts and getattr(text_config, "num_nextn_predict_layers", 0)))
 
 
 def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
@@ -67,7 +80,12 @@ def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
         loaded = model.load_weights(mode.checkpoint(request))
         parameters = dict(model.named_parameters())
         missing = {name for name, value in parameters.items() if history(value).unwritten_bytes > 0}
-        missing |= _untracked(loader, model, loaded)
+        untracked = _untracked(loader, model, loaded)
+        fed = {
+            name for name, value in parameters.items() if history(value).sources or name.endswith("_shape")
+        }
+        outcome.disputed = untracked & (fed - missing)
+        missing |= untracked - fed
         storages = {id(history(value)): value.untyped_storage().nbytes() for value in parameters.values()}
         outcome.never_loaded = {name for name in missing if _is_needed(model, name)}
         outcome.read = mode.read.union(*(history(value).sources for value in parameters.values()))

@@ -22,6 +22,7 @@ _COMPILED = (
     "cuda.bindings.driver",
     "humming.ops.bench",
     "xgrammar",
+    "vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar",
 )
 _TORCHVISION = ("torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 _NEED_A_DEVICE = ("vllm.v1.attention.backends.mla.cutlass_mla", "flashinfer", "deep_gemm")
@@ -136,10 +137,17 @@ def _patch_vllm(major: int, minor: int) -> None:
 
     _patch(triton, Config=triton_config)
 
+    from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.models import registry
+    from vllm.model_executor.models.transformers import multimodal
+    from vllm.v1.worker.workspace import init_workspace_manager
 
+    init_workspace_manager(torch.device("cpu"))
+    # The Transformers back end would ask the model's processor, which has no part in loading weights.
+    _patch(multimodal.MultiModalProcessingInfo, _get_supported_modalities=lambda _: ["image"])
     _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the stand-ins
+    _patch(sparse_attn_indexer, has_deep_gemm=lambda: True)  # only its forward pass calls DeepGEMM
     # MLA decodes kv_b_proj as it loads, by multiplying it with an identity.
     _patch(
         compressed_tensors.CompressedTensorsLinearMethod,

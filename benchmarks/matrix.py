@@ -1,0 +1,337 @@
+"""Try families × schemes × kinds of module × GPUs in a runtime's own loader, and write the evidence.
+
+    python benchmarks/matrix.py vllm --with VLLM_PYTHON [FAMILY ...]
+    python benchmarks/matrix.py transformers [FAMILY ...]
+
+Named families are merged into the table. Every answer is kept in the work folder, so a second run asks only
+about outputs that have changed. Delete the folder after changing the probe or the tiny models.
+"""
+
+import argparse
+import hashlib
+import json
+import sqlite3
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cache, lru_cache
+from pathlib import Path
+
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import trials, zoo
+
+from mqtui import open_checkpoint
+from mqtui.checkpoint.roles import text_config
+from mqtui.errors import errors_in
+from mqtui.runtimes import evidence
+from mqtui.runtimes.evidence import LETTERS, NOT_TRIED, TABLES, kind_of, part_of, short_name
+from mqtui.runtimes.gpus import GENERATIONS
+from mqtui.runtimes.oracle import Answer, Headers, Oracle
+from mqtui.verification.installed import planned_headers
+
+REFERENCE = "qwen3_moe"
+"""The family on which every scheme is tried: it has all four kinds of module, and no quirks."""
+
+
+class Vllm:
+    name = "vllm"
+    gpus = tuple(GENERATIONS)
+    family_gpus = (8.0, 9.0, 10.0)
+    dtypes = ("bfloat16", "float16")
+    schemes = tuple(dict.fromkeys(("W4A16 g128", "FP8 W8A8 channel", *trials.NAMED_SCHEMES, "W4A16 channel")))
+
+    def __init__(self, python, stack):
+        self._oracle = cache(lambda gpu: stack.enter_context(Oracle(python, "vllm", gpu)))
+        self.version = self._oracle(9.0).version
+
+    def control(self, checkpoint, gpu):
+        return self._oracle(gpu).ask(Headers.stored(checkpoint))
+
+    def attempt(self, plan, gpu, _is_reference):
+        return self._oracle(gpu).ask(planned_headers(plan))
+
+    def units(self, checkpoint, control):
+        """The modules that vLLM holds in one layer, as the control shows them."""
+        modules = quantizable(checkpoint)
+        sets = {short_name(module): {short_name(module)} for module in modules}
+        dense = {module.name: short_name(module) for module in modules if kind_of(module) == evidence.DENSE}
+        for tensors in control.layers.values():
+            names = (dense.get(tensor.rpartition(".")[0]) for tensor in tensors)
+            joined = set().union(*(sets[name] for name in names if name))
+            sets |= dict.fromkeys(joined, joined)
+        return sorted({tuple(sorted(names)) for names in sets.values()})
+
+
+class Transformers:
+    """Really quantizes, loads and generates, on the CPU. Families take one packed and one unpacked scheme."""
+
+    name = "transformers"
+    gpus = family_gpus = (None,)
+    dtypes = ("bfloat16",)
+    schemes = ("W8A16 channel", "FP8 W8A8 channel")
+    version = transformers.__version__
+
+    def __init__(self):
+        self._source = lru_cache(1)(lambda checkpoint: trials.try_in_transformers(Path(checkpoint.name)))
+
+    def control(self, checkpoint, _gpu):
+        return self._source(checkpoint)[0]
+
+    def attempt(self, plan, _gpu, is_reference):
+        groups = [group.model_dump(exclude_defaults=True) for group in plan.preset.groups]
+        expected = None if is_reference else self._source(plan.checkpoint)[1]
+        try:
+            return trials.run_in_transformers(
+                plan.checkpoint, groups, expected, kv_cache=plan.preset.kv_cache
+            )
+        except Exception as error:  # mqtui wrote nothing, so transformers was not tried
+            return Answer("unknown", error=str(error))
+
+    def units(self, checkpoint, _control):
+        return sorted(
+            {
+                (short_name(module),)
+                for module in quantizable(checkpoint)
+                if module.role not in (None, "vision")
+            }
+        )
+
+
+def quantizable(checkpoint):
+    modules = (cohort[0] for cohort in checkpoint.cohorts)
+    return [module for module in modules if module.kind not in ("other", "conv1d") and not module.place.mtp]
+
+
+class Matrix:
+    def __init__(self, runtime, work):
+        self.runtime, self.work = runtime, work
+        self._answers = sqlite3.connect(work / "answers.sqlite", timeout=60, isolation_level=None)
+        self._answers.execute("CREATE TABLE IF NOT EXISTS answers (question PRIMARY KEY, answer)")
+        self._plan = lru_cache(64)(self._plan)
+
+    def source(self, family, dtype="bfloat16"):
+        folder = self.work / "sources" / (family if dtype == "bfloat16" else f"{family}-{dtype}")
+        if not (folder / "model.safetensors").exists():
+            zoo.save(family, folder, getattr(torch, dtype))
+        return open_checkpoint(folder)
+
+    def _remembered(self, headers, gpu, ask):
+        question = json.dumps([self.runtime.name, self.runtime.version, gpu, headers.json()])
+        key = hashlib.sha256(question.encode()).hexdigest()
+        if row := self._answers.execute("SELECT answer FROM answers WHERE question = ?", [key]).fetchone():
+            return Answer(**json.loads(row[0]))
+        answer = ask()
+        self._answers.execute("REPLACE INTO answers VALUES (?, ?)", [key, json.dumps(asdict(answer))])
+        return answer
+
+    def _plan(self, checkpoint, names, scheme):
+        if scheme is None:
+            return trials.plan(checkpoint, [], kv_cache="fp8")
+        modules = (module for cohort in checkpoint.cohorts for module in cohort if module.kind != "other")
+        chosen = [module.name for module in modules if short_name(module) in names and not module.place.mtp]
+        return trials.plan(checkpoint, [{"select": chosen, **trials.EVERY_SCHEME[scheme]}])
+
+    def attempt(self, checkpoint, names, scheme, gpu, is_reference=False):
+        """None where mqtui itself would not write it. Without a scheme, only the KV cache is quantized."""
+        plan = self._plan(checkpoint, frozenset(names), scheme)
+        if errors_in(plan.problems):
+            return None
+        return self._remembered(
+            planned_headers(plan), gpu, lambda: self.runtime.attempt(plan, gpu, is_reference)
+        )
+
+    def control(self, checkpoint, gpu):
+        return self._remembered(
+            Headers.stored(checkpoint), gpu, lambda: self.runtime.control(checkpoint, gpu)
+        )
+
+    def kernels(self, dtype):
+        """Each kind of module alone, in every scheme."""
+        table = defaultdict(dict)
+        for kind in (evidence.DENSE, evidence.EXPERTS, evidence.HEAD, evidence.EMBEDDING):
+            # Unquantized experts are a case of their own in transformers, so the rest is tried without any.
+            checkpoint = self.source(REFERENCE if kind == evidence.EXPERTS else "qwen3", dtype)
+            names = {short_name(module) for module in quantizable(checkpoint) if kind_of(module) == kind}
+            for scheme in trials.EVERY_SCHEME:
+                answers = [self.attempt(checkpoint, names, scheme, gpu, True) for gpu in self.runtime.gpus]
+                table[kind][scheme] = letters(answers)
+        return table
+
+    def family(self, family, kernels):
+        checkpoint = self.source(family)
+        first = self.control(checkpoint, self.runtime.family_gpus[len(self.runtime.family_gpus) // 2])
+        row = {"architecture": checkpoint.config["architectures"][0]}
+        if first.status != "loads":
+            return row | {"lacks": True} if first.lacks_the_model else None
+        row["control"] = letters(self.control(checkpoint, gpu) for gpu in self.runtime.gpus)
+        trial = FamilyTrial(self, checkpoint, self.runtime.units(checkpoint, first), kernels)
+        row["layers"] = trial.layers()
+        if failures := trial.failures():
+            row["failures"] = failures
+        if self.runtime.name == "vllm":
+            row["kv_cache"] = letters(self.attempt(checkpoint, (), None, gpu) for gpu in self.runtime.gpus)
+        return row
+
+
+class FamilyTrial:
+    """Tries all of a family's units at once, and halves a set that fails until the culprits stand alone."""
+
+    def __init__(self, matrix, checkpoint, units, kernels):
+        self._matrix, self._checkpoint, self._kernels = matrix, checkpoint, kernels
+        self._runtime = matrix.runtime
+        modules = defaultdict(list)
+        for module in quantizable(checkpoint):
+            modules[short_name(module)].append(module)
+        self._modules = {unit: [module for name in unit for module in modules[name]] for unit in units}
+
+    def layers(self):
+        parts = defaultdict(list)
+        for unit, modules in self._modules.items():
+            parts[min(map(part_of, modules))].append(" ".join(unit))
+        return parts
+
+    def failures(self):
+        answers = defaultdict(dict)  # by unit, then by scheme and GPU
+        hopeless = {}
+        suspects = {unit for unit, modules in self._modules.items() if modules[0].role in (None, "vision")}
+        for turn, scheme in enumerate(self._runtime.schemes):
+            for gpu in self._gpus(turn):
+                units = [
+                    unit
+                    for unit in self._modules
+                    if unit not in hopeless and self._has_kernel(unit, scheme, gpu)
+                ]
+                found = self._try_all(units, suspects, scheme, gpu)
+                for unit, answer in found.items():
+                    answers[unit][scheme, gpu] = answer
+                suspects -= found.keys()
+                suspects |= {unit for unit, answer in found.items() if not loads(answer)}
+                for unit in suspects & found.keys():
+                    # A layer that takes neither of the first two schemes is built without quantization.
+                    tried = answers[unit]
+                    if len({scheme for scheme, _ in tried}) == 2 and all(map(fails, tried.values())):
+                        hopeless[unit] = found[unit]
+        rows = defaultdict(lambda: defaultdict(list))
+        for unit, tried in answers.items():
+            if unit in hopeless:
+                rows[letters([hopeless[unit]] * len(self._runtime.family_gpus))][unit] = ["*"]
+                continue
+            for scheme in self._runtime.schemes:
+                gpus = self._gpus(self._runtime.schemes.index(scheme))
+                own = [tried.get((scheme, gpu), Answer("loads")) for gpu in gpus]
+                own *= len(self._runtime.family_gpus) // len(gpus)
+                if not all(map(loads, own)):
+                    rows[letters(own)][unit].append(scheme)
+        merged = defaultdict(list)
+        for outcomes, by_unit in rows.items():
+            for unit, schemes in by_unit.items():
+                merged[outcomes, tuple(schemes)].append(unit[0])
+        return [
+            {"layers": units, "schemes": schemes, "outcomes": outcomes}
+            for (outcomes, schemes), units in merged.items()
+        ]
+
+    def _gpus(self, turn):
+        """Experts and latent attention bring a family's settings into the choice of kernels. Other layers do
+        not, so there the GPUs take turns; matrix_check.py holds the result against all of them."""
+        gpus = self._runtime.family_gpus
+        if (evidence.EXPERTS,) in self._modules or text_config(self._checkpoint.config).get("kv_lora_rank"):
+            return gpus
+        return (gpus[turn % len(gpus)],)
+
+    def _has_kernel(self, unit, scheme, gpu):
+        outcomes = self._kernels[kind_of(self._modules[unit][0])][scheme]
+        return outcomes[self._runtime.gpus.index(gpu)] == LETTERS["loads"]
+
+    def _try_all(self, units, suspects, scheme, gpu):
+        found, beside = {}, ()
+        experts = (evidence.EXPERTS,)
+        if self._runtime.name == "transformers" and experts in units:  # it may need them quantized too
+            found = self._bisect([experts], (), scheme, gpu)
+            beside = experts if loads(found[experts]) else ()
+        batches = (
+            [[unit] for unit in units if unit in suspects],
+            [[unit for unit in units if unit not in suspects]],
+        )
+        for batch in (*batches[0], *batches[1]):
+            if batch := [unit for unit in batch if unit not in found]:
+                found |= self._bisect(batch, beside, scheme, gpu)
+        return found
+
+    def _bisect(self, units, beside, scheme, gpu):
+        names = [name for unit in (*units, beside) for name in unit]
+        answer = self._matrix.attempt(self._checkpoint, names, scheme, gpu)
+        if loads(answer) or len(units) == 1:
+            return dict.fromkeys(units, answer)
+        half = len(units) // 2
+        found = self._bisect(units[:half], beside, scheme, gpu) | self._bisect(
+            units[half:], beside, scheme, gpu
+        )
+        return dict.fromkeys(units, Answer("unknown")) if all(map(loads, found.values())) else found
+
+
+def loads(answer):
+    return answer is not None and answer.status == "loads"
+
+
+def fails(answer):
+    return answer is not None and answer.status in ("refuses", "loads wrong")
+
+
+def letters(answers):
+    return "".join(LETTERS[answer.status] if answer else NOT_TRIED for answer in answers)
+
+
+def write_table(file, table):
+    """JSON with a line for each row, so that a change shows in a diff."""
+
+    def text(value, depth):
+        if not isinstance(value, dict) or "architecture" in value:
+            return json.dumps(value, separators=(",", ":"))
+        lines = (f"{' ' * depth}{json.dumps(key)}: {text(item, depth + 1)}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + "}"
+
+    file.write_text(text(table, 0) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("runtime", choices=["vllm", "transformers"])
+    parser.add_argument("families", nargs="*", metavar="FAMILY")
+    parser.add_argument("--with", dest="python", default=sys.executable, help="the interpreter that has vLLM")
+    parser.add_argument("--work", type=Path, default=Path("build/matrix"))
+    arguments = parser.parse_intermixed_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        runtime = Vllm(arguments.python, stack) if arguments.runtime == "vllm" else Transformers()
+        matrix = Matrix(runtime, arguments.work.absolute())
+        file = TABLES / f"{runtime.name}.json"
+        table = {key: getattr(runtime, key) for key in ("version", "gpus", "family_gpus", "schemes")}
+        table["kernels"] = {dtype: matrix.kernels(dtype) for dtype in runtime.dtypes}
+        for family in arguments.families or sorted(zoo.CLASSES):
+            try:
+                model_type = matrix.source(family).model_type
+            except Exception as error:
+                print(f"{family}: no tiny model ({type(error).__name__})", flush=True)
+                continue
+            row = matrix.family(family, table["kernels"]["bfloat16"])
+            print(
+                f"{family}: {row.get('failures', 'lacks' in row and 'not implemented' or 'loads') if row else 'the control fails'}",
+                flush=True,
+            )
+            old = json.loads(file.read_text()) if file.exists() else {}
+            rows = (old["families"] if old.get("version") == runtime.version else {}) | {model_type: row}
+            write_table(file, table | {"families": {name: rows[name] for name in sorted(rows) if rows[name]}})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Checks that hold in more than one runtime."""
+
+from collections.abc import Callable, Iterator
+
+from mqtui.formats.schemes import BLOCK_SIZE, Scheme
+from mqtui.runtimes.gpus import GENERATIONS
+from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.runtime import Finding, about, quantized
+
+Siblings = Callable[[WeightSet], list[WeightSet]]
+
+
+def unloadable_anywhere(inventory: Inventory) -> Iterator[Finding]:
+    yield from about(
+        quantized(inventory, lambda weights, _: weights.module.kind == "conv1d"),
+        "refuses",
+        "are Conv1D layers, and loaders do not take quantized Conv1D",
+        "Leave them unquantized",
+    )
+    yield from about(
+        quantized(inventory, lambda weights, _: weights.module.role == "lm_head" and inventory.is_tied),
+        "loads wrong",
+        "would be replaced by the tied embedding",
+        "Set tie_word_embeddings to false in config.json",
+    )
+    yield from about(
+        quantized(inventory, lambda weights, _: weights.name.endswith((".wo_a", ".o_a_proj"))),
+        "unknown",
+        "run as a grouped matmul, which is unconfirmed with requantized weights",
+        "Try it, or decode them with a bf16 group",
+    )
+    yield from about(
+        quantized(inventory, lambda weights, _: weights.module.is_bank),
+        "unknown",
+        "are quantized as stacked banks, which was never tried",
+        "Select them in a preset to write them per expert",
+    )
+
+
+def fused_layers(inventory: Inventory, siblings: Siblings) -> Iterator[Finding]:
+    """Servers stack siblings, and all the experts of a layer, into one weight with one scheme."""
+
+    def splits_a_block(weights: WeightSet, scheme: Scheme) -> bool:
+        if not scheme.block or weights.module.shape[0] % BLOCK_SIZE == 0:
+            return False
+        return weights.is_routed or any(weights is sibling for sibling in siblings(weights)[:-1])
+
+    yield from about(
+        (
+            weights
+            for weights in inventory.weights
+            if any(sibling.scheme != weights.scheme for sibling in siblings(weights))
+        ),
+        "refuses",
+        "form fused sets, yet differ in scheme or are only partly quantized",
+        "Select or exclude each fused set as a whole",
+    )
+    yield from about(
+        quantized(inventory, splits_a_block),
+        "refuses",
+        f"are fused with others, so their rows must fill whole blocks of {BLOCK_SIZE}",
+        "Use FP8_DYNAMIC for their fused sets",
+    )
+    yield from about(
+        filter(inventory.in_mixed_bank, inventory.weights),
+        "loads wrong",
+        "differ in scheme within one layer's experts, of which only the first is checked",
+        "Give all experts and all three projections of a layer one scheme",
+    )
+
+
+def cache_scheme(inventory: Inventory, strategies: tuple[str, ...]) -> Iterator[Finding]:
+    cache = inventory.matching.declared.kv_cache
+    if not cache:
+        return
+    if (cache.bits, cache.type, cache.symmetric) != (8, "float", True) or cache.strategy not in strategies:
+        reason = f"the KV cache must be symmetric FP8 per {' or '.join(strategies)}"
+        yield Finding("refuses", reason, "Remove kv_cache_scheme and its scales")
+
+
+def unusual_modules(inventory: Inventory) -> Iterator[Finding]:
+    """For a runtime in which they were not tried."""
+    yield from about(
+        quantized(inventory, lambda weights, _: weights.module.role in (None, "vision")),
+        "unknown",
+        "are built unquantized by some or all of its model classes",
+        "Try it, or exclude them",
+    )
+
+
+def older_than(capability: float) -> tuple[float, ...]:
+    return tuple(gpu for gpu in GENERATIONS if gpu < capability)

@@ -1,0 +1,244 @@
+"""What a runtime did with tiny models: the tables that benchmarks/matrix.py writes, and how they are read.
+
+A table has two axes, so that it stays small. `kernels` tells which of all the schemes each kind of module
+takes, in a reference family. `families` tells which of its layers each family takes in the main schemes.
+Outcomes are strings with a letter for each GPU.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import dropwhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.renames import WRAPPERS
+from mqtui.formats.format import PACKED
+from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
+from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.oracle import Status
+from mqtui.runtimes.runtime import Finding, about
+from mqtui.text import template
+
+TABLES = Path(__file__).with_name("tables")
+LETTERS: dict[Status, str] = {"refuses": "n", "loads wrong": "w", "unknown": "?", "loads": "y"}
+NOT_TRIED = "-"
+EXPERTS, HEAD, EMBEDDING, DENSE = "experts", "lm_head", "embedding", "dense"
+
+_STATUSES: dict[str, Status] = {
+    NOT_TRIED: "unknown",
+    **{letter: status for status, letter in LETTERS.items()},
+}
+_WORST_LETTER_FIRST = "nw?-y"
+_REASONS = {
+    "refuses": "made it raise an error in {}",
+    "loads wrong": "were left empty or misread in {}, without an error",
+    "unknown": "are unconfirmed in {}",
+}
+_REGULAR_PARTS = ("attention", "mlp", "moe.shared")
+_NAMED = {name: make_scheme(*shorthand) for name, shorthand in SHORTHANDS.items()}
+FAMILY_SCHEMES = (
+    *_NAMED.values(),
+    *(replace(_NAMED[name], strategy="channel", group_size=None) for name in ("W4A16", "W8A16")),
+)
+"""A table's families were tried in some of these."""
+_LAYER = re.compile(r".*?\.\d+\.(?=.)")
+
+
+def kind_of(module: Module) -> str:
+    """The kinds of module that have kernels of their own."""
+    if module.kind == "embedding":
+        return EMBEDDING
+    return {"moe.routed": EXPERTS, "lm_head": HEAD}.get(module.role or "", DENSE)
+
+
+def part_of(module: Module) -> str:
+    return module.role or module.kind
+
+
+def split_layer(name: str) -> tuple[str, str]:
+    """A name up to its layer's number and the dot after it, and the rest."""
+    layer = _LAYER.match(name)
+    return (layer[0], name[layer.end() :]) if layer else ("", name)
+
+
+def short_name(module: Module) -> str:
+    """The same in every layer, and under any prefix."""
+    if (kind := kind_of(module)) in (EXPERTS, HEAD):
+        return kind
+    rest = ".".join(dropwhile(WRAPPERS.__contains__, split_layer(module.name)[1].split(".")))
+    return ("vision:" if module.role == "vision" else "") + template(rest)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family's row."""
+
+    architecture: str
+    lacks: bool = False
+    """The runtime has no class for the architecture."""
+    control: str = ""
+    """The outcomes of the unquantized model."""
+    layers: dict[str, list[str]] = field(default_factory=dict)
+    """By `part_of`, the layers that were tried: each is the short names of the modules that it joins."""
+    failures: list[dict[str, Any]] = field(default_factory=list)
+    kv_cache: str = ""
+
+    @cached_property
+    def fused(self) -> dict[str, list[str]]:
+        """For each short name that was tried, those of its whole layer."""
+        layers = (layer.split() for layers in self.layers.values() for layer in layers)
+        return {name: layer for layer in layers for name in layer}
+
+    def outcomes(self, name: str, part: str, scheme: str) -> list[str] | None:
+        """Those that are not plain loads. A layer that the tiny model lacks fares as the worst of its part."""
+        if name in self.fused:
+            layers = {self.fused[name][0]}
+        elif part in _REGULAR_PARTS and part in self.layers:
+            layers = {layer.split()[0] for layer in self.layers[part]}
+        else:
+            return None
+        return [
+            failure["outcomes"]
+            for failure in self.failures
+            if layers.intersection(failure["layers"]) and {scheme, "*"}.intersection(failure["schemes"])
+        ]
+
+
+class Evidence:
+    def __init__(self, runtime: str) -> None:
+        self._runtime = runtime
+
+    @cached_property
+    def _table(self) -> dict[str, Any]:
+        return dict(json.loads((TABLES / f"{self._runtime}.json").read_bytes()))
+
+    def version(self) -> str:
+        return str(self._table["version"])
+
+    @cached_property
+    def families(self) -> dict[str, Family]:
+        return {name: Family(**row) for name, row in self._table["families"].items()}
+
+    def kernel(self, kind: str, scheme: str, dtype: str = "bfloat16") -> str:
+        """The outcomes of a scheme, by its label, in the reference family."""
+        kernels = self._table["kernels"]
+        return str(kernels.get(dtype, kernels["bfloat16"])[kind].get(scheme, NOT_TRIED * len(self._gpus)))
+
+    @property
+    def _gpus(self) -> list[Any]:
+        return list(self._table["gpus"])
+
+    def findings(self, outcomes: str, reason: str, remedy: str) -> Iterator[Finding]:
+        """A finding for each status but "loads" among the outcomes."""
+        for status, gpus in self._by_status(outcomes):
+            yield Finding(status, reason, remedy, gpus=gpus)
+
+    def _by_status(self, outcomes: str) -> Iterator[tuple[Status, tuple[float, ...] | None]]:
+        statuses = [_STATUSES[letter] for letter in outcomes]
+        for status in dict.fromkeys(statuses):
+            gpus = tuple(gpu for gpu, own in zip(self._gpus, statuses, strict=True) if own == status)
+            if status != "loads":
+                yield status, None if len(gpus) == len(statuses) else gpus
+
+    def check(self, inventory: Inventory, kind: Callable[[Module], str] = kind_of) -> Iterator[Finding]:
+        """Hold every quantized module against the table. MTP blocks are not loaded with the model."""
+        family = self.families.get(inventory.model_type)
+        alike: dict[tuple[str, str, str, Scheme, str | None], list[WeightSet]] = defaultdict(list)
+        for weights, scheme in inventory.quantized:
+            module = weights.module
+            if not module.place.mtp and module.kind != "conv1d":
+                alike[short_name(module), part_of(module), kind(module), scheme, weights.storage].append(
+                    weights
+                )
+        faults: dict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
+        for (name, part, own_kind, scheme, storage), sets in alike.items():
+            layer = _Layer(
+                family if family and not family.lacks else None, name, part, own_kind, inventory.dtype
+            )
+            outcomes = self._outcomes(layer, scheme, storage)
+            if set(outcomes) != {"y"}:
+                remedy = self._nearest(layer, scheme, {weights.module.shape[-1] for weights in sets})
+                faults[outcomes, scheme.label, remedy] += sets
+        for (outcomes, label, remedy), sets in faults.items():
+            for status, gpus in self._by_status(outcomes):
+                yield from about(sets, status, _REASONS[status].format(label), remedy, gpus)
+
+    def _outcomes(self, layer: "_Layer", scheme: Scheme, storage: str | None) -> str:
+        """The worse of the kernel's outcome and the family's, on each GPU."""
+        is_usual = scheme == _as_written(scheme) and (storage == scheme.storage or not scheme.is_integer)
+        letters = list(self.kernel(layer.kind, scheme.label if is_usual else "", layer.dtype))
+        if not layer.family:
+            return "".join(letters)
+        tried_gpus = self._table["family_gpus"]
+        for index, gpu in enumerate(self._gpus):
+            if letters[index] != "y":
+                continue
+            column = max(0, sum(gpu is None or tried <= gpu for tried in tried_gpus) - 1)
+            stand_in = self._stand_in(layer.kind, scheme, self._gpus.index(tried_gpus[column]))
+            failures = layer.family.outcomes(layer.name, layer.part, stand_in) if stand_in else None
+            own = [NOT_TRIED] if failures is None else [outcomes[column] for outcomes in failures]
+            letters[index] = min(own, key=_WORST_LETTER_FIRST.index, default="y")
+        return "".join(letters)
+
+    def _stand_in(self, kind: str, scheme: Scheme, gpu_index: int) -> str | None:
+        """Of the schemes that families were tried in, the one whose tensors are most like this one's."""
+        tried = [
+            other
+            for other in FAMILY_SCHEMES
+            if other.label in self._table["schemes"] and self.kernel(kind, other.label)[gpu_index] == "y"
+        ]
+        return min(tried, key=lambda other: _unlikeness(scheme, other)).label if tried else None
+
+    def _nearest(self, layer: "_Layer", scheme: Scheme, widths: set[int]) -> str:
+        """The remedy: the named scheme closest in size that loads on every GPU that the family was tried on."""
+        columns = [self._gpus.index(gpu) for gpu in self._table["family_gpus"]]
+        for name, other in sorted(_NAMED.items(), key=lambda named: _distance(scheme, named[1])):
+            outcomes = self._outcomes(layer, other, other.storage)
+            if all(outcomes[column] == "y" for column in columns) and all(map(other.divides, widths)):
+                return f"Use {name} for them"
+        return "Leave them unquantized"
+
+
+class _Layer(NamedTuple):
+    family: Family | None
+    name: str
+    part: str
+    kind: str
+    dtype: str
+
+
+def _as_written(scheme: Scheme) -> Scheme:
+    """The scheme that mqtui writes under the same label, which does not tell all about other tools' schemes."""
+    is_dynamic = scheme.input_scale_name != "input_scale"
+    settings = scheme.activation_bits, scheme.strategy, scheme.group_size, scheme.symmetric, is_dynamic
+    return make_scheme(scheme.format, *settings)
+
+
+def _unlikeness(scheme: Scheme, other: Scheme) -> tuple[bool, ...]:
+    """In the order in which differences change the tensors that a loader meets."""
+    return (
+        (scheme.storage == PACKED) != (other.storage == PACKED),
+        scheme.scale_type != other.scale_type,
+        scheme.is_integer != other.is_integer,
+        scheme.strategy != other.strategy,
+        scheme.symmetric != other.symmetric,
+        scheme.input_scale_name != other.input_scale_name,
+        scheme.activation_bits != other.activation_bits,
+        scheme.bits != other.bits,
+    )
+
+
+def _distance(scheme: Scheme, other: Scheme) -> tuple[int, ...]:
+    """Where all else is equal, the order of the shorthands decides."""
+    return (
+        abs(scheme.bits - other.bits),
+        other.input_scale_name is not None,
+        scheme.is_integer != other.is_integer,
+        scheme.scale_type != other.scale_type,
+        scheme.activation_bits != other.activation_bits,
+    )

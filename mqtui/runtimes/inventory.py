@@ -1,0 +1,121 @@
+"""A checkpoint, stored or only planned, as a runtime would meet it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.matching import SORTED, Matching, Priority
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import fused_siblings, text_config
+from mqtui.formats.schemes import Scheme
+
+
+class WeightSet(NamedTuple):
+    """Like matrices with the scheme that their tensors have, whatever the config declares."""
+
+    modules: Cohort
+    scheme: Scheme | None
+    storage: str | None
+
+    @property
+    def module(self) -> Module:
+        return self.modules[0]
+
+    @property
+    def name(self) -> str:
+        return self.modules[0].name
+
+    @property
+    def is_routed(self) -> bool:
+        return self.modules[0].role == "moe.routed"
+
+    @property
+    def is_split_expert(self) -> bool:
+        """Stored an expert at a time, and not as a bank."""
+        return self.is_routed and not self.modules[0].is_bank
+
+
+@dataclass(frozen=True, eq=False)
+class Inventory:
+    config: dict[str, Any]
+    matching: Matching
+    weights: list[WeightSet]
+
+    @classmethod
+    def stored(cls, checkpoint: Checkpoint) -> "Inventory":
+        alike: dict[object, list[Module]] = defaultdict(list)
+        matching = checkpoint.matching
+        for position, cohort in enumerate(checkpoint.cohorts):
+            if cohort[0].slice:
+                alike[cohort[0].slice.bank] = [cohort[0].slice.bank]
+            elif cohort[0].kind != "other":
+                for module in cohort:
+                    groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
+                    alike[position, module.name in matching.ignored, *groups].append(module)
+        weights = [WeightSet(tuple(like), like[0].scheme, like[0].layout) for like in alike.values()]
+        return cls(checkpoint.config, matching, weights)
+
+    @cached_property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type", ""))
+
+    @property
+    def architecture(self) -> str:
+        """The class that servers build."""
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @cached_property
+    def dtype(self) -> str:
+        text = text_config(self.config)
+        return str(text.get("dtype") or text.get("torch_dtype"))
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(
+            self.config.get("tie_word_embeddings", text_config(self.config).get("tie_word_embeddings"))
+        )
+
+    @cached_property
+    def quantized(self) -> list[tuple[WeightSet, Scheme]]:
+        return [(weights, weights.scheme) for weights in self.weights if weights.scheme]
+
+    @cached_property
+    def by_name(self) -> dict[str, WeightSet]:
+        return {weights.name: weights for weights in self.weights}
+
+    def usual_siblings(self, weights: WeightSet) -> list[WeightSet]:
+        """The fused set that most servers put these in. Routed experts fall under `in_mixed_bank`."""
+        names = () if weights.is_routed else fused_siblings(weights.name)
+        return [self.by_name[name] for name in names if name in self.by_name]
+
+    @cached_property
+    def _bank_schemes(self) -> dict[str, set[Scheme | None]]:
+        schemes = defaultdict(set)
+        for weights in self.weights:
+            if weights.is_routed:
+                schemes[weights.name.rpartition(".experts.")[0]].add(weights.scheme)
+        return schemes
+
+    def in_mixed_bank(self, weights: WeightSet) -> bool:
+        return weights.is_routed and len(self._bank_schemes[weights.name.rpartition(".experts.")[0]]) > 1
+
+    def misread(self, weights: WeightSet, priority: Priority = SORTED) -> bool:
+        """Whether matching by this priority gives the modules another scheme than their tensors have."""
+        for module in (weights.modules[0], weights.modules[-1]):
+            hit = self.matching.winner(module.name, priority)
+            # A class target takes a router only where that is a linear layer, which headers do not show.
+            unsure = module.tied or module.is_bank or module.kind in ("router", "unknown", "conv1d")
+            if hit and hit.is_class and unsure and not weights.scheme:
+                continue
+            if (hit.group.scheme if hit else None) != weights.scheme:
+                return True
+        return False
+
+    def is_unlisted(self, weights: WeightSet) -> bool:
+        """A linear layer that the config neither targets nor ignores."""
+        listed = weights.name in self.matching.ignored or weights.name in self.matching.hits
+        module = weights.module
+        return module.kind == "linear" and not (listed or module.is_bank or module.role == "lm_head")

@@ -1,0 +1,79 @@
+"""SGLang, from its source. benchmarks/sglang_configs.py holds these rules against its own config parser."""
+
+from collections.abc import Iterator
+
+from mqtui.checkpoint.matching import FILE_ORDER
+from mqtui.formats.format import PACKED
+from mqtui.formats.schemes import Scheme
+from mqtui.runtimes import common
+from mqtui.runtimes.gpus import GENERATIONS
+from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+
+_FP8_EXPERT_STRATEGIES = (("tensor", "tensor"), ("channel", "token"), ("block", "group"))
+_MARLIN_GROUP_SIZES = (None, 32, 64, 128)
+
+
+def _lacks_a_kernel(weights: WeightSet, scheme: Scheme) -> bool:
+    activations = scheme.activations
+    if weights.module.kind == "embedding" or (weights.module.role == "lm_head" and scheme.block):
+        return True
+    if scheme.is_integer and not activations:
+        return weights.storage != PACKED or scheme.bits not in (4, 8)
+    if scheme.is_integer and activations:
+        is_w8a8 = scheme.bits == 8 and scheme.symmetric and not scheme.group_size
+        return weights.is_routed or not is_w8a8
+    if weights.is_routed and scheme.bits == 8:
+        return (scheme.strategy, activations and activations.strategy) not in _FP8_EXPERT_STRATEGIES
+    return False
+
+
+def _suits_marlin(scheme: Scheme) -> bool:
+    return scheme.group_size in _MARLIN_GROUP_SIZES and (scheme.symmetric or scheme.bits == 4)
+
+
+def _checks(inventory: Inventory) -> Iterator[Finding]:
+    yield from common.cache_scheme(inventory, ("tensor",))
+    yield from common.fused_layers(inventory, inventory.usual_siblings)
+    yield from common.unusual_modules(inventory)
+    yield from about(
+        quantized(inventory, _lacks_a_kernel),
+        "refuses",
+        "are in a scheme that it lacks for such modules",
+        "Use W4A16 or FP8_DYNAMIC, and leave embeddings unquantized",
+    )
+    yield from about(
+        quantized(inventory, lambda _, scheme: scheme.storage == PACKED and not _suits_marlin(scheme)),
+        "unknown",
+        "are outside the Marlin kernels (groups of 32, 64 or 128; zero points at 4 bits only)",
+        "Try it on your GPU, or use one of those group sizes and symmetric int8",
+    )
+    yield from about(
+        filter(inventory.is_unlisted, inventory.weights),
+        "refuses",
+        "are neither targeted nor ignored",
+        "Add them to ignore in config.json",
+    )
+    for least in (8.0, 10.0):
+        yield from about(
+            [weights for weights, scheme in inventory.quantized if _least_capability(scheme) == least],
+            "refuses",
+            "are in a scheme that older GPUs lack",
+            "Use a newer GPU",
+            common.older_than(least),
+        )
+
+
+def _least_capability(scheme: Scheme) -> float:
+    return 10.0 if scheme.scale_type and scheme.bits == 8 else 8.0
+
+
+SGLANG = Runtime(
+    "sglang",
+    lambda: "1.0.1",
+    is_tried=False,
+    priority=FILE_ORDER,
+    gpus=tuple(GENERATIONS),
+    model_checks=(),
+    quantization_checks=(_checks,),
+)

@@ -1,0 +1,117 @@
+"""Stock transformers: what it loaded and generated with, and how it restacks experts."""
+
+from collections.abc import Iterator
+
+from mqtui.checkpoint.declared import DeclaredGroup
+from mqtui.checkpoint.matching import SORTED
+from mqtui.checkpoint.module import Module
+from mqtui.preset.selectors import REGEX_PREFIX
+from mqtui.runtimes.evidence import DENSE, EXPERTS, Evidence, kind_of
+from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+
+EVIDENCE = Evidence("transformers")
+
+_LINEAR_EXPERTS = ("llama4", "llama4_text")
+"""Quantized, these families keep each expert as a linear layer. Others decode theirs into one float bank."""
+_LINEAR_ROUTERS = (*_LINEAR_EXPERTS, "jamba", "phimoe")
+
+
+def _model(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.model_type and inventory.model_type not in EVIDENCE.families:
+        reason = f"the family {inventory.model_type!r} was never tried in it"
+        yield Finding("unknown", reason, "The smoke test will show")
+
+
+def _config(inventory: Inventory) -> Iterator[Finding]:
+    declared = inventory.matching.declared
+    if any("actorder" in group.extras for group in declared.groups):
+        reason = 'compressed-tensors no longer reads actorder "group"'
+        yield Finding("refuses", reason, "Select those modules in a preset to requantize them")
+    if inventory.dtype == "float32":
+        yield from about(
+            quantized(inventory, lambda _, scheme: scheme.scale_type),
+            "refuses",
+            "are decoded to BF16 in an FP32 model",
+            'Load it with dtype="bfloat16", or use an integer or FP8 scheme',
+        )
+
+
+def _other_modules(inventory: Inventory) -> Iterator[Finding]:
+    """Those that the table leaves unknown, where a failure is certain."""
+    if "siglip" in str(inventory.config.get("vision_config")):
+        yield from about(
+            quantized(
+                inventory,
+                lambda weights, _: weights.module.role == "vision" and weights.module.layer is not None,
+            ),
+            "refuses",
+            "are initialised through a weight that they no longer have",
+            "Leave them unquantized",
+        )
+    if inventory.model_type not in _LINEAR_ROUTERS:
+        yield from about(
+            quantized(inventory, lambda weights, _: weights.module.kind == "router"),
+            "loads wrong",
+            "are routers, which are no linear layers there and would be left random",
+            "Exclude them",
+        )
+
+
+def _experts_group(groups: tuple[DeclaredGroup, ...]) -> DeclaredGroup | None:
+    """The one group by which every routed expert is decoded."""
+    regexes = [[target for target in group.targets if target.startswith(REGEX_PREFIX)] for group in groups]
+    ranked = [
+        *(group for group, own in zip(groups, regexes, strict=True) if "experts" in " ".join(own)),
+        *(group for group, own in zip(groups, regexes, strict=True) if len(own) < len(group.targets)),
+        *groups,
+    ]
+    return ranked[0] if ranked else None
+
+
+def _experts(inventory: Inventory) -> Iterator[Finding]:
+    group = _experts_group(inventory.matching.declared.groups)
+    if not (group and (common := group.scheme)):
+        return
+    if inventory.model_type in _LINEAR_EXPERTS:
+        yield from about(
+            (weights for weights in inventory.weights if weights.module.is_bank),
+            "loads wrong",
+            "are stacked, but a quantized model of this family is loaded per expert, so they would be random",
+            "Quantize the experts too",
+        )
+        return
+
+    def differs(weights: WeightSet) -> bool:
+        if weights.scheme:
+            return weights.scheme.weights_only != common.weights_only
+        return common.definition.element != "e4m3"  # the FP8 path alone lets unquantized experts through
+
+    experts = (
+        weights for weights in inventory.weights if weights.is_split_expert and not weights.module.place.mtp
+    )
+    yield from about(
+        filter(differs, experts),
+        "loads wrong",
+        "would be decoded by another group's scheme, since one scheme serves all experts",
+        "Give every routed expert one scheme, such as W4A16 or FP8_DYNAMIC",
+    )
+
+
+def _evidence(inventory: Inventory) -> Iterator[Finding]:
+    def kind(module: Module) -> str:
+        usual = kind_of(module)
+        return DENSE if usual == EXPERTS and inventory.model_type in _LINEAR_EXPERTS else usual
+
+    return EVIDENCE.check(inventory, kind)
+
+
+TRANSFORMERS = Runtime(
+    "transformers",
+    EVIDENCE.version,
+    is_tried=True,
+    priority=SORTED,
+    gpus=(),
+    model_checks=(_model,),
+    quantization_checks=(_config, _other_modules, _experts, _evidence),
+)

@@ -1,0 +1,135 @@
+"""vLLM: the names that it looks up, the layers that it fuses, and what its loader took."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from mqtui.checkpoint.matching import FILE_ORDER, Matching
+from mqtui.formats.schemes import Scheme
+from mqtui.runtimes import common
+from mqtui.runtimes.evidence import NOT_TRIED, Evidence, short_name, split_layer
+from mqtui.runtimes.gpus import GENERATIONS
+from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+
+EVIDENCE = Evidence("vllm")
+
+DRAFT_LAYER = "midlayer"
+"""An EAGLE draft's only layer, which vLLM numbers after the last of the model that it drafts for."""
+
+_BERT = ((r"attention\.self\.(query|key|value)$", "attention.output.qkv_proj"),)
+_RENAMES = {
+    "bert": _BERT,
+    "falcon_h1": ((r"self_attn\.", ""),),
+    "granitemoehybrid": ((r"mamba\.", "mixer."),),
+    "kimi_linear": ((r"f_a_proj$", "in_proj_qkvgfab"),),
+    "nemotron_h": ((r"(experts\.\d+)\.up_proj$", r"\1.None"),),  # its experts' missing gate has that name
+    "roberta": _BERT,
+    "whisper": (
+        (r"(fc[12])$", r"mlp.\1"),
+        (r"encoder_attn\.[kv]_proj$", "encoder_attn.kv_proj"),
+        (r"(layers\.\d+)\.", r"\1.layers."),  # a slip, so targets also cover the names before this step
+    ),
+    "xlm-roberta": _BERT,
+}
+"""By family, the steps from a stored name to the one that vLLM looks up, where it does not take them itself."""
+
+
+def is_draft(config: dict[str, Any]) -> bool:
+    return "eagle" in str(config.get("architectures")).lower() and config.get("num_hidden_layers") == 1
+
+
+def vllm_names(name: str, model_type: str) -> list[str]:
+    """The stored name, then its form after each step of renaming."""
+    names = [name]
+    for pattern, replacement in _RENAMES.get(model_type, ()):
+        names.append(re.sub(pattern, replacement, names[-1]))
+    return names
+
+
+def _model(inventory: Inventory) -> Iterator[Finding]:
+    family = EVIDENCE.families.get(inventory.model_type)
+    if not family or family.architecture != inventory.architecture:
+        model = inventory.architecture or "a model that names no architecture"
+        yield Finding("unknown", f"{model} was never tried in it", "Verify the output with your own vLLM")
+    elif family.lacks:
+        yield Finding("refuses", f"it does not implement {family.architecture}", "Use another runtime")
+    else:
+        reason = f"even unquantized, {family.architecture} did not load"
+        yield from EVIDENCE.findings(family.control, reason, "Use another GPU")
+
+
+def _config(inventory: Inventory) -> Iterator[Finding]:
+    declared = inventory.matching.declared
+    yield from common.cache_scheme(inventory, ("tensor", "attn_head"))
+    family = EVIDENCE.families.get(inventory.model_type)
+    if declared.kv_cache and family and not family.lacks:
+        outcomes = family.kv_cache or NOT_TRIED * len(GENERATIONS)
+        yield from EVIDENCE.findings(
+            outcomes, "this family did not load with an FP8 KV cache", "Remove kv_cache"
+        )
+
+
+def _names(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.model_type not in _RENAMES:
+        return
+    own = {
+        weights.name: vllm_names(weights.name, inventory.model_type)[-1] for weights, _ in inventory.quantized
+    }
+    matching = Matching(inventory.matching.declared, dict.fromkeys(own.values(), "linear"), model_type=None)
+    missed = quantized(
+        inventory,
+        lambda weights, _: (
+            own[weights.name] != weights.name and not matching.winner(own[weights.name], FILE_ORDER)
+        ),
+    )
+    if missed:
+        reason = f"are renamed, as in {own[missed[0].name]}, and no target has that name"
+        yield from about(missed, "refuses", reason, "Write the checkpoint again with this mqtui")
+
+
+def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
+    family = EVIDENCE.families.get(inventory.model_type)
+
+    def joined(weights: WeightSet) -> list[WeightSet]:
+        """As the family's tiny model was loaded, and in the usual order."""
+        usual = inventory.usual_siblings(weights)
+        names = family.fused.get(short_name(weights.module)) if family else None
+        if names is None or weights.is_routed:
+            return usual
+        layer = split_layer(weights.name)[0]
+        found = (inventory.by_name.get(layer + name.removeprefix("vision:")) for name in names)
+        order = [sibling.name for sibling in usual]
+        return sorted(filter(None, found), key=lambda sibling: [*order, sibling.name].index(sibling.name))
+
+    siblings = {weights.name: joined(weights) for weights in inventory.weights}
+
+    def has_own_global_scale(weights: WeightSet, scheme: Scheme) -> bool:
+        return (
+            scheme.has_global_scale
+            and len(siblings[weights.name]) > len(inventory.usual_siblings(weights)) > 0
+        )
+
+    yield from common.fused_layers(inventory, lambda weights: siblings[weights.name])
+    yield from about(
+        quantized(inventory, has_own_global_scale),
+        "loads wrong",
+        "are fused in this family, and would all be decoded by the largest of their global scales",
+        "Use W4A16 or MXFP4A16 for them",
+    )
+
+
+def _shapes(inventory: Inventory) -> Iterator[Finding]:
+    """What the tables cannot show, since every width in them is a multiple of 128."""
+    yield from ()
+
+
+VLLM = Runtime(
+    "vllm",
+    EVIDENCE.version,
+    is_tried=True,
+    priority=FILE_ORDER,
+    gpus=tuple(GENERATIONS),
+    model_checks=(_model,),
+    quantization_checks=(_config, _names, _fused_layers, _shapes, EVIDENCE.check),
+)

@@ -1,0 +1,140 @@
+"""A sample of the matrix, in vLLM's own loader."""
+
+import random
+from dataclasses import replace
+
+import psutil
+import pytest
+from support import tiny, trials
+from support.commands import group, quantize
+
+import mqtui
+from mqtui.checkpoint.headers import TensorInfo
+from mqtui.runtimes.oracle import Headers
+from mqtui.runtimes.vllm import EVIDENCE
+from mqtui.verification.installed import USUAL_GPUS, planned_headers
+
+COMMON = ["llama", "qwen3", "mixtral", "qwen3_next", "deepseek_v3", "granitemoe", "llava"]
+RENAMED = ["falcon_h1", "nemotron_h", "whisper", "bert", "gemma4_text"]
+
+
+def planned(checkpoint, select, scheme, **settings):
+    return trials.plan(checkpoint, [group(select, scheme, **settings)])
+
+
+def test_the_table_is_of_the_pinned_version(vllm):
+    assert vllm(9.0).version == EVIDENCE.version()
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("name", COMMON + RENAMED)
+def test_what_is_written_loads(vllm, family, tmp_path, name, scheme):
+    output = mqtui.open_checkpoint(quantize(family(name).name, tmp_path / "out", group("linear", scheme)))
+    assert mqtui.verify(output, values=False).verdicts["vllm"].status == "loads"
+    for gpu in USUAL_GPUS:
+        answer = vllm(gpu).ask(Headers.stored(output))
+        assert answer.status == "loads", answer.reason
+
+
+@pytest.mark.parametrize("select", ["attention", "moe.routed", "lm_head", "model.embed_tokens"])
+@pytest.mark.parametrize("scheme", trials.NAMED_SCHEMES.values())
+def test_each_kind_of_module_fares_as_said_in_each_scheme(vllm, family, select, scheme):
+    plan = planned(family("qwen3_moe"), select, scheme)
+    assert {gpu: vllm(gpu).ask(planned_headers(plan)).status for gpu in USUAL_GPUS} == {
+        gpu: plan.verdicts["vllm"].gpus[gpu] for gpu in USUAL_GPUS
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_mixed_recipe_is_falsely_said_to_load(vllm, family, seed):
+    draw = random.Random(seed)
+    name = draw.choice(["llama", "qwen3", "qwen3_moe", "mixtral", "qwen2_moe"])
+    plans = trials.random_plans(family(name, **draw.choice([{}, *trials.AWKWARD_SIZES])), draw, 4)
+    assert plans
+    for plan in plans:
+        for gpu in USUAL_GPUS:
+            if plan.verdicts["vllm"].gpus[gpu] == "loads":
+                answer = vllm(gpu).ask(planned_headers(plan))
+                assert answer.status == "loads", (plan.preset.groups, gpu, answer.reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "select", "settings", "status", "place"),
+    [
+        ("gpt_oss", "moe", {"scheme": "W4A16"}, "loads wrong", "w13_weight_packed"),
+        ("bloom", "attention", {"scheme": "W4A16"}, "refuses", "models/bloom.py"),
+        ("mistral", "model.embed_tokens", {"scheme": "W8A16"}, "refuses", "embed_tokens.weight_packed"),
+        ("qwen3_moe", "moe", {"scheme": "W4A16", "strategy": "channel"}, "refuses", "moe_wna16.py"),
+        ("t5", "linear", {"scheme": "W8A8"}, "refuses", "T5ForConditionalGeneration"),
+    ],
+)
+def test_known_failures_are_foreseen(vllm, family, name, select, settings, status, place):
+    plan = planned(family(name), select, **settings)
+    answer = vllm(9.0).ask(planned_headers(plan))
+    assert (answer.status, plan.verdicts["vllm"].gpus[9.0]) == (status, status)
+    assert place in answer.reason
+
+
+def test_kimi_linear_loads_once_its_five_fused_projections_share_a_scheme(vllm, family):
+    partly = planned(family("kimi_linear"), "linear", "W8A8")
+    wholly = planned(family("kimi_linear"), ["linear", "*.b_proj", "*.f_a_proj"], "W8A8")
+    assert "f_a_proj" in partly.verdicts["vllm"].findings[0].reason
+    for plan, status in ((partly, "refuses"), (wholly, "loads")):
+        assert vllm(9.0).ask(planned_headers(plan)).status == plan.verdicts["vllm"].status == status
+
+
+def test_a_broken_target_is_caught(vllm, family):
+    plan = planned(family("llama"), "linear", "W4A16")
+    targets = plan.quantization_config["config_groups"]["group_0"]["targets"]
+    targets[:] = [target.replace("down_proj", "dawn_proj") for target in targets]
+    assert vllm(9.0).ask(planned_headers(plan)).status == "refuses"
+
+
+def test_a_missing_part_of_a_fused_layer_is_caught(vllm, family):
+    headers = planned_headers(planned(family("qwen3"), "linear", "W4A16"))
+    tensors = {name: tensor for name, tensor in headers.tensors.items() if "1.self_attn.k_proj" not in name}
+    answer = vllm(9.0).ask(replace(headers, tensors=tensors))
+    assert (
+        answer.status == "loads wrong"
+        and "model.layers.1.self_attn.qkv_proj.weight_packed" in answer.never_loaded
+    )
+
+
+def test_ranks_share_the_weights_and_the_cache(vllm, family):
+    headers = Headers.stored(family("qwen3"))
+    one, two = (vllm(9.0).ask(headers, ranks=ranks, context=512) for ranks in (1, 2))
+    assert one.weight_bytes == sum(tensor.size_bytes for tensor in headers.tensors.values())
+    assert two.weight_bytes == pytest.approx(one.weight_bytes / 2, rel=0.01)
+    layers, heads, head_size = 2, 2, 64
+    assert one.kv_bytes == 2 * two.kv_bytes == 512 * layers * 2 * heads * head_size * 2
+
+
+def test_a_large_model_takes_no_memory(vllm, family):
+    small = family("mistral")
+    wider = {256: 16384, 128: 8192}
+    tensors = {
+        name: TensorInfo(name, "", "BF16", tuple(wider[size] for size in tensor.shape), 0, 0)
+        for name, tensor in small.tensors.items()
+    }
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 16384)
+    config = small.config | sizes | {"num_attention_heads": 256, "num_key_value_heads": 128}
+
+    def resident_bytes():
+        return sum(child.memory_info().rss for child in psutil.Process().children())
+
+    oracle = vllm(9.0)
+    oracle.ask(Headers.stored(small))
+    before = resident_bytes()
+    answer = oracle.ask(Headers(config, tensors, []))
+    assert answer.status == "loads" and answer.weight_bytes > 7e9
+    assert resident_bytes() - before < 2e8
+
+
+def test_verify_asks_the_installed_vllm(vllm_python, cli, family, tmp_path):
+    """The table knows nothing of this name, so only vLLM itself can say that it loads."""
+    output = quantize(family("qwen3").name, tmp_path / "out", group("linear", "W4A16"))
+    base = tiny.rewrite(output, tmp_path / "base", architectures=["TransformersForCausalLM"])
+    assert cli("verify", base, "--json").json["runtimes"]["vllm"]["verdict"] == "unknown"
+    outcome = cli("verify", base, "--with", vllm_python, "--capability", "9.0", "--json")
+    verdict = outcome.json["runtimes"]["vllm"]
+    assert (outcome.code, verdict["verdict"], verdict["basis"]) == (0, "loads", "installed")
