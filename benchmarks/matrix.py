@@ -287,6 +287,12 @@ def letters(answers):
     return "".join(LETTERS[answer.status] if answer else NOT_TRIED for answer in answers)
 
 
+def summary(row):
+    if not row or "lacks" in row:
+        return "not implemented" if row else "the control fails"
+    return row.get("failures", "loads")
+
+
 def write_table(file, table):
     """JSON with a line for each row, so that a change shows in a diff."""
 
@@ -324,10 +330,7 @@ def main():
                 print(f"{family}: no tiny model ({type(error).__name__})", flush=True)
                 continue
             row = matrix.family(family, table["kernels"]["bfloat16"])
-            print(
-                f"{family}: {row.get('failures', 'lacks' in row and 'not implemented' or 'loads') if row else 'the control fails'}",
-                flush=True,
-            )
+            print(f"{family}: {summary(row)}", flush=True)
             old = json.loads(file.read_text()) if file.exists() else {}
             rows = (old["families"] if old.get("version") == runtime.version else {}) | {model_type: row}
             write_table(file, table | {"families": {name: rows[name] for name in sorted(rows) if rows[name]}})

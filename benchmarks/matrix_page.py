@@ -84,13 +84,14 @@ def main():
     new = f"""{old.partition(MARK)[0]}{MARK}
 ### By scheme
 
-The compute capabilities on which vLLM loads each kind of module. Below "Native speed" it runs the weights alone.
+The compute capabilities on which vLLM loads each kind of module. Below "Native speed", activations stay at
+16 bits.
 
 {schemes_table()}
 ### By family, in vLLM {tried(vllm.EVIDENCE)}
 
-"All" is all that the table above allows. A part is listed if any of its layers failed or stayed unconfirmed on
-any GPU; `mqtui plan` tells which.
+"All" is all that the table above allows. A part is listed if any of its layers failed or stayed unconfirmed
+on any GPU; `mqtui plan` tells which.
 
 {families_table(vllm.EVIDENCE)}
 ### By family, in transformers {tried(transformers.EVIDENCE)}

@@ -95,7 +95,7 @@ class Family:
         return {name: layer for layer in layers for name in layer}
 
     def outcomes(self, name: str, part: str, scheme: str) -> list[str] | None:
-        """Those that are not plain loads. A layer that the tiny model lacks fares as the worst of its part."""
+        """Those of its failures. A layer that the tiny model lacks fares as the worst of its part."""
         if name in self.fused:
             layers = {self.fused[name][0]}
         elif part in _REGULAR_PARTS and part in self.layers:
@@ -195,7 +195,7 @@ class Evidence:
         return min(tried, key=lambda other: _unlikeness(scheme, other)).label if tried else None
 
     def _nearest(self, layer: "_Layer", scheme: Scheme, widths: set[int]) -> str:
-        """The remedy: the named scheme closest in size that loads on every GPU that the family was tried on."""
+        """The remedy: the named scheme closest in size that loads on every GPU that was tried."""
         columns = [self._gpus.index(gpu) for gpu in self._table["family_gpus"]]
         for name, other in sorted(_NAMED.items(), key=lambda named: _distance(scheme, named[1])):
             outcomes = self._outcomes(layer, other, other.storage)
@@ -213,7 +213,7 @@ class _Layer(NamedTuple):
 
 
 def _as_written(scheme: Scheme) -> Scheme:
-    """The scheme that mqtui writes under the same label, which does not tell all about other tools' schemes."""
+    """The scheme that mqtui writes under the same label. Another tool's may differ in the rest."""
     is_dynamic = scheme.input_scale_name != "input_scale"
     settings = scheme.activation_bits, scheme.strategy, scheme.group_size, scheme.symmetric, is_dynamic
     return make_scheme(scheme.format, *settings)

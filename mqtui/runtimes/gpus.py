@@ -17,7 +17,7 @@ def gpu_name(capability: float) -> str:
 
 
 def native_capability(scheme: Scheme) -> float:
-    """The first GPUs that multiply in the scheme's own activations. Older ones can only run it weight-only."""
+    """The first GPUs that multiply in the scheme's own activations. Older ones run it weight-only."""
     if not scheme.activations or scheme.activations.type == "int":
         return min(GENERATIONS)
     if scheme.scale_type:

@@ -32,7 +32,7 @@ _RENAMES = {
     ),
     "xlm-roberta": _BERT,
 }
-"""By family, the steps from a stored name to the one that vLLM looks up, where it does not take them itself."""
+"""By family, the steps from a stored name to the one that vLLM looks up, where it needs our help."""
 
 
 def is_draft(config: dict[str, Any]) -> bool:

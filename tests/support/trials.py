@@ -1,4 +1,4 @@
-"""What the evidence matrix and its sample in the tests share: schemes, recipes and a trial in transformers."""
+"""What the evidence matrix and its sample in the tests share: schemes, recipes and trials."""
 
 import contextlib
 import io
@@ -97,7 +97,7 @@ def _first_logits(folder):
 
 
 def try_in_transformers(folder, expected=None, max_error=0.25):
-    """The answer, and the logits. Eight-bit rounding stays below the default error; a wrong weight gives 1."""
+    """The answer and the logits. Eight-bit rounding stays below `max_error`; a wrong weight gives 1."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             logits, notes = _first_logits(folder)
@@ -112,7 +112,7 @@ def try_in_transformers(folder, expected=None, max_error=0.25):
 
 
 def run_in_transformers(checkpoint, groups, expected=None, **keys):
-    """Quantize, load and generate. Without `expected` logits, those of the decoded output are the reference."""
+    """Quantize, load and generate. Without `expected` logits, the decoded output supplies them."""
     with tempfile.TemporaryDirectory() as scratch:
         output, decoded, rows = (Path(scratch, name) for name in ("output", "decoded", "rows.json"))
         rows.write_text(json.dumps([{"input_ids": list(range(4, 36))}]))

@@ -137,6 +137,7 @@ def _patch_vllm(major: int, minor: int) -> None:
 
     _patch(triton, Config=triton_config)
 
+    from vllm.config import model as model_config
     from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.models import registry
@@ -145,6 +146,7 @@ def _patch_vllm(major: int, minor: int) -> None:
 
     init_workspace_manager(torch.device("cpu"))
     # The Transformers back end would ask the model's processor, which has no part in loading weights.
+    _patch(model_config, processor_has_attr=lambda *_, **__: False)
     _patch(multimodal.MultiModalProcessingInfo, _get_supported_modalities=lambda _: ["image"])
     _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the stand-ins
     _patch(sparse_attn_indexer, has_deep_gemm=lambda: True)  # only its forward pass calls DeepGEMM
