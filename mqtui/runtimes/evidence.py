@@ -35,8 +35,8 @@ _STATUSES: dict[str, Status] = {
 }
 _WORST_LETTER_FIRST = "nw?-y"
 _REASONS = {
-    "refuses": "made it raise an error in {}",
-    "loads wrong": "were left empty or misread in {}, without an error",
+    "refuses": "do not load in {}",
+    "loads wrong": "are left empty or misread in {}, without an error",
     "unknown": "are unconfirmed in {}",
 }
 _REGULAR_PARTS = ("attention", "mlp", "moe.shared")

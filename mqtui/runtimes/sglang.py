@@ -9,6 +9,7 @@ from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+from mqtui.runtimes.vllm import unseen_family
 
 _FP8_EXPERT_STRATEGIES = (("tensor", "tensor"), ("channel", "token"), ("block", "group"))
 _MARLIN_GROUP_SIZES = (None, 32, 64, 128)
@@ -23,6 +24,8 @@ def _lacks_a_kernel(weights: WeightSet, scheme: Scheme) -> bool:
     if scheme.is_integer and activations:
         is_w8a8 = scheme.bits == 8 and scheme.symmetric and not scheme.group_size
         return weights.is_routed or not is_w8a8
+    if scheme.block and not activations:
+        return True
     if weights.is_routed and scheme.bits == 8:
         return (scheme.strategy, activations and activations.strategy) not in _FP8_EXPERT_STRATEGIES
     return False
@@ -74,6 +77,6 @@ SGLANG = Runtime(
     is_tried=False,
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
-    model_checks=(),
+    model_checks=(unseen_family,),
     quantization_checks=(_checks,),
 )

@@ -8,6 +8,7 @@ from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+from mqtui.runtimes.vllm import unseen_family
 from mqtui.text import names_text
 
 _LEAST_GPUS = {"FP8_DYNAMIC": 8.9, "FP8_BLOCK": 8.9, "NVFP4": 10.0, "MXFP4A16": min(GENERATIONS)}
@@ -61,6 +62,6 @@ TENSORRT_LLM = Runtime(
     is_tried=False,
     priority=SORTED,
     gpus=tuple(GENERATIONS),
-    model_checks=(),
+    model_checks=(unseen_family,),
     quantization_checks=(_schemes, _targets, common.unusual_modules),
 )

@@ -1,15 +1,18 @@
 """vLLM: the names that it looks up, the layers that it fuses, and what its loader took."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from mqtui.checkpoint.matching import FILE_ORDER, Matching
+from mqtui.checkpoint.roles import text_config
+from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.evidence import NOT_TRIED, Evidence, short_name, split_layer
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.oracle import Status
 from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
 
 EVIDENCE = Evidence("vllm")
@@ -35,6 +38,24 @@ _RENAMES = {
 """By family, the steps from a stored name to the one that vLLM looks up, where it needs our help."""
 
 
+class _ExpertLimit(NamedTuple):
+    applies: Callable[[Scheme], bool]
+    hidden: int
+    width: int
+    """What must divide the hidden size, and an expert's width."""
+    status: Status = "refuses"
+    gpus: tuple[float, ...] | None = None
+
+
+_EXPERT_LIMITS = (
+    _ExpertLimit(lambda scheme: scheme.storage == PACKED and not scheme.group_size, 128, 1),
+    _ExpertLimit(lambda scheme: scheme.scale_type == "e8m0" and scheme.bits == 4, 128, 128, gpus=(10.0,)),
+    _ExpertLimit(lambda scheme: scheme.input_scale_name == "input_global_scale", 1, 64, gpus=(10.0, 12.0)),
+    _ExpertLimit(lambda scheme: scheme.has_global_scale, 64, 1, "unknown"),
+    _ExpertLimit(lambda _: True, 32, 32, "unknown"),  # nothing more awkward was tried
+)
+
+
 def is_draft(config: dict[str, Any]) -> bool:
     return "eagle" in str(config.get("architectures")).lower() and config.get("num_hidden_layers") == 1
 
@@ -57,6 +78,14 @@ def _model(inventory: Inventory) -> Iterator[Finding]:
     else:
         reason = f"even unquantized, {family.architecture} did not load"
         yield from EVIDENCE.findings(family.control, reason, "Use another GPU")
+
+
+def unseen_family(inventory: Inventory) -> Iterator[Finding]:
+    """For servers whose model classes were not run: one that vLLM does not load is unlikely to be theirs."""
+    family = EVIDENCE.families.get(inventory.model_type)
+    if inventory.model_type and (not family or family.lacks):
+        reason = f"no server was seen to load the family {inventory.model_type!r}"
+        yield Finding("unknown", reason, "See the runtime's own list of models")
 
 
 def _config(inventory: Inventory) -> Iterator[Finding]:
@@ -121,7 +150,37 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
 
 def _shapes(inventory: Inventory) -> Iterator[Finding]:
     """What the tables cannot show, since every width in them is a multiple of 128."""
-    yield from ()
+    yield from about(
+        quantized(
+            inventory,
+            lambda weights, scheme: (
+                weights.module.role == "lm_head"
+                and not scheme.symmetric
+                and weights.module.shape[0] % scheme.word_width
+            ),
+        ),
+        "refuses",
+        "have zero points, and a vocabulary that does not fill their packed words",
+        "Use W4A16 or W8A16 for them",
+    )
+    hidden = text_config(inventory.config).get("hidden_size")
+    experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_split_expert]
+    for limit in _EXPERT_LIMITS:
+        yield from about(
+            (
+                weights
+                for weights, scheme in experts
+                if limit.applies(scheme)
+                and any(
+                    width % (limit.hidden if width == hidden else limit.width)
+                    for width in weights.module.shape
+                )
+            ),
+            limit.status,
+            f"are experts whose kernel needs a hidden size in {limit.hidden}s and a width in {limit.width}s",
+            "Use W4A16 in groups, or FP8_DYNAMIC, for them",
+            limit.gpus,
+        )
 
 
 VLLM = Runtime(
