@@ -64,7 +64,11 @@ def quantization_config(
 
 
 def _kept_extras(checkpoint: Checkpoint, entry: Entry) -> dict[str, Any]:
-    winner = checkpoint.matching.winner(entry.module.name) if entry.action == "keep" else None
+    winner = (
+        checkpoint.matching.winner(entry.module.name)
+        if entry.action == "keep" and not entry.repacked
+        else None
+    )
     return winner.group.extras if winner else {}
 
 

@@ -63,12 +63,13 @@ class TargetWriter:
                 siblings[name.rpartition(".")[0], self._experts(name, members[name])].append(name)
             else:
                 targets.append(self._unnumbered(name))
-        layers: dict[tuple[str, str], list[str]] = defaultdict(list)
+        layers: dict[tuple[str, str, str], list[str]] = defaultdict(list)
         for (_, experts), names in siblings.items():
             stack, layer, _ = _split(names[0])
-            layers[stack, self._tail(names, experts)].append(r"\d+" if self._is_draft else layer)
-        for (stack, tail), numbers in layers.items():
-            targets.append(rf"re:{self._stack(stack)}\.{_either(numbers)}\.{tail}$")
+            renamed = _split(vllm_names(names[0], self._model_type)[-1])[0].rpartition(".")[2]
+            layers[stack, renamed, self._tail(names, experts)].append(r"\d+" if self._is_draft else layer)
+        for (stack, renamed, tail), numbers in layers.items():
+            targets.append(rf"re:{self._stack(stack, renamed)}\.{_either(numbers)}\.{tail}$")
         return targets
 
     def _part(self, part: str) -> str:
@@ -117,8 +118,8 @@ class TargetWriter:
                 names += [*parts, fused]
         return names
 
-    def _stack(self, stack: str) -> str:
-        """`layers`, qualified just enough to tell it from the `layers` of a tower or an MTP block."""
+    def _stack(self, stack: str, renamed: str) -> str:
+        """`layers` or vLLM's word for it, qualified to tell it from a tower's or an MTP block's."""
         *parents, word = stack.split(".")
         required, forbidden = set(), set()
         for rival in self._stacks - {stack}:
@@ -135,7 +136,7 @@ class TargetWriter:
         marks = "".join(
             rf"{re.escape(part)}\.{_ANY_PREFIX}" for part in dict.fromkeys(parents) if part in required
         )
-        return guard + _ANY_PREFIX + marks + re.escape(word)
+        return guard + _ANY_PREFIX + marks + _either(map(re.escape, (word, renamed)))
 
     def _unnumbered(self, name: str) -> str:
         tail = list(dropwhile(WRAPPERS.__contains__, name.split("."))) or [name]

@@ -9,6 +9,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings, text_config
+from mqtui.errors import errors_in
 from mqtui.formats.schemes import Scheme
 
 
@@ -42,6 +43,8 @@ class Inventory:
     config: dict[str, Any]
     matching: Matching
     weights: list[WeightSet]
+    is_damaged: bool = False
+    """Whether its files are incomplete, or contradict each other."""
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint) -> "Inventory":
@@ -55,7 +58,7 @@ class Inventory:
                     groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
                     alike[position, module.name in matching.ignored, *groups].append(module)
         weights = [WeightSet(tuple(like), like[0].scheme, like[0].layout) for like in alike.values()]
-        return cls(checkpoint.config, matching, weights)
+        return cls(checkpoint.config, matching, weights, bool(errors_in(checkpoint.file_problems)))
 
     @cached_property
     def model_type(self) -> str:

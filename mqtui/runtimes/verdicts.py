@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mqtui.errors import Problem, Severity
+from mqtui.errors import Problem, Severity, errors_in
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import gpu_name, native_capability
 from mqtui.runtimes.inventory import Inventory
@@ -116,6 +116,8 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
     if not inventory.model_type:
         remedy = "Put the model's config.json beside the weights"
         yield Finding("unknown", "config.json names no model_type", remedy)
+    if inventory.is_damaged:
+        yield Finding("unknown", "the checkpoint's files have faults", "Repair those first")
     for check in runtime.model_checks:
         yield from check(inventory)
     if declared.is_foreign or (declared.groups and not declared.is_compressed):
@@ -123,8 +125,11 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
         remedy = "See the runtime's own list of formats, or convert it with a preset"
         yield Finding("unknown", f"the weights are in {form} format, which is not covered here", remedy)
         return
-    if declared.problems:
+    if errors_in(declared.problems):
         yield Finding("refuses", "its quantization_config is malformed", "Repair config.json")
+    elif declared.problems or declared.online_transforms:
+        reason = "its quantization_config has settings or transforms that were never tried"
+        yield Finding("unknown", reason, "Try it in the runtime itself")
     yield from about(
         (weights for weights in inventory.weights if inventory.misread(weights, runtime.priority)),
         "loads wrong",

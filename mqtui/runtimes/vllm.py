@@ -23,7 +23,7 @@ DRAFT_LAYER = "midlayer"
 _BERT = ((r"attention\.self\.(query|key|value)$", "attention.output.qkv_proj"),)
 _RENAMES = {
     "bert": _BERT,
-    "falcon_h1": ((r"self_attn\.", ""),),
+    "falcon_h1": ((r"self_attn\.", ""), (r"layers\.(\d+)\.mamba\.", r"\1.mixer.")),
     "granitemoehybrid": ((r"mamba\.", "mixer."),),
     "kimi_linear": ((r"f_a_proj$", "in_proj_qkvgfab"),),
     "nemotron_h": ((r"(experts\.\d+)\.up_proj$", r"\1.None"),),  # its experts' missing gate has that name
@@ -69,6 +69,8 @@ def vllm_names(name: str, model_type: str) -> list[str]:
 
 
 def _model(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.matching.declared.sparse_targets:
+        yield Finding("refuses", "it no longer supports sparsity", "Remove sparsity_config from config.json")
     family = EVIDENCE.families.get(inventory.model_type)
     if not family or family.architecture != inventory.architecture:
         model = inventory.architecture or "a model that names no architecture"

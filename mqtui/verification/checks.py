@@ -74,9 +74,8 @@ def _check_modules(inventory: Inventory) -> Iterator[Problem]:
         )
     if disputed:
         first = disputed[0][0].name
-        cause = (
-            f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {inventory.matching.explain(first)}."
-        )
+        why = inventory.matching.explain(first)
+        cause = f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {why}."
         yield Problem("warning", one_line(cause), code="targets-overlap", module=first)
     if unknown := [weights.modules for weights in inventory.weights if weights.module.kind == "unknown"]:
         cause = f"{cohorts_text(unknown)} have no known role; no role selects them."

@@ -1,8 +1,8 @@
 import pytest
-from support import tiny
+from support import tiny, trials
 from support.commands import group, messages, plan, quantize
 
-from mqtui.runtimes.rules import VERSIONS
+import mqtui
 
 ALL = [group("linear", "W8A16", group_size=32)]
 ATTENTION = [group("attention", "W8A16", group_size=32)]
@@ -44,11 +44,9 @@ def saved(tmp_path_factory):
 def test_the_transformers_verdict_is_what_transformers_does(saved, tmp_path, family, groups):
     source = saved(family)
     output = quantize(source, tmp_path / "out", *groups)
-    expected = tiny.logits(tiny.load(source))
-    try:
-        works = tiny.relative_error(tiny.logits(tiny.load(output)), expected) < 0.3
-    except (AssertionError, AttributeError, RuntimeError):
-        works = False
+    control, expected = trials.try_in_transformers(source)
+    assert control.status == "loads", control.reason
+    works = trials.try_in_transformers(output, expected, max_error=0.3)[0].status == "loads"
     assert plan(source, *groups).verdicts["transformers"].status in (
         ["loads"] if works else ["refuses", "loads wrong"]
     )
@@ -77,14 +75,14 @@ def test_a_split_fused_set_stops_the_servers_only(llama, runtime, groups, exclud
         ("llama", {"scheme": "W4A16"}, "loads", "loads", "refuses"),
         ("llama", {"scheme": "W8A8"}, "loads", "loads", "loads wrong"),
         ("llama", {"scheme": "W4A8"}, "loads", "refuses", "refuses"),
-        ("llama", {"scheme": "W4A16", "group_size": 16}, "unknown", "unknown", "refuses"),
+        ("llama", {"scheme": "W4A16", "group_size": 16}, "loads", "unknown", "refuses"),
         ("llama", {"scheme": "FP8_DYNAMIC"}, "loads", "loads", "loads"),
         ("llama", {"scheme": "FP8_BLOCK"}, "refuses", "refuses", "loads"),  # k_proj has 64 rows
         ("llama", {"scheme": "NVFP4"}, "loads", "loads", "loads"),
         ("llama", {"scheme": "NVFP4A16"}, "loads", "loads", "refuses"),
         ("qwen3_moe", {"scheme": "FP8_DYNAMIC", "activation_bits": 16}, "refuses", "refuses", "refuses"),
         ("qwen3_moe", {"scheme": "W8A8", "strategy": "tensor"}, "refuses", "refuses", "refuses"),
-        ("granitemoe", {"scheme": "FP8_DYNAMIC"}, "unknown", "unknown", "unknown"),
+        ("granitemoe", {"scheme": "FP8_DYNAMIC"}, "loads", "loads", "loads"),
     ],
 )
 def test_servers_get_their_own_verdicts(saved, family, settings, vllm, sglang, tensorrt):
@@ -104,11 +102,36 @@ def test_experts_that_differ_within_a_layer_load_wrong(saved):
 
 def test_a_verdict_names_the_least_gpu_and_the_version(llama, cli):
     verdict = cli("plan", "fp8-dynamic", "--model", llama, "--json").json["runtimes"]["vllm"]
-    assert (verdict["verdict"], verdict["least_gpu"], verdict["version"]) == (
-        "loads",
-        "Ada (8.9)",
-        VERSIONS["vllm"],
-    )
+    assert (verdict["verdict"], verdict["basis"], verdict["version"]) == ("loads", "tried", "0.35.0")
+    assert (verdict["least_gpu"], verdict["native_gpu"]) == ("Turing (7.5)", "Ada (8.9)")
+
+
+def test_a_failure_on_one_recent_gpu_is_a_warning_that_names_it(saved):
+    planned = plan(saved("qwen3_moe"), group("moe", "W4A16", strategy="channel"))
+    assert [gpu for gpu, status in planned.verdicts["vllm"].gpus.items() if status != "loads"] == [9.0]
+    assert "Hopper" in messages(planned, "warning") and not messages(planned, "error")
+
+
+@pytest.mark.parametrize(
+    ("family", "select", "scheme", "remedy"),
+    [
+        ("qwen3_moe", "moe", "W4A8", "Use W4A16 for them"),
+        ("bloom", "attention", "W8A16", "Use W8A8 for them"),
+        ("gpt_oss", "moe", "FP8_DYNAMIC", "Leave them unquantized"),
+        ("t5", "linear", "W8A8", "does not implement T5"),
+    ],
+)
+def test_a_refusal_stops_the_job_and_names_what_would_load(saved, family, select, scheme, remedy):
+    assert remedy in messages(plan(saved(family), group(select, scheme)), "error")
+
+
+def test_an_output_without_the_names_that_vllm_needs_is_refused(family, tmp_path):
+    output = quantize(family("falcon_h1").name, tmp_path / "out", group("*.o_proj", "W8A8"))
+    declared = tiny.config(output)["quantization_config"]
+    declared["config_groups"]["group_0"]["targets"] = [r"re:.*self_attn\.o_proj$"]
+    old = tiny.rewrite(output, tmp_path / "old", quantization_config=declared)
+    verdicts = mqtui.verify(mqtui.open_checkpoint(old)).verdicts
+    assert (verdicts["vllm"].status, verdicts["transformers"].status) == ("refuses", "loads")
 
 
 def test_a_family_that_was_never_tried_is_unknown(llama, tmp_path):
