@@ -19,7 +19,7 @@ from rich.text import Text
 from mqtui.errors import Problem, Severity, pointing_to
 from mqtui.events import Emit, Event, Note, Progress, Stage
 from mqtui.runtimes.verdicts import Verdict
-from mqtui.text import printable, size_text
+from mqtui.text import one_line, printable, size_text
 
 LOG_INTERVAL_S = 10
 _SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
@@ -68,13 +68,8 @@ def print_file(text: str) -> None:
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 
 
-def _one_line(text: str) -> str:
-    """A name from a checkpoint must not be able to start a line of its own."""
-    return printable(text).replace("\n", "\\n")
-
-
 def print_line(text: str, style: str = "") -> None:
-    results().print(Text(_one_line(text), style), soft_wrap=True)
+    results().print(Text(one_line(text), style), soft_wrap=True)
 
 
 def _labelled(notice: Problem | Note) -> Text:
@@ -104,7 +99,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
     ]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(_one_line(cell)) if isinstance(cell, str) else cell for cell in row))
+        table.add_row(*(Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row))
     results().print(table)
     print()
 
@@ -148,7 +143,7 @@ def progress_display() -> Iterator[Emit]:
 
     def show(event: Event) -> None:
         if isinstance(event, Stage):
-            console.print(Text(_one_line(event.message)), soft_wrap=True)
+            console.print(Text(one_line(event.message)), soft_wrap=True)
         elif isinstance(event, Note):
             console.print(_labelled(event), soft_wrap=True)
         elif isinstance(event, Progress):

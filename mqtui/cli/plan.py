@@ -65,6 +65,8 @@ def show_plan(plan: Plan, as_json: bool) -> int:
 
 
 def _planned(entry: Entry) -> str:
+    if entry.repacked:
+        return f"{entry.label} (repack)"
     if entry.action == "keep":
         return "keep" if entry.tensor_count else "tied"
     how = " + ".join(filter(None, (entry.transform, entry.rounding))) or entry.action

@@ -34,7 +34,7 @@ def allowed_candidates(
     trials = _Trials(checkpoint, units, writer)
     trials.attempt({unit: unit.follows or KEEP for unit in units})
     free = [unit for unit in units if not unit.follows]
-    # Keeping another tool's format means decoding it, while its codes may carry over at their own size.
+    # A version 1 base decodes another tool's format to keep it, though its codes may carry over.
     foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
     trials.attempt(
         {

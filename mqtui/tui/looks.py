@@ -16,7 +16,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
-from mqtui.text import printable, size_text
+from mqtui.text import one_line, printable, size_text
 
 DARK = Theme(
     "mqtui-dark",
@@ -101,17 +101,8 @@ def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
     return Color.from_hsl(hue / 360, 0.75, 0.66) if dark else Color.from_hsl(hue / 360, 0.85, 0.34)
 
 
-def _shown(text: str) -> str:
-    """A file name need not be UTF-8, but what goes to the terminal must."""
-    return printable(text.encode(errors="backslashreplace").decode())
-
-
-def one_line(text: str) -> str:
-    return _shown(text).replace("\n", "\\n").replace("\t", " ")
-
-
 def plain(text: str, style: str = "") -> Content:
-    return Content.styled(_shown(text), style)
+    return Content.styled(printable(text), style)
 
 
 def muted(text: str) -> Content:

@@ -16,6 +16,7 @@ from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
 from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
 from mqtui.preset.files import build_preset, parse_preset, preset_text
+from mqtui.preset.model import PRESET_VERSION
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,16 @@ def test_another_tools_codes_are_carried_over_and_mtp_blocks_left_alone(tmp_path
         entry for entry in fitted[-1].entries if entry.module.is_foreign and not entry.module.place.mtp
     ]
     assert {(entry.format, entry.transcoded) for entry in foreign} == {("mxfp4", True), ("fp8", True)}
+
+
+def test_with_a_current_base_another_tools_modules_are_kept_at_their_own_size(tmp_path):
+    shards = twins.deepseek_v4_shards(layers=3, experts=4)
+    checkpoint = open_checkpoint(twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(3), shards))
+    fitter = fitter_for(checkpoint, version=PRESET_VERSION)
+    best = fitter.within_size(2 * checkpoint.size_bytes)
+    foreign = [entry for entry in best.entries if entry.module.is_foreign]
+    assert foreign and all(entry.repacked or entry.transcoded for entry in foreign)
+    assert fitter.smallest.size_bytes < best.size_bytes < 1.05 * checkpoint.size_bytes
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ async def test_the_mouse_switches_tabs_and_chooses_a_format(start, llama):
             await user.pilot.click(offset=(line.index(word), y))
 
         await click("Preset ")
-        await user.sees("version = 1")
+        await user.sees("version = ")
         await user.press("a")
         await click("nvfp4")
         await click("enter add")

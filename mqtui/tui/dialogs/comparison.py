@@ -9,7 +9,7 @@ from textual.widgets import DataTable, Static
 from mqtui.errors import InputError
 from mqtui.jobs.queue import Written
 from mqtui.jobs.recipe import Recipe
-from mqtui.text import size_text
+from mqtui.text import one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Dialog
 from mqtui.tui.state.places import short_path
@@ -59,6 +59,6 @@ class Comparison(Dialog[Recipe]):
 
 def _recipe(job: Written) -> str:
     try:
-        return looks.one_line(looks.recipe_text(job.request.recipe.preset))
+        return one_line(looks.recipe_text(job.request.recipe.preset))
     except InputError:
         return "(a preset that this mqtui cannot read)"

@@ -19,7 +19,7 @@ from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
-from mqtui.text import counted, template
+from mqtui.text import counted, one_line, template
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state import group_form
@@ -78,7 +78,7 @@ class GroupEditor(Form[Plan]):
     def compose(self) -> ComposeResult:
         group, is_new = self._group, self._index == len(self._base.preset.groups)
         names = {template(cohort[0].name): None for cohort in self._base.checkpoint.cohorts if cohort[0].role}
-        suggester = SuggestFromList([*ROLES, *map(looks.one_line, names)])
+        suggester = SuggestFromList([*ROLES, *map(one_line, names)])
         with self.form(
             f"{'New group' if is_new else 'Group'} {self._index + 1}", "add" if is_new else "apply"
         ):

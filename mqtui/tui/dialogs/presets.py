@@ -18,6 +18,7 @@ from mqtui.plan.derive import derive_preset
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, user_presets
 from mqtui.preset.model import Preset
+from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, Dialog
@@ -59,9 +60,7 @@ class PresetPicker(Dialog[Plan]):
 
     def compose(self) -> ComposeResult:
         rows = [
-            Content.assemble(
-                looks.cell(listed.name, 25), " ", looks.muted(looks.one_line(_description(listed)))
-            )
+            Content.assemble(looks.cell(listed.name, 25), " ", looks.muted(one_line(_description(listed))))
             for listed in self._listed
         ]
         with self.frame("Presets", "[b]enter[/b] use (undoable)  [b]esc[/b] cancel"):

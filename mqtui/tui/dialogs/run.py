@@ -12,7 +12,7 @@ from mqtui.errors import Problem, errors_in
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.plan import destination
 from mqtui.plan.plan import Plan
-from mqtui.text import counted, size_text
+from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
@@ -47,7 +47,7 @@ class RunDialog(Form[QuantizeRequest]):
         if self._missing:
             download = f"{size_text(sum(self._missing.values()))} in {counted(len(self._missing), 'shard')}"
         with self.form("Run", "start"):
-            yield row("Recipe", Static(looks.plain(looks.one_line(looks.recipe_text(plan.preset)))))
+            yield row("Recipe", Static(looks.plain(one_line(looks.recipe_text(plan.preset)))))
             yield row("Download", Static(download))
             yield row("Output size", Static(looks.totals(plan)))
             yield row("Free disk", Static(id="free"))

@@ -5,7 +5,7 @@ from textual.widget import Widget
 
 from mqtui.errors import errors_in
 from mqtui.plan.plan import Plan
-from mqtui.text import counted
+from mqtui.text import counted, one_line
 from mqtui.tui import looks
 from mqtui.tui.state.draft import Draft, is_blank, shown_problems
 from mqtui.tui.state.places import short_path
@@ -34,9 +34,9 @@ class Headline(Widget):
         draft, right = self._draft, self._figures
         room = max(0, self.size.width - right.cell_length - 1)
         file = draft.file.path.name if draft.file else "unsaved" if draft.is_dirty else ""
-        file = looks.one_line(f" · {file}" if file else "")
+        file = one_line(f" · {file}" if file else "")
         star = looks.plain("*" if draft.is_dirty else "", "bold $text-accent")
-        name = looks.one_line(short_path(draft.checkpoint.name))
+        name = one_line(short_path(draft.checkpoint.name))
         if len(name + file) + len(star) > room:
             name = name.rpartition("/")[2]
         file = file[: max(0, room - len(star) - min(len(name), 12))]

@@ -19,8 +19,8 @@ from textual.strip import Strip
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
-from mqtui.text import template
-from mqtui.tui.looks import HEAT, cell, dotted, muted, one_line, plain, scheme_colour
+from mqtui.text import one_line, template
+from mqtui.tui.looks import HEAT, cell, dotted, muted, plain, scheme_colour
 from mqtui.tui.state.measures import Measure, percent
 from mqtui.tui.state.outline import Branch, shares
 

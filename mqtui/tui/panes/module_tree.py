@@ -16,8 +16,8 @@ from mqtui.checkpoint.module import Module
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
-from mqtui.text import ranges_text
-from mqtui.tui.looks import group_label, muted, one_line, scheme_colour, size_change
+from mqtui.text import one_line, ranges_text
+from mqtui.tui.looks import group_label, muted, scheme_colour, size_change
 from mqtui.tui.state.measures import SENSITIVITY, Measure, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, matching, outline, shares, telling
 

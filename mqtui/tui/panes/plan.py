@@ -16,7 +16,7 @@ from mqtui.errors import Problem
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import preset_text
-from mqtui.text import counted, names_text, printable, size_text
+from mqtui.text import counted, names_text, one_line, printable, size_text
 from mqtui.tui import looks
 from mqtui.tui.state.draft import is_blank, shown_problems
 from mqtui.tui.state.measures import Measure, percent
@@ -87,7 +87,7 @@ class GroupList(Listing):
         extras = ["FP8 KV cache"] if preset.kv_cache else []
         if plan.needs_calibration:
             data = preset.calibration.data
-            extras.append(f"calibrates on {'its own text' if data == 'self' else looks.one_line(data)}")
+            extras.append(f"calibrates on {'its own text' if data == 'self' else one_line(data)}")
         self.border_subtitle = looks.muted(" · ".join(extras))
 
 
@@ -160,7 +160,7 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Itera
 
 def _fate(entry: Entry) -> str:
     if entry.action == "keep":
-        return ", kept"
+        return ", repacked without loss" if entry.repacked else ", kept"
     how = " + ".join(filter(None, (entry.transform, entry.rounding))) or "decoded"
     return f" → {entry.label} ({'transcoded' if entry.transcoded else how})"
 

@@ -17,6 +17,7 @@ from mqtui.jobs.history import Job
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.preset.model import PRESET_VERSION, Preset
+from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.state import places
@@ -59,7 +60,7 @@ class OpenScreen(Screen[Draft | None]):
             ),
             id="banner",
         )
-        field = Input(looks.one_line(self._target or ""), "Hub id, URL, folder or preset", id="target")
+        field = Input(one_line(self._target or ""), "Hub id, URL, folder or preset", id="target")
         field.select_on_focus, field.border_title = False, "Open"
         yield field
         yield Static(id="status")
@@ -135,7 +136,7 @@ class OpenScreen(Screen[Draft | None]):
         self._rows = []
         for heading, found in self._sections():
             if found:
-                title = looks.plain("\n" * bool(options) + looks.one_line(heading), "bold $text-primary")
+                title = looks.plain("\n" * bool(options) + one_line(heading), "bold $text-primary")
                 note = looks.muted(f"\n  {found}" if isinstance(found, str) else "")
                 options.append(Option(title + note, disabled=True))
                 rows = [] if isinstance(found, str) else found
@@ -187,7 +188,7 @@ class OpenScreen(Screen[Draft | None]):
 
     def _type(self, text: str) -> None:
         field = self.query_one(Input)
-        if text == looks.one_line(text):
+        if text == one_line(text):
             field.value, field.cursor_position = text, len(text)
 
     def _say(self, status: Content) -> None:

@@ -20,6 +20,7 @@ from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
+from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import while_open
 from mqtui.tui.state.places import short_path
@@ -89,7 +90,7 @@ class SmokeScreen(Screen[None]):
                 if name:
                     page = Page(id=side, classes="pane")
                     page.border_title = side.capitalize() if self._original else "Answer"
-                    page.border_subtitle = looks.muted(looks.one_line(name.rpartition("/")[2]))
+                    page.border_subtitle = looks.muted(one_line(name.rpartition("/")[2]))
                     yield page
         yield Static(looks.invitation("[b]enter[/b] asks."), id="status")
         yield Footer(compact=True, show_command_palette=False)

@@ -15,7 +15,8 @@ from textual.suggester import Suggester
 from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, Static
 
-from mqtui.tui.looks import one_line, plain
+from mqtui.text import one_line
+from mqtui.tui.looks import plain
 
 LIST_KEYS: list[BindingType] = [
     Binding("j", "cursor_down", show=False),
