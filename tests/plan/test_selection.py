@@ -97,7 +97,7 @@ def test_gates_and_routers_stay_dense_unless_forced(tmp_path):
         not quantized(plan(source, group("linear", "W8A8"))).keys()
         & quantized(plan(source, group(narrow, "W8A8"))).keys()
     )
-    forced = plan(source, group(["linear", *narrow], "W8A8"))
+    forced = plan(source, group(["linear", *narrow], "W8A8"), runtimes=[])
     assert "narrow gates" in messages(forced, "warning") and "routers" in messages(forced, "warning")
     assert not messages(forced, "error")
 
