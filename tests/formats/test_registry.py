@@ -8,6 +8,7 @@ import mqtui
 from mqtui.errors import InputError
 from mqtui.formats.format import Format
 from mqtui.formats.registry import FORMATS
+from mqtui.tui.state import group_form
 
 UP = "model.layers.0.mlp.up_proj"
 TOY = Format(
@@ -63,3 +64,10 @@ def test_a_transform_goes_with_any_method(llama, keys, expected):
     entry = planned.entry_of[UP]
     assert (entry.method, entry.rounding, entry.transform, planned.needs_calibration) == expected
     assert bool(planned.smoothing.touched) == bool(entry.transform)
+
+
+def test_the_editor_offers_a_format_once_it_is_registered(request):
+    assert group_form.settle({"format": "toy"}, [128]).values["format"] != "toy"
+    request.getfixturevalue("toy")
+    assert group_form.settle({"format": "toy"}, [128]).scheme.label == "TOY W8A16"
+    assert group_form.meaning("format", "toy") == TOY.summary
