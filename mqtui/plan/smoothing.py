@@ -142,6 +142,7 @@ def _block_pairs(modules: dict[str, Module], config: dict[str, object]) -> Itera
             leaf == "o_proj"
             and (value := modules.get(f"{parent}.v_proj"))
             and f"{parent}.v_norm" not in modules
+            and module.kind == value.kind == "linear"
         ):
             heads = kv_heads if isinstance(kv_heads, int) and kv_heads > 0 else 1
             if module.shape[1] % value.shape[0] == 0 and value.shape[0] % heads == 0:

@@ -8,10 +8,10 @@ from support import foreign, outsiders, tiny
 from support.commands import group, messages, plan, quantize
 
 import mqtui
-from mqtui.engine.io.bit_fields import pack_fields, unpack_fields
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.source_formats import StoredRows
 from mqtui.errors import InputError
+from mqtui_kernels.bit_fields import unpack_fields
 from mqtui_kernels.reference import ReferenceBackend
 
 DECODE = group("*", format="bf16")
@@ -28,13 +28,6 @@ def assert_read(source, meant):
         for rows in (range(len(weight)), range(37, 61)):
             found = reader.weight(checkpoint.modules[name], rows)
             assert torch.allclose(found, weight[rows.start : rows.stop].float(), rtol=2**-10, atol=1e-7), name
-
-
-@pytest.mark.parametrize("bits", range(1, 9))
-def test_fields_are_packed_as_compressed_tensors_packs_them(bits):
-    fields = torch.randint(2**bits, (5, 77), dtype=torch.int16, generator=torch.Generator().manual_seed(bits))
-    assert torch.equal(pack_fields(fields, bits), foreign.packed(fields, bits))
-    assert torch.equal(unpack_fields(foreign.packed(fields, bits), bits, 77), fields)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

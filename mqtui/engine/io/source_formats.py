@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mqtui.checkpoint.module import Module
-from mqtui.engine.io.bit_fields import pack_fields, unpack_fields
 from mqtui.engine.io.tensor_files import read_bytes, read_part, read_rows
 from mqtui.engine.quantize.codecs import make_codec
 from mqtui.errors import InputError
 from mqtui.formats import gptq
 from mqtui.formats.bitsandbytes import STATES, State
 from mqtui.formats.tensors import Misfit, ceil_div
+from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.codec import GRIDS, Codec, Quantized
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight columns
@@ -99,10 +99,10 @@ class StoredRows:
     def _own_fields(self, words: Tensor) -> Tensor:
         """These rows' unsigned fields from `_words`, which lie along the last axis, as [rows, ...]."""
         skipped = self._rows.start % 32
-        return unpack_fields(words, self._scheme.bits, skipped + len(self._rows))[:, skipped:].T
+        return unpack_fields(words, self._scheme.bits, skipped + len(self._rows))[:, skipped:].T.short()
 
     def _signed(self, fields: Tensor) -> Tensor:
-        return (fields - (1 << self._scheme.bits - 1)).to(torch.int8).contiguous()
+        return (fields.short() - (1 << self._scheme.bits - 1)).to(torch.int8).contiguous()
 
     def _codec(self, scale: str, packed: bool = True) -> Codec:
         return make_codec(self._scheme, self._columns, self._module.tensors[scale].dtype, packed)
@@ -200,7 +200,7 @@ class StoredRows:
         if convention != gptq.EXACT:
             zeros = (zeros + 1) % 2**bits
         if convention in (gptq.BORROWED, gptq.WRAPPED_OR_BORROWED):
-            ones = pack_fields(torch.ones(1, 32 // bits, dtype=torch.int16), bits)
+            ones = pack_fields(torch.ones(1, 32 // bits, dtype=torch.uint8), bits, torch.int32)
             wrapped, zeros = zeros, self._own_fields(words + ones)
             if convention == gptq.WRAPPED_OR_BORROWED and not torch.equal(wrapped, zeros):
                 fault = (
@@ -219,5 +219,5 @@ class StoredRows:
             return nibbles.flatten(1)[:, self._rows.start % 8 :][:, : len(self._rows)].T
 
         scale = self._part("scales", None, self._rows).T.contiguous()
-        quantized = Quantized(pack_fields(fields("qweight"), 4), scale, self._signed(fields("qzeros")))
-        return Codes(quantized, self._codec("scales"))
+        codes = pack_fields(fields("qweight"), 4, torch.int32)
+        return Codes(Quantized(codes, scale, self._signed(fields("qzeros"))), self._codec("scales"))

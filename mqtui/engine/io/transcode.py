@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from mqtui.checkpoint.module import Module
-from mqtui.engine.io.bit_fields import pack_fields, unpack_fields
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.source_formats import Codes, StoredRows, unusable
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.quantize.codecs import codec_of, stored_tensors
 from mqtui.formats.format import PACKED
 from mqtui.plan.entries import Entry
+from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.codec import Encoded, Quantized
 from mqtui_kernels.reference import scale_values
 
@@ -55,9 +55,8 @@ def repack(reader: Reader, entry: Entry, module: Module, rows: range) -> dict[st
         if not scales.all():
             stored = _without_zero_scales(codes._replace(quantized=stored), module)
     if entry.storage == PACKED and stored.codes.dtype != torch.int32:
-        stored = replace(
-            stored, codes=pack_fields(stored.codes.short() + 2 ** (scheme.bits - 1), scheme.bits)
-        )
+        fields = stored.codes.short() + 2 ** (scheme.bits - 1)
+        stored = replace(stored, codes=pack_fields(fields, scheme.bits, torch.int32))
     tensors = stored_tensors(entry, stored, rows.start)
     if rows.start == 0 and scheme.input_scale_name:
         tensors[scheme.input_scale_name] = _input_scale(reader, module, scheme.has_global_scale), 0
@@ -97,7 +96,8 @@ def _without_zero_scales(codes: Codes, module: Module) -> Quantized:
     is_empty = stored.scale == 0
     if stored.codes.dtype == torch.int32:
         fields = unpack_fields(stored.codes, codec.code_bits, columns)
-        cleared = pack_fields(fields.masked_fill(spread(is_empty), codec.code_offset), codec.code_bits)
+        fields = fields.masked_fill(spread(is_empty), codec.code_offset)
+        cleared = pack_fields(fields, codec.code_bits, torch.int32)
     else:
         cleared = stored.codes.view(torch.uint8).masked_fill(spread(is_empty), 0).view(stored.codes.dtype)
     zero_point = None if stored.zero_point is None else stored.zero_point.masked_fill(is_empty, 0)

@@ -5,12 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from mqtui.engine.io.bit_fields import pack_fields
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import SCALE_DTYPES
 from mqtui.plan.entries import Entry
 from mqtui_kernels.codec import Codec, Element, Quantized, ScaleType
+from mqtui_kernels.reference import pack_zero_points
 
 _SCALE_TYPES = {dtype: name for name, dtype in SCALE_DTYPES.items()} | {"F8_E8M0": "e8m0"}
 
@@ -47,11 +47,7 @@ def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[s
         tensors["weight_scale"] = quantized.scale[0], 0
     if quantized.zero_point is not None:
         bits = entry.scheme.bits
-        words = pack_fields(quantized.zero_point.T.short() + 2 ** (bits - 1), bits).T  # packed down the rows
-        tensors["weight_zero_point"] = (
-            words.clone(memory_format=torch.contiguous_format),
-            first_row * bits // 32,
-        )
+        tensors["weight_zero_point"] = pack_zero_points(quantized.zero_point, bits), first_row * bits // 32
     if first_row == 0 and "weight_shape" in entry.outputs:
         tensors["weight_shape"] = torch.tensor(entry.module.shape), 0
     if first_row == 0 and "weight_global_scale" in entry.outputs:
