@@ -105,15 +105,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
 
 
 def print_verdicts(verdicts: dict[str, Verdict], with_reasons: bool) -> None:
-    rows = [
-        (
-            f"{runtime} {verdict.version}",
-            Text(verdict.status, _STATUS_STYLES.get(verdict.status, "red")),
-            (verdict.least_gpu or "") if verdict.status in _STATUS_STYLES else "",
+    rows: list[tuple[str | Text, ...]] = []
+    for runtime, verdict in verdicts.items():
+        status = Text(verdict.status, _STATUS_STYLES.get(verdict.status, "red"))
+        least, native = (
+            (verdict.least_gpu, verdict.native_gpu) if verdict.status in _STATUS_STYLES else ("", "")
         )
-        for runtime, verdict in verdicts.items()
-    ]
-    print_table(("Runtime", "Verdict", "Least GPU"), rows)
+        rows.append((f"{runtime} {verdict.version}", status, verdict.basis, least or "", native or ""))
+    print_table(("Runtime", "Verdict", "Basis", "Least GPU", "Native speed"), rows)
     if with_reasons:
         print_problems(
             problem for verdict in verdicts.values() for problem in verdict.problems(required=False)

@@ -16,6 +16,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
+from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import one_line, printable, size_text
 
 DARK = Theme(
@@ -155,6 +156,16 @@ def problem_lines(problems: Iterable[Problem]) -> Content:
 def verdict_mark(plan: Plan, runtime: str) -> Content:
     mark, style = _STATUSES.get(plan.verdicts[runtime].status, ("✗", "$text-error"))
     return plain(f"{runtime} {mark}", style)
+
+
+def verdict_line(verdict: Verdict) -> Content:
+    """The verdict in full: what it rests on, and the GPUs that it needs."""
+    mark, style = _STATUSES.get(verdict.status, ("✗", "$text-error"))
+    facts = [f"{verdict.runtime} {verdict.version}: {verdict.status} ({verdict.basis})"]
+    if verdict.status in _STATUSES:
+        needs = {"from": verdict.least_gpu, "native speed from": verdict.native_gpu}
+        facts += [f"{words} {gpu}" for words, gpu in needs.items() if gpu]
+    return Content.assemble((f"{mark} ", f"bold {style}"), muted(", ".join(facts)))
 
 
 def size_change(before: int, after: int) -> str:

@@ -82,6 +82,15 @@ async def test_the_layer_map_shows_schemes_as_text_and_adds_a_group(start, llama
         assert user.preset.groups[2].select == ("model.layers.1.self_attn.o_proj",)
 
 
+async def test_the_problems_end_with_each_verdict_and_its_basis(start, llama, tmp_path):
+    preset = tmp_path / "p.toml"
+    preset.write_text(f'model = "{llama}"\n[[group]]\nselect = "linear"\nscheme = "FP8_DYNAMIC"')
+    async with start(preset) as user:
+        await user.press("5 z G enter")
+        await user.sees("loads (tried), from", "native speed from", "(read)")
+        assert user.app.focused.id == "problems"
+
+
 async def test_the_mouse_switches_tabs_and_chooses_a_format(start, llama):
     async with start(llama) as user:
 

@@ -36,6 +36,14 @@ def test_the_awq_method_is_shown_as_what_it_stands_for():
     assert (table["method"], table["transform"]) == ("imatrix", "awq")
 
 
+def test_a_key_without_a_control_is_carried_through_an_edit():
+    class LaterGroup(Group):
+        later_key: bool = False
+
+    later = LaterGroup(select="mlp", scheme="W4A16", group_size=32, n_candidates=4, name="a", later_key=True)
+    assert group_form.unshown_values(later) == {"later_key": True}
+
+
 def test_only_group_sizes_that_divide_are_offered():
     settled = group_form.settle(group_form.shorthand_values("W4A16"), {576, 1536})
     assert (settled.offers["group_size"], settled.values["group_size"]) == ([16, 32, 64], 64)

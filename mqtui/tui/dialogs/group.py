@@ -162,7 +162,11 @@ class GroupEditor(Form[Plan]):
                 checkpoint, self._preset(chosen | {"format": "keep"}), self._index
             )
             settled = settle(wanted, widths)
-            preset = self._preset((fields if settled.scheme else chosen) | settled.table)
+            table = (fields if settled.scheme else chosen) | settled.table
+            try:
+                preset = self._preset(table | group_form.unshown_values(self._group))
+            except InputError:  # they may not go with the new scheme
+                preset = self._preset(table)
             return Trial(widths, resolve(checkpoint, preset))
         except InputError as error:
             return Trial(self._widths, None, str(error).replace("preset: group 1: ", ""))

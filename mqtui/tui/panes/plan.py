@@ -92,7 +92,10 @@ class GroupList(Listing):
 
 
 class ProblemList(Listing):
-    HELP = "✗ stops a job and ! is a warning. Notes include what runtimes you did not name would do."
+    HELP = (
+        "✗ stops a job and ! is a warning. Notes include what runtimes you did not name would do. Last "
+        "come the verdicts: tried on tiny models in that runtime, or only read from its source."
+    )
     BINDINGS: ClassVar = [Binding("enter", "select", "Show", tooltip="Show the module in the tree")]
 
     def __init__(self) -> None:
@@ -102,8 +105,9 @@ class ProblemList(Listing):
     def show(self, plan: Plan) -> None:
         self.problems = shown_problems(plan)
         options = list(map(looks.problem_line, self.problems))
+        verdicts = {} if is_blank(plan) else plan.verdicts
+        options += map(looks.verdict_line, verdicts.values())
         self.replace(options or [Option(looks.muted("No problems."), disabled=True)])
-        verdicts = () if is_blank(plan) else plan.verdicts
         self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)
 
 

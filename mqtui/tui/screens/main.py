@@ -174,7 +174,8 @@ class MainScreen(Screen[None]):
 
     @on(OptionList.OptionSelected, "#problems")
     def _go_to_problem(self, event: OptionList.OptionSelected) -> None:
-        if module := self.bench.problems.problems[event.option_index].module:
+        problems, row = self.bench.problems.problems, event.option_index
+        if row < len(problems) and (module := problems[row].module):
             self._reveal(module)
 
     def _reveal(self, module: str) -> None:

@@ -19,6 +19,7 @@ from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
 _TUNING_KEYS = ("method", "transform", "scale_dtype")
 CHOICE_KEYS = (*SCHEME_KEYS, *_TUNING_KEYS)
+_OTHER_SHOWN_KEYS = ("select", "layers", "name", "scheme", "n_candidates", "chunk_size")
 UNQUANTIZED = {
     "bf16": "decode to plain BF16 weights",
     "keep": "leave these modules as they are stored, whatever earlier groups say",
@@ -84,6 +85,11 @@ def group_values(group: Group) -> Values:
         "transform": group.applied_transform,
         "scale_dtype": group.scale_dtype,
     }
+
+
+def unshown_values(group: Group) -> Values:
+    """The keys that the editor has no control for, and must not lose."""
+    return group.model_dump(exclude_defaults=True, exclude={*CHOICE_KEYS, *_OTHER_SHOWN_KEYS})
 
 
 @cache
