@@ -9,7 +9,7 @@ from mqtui.checkpoint.roles import Kind, Place
 from mqtui.formats import compressed_tensors
 from mqtui.formats.layouts import FOREIGN_LAYOUTS, FOREIGN_PARAMETERS
 from mqtui.formats.schemes import Scheme
-from mqtui.formats.tensors import FLOAT_DTYPES, Stored
+from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Spec, Stored
 
 
 class Slice(NamedTuple):
@@ -71,6 +71,17 @@ class Module:
     def is_foreign(self) -> bool:
         """Quantized in another tool's format, which a compressed-tensors config cannot describe."""
         return self.layout in FOREIGN_LAYOUTS
+
+    @property
+    def storage_fault(self) -> str | None:
+        """Why its tensors cannot be decoded as its stored scheme."""
+        if self.layout == UNREADABLE and (len(self.shape) > 1 or len(self.tensors) > 1):
+            return self.stored.fault
+        if not self.scheme or self.is_foreign:
+            return None
+        specs = {parameter: Spec(tensor.dtype, tensor.shape) for parameter, tensor in self.tensors.items()}
+        fault = compressed_tensors.layout_fault(specs, self.stored)
+        return fault and f"as {self.scheme.label}, {fault}"
 
     @property
     def other_parameters(self) -> tuple[str, ...]:

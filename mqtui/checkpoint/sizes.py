@@ -35,19 +35,24 @@ class _Stored:
         self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for module in modules:
             self.has_head |= module.role == "lm_head" or "head" in module.name
-            if module.place.mtp or module.stored.fault:
+            if module.place.mtp:
                 continue
             if found := _IN_LAYER.fullmatch(module.name):
                 self.layers.add(layer := int(found[1]))
                 if expert := _EXPERT.match(found[2] or ""):
                     self.experts[layer].add(int(expert[1]))
-                    self._shapes[f"expert.{module.name.rpartition('.')[2]}"].add(module.shape)
+                    self._add(f"expert.{module.name.rpartition('.')[2]}", module)
                 elif module.is_bank:
                     self.bank_lengths.add(module.shape[0])
                 else:
-                    self._shapes[found[2]].add(module.shape)
+                    self._add(found[2], module)
             elif found := _OUTSIDE.fullmatch(module.name):
-                self._shapes["lm_head" if found[1] == "lm_head" else "embedding"].add(module.shape)
+                self._add("lm_head" if found[1] == "lm_head" else "embedding", module)
+
+    def _add(self, name: str, module: Module) -> None:
+        """The shape of a module that cannot be decoded tells nothing."""
+        if module.shape not in self._shapes[name] and not module.storage_fault:
+            self._shapes[name].add(module.shape)
 
     def rows(self, *names: str) -> set[int]:
         return {shape[0] for name in names for shape in self._shapes[name] if len(shape) == 2}
@@ -108,6 +113,7 @@ def _attention_heads(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     ):
         if (
             head_size
+            and found
             and key in sizes
             and stored.rows("self_attn.k_proj")
             and sizes[key] * head_size not in found

@@ -17,13 +17,15 @@ _OF_QUANTIZERS = QUANTIZATION_PARAMETERS - {"scale", "blocks"} | {"pre_quant_sca
 """Names that no unquantized architecture gives a parameter."""
 
 
-def acts_on_weight(parameter: str) -> bool:
-    """Whether a tensor of this name, beside a matrix, is likely to modify it."""
-    return bool(_ACTS_ON_WEIGHT.search(parameter))
+def modifiers(module: Module) -> list[str]:
+    """The parameters that may modify a matrix: any of a linear layer but its bias, else by their names."""
+    is_plain = module.kind == "linear" or module.is_foreign
+    others = (parameter for parameter in module.other_parameters if parameter != "bias")
+    return [parameter for parameter in others if is_plain or _ACTS_ON_WEIGHT.search(parameter)]
 
 
 def check_strays(modules: Mapping[str, Module], declared: Declared) -> Iterator[Problem]:
-    quantized = {name for name, module in modules.items() if module.scheme}
+    quantized = {name for name, module in modules.items() if module.scheme and module.kind != "embedding"}
     strays = [
         module.tensors[parameter].name
         for module in modules.values()
@@ -47,13 +49,10 @@ def _strays(module: Module, quantized: set[str], declared: Declared) -> list[str
     if parent in quantized or parent.rpartition(".")[0] in quantized:
         # The matrices of declared transforms lie here. A plan refuses those by their own name.
         return [] if module.scheme or declared.online_transforms else list(module.tensors)
-    others = module.other_parameters
-    if module.is_foreign:
-        return [parameter for parameter in others if parameter != "bias"]
     if module.scheme:
-        return list(filter(acts_on_weight, others))
+        return modifiers(module)
     if "weight_scale" in module.tensors and not declared.is_foreign and declared.is_compressed:
         return ["weight_scale"]
     if quantized or module.kind != "other":
-        return [parameter for parameter in others if parameter in _OF_QUANTIZERS]
+        return [parameter for parameter in module.other_parameters if parameter in _OF_QUANTIZERS]
     return []

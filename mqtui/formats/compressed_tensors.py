@@ -97,6 +97,8 @@ def layout_fault(specs: Specs, stored: Stored) -> str | None:
     scale = specs.get("weight_scale")
     scale_dtype = scale.dtype if scale and scale.dtype in FLOAT_DTYPES else "BF16"
     expected = layout_specs(stored.scheme, stored.layout, stored.shape, scale_dtype)
+    if stored.layout == PACKED and 32 % stored.scheme.bits and stored.shape[1] % stored.scheme.group_width:
+        return f"{stored.scheme.bits}-bit codes are padded to whole words, as early releases wrote them"
     for parameter, wanted in expected.items():
         found = specs.get(parameter)
         if found is None:

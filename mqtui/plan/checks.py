@@ -5,12 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
-from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
-from mqtui.checkpoint.strays import acts_on_weight
+from mqtui.checkpoint.strays import modifiers
 from mqtui.errors import Problem, Severity
-from mqtui.formats.compressed_tensors import layout_fault
-from mqtui.formats.tensors import UNREADABLE, Spec
 from mqtui.plan.entries import Entry, repacking_obstacle
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
@@ -29,7 +26,7 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
             _about_quantizing(entry) if entry.action == "quantize" else _about_the_rest(entry, preset)
         ):
             concerned[remark].append(entry)
-        if fault := storage_fault(entry.module):
+        if fault := entry.module.storage_fault:
             cause = f"mqtui cannot read {{modules}} of the source: {fault}."
             remedy = "Use another copy of it, or the unquantized release."
             concerned[Problem("error", cause, remedy, code="module-unreadable")].append(entry)
@@ -54,17 +51,6 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
     yield from check_source(checkpoint, entries)
 
 
-def storage_fault(module: Module) -> str | None:
-    """Why a module's tensors cannot be decoded as its stored scheme."""
-    if module.layout == UNREADABLE and (len(module.shape) > 1 or len(module.tensors) > 1):
-        return module.stored.fault
-    if not module.scheme or module.is_foreign:
-        return None
-    specs = {parameter: Spec(tensor.dtype, tensor.shape) for parameter, tensor in module.tensors.items()}
-    fault = layout_fault(specs, module.stored)
-    return fault and f"as {module.scheme.label}, {fault}"
-
-
 def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     module = entry.module
     if module.kind == "conv1d":
@@ -73,7 +59,7 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     if module.kind in DENSE_BY_DEFAULT:
         cause = f"{{modules}} are quantized by name, though roles leave out {DENSE_BY_DEFAULT[module.kind]}."
         yield Problem("warning", cause, code="quantized-by-name")
-    if strays := list(filter(acts_on_weight, entry.carried)):
+    if not module.tied and (strays := modifiers(module)):
         cause = f"{{modules}} hold {one_line(strays[0])} beside their weight, so are no plain linear layers."
         yield Problem("error", cause, "Exclude them.", code="not-linear")
     if module.tied:
@@ -122,16 +108,12 @@ def _about_the_rest(entry: Entry, preset: Preset) -> Iterator[Problem]:
         cause = (
             "{modules} are in another tool's format and not quantized by any group: decoded to BF16, {size}."
         )
-        obstacle = repacking_obstacle(module)
+        obstacle = repacking_obstacle(module, preset)
         if preset.keeps_foreign:
-            remedy = f"compressed-tensors {obstacle}, so give them a scheme to keep them small."
+            remedy = f"They cannot be kept: {obstacle}."
             yield Problem("warning", cause, remedy, code="decoded")
         else:
-            remedy = (
-                ""
-                if obstacle and not module.is_bank
-                else "With version = 2, a preset keeps them as they are."
-            )
+            remedy = "" if obstacle else "With version = 2, a preset keeps them as they are."
             yield Problem("note", cause, remedy, code="decoded")
     elif module.kind == "unknown" and not entry.scheme:
         cause = "{modules} have no known role and stay unquantized: {size}."

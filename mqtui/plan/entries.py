@@ -145,27 +145,32 @@ def make_entries(
             yield _unquantized(checkpoint, cohort, choice, group, untie)
 
 
-def repacking_obstacle(module: Module) -> str | None:
-    """Why compressed-tensors cannot hold another tool's module as it is."""
+def repacking_obstacle(module: Module, preset: Preset) -> str | None:
+    """Why another tool's module cannot pass through as it is."""
     scheme = module.scheme
     assert scheme
     if scheme.definition.type == "table":
-        return f"has no {scheme.format.upper()}"
+        return f"compressed-tensors has no {scheme.format.upper()}"
     if module.stored.reordered:
-        return "has no activation order"
-    if len(module.shape) != 2:
-        return "has no stacked banks"
+        return "compressed-tensors has no activation order"
+    if (module.slice or module.is_bank) and preset.runtimes:
+        return "compressed-tensors has no stacked banks, and the runtimes load these experts only stacked"
+    if module.is_bank:
+        return "their bank cannot be split into experts"
     if module.kind in ("conv1d", "embedding") or module.tied:
-        return "takes other tools' codes for linear layers only"
+        return "they are no linear layers"
     if module.shape[1] % (scheme.group_size or 1) or module.shape[1] % scheme.word_width:
-        return "has no partial groups"
+        return "compressed-tensors has no partial groups"
     return None
 
 
 def _passes_through(preset: Preset, module: Module, group: Group | None) -> bool:
     is_left_alone = preset.keeps_foreign and (group is None or group.format == "keep")
     return (
-        is_left_alone and module.is_foreign and module.scheme is not None and not repacking_obstacle(module)
+        is_left_alone
+        and module.is_foreign
+        and module.scheme is not None
+        and not repacking_obstacle(module, preset)
     )
 
 

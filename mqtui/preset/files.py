@@ -85,6 +85,8 @@ def parse_preset(text: str, origin: str = "preset") -> Preset:
         remedy = (
             "Text needs straight quotes, text with backslashes 'single quotes', and each group [[group]]."
         )
+        if line.startswith("```"):
+            remedy = "Remove the Markdown fences around it."
         if hidden := next(
             (character for character in line if not character.isprintable() and character != "\t"), None
         ):

@@ -9,7 +9,6 @@ from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
 from mqtui.checkpoint.files import CONFIG
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.formats.tensors import FLOAT_DTYPES
-from mqtui.plan.checks import storage_fault
 from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt, names_text, one_line
@@ -85,7 +84,7 @@ def _check_modules(inventory: Inventory) -> Iterator[Problem]:
 def _fault(inventory: Inventory, weights: WeightSet) -> str | None:
     matching, module = inventory.matching, weights.module
     if not matching.declared.is_compressed:
-        return storage_fault(module)
+        return module.storage_fault
     if weights.scheme and module.name in matching.not_converted:
         return f"stored as {module.label}, but {matching.explain(module.name)}"
     if not matching.declared.is_foreign and inventory.misread(weights):
@@ -98,7 +97,7 @@ def _fault(inventory: Inventory, weights: WeightSet) -> str | None:
         return f"stored quantized as {module.label}, but declared dense ({matching.explain(module.name)})"
     if not weights.scheme and "weight_scale" in module.tensors and module.main_tensor.dtype in FLOAT_DTYPES:
         return "stored dense, but with a weight_scale"
-    return storage_fault(module)
+    return module.storage_fault
 
 
 def _check_cache_scales(checkpoint: Checkpoint) -> Iterator[Problem]:

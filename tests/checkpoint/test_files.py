@@ -34,7 +34,9 @@ def with_header(change):
 
 def overlap(text):
     header = json.loads(text)
-    last = max((each for each in header.values() if "shape" in each), key=lambda each: each["data_offsets"])
+    last = max(
+        (entry for entry in header.values() if "shape" in entry), key=lambda entry: entry["data_offsets"]
+    )
     last["data_offsets"] = [offset - 2 for offset in last["data_offsets"]]
     return json.dumps(header)
 
@@ -138,11 +140,13 @@ def test_a_mutated_header_is_accepted_only_if_safetensors_accepts_it(edits):
         content[position] = byte
     try:
         length = header_length(content[:8], len(content))
-        ours = {each.name: each.shape for each in parse_header(content[8 : 8 + length], "f", len(content))}
+        ours = {
+            tensor.name: tensor.shape for tensor in parse_header(content[8 : 8 + length], "f", len(content))
+        }
     except ShardError:
         ours = None
     try:
-        theirs = {name: tuple(each["shape"]) for name, each in deserialize(bytes(content))}
+        theirs = {name: tuple(entry["shape"]) for name, entry in deserialize(bytes(content))}
     except SafetensorError:
         theirs = None
     assert ours == theirs

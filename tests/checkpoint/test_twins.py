@@ -57,8 +57,8 @@ def test_the_real_qwen_config_resolves_as_the_twins_does(qwen, tmp_path):
     (real / "model.safetensors.index.json").write_bytes(index.read_bytes())
     found, expected = mqtui.open_checkpoint(real), mqtui.open_checkpoint(qwen)
     assert mqtui.verify(found, values=False).problems == ()
-    assert [each.stored for each in found.modules.values()] == [
-        each.stored for each in expected.modules.values()
+    assert [module.stored for module in found.modules.values()] == [
+        module.stored for module in expected.modules.values()
     ]
 
 
@@ -77,7 +77,7 @@ def test_public_configs_are_recognised(prefix, method, labels):
         pytest.skip("the public configs are not beside the checkout")
     config = json.loads(next(CONFIGS.glob(f"{prefix}-*")).read_text())
     declared = parse_declared(config if "quant_method" in config else next(nested_descriptions(config))[1])
-    assert (declared.method, [each.scheme.label for each in declared.groups]) == (method, labels)
+    assert (declared.method, [group.scheme.label for group in declared.groups]) == (method, labels)
 
 
 def test_deepseek_plans_to_the_published_figures(deepseek, tmp_path, cli):
@@ -96,7 +96,8 @@ def test_deepseek_plans_to_the_published_figures(deepseek, tmp_path, cli):
     assert (output["shards"], output["tensors"]) == (46, 103_109)
     assert len(json.dumps(output["quantization_config"], indent=2)) < 20_000
     assert any(
-        each["severity"] == "warning" and "larger than its source" in each["message"] for each in problems
+        problem["severity"] == "warning" and "larger than its source" in problem["message"]
+        for problem in problems
     )
 
 
@@ -115,7 +116,7 @@ def test_mtp_tensors_in_their_own_shard_are_kept_and_ignored(qwen, tmp_path):
     assert {tensor.name for tensor in planned.shards[1].tensors} == kept
     written = tmp_path / "written"
     shards = {
-        shard.file: {each.name: (each.dtype, each.shape) for each in shard.tensors}
+        shard.file: {tensor.name: (tensor.dtype, tensor.shape) for tensor in shard.tensors}
         for shard in planned.shards
     }
     checkpoint = mqtui.open_checkpoint(twins.write_twin(written, planned.config, shards))

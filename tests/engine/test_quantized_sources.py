@@ -10,6 +10,7 @@ from compressed_tensors.entrypoints.convert import (
 from safetensors.torch import save_file
 from support import outsiders, tiny, twins
 from support.commands import group, messages, plan, quantize
+from support.foreign import exponents, fp8, nvfp4, octets, scales, words
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -23,26 +24,6 @@ ROWS, COLUMNS = 128, 256
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def words(*shape):
-    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
-
-
-def octets(*shape, low=0, high=256):
-    return torch.randint(low, high, shape, dtype=torch.uint8)
-
-
-def fp8(*shape):
-    return (torch.randn(shape) * 50).to(torch.float8_e4m3fn)
-
-
-def scales(*shape):
-    return (torch.rand(shape) + 0.5) / 1000
-
-
-def exponents(*shape):
-    return octets(*shape, low=116, high=121).view(torch.float8_e8m0fnu)
 
 
 def source_with(llama, folder, own, config, module=DOWN):
@@ -96,12 +77,7 @@ def test_deepseek_formats_decode_and_transcode_without_loss(llama, tmp_path, mak
 
 
 def modelopt_nvfp4(rows=ROWS, columns=COLUMNS, global_scale=1e-4):
-    return {
-        "weight": octets(rows, columns // 2),
-        "weight_scale": (torch.rand(rows, columns // 16) * 100 + 1).to(torch.float8_e4m3fn),
-        "weight_scale_2": torch.tensor(global_scale),
-        "input_scale": torch.tensor(0.004),
-    }
+    return nvfp4(rows, columns, global_scale)[0]
 
 
 def test_modelopt_nvfp4_keeps_its_codes_and_its_measured_scale(llama, tmp_path):
@@ -112,8 +88,8 @@ def test_modelopt_nvfp4_keeps_its_codes_and_its_measured_scale(llama, tmp_path):
     )
     output = transcoded(source, "NVFP4")
     ours = outsiders.parameters(tiny.tensors(output), DOWN)
-    assert {name: each.float().flatten().tolist() for name, each in ours.items()} == {
-        name: each.float().flatten().tolist() for name, each in theirs.items()
+    assert {name: tensor.float().flatten().tolist() for name, tensor in ours.items()} == {
+        name: tensor.float().flatten().tolist() for name, tensor in theirs.items()
     }
     assert outsiders.same_to_a_rounding(
         plain(source), outsiders.decompress(theirs, outsiders.scheme_of(output, DOWN))
@@ -156,36 +132,11 @@ def test_awq(llama, tmp_path):
     theirs = outsiders.parameters(AutoAWQConverter().process(twins.under(DOWN, own)), DOWN)
     output = transcoded(source, "W4A16_ASYM")
     assert all(
-        torch.equal(each, theirs[name])
-        for name, each in outsiders.parameters(tiny.tensors(output), DOWN).items()
+        torch.equal(tensor, theirs[name])
+        for name, tensor in outsiders.parameters(tiny.tensors(output), DOWN).items()
     )
     assert outsiders.same_to_a_rounding(
         plain(source), outsiders.decompress(theirs, outsiders.scheme_of(output, DOWN))
-    )
-
-
-@pytest.mark.parametrize(
-    ("bits", "form", "shuffled"),
-    [(4, "gptq", False), (4, "gptq", True), (8, "gptq", False), (4, "gptq_v2", False)],
-)
-def test_gptq(llama, tmp_path, bits, form, shuffled):
-    outside = pytest.importorskip(
-        f"auto_round_extension.torch.qlinear_torch{'_zp' if form == 'gptq' else ''}"
-    )
-    layer = outside.QuantLinear(bits, 64, COLUMNS, ROWS, bias=False, g_idx=True)
-    layer.qweight, layer.scales = words(*layer.qweight.shape), scales(4, ROWS).half()
-    layer.qzeros = words(*layer.qzeros.shape) & 0x66666666
-    layer.g_idx = ((torch.randperm(COLUMNS) if shuffled else torch.arange(COLUMNS)) // 64).int()
-    own = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales", "g_idx")}
-    config = {
-        "quant_method": "gptq",
-        "bits": bits,
-        "sym": False,
-        "desc_act": shuffled,
-        "checkpoint_format": form,
-    }
-    assert outsiders.same_to_a_rounding(
-        plain(source_with(llama, tmp_path, own, config)), layer(torch.eye(COLUMNS)).T
     )
 
 
@@ -206,7 +157,7 @@ def test_gpt_oss_banks_decode_stacked_and_transcode_per_expert(tmp_path):
     assert "decoded to BF16" in messages(plan(source, group("attention", "W8A8")), "note")
     loaded = tiny.load(quantize(source, tmp_path / "stacked", group("attention", "W8A8")))
     assert len(expected) == 4 and all(
-        torch.equal(loaded.get_parameter(name), each) for name, each in expected.items()
+        torch.equal(loaded.get_parameter(name), tensor) for name, tensor in expected.items()
     )
     split = quantize(source, tmp_path / "split", group("moe", "MXFP4A16"))
     up = outsiders.decoded(split, "model.layers.1.mlp.experts.2.up_proj")
@@ -227,8 +178,8 @@ def test_a_small_deepseek_v4_goes_through_the_moe_recipe(tmp_path, cli):
         values = {name: fill.get(dtype, torch.randn)(*shape) for name, (dtype, shape) in specs.items()}
         save_file(
             {
-                name: each if specs[name][0] in fill else each.to(DTYPES[specs[name][0]])
-                for name, each in values.items()
+                name: tensor if specs[name][0] in fill else tensor.to(DTYPES[specs[name][0]])
+                for name, tensor in values.items()
             },
             source / file,
         )

@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import foreign, outsiders, tiny
+from support import foreign, outsiders, tiny, twins
 from support.commands import group, messages, plan, quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import mqtui
 from mqtui.errors import InputError
@@ -69,6 +70,27 @@ def test_kept_modules_go_through_calibration_and_smoke_beside_new_ones(llama, tm
     calibration = {"samples": 2, "sequence_length": 16}
     output = quantize(source, tmp_path / "out", attention, version=2, calibration=calibration, smoke=True)
     assert torch.allclose(decoded_in_fp32(output, UP), meant[UP].float(), rtol=2**-10)
+
+
+def test_gpt_oss_banks_pass_through_unless_a_runtime_must_load_them(tmp_path):
+    dense = tiny.save("gpt_oss", tmp_path / "dense")
+    tensors = tiny.tensors(dense)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = foreign.octets(experts, rows, columns // 32, 16)
+        tensors[f"{name}_scales"] = foreign.octets(experts, rows, columns // 32, low=116, high=121)
+    source = tiny.rewrite(dense, tmp_path / "source", tensors, quantization_config={"quant_method": "mxfp4"})
+    assert "only stacked" in messages(plan(source, version=2), "warning")
+    output, bank = quantize(source, tmp_path / "out", version=2), "model.layers.1.mlp.experts.gate_up_proj"
+    meant = convert_moe_packed_tensors(tensors[f"{bank}_blocks"], tensors[f"{bank}_scales"])
+    assert torch.equal(outsiders.decoded(output, "model.layers.1.mlp.experts.2.up_proj"), meant[2, :, 1::2].T)
+    assert size_bytes(output) <= 1.05 * size_bytes(source)
+
+
+def test_a_large_mixture_is_kept_at_its_own_size(tmp_path):
+    shards = twins.deepseek_v4_shards(layers=3, experts=16)
+    planned = plan(twins.write_twin(tmp_path, twins.deepseek_v4_config(3), shards), KEEP, version=2)
+    assert planned.size_bytes == pytest.approx(planned.checkpoint.size_bytes, rel=0.001)
 
 
 def test_measured_input_scales_are_kept(llama, tmp_path):

@@ -150,6 +150,15 @@ def test_packed_words_for_another_shape_are_refused(llama, tmp_path):
         quantize(source, tmp_path / "out", DECODE)
 
 
+def test_codes_padded_to_whole_words_are_refused_by_their_width(llama, tmp_path):
+    def padded(rows, columns):
+        own, weight = foreign.compressed(rows, columns, bits=3, symmetric=True)
+        return own | {"weight_packed": foreign.words(rows, -(-columns // 10))}, weight
+
+    source, _ = foreign.save(llama, tmp_path, padded, foreign.compressed_config(3))
+    assert "3-bit codes are padded" in messages(plan(source, DECODE), "error")
+
+
 def test_zero_biases_that_the_architecture_lacks_are_dropped(tmp_path):
     qwen = tiny.save("qwen2", tmp_path / "dense")
 

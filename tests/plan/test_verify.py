@@ -47,13 +47,15 @@ def test_a_sound_checkpoint_passes(sound, cli):
     assert (outcome.code, outcome.json["problems"], outcome.json["values_checked"]) == (0, [], True)
 
 
-@pytest.mark.parametrize(("module", "cause", "damage"), FAULTS, ids=[each[1] for each in FAULTS])
+@pytest.mark.parametrize(("module", "cause", "damage"), FAULTS, ids=[fault[1] for fault in FAULTS])
 def test_a_fault_exits_1_and_is_named(sound, tmp_path, cli, module, cause, damage):
     weights = tiny.tensors(sound)
     damage(weights)
     outcome = cli("verify", tiny.rewrite(sound, tmp_path, weights), "--json")
     assert outcome.code == 1
-    assert any(module in each["message"] and cause in each["message"] for each in outcome.json["problems"])
+    assert any(
+        module in problem["message"] and cause in problem["message"] for problem in outcome.json["problems"]
+    )
 
 
 def test_a_flipped_bit_fails_the_manifests_checksum(sound, tmp_path, cli):

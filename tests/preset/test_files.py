@@ -113,7 +113,7 @@ def test_relative_paths_follow_a_preset_that_is_saved_elsewhere(tmp_path):
     (tmp_path / "p.toml").write_text('model = "model"\noutput = "out"\n[calibration]\ndata = "text.txt"')
     save_preset(load_preset(tmp_path / "p.toml"), tmp_path / "elsewhere" / "p.toml")
     moved = load_preset(tmp_path / "elsewhere" / "p.toml")
-    paths = [moved.locate(each) for each in (moved.model, moved.output, moved.calibration.data)]
+    paths = [moved.locate(path) for path in (moved.model, moved.output, moved.calibration.data)]
     assert paths == [tmp_path / "model", tmp_path / "out", tmp_path / "text.txt"]
 
 

@@ -11,13 +11,15 @@ from support import tiny
 
 def scheme_of(folder, module):
     groups = tiny.config(folder)["quantization_config"]["config_groups"].values()
-    (found,) = [each for each in groups if any(match_name(module, target) for target in each["targets"])]
+    (found,) = [group for group in groups if any(match_name(module, target) for target in group["targets"])]
     return QuantizationScheme.model_validate(found)
 
 
 def parameters(tensors, module):
     return {
-        name.rpartition(".")[2]: each for name, each in tensors.items() if name.rpartition(".")[0] == module
+        name.rpartition(".")[2]: tensor
+        for name, tensor in tensors.items()
+        if name.rpartition(".")[0] == module
     }
 
 

@@ -135,7 +135,9 @@ def save_tokenizer(folder):
 
 def tensors(folder):
     return {
-        name: each.clone() for path in folder.glob("*.safetensors") for name, each in load_file(path).items()
+        name: tensor.clone()
+        for path in folder.glob("*.safetensors")
+        for name, tensor in load_file(path).items()
     }
 
 
@@ -149,7 +151,7 @@ def rewrite(source, folder, weights=None, **config_changes):
     settings = config(source) | config_changes
     folder.mkdir(exist_ok=True)
     save_file(
-        {name: each.contiguous() for name, each in weights.items()},
+        {name: tensor.contiguous() for name, tensor in weights.items()},
         folder / "model.safetensors",
         {"format": "pt"},
     )

@@ -10,7 +10,9 @@ def write_sparse(path, tensors, metadata=None):
     """`tensors` maps names to (dtype, shape). The header comes out as the safetensors library writes it."""
     order = list(BYTES)
     header, end = {"__metadata__": metadata} if metadata else {}, 0
-    for name, (dtype, shape) in sorted(tensors.items(), key=lambda each: (order.index(each[1][0]), each[0])):
+    for name, (dtype, shape) in sorted(
+        tensors.items(), key=lambda tensor: (order.index(tensor[1][0]), tensor[0])
+    ):
         start, end = end, end + BYTES[dtype] * prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -99,7 +101,7 @@ def deepseek_v4_shards(layers=43, experts=256, shrink=1):
         under("mtp.0", mtp | dense(enorm=[hidden], hnorm=[hidden], norm=[hidden])),
     ]
     return {
-        f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)
+        f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)
     }
 
 
@@ -134,7 +136,7 @@ def qwen38_nvfp4(folder):
     }
     norms = dense(input_layernorm=[hidden], post_attention_layernorm=[hidden])
 
-    def each(parts, shapes):
+    def stored_as(parts, shapes):
         return {
             f"{name}.{part}": spec for name, shape in shapes.items() for part, spec in parts(*shape).items()
         }
@@ -152,19 +154,19 @@ def qwen38_nvfp4(folder):
     def biased(*shape):
         return {"weight": ("BF16", list(shape)), "bias": ("BF16", [shape[0]])}
 
-    tensors = each(fp8, {"lm_head": [vocabulary, hidden]})
+    tensors = stored_as(fp8, {"lm_head": [vocabulary, hidden]})
     tensors |= under("model.language_model", dense(embed_tokens=[vocabulary, hidden], norm=[hidden]))
     ignore = ["re:^mtp.*"]
     for layer in range(64):
         prefix = f"model.language_model.layers.{layer}"
-        tensors |= under(prefix, norms | under("mlp", each(nvfp4 if layer < 56 else fp8, mlp)))
+        tensors |= under(prefix, norms | under("mlp", stored_as(nvfp4 if layer < 56 else fp8, mlp)))
         if layer % 4 == 3:
             cache = dict.fromkeys(("k_scale", "v_scale"), ("BF16", [1]))
             tensors |= under(
-                f"{prefix}.self_attn", each(fp8, full) | dense(q_norm=[256], k_norm=[256]) | cache
+                f"{prefix}.self_attn", stored_as(fp8, full) | dense(q_norm=[256], k_norm=[256]) | cache
             )
             continue
-        own = each(
+        own = stored_as(
             fp8, {"in_proj_qkv": [10240, hidden], "in_proj_z": [6144, hidden], "out_proj": [hidden, 6144]}
         )
         own |= dense(in_proj_a=[48, hidden], in_proj_b=[48, hidden], conv1d=[10240, 1, 4], norm=[128])
@@ -178,7 +180,7 @@ def qwen38_nvfp4(folder):
         )
     ignore += [f"model.visual.{name}" for name, shape in tower.items() if len(shape) == 2]
     tower["patch_embed.proj"] = [1152, 3, 2, 16, 16]
-    tensors |= under("model.visual", each(biased, tower) | dense(pos_embed=[2304, 1152]))
+    tensors |= under("model.visual", stored_as(biased, tower) | dense(pos_embed=[2304, 1152]))
 
     mtp = dense(
         fc=[hidden, 2 * hidden], norm=[hidden], pre_fc_norm_embedding=[hidden], pre_fc_norm_hidden=[hidden]

@@ -118,9 +118,14 @@ class StoredRows:
             zero_point = self._signed(self._own_fields(self._whole("weight_zero_point", self._words()).T))
         elif not self._scheme.symmetric:
             zero_point = self._per_group("weight_zero_point")
+        elif "weight_zero_point" in tensors and self._whole("weight_zero_point").float().any():
+            raise unusable(self._module, "has zero points, though its config calls it symmetric")
         if codes.dtype == torch.int32:
             if (shape := self._whole("weight_shape").tolist()) != list(self._module.shape):
-                raise unusable(self._module, f"has the weight_shape {shape}, and packed words for another")
+                raise unusable(
+                    self._module,
+                    f"has the weight_shape {shape}, which its {self._scheme.bits}-bit codes do not fill",
+                )
             return self._integers(Quantized(codes, scale, zero_point), scale_name, "weight_g_idx")
         if self._scheme.is_integer:
             return self._integers(Quantized(codes, scale, zero_point), scale_name, "weight_g_idx")
