@@ -32,18 +32,22 @@ def launch(body: Callable[..., None], variant: Hashable, *arguments: int | float
 
 def build(body: Callable[..., None], variant: Hashable, argument_types: Any, *, cached: bool = True) -> Any:
     """The Numba function for one variant. Numba shows the assembly only of one that is not `cached`."""
-    name = f"{body.__name__}_{hashlib.sha256(repr((variant, source_digest())).encode()).hexdigest()[:16]}"
+    name = f"{body.__name__}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
     _bodies[name] = partial(body, variant)
 
     def kernel(arguments: Any) -> None:
         _inline_body(name, arguments)
 
+    return compile_function(kernel, name, (argument_types,), cached=cached)
+
+
+def compile_function(function: Any, name: str, argument_types: Any, *, cached: bool = True) -> Any:
     # Numba names cache files after the function. With one file each, processes that compile different
     # variants at the same moment cannot overwrite each other's.
-    kernel.__qualname__ = name
-    compiled = numba.njit(nogil=True)(kernel)
+    function.__qualname__ = name = f"{name}_{source_digest()}"
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
     with _intact_cache(compiled, name) if cached else nullcontext():
-        compiled.compile((argument_types,))
+        compiled.compile(argument_types)
     compiled.disable_compile()
     return compiled
 

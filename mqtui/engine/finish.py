@@ -1,6 +1,7 @@
 """From filled shards to a checkpoint that is what the plan said."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,18 @@ from mqtui.verification.manifest import (
 )
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
-MAX_RELATIVE_ERROR = 0.5
+# Narrower formats may lose four times what is typical of them, but never all.
+_RUIN, _TOTAL_RUIN = 0.5, 0.95
+
+
+def _error_limit(plan: Plan, name: str) -> float:
+    scheme = plan.entry_of[name].scheme
+    typical = math.sqrt(scheme.definition.typical_error or 0) if scheme else 0
+    return min(max(_RUIN, 4 * typical), _TOTAL_RUIN)
 
 
 def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
-    if ruined := [name for name, error in errors.items() if not error <= MAX_RELATIVE_ERROR]:
+    if ruined := [name for name, error in errors.items() if not error <= _error_limit(plan, name)]:
         raise JobError(
             f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
             "hold their values.",

@@ -8,24 +8,29 @@ _WEIGHT_ONLY = ("group", "channel")
 
 
 def _integer(bits: int, summary: str, **settings: Any) -> Format:
-    name = f"int{bits}"
+    name, summary = f"int{bits}", f"{bits}-bit integers: {summary}"
+    settings = {"strategies": {16: _WEIGHT_ONLY}, "group_size": 32 if bits <= 4 else 128} | settings
     return Format(name, summary, element=name, type="int", bits=bits, storage=PACKED, **settings)
 
 
 INTEGERS = (
     _integer(
         4,
-        "4-bit integers: about a quarter of the size, on any recent GPU",
+        "about a quarter of the size, on any recent GPU",
         strategies={16: _WEIGHT_ONLY, 8: _WEIGHT_ONLY},
-        group_size=32,
         typical_error=6.6e-3,
     ),
     _integer(
         8,
-        "8-bit integers: half the size and nearly lossless",
+        "half the size and nearly lossless",
         strategies={16: _WEIGHT_ONLY, 8: ("channel", "tensor")},
         activation_storage="int-quantized",
         typical_error=2.4e-5,
     ),
-    *(_integer(bits, f"{bits}-bit integers") for bits in (1, 2, 3, 5, 6, 7)),
+    _integer(2, "for the few modules that hardly matter", typical_error=0.12),
+    _integer(3, "a fifth of the size; needs a calibrated method", typical_error=2.8e-2),
+    _integer(5, "a third of the size, and a quarter of int4's loss", typical_error=1.55e-3),
+    _integer(6, "two fifths of the size, with little loss", typical_error=3.7e-4),
+    _integer(7, "a little smaller than int8", typical_error=9e-5),
+    _integer(1, "only read", strategies={}),
 )

@@ -23,6 +23,7 @@ SHORTHANDS = {
     "W4A16": Shorthand("int4", 16, "group", 128),
     "W4A16_ASYM": Shorthand("int4", 16, "group", 128, symmetric=False),
     "W8A16": Shorthand("int8", 16, "group", 128),
+    **{f"W{bits}A16": Shorthand(f"int{bits}", 16, "group", 128) for bits in (2, 3, 5, 6, 7)},
     "W8A8": Shorthand("int8", 8, "channel"),
     "W4A8": Shorthand("int4", 8, "group", 128),
     "FP8": Shorthand("fp8", 8, "tensor", dynamic=False),
@@ -90,6 +91,11 @@ class Scheme:
     @property
     def activation_bits(self) -> int:
         return self.activations.bits if self.activations else 16
+
+    @property
+    def admits_signed_scales(self) -> bool:
+        """Kernels that multiply quantized activations may read a scale as unsigned."""
+        return self.is_integer and self.symmetric and not self.activations
 
     @property
     def input_scale_name(self) -> str | None:

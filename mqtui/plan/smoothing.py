@@ -63,7 +63,7 @@ def plan_smoothing(
     pairs, skipped = [], defaultdict(list)
     for pair in _candidates(checkpoint):
         if names := [module.name for module in pair.consumers if module.name in awq]:
-            kept = [each for each in pair.members if each.name not in quantized and each.name not in decoded]
+            kept = [part for part in pair.members if part.name not in quantized and part.name not in decoded]
             if obstacle := _obstacle(checkpoint, pair, kept):
                 skipped[obstacle[0]].append((names, obstacle[1]))
             else:
@@ -76,19 +76,23 @@ def plan_smoothing(
             if tensor.removesuffix(".weight") not in quantized
         )
     )
-    problems = [Problem("note", f"AWQ folds its scales into {names_text(touched)}.")] if touched else []
+    problems = (
+        [Problem("note", f"AWQ folds its scales into {names_text(touched)}.", code="awq-folds")]
+        if touched
+        else []
+    )
     unpaired = set(awq) - {module.name for pair in pairs for module in pair.consumers}
     for reason, cases in skipped.items():
         names = [name for names, _ in cases for name in names]
         unpaired -= set(names)
         culprits = names_text(culprit for _, culprit in cases)
         message = f"AWQ skips {names_text(names)}: it would have to rescale {culprits}, {reason}."
-        problems.append(Problem("warning", f"{message} They get the imatrix search alone.", module=names[0]))
-    if names := [name for name in checkpoint.selectable if name in unpaired]:
-        message = (
-            f"AWQ has nothing to fold into before {names_text(names)}. They get the imatrix search alone."
+        problems.append(
+            Problem("warning", f"{message} They are rounded without it.", code="awq-skips", module=names[0])
         )
-        problems.append(Problem("note", message, module=names[0]))
+    if names := [name for name in checkpoint.selectable if name in unpaired]:
+        message = f"AWQ has nothing to fold into before {names_text(names)}. They are rounded without it."
+        problems.append(Problem("note", message, code="awq-unpaired", module=names[0]))
     return Smoothing(tuple(pairs), touched, tuple(problems))
 
 

@@ -26,6 +26,9 @@ METHODS = {
     "mse": Method("search each group's scale for the least weight error", False, "mse"),
     "imatrix": Method("the same search, weighted by how strongly each input fires", True, "imatrix"),
     "gptq": Method("round column by column, correcting the rest for each error", True, "imatrix"),
+    "guided": Method("gptq, guided by what the model's predictions depend on", True, "imatrix"),
     "awq": Method("the awq transform, then imatrix", True, "imatrix", ("imatrix", "awq")),
 }
 CALIBRATED_METHODS = tuple(name for name, method in METHODS.items() if method.needs_calibration)
+SWEEPING_METHODS = ("gptq", "guided")
+"""They round fp32 weights in turn, on the inputs that the model gives as quantized so far."""

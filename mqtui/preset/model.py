@@ -110,6 +110,7 @@ class Group(_Table):
     strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
     group_size: Count | None = None
     symmetric: bool | None = None
+    signed_scales: bool = False
     dynamic: bool | None = None
     scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
     chunk_size: Count | None = None
@@ -174,6 +175,10 @@ class Group(_Table):
             )
         if not scheme.symmetric and (not scheme.is_integer or scheme.activations):
             raise ValueError("symmetric = false needs an integer format with activation_bits = 16. Remove it")
+        if self.signed_scales and not scheme.admits_signed_scales:
+            raise ValueError(
+                "signed_scales needs an integer format with activation_bits = 16 and no zero point. Remove it"
+            )
         if self.dynamic is False and scheme.input_scale_name != "input_scale":
             raise ValueError("dynamic = false needs 8-bit activations with one scale per token. Remove it")
 
@@ -205,6 +210,11 @@ class Calibration(_Table):
                 f"samples × sequence_length is over the limit of {MAX_TOKENS:,} tokens. Lower them"
             )
         return self
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the model writes the text itself."""
+        return self.data.strip().lower() == "self"
 
 
 class Smoke(_Table):

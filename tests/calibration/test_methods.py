@@ -64,6 +64,28 @@ def test_gptq_runs_through_other_families(family, tmp_path):
     assert gptq < 0.95 * plain
 
 
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        INT4,
+        {"scheme": "W3A16", "group_size": 32, "signed_scales": True},
+        {"scheme": "W2A16", "group_size": 32, "symmetric": False},
+        {"scheme": "NVFP4A16"},
+    ],
+    ids=lambda scheme: scheme["scheme"],
+)
+def test_gradients_guide_gptq_closer_to_the_original(llama, tmp_path, scheme):
+    gptq, guided = (damage(llama, tmp_path, method, scheme) for method in ("gptq", "guided"))
+    assert guided < 0.95 * gptq
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma2"])
+def test_guided_rounding_runs_through_other_families(family, tmp_path):
+    source = save_model(family, tmp_path / "source")
+    plain, guided = (damage(source, tmp_path, method, load=ours) for method in ("mse", "guided"))
+    assert guided < 0.9 * plain
+
+
 def test_gptq_quantizes_a_tied_head_and_leaves_the_embedding(llama, tmp_path):
     plain, gptq = (damage(llama, tmp_path, method, select="lm_head") for method in ("rtn", "gptq"))
     assert gptq < 0.95 * plain

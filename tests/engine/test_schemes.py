@@ -23,6 +23,9 @@ NAMED = [
 ]
 SCHEMES = {name: {"scheme": name} for name in NAMED} | {
     "int4 g32": {"format": "int4", "activation_bits": 16, "strategy": "group"},
+    "int3 asymmetric": {"scheme": "W3A16", "group_size": 32, "symmetric": False},
+    "int5 signed": {"scheme": "W5A16", "signed_scales": True},
+    "int6 channel": {"scheme": "W6A16", "strategy": "channel"},
     "int4 channel": {"scheme": "W4A16", "strategy": "channel"},
     "int8 asymmetric channel": {"scheme": "W8A16", "strategy": "channel", "symmetric": False},
     "int8 tensor": {"scheme": "W8A8", "strategy": "tensor", "scale_dtype": "fp32"},
@@ -101,7 +104,8 @@ def test_zeros_get_finite_positive_scales(llama, tmp_path, settings):
     )
     for name, scale in tiny.tensors(output).items():
         if name.endswith("scale") and scale.dtype != torch.uint8:
-            assert scale.float().isfinite().all() and (scale.float() > 0).all(), name
+            size = scale.float().abs() if "signed_scales" in settings else scale.float()
+            assert size.isfinite().all() and (size > 0).all(), name
     assert not outsiders.decoded(output, UP).any() and not outsiders.decoded(output, GATE)[:130].any()
 
 

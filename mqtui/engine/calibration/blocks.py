@@ -45,6 +45,15 @@ class Step:
     def run(self, batch: int) -> Any:
         return self._run(batch)[0]
 
+    def backward(self, batch: int, gradient: Tensor) -> Tensor:
+        """The gradient at the block's input, given that at its output. Both are on the CPU."""
+        (hidden, *args), kwargs = self.calls[batch]
+        hidden = hidden.detach().requires_grad_()
+        self.calls[batch] = (hidden.clone(), *args), kwargs  # a block may add to its input in place
+        output = hidden_in(self.run(batch))
+        with fast_products(self.device, self._streamed.model.dtype):
+            return torch.autograd.grad(output, hidden, gradient.to(self.device))[0]
+
     def _run(self, batch: int) -> tuple[Any, Shared]:
         args, kwargs = _moved(self.calls[batch], self.device)
         given = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
@@ -144,6 +153,23 @@ class Blocks:
         finally:
             self._streamed.release(inside)
 
+    @property
+    def token_bytes(self) -> int:
+        """Of one token, between two blocks."""
+        model = self._streamed.model
+        return int(model.config.get_text_config().hidden_size * model.dtype.itemsize)
+
+    @contextmanager
+    def predicting(self, tokens: Tensor, last: Any) -> Iterator[Tensor]:
+        """The logits [positions, vocabulary] that the loaded head makes of the last block's output."""
+        model, device = self._streamed.model, self._streamed.device
+        with (
+            _replaced(self.modules[:-1], lambda *_, **__: _moved(last, device)),
+            model_faults(self._streamed.checkpoint.name, NO_CALIBRATION),
+            fast_products(device, model.dtype),
+        ):
+            yield model(input_ids=tokens.to(device), use_cache=False).logits.flatten(0, 1)
+
     def step(self, index: int, batches: list[Tensor], states: States) -> Step:
         calls = []
         device = self._streamed.device
@@ -163,6 +189,11 @@ class Blocks:
             ):
                 self._streamed.model(input_ids=tokens.to(device), use_cache=False)
         return Step(self._streamed, self.modules[index], calls, states)
+
+
+def hidden_in(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """The hidden states among what a block returns."""
+    return output if isinstance(output, Tensor) else output[0]
 
 
 def cannot_calibrate(checkpoint: Checkpoint, reason: str, remedy: str = NO_CALIBRATION) -> InputError:

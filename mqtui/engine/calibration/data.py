@@ -25,7 +25,6 @@ from mqtui.locations import cache_folder
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Calibration, expand
 
-SELF = "self"
 _CPU_SHAPE = (64, 256)
 _GPU_SHAPE = (128, 1024)
 
@@ -43,7 +42,7 @@ def calibration_tokens(
     """Token ids [samples, sequence_length] on the CPU. A relative `settings.data` starts at `folder`."""
     device = torch.device(device)
     samples, length = _shape(checkpoint, settings, device)
-    if settings.data.strip().lower() == SELF:
+    if settings.is_sampled:
         return _self_sampled(
             checkpoint, reader, device, (samples, length), settings.seed, emit, trust_remote_code
         )

@@ -10,7 +10,8 @@ from mqtui.engine.calibration.blocks import Step
 from mqtui.engine.calibration.observe import LayerInput, hessian, observing, product_sum
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.quantize import gptq
+from mqtui.engine.quantize import gptq, guided
+from mqtui.engine.quantize.guided import Guide
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.plan.plan import Plan
@@ -40,8 +41,10 @@ class Encoder:
         sink: Output,
         linears: Mapping[str, nn.Linear],
         rescaled: Collection[str],
+        guides: Mapping[str, Guide],
         install: bool,
     ) -> None:
+        self._guides = guides
         self._plan, self._sink, self._linears, self._install = plan, sink, linears, install
         self._reader = _RescaledReader(reader, {name: linears[name].weight for name in rescaled})
         self._scales = SharedScales(plan)
@@ -71,13 +74,26 @@ class Encoder:
                     self.search(name, original[name].importance())
 
     def _round(self, names: list[str], now: LayerInput, original: LayerInput | None) -> None:
-        device, drift = self._reader.device, None
-        if original:
-            pairs = zip(original.batches, now.batches, strict=True)
-            drift = product_sum(((before - after, after) for before, after in pairs), device)
-        results = gptq.quantize([self._prepared(name) for name in names], hessian(now.batches, device), drift)
-        for name, encoded in zip(names, results, strict=True):
+        results: dict[str, Encoded] = {}
+        if plain := [name for name in names if name not in self._guides]:
+            products = self._products(now, original, None)
+            results |= zip(plain, gptq.quantize([*map(self._prepared, plain)], *products), strict=True)
+        if guides := {name: self._guides[name] for name in names if name in self._guides}:
+            products = self._products(now, original, guided.token_weights(guides.values()))
+            rounded = guided.quantize([*map(self._prepared, guides)], [*guides.values()], *products)
+            results |= zip(guides, rounded, strict=True)
+        for name, encoded in results.items():
             self._finish(name, encoded)
+
+    def _products(
+        self, now: LayerInput, original: LayerInput | None, token_weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The Hessian, and the drift of the inputs from the original model's."""
+        device, batches, drift = self._reader.device, now.weighed(token_weights), None
+        if original:
+            pairs = zip(original.weighed(token_weights), batches, strict=True)
+            drift = product_sum(((before - after, after) for before, after in pairs), device)
+        return hessian(batches, device), drift
 
     def _prepared(
         self, name: str, importance: Tensor | None = None

@@ -45,6 +45,16 @@ class LayerInput:
         if keep:
             self.batches.append(x.cpu())
 
+    def weighed(self, token_weights: Tensor | None) -> list[Tensor]:
+        """The batches, scaled so that each token counts that much in a sum of products."""
+        if token_weights is None:
+            return self.batches
+        dtype = torch.bfloat16 if self.batches[0].dtype == torch.bfloat16 else torch.float32
+        factors = token_weights.sqrt().split([len(batch) for batch in self.batches])
+        return [
+            (batch * factor[:, None]).to(dtype) for batch, factor in zip(self.batches, factors, strict=True)
+        ]
+
     def importance(self) -> Tensor:
         """[K] with a mean of 1. A floor, higher after few tokens, protects columns that were silent."""
         energy = self.energy + self.energy.median() * (0.01 + 4 / self.tokens)

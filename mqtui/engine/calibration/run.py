@@ -11,6 +11,7 @@ from torch import nn
 from mqtui.engine.calibration.blocks import Blocks, Step, cannot_calibrate
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.calibration.encoder import Encoder, is_expert
+from mqtui.engine.calibration.guides import take_guides
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
@@ -21,10 +22,12 @@ from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import attention_module
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize import awq
+from mqtui.engine.quantize.guided import Guide
 from mqtui.engine.quantize.quantizer import Quantizer, is_weighted, naming_non_finite
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui.text import counted, names_text
 
 M = TypeVar("M", bound=nn.Module)
@@ -65,6 +68,7 @@ def calibrate(
 
     emit(Stage(message=f"Calibrating on {counted(sum(batch.numel() for batch in state.batches), 'token')}"))
     calibration.blocks.load_stem()
+    calibration.take_guides(state, work_folder / "guides", emit)
     for index in range(start, total):
         emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
         state = calibration.run_step(index, state, emit)
@@ -112,13 +116,30 @@ class _Pass:
         busy += [index for index, step in enumerate(self._attention) if step]
         self.step_count = max(busy, default=-1) + 1
         self._last_gptq = max((index for index, step in steps if self._by_gptq(step)), default=-1)
+        # Experts get other tokens once the model is quantized, and the head's gradient is known already.
+        self._guided = {
+            name: linear
+            for step in self._linears[:-1]
+            for name, linear in step.items()
+            if entries[name].rounding == "guided" and not is_expert(plan, name)
+        }
+        self._guides: dict[str, Guide] = {}
+        if self._guided and self.blocks.head is None:
+            reason = "predicts no tokens whose gradient could guide the rounding"
+            raise cannot_calibrate(plan.checkpoint, reason, 'Use method = "gptq".')
+
+    def take_guides(self, state: PassState, path: Path, emit: Emit) -> None:
+        if self._guided:
+            # A backward pass keeps a block's activations, so it takes smaller batches.
+            batches, seed = state.halved().batches, self._plan.preset.calibration.seed
+            self._guides = take_guides(self.blocks, self._guided, batches, seed, path, emit)
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
         inside = set(self.blocks.modules[index].modules())
         return {name: module for name, module in modules.items() if module is not None and module in inside}
 
     def _by_gptq(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self._plan.entry_of[name].rounding == "gptq"]
+        return [name for name in names if self._plan.entry_of[name].rounding in SWEEPING_METHODS]
 
     def run_step(self, index: int, before: PassState, emit: Emit) -> PassState:
         """Calibrate one block, or the head, in smaller batches if memory runs out."""
@@ -145,7 +166,9 @@ class _Pass:
                 name for name in linears if plan.entry_of[name].needs_calibration and name not in seen
             )
 
-            encoder = Encoder(plan, self._reader, self._sink, linears, rescaled, index <= self._last_gptq)
+            encoder = Encoder(
+                plan, self._reader, self._sink, linears, rescaled, self._guides, index <= self._last_gptq
+            )
             by_gptq = {name for name in self._by_gptq(linears) if name in seen}
             calibrated = {name for name in linears if plan.entry_of[name].is_calibrated}
             for name in linears:
@@ -232,7 +255,7 @@ def _report(state: PassState, unreached: list[str], emit: Emit) -> None:
         (
             state.unsmoothed,
             "AWQ left {} as they are, because rescaling them would change this model's output. "
-            "The modules that they feed got the imatrix search alone.",
+            "The modules that they feed were rounded without it.",
         ),
     )
     for names, message in findings:

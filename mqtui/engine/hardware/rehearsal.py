@@ -14,6 +14,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.memory import check_self_sampling, samples_itself
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui_kernels.spot_check import sample_weight
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -62,6 +63,6 @@ def _is_float(scheme: Scheme | None) -> bool:
 
 
 def _encoded_dtype(entry: Entry) -> torch.dtype:
-    if entry.module.scheme or entry.rounding == "gptq":
+    if entry.module.scheme or entry.rounding in SWEEPING_METHODS:
         return torch.float32
     return _HALF_DTYPES.get(entry.module.main_tensor.dtype, torch.float32)

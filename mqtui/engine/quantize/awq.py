@@ -10,7 +10,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from mqtui.engine.calibration.blocks import Step
+from mqtui.engine.calibration.blocks import Step, hidden_in
 from mqtui.engine.calibration.observe import LayerInput, hessian
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import Quantizer
@@ -29,7 +29,7 @@ def foldable(pairs: list[Pair], streamed: StreamedModel, step: Step) -> list[Pai
     Each kind is tried with scales far apart. They are powers of two, so a true pair changes next to nothing.
     """
     pairs = [pair for pair in pairs if all(tensor in streamed.targets for tensor in pair.tensors)]
-    before = _hidden(step.run(0))
+    before = hidden_in(step.run(0)).float()
     update = (before - step.calls[0][0][0].to(before)).norm(dim=-1).median()
     passed = set()
     for kind, group in groupby(sorted(pairs, key=lambda pair: pair.kind), key=lambda pair: pair.kind):
@@ -38,7 +38,7 @@ def foldable(pairs: list[Pair], streamed: StreamedModel, step: Step) -> list[Pai
             for pair in alike:
                 channels = torch.arange(pair.producer.shape[0], device=streamed.device)
                 fold(pair, 4.0 ** (channels % 3 - 1), streamed)
-            if (_hidden(step.run(0)) - before).norm(dim=-1).median() <= _PROBE_TOLERANCE * update:
+            if (hidden_in(step.run(0)).float() - before).norm(dim=-1).median() <= _PROBE_TOLERANCE * update:
                 passed.add(kind)
     return [pair for pair in pairs if pair.kind in passed]
 
@@ -111,7 +111,3 @@ def _restoring(streamed: StreamedModel, pairs: list[Pair]) -> Iterator[None]:
     yield
     for key, tensor in saved.items():
         streamed.parameter(key).copy_(tensor)
-
-
-def _hidden(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return (output if isinstance(output, Tensor) else output[0]).float()

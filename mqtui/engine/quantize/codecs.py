@@ -15,7 +15,7 @@ from mqtui_kernels.reference import pack_zero_points
 _SCALE_TYPES = {dtype: name for name, dtype in SCALE_DTYPES.items()} | {"F8_E8M0": "e8m0"}
 
 
-def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool) -> Codec:
+def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool, signed: bool = False) -> Codec:
     """A scale per tensor is handled as the same scale on every row, so that rows can be streamed."""
     block_rows, group_size = scheme.tile(1, columns)
     element, scale_type = (
@@ -23,14 +23,15 @@ def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool) -> 
         cast(ScaleType, _SCALE_TYPES[scale_dtype]),
     )
     return Codec(
-        element, scale_type, group_size, block_rows, scheme.symmetric, packed or not scheme.is_integer
+        element, scale_type, group_size, block_rows, scheme.symmetric, packed or not scheme.is_integer, signed
     )
 
 
 def codec_of(entry: Entry) -> Codec:
     assert entry.scheme
     scale_dtype = entry.outputs["weight_scale"].dtype
-    return make_codec(entry.scheme, entry.module.shape[1], scale_dtype, entry.storage == PACKED)
+    signed = bool(entry.group and entry.group.signed_scales)
+    return make_codec(entry.scheme, entry.module.shape[1], scale_dtype, entry.storage == PACKED, signed)
 
 
 def candidate_count(entry: Entry) -> int:

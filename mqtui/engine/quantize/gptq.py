@@ -34,6 +34,10 @@ class Factored:
     upper: Tensor  # [K, K], U
     importance: Tensor  # [K], H's diagonal in the original order
 
+    def shares(self) -> Tensor:
+        """[K, K]: the share of column p's error that column j takes on is at [j, p]."""
+        return (self.upper / self.upper.diagonal()[:, None]).T.contiguous()
+
 
 def factor(hessian: Tensor) -> Factored:
     """Factor XᵀX [K, K]. A singular one, from dead inputs or few tokens, is dampened until it factors."""
@@ -66,17 +70,20 @@ def quantize(
         weights, targets, starts = [], [], []
         for quantizer, weight, scales in alike:
             weights.append(weight := weight.float())
-            targets.append(weight if drift is None else compensate(weight, _COMPENSATION * drift, factored))
+            targets.append(compensate(weight, drift, factored))
             starts.append(quantizer.encode(targets[-1], factored.importance, scales).quantized)
         values = round_columns(targets, starts, codec, factored)
         yield from map(partial(as_encoded, codec=codec), weights, values, starts)
 
 
-def compensate(weight: Tensor, drift: Tensor, factored: Factored) -> Tensor:
+def compensate(weight: Tensor, drift: Tensor | None, factored: Factored) -> Tensor:
     """The matrix whose outputs on the quantized model's inputs X best match the original's on its own, X₀.
 
     `drift` is (X₀ − X)ᵀX. This lets a module undo error that the modules before it have added.
     """
+    if drift is None:
+        return weight
+    drift = _COMPENSATION * drift
     correction = torch.linalg.multi_dot([weight, drift[:, factored.order], factored.upper.T, factored.upper])
     return weight.index_add(1, factored.order, correction)
 
@@ -85,12 +92,12 @@ def round_columns(
     weights: list[Tensor], starts: list[Quantized], codec: Codec, factored: Factored
 ) -> list[Tensor]:
     """Grid values for fp32 matrices [N, K] that share their input, under the scales of `starts`."""
-    grids = [_grid(start, codec, len(weight)) for weight, start in zip(weights, starts, strict=True)]
+    grids = [grid_of(start, codec, len(weight)) for weight, start in zip(weights, starts, strict=True)]
     # Everything is transposed, so that a column is contiguous: steps and zeros [groups, N], columns [K, N].
     steps, zeros = (torch.cat(parts).T.contiguous() for parts in zip(*grids, strict=True))
     columns = torch.cat(weights).T[factored.order].contiguous()
     groups = (factored.order // codec.group_size).tolist()
-    spread = (factored.upper / factored.upper.diagonal()[:, None]).T.contiguous()
+    spread = factored.shares()
     values = torch.empty_like(columns)
 
     # Once a column is rounded, its place in `columns` holds its error.
@@ -115,13 +122,13 @@ def round_columns(
 def as_encoded(original: Tensor, values: Tensor, start: Quantized, codec: Codec) -> Encoded:
     """Pack grid values under `start`'s scales, with their error against the original weights."""
     groups = torch.arange(values.shape[1], device=values.device) // codec.group_size
-    steps, zeros = _grid(start, codec, len(values))
+    steps, zeros = grid_of(start, codec, len(values))
     error = (values - zeros[:, groups]) * steps[:, groups] - original
     quantized = replace(start, codes=pack(values.contiguous(), codec))
     return Encoded(quantized, float(error.square().sum()), float(original.float().square().sum()))
 
 
-def _grid(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
+def grid_of(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
     """Each row's steps and zero points, fp32 [N, groups]."""
     steps = scale_values(start.scale, codec, start.global_scale)
     zeros = torch.zeros_like(steps) if start.zero_point is None else start.zero_point.float()

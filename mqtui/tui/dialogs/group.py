@@ -35,6 +35,7 @@ _CAPTIONS = {
     "group_size": "Group size",
     "symmetric": "Zero point",
     "dynamic": "Input scale",
+    "signed_scales": "Scale sign",
     "method": "Method",
     "transform": "Transform",
     "scale_dtype": "Scale type",
@@ -42,6 +43,7 @@ _CAPTIONS = {
 _SPELLINGS: dict[str, dict[Any, str]] = {
     "activation_bits": {16: "16 bits", 8: "8 bits", 4: "4 bits"},
     "symmetric": {True: "none", False: "asymmetric"},
+    "signed_scales": {False: "positive", True: "either"},
     "dynamic": {True: "dynamic", False: "static"},
     "transform": {None: "none"},
     "scale_dtype": {None: "model's"},

@@ -17,7 +17,7 @@ from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
-_TUNING_KEYS = ("method", "transform", "scale_dtype")
+_TUNING_KEYS = ("signed_scales", "method", "transform", "scale_dtype")
 CHOICE_KEYS = (*SCHEME_KEYS, *_TUNING_KEYS)
 _OTHER_SHOWN_KEYS = ("select", "layers", "name", "scheme", "n_candidates", "chunk_size")
 UNQUANTIZED = {
@@ -34,6 +34,8 @@ _MEANINGS: dict[tuple[str, object], str] = {
     ("strategy", "block"): "one scale for each 128×128 block, as DeepSeek does",
     ("symmetric", True): "the grid is centred on zero, which every runtime supports",
     ("symmetric", False): "a zero point shifts each grid: a little more exact, a little larger",
+    ("signed_scales", False): "every scale is positive",
+    ("signed_scales", True): "a scale may be negative: more exact at the same size",
     ("dynamic", True): "input scales are worked out as the model runs",
     ("dynamic", False): "input scales are measured once, by calibration",
     ("scale_dtype", None): "scales are stored in the model's own dtype",
@@ -147,6 +149,8 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
             return Settled(values, offers, None)
         left = {scheme: keys for scheme, keys in left.items() if keys[key] == values[key]}
     scheme = next(iter(left))
+    if scheme.admits_signed_scales:
+        decide("signed_scales", [False, True])
     decide("method", [name for name, method in METHODS.items() if not method.stands_for])
     decide("transform", [None, *TRANSFORMS])
     if not FORMATS[scheme.format].scale_type:

@@ -1,0 +1,53 @@
+"""The gradients that guide rounding: taken once before calibration, and kept for a resumed job."""
+
+import io
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from mqtui.atomic import read_cache, write_cache
+from mqtui.engine.calibration.backward import backpropagate
+from mqtui.engine.calibration.blocks import Blocks
+from mqtui.engine.quantize.guided import BLOCK_ROWS, Guide
+from mqtui.errors import JobError
+from mqtui.events import Emit
+
+
+def take_guides(
+    blocks: Blocks, linears: Mapping[str, nn.Linear], batches: list[Tensor], seed: int, path: Path, emit: Emit
+) -> dict[str, Guide]:
+    """A layer that the gradient does not reach for every token gets none."""
+    if kept := read_cache(path):
+        return {
+            name: Guide(**parts) for name, parts in torch.load(io.BytesIO(kept), weights_only=True).items()
+        }
+    guides = {name: Guide(torch.zeros(0), torch.zeros(())) for name in linears}
+    observers = {linear: partial(_add, guides[name]) for name, linear in linears.items()}
+    backpropagate(blocks, batches, observers, seed, emit)
+    count = sum(batch.numel() for batch in batches)
+    guides = {name: guide for name, guide in guides.items() if len(guide.token_energy) == count}
+    if name := next((name for name, guide in guides.items() if not guide.products.isfinite().all()), None):
+        raise JobError(
+            f"The gradient at {name} is not finite.",
+            'A float16 model may need bfloat16 in its config.json. Or use method = "gptq".',
+            code="activations-not-finite",
+            module=name,
+        )
+    torch.save({name: vars(guide) for name, guide in guides.items()}, content := io.BytesIO())
+    write_cache(path, content.getvalue())
+    return guides
+
+
+def _add(guide: Guide, _: Tensor, gradient: Tensor) -> None:
+    if gradient.dtype == torch.float16:  # it lacks the range for squares
+        gradient = gradient.float()
+    energy = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
+    guide.token_energy = torch.cat([guide.token_energy, energy.cpu()])
+    blocks = (
+        pad(gradient, (0, -gradient.shape[1] % BLOCK_ROWS)).unflatten(1, (-1, BLOCK_ROWS)).transpose(0, 1)
+    )
+    guide.products = (blocks.mT @ blocks).cpu().float().add_(guide.products)
