@@ -18,7 +18,7 @@ from mqtui.cli.quantize import save_new_preset
 from mqtui.cli.smoke import add_device_arguments, device_options
 from mqtui.errors import InputError, Problem, require_no_errors, worst_first
 from mqtui.fit.measurement import Measurement
-from mqtui.fit.options import FitOptions, parse_size
+from mqtui.fit.options import EFFORTS, FitOptions, parse_size
 from mqtui.fit.prediction import predict
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
@@ -57,10 +57,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="SCHEME[:SIZE]",
-        help="the candidates, such as W4A16:64 or FP8_DYNAMIC; default: weight-only int4 and int8",
+        help="the candidates, such as W4A16:64 or FP8_DYNAMIC; default: the effort's",
+    )
+    parser.add_argument(
+        "--effort",
+        type=str.lower,
+        choices=EFFORTS,
+        default="quick",
+        help="; ".join(f"{name}: {effort.summary}" for name, effort in EFFORTS.items()) + "; default: quick",
     )
     parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
-    parser.add_argument("--method", help="as in a preset's group; default: imatrix")
+    parser.add_argument("--method", help="as in a preset's group; default: the effort's")
     parser.add_argument("--calibration-data", dest="data", help="self, a file or a Hub data set")
     for key in ("samples", "sequence-length", "seed"):
         parser.add_argument(f"--{key}", type=int, metavar="N", help="as in a preset's [calibration]")
@@ -82,7 +89,10 @@ def execute(arguments: argparse.Namespace) -> int:
             code="bad-budget",
         )
     options = FitOptions(
-        schemes=_split(arguments.schemes), method=arguments.method, weights_only=arguments.weights_only
+        schemes=_split(arguments.schemes),
+        method=arguments.method,
+        weights_only=arguments.weights_only,
+        effort=arguments.effort,
     )
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
-from mqtui.errors import InputError, Problem, errors_in
-from mqtui.fit.options import KEEP, Candidates, carrying_over, divides
+from mqtui.errors import InputError, Problem
+from mqtui.fit.options import KEEP, Tier, carrying_over, divides
 from mqtui.fit.units import EXPERTS, Unit
 from mqtui.fit.writer import PresetWriter
 from mqtui.plan.plan import Plan, resolve
@@ -29,7 +29,7 @@ AllowedCandidates = dict[Unit, dict[Group, Footprint]]
 
 
 def allowed_candidates(
-    checkpoint: Checkpoint, units: list[Unit], tiers: list[Candidates], writer: PresetWriter
+    checkpoint: Checkpoint, units: list[Unit], tiers: list[Tier], writer: PresetWriter
 ) -> AllowedCandidates:
     trials = _Trials(checkpoint, units, writer)
     trials.attempt({unit: unit.follows or KEEP for unit in units})
@@ -45,17 +45,18 @@ def allowed_candidates(
     )
     for tier in tiers:
         waiting = free
-        for scheme, candidate in tier.items():
+        for scheme, candidate in tier.candidates.items():
             takers = [unit for unit in waiting if all(divides(scheme, cohort[0]) for cohort in unit.cohorts)]
-            if not scheme.symmetric and len(tier) > 1:
+            if not scheme.symmetric and len(tier.candidates) > 1:
                 # Expert kernels are the last to get zero points, so experts take them only on request.
                 takers = [unit for unit in takers if unit.kind != EXPERTS]
-            trials.attempt({unit: candidate for unit in takers if candidate not in trials.allowed[unit]})
+            wanted = {unit: candidate for unit in takers if candidate not in trials.allowed[unit]}
+            trials.attempt(wanted, tier.needs_evidence)
             waiting = [unit for unit in waiting if candidate not in trials.allowed[unit]]
     if any(unit.kind == EXPERTS for unit in free):
         # Whether experts may stay unquantized depends on the format around them.
         by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
-        for scheme, candidate in (pair for tier in tiers for pair in tier.items()):
+        for scheme, candidate in (pair for tier in tiers for pair in tier.candidates.items()):
             takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.allowed[unit]]
             by_format[scheme.format] |= dict.fromkeys(takers, candidate)
         for wanted in by_format.values():
@@ -70,13 +71,22 @@ class _Trials:
         self._refused: dict[tuple[object, Group], Problem] = {}
         self.allowed: AllowedCandidates = {unit: {} for unit in units}
 
-    def attempt(self, wanted: dict[Unit, Group]) -> None:
+    def attempt(self, wanted: dict[Unit, Group], needs_evidence: bool = False) -> None:
         """Try these candidates with the other units kept. One refused unit rules out all that are like it."""
         while wanted:
             assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
             plan = resolve(self._checkpoint, self._writer.write(assignment))
-            for problem in errors_in(plan.problems):
-                if (unit := self._unit_of.get(problem.module or "")) and not unit.follows:
+            for problem in plan.problems:
+                unit = self._unit_of.get(problem.module or "")
+                is_doubt = needs_evidence and (problem.severity, problem.code) == (
+                    "warning",
+                    "runtime-unknown",
+                )
+                if (
+                    unit
+                    and not unit.follows
+                    and (problem.severity == "error" or (is_doubt and unit in wanted))
+                ):
                     self._refused[unit.likeness, assignment[unit]] = problem
             accepted = {
                 unit: candidate

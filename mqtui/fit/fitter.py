@@ -12,13 +12,14 @@ from mqtui.errors import InputError, require_no_errors
 from mqtui.fit.candidates import AllowedCandidates, Footprint, allowed_candidates
 from mqtui.fit.knapsack import Frontier
 from mqtui.fit.measurement import Measurement
-from mqtui.fit.options import Candidates, FitOptions
+from mqtui.fit.options import FitOptions, Tier
 from mqtui.fit.prediction import cohort_cost, predict
 from mqtui.fit.units import Unit, make_units, pinned_groups
 from mqtui.fit.writer import PresetWriter
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.selection import choose
+from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui.preset.model import Group, Preset
 from mqtui.text import size_text
 
@@ -38,7 +39,7 @@ class Choices:
     allowed: AllowedCandidates
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, base: Preset, tiers: list[Candidates]) -> "Choices":
+    def of(cls, checkpoint: Checkpoint, base: Preset, tiers: list[Tier]) -> "Choices":
         require_no_errors(choose(checkpoint, base)[1])
         pinned = pinned_groups(checkpoint, base)
         units = make_units(checkpoint, base, pinned)
@@ -86,8 +87,11 @@ class Fitter:
         self, checkpoint: Checkpoint, measurement: Measurement, base: Preset, options: FitOptions
     ) -> None:
         self._measurement = measurement
-        # An imatrix job gets the very text that was measured. GPTQ and AWQ keep their longer default.
-        if measurement.text_shape and options.chosen_method(model_runs=True) not in ("gptq", "awq"):
+        # An imatrix job gets the very text that was measured. The others keep their longer default.
+        if measurement.text_shape and options.chosen_method(model_runs=True) not in (
+            *SWEEPING_METHODS,
+            "awq",
+        ):
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
         self._choices = Choices.of(checkpoint, base, options.tiers(measurement.predicts_kl))

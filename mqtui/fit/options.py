@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,17 +13,48 @@ from mqtui.formats.schemes import Scheme
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 
-DEFAULT_TIERS = (
+Tiers = tuple[tuple[str, ...], ...]
+"""Each unit is offered the first scheme of each tier that it can take."""
+
+_FEW: Tiers = (
     ("W4A16:128", "W4A16:64", "W4A16:32"),
     ("W4A16_ASYM:32", "W4A16:32"),
     ("W8A16:channel", "W8A16:32"),
 )
-"""Each unit is offered the first scheme of each tier that it can take. Few choices keep presets short."""
-DEFAULT_SCHEMES = tuple(dict.fromkeys(text for tier in DEFAULT_TIERS for text in tier))
+_EVERY_WIDTH: Tiers = (
+    *_FEW,
+    *((f"W{bits}A16:128", f"W{bits}A16:64", f"W{bits}A16:32") for bits in (3, 5, 6, 7)),
+    *((f"W{bits}A16:32",) for bits in (2, 3, 4, 5, 6)),
+    ("W4A16:64",),
+    ("W5A16:64",),
+)
+
+
+class Effort(NamedTuple):
+    summary: str
+    tiers: Tiers
+    method: str
+    signed_scales: bool
+
+
+EFFORTS = {
+    "quick": Effort("int4 and int8, in a short preset", _FEW, "imatrix", signed_scales=False),
+    "normal": Effort("every width, rounded by GPTQ", _EVERY_WIDTH, "gptq", signed_scales=True),
+    "best": Effort(
+        "every width, with rounding guided by gradients", _EVERY_WIDTH, "guided", signed_scales=True
+    ),
+}
 KEEP = Group(select=("linear",), format="keep")
 """A candidate is a group whose selectors are yet to be filled in. This one is always offered."""
 
 Candidates = dict[Scheme, Group]
+
+
+class Tier(NamedTuple):
+    candidates: Candidates
+    needs_evidence: bool
+    """It is not offered where a named runtime's verdict on it is unknown."""
+
 
 _PREFIXES = "kmgt"
 
@@ -32,22 +63,35 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     schemes: tuple[str, ...] = ()
     """Each a scheme's name, then optionally a colon and a group size or a strategy."""
     method: str | None = None
-    """By default imatrix, or mse for a model that was not run."""
+    """By default the effort's, or mse for a model that was not run."""
     weights_only: bool = False
+    effort: Literal["quick", "normal", "best"] = "quick"
+
+    @property
+    def scheme_names(self) -> tuple[str, ...]:
+        return self.schemes or tuple(
+            dict.fromkeys(text for tier in EFFORTS[self.effort].tiers for text in tier)
+        )
 
     def chosen_method(self, model_runs: bool) -> str:
-        method = self.method or ("imatrix" if model_runs else "mse")
+        method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")
         return _group({"scheme": "W4A16", "method": method}, "The method", "method").method
 
-    def tiers(self, model_runs: bool = True) -> list[Candidates]:
+    def tiers(self, model_runs: bool = True) -> list[Tier]:
         """A scheme that the user names is a tier of its own."""
-        method = self.chosen_method(model_runs)
-        tiers = [[text] for text in self.schemes] or DEFAULT_TIERS
-        groups = [[_candidate(text, method) for text in tier] for tier in tiers]
-        return [{scheme: group for group in tier if (scheme := group.target())} for tier in groups]
+        method, effort = self.chosen_method(model_runs), EFFORTS[self.effort]
+        tiers = []
+        for texts in [(text,) for text in self.schemes] or effort.tiers:
+            candidates = {}
+            for group in (_candidate(text, method) for text in texts):
+                if scheme := group.target():
+                    signed = effort.signed_scales and scheme.admits_signed_scales
+                    candidates[scheme] = group.model_copy(update={"signed_scales": signed})
+            tiers.append(Tier(candidates, needs_evidence=not self.schemes and texts not in _FEW))
+        return tiers
 
     def candidates(self) -> Candidates:
-        return {scheme: group for tier in self.tiers() for scheme, group in tier.items()}
+        return {scheme: group for tier in self.tiers() for scheme, group in tier.candidates.items()}
 
 
 def _candidate(text: str, method: str) -> Group:
@@ -59,7 +103,7 @@ def _candidate(text: str, method: str) -> Group:
         table["group_size"] = grain
     elif colon:
         table["strategy"] = grain
-    if table.get("strategy", "group") != "group" and name.strip().upper() in ("W4A16", "W8A16"):
+    if table.get("strategy", "group") != "group" and re.fullmatch(r"W\dA16", name.strip().upper()):
         # These names imply groups of 128, which a reader would take at its word.
         table |= {"scheme": None, "format": f"int{name.strip()[1]}", "activation_bits": 16}
     return _group(table, f"The candidate {text}", "schemes")

@@ -16,7 +16,6 @@ from mqtui.text import size_text
 
 STREAMING_MEMORY_BYTES = 1_000_000_000
 _LOADING = 1.3  # some weights exist twice while they are decoded
-_BACKWARD = 1 / 0.6  # a batch's activations are kept for the backward pass
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,9 @@ class Footprint:
             logits_bytes=4 * size("vocab_size", 1),
         )
 
-    def running_bytes(self, *, packed: bool = False, backward: bool = False) -> int:
+    def running_bytes(self, *, packed: bool = False) -> int:
         """The whole model on a short text. `packed` weights stay as they are stored."""
-        return int(
-            (self.stored_bytes if packed else self.dense_bytes) * (_BACKWARD if backward else _LOADING)
-        )
+        return int((self.stored_bytes if packed else self.dense_bytes) * _LOADING)
 
     def generated_row_bytes(self, length: int) -> int:
         """The cache of one sequence, its newest token, and its logits as they are drawn from."""
@@ -67,7 +64,7 @@ class Footprint:
 
 
 def samples_itself(plan: Plan) -> bool:
-    return plan.needs_calibration and plan.preset.calibration.data.strip().lower() == "self"
+    return plan.needs_calibration and plan.preset.calibration.is_sampled
 
 
 def check_self_sampling(checkpoint: Checkpoint, device: str, total_bytes: int) -> list[Problem]:

@@ -12,7 +12,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError
 from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import Measurement, fittable_cohorts
-from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
+from mqtui.fit.options import FitOptions, divides
 from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
 from mqtui.preset.files import build_preset, parse_preset, preset_text
@@ -26,6 +26,9 @@ def model(tmp_path_factory):
         return open_checkpoint(tiny.save(family, tmp_path_factory.mktemp(family), **settings))
 
     return open_model
+
+
+DEFAULT_SCHEMES = FitOptions().scheme_names
 
 
 def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
@@ -70,6 +73,28 @@ def test_the_written_preset_resolves_within_any_budget_as_allocated(model, famil
     costs = [predict(each, measurement).cost for each in plans(fitter)]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[0] / 100
+
+
+def test_a_higher_effort_spends_a_budget_on_more_widths_and_loses_less(model):
+    checkpoint, base = model("llama"), build_preset({"runtimes": []})
+    measurement = invented(checkpoint, FitOptions(effort="best").scheme_names)
+    quick, best = (
+        Fitter(checkpoint, measurement, base, FitOptions(effort=effort)).within_bits(7)
+        for effort in ("quick", "best")
+    )
+    assert predict(best, measurement).cost < 0.6 * predict(quick, measurement).cost
+    groups = [group for group in parse_preset(preset_text(best.preset)).groups if group.target()]
+    assert {group.target().bits for group in groups} >= {5, 6}
+    assert all(
+        group.method == "guided" and group.signed_scales == group.target().symmetric for group in groups
+    )
+
+
+def test_a_higher_effort_takes_no_width_that_a_named_runtime_is_not_known_to_load(model):
+    checkpoint, options = model("llama"), FitOptions(effort="best")
+    measurement = invented(checkpoint, options.scheme_names)
+    fitted = Fitter(checkpoint, measurement, build_preset({"runtimes": ["sglang"]}), options).within_bits(7)
+    assert {entry.scheme.bits for entry in fitted.entries if entry.scheme} <= {4, 8}
 
 
 def test_the_frontier_is_what_its_plans_weigh_and_cost(model):

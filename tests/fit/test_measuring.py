@@ -82,6 +82,7 @@ def test_rounded_activations_add_to_a_schemes_cost(llama):
 
 def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
     schemes = ("W4A16:32", "W4A16:128", "W4A16_ASYM:32", "W8A16:32", "FP8_DYNAMIC", "MXFP8", "NVFP4", "MXFP4")
+    schemes += tuple(f"W{bits}A16:32" for bits in (2, 3, 5, 6, 7))
     options = FitOptions(schemes=schemes, weights_only=True)
     measured = run(llama, options).costs["model.layers.0.mlp.up_proj"]
     assert {each.label: typical_error(each, 128) for each in options.candidates()} == pytest.approx(
@@ -89,14 +90,22 @@ def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
     )
 
 
-def test_a_model_too_large_to_run_is_ranked_by_weight_error(llama, monkeypatch):
+def test_a_model_too_large_to_write_its_text_is_ranked_by_weight_error(llama, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
     events, checkpoint = [], open_checkpoint(llama)
     measurement = run(llama, emit=events.append)
     assert "weaker estimate" in measurement.caveat
-    assert any("Running the model takes" in event.message for event in events if event.kind == "note")
+    assert any("Give a file" in event.message for event in events if event.kind == "note")
     assert load_measurement(checkpoint, base(), INT4) == measurement
     assert not Fitter(checkpoint, measurement, base(), INT4).smallest.needs_calibration
+
+
+def test_given_a_text_it_is_measured_block_by_block_all_the_same(llama, monkeypatch, tmp_path):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
+    preset = base(data=str(tmp_path / "text.txt"))
+    roomy = measure(open_checkpoint(llama), preset, INT4)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
+    assert measure(open_checkpoint(llama), preset, INT4) == roomy and roomy.predicts_kl
 
 
 def test_the_cache_serves_only_what_was_measured(llama, tmp_path):

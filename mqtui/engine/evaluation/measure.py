@@ -9,8 +9,10 @@ import torch
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.roles import text_config
+from mqtui.engine.calibration.backward import backpropagate
+from mqtui.engine.calibration.blocks import Blocks
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.evaluation.fisher import Fisher, backpropagate
+from mqtui.engine.evaluation.fisher import Fisher
 from mqtui.engine.evaluation.trials import divergences, relative_errors
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import memory_of
@@ -30,15 +32,16 @@ from mqtui.fit.measurement import (
     save_measurement,
     search_of,
 )
-from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions, divides
+from mqtui.fit.options import FitOptions, divides
 from mqtui.formats.schemes import Scheme
-from mqtui.plan.memory import Footprint
+from mqtui.plan.memory import check_self_sampling
 from mqtui.preset.model import Calibration, Preset
-from mqtui.text import names_text, size_text
+from mqtui.text import names_text
 
 # Less text than a job takes by default: ranking modules needs less than GPTQ does.
 _CPU_SHAPE = (32, 128)
 _GPU_SHAPE = (64, 512)
+_BATCH_TOKENS = 512
 _WEIGHTS_ONLY = "Or go by the weights only, which does not run the model."
 
 
@@ -55,13 +58,11 @@ def measure(
     cohorts = fittable_cohorts(checkpoint)
     path = cache_path(checkpoint, base, options)
     earlier = read_cached(path)
-    texts = tuple(
-        dict.fromkeys((*(options.schemes or DEFAULT_SCHEMES), *(earlier.schemes if earlier else ())))
-    )
+    texts = tuple(dict.fromkeys((*options.scheme_names, *(earlier.schemes if earlier else ()))))
     schemes = FitOptions(schemes=texts).candidates().keys()
     fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
     hardware = choose_hardware(device, backend, emit, fp8=fp8)
-    runs = not options.weights_only and _has_room(checkpoint, hardware.device, emit)
+    runs = not options.weights_only and _has_text(checkpoint, base, hardware.device, emit)
     search = search_of(options.chosen_method(runs), runs)
 
     downloads = Downloads(checkpoint.source, checkpoint.shards, None, emit)
@@ -88,16 +89,14 @@ def measure(
     return measurement
 
 
-def _has_room(checkpoint: Checkpoint, device: torch.device, emit: Emit) -> bool:
-    needed, total = Footprint.of(checkpoint).running_bytes(backward=True), memory_of(device).total_bytes
-    if needed > total:
-        message = f"Running the model takes about {size_text(needed)}, and {device} has {size_text(total)}."
-        if needed <= memory_of(torch.device("cpu")).total_bytes:
-            message += " It would run if it were measured again on the CPU."
-            emit(Note(message=message, severity="warning", options=("device", "remeasure")))
-        else:
-            emit(Note(message=message, severity="warning"))
-    return needed <= total
+def _has_text(checkpoint: Checkpoint, base: Preset, device: torch.device, emit: Emit) -> bool:
+    """The model is run a block at a time, but it must fit whole to write its own text."""
+    if not base.calibration.is_sampled:
+        return True
+    problems = check_self_sampling(checkpoint, str(device), memory_of(device).total_bytes)
+    for problem in problems:
+        emit(Note.of(replace(problem, severity="warning", options=("data",))))
+    return not problems
 
 
 def _run_model(
@@ -112,6 +111,7 @@ def _run_model(
     try:
         _require_text_generator(checkpoint)
         streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
+        blocks = Blocks(streamed)
         settings = _settings(base.calibration, checkpoint, device)
         tokens = calibration_tokens(
             checkpoint,
@@ -143,13 +143,15 @@ def _run_model(
             options=("weights_only",),
         )
     emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
-    streamed.load()
     fishers = {}
     for module in modules:
         fitting = [scheme for scheme in schemes if divides(scheme, module)]
-        fishers[module.name] = Fisher(module.name, linears[module.name], fitting, tokens.numel())
-    watched = {linears[name]: fisher for name, fisher in fishers.items()}
-    backpropagate(streamed.model, watched, tokens, settings.seed, emit)
+        fishers[module.name] = Fisher(module.name, linears[module.name], fitting, tokens.numel(), device)
+    observers = {linears[name]: fisher.observe for name, fisher in fishers.items()}
+    blocks.load_stem()
+    # Gradients of different rows are independent with mean zero, so a batch's sum may be squared as one.
+    batches = list(tokens.split(max(1, _BATCH_TOKENS // tokens.shape[1])))
+    backpropagate(blocks, batches, observers, settings.seed, emit)
     streamed.release()
     return fishers, (tokens.shape[0], tokens.shape[1])
 

@@ -5,7 +5,7 @@ from textual.app import ComposeResult
 from textual.widgets import Static
 
 from mqtui.errors import InputError
-from mqtui.fit.options import DEFAULT_SCHEMES, FitOptions
+from mqtui.fit.options import EFFORTS, FitOptions
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.destination import missing_shards
@@ -35,10 +35,9 @@ class FitDialog(Form[MeasureRequest]):
         with self.form("Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
+            yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))
             yield row("Method", Choice({None: "default"} | {name: name for name in METHODS}, id="method"))
-            yield row(
-                "Candidates", Field(None, "int4 and int8 weights; or type W4A16:32 FP8_DYNAMIC", id="schemes")
-            )
+            yield row("Candidates", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
             if self._plan.preset.groups:
                 yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
             if "auto_map" in self._plan.config:
@@ -68,7 +67,12 @@ class FitDialog(Form[MeasureRequest]):
     def _request(self) -> MeasureRequest:
         chosen = {choice.id: choice.value for choice in self.query(Choice)}
         schemes = tuple(self.field("schemes").text.replace(",", " ").split())
-        options = FitOptions(schemes=schemes, method=chosen["method"], weights_only=chosen["weights_only"])
+        options = FitOptions(
+            schemes=schemes,
+            method=chosen["method"],
+            weights_only=chosen["weights_only"],
+            effort=chosen["effort"],
+        )
         preset = self._plan.preset
         base = preset if chosen.get("pinned") else preset.model_copy(update={"groups": ()})
         recipe = Recipe.pinning(self._plan.checkpoint, base)
@@ -87,11 +91,10 @@ class FitDialog(Form[MeasureRequest]):
             cost = "Measuring may take minutes, and is done once."
             cost += f" It downloads {size_text(download)}." if download else ""
             method = options.chosen_method(not options.weights_only)
+            offered = " ".join(options.schemes) or EFFORTS[options.effort].summary
             text = looks.lines(
                 [
-                    looks.muted(
-                        f"{' '.join(options.schemes or DEFAULT_SCHEMES)}\n{method}: {METHODS[method].summary}"
-                    ),
+                    looks.muted(f"{offered}\n{method}: {METHODS[method].summary}"),
                     looks.plain("This has been measured already.", "$text-success")
                     if measured
                     else looks.plain(cost),
