@@ -1,0 +1,98 @@
+"""KL against the bytes of the decoder's matrices, for mqtui and llama.cpp. The embedding is left alone.
+
+    python benchmarks/per_byte.py results wikitext2-valid.txt --llama-cpp DIR [--cases gptq Q4_K_M]
+
+A case is a method (int4 in groups of 32, with `+signed` for signed scales), one of llama.cpp's types, or
+`fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its own text, and llama.cpp on the first half of
+the given one. Results are kept in the folder; delete a case's .json to measure it again.
+"""
+
+import argparse
+import json
+from functools import cached_property
+from pathlib import Path
+
+import tomli_w
+from held_out import Judge, load
+from huggingface_hub import snapshot_download
+from processes import MQTUI, measure
+
+import mqtui
+
+TYPES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
+CASES = ("mse", "gptq", "gptq+signed", "guided+signed", *TYPES, *(f"fit:{kind}" for kind in TYPES))
+
+
+class Bench:
+    def __init__(self, arguments):
+        self.source = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
+        self.work, self.programs = arguments.work / Path(arguments.model).name, arguments.llama_cpp
+        self.work.mkdir(parents=True, exist_ok=True)
+        text = arguments.text.read_text(encoding="utf-8")
+        self.calibration, self.prose = self.work / "calibration.txt", text[len(text) // 2 :]
+        self.calibration.write_text(text[: len(text) // 2], encoding="utf-8")
+
+    @cached_property
+    def judge(self):
+        return Judge(self.source, self.prose)
+
+    def result(self, case):
+        record = self.work / f"{case}.json"
+        if not record.exists():
+            model, size_bytes, timings = self.theirs(case) if case in TYPES else self.ours(case)
+            cost = {
+                "cpu_s": sum(timing.cpu_s for timing in timings),
+                "peak_bytes": max(timing.peak_bytes for timing in timings),
+            }
+            record.write_text(json.dumps({"size_bytes": size_bytes} | self.judge.divergences(model) | cost))
+        return json.loads(record.read_text())
+
+    def theirs(self, kind):
+        from per_byte_peer import LlamaCpp  # needs the gguf package
+
+        return LlamaCpp(self.programs, self.source, self.calibration, self.work).quantize(kind)
+
+    def ours(self, case):
+        preset, output, timings = self.work / f"{case}.toml", self.work / case, []
+        if case.startswith("fit:"):
+            source = mqtui.open_checkpoint(self.source)
+            budget = (
+                self.result(case.removeprefix("fit:"))["size_bytes"]
+                + source.size_bytes
+                - _matrix_bytes(source)
+            )
+            flags = ["--size", budget, "--effort", "best", "--save", preset, "--force"]
+            timings.append(measure([*MQTUI, "fit", self.source, *flags]))
+        else:
+            method, _, signed = case.partition("+")
+            group = {"select": "linear", "scheme": "W4A16", "group_size": 32, "method": method}
+            preset.write_text(tomli_w.dumps({"group": [group | {"signed_scales": bool(signed)}]}))
+        flags = ["--model", self.source, "--output", output, "--no-smoke", "--force"]
+        timings.append(measure([*MQTUI, "run", preset, *flags]))
+        return load(output), _matrix_bytes(mqtui.open_checkpoint(output)), timings
+
+
+def _matrix_bytes(checkpoint):
+    return sum(module.size_bytes for name, module in checkpoint.modules.items() if name.endswith("_proj"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("text", type=Path, help="prose: its first half calibrates, its second is held out")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-imatrix and llama-quantize")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cases", nargs="+", default=CASES)
+    arguments = parser.parse_args()
+    bench = Bench(arguments)
+    print("| Case | Matrices | KL | Prose | Code | Chat | CPU time | Peak |", "|---" * 8 + "|", sep="\n")
+    for case in arguments.cases:
+        result = bench.result(case)
+        cells = [f"{result['size_bytes'] / 1e6:.1f} MB"]
+        cells += [f"{result[kind]:.3g}" for kind in ("mean", "prose", "code", "chat")]
+        cells += [f"{result['cpu_s']:.0f} s", f"{result['peak_bytes'] / 1e9:.1f} GB"]
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
