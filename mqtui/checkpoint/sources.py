@@ -84,7 +84,10 @@ def read_span(path: Path, offset: int, size_bytes: int) -> bytes:
 
 
 def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:
-    """Files are followed through links, as the Hub cache needs; linked and hidden folders are not."""
+    """Files are followed through links, as the Hub cache needs. Hidden folders are left out.
+
+    So are linked ones, which may lead anywhere, unless they look like a sentence-transformers model's stages.
+    """
     sizes = {}
     nested = nested and (folder / "config.json").exists()
     for parent, folders, names in os.walk(folder):
@@ -92,4 +95,7 @@ def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith("._")):
             if path.is_file():
                 sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    if nested and "modules.json" in sizes:
+        for stage in (path for path in sorted(folder.glob("[0-9]*_*")) if path.is_symlink()):
+            sizes |= {f"{stage.name}/{file}": size for file, size in _list_files(stage, nested=False).items()}
     return sizes

@@ -17,12 +17,14 @@ MODELS = {
     "Gemma4ForCausalLM": SHARING | {"global_head_dim": 32},
     "Gemma3nForCausalLM": SHARING | {"laurel_rank": 32, "activation_sparsity_pattern": [0.0] * 4},
     "MambaForCausalLM": {},
+    "Mamba2ForCausalLM": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     "LlamaForSequenceClassification": {"pad_token_id": 0},
     "Qwen3Model": {},
     "BertForMaskedLM": {"tie_word_embeddings": True},
     "DistilBertForSequenceClassification": {"hidden_dim": 96},
     "MPNetModel": {"pad_token_id": 1},
 }
+SKIPPING = {"MllamaForCausalLM": {"num_hidden_layers": 3, "cross_attention_layers": [1], "bos_token_id": 1}}
 UNCALIBRATED = {
     "WhisperForConditionalGeneration": SPEECH,
     "T5ForConditionalGeneration": {"d_ff": 96, "num_decoder_layers": 1},
@@ -34,7 +36,9 @@ LAST_PROJECTIONS = r"re:.*\.\d+\..*(down_proj|out_proj|output\.dense|lin2|fc2|wo
 def save(name, folder, **overrides):
     model_class = getattr(transformers, name)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**COMMON | (MODELS | UNCALIBRATED)[name] | overrides)).eval()
+    model = model_class(
+        model_class.config_class(**COMMON | (MODELS | SKIPPING | UNCALIBRATED)[name] | overrides)
+    ).eval()
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model
@@ -85,6 +89,16 @@ def test_gptq_with_awq_beats_plain_rounding(name, known_tokens, tmp_path):
             relative_error(type(model).from_pretrained(tmp_path / label)(TOKENS)[0], model(TOKENS)[0])
         )
     assert errors[0] < 0.9 * errors[1]
+
+
+def test_a_block_that_text_skips_is_reported_and_passed_over(known_tokens, tmp_path):
+    save("MllamaForCausalLM", tmp_path / "source", pad_token_id=0, head_dim=16)
+    group = {"select": "linear", "method": "gptq", "transform": "awq", **INT4}
+    events = execute(make_plan(tmp_path / "source", group, calibration=known_tokens), tmp_path / "out")
+    (idle,) = (
+        event.message for event in events if event.kind == "note" and "No calibration" in event.message
+    )
+    assert "layers.1." in idle and "layers.2." not in idle
 
 
 def refusal(tmp_path, **table):

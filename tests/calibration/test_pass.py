@@ -66,7 +66,7 @@ def test_an_all_zero_input_gets_finite_positive_scales(tmp_path):
             tmp_path / "source", tmp_path / scheme, {"select": "mlp", "scheme": scheme, "method": "gptq"}
         )
         scales = [
-            float(each) for name, each in tensors(output).items() if ".input_" in name and "scale" in name
+            float(scale) for name, scale in tensors(output).items() if ".input_" in name and "scale" in name
         ]
         assert len(scales) == 6 and all(0 < scale < torch.inf for scale in scales)
 
@@ -110,7 +110,9 @@ def test_an_interrupted_run_resumes_at_its_block_with_the_same_bytes(committed, 
         patch.setattr(Output, "commit", interrupt)
         execute(plan, tmp_path / "resumed")
     events = execute(plan, tmp_path / "resumed")
-    progress = [each.done for each in events if isinstance(each, Progress) and each.label == "Calibrating"]
+    progress = [
+        event.done for event in events if isinstance(event, Progress) and event.label == "Calibrating"
+    ]
     assert progress == ([2, 3] if committed else [1, 2, 3])
     assert contents(tmp_path / "resumed") == contents(tmp_path / "unbroken")
 
@@ -122,8 +124,8 @@ def test_bundled_presets_load_in_stock_transformers_and_beat_plain_rounding(name
     changes = {"runtimes": ("transformers",), "calibration": Calibration(samples=16, sequence_length=32)}
     preset = load_preset(name).model_copy(update=changes)
     rounding = tuple(group.model_copy(update={"method": "rtn"}) for group in preset.groups)
-    for label, each in (("calibrated", preset), ("rtn", preset.model_copy(update={"groups": rounding}))):
-        execute(resolve(open_checkpoint(source), each), tmp_path / label)
+    for label, variant in (("calibrated", preset), ("rtn", preset.model_copy(update={"groups": rounding}))):
+        execute(resolve(open_checkpoint(source), variant), tmp_path / label)
     calibrated, rtn = (distance(stock(tmp_path / label), stock(source)) for label in ("calibrated", "rtn"))
     assert calibrated < 0.95 * rtn
 

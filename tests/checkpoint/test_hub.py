@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from huggingface_hub import constants, hf_hub_download
 from support import tiny
-from support.commands import digests, group, quantize
+from support.commands import digests, group, quantize, write_preset
 from support.hub import COMMIT, REPO, StandInHub
 
 from mqtui import open_checkpoint
@@ -173,6 +173,12 @@ def test_damaged_listings_and_headers_are_never_believed(hub, cli, user_folders,
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     outcome = cli("inspect", REPO, "--json")
     assert outcome.code != 0 if offline else outcome.json == sound
+
+
+def test_a_given_max_kl_rules_out_dropping_the_source(hub, cli, tmp_path):
+    preset = write_preset(tmp_path / "p.toml", group("linear", "W8A8"), smoke={"max_kl": 0.5})
+    outcome = cli("run", preset, "--model", REPO, "--output", tmp_path / "out", "--drop-source")
+    assert outcome.code == 2 and "cannot be checked" in outcome.err and not hub.whole_downloads()
 
 
 def test_dropping_the_source_spares_what_was_cached_before(hub, run, expected, tmp_path, monkeypatch):

@@ -33,6 +33,7 @@ def test_what_the_model_needs_arrives_and_copies_of_its_weights_do_not(source):
         (source / file).parent.mkdir(parents=True, exist_ok=True)
         with (source / file).open("wb") as stream:
             stream.truncate(60_000_000 if file == "large.unheard" else 1)
+    (source / "2_Dense").symlink_to((source / "2_Dense").rename(source.parent / "shared stage"))
     modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Last", "4_Normalize")]
     (source / "modules.json").write_text("\ufeff" + json.dumps(modules), "utf-8")
     paths, (warning,) = fetch_side_files(open_checkpoint(source))

@@ -128,7 +128,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     edit_config(source, model_type="own", architectures=["OwnForCausalLM"], auto_map=auto_map)
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setenv("OWN_CODE", "did not run")
-    with pytest.raises(InputError, match="--trust-remote-code"):
+    with pytest.raises(InputError, match="choose to trust it"):
         ours(source)
     assert os.environ["OWN_CODE"] == "did not run"
     torch.testing.assert_close(logits(ours(source, trust_remote_code=True)), expected)

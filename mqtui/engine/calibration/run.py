@@ -210,7 +210,7 @@ class _Pass:
         planned = [
             pair for pair in plan.smoothing.pairs if any(module.name in linears for module in pair.consumers)
         ]
-        if not planned:
+        if not planned or not step.calls:
             return set()
         pairs = awq.foldable(planned, streamed, step)
         state.unsmoothed += tuple(pair.producer.name for pair in planned if pair not in pairs)

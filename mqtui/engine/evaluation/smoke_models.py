@@ -1,7 +1,6 @@
 """Load a checkpoint for a smoke test: with stock transformers wherever that would load it right."""
 
 import contextlib
-import copy
 import io
 import re
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import empty_model, model_faults, named_class
+from mqtui.engine.model.architecture import empty_model, model_faults, named_class, stock_config
 from mqtui.engine.model.loader import load_model
 from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
@@ -140,9 +139,7 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
     named = named_class(checkpoint)
     folder = source.fetch(CONFIG).parent
     # Given the config, transformers does not read config.json, where a byte-order mark would stop it.
-    config = (
-        CONFIG_MAPPING[checkpoint.model_type].from_dict(copy.deepcopy(checkpoint.config)) if named else None
-    )
+    config = stock_config(checkpoint.model_type, checkpoint.config) if named else None
     model_class: Any = named or AutoModelForCausalLM
     model, report = model_class.from_pretrained(
         folder,

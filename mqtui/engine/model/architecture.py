@@ -1,5 +1,6 @@
 """What transformers supplies: a checkpoint's tokenizer, and its architecture with no weights in it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -110,11 +111,20 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> P
     return tokenizer  # type: ignore[no-any-return]
 
 
+def stock_config(model_type: str, settings: dict[str, Any]) -> PreTrainedConfig:
+    """As transformers would read it from a file, where infinity is spelled {"__float__": "Infinity"}."""
+    decoded = json.loads(
+        json.dumps(settings),
+        object_hook=lambda table: float(table["__float__"]) if table.keys() == {"__float__"} else table,
+    )
+    return CONFIG_MAPPING[model_type].from_dict(decoded)
+
+
 def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
     settings = without_descriptions(checkpoint.config)
     config: PreTrainedConfig
     if checkpoint.model_type in CONFIG_MAPPING:
-        config = CONFIG_MAPPING[checkpoint.model_type].from_dict(settings)
+        config = stock_config(checkpoint.model_type, settings)
     elif "auto_map" not in settings:
         raise InputError(
             f"transformers {transformers.__version__} does not know the model type {checkpoint.model_type!r} "
