@@ -26,11 +26,15 @@ def modifiers(module: Module) -> list[str]:
 
 def check_strays(modules: Mapping[str, Module], declared: Declared) -> Iterator[Problem]:
     quantized = {name for name, module in modules.items() if module.scheme and module.kind != "embedding"}
-    strays = [
-        module.tensors[parameter].name
-        for module in modules.values()
-        for parameter in _strays(module, quantized, declared)
-    ]
+    strays: list[str] = []
+    of_like: dict[object, list[str]] = {}
+    for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        is_below = parent in quantized or parent.rpartition(".")[0] in quantized
+        key = (module.layout, module.kind, is_below, *module.tensors)
+        if key not in of_like:
+            of_like[key] = _strays(module, is_below, bool(quantized), declared)
+        strays += (module.tensors[parameter].name for parameter in of_like[key])
     if strays:
         yield Problem(
             "error",
@@ -42,17 +46,16 @@ def check_strays(modules: Mapping[str, Module], declared: Declared) -> Iterator[
         )
 
 
-def _strays(module: Module, quantized: set[str], declared: Declared) -> list[str]:
+def _strays(module: Module, is_below_quantized: bool, any_quantized: bool, declared: Declared) -> list[str]:
     if module.layout == UNREADABLE:
         return []
-    parent = module.name.rpartition(".")[0]
-    if parent in quantized or parent.rpartition(".")[0] in quantized:
+    if is_below_quantized:
         # The matrices of declared transforms lie here. A plan refuses those by their own name.
         return [] if module.scheme or declared.online_transforms else list(module.tensors)
     if module.scheme:
         return modifiers(module)
     if "weight_scale" in module.tensors and not declared.is_foreign and declared.is_compressed:
         return ["weight_scale"]
-    if quantized or module.kind != "other":
+    if any_quantized or module.kind != "other":
         return [parameter for parameter in module.other_parameters if parameter in _OF_QUANTIZERS]
     return []
