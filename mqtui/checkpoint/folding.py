@@ -10,7 +10,7 @@ from mqtui.checkpoint.families import lacks_bias
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import Family, Place, classify, text_config, without_expert
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Family, Place, classify, text_config, without_expert
 from mqtui.checkpoint.sources import Source
 from mqtui.formats import bitsandbytes
 from mqtui.formats.compressed_tensors import as_declared, layout_fault
@@ -22,8 +22,6 @@ from mqtui.text import template
 Parameters = dict[str, TensorInfo]
 Signature = tuple[tuple[str, str, tuple[int, ...]], ...]
 """The name, dtype and shape of each parameter. Modules that share one are read once."""
-
-_EMBEDDING_LEAVES = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embed_in", "embed")
 
 
 def fold_modules(
@@ -139,7 +137,7 @@ def _tied_head(config: dict[str, Any], places: dict[str, Place]) -> tuple[str, s
     embeddings = [
         name
         for name, place in places.items()
-        if place.kind == "embedding" and not place.mtp and name.rpartition(".")[2] in _EMBEDDING_LEAVES
+        if place.kind == "embedding" and not place.mtp and name.rpartition(".")[2] in TOKEN_EMBEDDINGS
     ]
     has_head = any(place.role == "lm_head" for place in places.values())
     if has_head or not (generates and tied) or config.get("is_encoder_decoder") or len(embeddings) != 1:

@@ -28,6 +28,9 @@ FUSED_SETS = {
 }
 """Siblings that servers join into one module, by that module's name."""
 
+TOKEN_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embed_in", "embed")
+"""The last part of their names."""
+
 _TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LEAVES = {"c_attn", "q_attn", "c_proj", "c_fc"}

@@ -56,7 +56,8 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     if module.kind == "conv1d":
         cause = "{modules} are Conv1D layers, stored [in, out], and loaders do not take quantized Conv1D."
         yield Problem("error", cause, "Exclude them, or choose a model with linear layers.", code="conv1d")
-    if module.kind in DENSE_BY_DEFAULT:
+    by_role = module.kind == "embedding" and entry.group and "embedding" in entry.group.select
+    if module.kind in DENSE_BY_DEFAULT and not by_role:
         cause = f"{{modules}} are quantized by name, though roles leave out {DENSE_BY_DEFAULT[module.kind]}."
         yield Problem("warning", cause, code="quantized-by-name")
     if not module.tied and (strays := modifiers(module)):

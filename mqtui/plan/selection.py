@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.errors import Problem, Severity
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
@@ -75,11 +76,11 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
 
 
 def _has_role(module: Module, selector: str) -> bool:
-    return (
-        (module.place.mtp and module.role is not None)
-        if selector == "mtp"
-        else module.role in ROLES[selector]
-    )
+    if selector == "embedding":  # not those of positions or of patches
+        return module.kind == "embedding" and module.name.rpartition(".")[2] in TOKEN_EMBEDDINGS
+    if selector == "mtp":
+        return module.place.mtp and module.role is not None
+    return module.role in ROLES[selector]
 
 
 def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:

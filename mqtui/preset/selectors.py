@@ -21,6 +21,7 @@ ROLES = {
     "moe.shared": ("moe.shared",),
     "linear": ("attention", "mlp", "moe.routed", "moe.shared"),
     "lm_head": ("lm_head",),
+    "embedding": ("embedding",),
     "vision": ("vision",),
     "mtp": ("mtp",),
 }

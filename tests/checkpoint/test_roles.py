@@ -58,3 +58,9 @@ def test_layers_past_the_last_are_mtp_blocks(llama, tmp_path):
     source = tiny.rewrite(llama, tmp_path, num_hidden_layers=1, num_nextn_predict_layers=1)
     planned = plan(source, group("linear", "W4A16"), exclude=["mtp"])
     assert {entry.module.layer for entry in planned.entries if entry.scheme} == {0}
+
+
+def test_the_embedding_role_takes_the_embedding_of_tokens_alone(tmp_path):
+    planned = plan(tiny.save("opt", tmp_path), group("embedding", "W8A16"), runtimes=[])
+    assert [entry.module.name for entry in planned.entries if entry.scheme] == ["model.decoder.embed_tokens"]
+    assert "by name" not in messages(planned, "warning")

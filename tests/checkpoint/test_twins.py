@@ -107,7 +107,7 @@ def test_deepseek_in_w8a16_has_the_same_modules(deepseek):
     assert counts == {"W8A16 g128": 33_924, "W8A16 channel": 241}
     assert not messages(planned, "error")
     forced = mqtui.resolve(planned.checkpoint, build_preset({"group": [group("*.compressor.w*", "W8A8")]}))
-    assert "compressors" in messages(forced, "warning") and "built unquantized" in messages(forced, "error")
+    assert "compressors" in messages(forced, "warning") and forced.verdicts["vllm"].status != "loads"
 
 
 def test_mtp_tensors_in_their_own_shard_are_kept_and_ignored(qwen, tmp_path):
