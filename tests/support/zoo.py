@@ -79,7 +79,7 @@ OVERRIDES = {
         "num_kv_heads": 2,
         "ffn_hidden_size": 1024,
     },
-    "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1, "qk_rope_head_dim": 64},
+    "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1, "qk_rope_head_dim": 64, "num_hash_layers": 1},
     "gemma3n_text": {"intermediate_size": 256, "laurel_rank": 128},
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
@@ -91,8 +91,8 @@ OVERRIDES = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "hy_v3": _DENSE_FIRST | {"expert_hidden_dim": 256, "route_norm": True, "qk_norm": True},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kimi_linear": {"mla_use_nope": True, "q_lora_rank": None, "linear_num_heads": 32},
-    "lfm2": _LFM2,
+    "kimi_linear": _DENSE_FIRST | {"mla_use_nope": True, "q_lora_rank": None, "linear_num_heads": 32},
+    "lfm2": _LFM2 | {"num_hidden_layers": 2},
     "lfm2_moe": _CONVOLUTIONS,
     "lfm2_vl": _LFM2,
     "mamba2": {"num_heads": 8},
@@ -100,6 +100,7 @@ OVERRIDES = {
     "param2moe": _HEADS,
     "qwen3_omni_moe_thinker": {"norm_topk_prob": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
+    "recurrent_gemma": {"num_hidden_layers": 3},
     "t5": {"decoder_start_token_id": 1},
 }
 """What a family's language model needs beyond `SMALL`: mostly keys that only its published configs have."""
