@@ -43,7 +43,11 @@ class Vllm:
     gpus = tuple(GENERATIONS)
     family_gpus = (8.0, 9.0, 10.0)
     dtypes = ("bfloat16", "float16")
-    schemes = tuple(dict.fromkeys(("W4A16 g128", "FP8 W8A8 channel", *trials.NAMED_SCHEMES, "W4A16 channel")))
+    schemes = tuple(
+        label
+        for label in dict.fromkeys(("W4A16 g128", "FP8 W8A8 channel", *trials.NAMED_SCHEMES, "W4A16 channel"))
+        if "W4" in label or "W8" in label  # other widths have the tensors of these, and only other kernels
+    )
 
     def __init__(self, python, stack):
         self._oracle = cache(lambda gpu: stack.enter_context(Oracle(python, "vllm", gpu)))

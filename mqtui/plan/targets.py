@@ -44,6 +44,7 @@ class TargetWriter:
     def __init__(self, cohorts: Iterable[Sequence[str]], config: dict[str, Any]) -> None:
         """`cohorts` holds the name of every module that a target could wrongly take."""
         self._model_type = str(config.get("model_type", ""))
+        self._config = config
         self._is_draft = is_draft(config)
         self._expert_counts: Counter[str] = Counter()
         for names in cohorts:
@@ -66,8 +67,9 @@ class TargetWriter:
         layers: dict[tuple[str, str, str], list[str]] = defaultdict(list)
         for (_, experts), names in siblings.items():
             stack, layer, _ = _split(names[0])
-            renamed = _split(vllm_names(names[0], self._model_type)[-1])[0].rpartition(".")[2]
-            layers[stack, renamed, self._tail(names, experts)].append(r"\d+" if self._is_draft else layer)
+            other_stack, other_layer, _ = _split(vllm_names(names[0], self._config)[-1])
+            numbers = [r"\d+"] if self._is_draft else [layer, other_layer]
+            layers[stack, other_stack.rpartition(".")[2], self._tail(names, experts)] += numbers
         for (stack, renamed, tail), numbers in layers.items():
             targets.append(rf"re:{self._stack(stack, renamed)}\.{_either(numbers)}\.{tail}$")
         return targets
@@ -92,9 +94,7 @@ class TargetWriter:
         """Everything after the layer's number, for the stored names and for vLLM's."""
         ((parent, leaves),) = _by_parent(siblings).items()
         stored = (f"{parent}.{leaf}" for leaf in self._with_fused(leaves, self._leaves_under[parent]))
-        paths = _by_parent(
-            _split(alias)[2] for name in stored for alias in vllm_names(name, self._model_type)
-        )
+        paths = _by_parent(_split(alias)[2] for name in stored for alias in vllm_names(name, self._config))
         return _either(
             self._path(path, experts) + _either(map(re.escape, own)) for path, own in paths.items()
         )

@@ -20,10 +20,13 @@ EVIDENCE = Evidence("vllm")
 DRAFT_LAYER = "midlayer"
 """An EAGLE draft's only layer, which vLLM numbers after the last of the model that it drafts for."""
 
+_KDA = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
+"""What Kimi Linear fuses, from the source of its model class."""
+
 _BERT = ((r"attention\.self\.(query|key|value)$", "attention.output.qkv_proj"),)
 _RENAMES = {
     "bert": _BERT,
-    "falcon_h1": ((r"self_attn\.", ""), (r"layers\.(\d+)\.mamba\.", r"\1.mixer.")),
+    "falcon_h1": ((r"self_attn\.", ""),),
     "granitemoehybrid": ((r"mamba\.", "mixer."),),
     "kimi_linear": ((r"f_a_proj$", "in_proj_qkvgfab"),),
     "nemotron_h": ((r"(experts\.\d+)\.up_proj$", r"\1.None"),),  # its experts' missing gate has that name
@@ -60,11 +63,16 @@ def is_draft(config: dict[str, Any]) -> bool:
     return "eagle" in str(config.get("architectures")).lower() and config.get("num_hidden_layers") == 1
 
 
-def vllm_names(name: str, model_type: str) -> list[str]:
+def vllm_names(name: str, config: dict[str, Any]) -> list[str]:
     """The stored name, then its form after each step of renaming."""
     names = [name]
-    for pattern, replacement in _RENAMES.get(model_type, ()):
+    for pattern, replacement in _RENAMES.get(str(config.get("model_type")), ()):
         names.append(re.sub(pattern, replacement, names[-1]))
+    depth = config.get("num_hidden_layers")
+    if config.get("model_type") == "falcon_h1" and isinstance(depth, int):  # numbered after all the layers
+        names.append(
+            re.sub(r"layers\.(\d+)\.mamba", lambda found: f"{depth + int(found[1])}.mixer", names[-1])
+        )
     return names
 
 
@@ -104,9 +112,7 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
 def _names(inventory: Inventory) -> Iterator[Finding]:
     if inventory.model_type not in _RENAMES:
         return
-    own = {
-        weights.name: vllm_names(weights.name, inventory.model_type)[-1] for weights, _ in inventory.quantized
-    }
+    own = {weights.name: vllm_names(weights.name, inventory.config)[-1] for weights, _ in inventory.quantized}
     matching = Matching(inventory.matching.declared, dict.fromkeys(own.values(), "linear"), model_type=None)
     missed = quantized(
         inventory,
@@ -126,6 +132,8 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
         """As the family's tiny model was loaded, and in the usual order."""
         usual = inventory.usual_siblings(weights)
         names = family.fused.get(short_name(weights.module)) if family else None
+        if names is None and inventory.model_type == "kimi_linear" and short_name(weights.module) in _KDA:
+            names = _KDA
         if names is None or weights.is_routed:
             return usual
         layer = split_layer(weights.name)[0]

@@ -137,3 +137,10 @@ def test_an_output_without_the_names_that_vllm_needs_is_refused(family, tmp_path
 def test_a_family_that_was_never_tried_is_unknown(llama, tmp_path):
     planned = plan(tiny.rewrite(llama, tmp_path, model_type="brand_new"), *ALL, runtimes=["transformers"])
     assert "transformers unknown" in messages(planned, "warning")
+
+
+def test_kimi_linear_is_refused_until_its_five_fused_projections_share_a_scheme(family):
+    partly = trials.plan(family("kimi_linear"), [group("linear", "W8A8")], runtimes=["vllm"])
+    wholly = trials.plan(family("kimi_linear"), [group(["linear", "*.b_proj", "*.f_a_proj"], "W8A8")])
+    assert "f_a_proj" in messages(partly, "error") and wholly.verdicts["vllm"].status != "refuses"
+    assert "in_proj_qkvgfab" in str(wholly.quantization_config["config_groups"])

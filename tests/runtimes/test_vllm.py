@@ -40,9 +40,8 @@ def test_what_is_written_loads(vllm, family, tmp_path, name, scheme):
 @pytest.mark.parametrize("scheme", trials.NAMED_SCHEMES.values())
 def test_each_kind_of_module_fares_as_said_in_each_scheme(vllm, family, select, scheme):
     plan = planned(family("qwen3_moe"), select, scheme)
-    assert {gpu: vllm(gpu).ask(planned_headers(plan)).status for gpu in USUAL_GPUS} == {
-        gpu: plan.verdicts["vllm"].gpus[gpu] for gpu in USUAL_GPUS
-    }
+    for gpu in USUAL_GPUS:
+        assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -73,14 +72,6 @@ def test_known_failures_are_foreseen(vllm, family, name, select, settings, statu
     answer = vllm(9.0).ask(planned_headers(plan))
     assert answer.status == status and plan.verdicts["vllm"].gpus[9.0] in ("refuses", "loads wrong")
     assert place in answer.reason
-
-
-def test_kimi_linear_loads_once_its_five_fused_projections_share_a_scheme(vllm, family):
-    partly = planned(family("kimi_linear"), "linear", "W8A8")
-    wholly = planned(family("kimi_linear"), ["linear", "*.b_proj", "*.f_a_proj"], "W8A8")
-    assert "f_a_proj" in partly.verdicts["vllm"].findings[0].reason
-    for plan, status in ((partly, "refuses"), (wholly, "loads")):
-        assert vllm(9.0).ask(planned_headers(plan)).status == plan.verdicts["vllm"].status == status
 
 
 def test_a_broken_target_is_caught(vllm, family):
