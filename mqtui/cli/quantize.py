@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--kv-cache", metavar="fp8")
     parser.add_argument("--calibration-data", metavar="DATA", help="self, a file or a Hub data set")
+    parser.add_argument(
+        "--keep-quantized",
+        action="store_true",
+        help="repack unselected modules that another tool quantized, instead of decoding them",
+    )
     parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
     parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
     add_job_arguments(parser)
@@ -53,6 +58,13 @@ def execute(arguments: argparse.Namespace) -> int:
         require_no_errors(check_spelling(path))  # a preset could not name it
     preset = preset_from_flags(arguments)
     plan = make_plan(preset, None, None)
+    # Without a remedy, the modules are in a form that cannot be repacked.
+    if not arguments.keep_quantized and any(
+        problem.code == "decoded" and problem.remedy for problem in plan.problems
+    ):
+        say(
+            "note", "Unselected quantized modules are decoded. --keep-quantized keeps them at their own size."
+        )
     if arguments.save and not errors_in(plan.problems):
         save_new_preset(preset, expand(arguments.save), arguments.force)
     return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
@@ -101,7 +113,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         _homogeneous(arguments.select, scheme) | tuning
     ]
     table = {
-        "version": PRESET_VERSION,
+        "version": PRESET_VERSION if arguments.keep_quantized else 1,
         "model": arguments.input,
         "exclude": arguments.exclude,
         "group": groups,

@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import twins
 from support.commands import digests, group, write_preset
 
 UP = "model.layers.0.mlp.up_proj"
@@ -96,6 +97,18 @@ def test_a_transform_goes_with_any_method_and_is_every_clauses_default(dry_run):
     assert {(module["transform"], module["rounding"]) for module in modules if module["scheme"]} == {
         ("awq", "gptq")
     }
+
+
+def test_another_tools_modules_are_decoded_unless_asked_to_be_kept(cli, tmp_path):
+    shards = twins.deepseek_v4_shards(layers=2, experts=2)
+    source = twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(2), shards)
+    words = ("quantize", "--input", source, "--select", "attention=W8A16", "--dry-run", "--json")
+    decoding, keeping = cli(*words), cli(*words, "--keep-quantized")
+    for outcome, action in ((decoding, "decode"), (keeping, "keep")):
+        assert {module["action"] for module in outcome.json["modules"] if module["role"] == "moe.routed"} == {
+            action
+        }
+    assert "--keep-quantized" in decoding.err and "--keep-quantized" not in keeping.err
 
 
 def test_a_file_that_is_no_preset_is_never_saved_over(dry_run, tmp_path):
