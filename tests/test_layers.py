@@ -120,6 +120,33 @@ sys.exit(repr([codes, sorted({{"torch", "textual", "transformers"}} & sys.module
     assert said.splitlines()[-1] == "[[0, 0, 0, 2], []]"
 
 
+def failure_classes():
+    """`Problem`, `MqtuiError` and all that derives from it."""
+    classes = [
+        node
+        for module in own_modules()
+        for node in ast.walk(modules()[module])
+        if isinstance(node, ast.ClassDef)
+    ]
+    names, derived = set(), {"Problem", "MqtuiError"}
+    while derived - names:
+        names |= derived
+        derived = {node.name for node in classes if names & set(map(ast.unparse, node.bases))}
+    return names
+
+
+def test_every_problem_has_a_code():
+    classes, uncoded = failure_classes(), []
+    for module in own_modules():
+        for node in ast.walk(modules()[module]):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in classes:
+                code = next((keyword.value for keyword in node.keywords if keyword.arg == "code"), None)
+                is_spelt_out = isinstance(code, ast.Constant)
+                if code is None or (is_spelt_out and not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", code.value)):
+                    uncoded.append(f"{module}:{node.lineno}")
+    assert "InputError" in classes and not uncoded
+
+
 def test_only_the_command_line_cites_its_flags():
     """Elsewhere a problem names `options`. A whole command in backticks, or one word of one, is no citing."""
     citing = [
