@@ -121,7 +121,7 @@ sys.exit(repr([codes, sorted({{"torch", "textual", "transformers"}} & sys.module
 
 
 def failure_classes():
-    """`Problem`, `MqtuiError` and all that derives from it."""
+    """`Problem`, `MqtuiError` and what derives from it, unless its own constructor supplies a code."""
     classes = [
         node
         for module in own_modules()
@@ -132,7 +132,10 @@ def failure_classes():
     while derived - names:
         names |= derived
         derived = {node.name for node in classes if names & set(map(ast.unparse, node.bases))}
-    return names
+    supplying = {
+        node.name for node in classes if re.search(r"super\(\)\.__init__\(.*\bcode=", ast.unparse(node))
+    }
+    return names - supplying
 
 
 def test_every_problem_has_a_code():
