@@ -1,14 +1,15 @@
-"""KL against the bytes of the decoder's matrices, for mqtui and llama.cpp. The embedding is left alone.
+"""KL against the bytes of the decoder's matrices, for mqtui and its peers. The embedding is left alone.
 
     python benchmarks/per_byte.py results wikitext2-valid.txt --llama-cpp DIR [--cases gptq Q4_K_M]
 
-A case is a method (int4 in groups of 32, with `+signed` for signed scales), one of llama.cpp's types, or
-`fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its own text, and llama.cpp on the first half of
-the given one. Results are kept in the folder; delete a case's .json to measure it again.
+A case is a method (int4 in groups of 32, with `+signed` for signed scales), `autoround` or `llm-compressor`
+at that scheme, one of llama.cpp's types, or `fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its own
+text, and the others on the first half of the given one. Results are kept in the folder; delete a case's .json to measure it again.
 """
 
 import argparse
 import json
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -16,17 +17,20 @@ import tomli_w
 from held_out import Judge, load
 from huggingface_hub import snapshot_download
 from processes import MQTUI, measure
+from transformers import AutoTokenizer
 
 import mqtui
 
 TYPES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
-CASES = ("mse", "gptq", "gptq+signed", "guided+signed", *TYPES, *(f"fit:{kind}" for kind in TYPES))
+SCRIPTS = {"autoround": "per_byte_autoround.py", "llm-compressor": "accuracy_peer.py"}
+CASES = ("mse", "gptq", "guided+signed", *SCRIPTS, *TYPES, *(f"fit:{kind}" for kind in TYPES))
 
 
 class Bench:
     def __init__(self, arguments):
         self.source = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
         self.work, self.programs = arguments.work / Path(arguments.model).name, arguments.llama_cpp
+        self.peer_python = arguments.peer_python
         self.work.mkdir(parents=True, exist_ok=True)
         text = arguments.text.read_text(encoding="utf-8")
         self.calibration, self.prose = self.work / "calibration.txt", text[len(text) // 2 :]
@@ -39,7 +43,8 @@ class Bench:
     def result(self, case):
         record = self.work / f"{case}.json"
         if not record.exists():
-            model, size_bytes, timings = self.theirs(case) if case in TYPES else self.ours(case)
+            make = self.llama_cpp if case in TYPES else self.scripted if case in SCRIPTS else self.ours
+            model, size_bytes, timings = make(case)
             cost = {
                 "cpu_s": sum(timing.cpu_s for timing in timings),
                 "peak_bytes": max(timing.peak_bytes for timing in timings),
@@ -47,7 +52,18 @@ class Bench:
             record.write_text(json.dumps({"size_bytes": size_bytes} | self.judge.divergences(model) | cost))
         return json.loads(record.read_text())
 
-    def theirs(self, kind):
+    def scripted(self, peer):
+        """Both store 4 bits a weight and a 16-bit scale for 32."""
+        ids = AutoTokenizer.from_pretrained(self.source)(self.calibration.read_text("utf-8"), verbose=False)
+        stride, rows, output = len(ids.input_ids) // 32, self.work / "calibration.jsonl", self.work / peer
+        windows = ({"input_ids": ids.input_ids[row * stride :][:512]} for row in range(32))
+        rows.write_text("".join(json.dumps(window) + "\n" for window in windows))
+        script = Path(__file__).with_name(SCRIPTS[peer])
+        command = [sys.executable, script] if peer == "autoround" else [self.peer_python, script, "gptq"]
+        timing = measure([*command, self.source, output, rows])
+        return load(output), _matrix_bytes(mqtui.open_checkpoint(self.source)) * 4.5 / 16, [timing]
+
+    def llama_cpp(self, kind):
         from per_byte_peer import LlamaCpp  # needs the gguf package
 
         return LlamaCpp(self.programs, self.source, self.calibration, self.work).quantize(kind)
@@ -81,6 +97,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("text", type=Path, help="prose: its first half calibrates, its second is held out")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-imatrix and llama-quantize")
+    parser.add_argument("--peer-python", type=Path, help="an interpreter that has llmcompressor")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", nargs="+", default=CASES)
     arguments = parser.parse_args()

@@ -29,8 +29,10 @@ def slow_dtypes() -> frozenset[torch.dtype]:
     """The 16-bit floats for which torch has no tuned product on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return frozenset((torch.bfloat16, torch.float16))
+    # With plain AVX-512, oneDNN claims bfloat16 and emulates it at under a third of fp32's speed (Ice Lake).
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     tuned = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated,
         torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
     }
     return frozenset(dtype for dtype, is_tuned in tuned.items() if not is_tuned)
