@@ -28,11 +28,12 @@ _PASTED_SPACE = re.compile(
     r"""(?P<text>"{3}[\s\S]*?(?:"{3}|\Z)|'{3}[\s\S]*?(?:'{3}|\Z)|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)"""
     r"|[\u00a0\u2007\u202f]"
 )
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z][a-z]+ )")
 CALIBRATION_SUFFIXES = (".txt", ".json", ".jsonl")
 _ADVICE = {
-    "missing": "this key is required",
-    "tuple_type": "a list is needed here (for groups, write [[group]] with double brackets)",
-    "model_type": "a table of keys is needed here",
+    "missing": "this key is required. Add it to the table",
+    "tuple_type": "a list is needed here. For groups, write [[group]] with double brackets",
+    "model_type": "a table of keys is needed here. Write them under a [heading]",
     "too_short": "the list is empty. Add an entry or remove the key",
 }
 
@@ -104,15 +105,7 @@ def build_preset(table: dict[str, Any], origin: str = "preset") -> Preset:
     except ValidationError as error:
         # A list whose only entry is faulty is also reported as too short, which would mislead.
         mistakes = [found for found in error.errors() if found["type"] != "too_short" or not found["input"]]
-        raise InputError.of(
-            Problem(
-                "error",
-                f"{origin}: {explain(mistake)}",
-                code="preset-invalid",
-                where=_place(mistake) or origin,
-            )
-            for mistake in mistakes[:MAX_MISTAKES]
-        ) from None
+        raise InputError.of(_problem(mistake, origin) for mistake in mistakes[:MAX_MISTAKES]) from None
 
 
 def _place(mistake: ErrorDetails) -> str:
@@ -125,13 +118,20 @@ def _place(mistake: ErrorDetails) -> str:
     return ": ".join(filter(None, (group, key)))
 
 
-def explain(mistake: ErrorDetails) -> str:
-    """One validation error as `group 2: key = value: what to do`."""
+def _problem(mistake: ErrorDetails, origin: str) -> Problem:
+    """`origin: group 2: key = value: what is wrong. What to do.`"""
     where = _place(mistake)
     if mistake["loc"] and mistake["loc"][:-1] != ("group",) and not isinstance(mistake["input"], dict):
         where += f" = {excerpt(mistake['input'])}"
     advice = _ADVICE.get(mistake["type"], mistake["msg"].removeprefix("Value error, "))
-    return ": ".join(filter(None, (where, advice if advice.endswith("?") else f"{advice}.")))
+    fault, *remedy = _SENTENCE_END.split(advice if advice.endswith("?") else f"{advice}.", maxsplit=1)
+    return Problem(
+        "error",
+        ": ".join(filter(None, (origin, where, fault))),
+        remedy[0] if remedy else "Correct that value.",
+        code="preset-invalid",
+        where=_place(mistake) or origin,
+    )
 
 
 def preset_table(preset: Preset) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def preset_table(preset: Preset) -> dict[str, Any]:
 def preset_text(preset: Preset) -> str:
     table = preset_table(preset)
     groups = table.pop("group", [])
-    tables = {key: table.pop(key) for key in ("calibration", "smoke") if key in table}
+    tables = {key: table.pop(key) for key in ("calibration", "smoke", "serve") if key in table}
     sections = [tomli_w.dumps(table), *(f"[[group]]\n{tomli_w.dumps(group)}" for group in groups)]
     sections += [tomli_w.dumps({key: value}) for key, value in tables.items() if value]
     return re.sub(r"= \[\n((?:    .*,\n)+)\]", _on_one_line, "\n".join(sections))
@@ -163,8 +163,9 @@ def rebased(preset: Preset, folder: Path) -> Preset:
     if expand(folder) == expand(preset.folder):
         return preset
     update: dict[str, Any] = {"folder": folder}
-    if preset.model and preset.locate(preset.model).exists():
-        update["model"] = str(preset.locate(preset.model))
+    for key, source in (("model", preset.model), ("adapter", preset.adapter)):
+        if source and preset.locate(source).exists():
+            update[key] = str(preset.locate(source))
     if preset.output:
         update["output"] = str(preset.locate(preset.output))
     if preset.calibration.data.lower().endswith(CALIBRATION_SUFFIXES):

@@ -1,5 +1,6 @@
 """The preset as validated data. Spelling is forgiven where it is unambiguous; unknown keys are not."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,6 +17,7 @@ from mqtui.text import did_you_mean, excerpt, one_line
 PRESET_VERSION = 2
 """What new presets say. A file that names no version is of version 1."""
 MAX_GROUPS = 10_000
+MAX_GPUS = 1024
 MAX_SAMPLES = 1_000_000
 MAX_TOKENS = 1_000_000_000
 RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm")
@@ -57,6 +59,23 @@ def _no_boolean(value: object) -> object:
     return value
 
 
+def _tokens(value: object) -> object:
+    """`32k` is 32,768, as model cards mean it."""
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(
+        r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,10}(?:\.\d{1,3}(?= ?[km]))?) ?([km]?)", value.strip().lower()
+    )
+    if not found:
+        raise ValueError("this is no number of tokens. Write it like 32768 or 32k")
+    return round(float(found[1].replace(",", "")) * {"": 1, "k": 2**10, "m": 2**20}[found[2]])
+
+
+def _name_text(value: object) -> object:
+    """`gpu = 4090` needs no quotes."""
+    return str(value) if type(value) is int else value
+
+
 def _known_version(version: int) -> int:
     if not 1 <= version <= PRESET_VERSION:
         raise ValueError(f"this mqtui reads presets of version 1 to {PRESET_VERSION}. Upgrade mqtui")
@@ -93,6 +112,8 @@ class _Table(BaseModel):
     def _advice(cls, key: str, keys: list[str]) -> str:
         if key in Preset.model_fields and key != "groups":
             return " Move it above the first [table] of the file"
+        if key in Serve.model_fields:
+            return " Move it into the [serve] table"
         if key in Group.model_fields:
             return " Move it into a [[group]] table"
         return did_you_mean(key, keys) or f" The keys are {', '.join(keys)}"
@@ -121,7 +142,9 @@ class Group(_Table):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.format is None and self.scheme is None:
-            raise ValueError('say what the modules become, for example scheme = "W4A16" or format = "keep"')
+            raise ValueError(
+                'say what the modules become. Add, for example, scheme = "W4A16" or format = "keep"'
+            )
         if self.format in UNQUANTIZED:
             spare = self.model_dump(exclude_defaults=True, exclude={"name", "select", "layers", "format"})
             if spare:
@@ -226,10 +249,25 @@ class Smoke(_Table):
     max_kl: Annotated[float, Field(ge=0)] = 1.0
 
 
+class Serve(_Table):
+    """Where the output must run. It changes no byte of the output."""
+
+    gpu: Annotated[Text, Field(max_length=200), BeforeValidator(_name_text)] | None = None
+    """A name, a size such as `24GB`, or `auto`."""
+    gpus: Annotated[Count, Field(le=MAX_GPUS)] = 1
+    """Tensor-parallel ranks."""
+    context: Annotated[Count, BeforeValidator(_tokens)] | None = None
+    """Unset, it is the longest that fits."""
+    sequences: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
+    """That must fit at the full context at once."""
+
+
 class Preset(_Table):
     version: Annotated[int, AfterValidator(_known_version)] = 1
     model: Text | None = None
     revision: Text | None = None
+    adapter: Text | None = None
+    """A PEFT adapter, merged into `model` on the way: a Hub id, or a path that starts at `folder`."""
     output: Text | None = None
     exclude: Selectors = ()
     runtimes: Annotated[tuple[Annotated[str, _one_of(RUNTIMES)], ...], BeforeValidator(_listed)] = ("vllm",)
@@ -237,6 +275,7 @@ class Preset(_Table):
     groups: tuple[Group, ...] = Field(default=(), alias="group", max_length=MAX_GROUPS)
     calibration: Calibration = Calibration()
     smoke: Smoke = Smoke()
+    serve: Serve | None = None
 
     label: str = Field(default="quantized", exclude=True)
     """The file's stem, which names the default output."""

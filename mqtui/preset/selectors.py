@@ -85,13 +85,14 @@ def parse_layers(text: str, layer_count: int = 0) -> frozenset[int]:
     """The layers of a filter such as `0-3, 8` or `last 4`, in a model with `layer_count` of them."""
     layers: set[int] = set()
     for piece in text.strip().removesuffix(",").split(","):
-        if found := re.fullmatch(r"\s*last\s+([1-9]\d{0,8})\s*", piece, re.IGNORECASE):
-            layers.update(range(layer_count)[-int(found[1]) :])
+        if found := re.fullmatch(r"\s*(first|last)\s+([1-9]\d{0,8})\s*", piece, re.IGNORECASE):
+            count, every = int(found[2]), range(layer_count)
+            layers.update(every[:count] if found[1].lower() == "first" else every[-count:])
             continue
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", piece)
         if not found:
             raise ValueError(
-                f'{piece.strip()!r} is no layer or range. Write layers like "0-3, 8" or "last 4"'
+                f'{piece.strip()!r} is no layer or range. Write layers like "0-3, 8", "first 2" or "last 4"'
             )
         first, last = int(found[1]), int(found[2] or found[1])
         if first > last:

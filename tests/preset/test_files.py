@@ -9,6 +9,7 @@ from mqtui.checkpoint.declared import parse_declared
 from mqtui.formats.schemes import SHORTHANDS, make_scheme
 from mqtui.locations import presets_folder
 from mqtui.preset.files import bundled_presets, parse_preset, preset_table, preset_text, save_preset
+from mqtui.preset.selectors import parse_layers
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """version = 1
@@ -77,6 +78,27 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, old, new, advice
     with pytest.raises(InputError, match=re.escape(advice)) as caught:
         load_preset(tmp_path / "p.toml")
     assert "p.toml" in str(caught.value)
+    assert all(problem.remedy and problem.remedy not in problem.cause for problem in caught.value.problems)
+
+
+@pytest.mark.parametrize(
+    ("typed", "tokens"),
+    [("32768", 32768), ('"32K"', 32768), ('"32,768"', 32768), ('"1.5k"', 1536), ('"1m"', 2**20)],
+)
+def test_a_context_is_read_as_model_cards_write_it(typed, tokens):
+    preset = parse_preset(f"[serve]\ngpu = 4090\ncontext = {typed}")
+    assert preset_table(parse_preset(preset_text(preset)))["serve"] == {"gpu": "4090", "context": tokens}
+
+
+@pytest.mark.parametrize("typed", ['"32.768"', '"lots"', "0", "true", '"-4k"'])
+def test_an_unclear_context_is_refused(typed):
+    with pytest.raises(InputError, match=r"serve\.context"):
+        parse_preset(f"[serve]\ncontext = {typed}")
+
+
+def test_layers_count_from_either_end():
+    assert parse_layers("First 2, last 1", 30) == {0, 1, 29}
+    assert parse_layers("first 9", 3) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -110,11 +132,15 @@ def test_a_users_preset_loads_by_name():
 
 def test_relative_paths_follow_a_preset_that_is_saved_elsewhere(tmp_path):
     (tmp_path / "model").mkdir()
-    (tmp_path / "p.toml").write_text('model = "model"\noutput = "out"\n[calibration]\ndata = "text.txt"')
+    (tmp_path / "p.toml").write_text(
+        'model = "model"\nadapter = "model"\noutput = "out"\n[calibration]\ndata = "text.txt"'
+    )
     save_preset(load_preset(tmp_path / "p.toml"), tmp_path / "elsewhere" / "p.toml")
     moved = load_preset(tmp_path / "elsewhere" / "p.toml")
-    paths = [moved.locate(path) for path in (moved.model, moved.output, moved.calibration.data)]
-    assert paths == [tmp_path / "model", tmp_path / "out", tmp_path / "text.txt"]
+    paths = [
+        moved.locate(path) for path in (moved.model, moved.adapter, moved.output, moved.calibration.data)
+    ]
+    assert paths == [tmp_path / "model", tmp_path / "model", tmp_path / "out", tmp_path / "text.txt"]
 
 
 def test_every_preset_in_the_docs_is_valid():
