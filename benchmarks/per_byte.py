@@ -3,8 +3,9 @@
     python benchmarks/per_byte.py results wikitext2-valid.txt --llama-cpp DIR [--cases gptq Q4_K_M]
 
 A case is a method (int4 in groups of 32, with `+signed` for signed scales), `autoround` or `llm-compressor`
-at that scheme, one of llama.cpp's types, or `fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its own
-text, and the others on the first half of the given one. Results are kept in the folder; delete a case's .json to measure it again.
+at that scheme, one of llama.cpp's types, or `fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its
+own text, and the others on the first half of the given one. Results are kept in the folder; delete a case's
+.json to measure it again.
 """
 
 import argparse
