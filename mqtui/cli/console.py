@@ -34,6 +34,13 @@ _FLAG_SPELLINGS = {
 
 _flags: dict[str, str] = {}
 """The running command's flag for each option that a problem may name."""
+_is_quiet = False
+
+
+def set_quiet(is_quiet: bool) -> None:
+    """Keep all but errors off stderr."""
+    global _is_quiet
+    _is_quiet = is_quiet
 
 
 def use_flags_of(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +90,8 @@ def say(severity: Severity, message: str) -> None:
 
 def report(notices: Iterable[Problem | Note]) -> None:
     for notice in notices:
-        messages().print(_labelled(notice), soft_wrap=True)
+        if notice.severity == "error" or not _is_quiet:
+            messages().print(_labelled(notice), soft_wrap=True)
 
 
 def print_problems(problems: Iterable[Problem]) -> None:
@@ -132,7 +140,7 @@ class _Amount(ProgressColumn):
 def progress_display() -> Iterator[Emit]:
     """Bars on a terminal; in a log, a line now and then."""
     # Bound to today's stderr, since the smoke test redirects it to silence other libraries.
-    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, quiet=_is_quiet)
     amount, time_left = _Amount(), TimeRemainingColumn()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, time_left
     bars = Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)

@@ -14,7 +14,7 @@ from typing import Any
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
 from mqtui.cli.plan import summary
-from mqtui.cli.quantize import save_new_preset
+from mqtui.cli.quantize import add_keeping_argument, save_new_preset
 from mqtui.cli.smoke import add_device_arguments, device_options
 from mqtui.errors import InputError, Problem, require_no_errors, worst_first
 from mqtui.fit.measurement import Measurement
@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--weights-only", action="store_true", help="do not run the model: the weaker estimate"
     )
     parser.add_argument("--remeasure", action="store_true", help="replace the cached measurement")
+    add_keeping_argument(parser)
     add_device_arguments(parser)
 
 
@@ -130,11 +131,8 @@ def _split(words: list[str]) -> tuple[str, ...]:
 
 def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
-    table = preset_table(
-        rebased(load_preset(arguments.base), expand("."))
-        if arguments.base
-        else Preset(version=PRESET_VERSION)
-    )
+    base = rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset()
+    table = preset_table(base) | ({"version": PRESET_VERSION} if arguments.keep_quantized else {})
     table |= {"model": checkpoint.name, "revision": checkpoint.source.revision}
     if arguments.runtimes:
         table["runtimes"] = _split(arguments.runtimes)

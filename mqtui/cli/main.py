@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli import doctor, fit, inspect, plan, quantize, run, smoke, verify
-from mqtui.cli.console import print_json, report, say, use_flags_of
+from mqtui.cli import completion, doctor, fit, inspect, plan, presets, quantize, run, smoke, verify
+from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
 from mqtui.jobs.quantize import is_leader
@@ -26,7 +26,9 @@ COMMANDS = {
     "verify": verify,
     "smoke": smoke,
     "fit": fit,
+    "presets": presets,
     "doctor": doctor,
+    "completion": completion,
 }
 
 
@@ -37,7 +39,8 @@ class _Interrupted(MqtuiError):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
-        raise InputError(f"{message}.", f"`{self.prog} --help` explains the usage.", code="usage")
+        cause = message if message.endswith("?") else f"{message}."
+        raise InputError(cause, f"`{self.prog} --help` explains the usage.", code="usage")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -59,7 +62,9 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+        subparser.add_argument("-q", "--quiet", action="store_true", help="print only the result and errors")
         subparser.set_defaults(execute=command.execute, parser=subparser)
+    parser.set_defaults(root=parser, commands=commands.choices)
     return parser
 
 
@@ -107,6 +112,7 @@ def _execute(words: list[str]) -> int:
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     use_flags_of(arguments.parser)
+    set_quiet(arguments.quiet)
     code: int = arguments.execute(arguments)
     return code
 

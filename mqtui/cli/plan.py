@@ -13,6 +13,7 @@ from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset
+from mqtui.preset.overrides import overridden
 from mqtui.text import counted, fold, size_text, template
 
 
@@ -20,6 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("preset", metavar="PRESET", help="a TOML file, or the name of a bundled preset")
     parser.add_argument("--model", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change one key of the preset: calibration.samples=64, group.2.method=gptq; KEY= removes it",
+    )
+    parser.add_argument(
+        "--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR", help="leave these alone too"
+    )
+
+
+def chosen_preset(arguments: argparse.Namespace) -> Preset:
+    return overridden(load_preset(arguments.preset), arguments.set, arguments.exclude)
 
 
 def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
@@ -37,9 +52,7 @@ def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return show_plan(
-        make_plan(load_preset(arguments.preset), arguments.model, arguments.revision), arguments.json
-    )
+    return show_plan(make_plan(chosen_preset(arguments), arguments.model, arguments.revision), arguments.json)
 
 
 def summary(plan: Plan) -> str:

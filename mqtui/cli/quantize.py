@@ -43,14 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--kv-cache", metavar="fp8")
     parser.add_argument("--calibration-data", metavar="DATA", help="self, a file or a Hub data set")
+    parser.add_argument("--adapter", metavar="SOURCE", help="a PEFT adapter to merge on the way")
+    add_keeping_argument(parser)
+    parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
+    parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
+    add_job_arguments(parser)
+
+
+def add_keeping_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-quantized",
         action="store_true",
         help="repack unselected modules that another tool quantized, instead of decoding them",
     )
-    parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
-    parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
-    add_job_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -70,8 +75,8 @@ def execute(arguments: argparse.Namespace) -> int:
     return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
 
 
-def save_new_preset(preset: Preset, path: Path, force: bool) -> None:
-    content = preset_text(rebased(preset, Path(os.path.realpath(path)).parent)).encode()
+def save_new_preset(preset: Preset, path: Path, force: bool, text: str | None = None) -> None:
+    content = (text or preset_text(rebased(preset, Path(os.path.realpath(path)).parent))).encode()
     if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content):
         if not (path.is_file() and _is_preset(path)):
             cause = f"{path} exists and is no preset, so it is never replaced."
@@ -79,7 +84,7 @@ def save_new_preset(preset: Preset, path: Path, force: bool) -> None:
         if not force:
             cause, remedy = f"{path} exists and holds another preset.", "Choose another name, or add --force."
             raise InputError(cause, remedy, code="preset-exists", where=str(path))
-    save_preset(preset, path)
+    save_preset(preset, path, text)
     say("note", f"Saved the preset as {path}.")
 
 
@@ -118,7 +123,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         "exclude": arguments.exclude,
         "group": groups,
     }
-    table |= given(("revision", "output", "kv_cache"))
+    table |= given(("revision", "adapter", "output", "kv_cache"))
     if arguments.runtimes:
         table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
     if arguments.calibration_data:

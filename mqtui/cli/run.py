@@ -8,7 +8,6 @@ from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
 from mqtui.jobs.quantize import QuantizeRequest, is_leader
 from mqtui.jobs.request import Result
 from mqtui.plan.plan import Plan
-from mqtui.preset.files import load_preset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    preset = load_preset(arguments.preset)
+    preset = plan_command.chosen_preset(arguments)
     return run_plan(plan_command.make_plan(preset, arguments.model, arguments.revision), arguments)
 
 

@@ -104,6 +104,7 @@ def layout_fault(specs: Specs, stored: Stored) -> str | None:
         if found is None:
             return f"{parameter} is missing"
         same_dtype = found.dtype == wanted.dtype or {found.dtype, wanted.dtype} <= FLOAT_DTYPES.keys()
+        same_dtype |= parameter == "weight_shape" and found.dtype == "I32"  # loaders take either width
         if not same_dtype or (found.shape or (1,)) != wanted.shape:
             return (
                 f"{parameter} is {found.dtype} {list(found.shape)}, not {wanted.dtype} {list(wanted.shape)}"

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -46,19 +47,32 @@ def user_presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(presets_folder().glob("*.toml"))}
 
 
-def load_preset(name: str | Path) -> Preset:
-    """Read a preset file, or one of the user's or the bundled presets by its name."""
+def find_preset(name: str | Path) -> Path:
+    """A preset file, or one of the user's or the bundled presets by its name."""
     path = expand(name)
-    if not os.path.isfile(path):  # noqa: PTH113  (unlike pathlib, it takes a name too long for a file)
-        named = bundled_presets() | user_presets()
-        if str(name).lower() not in named and str(name) not in named:
-            raise InputError(
-                f"{name} is neither a preset file nor a preset's name.",
-                f"{did_you_mean(path.stem, named)} The names are: {', '.join(named)}.".lstrip(),
-                code="preset-not-found",
-                where=str(name),
-            )
-        path = named.get(str(name)) or named[str(name).lower()]
+    if os.path.isfile(path):  # noqa: PTH113  (unlike pathlib, it takes a name too long for a file)
+        return path
+    named = bundled_presets() | user_presets()
+    if found := named.get(str(name)) or named.get(str(name).lower()):
+        return found
+    raise InputError(
+        f"{name} is neither a preset file nor a preset's name.",
+        f"{did_you_mean(path.stem, named)} The names are: {', '.join(named)}.".lstrip(),
+        code="preset-not-found",
+        where=str(name),
+    )
+
+
+def preset_description(path: Path) -> str:
+    """A preset describes itself in a comment on its first line."""
+    first = ""
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as stream:
+        first = stream.readline(300)
+    return first.lstrip("#").strip() if first.startswith("#") else ""
+
+
+def load_preset(name: str | Path) -> Preset:
+    path = find_preset(name)
     unreadable = partial(InputError, code="preset-unreadable", where=str(path))
     try:
         if path.stat().st_size > MAX_PRESET_BYTES:
@@ -174,11 +188,11 @@ def rebased(preset: Preset, folder: Path) -> Preset:
     return preset.model_copy(update=update)
 
 
-def save_preset(preset: Preset, path: Path) -> None:
-    """Write the file in one step, so that a failure leaves any earlier one whole."""
+def save_preset(preset: Preset, path: Path, text: str | None = None) -> None:
+    """Write the file in one step, so that a failure leaves any earlier one whole. `text` is its own TOML."""
     path = path.resolve()
     try:
-        write_atomically(path, preset_text(rebased(preset, path.parent)))
+        write_atomically(path, text or preset_text(rebased(preset, path.parent)))
     except OSError as error:
         cause = f"{path} cannot be written: {error.strerror}."
         raise InputError(cause, "Choose another path.", code="preset-not-saved", where=str(path)) from None

@@ -83,6 +83,8 @@ def match_names(selector: str, names: frozenset[str]) -> set[str]:
 
 def parse_layers(text: str, layer_count: int = 0) -> frozenset[int]:
     """The layers of a filter such as `0-3, 8` or `last 4`, in a model with `layer_count` of them."""
+    if text.strip().lower() == "all":
+        return frozenset(range(layer_count))
     layers: set[int] = set()
     for piece in text.strip().removesuffix(",").split(","):
         if found := re.fullmatch(r"\s*(first|last)\s+([1-9]\d{0,8})\s*", piece, re.IGNORECASE):

@@ -1,6 +1,15 @@
-"""NVIDIA's generations of GPU, by compute capability."""
+"""NVIDIA's generations of GPU by compute capability, and the common cards."""
 
+import os
+import re
+import subprocess
+from difflib import get_close_matches
+from functools import cache
+from typing import NamedTuple
+
+from mqtui.errors import InputError
 from mqtui.formats.schemes import Scheme
+from mqtui.text import excerpt, one_line
 
 GENERATIONS = {
     7.5: "Turing",
@@ -10,6 +19,60 @@ GENERATIONS = {
     10.0: "Blackwell",
     12.0: "Blackwell RTX",
 }
+MIB, GIB = 2**20, 2**30
+
+# By capability, each card with the MiB that nvidia-smi shows. Data-centre GDDR cards lose 6% to ECC.
+# A name without its size means the first card of that name, so the smaller comes first.
+_MEMORY_MIB = {
+    6.0: {"P100": 16384},
+    6.1: {"GTX 1080 Ti": 11264, "P40": 23040},
+    7.0: {"V100 16GB": 16384, "V100 32GB": 32768},
+    7.5: {"T4": 15360, "RTX 2080 Ti": 11264, "Titan RTX": 24576, "Quadro RTX 8000": 49152},
+    8.0: {"A30": 24576, "A100 40GB": 40960, "A100 80GB": 81920, "A800": 81920},
+    8.6: {
+        "RTX 3060": 12288, "RTX 3060 Ti": 8192, "RTX 3070": 8192, "RTX 3070 Ti": 8192, "RTX 3080": 10240,
+        "RTX 3080 Ti": 12288, "RTX 3090": 24576, "RTX 3090 Ti": 24564, "RTX A4000": 16376,
+        "RTX A4500": 20470, "RTX A5000": 24564, "RTX A6000": 49140, "A10": 23028, "A10G": 23028, "A40": 46068,
+    },
+    8.9: {
+        "RTX 4060": 8188, "RTX 4060 Ti 8GB": 8188, "RTX 4060 Ti 16GB": 16380, "RTX 4070": 12282,
+        "RTX 4070 Super": 12282, "RTX 4070 Ti": 12282, "RTX 4070 Ti Super": 16376, "RTX 4080": 16376,
+        "RTX 4080 Super": 16376, "RTX 4090": 24564, "RTX 4000 Ada": 20475, "RTX 5000 Ada": 32760,
+        "RTX 6000 Ada": 49140, "L4": 23034, "L20": 46068, "L40": 46068, "L40S": 46068,
+    },
+    9.0: {"H100": 81559, "H100 NVL": 95830, "H800": 81559, "H20": 97871, "H200": 143771, "GH200": 97871},
+    10.0: {"B200": 183359, "GB200": 189471},
+    10.3: {"B300": 275040},
+    12.0: {
+        "RTX 5060": 8151, "RTX 5060 Ti 8GB": 8151, "RTX 5060 Ti 16GB": 16311, "RTX 5070": 12227,
+        "RTX 5070 Ti": 16303, "RTX 5080": 16303, "RTX 5090": 32607, "RTX PRO 4000": 24467,
+        "RTX PRO 5000": 48935, "RTX PRO 6000": 97887,
+    },
+}  # fmt: skip
+_SIZE = re.compile(r"(?<![\d.])(\d{1,6}(?:\.\d{1,6})?) ?([gm])(?:i?b|(?<!10g))(?![a-z])")
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|(workstation|server) edition|max.q|"
+    r"sxm\d?|pci.?e|hbm\de?|(?<=200) nvl|[^a-z\d]"
+)
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory_bytes: int
+    capability: float | None = None
+    """Unknown where only a size was given."""
+
+    @property
+    def generation(self) -> float | None:
+        """The capability in `GENERATIONS` that stands for its own."""
+        return max((known for known in GENERATIONS if known <= (self.capability or 0)), default=None)
+
+
+CARDS = tuple(
+    Gpu(name, memory_mib * MIB, capability)
+    for capability, cards in _MEMORY_MIB.items()
+    for name, memory_mib in cards.items()
+)
 
 
 def gpu_name(capability: float) -> str:
@@ -23,3 +86,81 @@ def native_capability(scheme: Scheme) -> float:
     if scheme.scale_type:
         return 10.0
     return 9.0 if scheme.block or scheme.is_integer else 8.9
+
+
+def find_gpu(typed: str) -> Gpu:
+    """A card however it is spelt, a size, a card with another size, or `auto` for this machine's."""
+    gpu = _smallest_here() if typed.strip().lower() == "auto" else _named(typed)
+    if gpu.capability and not gpu.generation:
+        cause = f"{gpu.name} has compute capability {gpu.capability}, and vLLM needs {min(GENERATIONS)}."
+        raise _unusable(cause, "Choose a newer card: the T4 is the oldest that works.", "gpu-too-old")
+    return gpu
+
+
+def _unusable(cause: str, remedy: str, code: str) -> InputError:
+    return InputError(cause, remedy, code=code, where="serve.gpu", options=("gpu",))
+
+
+def _parts(text: str) -> tuple[str, int]:
+    """The name without what all cards share, and the bytes that it states. Cards are sold by the GiB."""
+    size = _SIZE.search(text := text.lower().replace("_", " "))
+    size_bytes = round(float(size[1]) * (GIB if size[2] == "g" else MIB)) if size else 0
+    return _FILLER.sub("", _SIZE.sub(" ", text, count=1)), size_bytes
+
+
+@cache
+def _cards_by_key() -> dict[str, list[Gpu]]:
+    cards: dict[str, list[Gpu]] = {}
+    for card in CARDS:
+        cards.setdefault(_parts(card.name)[0], []).append(card)
+    return cards
+
+
+def _named(typed: str) -> Gpu:
+    key, size_bytes = _parts(typed)
+    if size_bytes and not key and "-" not in typed:
+        return Gpu(f"{size_bytes / GIB:.4g} GB GPU", size_bytes)
+    cards = _cards_by_key()
+    if key not in cards:
+        raise _unusable(f"{excerpt(typed)} is no GPU that mqtui knows.", _nearest(key), "unknown-gpu")
+    for card in cards[key]:
+        if not size_bytes or 0.9 < card.memory_bytes / size_bytes < 1.05:
+            return card
+    name = re.sub(r" \d+GB$", "", cards[key][0].name)
+    return Gpu(f"{name} {size_bytes / GIB:.4g}GB", size_bytes, cards[key][0].capability)
+
+
+def _nearest(key: str) -> str:
+    if key.isdecimal() and len(key) < 4:
+        return f"For a size, write {key}GB."
+    cards = _cards_by_key()
+    near = [known for known in cards if len(key) > 3 and key in known] or get_close_matches(
+        key, cards, 4, 0.5
+    )
+    hint = f"Did you mean {' or '.join(cards[known][0].name for known in near[:4])}? " if near else ""
+    return f"{hint}Any card can be given by its memory, such as 24GB."
+
+
+@cache
+def installed_gpus() -> tuple[Gpu, ...]:
+    """Those that CUDA programs would see here. Asking the driver's own tool spares importing torch."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(
+        Gpu(one_line(name).removeprefix("NVIDIA "), int(memory_mib) * MIB, float(capability))
+        for index, uuid, name, memory_mib, capability in re.findall(
+            r"(?m)^(\d+), (\S+), (.+), (\d+) MiB, (\d+\.\d+)\s*$", listing
+        )
+        if visible is None or {index, uuid} & set(visible.replace(" ", "").split(","))
+    )
+
+
+def _smallest_here() -> Gpu:
+    if not (gpus := installed_gpus()):
+        cause = "nvidia-smi shows no GPU with memory of its own on this machine."
+        raise _unusable(cause, "Name the card that will serve it, such as RTX 4090 or 24GB.", "no-gpu-found")
+    return min(gpus, key=lambda gpu: gpu.memory_bytes)

@@ -77,6 +77,8 @@ class Answer:
     """The runtime's layers, each with the checkpoint's tensors that went into it."""
     weight_bytes: int | None = None
     """On the fullest rank."""
+    parameter_bytes: dict[str, int] = field(default_factory=dict)
+    """What `weight_bytes` is made of, under the runtime's names."""
     kv_cache: str | None = None
     kv_bytes: int | None = None
     """On each rank, for one sequence of the context that was asked about."""

@@ -98,7 +98,7 @@ def test_an_unclear_context_is_refused(typed):
 
 def test_layers_count_from_either_end():
     assert parse_layers("First 2, last 1", 30) == {0, 1, 29}
-    assert parse_layers("first 9", 3) == {0, 1, 2}
+    assert parse_layers("first 9", 3) == parse_layers("all", 3) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

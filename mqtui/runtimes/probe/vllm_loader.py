@@ -44,12 +44,14 @@ def load(folder: Path, request: Json, report: Json) -> None:
         text_config = config.model_config.hf_text_config
         unread = {name for name in request["tensors"].keys() - read if _is_wanted(name, text_config)}
         never_loaded = set().union(*(rank.never_loaded for rank in loads))
+        fullest = max((rank.parameter_bytes for rank in loads), key=lambda sizes: sum(sizes.values()))
         report.update(
             stage="done",
             status="loads wrong" if unread or never_loaded else "loads",
             unread=sorted(unread),
             never_loaded=sorted(never_loaded),
-            weight_bytes=max(rank.weight_bytes for rank in loads),
+            weight_bytes=sum(fullest.values()),
+            parameter_bytes=fullest,
             kv_cache=config.cache_config.cache_dtype,
         )
         disputed = sorted(set().union(*(rank.disputed for rank in loads)))
@@ -86,10 +88,12 @@ def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
         }
         outcome.disputed = untracked & (fed - missing)
         missing |= untracked - fed
-        storages = {id(history(value)): value.untyped_storage().nbytes() for value in parameters.values()}
+        owners = {id(history(value)): name for name, value in parameters.items()}
         outcome.never_loaded = {name for name in missing if _is_needed(model, name)}
         outcome.read = mode.read.union(*(history(value).sources for value in parameters.values()))
-        outcome.weight_bytes = sum(storages.values())
+        outcome.parameter_bytes = {
+            name: parameters[name].untyped_storage().nbytes() for name in owners.values()
+        }
         report.update(stage="process", layers=_layers(model))
 
     loader.load_weights = load_weights
@@ -156,6 +160,7 @@ def _plan_cache(config: Any, context: int, batch_tokens: int | None) -> Json:
                 "kind": group.manager_cls.__name__.removesuffix("Manager"),
                 "layers": len(group.layer_names),
                 "block_size": group.block_size,
+                "page_bytes": [spec.page_size_bytes for spec in group.kv_cache_specs.values()],
                 "blocks": group.max_allocated_blocks_per_request(config),
             }
             for group in groups
