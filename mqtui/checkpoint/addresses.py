@@ -10,6 +10,23 @@ from mqtui.errors import InputError
 from mqtui.locations import PATH_ALIAS
 from mqtui.preset.model import expand
 
+PLUS = " + "
+"""Joins a base and its adapter into one address."""
+_STANDS_FOR_FOLDER = ("config.json", "model.safetensors.index.json", "adapter_config.json")
+
+
+def split_adapter(text: str, folder: Path = Path()) -> tuple[str, str | None]:
+    """The two sides of `BASE + ADAPTER`. A path that exists keeps a plus of its own."""
+
+    def exists(part: str) -> bool:
+        return os.path.exists(expand(part.strip(), folder))  # noqa: PTH110
+
+    if PLUS not in text or exists(text):
+        return text, None
+    pieces = text.split(PLUS)
+    splits = [(PLUS.join(pieces[:count]), PLUS.join(pieces[count:])) for count in range(1, len(pieces))]
+    return max(splits, key=lambda sides: sum(map(exists, sides)))
+
 
 def open_source(text: str, revision: str | None = None, folder: Path = Path()) -> Source:
     """Open a path (relative ones start at `folder`), a Hub id or a Hub URL."""
@@ -23,7 +40,10 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
         )
     path = expand(text, folder)
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
-        if path.name in ("config.json", "model.safetensors.index.json"):
+        is_adapter = (
+            path.name == "adapter_model.safetensors" and path.with_name("adapter_config.json").exists()
+        )
+        if is_adapter or path.name in _STANDS_FOR_FOLDER:
             path = path.parent
         return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if PATH_ALIAS.fullmatch(text):

@@ -1,13 +1,17 @@
 """Open a checkpoint: fold its tensors into modules, each with a role and a stored scheme."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mqtui.checkpoint.addresses import open_source
+from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, lay_over
+from mqtui.checkpoint.adapter_settings import read_settings
+from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.declared import Declared, parse_declared
 from mqtui.checkpoint.descriptions import find_description
@@ -20,10 +24,11 @@ from mqtui.checkpoint.roles import fused_siblings, text_config, without_expert
 from mqtui.checkpoint.sizes import check_sizes
 from mqtui.checkpoint.sources import Source
 from mqtui.checkpoint.strays import check_strays
-from mqtui.errors import InputError, Problem, errors_in
+from mqtui.errors import InputError, Problem, errors_in, require_no_errors
 from mqtui.formats.tensors import FLOAT_DTYPES
+from mqtui.preset.model import expand
 from mqtui.preset.selectors import match_names
-from mqtui.text import names_text, natural_key
+from mqtui.text import names_text, natural_key, one_line
 
 Cohort = tuple[Module, ...]
 """One projection of all the like experts of a layer, or any other module alone. Planning goes by
@@ -41,11 +46,47 @@ class Checkpoint:
     tied_head: Module | None
     file_problems: tuple[Problem, ...]
     """What is wrong with the files, or between them. `declared` has the problems of the description."""
+    adapter: Adapter | None = None
+    """With one, `config`, `tensors` and `modules` are as merged, and `source` holds only the base's files."""
     _selections: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return self.source.name
+        """What opens it again, given the source's revision."""
+        return self.source.name + (PLUS + self.adapter.name if self.adapter else "")
+
+    @property
+    def address(self) -> str:
+        """`name`, with an adapter on the Hub pinned to its commit."""
+        return self.source.name + (PLUS + self.adapter.address if self.adapter else "")
+
+    @property
+    def short_name(self) -> str:
+        """For titles and file names. A fine-tune goes by its adapter's."""
+        return Path((self.adapter or self).source.name).name.removesuffix(".safetensors")
+
+    @property
+    def preset_keys(self) -> dict[str, str | None]:
+        """What a preset says to mean exactly this."""
+        adapter = self.adapter.address if self.adapter else None
+        return {"model": self.source.name, "revision": self.source.revision, "adapter": adapter}
+
+    def adapted(self, adapter: str | Path | None, folder: Path = Path()) -> "Checkpoint":
+        """With this adapter merged in, if one is given. A relative path starts at `folder`."""
+        if adapter is None or (self.adapter and adapter in (self.adapter.name, self.adapter.address)):
+            return self
+        with _explaining(adapter):
+            source = open_source(str(adapter), None, folder)
+            if self.adapter is None:
+                return _merge(self, source, is_pinned=str(adapter).strip() != source.name)
+        if (source.name, source.revision) == (self.adapter.source.name, self.adapter.source.revision):
+            return self
+        raise InputError(
+            f"{self.name} has an adapter already, and {source.name} is a second one.",
+            "Name the base as the model, and one adapter.",
+            code="two-adapters",
+            where="adapter",
+        )
 
     @property
     def declared(self) -> Declared:
@@ -138,22 +179,78 @@ def cohorts_text(cohorts: Iterable[Cohort]) -> str:
     return names_text(map(cohort_name, cohorts))
 
 
-def open_checkpoint(source: str | Path, revision: str | None = None, *, folder: Path = Path()) -> Checkpoint:
+def open_checkpoint(
+    source: str | Path,
+    revision: str | None = None,
+    *,
+    folder: Path = Path(),
+    adapter: str | Path | None = None,
+) -> Checkpoint:
     """Read a folder, a `.safetensors` file, a Hub id or a Hub URL, from its headers alone.
 
+    A PEFT adapter opens as its base with the adapter merged in, and so does `BASE + ADAPTER`.
     Damaged shards do not raise: they are in `file_problems`, and the rest can still be looked at.
     """
+    text, joined = split_adapter(str(source), folder)
+    with _explaining(source):
+        files = open_source(text, revision, folder)
+        if is_adapter(files):
+            checkpoint = _merge(_named_base(files), files, bool(revision) or text.strip() != files.name)
+        else:
+            checkpoint = _read(files)
+    return checkpoint.adapted(joined, folder).adapted(adapter, folder)
+
+
+@contextmanager
+def _explaining(source: str | Path) -> Iterator[None]:
     try:
-        files = open_source(str(source), revision, folder)
-        config = read_json(files, CONFIG)
-        description, problems = find_description(files, config)
-        declared = parse_declared(description)
-        tensors, damage = read_tensors(files)
-        modules, matching, head = fold_modules(files, config, declared, tensors)
+        yield
     except OSError as error:
         cause = f"{error.filename or source} cannot be read: {error.strerror}."
         raise InputError(cause, "Check it.", code="source-unreadable", where=str(source)) from None
+
+
+def _read(files: Source) -> Checkpoint:
+    config = read_json(files, CONFIG)
+    description, problems = find_description(files, config)
+    declared = parse_declared(description)
+    tensors, damage = read_tensors(files)
+    modules, matching, head = fold_modules(files, config, declared, tensors)
     # A missing shard or an unknown format would be reported again, as all that follows from it.
     if not errors_in((*damage, *declared.problems)):
         problems += (*check_strays(modules, declared), *check_sizes(config, modules.values()))
     return Checkpoint(files, config, tensors, modules, matching, head, (*damage, *problems))
+
+
+def _named_base(adapter: Source) -> Checkpoint:
+    """PEFT notes the base as training named it, so a relative path may start above the adapter."""
+    settings = read_settings(adapter)
+    named = settings.base_model_name_or_path or ""
+    starts = (Path(), *Path(adapter.name).parents) if adapter.revision is None else ()
+    folder = next((start for start in starts if os.path.isfile(expand(named, start) / CONFIG)), Path())  # noqa: PTH113
+    fault = "names no base"
+    try:
+        if named and not is_adapter(base := open_source(named, settings.revision, folder)):
+            return _read(base)
+    except InputError as error:
+        if error.code != "source-not-found":
+            raise
+        fault = f"was trained on {one_line(named)}, which is not found"
+    raise InputError(
+        f"The adapter {adapter.name} {fault}.",
+        f'Name the base too: "BASE{PLUS}{adapter.name}", or model and adapter in a preset.',
+        code="adapter-base-not-found",
+        where=adapter.name,
+    )
+
+
+def _merge(base: Checkpoint, source: Source, is_pinned: bool) -> Checkpoint:
+    settings = read_settings(source)
+    require_no_errors(base.file_problems)
+    merged = lay_over(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
+    tensors = base.tensors | merged.tensors
+    modules, matching, head = fold_modules(base.source, merged.config, base.declared, tensors)
+    adapter = Adapter(source, source.name, merged.changes)
+    adapter = replace(adapter, name=adapter.address) if is_pinned else adapter
+    problems = (*base.file_problems, *merged.problems)
+    return Checkpoint(base.source, merged.config, tensors, modules, matching, head, problems, adapter)

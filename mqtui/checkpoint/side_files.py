@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, MANIFEST, PRESET_AS_RUN, QUANTIZATION_FILES
 from mqtui.checkpoint.sources import Source
@@ -20,6 +21,7 @@ from mqtui.text import names_text
 MAX_UNKNOWN_BYTES = 50_000_000
 """A larger file of no known kind is taken for weights."""
 MODULE_LIST = "modules.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 Kind = Literal["needed", "optional", "doubtful", "unwanted"]
 
@@ -44,6 +46,7 @@ _SETTINGS = re.compile(
     r"tokenizer(_config)?\.json|special_tokens_map|added_tokens|chat_template|generation_config|processor"
     r"|normalizer|tekken|sentence_\w+_config|config_sentence_transformers"
 )
+_TOKENIZER = re.compile(r"tokenizer|special_tokens_map|added_tokens|chat_template|tekken")
 # These describe the source's weights, or are written anew.
 _STALE = (CONFIG, MANIFEST, PRESET_AS_RUN, "recipe.yaml", "quantization_config.json", *QUANTIZATION_FILES)
 
@@ -73,6 +76,9 @@ def fetch_side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[Prob
     source, files = checkpoint.source, side_files(checkpoint)
     require_cached(source, files.needed)
     paths = {file: source.fetch(file) for file in files.needed}
+    if adapter := checkpoint.adapter:
+        require_cached(adapter.source, [ADAPTER_WEIGHTS, *adapter.side_files])
+        paths |= {file: adapter.source.fetch(file) for file in adapter.side_files}
     for file in files.optional:
         with suppress(MqtuiError):
             path = source.local_path(file) if source.offline else source.fetch(file)
@@ -112,6 +118,19 @@ def fetch_side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[Prob
     return paths, problems
 
 
+def tokenizer_folder(checkpoint: Checkpoint) -> Path:
+    """Where the tokenizer's files are, once fetched. An adapter's own tokenizer comes before its base's."""
+    paths, _ = fetch_side_files(checkpoint)
+    return (
+        paths[TOKENIZER_CONFIG] if _has_own_tokenizer(checkpoint) else checkpoint.source.fetch(CONFIG)
+    ).parent
+
+
+def _has_own_tokenizer(checkpoint: Checkpoint) -> bool:
+    files = checkpoint.adapter.side_files if checkpoint.adapter else []
+    return TOKENIZER_CONFIG in files and ("tokenizer.json" in files or any(map(_VOCABULARY.search, files)))
+
+
 def require_cached(source: Source, files: list[str]) -> None:
     """Refuse at once what could only fail later: needing a download while offline."""
     if missing := [file for file in files if source.offline and not source.local_path(file)]:
@@ -129,6 +148,11 @@ class _Sorter:
         self._weight_bytes = checkpoint.size_bytes
         self._config_text = json.dumps(checkpoint.config)
         self._parts = _module_folders(checkpoint.source)
+        self._replaced = set(checkpoint.adapter.side_files if checkpoint.adapter else ())
+        if _has_own_tokenizer(checkpoint):  # a leftover of the base's, such as its template, would win
+            self._replaced |= {
+                file for file in self._files if _TOKENIZER.match(file) or _VOCABULARY.search(file)
+            }
         self._exports = {_top(file) for file in self._files if _EXPORT.search(file.lower())}
         holders = {_top(file) for file in self._files if "/" in file and _is_weights(file)}
         self._parts |= {folder for folder in holders - self._exports if self._is_extra_part(folder)}
@@ -136,7 +160,7 @@ class _Sorter:
 
     def kind(self, file: str) -> Kind:
         name, top = file.lower(), _top(file)
-        if file in self._shards or file in _STALE or file.startswith("."):
+        if file in self._shards or file in _STALE or file in self._replaced or file.startswith("."):
             return "unwanted"
         if _EXPORT.search(name) or _TRAINING.match(name):
             return "unwanted"

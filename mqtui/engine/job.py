@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import Reading, SourceWatch
 from mqtui.checkpoint.side_files import fetch_side_files, require_cached
@@ -37,6 +38,7 @@ from mqtui.plan.destination import check_disk, check_placement, output_path
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
+from mqtui.text import counted
 from mqtui.verification.manifest import Manifest, fingerprint, make_manifest
 
 _LESS_MEMORY = (
@@ -138,6 +140,11 @@ class _Job:
             self._emit(Note.of(problem))
         if options.smoke:
             self._gate.announce(options.drop_source)
+        if adapter := plan.checkpoint.adapter:
+            self._emit(
+                Stage(message=f"Merging {adapter.name} into {counted(len(adapter.changes), 'tensor')}")
+            )
+            adapter.source.fetch(ADAPTER_WEIGHTS)
         work = recover(plan, workspace, self._fingerprint, self._emit)
         if plan.checkpoint.source.offline:
             pending, _ = pending_batches(plan, work.done if work else {})

@@ -14,7 +14,7 @@ from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import Record
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.io.tensor_files import DTYPES, read_bytes
+from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.io.transcode import repack, transcode
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
 from mqtui.engine.quantize.shared_scales import SharedScales
@@ -94,9 +94,7 @@ class Streamer:
         """One task, or a stack of modules to quantize."""
         reader: Reader = self._thread.reader
         if isinstance(first := tasks[0], Copy):
-            tensor, start_byte, size_bytes = first
-            data = read_bytes(self._downloads.path(tensor.file), [tensor.offset + start_byte], size_bytes)
-            self._output.write_bytes([tensor.name], data, start_byte)
+            self._output.write_bytes([first.tensor.name], reader.span(*first), first.start_byte)
             return {}
         computes = cast(list[Compute], tasks)
         entry, modules = first.entry, [task.module for task in computes]

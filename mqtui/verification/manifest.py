@@ -12,6 +12,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from mqtui.atomic import write_atomically
+from mqtui.checkpoint.adapter import Adapter
+from mqtui.checkpoint.addresses import PLUS
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.digests import digests_of
 from mqtui.checkpoint.files import CONFIG, MANIFEST
@@ -27,16 +29,24 @@ from mqtui.preset.model import Preset, Smoke
 MANIFEST_VERSION = 1
 
 
+class _Adapter(BaseModel):
+    name: str
+    """Its alias, or its Hub id with the commit."""
+    identity: str
+
+
 class _Source(BaseModel):
     name: str
     revision: str | None
     digests: dict[str, str] = {}
     """Of a local source's shards."""
+    adapter: _Adapter | None = None
 
     @property
     def address(self) -> str:
-        """The Hub id or, where this user made the output, the source's path."""
-        return str(aliased_path(self.name) or self.name)
+        """The Hub id or, where this user made the output, the source's path; then any adapter's."""
+        names = (self.name, *([self.adapter.name] if self.adapter else []))
+        return PLUS.join(str(aliased_path(name) or name) for name in names)
 
 
 class _Shard(BaseModel):
@@ -64,6 +74,15 @@ class SmokeRecord(BaseModel):
     kl: float | None = None
     top1_agreement: float | None = None
     tokens: int | None = None
+    kl_low: float | None = None
+    kl_high: float | None = None
+    """With `kl_low`, a 95% interval."""
+    cosine: float | None = None
+    rank_agreement: float | None = None
+    label_agreement: float | None = None
+    sequences: int | None = None
+    text_id: str | None = None
+    """A digest of the scored tokens."""
     loader: str | None = None
     skipped: str | None = None
 
@@ -108,6 +127,8 @@ def fingerprint(plan: Plan) -> str:
     else:
         facts.append(digests_of(source, [*side_files(checkpoint).needed, *({CONFIG} & source.files.keys())]))
         facts.append({file: hashlib.sha256(source.header(file)).hexdigest() for file in checkpoint.shards})
+    if checkpoint.adapter:
+        facts.append(checkpoint.adapter.identity())
     for entry in plan.entries:
         tuning = entry.group and (
             entry.rounding,
@@ -128,6 +149,10 @@ def _public_name(source: Source) -> str:
     return source.name if source.revision else path_alias(Path(source.name))
 
 
+def _public_adapter(adapter: Adapter) -> str:
+    return adapter.address if adapter.source.revision else _public_name(adapter.source)
+
+
 def preset_as_run(plan: Plan) -> Preset:
     """The preset with its source pinned and no local path. It names no output, so that it can run again."""
     source, calibration = plan.checkpoint.source, plan.preset.calibration
@@ -136,6 +161,8 @@ def preset_as_run(plan: Plan) -> Preset:
             update={"data": path_alias(plan.preset.locate(calibration.data))}
         )
     pinned = {"model": _public_name(source), "revision": source.revision, "output": None}
+    if adapter := plan.checkpoint.adapter:
+        pinned["adapter"] = _public_adapter(adapter)
     return plan.preset.model_copy(update=pinned | {"calibration": calibration})
 
 
@@ -149,6 +176,13 @@ def make_manifest(
 ) -> dict[str, Any]:
     """All but `files`, and as if the smoke test were off."""
     source = plan.checkpoint.source
+    origin: dict[str, Any] = {
+        "name": _public_name(source),
+        "revision": source.revision,
+        "digests": source_digests,
+    }
+    if adapter := plan.checkpoint.adapter:
+        origin["adapter"] = {"name": _public_adapter(adapter), "identity": adapter.identity()}
     modules: list[dict[str, Any]] = []
     for entry in plan.entries:
         if entry.tensor_count:
@@ -158,7 +192,7 @@ def make_manifest(
         "version": MANIFEST_VERSION,
         "mqtui": version("mqtui"),
         "fingerprint": identity,
-        "source": {"name": _public_name(source), "revision": source.revision, "digests": source_digests},
+        "source": origin,
         "backend": backend,
         "shards": [
             {"file": shard.file, "size_bytes": shard.size_bytes, "sha256": checksums[shard.file]}
@@ -206,10 +240,19 @@ def recorded_source(checkpoint: Checkpoint) -> Checkpoint | None:
     source = manifest.source
     with suppress(MqtuiError):
         original = open_checkpoint(source.address, source.revision)
-        return original if all(map(original.source.local_path, original.shards)) else None
+        is_here = all(map(original.source.local_path, original.shards))
+        return original if is_here and _has_adapter(original, source.adapter) else None
     # An alias means nothing to another user, but an original beside the output is known by its digests.
     with suppress(MqtuiError, OSError):
         if source.digests:
-            original = open_checkpoint(Path(checkpoint.name).parent / Path(source.name).name)
-            return original if digests_of(original.source, original.shards) == source.digests else None
+            beside = Path(checkpoint.name).parent
+            adapter = beside / Path(source.adapter.name).name if source.adapter else None
+            original = open_checkpoint(beside / Path(source.name).name, adapter=adapter)
+            is_same = digests_of(original.source, original.shards) == source.digests
+            return original if is_same and _has_adapter(original, source.adapter) else None
     return None
+
+
+def _has_adapter(checkpoint: Checkpoint, recorded: _Adapter | None) -> bool:
+    """Training goes on saving into the same folder, which then holds another original."""
+    return (checkpoint.adapter and checkpoint.adapter.identity()) == (recorded and recorded.identity)

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from math import prod
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module, Slice
+from mqtui.engine.io.merging import Merger
 from mqtui.engine.io.source_formats import StoredRows
 from mqtui.engine.io.tensor_files import DTYPES, read_bytes, read_part, read_rows
 from mqtui_kernels.backends import Backend
@@ -30,11 +33,27 @@ class Reader:
         self.backend = backend
         self.device = torch.device(device)
         self.path_of: Callable[[str], Path] = path_of or cache(checkpoint.source.fetch)
+        self._merger = checkpoint.adapter and Merger(checkpoint.adapter, self.path_of, self.device)
 
     def tensor(self, name: str) -> Tensor:
-        """A tensor as stored."""
+        """A tensor as stored, with any adapter merged in."""
         tensor = self.checkpoint.tensors[name]
+        if merger := self._merger_of(tensor):
+            return merger.rows(name)
         return read_rows(self.path_of(tensor.file), tensor).to(self.device)
+
+    def span(self, tensor: TensorInfo, start_byte: int, size_bytes: int) -> Tensor:
+        """Some bytes of `tensor`, on the CPU."""
+        if not (merger := self._merger_of(tensor)):
+            return read_bytes(self.path_of(tensor.file), [tensor.offset + start_byte], size_bytes)
+        row_bytes = tensor.size_bytes // prod(tensor.shape[:1])
+        rows = range(start_byte // row_bytes, -(-(start_byte + size_bytes) // row_bytes))
+        data = merger.rows(tensor.name, rows if tensor.shape else None).reshape(-1).view(torch.uint8)
+        return data[start_byte % row_bytes :][:size_bytes].cpu()
+
+    def _merger_of(self, tensor: TensorInfo) -> Merger | None:
+        adapter = self.checkpoint.adapter
+        return self._merger if adapter and tensor.name in adapter.changes else None
 
     def weight(self, module: Module, rows: range | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """The module's [out, in] matrix, or some of its rows; by default in a dtype that holds it."""
@@ -51,7 +70,8 @@ class Reader:
     def stack(self, modules: Sequence[Module]) -> Tensor:
         """The matrices of like modules in one file, one below the other."""
         first, tensor = modules[0], modules[0].main_tensor
-        if first.scheme or first.slice or first.kind == "conv1d" or tensor.dtype == "F64":
+        is_merged = self._merger and any(self._merger_of(module.main_tensor) for module in modules)
+        if is_merged or first.scheme or first.slice or first.kind == "conv1d" or tensor.dtype == "F64":
             return torch.cat([self.weight(module) for module in modules])
         offsets = [module.main_tensor.offset for module in modules]
         data = read_bytes(self.path_of(tensor.file), offsets, tensor.size_bytes, self.device.type == "cuda")
@@ -59,6 +79,10 @@ class Reader:
 
     def _dense(self, module: Module, rows: range) -> Tensor:
         tensor = module.main_tensor
+        if merger := self._merger_of(tensor):
+            if module.kind == "conv1d":
+                return merger.rows(tensor.name)[:, rows.start : rows.stop].T
+            return merger.rows(tensor.name, rows)
         path, pinned = self.path_of(tensor.file), self.device.type == "cuda"
         if place := module.slice:
             own = place.rows[rows.start : rows.stop]

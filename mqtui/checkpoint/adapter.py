@@ -1,0 +1,285 @@
+"""A LoRA adapter laid over its base, from headers alone: which tensors it changes, and with what."""
+
+import copy
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG, AdapterSettings, unsupported
+from mqtui.checkpoint.digests import digests_of
+from mqtui.checkpoint.files import CONFIG
+from mqtui.checkpoint.headers import ShardError, TensorInfo, parse_header
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.renames import WRAPPERS, runtime_names
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, text_config, text_tables
+from mqtui.checkpoint.sources import Source
+from mqtui.errors import InputError, Problem
+from mqtui.formats.tensors import DENSE, FLOAT_DTYPES, tensor_bytes
+from mqtui.text import names_text, one_line
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+_FACTOR = re.compile(
+    r"(.+)\.lora_(?:(?:embedding_)?(A|B)(?:\.weight)?|(B)\.(bias)|magnitude_vector(?:\.weight)?)"
+)
+_OWN_FILES = re.compile(
+    r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template|generation_config|\w*processor_config)"
+    r"[\w.]*\.(json|txt|jinja|model)|\w+\.(model|tiktoken)"
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    """`(saved or base) + scaling * up @ down`, rescaled to `magnitude`. Only `base` is the base's."""
+
+    base: TensorInfo
+    saved: TensorInfo | None = None
+    down: TensorInfo | None = None
+    """[rank, in]. A bias has none: its `up` is the whole difference."""
+    up: TensorInfo | None = None
+    """[out, rank]."""
+    magnitude: TensorInfo | None = None
+    """DoRA's length of each output's weights."""
+    scaling: float = 1.0
+    kind: str = "linear"
+    """An embedding and a conv1d are stored as [in, out]."""
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.kind in ("embedding", "conv1d")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.saved or self.base).shape
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    source: Source
+    name: str
+    """Its path, or its Hub id with any revision that was asked for."""
+    changes: dict[str, Change]
+    """By the name of the merged tensor."""
+
+    @property
+    def address(self) -> str:
+        """Opens this very commit again."""
+        return "@".join(filter(None, (self.source.name, self.source.revision)))
+
+    @property
+    def side_files(self) -> list[str]:
+        """The tokenizer, chat template and settings that it was trained with. They replace the base's."""
+        return sorted(filter(_OWN_FILES.fullmatch, self.source.files))
+
+    def digests(self) -> dict[str, str]:
+        return digests_of(self.source, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *self.side_files))
+
+    def identity(self) -> str:
+        """Changes with its content, and not with its place. A local adapter is read for this."""
+        return hashlib.sha256(json.dumps(self.digests() or self.address).encode()).hexdigest()
+
+
+class Base(NamedTuple):
+    name: str
+    config: dict[str, Any]
+    modules: Mapping[str, Module]
+    tied_head: Module | None
+
+
+class Merged(NamedTuple):
+    changes: dict[str, Change]
+    tensors: dict[str, TensorInfo]
+    """The changed ones as they will be. Each lies, for ordering, where its base does."""
+    config: dict[str, Any]
+    problems: list[Problem]
+
+
+def is_adapter(source: Source) -> bool:
+    """A model that merely has an adapter lying beside its weights is still that model."""
+    weights = (file for file in source.files if file.endswith(".safetensors") and "/" not in file)
+    is_model = CONFIG in source.files and any(not file.startswith("adapter") for file in weights)
+    return ADAPTER_CONFIG in source.files and not is_model
+
+
+def lay_over(base: Base, source: Source, settings: AdapterSettings) -> Merged:
+    overlay = _Overlay(base, source, settings)
+    overlay.add_all(_read_header(source))
+    config = copy.deepcopy(base.config)
+    problems = [*_check_named_base(base, source, settings), *overlay.settle_head(config)]
+    tensors = {}
+    for name, change in overlay.changes.items():
+        overlay.check_shapes(name, change)
+        size_bytes = tensor_bytes(change.base.dtype, change.shape)
+        tensors[name] = change.base._replace(name=name, shape=change.shape, size_bytes=size_bytes)
+    return Merged(overlay.changes, tensors, config, problems)
+
+
+def _read_header(source: Source) -> list[TensorInfo]:
+    if ADAPTER_WEIGHTS not in source.files:
+        is_pickle = "adapter_model.bin" in source.files
+        fault = "pickle weights, which can run code when read" if is_pickle else f"no {ADAPTER_WEIGHTS}"
+        remedy = "Load it with PEFT and call save_pretrained." if is_pickle else "Download or save it again."
+        raise InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
+    try:
+        tensors = parse_header(source.header(ADAPTER_WEIGHTS), ADAPTER_WEIGHTS, source.files[ADAPTER_WEIGHTS])
+    except ShardError as error:
+        cause = one_line(f"{ADAPTER_WEIGHTS} in {source.name} {error.problems[0].cause}")
+        raise InputError.of([replace(error.problems[0], cause=cause, where=ADAPTER_WEIGHTS)]) from None
+    if not tensors:
+        cause = f"{ADAPTER_WEIGHTS} in {source.name} holds no tensors."
+        raise InputError(cause, "Save the adapter again.", code="shard-damaged", where=ADAPTER_WEIGHTS)
+    return tensors
+
+
+def _check_named_base(base: Base, source: Source, settings: AdapterSettings) -> list[Problem]:
+    named = settings.base_model_name_or_path
+    if not named or Path(named).name.lower() in base.name.lower():
+        return []
+    cause = one_line(f"The adapter was trained on {named}, and is merged into {base.name}.")
+    remedy = "Check that these are the same model."
+    return [Problem("warning", cause, remedy, code="adapter-other-base", where=source.name)]
+
+
+def _bare(name: str) -> str:
+    """Without the parts that differ between a model in memory and its checkpoint."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS and part != "vision_model")
+
+
+class _Overlay:
+    def __init__(self, base: Base, source: Source, settings: AdapterSettings) -> None:
+        self._base, self._source, self._settings = base, source, settings
+        self._modules = dict(base.modules) | ({base.tied_head.name: base.tied_head} if base.tied_head else {})
+        self._by_bare_name: dict[str, set[str]] = defaultdict(set)
+        for name in self._modules:
+            for alias in (name, *runtime_names(name, str(base.config.get("model_type")))):
+                self._by_bare_name[_bare(alias)].add(name)
+        self._copied: set[str] = set()
+        self._resizable: set[str] = set()
+        self.changes: dict[str, Change] = {}
+
+    def add_all(self, tensors: list[TensorInfo]) -> None:
+        homeless = [owner for tensor in tensors if (owner := self._add(tensor))]
+        if homeless:
+            raise self._misfit(f"the model has no {names_text(dict.fromkeys(homeless), 3)}")
+
+    def _add(self, tensor: TensorInfo) -> str | None:
+        """Returns the name of what the tensor is meant for, if the base lacks that."""
+        key = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        parts: dict[str, Any]
+        if factor := _FACTOR.fullmatch(key):
+            owner, parameter = factor[1], factor[4] or "weight"
+            part = {"A": "down", "B": "up", None: "magnitude"}[factor[2] or factor[3]]
+            parts = {part: tensor, "scaling": self._settings.scaling(owner)}
+            if part == "down" and tensor.shape[:1] != (rank := self._settings.rank(owner),):
+                raise self._misfit(f"{key} is {list(tensor.shape)}, but its config gives the rank {rank}")
+        elif ".lora_" in key:
+            raise unsupported(self._source, f"holds {one_line(key)}")
+        else:
+            (owner, _, parameter), parts = key.rpartition("."), {"saved": tensor}
+        found = {owner} & self._modules.keys() or self._by_bare_name.get(_bare(owner), set())
+        if len(found) != 1:
+            return owner or key
+        module = self._modules[min(found)]
+        if module.layout != DENSE:
+            raise InputError(
+                f"The adapter changes {module.name}, which {self._base.name} holds as {module.label}.",
+                "Merge it into the unquantized release: give that as the model, beside the adapter.",
+                code="adapter-base-quantized",
+                module=module.name,
+            )
+        if parameter not in module.tensors:
+            return f"{owner}.{parameter}"
+        base = module.tensors[parameter]
+        if module.is_bank or (factor and len(base.shape) > 2):
+            raise unsupported(self._source, f"changes {module.name}, a stack of experts or a convolution")
+        if not {tensor.dtype, base.dtype} <= FLOAT_DTYPES.keys() and (factor or tensor.dtype != base.dtype):
+            raise unsupported(self._source, f"holds {one_line(key)} as {tensor.dtype}")
+        name = f"{module.name}.weight" if module.tied else base.name
+        kind = "embedding" if ".lora_embedding_" in key else module.kind
+        known = self.changes.get(name) or Change(base, kind=kind)
+        self.changes[name] = replace(known, **parts, kind="embedding" if kind == "embedding" else known.kind)
+        if self._settings.copies(owner):
+            self._copied.add(name)
+        return None
+
+    def settle_head(self, config: dict[str, Any]) -> list[Problem]:
+        """Note in the config a vocabulary that has grown, and a head that training has untied."""
+        heads = [module for module in self._modules.values() if module.role == "lm_head"]
+        embeddings = [
+            module
+            for name, module in self._modules.items()
+            if name.rpartition(".")[2] in TOKEN_EMBEDDINGS and not module.place.mtp
+        ]
+        ends = {
+            f"{module.name}.weight": module
+            for module in (*embeddings[:1], *heads[:1])
+            if "weight" in module.tensors and len(module.shape) == 2
+        }
+        if not ends.keys() & self.changes.keys():
+            return []
+        self._resizable = {*ends, *(f"{head.name}.bias" for head in heads)}
+        is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
+        unties = len(ends) == 2 and bool(self._base.tied_head or is_tied) and self._share_or_untie(ends)
+        sizes = {
+            (self.changes[name].shape if name in self.changes else module.shape)[0]
+            for name, module in ends.items()
+            if name in self.changes or not module.tied
+        }
+        is_resized = sizes != {module.shape[0] for module in ends.values()}
+        if is_resized and len(sizes) > 1:
+            raise self._misfit(f"its embedding and head would have {min(sizes):,} and {max(sizes):,} tokens")
+        for table in text_tables(config):
+            table |= {"vocab_size": max(sizes)} if is_resized and "vocab_size" in table else {}
+            table |= {"tie_word_embeddings": False} if unties else {}
+        cause = "The adapter was trained with a head that differs from the embedding, so both are stored."
+        return [Problem("note", cause, code="adapter-unties-head", module=heads[0].name)] if unties else []
+
+    def _share_or_untie(self, ends: dict[str, Module]) -> bool:
+        """Whether the two differed in training. If so, one shared weight would be another model."""
+        embedding, head = ends
+        own = {name: self.changes.get(name) or Change(module.main_tensor) for name, module in ends.items()}
+        shared = next(
+            (own[name].saved for name in ends if name not in self._copied and own[name].saved), None
+        )
+        own = {name: replace(change, saved=change.saved or shared) for name, change in own.items()}
+        if self._settings.ensure_weight_tying:
+            differ = embedding not in self.changes
+        else:
+            differ = any(name in self._copied or change.up for name, change in own.items())
+        if not differ:
+            own[head] = replace(own[embedding], base=own[head].base)
+        self.changes |= own
+        if ends[head].tied and not differ:
+            del self.changes[head]
+        return differ
+
+    def check_shapes(self, name: str, change: Change) -> None:
+        fixed = slice(1 if name in self._resizable else 0, None)
+        if change.shape[fixed] != change.base.shape[fixed] or len(change.shape) != len(change.base.shape):
+            raise self._misfit(f"{name} is {list(change.shape)} in it, but {list(change.base.shape)} there")
+        if not (change.up or change.down or change.magnitude):
+            return
+        if len(change.shape) == 1:
+            wanted = [change.shape, None, None]
+        else:
+            outputs, inputs = change.shape[::-1] if change.is_transposed else change.shape
+            rank = change.down.shape[0] if change.down else self._settings.r
+            wanted = [(outputs, rank), (rank, inputs), (outputs,) if self._settings.use_dora else None]
+        parts = {"lora_B": change.up, "lora_A": change.down, "magnitude": change.magnitude}
+        for (label, part), shape in zip(parts.items(), wanted, strict=True):
+            if (part and part.shape) != shape:
+                found, needed = list(part.shape) if part else "missing", list(shape) if shape else "none"
+                raise self._misfit(f"the {label} of {name} is {found}, where the model needs {needed}")
+
+    def _misfit(self, fault: str) -> InputError:
+        return InputError(
+            one_line(f"The adapter {self._source.name} does not fit {self._base.name}: {fault}."),
+            "Give the model that it was trained on, and an intact copy of the adapter.",
+            code="adapter-does-not-fit",
+            where=self._source.name,
+        )
