@@ -24,6 +24,7 @@ from mqtui.text import names_text, one_line
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 _FACTOR = re.compile(
     r"(.+)\.lora_(?:(?:embedding_)?(A|B)(?:\.weight)?|(B)\.(bias)|magnitude_vector(?:\.weight)?)"
 )
@@ -169,7 +170,9 @@ class _Overlay:
 
     def _add(self, tensor: TensorInfo) -> str | None:
         """Returns the name of what the tensor is meant for, if the base lacks that."""
-        key = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if ".original_module." in tensor.name:  # saved beside the trained copy that replaces it
+            return None
+        key = _WRAPPED.sub(".", tensor.name.removeprefix("base_model.model."))
         parts: dict[str, Any]
         if factor := _FACTOR.fullmatch(key):
             owner, parameter = factor[1], factor[4] or "weight"
@@ -264,6 +267,7 @@ class _Overlay:
             raise self._misfit(f"{name} is {list(change.shape)} in it, but {list(change.base.shape)} there")
         if not (change.up or change.down or change.magnitude):
             return
+        wanted: list[tuple[int, ...] | None]
         if len(change.shape) == 1:
             wanted = [change.shape, None, None]
         else:

@@ -33,7 +33,7 @@ class Reader:
         self.backend = backend
         self.device = torch.device(device)
         self.path_of: Callable[[str], Path] = path_of or cache(checkpoint.source.fetch)
-        self._merger = checkpoint.adapter and Merger(checkpoint.adapter, self.path_of, self.device)
+        self._merger = Merger(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
 
     def tensor(self, name: str) -> Tensor:
         """A tensor as stored, with any adapter merged in."""
