@@ -16,7 +16,11 @@ def user_folders(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
-    return home
+    yield home
+    if (history := home / "data/mqtui/history").exists():
+        from support.jobs import stop_jobs
+
+        stop_jobs(history)
 
 
 @pytest.fixture(scope="session")

@@ -1,99 +1,100 @@
-"""Jobs on disk, a file each, so that two apps can share the history without a lock."""
+"""The store's records as jobs of the kinds that this release knows, and those of earlier releases."""
 
 import json
-import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any
 
 import psutil
-from pydantic import BaseModel, Field
+from pydantic import Field, ValidationError
 
-from mqtui.atomic import write_atomically
-from mqtui.errors import Problem
-from mqtui.events import Note, Progress, Stage
-from mqtui.jobs.request import Outcome
-from mqtui.jobs.wire import AnyRequest, json_line
+from mqtui.events import Progress
+from mqtui.jobs import library
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.record import Record
+from mqtui.jobs.store import Store, in_turn
+from mqtui.jobs.wire import AnyRequest
 from mqtui.locations import data_folder
 
-State = Literal["queued", "running", "done", "failed", "cancelled", "interrupted"]
 
-
-class Owner(BaseModel, frozen=True):
-    """The app that runs a job. Process ids are reused, so its start time is part of its identity."""
-
-    pid: int = Field(gt=0)
-    started_at: float
-
-    @classmethod
-    def me(cls) -> Self:
-        process = psutil.Process()
-        return cls(pid=process.pid, started_at=process.create_time())
-
-    @property
-    def is_alive(self) -> bool:
-        try:
-            process = psutil.Process(self.pid)
-            return abs(process.create_time() - self.started_at) < 2 and process.status() != "zombie"
-        except psutil.Error:
-            return False
-
-
-class Job(BaseModel):
-    version: Literal[1, 2] = 2
-    """Version 1 knew only quantizations and the first presets. A release skips what is newer."""
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^[0-9a-f]{32}$")
+class Job(Record):
     request: AnyRequest
-    state: State = "queued"
-    submitted_at: float = Field(default_factory=time.time)
-    owner: Owner = Field(default_factory=Owner.me)
-    log: list[Stage | Note] = []
-    cause: str | None = None
-    problems: tuple[Problem, ...] = ()
-    """The cause, with its codes. The first release kept only the words."""
-    summary: str | None = None
-    outcome: Outcome | None = None
     progress: dict[str, Progress] = Field(default={}, exclude=True)
 
     @property
-    def is_active(self) -> bool:
-        return self.state in ("queued", "running")
+    def can_retry(self) -> bool:
+        return self.state in ("failed", "cancelled", "interrupted")
 
     @property
     def can_resume(self) -> bool:
-        return self.request.resumable and self.state in ("failed", "cancelled", "interrupted")
+        """Whether a retry carries on from finished work."""
+        return self.request.resumable and self.can_retry
 
 
-def _folder() -> Path:
-    return data_folder() / "jobs"
+def read_job(store: Store, id: str) -> Job | None:
+    if record := store.read(id):
+        with suppress(ValidationError):  # a kind of a later release
+            return Job.model_validate(vars(store.settled(record)))
+    return None
 
 
-def _record_paths() -> list[Path]:
-    try:
-        return list(_folder().glob("*.json"))
-    except OSError:
-        return []
-
-
-def save_job(job: Job) -> None:
-    with suppress(OSError):  # a full or read-only home must not stop the job itself
-        write_atomically(_folder() / f"{job.id}.json", json_line(job))
-
-
-def delete_job(job: Job) -> None:
-    with suppress(OSError):
-        (_folder() / f"{job.id}.json").unlink()
+def in_order(jobs: list[Job]) -> list[Job]:
+    """What runs, what waits in its turn, and then the rest, newest first."""
+    ended = sorted((job for job in jobs if not job.is_active), key=lambda job: -job.submitted_at)
+    return sorted((job for job in jobs if job.is_active), key=in_turn) + ended
 
 
 def load_jobs() -> list[Job]:
-    """Newest first. Files that are damaged, of another version or another live app's are left alone."""
-    jobs = []
-    for path in _record_paths():
-        with suppress(OSError, ValueError, RecursionError):
-            job = Job.model_validate(json.loads(path.read_bytes()))
-            if job.is_active and not job.owner.is_alive:
-                job.state = "interrupted"
-            if not job.is_active:
-                jobs.append(job)
-    return sorted(jobs, key=lambda job: -job.submitted_at)
+    store = Store()
+    unsaved = migrate(store)
+    found = (read_job(store, path.stem) for path in store.folder.glob("*.json"))
+    return in_order([*filter(None, found), *unsaved])
+
+
+def earlier_path(id: str) -> Path:
+    return data_folder() / "jobs" / f"{id}.json"
+
+
+def migrate(store: Store) -> list[Job]:
+    """Copy versions 1 and 2 into the store, and their outputs into the library. The files stay as they are,
+    for the release that wrote them. Returns the jobs that could not be saved."""
+    unsaved = []
+    for path in (data_folder() / "jobs").glob("*.json"):
+        if not store.path(path.stem).exists() and (job := _earlier_job(path)):
+            try:
+                with store.locked():
+                    if not store.path(job.id).exists():
+                        _shelve(job)
+                        store.save(job)
+            except OSError:
+                unsaved.append(job)
+    return unsaved
+
+
+def _earlier_job(path: Path) -> Job | None:
+    """None while its own app still runs it, and for a file that is damaged."""
+    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        content = json.loads(path.read_bytes())
+        job = Job.model_validate(content | {"version": 3, "is_queued_by_app": True})
+        if job.id != path.stem or content["version"] not in (1, 2):
+            return None
+        if job.is_active:
+            if _is_alive(content["owner"]):
+                return None
+            job.state = "interrupted"
+        return job
+    return None
+
+
+def _is_alive(owner: dict[str, Any]) -> bool:
+    try:
+        return bool(abs(psutil.Process(owner["pid"]).create_time() - owner["started_at"]) < 2)
+    except psutil.Error:
+        return False
+
+
+def _shelve(job: Job) -> None:
+    if job.outcome and isinstance(job.request, QuantizeRequest):
+        known = library.read_entry(job.request.output)
+        if known is None or known.created_at < job.submitted_at:
+            library.save_entry(library.entry_of(job.request.model_dump(), job.outcome, job.submitted_at))

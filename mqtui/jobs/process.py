@@ -1,4 +1,4 @@
-"""The app's side of a worker: start it, hear it out, and explain its death if it leaves no word."""
+"""The keeper's side of a worker: start it, hear it out, and explain its death if it leaves no word."""
 
 import asyncio
 import json
@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from mqtui.errors import JobError
 from mqtui.events import Emit, discard
+from mqtui.jobs.record import json_line
 from mqtui.jobs.redaction import redacted, without_secrets
 from mqtui.jobs.request import Request, Result
-from mqtui.jobs.wire import REPLIES, Failed, Finished, Reply, json_line
+from mqtui.jobs.wire import REPLIES, Failed, Finished, Reply
 
 GRACE_S = 5.0
 """How long a cancelled worker may take to leave its work in order."""

@@ -1,5 +1,6 @@
 """What every kind of job has in common. The command line, the app and the API all make these objects."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,25 +10,18 @@ from pydantic import BaseModel
 
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, worst_first
 from mqtui.events import Emit, Note, discard
-from mqtui.text import size_text
+from mqtui.jobs import library
+from mqtui.jobs.outcome import Outcome as Outcome
+from mqtui.jobs.record import Record, current_folder
+from mqtui.jobs.recorder import recording
 
 Result = dict[str, Any]
 """What `--json` prints."""
 
 
-class Outcome(BaseModel, frozen=True):
-    """The figures of a checkpoint that a job wrote. The last three are its smoke test's."""
-
-    size_bytes: int
-    bits_per_weight: float
-    elapsed_s: float
-    kl: float | None = None
-    top1_agreement: float | None = None
-    tokens: int | None = None
-
-    @property
-    def brief(self) -> str:
-        return size_text(self.size_bytes) + ("" if self.kl is None else f" · KL {self.kl:.3f}")
+def is_leader() -> bool:
+    """Under torchrun, rank 0 checks and reports for all."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 class Request(BaseModel, frozen=True):
@@ -35,6 +29,8 @@ class Request(BaseModel, frozen=True):
 
     resumable: ClassVar[bool] = False
     """Whether a job that stopped leaves work to carry on from."""
+    keeps_result: ClassVar[bool] = False
+    """Whether the history keeps a queued job's whole result, for a screen to show again."""
 
     @property
     @abstractmethod
@@ -48,9 +44,10 @@ class Request(BaseModel, frozen=True):
 
     @abstractmethod
     def summary(self, result: Result) -> str:
-        """A few words for the history, which keeps no whole result."""
+        """A few words for the history."""
 
     def outcome(self, result: Result) -> Outcome | None:
+        """For a kind that writes a checkpoint from its `recipe` to its `output`."""
         return None
 
     def preflight(self) -> tuple[Problem, ...]:
@@ -62,14 +59,34 @@ class Request(BaseModel, frozen=True):
             return error.problems
 
     def run(self, emit: Emit = discard) -> Result:
-        """In this process. The app's queue has a worker call it."""
+        """In this process and at once. If it passes its checks, it appears in the history as it runs."""
+        warnings = self._passed_checks()
+        if not is_leader():
+            return self._finished(warnings, emit)
+        with recording(Record(request=self.model_dump(), folder=current_folder()), emit) as (recorder, hear):
+            result = self._finished(warnings, hear)
+            recorder.succeed(self.summary(result), self.outcome(result))
+        return result
+
+    def run_unrecorded(self, emit: Emit = discard) -> Result:
+        """For a worker, whose keeper does the recording."""
+        return self._finished(self._passed_checks(), emit)
+
+    def _passed_checks(self) -> tuple[Problem, ...]:
         with _system_errors_explained():
             problems = worst_first(self._check())
-            if errors := errors_in(problems):
-                raise InputError.of(errors, {"problems": [problem.json() for problem in problems]})
-            for problem in problems:
+        if errors := errors_in(problems):
+            raise InputError.of(errors, {"problems": [problem.json() for problem in problems]})
+        return problems
+
+    def _finished(self, warnings: Iterable[Problem], emit: Emit) -> Result:
+        with _system_errors_explained():
+            for problem in warnings:
                 emit(Note.of(problem))
-            return self._perform(emit)
+            result = self._perform(emit)
+        if is_leader() and (outcome := self.outcome(result)):
+            library.shelve(self.model_dump(), outcome, is_new=result["status"] == "done")
+        return result
 
     def _check(self) -> Iterable[Problem]:
         """It may also raise, where a fault leaves nothing more to check."""

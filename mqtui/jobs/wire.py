@@ -1,6 +1,5 @@
 """Requests and replies as JSON. A worker reads one request, and writes events and then one ending."""
 
-import json
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -44,8 +43,3 @@ Reply = Event | Finished | Failed
 
 REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(AnyRequest)
 REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
-
-
-def json_line(message: BaseModel) -> str:
-    """Read it with `json.loads`. Pydantic's own JSON refuses a file name that is not UTF-8."""
-    return json.dumps(message.model_dump(), default=str) + "\n"

@@ -1,7 +1,7 @@
 """The subprocess: one request from stdin, its events to stdout.
 
-The app holds stdin open for as long as it wants the work. So closing it cancels, and a worker never
-outlives its app, however that one dies.
+Its keeper holds stdin open for as long as it wants the work. So closing it cancels, and a worker never
+outlives its keeper, however that one dies.
 """
 
 import json
@@ -15,7 +15,8 @@ from pydantic import BaseModel
 
 from mqtui.errors import MqtuiError
 from mqtui.jobs.process import GRACE_S, INTERRUPTED
-from mqtui.jobs.wire import REQUESTS, Failed, Finished, json_line
+from mqtui.jobs.record import json_line
+from mqtui.jobs.wire import REQUESTS, Failed, Finished
 
 
 def main() -> int:
@@ -30,8 +31,8 @@ def main() -> int:
 
     try:
         request = REQUESTS.validate_python(json.loads(sys.stdin.buffer.readline()))
-        threading.Thread(target=_stop_with_the_app, daemon=True).start()
-        send(Finished(result=request.run(send)))
+        threading.Thread(target=_stop_with_the_keeper, daemon=True).start()
+        send(Finished(result=request.run_unrecorded(send)))
     except MqtuiError as error:
         send(Failed.of(error))
         return error.exit_code
@@ -40,7 +41,7 @@ def main() -> int:
     return 0
 
 
-def _stop_with_the_app() -> None:
+def _stop_with_the_keeper() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_S)
@@ -48,4 +49,4 @@ def _stop_with_the_app() -> None:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # the replies are flushed, and unloading torch would keep the app waiting
+    os._exit(main())  # the replies are flushed, and unloading torch would keep the next job waiting

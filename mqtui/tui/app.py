@@ -142,15 +142,12 @@ class MqtuiApp(TypeAheadApp):
 
     @work(group="quit")
     async def _quit(self) -> None:
-        from mqtui.tui.dialogs.base import Confirm
-
         try:
-            if active := self.queue.active:
-                question = f"Quitting stops {counted(len(active), 'job')}. Finished work is kept, to resume."
-                if await self.push_screen_wait(Confirm("Quit?", question, ["Stay", "Quit"])) != "Quit":
-                    return
             if await self._may_drop_edits():
-                self.exit()
+                self.queue.detach()
+                going = len(self.queue.active)
+                farewell = f"{counted(going, 'job')} will go on. `mqtui` or `mqtui list` shows how far."
+                self.exit(message=farewell if going else None)
         finally:
             self._quitting = False
 
@@ -165,9 +162,8 @@ class MqtuiApp(TypeAheadApp):
         return answer == "Discard" or (answer == "Save" and await save(self, self.main.draft))
 
     async def on_unmount(self) -> None:
-        """Wait for the workers to be gone."""
+        self.queue.detach()
         self.workers.cancel_all()
-        await self.queue.close()
         if self._devices:
             self._devices.cancel()
             await asyncio.wait([self._devices])

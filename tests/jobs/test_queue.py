@@ -3,22 +3,20 @@ import json
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 from support.commands import group, plan
+from support.jobs import keepers, serving, until, workers
 
 from mqtui.errors import InputError, JobError
 from mqtui.jobs.devices import DevicesRequest
-from mqtui.jobs.history import Job, Owner, load_jobs, save_job
+from mqtui.jobs.history import Job, load_jobs
 from mqtui.jobs.process import run_worker
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.smoke import SmokeRequest
-from mqtui.locations import data_folder
+from mqtui.jobs.store import Store
 
 
 @pytest.fixture
@@ -26,26 +24,6 @@ def order(llama, tmp_path):
     return QuantizeRequest(
         recipe=Recipe.of(plan(llama, group("mlp", "W8A8"))), output=tmp_path / "out", smoke=False
     )
-
-
-@asynccontextmanager
-async def serving():
-    queue = JobQueue()
-    task = asyncio.create_task(queue.serve())
-    yield queue
-    task.cancel()
-    await queue.close()
-
-
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not (found := condition()):
-            await asyncio.sleep(0.02)
-    return found
-
-
-def workers():
-    return [child for child in psutil.Process().children() if "mqtui.jobs.worker" in child.cmdline()]
 
 
 async def test_a_killed_worker_fails_its_job_and_the_queue_goes_on(order, tmp_path):
@@ -61,7 +39,7 @@ async def test_a_killed_worker_fails_its_job_and_the_queue_goes_on(order, tmp_pa
         assert "SIGKILL" in killed.cause
         assert "does not exist" in refused.cause
 
-        queue.resume(killed)
+        queue.retry(killed)
         await until(lambda: not queue.active)
     assert killed.outcome.size_bytes == sum(
         path.stat().st_size for path in order.output.glob("*.safetensors")
@@ -84,25 +62,56 @@ async def test_a_crash_is_explained_without_its_secrets(tmp_path, monkeypatch):
     assert "made-up-token" not in str(failure.value)
 
 
-def test_a_worker_stops_when_its_app_is_gone(order):
+def test_a_worker_stops_when_its_keeper_is_gone(order):
     command = [sys.executable, "-P", "-m", "mqtui.jobs.worker"]
     finished = subprocess.run(command, input=order.model_dump_json() + "\n", text=True, capture_output=True)
     assert (finished.returncode, finished.stdout) == (130, "")
     assert not order.output.exists()
 
 
-def test_history_tells_a_dead_app_from_a_live_one_and_leaves_strange_files_alone(order):
-    abandoned = Job(request=order, state="running", owner=Owner(pid=Owner.me().pid, started_at=0))
-    for job in (abandoned, Job(request=order, state="running")):
-        save_job(job)
+def test_history_tells_a_dead_job_from_a_live_one_and_leaves_strange_files_alone(order):
+    store, (dead, alive) = Store(), (Job(request=order, state="running") for _ in range(2))
+    store.begin(dead).close()
+    changes = {"a": {"version": 99}, "b": {"request": {"kind": "of the future"}}, "c": {"submitted_at": 1e99}}
     strange = {
-        "future.json": json.dumps(json.loads(abandoned.model_dump_json()) | {"version": 99}),
-        "cut.json": "{",
-    }
-    for name, text in strange.items():
-        (data_folder() / "jobs" / name).write_text(text)
-    assert [(job.id, job.state) for job in load_jobs()] == [(abandoned.id, "interrupted")]
-    assert all((data_folder() / "jobs" / name).read_text() == text for name, text in strange.items())
+        letter * 32: json.dumps(json.loads(dead.model_dump_json()) | {"id": letter * 32} | change)
+        for letter, change in changes.items()
+    } | {"d" * 32: "{"}
+    strange["b" * 32] = strange["b" * 32].replace("running", "done")
+    for id, text in strange.items():
+        store.path(id).write_text(text)
+    with store.begin(alive):
+        assert [(job.id, job.state) for job in load_jobs()] == [
+            (alive.id, "running"),
+            (dead.id, "interrupted"),
+        ]
+    assert all(store.path(id).read_text() == text for id, text in strange.items())
+
+
+async def test_waiting_jobs_are_reordered_from_any_app_and_run_in_that_order(order, tmp_path):
+    """A command that runs holds the queue back. These jobs fail their checks, so none loads torch."""
+    requests = [SmokeRequest(model=str(tmp_path / name)) for name in "abc"]
+    started = []
+    async with serving() as one, serving() as other:
+        with Store().begin(Job(request=order, state="running")):
+            first, *_ = map(one.submit, requests)
+            await until(lambda: len(other.active) == 4)
+            other.move(other.active[3], -1)
+            one.move(first, 1)
+            one.move(one.active[1], -1)
+            await until(lambda: [job.request.title[-1] for job in other.active[1:]] == ["c", "a", "b"])
+            assert not workers()
+
+        def note_the_running():
+            running = [
+                record.request["model"][-1] for record in Store().active() if record.state == "running"
+            ]
+            assert len(running) <= 1
+            started.extend(running)
+            return not one.active
+
+        await until(note_the_running)
+    assert list(dict.fromkeys(started)) == ["c", "a", "b"]
 
 
 async def test_any_kind_waits_its_turn_and_its_caller_gets_events_and_problems(order, tmp_path):
@@ -118,8 +127,8 @@ async def test_any_kind_waits_its_turn_and_its_caller_gets_events_and_problems(o
     (problem,) = refusal.value.problems
     assert (problem.code, problem.options) == ("text-missing", ("text",)) and problem.remedy
     assert [(job.version, job.request.kind, job.problems) for job in load_jobs()] == [
-        (2, "smoke", (problem,)),
-        (2, "quantize", first.problems),
+        (3, "smoke", (problem,)),
+        (3, "quantize", first.problems),
     ]
 
 
@@ -127,19 +136,21 @@ async def test_a_caller_that_leaves_cancels_its_job_and_one_that_stays_hears_of_
     async with serving() as queue:
         leaving, staying = (asyncio.create_task(queue.run(SmokeRequest(model=str(llama)))) for _ in range(2))
         await until(workers)
-        queue.cancel(queue.jobs[0])
+        queue.cancel(queue.jobs[1])
         with pytest.raises(JobError, match="cancelled"):
             await staying
         leaving.cancel()
         await until(lambda: not queue.active)
         assert [(job.state, job.can_resume) for job in queue.jobs] == [("cancelled", False)] * 2
-        assert not workers()
+        await until(lambda: not keepers())
 
 
 async def test_a_home_that_cannot_be_written_costs_only_the_history(order, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     for kind in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / "file"))
     async with serving() as queue:
         assert (await queue.run(order))["status"] == "done"
+    assert order.run()["status"] == "already done"
     assert load_jobs() == []

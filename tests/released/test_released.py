@@ -10,7 +10,9 @@ import pytest
 from support.commands import digests
 
 import mqtui
-from mqtui.jobs.history import load_jobs, save_job
+from mqtui.jobs.history import load_jobs
+from mqtui.jobs.library import load_entries
+from mqtui.jobs.store import Store
 from mqtui.locations import data_folder
 from mqtui.preset.files import bundled_presets, preset_text
 from mqtui.verification.manifest import read_manifest
@@ -162,6 +164,12 @@ def test_the_history_opens_whole_and_is_saved_whole():
     assert [job.can_resume for job in jobs] == [True, True, False]
     for job in jobs:
         assert [group.scheme for group in job.request.recipe.preset.groups] == ["W4A16", "W8A8"]
-        save_job(job)
         released = json.loads((RELEASED / "jobs" / f"{job.id}.json").read_text())
-        assert holds(json.loads((folder / f"{job.id}.json").read_text()), released | {"state": job.state})
+        del released["owner"]
+        saved = json.loads(Store().path(job.id).read_text())
+        assert holds(saved, released | {"version": 3, "state": job.state})
+    assert digests(folder) == digests(RELEASED / "jobs")
+    assert load_jobs() == jobs
+    (entry,) = load_entries()
+    assert (str(entry.path), entry.model, entry.exists) == ("/models/small-done", "/models/source", False)
+    assert (entry.outcome.size_bytes, entry.created_at) == (28400, 1798000000)

@@ -1,11 +1,7 @@
 """From an empty screen to a smoke-tested checkpoint, by keys at 80×24, with real workers."""
 
-import psutil
 from support.commands import digests, group, write_preset
-
-
-def workers():
-    return [child for child in psutil.Process().children() if "mqtui.jobs.worker" in child.cmdline()]
+from support.jobs import workers
 
 
 async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cli):
@@ -41,9 +37,7 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         assert (user.preset.groups[0].method, user.preset.calibration.samples) == ("imatrix", 100_000)
         await user.press("ctrl+r enter")
         await user.sees("Sampling text")
-        await user.press("ctrl+q")
-        await user.sees("Quitting stops 1 job")
-        await user.press("enter c")
+        await user.press("c")
         await user.sees("cancelled", "resumes it")
         assert not workers()
         assert not (tmp_path / "llama-mix-2").exists()
@@ -63,18 +57,17 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
     assert differing == {"mqtui-manifest.json"}  # which records the smoke test
 
 
-async def test_quitting_leaves_no_worker_and_the_next_start_offers_the_job(
-    start, llama, tmp_path, no_device_search
-):
+async def test_the_next_start_offers_a_job_whose_processes_died(start, llama, tmp_path, no_device_search):
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama))
     async with start(preset) as user:
         await user.press("ctrl+r down down left enter")
         await user.until(workers)
-        await user.press("ctrl+q right enter")
-    assert not workers()
+        (worker,) = workers()
+        worker.parent().kill()
+        worker.kill()
 
     async with start() as user:
-        await user.sees("Interrupted jobs", "llama-p")
+        await user.sees("llama-p", "enter resumes it")
         await user.press("down enter")
         await user.sees("Done in")
     assert (tmp_path / "llama-p" / "config.json").exists()

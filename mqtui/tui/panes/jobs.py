@@ -154,7 +154,7 @@ class JobPane(Vertical):
 
     def action_resume(self) -> None:
         if self.job:
-            self._queue.resume(self.job)
+            self._queue.retry(self.job)
 
     def action_forget(self) -> None:
         if self.job:

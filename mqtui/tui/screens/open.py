@@ -206,7 +206,7 @@ class OpenScreen(Screen[Draft | None]):
         else:
             if draft:
                 if isinstance(target, Job):
-                    self._queue.resume(target)
+                    self._queue.retry(target)
                 while not self.is_active:  # help or a question lies on top
                     await asyncio.sleep(0.05)
                 self.dismiss(draft)

@@ -145,7 +145,8 @@ class Draft:
 
     def adopted(self, recipe: Preset) -> Preset:
         """Another preset's decisions, for this draft's model and output."""
-        own = {key: getattr(self.preset, key) for key in ("model", "revision", "output")}
+        own = {key: getattr(self.preset, key) for key in ("model", "revision", "adapter", "output")}
+        own["serve"] = self.preset.serve or recipe.serve
         return self._at_home(rebased(recipe, self.preset.folder).model_copy(update=own))
 
     def save(self, path: Path) -> None:

@@ -1,0 +1,47 @@
+"""The figures that the history and the library keep of a checkpoint."""
+
+from pydantic import BaseModel
+
+from mqtui.text import size_text
+
+
+class Outcome(BaseModel, frozen=True):
+    """From `kl` on they are its smoke test's."""
+
+    size_bytes: int
+    bits_per_weight: float | None = None
+    elapsed_s: float | None = None
+    """A checkpoint that was found, not seen being made, has neither of these two."""
+    kl: float | None = None
+    kl_low: float | None = None
+    kl_high: float | None = None
+    top1_agreement: float | None = None
+    cosine: float | None = None
+    rank_agreement: float | None = None
+    label_agreement: float | None = None
+    """These three are of models that generate nothing."""
+    tokens: int | None = None
+    text_id: str | None = None
+    """Figures can be ranked together only where this is the same."""
+
+    @property
+    def quality(self) -> str:
+        """Its one most telling figure, if any was measured."""
+        figures = {
+            "KL {:.4f}": self.kl,
+            "rank {:.3f}": self.rank_agreement,
+            "label {:.0%}": self.label_agreement,
+            "cos {:.4f}": self.cosine,
+        }
+        return next((form.format(value) for form, value in figures.items() if value is not None), "")
+
+    @property
+    def loss(self) -> float | None:
+        """The figure of `quality`, turned so that less is better."""
+        agreements = (self.rank_agreement, self.label_agreement, self.cosine)
+        losses = (self.kl, *(1 - agreement for agreement in agreements if agreement is not None))
+        return next((loss for loss in losses if loss is not None), None)
+
+    @property
+    def brief(self) -> str:
+        return " · ".join(filter(None, (size_text(self.size_bytes), self.quality)))
