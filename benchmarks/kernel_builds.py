@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import torch
 from kernel_formats import FORMATS, OPERATIONS, prepare
 
 from mqtui_kernels.backends import Backend
+from mqtui_kernels.sweep import PANEL, Panel
 
 GPU_TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -57,7 +59,13 @@ class Intercepted(Exception):
 
 
 def intercept(backend: Backend, launcher: str, format_name: str, operation: str) -> tuple[Any, ...]:
-    run = prepare(backend, format_name, operation, torch.ones(128, 4096, dtype=torch.bfloat16))
+    if operation == "sweep":
+        tile, groups = torch.ones(1, PANEL, PANEL), torch.zeros(1, PANEL, dtype=torch.int64)
+        run = partial(
+            backend.sweep, Panel(FORMATS[format_name].element, tile, tile, tile, groups, tile, tile)
+        )
+    else:
+        run = prepare(backend, format_name, operation, torch.ones(128, 4096, dtype=torch.bfloat16))
 
     def stop(*arguments: Any) -> None:
         raise Intercepted(*arguments)
@@ -128,7 +136,8 @@ def main() -> int:
     targets = ["cpu", *GPU_TARGETS]
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    operations = [*OPERATIONS, "sweep"]
+    parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     options = parser.parse_args()
     all_ok = True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mqtui_kernels.codec import Codec, Encoded, Quantized
+from mqtui_kernels.sweep import Panel, Swept
 
 _CLASSES = {
     "reference": ("reference", "ReferenceBackend"),
@@ -42,6 +43,9 @@ class Backend(Protocol):
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
         """The matrix [N, columns], computed in fp32 and rounded once to `dtype`."""
+
+    def sweep(self, panel: Panel) -> Swept:
+        """Round a panel of columns in turn, each after taking on the errors of those before it (GPTQ)."""
 
     def amax(self, weight: Tensor) -> float:
         """The largest magnitude. Raises `NonFiniteError` on NaN or infinity."""

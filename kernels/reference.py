@@ -14,6 +14,7 @@ from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, NonFiniteError, Quantized
 from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.sweep import Panel, Swept
 
 _EXPONENT_BITS = 0x7F800000
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -66,6 +67,16 @@ class ReferenceBackend:
             values = values - quantized.zero_point[:, None, :, None]
         values = values * scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
         return _join(values, len(quantized.codes), columns).to(dtype).contiguous()
+
+    def sweep(self, panel: Panel) -> Swept:
+        steps, zeros = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
+        values, errors = torch.empty_like(steps), torch.empty_like(steps)
+        targets = panel.weights + panel.carried
+        for j in range(targets.shape[1]):
+            target = targets[:, j] + (panel.shares[:, j, None, :j] @ errors[:, :j])[:, 0]
+            values[:, j] = round_to_grid(target / steps[:, j] + zeros[:, j], panel.element)
+            errors[:, j] = panel.weights[:, j] - (values[:, j] - zeros[:, j]) * steps[:, j]
+        return Swept(values, errors)
 
     def amax(self, weight: Tensor) -> float:
         check_weight(weight)

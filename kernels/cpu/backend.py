@@ -15,8 +15,10 @@ from mqtui_kernels.cpu import kernels
 from mqtui_kernels.cpu.jit import launch
 from mqtui_kernels.cpu.kernels import Variant
 from mqtui_kernels.cpu.simd import LANES
+from mqtui_kernels.cpu.sweep import sweep_on_cpu
 from mqtui_kernels.padding import Padding
 from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.sweep import Panel, Swept
 
 # As fp32, a tile of this many weights stays in a 32 KiB first-level cache while its scales are searched.
 _TILE_WEIGHTS = 8192
@@ -80,6 +82,9 @@ class NumbaBackend:
             float(quantized.global_scale),
         )
         return padding.crop_weight(weight)
+
+    def sweep(self, panel: Panel) -> Swept:
+        return sweep_on_cpu(panel, launch)
 
     def amax(self, weight: Tensor) -> float:
         check_weight(weight)

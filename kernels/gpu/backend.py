@@ -16,8 +16,10 @@ from mqtui_kernels.backends import source_digest
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized, ScaleType
 from mqtui_kernels.gpu import kernels
+from mqtui_kernels.gpu.sweep import sweep_on_gpu
 from mqtui_kernels.padding import Padding
 from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.sweep import Panel, Swept
 
 # 16 weights a thread: two 128-bit loads of bf16. Not tuned: no GPU has timed these kernels.
 _WEIGHTS_PER_WARP = 512
@@ -114,6 +116,9 @@ class TritonBackend:
             *(scale.numel(), padding.shape[1], float(quantized.global_scale)),
         )
         return padding.crop_weight(weight)
+
+    def sweep(self, panel: Panel) -> Swept:
+        return sweep_on_gpu(panel, _launch)
 
     def amax(self, weight: Tensor) -> float:
         check_weight(weight)

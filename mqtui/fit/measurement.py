@@ -80,6 +80,7 @@ def cache_path(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> Pat
     source, runs = checkpoint.source, not options.weights_only
     identity = [MEASUREMENT_VERSION, checkpoint.config, [source.stamp(file) for file in checkpoint.shards]]
     identity += [source.name, search_of(options.chosen_method(runs), runs)]
+    identity += [checkpoint.adapter.identity()] if checkpoint.adapter else []
     if runs:
         identity.append(base.calibration.model_dump(exclude={"data"}))
         identity.append(_text_identity(base))

@@ -103,7 +103,17 @@ def test_kernels_compile_where_nothing_can_be_written(monkeypatch):
 
 def test_kernels_build_vectorised_and_without_spills():
     pytest.importorskip("triton")
-    command = [sys.executable, BUILD_SCRIPT, "--json", "--formats", "nvfp4", "--operations", "mse", "decode"]
+    command = [
+        sys.executable,
+        BUILD_SCRIPT,
+        "--json",
+        "--formats",
+        "nvfp4",
+        "--operations",
+        "mse",
+        "decode",
+        "sweep",
+    ]
     builds = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
     assert {build["target"] for build in builds} == {"cpu", "sm_80", "sm_90", "sm_100", "gfx942"}
     for build in builds:

@@ -17,6 +17,8 @@ from mqtui_kernels.backends import Backend, load_backend
 from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
 from mqtui_kernels.reference import ReferenceBackend
 from mqtui_kernels.spot_check import decoding_fault, encoding_fault, sample_weight
+from mqtui_kernels.sweep import Panel, Swept
+from mqtui_kernels.sweep_check import sweeping_fault
 
 T = TypeVar("T")
 
@@ -53,6 +55,13 @@ class CheckedBackend:
             (codec, dtype, quantized.codes.device),
             lambda backend: backend.decode(quantized, codec, columns, dtype),
             lambda decoded: decoding_fault(decoded, quantized, codec),
+        )
+
+    def sweep(self, panel: Panel) -> Swept:
+        return self._call(
+            (Panel, panel.element, panel.weights.device),
+            lambda backend: backend.sweep(panel),
+            lambda swept: sweeping_fault(swept, panel),
         )
 
     def amax(self, weight: Tensor) -> float:
