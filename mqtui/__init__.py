@@ -1,5 +1,6 @@
 """mqtui's Python API: what this module exports. Everything in its sub-packages is internal."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -9,16 +10,23 @@ __all__ = [
     "InputError",
     "JobError",
     "MqtuiError",
+    "__version__",
+    "fit",
     "load_preset",
     "open_checkpoint",
     "resolve",
     "run",
+    "smoke",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from mqtui.api import load_preset, open_checkpoint, resolve, run, verify
+    from mqtui.api import __version__, fit, load_preset, open_checkpoint, resolve, run, smoke, verify
 else:
+    # A sub-package's first import binds its name here. With that done and undone, `fit` stays the function.
+    importlib.import_module("mqtui.fit")
+    del globals()["fit"]
+
     # Every start of the program passes through here, so nothing is imported that Windows would fail on.
 
     def __getattr__(name: str) -> object:

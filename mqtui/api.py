@@ -1,15 +1,37 @@
-"""The functions that `mqtui` exports."""
+"""The functions that `mqtui` exports. `progress` is called with each event, on any of the job's threads."""
 
+import math
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import open_checkpoint
+from pydantic import ValidationError
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.errors import InputError
+from mqtui.events import Emit, Note, discard
+from mqtui.fit.measurement import Measurement
+from mqtui.fit.options import FitOptions, parse_size
+from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.plan.plan import Plan, resolve
+from mqtui.jobs.recipe import Recipe
+from mqtui.jobs.smoke import SmokeRequest
+from mqtui.plan import plan as planning
+from mqtui.plan.plan import Plan
 from mqtui.preset.files import load_preset
+from mqtui.preset.model import Preset, expand
+from mqtui.text import excerpt
 from mqtui.verification.checks import verify
 
-__all__ = ["load_preset", "open_checkpoint", "resolve", "run", "verify"]
+__all__ = ["__version__", "fit", "load_preset", "open_checkpoint", "resolve", "run", "smoke", "verify"]
+
+__version__ = version("mqtui")
+
+
+def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
+    """Apply a preset, with any adapter that it names. What is wrong with the plan is in its `problems`."""
+    return planning.resolve(checkpoint.adapted(preset.adapter, preset.folder), preset)
 
 
 def run(
@@ -19,6 +41,89 @@ def run(
     device: str = "auto",
     force: bool = False,
     smoke: bool = True,
+    trust_remote_code: bool = False,
+    progress: Emit | None = None,
 ) -> dict[str, Any]:
     """Quantize, verify and smoke-test. Returns what `mqtui run --json` prints."""
-    return QuantizeRequest.of(plan, output, device=device, force=force, smoke=smoke).run()
+    request = QuantizeRequest.of(
+        plan, output, device=device, force=force, smoke=smoke, trust_remote_code=trust_remote_code
+    )
+    return request.run(progress or discard)
+
+
+def fit(
+    source: Checkpoint | str | Path,
+    *,
+    size: int | str | None = None,
+    bits: float | None = None,
+    base: Preset | None = None,
+    schemes: Sequence[str] = (),
+    effort: str = "normal",
+    weights_only: bool = False,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    progress: Emit | None = None,
+) -> Plan:
+    """The plan that loses least within a size, in bytes or as "4.5GB", or within some bits per weight."""
+    from mqtui.fit.fitter import Fitter  # imports NumPy
+
+    size_bytes = parse_size(size) if isinstance(size, str) else size
+    budgets = [budget for budget in (size_bytes, bits) if budget is not None]
+    if len(budgets) != 1 or not 0 < budgets[0] < math.inf:
+        raise InputError("A fit needs one positive budget.", "Give either size or bits.", code="bad-budget")
+    try:
+        options = FitOptions.model_validate(
+            {"schemes": _texts(schemes), "effort": effort, "weights_only": weights_only}
+        )
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{fault['loc'][0]} cannot be {excerpt(fault['input'])}."
+        raise InputError(cause, f"{fault['msg']}.", code="usage") from None
+    base, emit = base or Preset(), progress or discard
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+    checkpoint = checkpoint.adapted(base.adapter, base.folder)
+    base = base.model_copy(update=checkpoint.preset_keys)
+    request = MeasureRequest(
+        recipe=Recipe.pinning(checkpoint, base),
+        options=options,
+        size_bytes=size_bytes and int(size_bytes),
+        bits=bits,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    measurement = request.cached() or Measurement.model_validate(request.run(emit))
+    if measurement.caveat:
+        emit(Note(message=measurement.caveat, severity="warning"))
+    fitter = Fitter(checkpoint, measurement, base, options)
+    return fitter.within_size(int(budgets[0])) if bits is None else fitter.within_bits(bits)
+
+
+def smoke(
+    source: str | Path,
+    *,
+    against: str | Path | None = None,
+    prompts: Sequence[str] | None = None,
+    max_new_tokens: int | None = None,
+    max_kl: float | None = None,
+    text: str | Path | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    progress: Emit | None = None,
+) -> dict[str, Any]:
+    """Generate, and compare with the original. Returns what `mqtui smoke --json` prints."""
+    request = SmokeRequest(
+        model=str(source),
+        against=None if against is None else str(against),
+        prompts=None if prompts is None else _texts(prompts),
+        max_new_tokens=max_new_tokens,
+        max_kl=max_kl,
+        text=None if text is None else expand(text),
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    return request.run(progress or discard)
+
+
+def _texts(given: str | Path | Sequence[str | Path]) -> tuple[str, ...]:
+    """A text alone is one item, not a sequence of letters."""
+    return (str(given),) if isinstance(given, str | Path) else tuple(map(str, given))

@@ -154,7 +154,7 @@ class _Sorter:
                 file for file in self._files if _TOKENIZER.match(file) or _VOCABULARY.search(file)
             }
         self._exports = {_top(file) for file in self._files if _EXPORT.search(file.lower())}
-        holders = {_top(file) for file in self._files if "/" in file and _is_weights(file)}
+        holders = {_top(file) for file in self._files if "/" in file and is_weights(file)}
         self._parts |= {folder for folder in holders - self._exports if self._is_extra_part(folder)}
         self._weight_folders = holders - self._parts
 
@@ -202,7 +202,7 @@ def _top(file: str) -> str:
     return file.partition("/")[0]
 
 
-def _is_weights(file: str) -> bool:
+def is_weights(file: str) -> bool:
     return bool(_TENSORS.search(file.lower()) or _EXPORT.search(file.lower()))
 
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli import completion, doctor, fit, inspect, plan, presets, quantize, run, smoke, verify
+from mqtui.cli import completion, doctor, fit, inspect, plan, presets, publish, quantize, run, smoke, verify
 from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
-from mqtui.jobs.quantize import is_leader
 from mqtui.jobs.redaction import without_secrets
+from mqtui.jobs.request import is_leader
 from mqtui.text import did_you_mean
 
 COMMANDS = {
@@ -26,6 +26,7 @@ COMMANDS = {
     "verify": verify,
     "smoke": smoke,
     "fit": fit,
+    "publish": publish,
     "presets": presets,
     "doctor": doctor,
     "completion": completion,

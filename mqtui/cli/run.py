@@ -5,8 +5,8 @@ import argparse
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
 from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
-from mqtui.jobs.quantize import QuantizeRequest, is_leader
-from mqtui.jobs.request import Result
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.request import Result, is_leader
 from mqtui.plan.plan import Plan
 
 

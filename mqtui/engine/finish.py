@@ -2,14 +2,19 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mqtui.atomic import write_atomically
+from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.digests import Reading, compare_with_now, digests_of
 from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.side_files import side_files
+from mqtui.checkpoint.sources import Source
 from mqtui.engine.io.local_paths import copy_without_local_paths, without_local_paths
 from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
@@ -18,6 +23,8 @@ from mqtui.plan.plan import Plan
 from mqtui.plan.shards import shard_index
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
+from mqtui.verification.card import card_text
+from mqtui.verification.card_metadata import ADAPTER_CARD, CARD, kept_name
 from mqtui.verification.checks import verify
 from mqtui.verification.manifest import (
     Manifest,
@@ -26,6 +33,7 @@ from mqtui.verification.manifest import (
     list_files,
     preset_as_run,
     read_manifest,
+    record_file,
 )
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
@@ -56,7 +64,9 @@ def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
 def write_side_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: dict[str, Any]) -> None:
     for file, path in copied.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        copy_without_local_paths(path, folder / file)
+        copy_without_local_paths(path, folder / kept_name(file))
+    if adapter := plan.checkpoint.adapter:
+        _keep_card(adapter.source, folder / ADAPTER_CARD)
     texts = {
         CONFIG: without_local_paths(json.dumps(plan.config, indent=2).encode()).decode() + "\n",
         INDEX: json.dumps(shard_index(plan.shards), indent=2) + "\n",
@@ -67,6 +77,32 @@ def write_side_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manif
     files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
     (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
     for path in (*folder.rglob("*"), folder):
+        make_durable(path)
+
+
+def _keep_card(adapter: Source, copy: Path) -> None:
+    """PEFT writes the base's path into an adapter's card."""
+    if CARD in adapter.files:
+        with suppress(MqtuiError):
+            card, base = (
+                adapter.fetch(CARD).read_bytes(),
+                read_settings(adapter).base_model_name_or_path or "",
+            )
+            if base.startswith(("/", "~", ".")):
+                card = card.replace(base.encode(), Path(base).name.encode())
+            copy.write_bytes(card)
+
+
+def write_card(plan: Plan, folder: Path) -> None:
+    """With the manifest's smoke test. A card that the user has edited or deleted stays so."""
+    manifest, card = read_manifest(folder), folder / CARD
+    assert manifest
+    recorded = next((own.sha256 for own in manifest.files or () if own.file == CARD), None)
+    if recorded != (file_sha256(card) if card.is_file() else None) or not os.access(folder, os.W_OK):
+        return
+    write_atomically(card, card_text(plan, manifest.smoke, folder))
+    record_file(folder, CARD)
+    for path in (card, folder / MANIFEST, folder):
         make_durable(path)
 
 

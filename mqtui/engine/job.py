@@ -16,6 +16,7 @@ from mqtui.engine.finish import (
     finished_output,
     unchanged_digests,
     verify_against_plan,
+    write_card,
     write_side_files,
 )
 from mqtui.engine.gate import Gate
@@ -125,6 +126,8 @@ class _Job:
         if self._options.smoke and self._gate.is_passed(manifest.smoke):
             return self._result("already done")
         smoke = self._smoke(written, "The output is left as it is.")
+        if smoke and manifest.card:
+            write_card(self._plan, self._workspace.output)
         return self._result("already done") | {"smoke": smoke}
 
     def _prepare(self) -> tuple[dict[str, Record], list[Reading]]:
@@ -242,6 +245,7 @@ class _Job:
             f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job publishes it."
         )
         smoke = self._smoke(written, kept)
+        write_card(plan, workspace.checkpoint)
         workspace.require_replaceable(plan, self._options.force)
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)

@@ -1,24 +1,19 @@
 """The job that writes a checkpoint: quantize, verify and smoke-test."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from mqtui.errors import Problem, errors_in
 from mqtui.events import Emit
+from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
-from mqtui.jobs.request import Outcome, Request, Result
+from mqtui.jobs.request import Request, Result, is_leader
 from mqtui.plan import destination
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan
 from mqtui.verification.manifest import fingerprint, read_manifest
 from mqtui.verification.ownership import foreign_files
-
-
-def is_leader() -> bool:
-    """Under torchrun, rank 0 checks and reports for all."""
-    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 class QuantizeRequest(Request, frozen=True):

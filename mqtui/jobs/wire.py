@@ -9,12 +9,13 @@ from mqtui.events import Event
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.doctor import DoctorRequest
 from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.publish import PublishRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.request import Result
 from mqtui.jobs.smoke import SmokeRequest
 
 AnyRequest = Annotated[
-    QuantizeRequest | SmokeRequest | MeasureRequest | DoctorRequest | DevicesRequest,
+    QuantizeRequest | SmokeRequest | MeasureRequest | DoctorRequest | DevicesRequest | PublishRequest,
     Field(discriminator="kind"),
 ]
 """A kind that is listed here can be queued, followed, cancelled and kept in the history."""

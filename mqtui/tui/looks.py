@@ -82,6 +82,8 @@ _CONTROLS = {
     "device": "Run › Device",
     "smoke": "Run › Smoke test",
     "force": "Run › Replace",
+    "replace": "Publish › Replace",
+    "public": "Publish › Public",
     "drop_source": "Run › Drop source",
     "trust_remote_code": "Model's code, in Run or Fit",
     "weights_only": "Fit › Measure",

@@ -102,6 +102,8 @@ class Manifest(BaseModel):
     files: list[_File] | None = None
     """Every file that mqtui wrote, but for the manifest. The first release did not list them."""
     smoke: SmokeRecord | None = None
+    card: bool = False
+    """Whether README.md is mqtui's. It used to be the source's."""
 
 
 def file_sha256(path: Path) -> str:
@@ -200,6 +202,7 @@ def make_manifest(
         ],
         "smoothed_tensors": list(plan.smoothing.touched),
         "smoke": _smoke_json(SmokeRecord.of("off", plan.preset.smoke, {})),
+        "card": True,
         "modules": modules,
     }
 
@@ -217,6 +220,15 @@ def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any
 def record_smoke(folder: Path, record: SmokeRecord) -> None:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     write_atomically(folder / MANIFEST, json.dumps(manifest | {"smoke": _smoke_json(record)}) + "\n")
+
+
+def record_file(folder: Path, file: str) -> None:
+    """List a file that was written, or written again, after the manifest."""
+    manifest, path = json.loads((folder / MANIFEST).read_bytes()), folder / file
+    files = {own["file"]: own for own in manifest["files"]}
+    files[file] = {"file": file, "size_bytes": path.stat().st_size, "sha256": file_sha256(path)}
+    listed = [files[name] for name in sorted(files)]
+    write_atomically(folder / MANIFEST, json.dumps(manifest | {"files": listed}) + "\n")
 
 
 def _smoke_json(record: SmokeRecord) -> Any:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.sources import Source
+from mqtui.verification.card import SIGNATURE
+from mqtui.verification.card_metadata import ADAPTER_CARD, CARD, kept_name
 from mqtui.verification.manifest import Manifest, file_sha256, read_manifest
 
 _LITTER = (".DS_Store", "__pycache__")
@@ -57,9 +59,10 @@ def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: S
     """For a manifest that is damaged, or of the first release, which listed only shards."""
     path = folder / file
     # The manifest was written last, and side files were copied as they were.
-    if file in (CONFIG, INDEX, PRESET_AS_RUN):
+    is_card = file == ADAPTER_CARD or (file == CARD and SIGNATURE.encode() in path.read_bytes())
+    if is_card or file in (CONFIG, INDEX, PRESET_AS_RUN):
         return path.stat().st_mtime <= (folder / MANIFEST).stat().st_mtime + _SAME_MOMENT_S
-    originals = [source.local_path(file) if file in source.files else None]
+    originals = [source.local_path(name) for name in source.files if file in (name, kept_name(name))]
     originals += [Path(manifest.source.address, file)] if manifest else []
     return any(
         original.is_file() and not original.samefile(path) and filecmp.cmp(original, path, shallow=False)

@@ -151,7 +151,9 @@ def test_offline_what_the_model_does_not_need_is_left_out_with_a_note(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     outcome = run()
     assert outcome.code == 0 and "README.md" in outcome.err and shards(tmp_path / "out") == expected
-    assert (tmp_path / "out" / "tokenizer.json").exists() and not (tmp_path / "out" / "README.md").exists()
+    assert (tmp_path / "out" / "tokenizer.json").exists() and not (
+        tmp_path / "out" / "README.source.md"
+    ).exists()
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "model-00003-of-*"])

@@ -108,7 +108,7 @@ def test_the_api_gives_the_released_bytes(here):
     plan = mqtui.resolve(checkpoint=checkpoint, preset=mqtui.load_preset(name="small.toml"))
     result = mqtui.run(plan=plan, output="new", device="cpu", force=False, smoke=False)
     new, released = digests(here / "new"), digests(here / "output")
-    assert released.keys() == new.keys()
+    assert released.keys() | {"README.md"} == new.keys()
     assert all(new[file] == released[file] for file in ("model.safetensors", "model.safetensors.index.json"))
     config = json.loads((here / "output/config.json").read_text())
     assert plan.quantization_config == config["quantization_config"]

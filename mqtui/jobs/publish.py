@@ -1,0 +1,213 @@
+"""The job that verifies a checkpoint and uploads it to the Hub, in one commit."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from mqtui.checkpoint.files import CONFIG
+from mqtui.checkpoint.side_files import is_weights
+from mqtui.errors import InputError, JobError, Problem, errors_in
+from mqtui.events import Emit, Note, Progress, Stage
+from mqtui.jobs.request import Request, Result
+from mqtui.text import counted, excerpt, names_text, size_text
+from mqtui.verification.card_metadata import CARD
+from mqtui.verification.checks import verify
+from mqtui.verification.release import Release
+
+if TYPE_CHECKING:  # the Hub client is slow to import
+    from huggingface_hub import CommitOperationAdd
+
+    from mqtui.checkpoint.upload import Holdings, Repository, WatchedFile
+
+_REPORT_BYTES = 4 << 20
+
+
+class PublishRequest(Request, frozen=True):
+    """It holds no token: the Hub's client finds that in the environment or in its own file."""
+
+    resumable: ClassVar[bool] = True
+
+    kind: Literal["publish"] = "publish"
+    folder: Path
+    repo: str
+    public: bool = False
+    replace: bool = False
+    """Whether another model in the repository may go."""
+    dry_run: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{'Dry run of publishing' if self.dry_run else 'Publishing'} {self.repo}"
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return (str(self.folder),)
+
+    def summary(self, result: Result) -> str:
+        return f"{result['status']} · {'private' if result['private'] else 'public'} · {result['url']}"
+
+    @cached_property
+    def release(self) -> Release:
+        return Release.of(self.folder)
+
+    def _check(self) -> Iterator[Problem]:
+        """Asks nothing of the Hub."""
+        from huggingface_hub import errors, get_token
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+        yield from self.release.problems()
+        try:
+            validate_repo_id(self.repo)
+        except errors.HFValidationError:
+            cause = f"{excerpt(self.repo)} is no name for a repository."
+            remedy = "Give OWNER/NAME, of letters, digits, dots, hyphens and underscores."
+            yield Problem("error", cause, remedy, code="bad-repository", options=("repo",))
+        if not get_token():
+            remedy = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+            severity: Literal["error", "warning"] = "warning" if self.dry_run else "error"
+            yield Problem(severity, "There is no token for the Hub.", remedy, code="hub-no-token")
+
+    def _perform(self, emit: Emit) -> Result:
+        from huggingface_hub import CommitOperationAdd, constants, get_token
+
+        from mqtui.checkpoint.upload import Repository
+
+        release = self.release
+        with ExitStack() as stack:
+            streams, large = self._verified(stack, emit)
+            repository = Repository(self.repo) if get_token() else None
+            name = repository.name if repository else self.repo
+            holdings = repository.holdings() if repository else None
+            deleted, warnings = self._make_way(name, holdings, large)
+            for warning in warnings:
+                emit(Note.of(warning))
+            status, commit = "dry run", None
+            if repository and not self.dry_run:
+                changed = release.addressed_to(name)
+                small = [
+                    CommitOperationAdd(file, changed.get(file) or release.folder / file)
+                    for file in release.files
+                    if file not in large
+                ]
+                parent = self._upload(repository, holdings, streams, large, emit)
+                message = f"Upload {release.checkpoint.short_name} with mqtui"
+                commit = repository.commit([*large.values(), *small], deleted, message, parent)
+                status = "already published" if commit == parent else "published"
+                if holdings and self.public and not holdings.is_public:
+                    repository.make_public()
+        return {
+            "status": status,
+            "repo": name,
+            "url": f"{constants.ENDPOINT}/{name}",
+            "private": not self.public,
+            "existed": holdings is not None if repository else None,
+            "commit": commit,
+            "size_bytes": release.size_bytes,
+            "files": [{"file": file, "size_bytes": size} for file, size in release.files.items()],
+            "deleted": deleted,
+            "problems": [problem.json() for problem in (*self._check(), *warnings)],
+        }
+
+    def _verified(
+        self, stack: ExitStack, emit: Emit
+    ) -> tuple[dict[str, "WatchedFile"], dict[str, "CommitOperationAdd"]]:
+        """The files of weights, open. The checksums that the client takes of them also serve to verify."""
+        from huggingface_hub import CommitOperationAdd
+
+        from mqtui.checkpoint.upload import WatchedFile
+
+        release = self.release
+        emit(Stage(message=f"Verifying {release.folder}"))
+        self._require_sound((*verify(release.checkpoint, checksums=False).problems, *release.faults()))
+        sizes = {file: size for file, size in release.files.items() if is_weights(file)}
+        streams = {
+            file: stack.enter_context(WatchedFile(release.folder / file, report))
+            for file, report in _reporters("Verifying", sizes, emit).items()
+        }
+        large = {file: CommitOperationAdd(file, stream) for file, stream in streams.items()}
+        self._require_sound(release.wrong_checksums(_checksums(large)))
+        return streams, large
+
+    def _require_sound(self, problems: Iterable[Problem]) -> None:
+        if faults := errors_in(problems):
+            cause = f"{self.folder} failed verification, so nothing is published."
+            failed = Problem("error", cause, code="verification-failed", where=str(self.folder))
+            raise JobError.of([failed, *faults])
+
+    def _make_way(
+        self, name: str, holdings: "Holdings | None", large: Mapping[str, "CommitOperationAdd"]
+    ) -> tuple[list[str], list[Problem]]:
+        """The files to delete, and what the user should know of those that are overwritten."""
+        if holdings is None:
+            return [], []
+        if holdings.is_public and not self.public:
+            cause, remedy = f"{name} exists and is public.", "Ask to publish in public, or name another."
+            raise InputError(cause, remedy, code="repository-public", where=name, options=("public",))
+        theirs = {file: digest for file, digest in holdings.files.items() if is_weights(file)}
+        ours = _checksums(large)
+        is_same = all(theirs.get(shard) == ours[shard] for shard in self.release.checkpoint.shards)
+        if is_same or not (theirs or CONFIG in holdings.files):
+            card = self.release.addressed_to(name).get(CARD)
+            cause = f"The {CARD} in {name} is replaced; the repository's history keeps it."
+            is_replaced = card is not None and holdings.has_other(CARD, card)
+            return [], [Problem("warning", cause, code="card-replaced", where=name)] if is_replaced else []
+        if not self.replace:
+            raise InputError(
+                f"{name} already holds another model ({names_text(sorted(theirs) or [CONFIG], 3)}).",
+                "Name another repository, or replace all that this one holds.",
+                code="repository-taken",
+                where=name,
+                options=("replace",),
+            )
+        # Loaders would mix the other model's shards, tokenizer and settings with this one's.
+        deleted = sorted(holdings.files.keys() - self.release.files.keys() - {".gitattributes"})
+        gone = f", and loses {names_text(deleted, 5)}" if deleted else ""
+        cause = f"{name} gets another model{gone}; its history keeps the old one."
+        return deleted, [Problem("warning", cause, code="model-replaced", where=name)]
+
+    def _upload(
+        self,
+        repository: "Repository",
+        holdings: "Holdings | None",
+        streams: Mapping[str, "WatchedFile"],
+        large: Mapping[str, "CommitOperationAdd"],
+        emit: Emit,
+    ) -> str | None:
+        """Send the weights. Returns the commit to build on."""
+        files, audience = self.release.files, "public" if self.public else "private"
+        amount = f"{counted(len(files), 'file')}, {size_text(self.release.size_bytes)}"
+        emit(Stage(message=f"Uploading {amount}, to {repository.url} ({audience})"))
+        if holdings is None:
+            repository.create(self.public)
+            holdings = repository.holdings()
+        for file, report in _reporters("Uploading", {file: files[file] for file in large}, emit).items():
+            streams[file].on_position = report
+            repository.send(large[file])
+            report(files[file])
+            streams[file].on_position = lambda position: None
+        return holdings.commit if holdings else None
+
+
+def _checksums(additions: Mapping[str, "CommitOperationAdd"]) -> dict[str, str]:
+    return {file: addition.upload_info.sha256.hex() for file, addition in additions.items()}
+
+
+def _reporters(label: str, sizes: Mapping[str, int], emit: Emit) -> dict[str, Callable[[int], None]]:
+    """For each of the files that are read in turn, what moves one bar on from a position in it."""
+    total_bytes, reported_bytes = sum(sizes.values()), 0
+
+    def reporter(start_byte: int, size_bytes: int) -> Callable[[int], None]:
+        def report(position: int) -> None:
+            nonlocal reported_bytes
+            done_bytes = start_byte + position
+            if done_bytes >= reported_bytes + (1 if position == size_bytes else _REPORT_BYTES):
+                reported_bytes = done_bytes
+                emit(Progress(label=label, done=done_bytes, total=total_bytes))
+
+        return report
+
+    starts = accumulate(sizes.values(), initial=0)
+    return {file: reporter(start, size) for (file, size), start in zip(sizes.items(), starts, strict=False)}

@@ -1,0 +1,72 @@
+"""The last look before a result leaves the machine: what goes, where to, and who may see it."""
+
+import re
+from pathlib import Path
+
+from textual import work
+from textual.app import ComposeResult
+from textual.widgets import Static
+
+from mqtui.errors import errors_in
+from mqtui.jobs.publish import PublishRequest
+from mqtui.text import counted, one_line, size_text
+from mqtui.tui import looks
+from mqtui.tui.background import in_thread
+from mqtui.tui.dialogs.base import Form
+from mqtui.tui.state.places import short_path
+from mqtui.tui.widgets.controls import Choice, Field, row
+
+_SWITCHES = {
+    "public": ("Public", "let anyone see and download it"),
+    "replace": ("Replace", "replace another model in that repository"),
+    "dry_run": ("Dry run", "check everything, and send nothing"),
+}
+
+
+class PublishDialog(Form[PublishRequest]):
+    """It asks nothing of the Hub: the job does, once it has verified the folder."""
+
+    AUTO_FOCUS = "#repo"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def compose(self) -> ComposeResult:
+        name = re.sub(r"(?:[^\w]|_){2,}|[^\w.-]", "-", self._folder.name, flags=re.ASCII).strip("-.")
+        with self.form("Publish to the Hub", "publish"):
+            yield row("Folder", Static(looks.plain(one_line(short_path(self._folder)))))
+            yield row("Upload", Static(id="amount"))
+            yield row("Repository", Field(name, "OWNER/NAME", id="repo"))
+            yield row("", Static(looks.muted("OWNER/NAME, or NAME in your own account")))
+            for key, (caption, meaning) in _SWITCHES.items():
+                yield row(caption, Choice.yes_no(False, id=key), Static(looks.muted(meaning)))
+            yield Static(id="outcome")
+
+    def on_mount(self) -> None:
+        self._review()
+
+    def on_input_changed(self) -> None:
+        self._review()
+
+    def on_choice_changed(self) -> None:
+        self._review()
+
+    def action_accept(self) -> None:
+        self._review(accepting=True)
+
+    @work(exclusive=True, group="review")
+    async def _review(self, accepting: bool = False) -> None:
+        options = {str(choice.id): choice.value for choice in self.query(Choice)}
+        request = PublishRequest(folder=self._folder, repo=self.field("repo").text, **options)
+        problems = await in_thread(request.preflight)
+        self.query_one("#outcome", Static).update(looks.lines([*map(looks.problem_line, problems)]))
+        if release := vars(request).get("release"):  # unless the folder could not be opened
+            amount = (
+                f"{size_text(release.size_bytes)} in {counted(len(release.files), 'file')}, once verified"
+            )
+            self.query_one("#amount", Static).update(amount)
+        if accepting and errors_in(problems):
+            self.app.bell()
+        elif accepting:
+            self.answer(request)

@@ -1,0 +1,205 @@
+"""An output's model card: what it is, how good it is, and how to serve it and make it again."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from mqtui.checkpoint.files import MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.sources import Source
+from mqtui.plan.entries import Entry
+from mqtui.plan.plan import Plan
+from mqtui.preset.files import CALIBRATION_SUFFIXES
+from mqtui.text import counted, one_line, ranges_text, size_text
+from mqtui.verification.card_metadata import (
+    ADAPTER_CARD,
+    SOURCE_CARD,
+    front_matter,
+    hub_id,
+    read_metadata,
+)
+from mqtui.verification.manifest import SmokeRecord
+
+SIGNATURE = "Made by mqtui"
+
+_THIS_MODEL = "THIS_MODEL"
+_LEGEND = f"`{_THIS_MODEL}` stands for the path of this folder.\n\n"
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
+_FIGURES = (
+    ("top1_agreement", "Same most likely token", ".1%"),
+    ("cosine", "Cosine of the embeddings", ".4f"),
+    ("rank_agreement", "Same ranking", ".1%"),
+    ("label_agreement", "Same label", ".1%"),
+)
+
+
+def card_text(plan: Plan, smoke: SmokeRecord | None, folder: Path) -> str:
+    """It depends on neither the folder's name nor the day. `folder` holds the cards that were kept."""
+    sections = (
+        front_matter(plan, read_metadata(folder / SOURCE_CARD), read_metadata(folder / ADAPTER_CARD)),
+        *_introduction(plan, folder),
+        "## Parts",
+        *_parts(plan),
+        "## Quality",
+        *_quality(smoke),
+        "## Runtimes",
+        *_runtimes(plan),
+        "## Serve",
+        _LEGEND + _serving(plan),
+        "## Reproduce",
+        *_reproduction(plan),
+    )
+    return "\n\n".join(sections) + "\n"
+
+
+def for_repository(card: bytes, repo: str) -> bytes:
+    """The card as published, whose commands name the repository."""
+    legend = re.escape(_LEGEND.strip().encode()) + rb"\s*"
+    return re.sub(legend, b"", card).replace(_THIS_MODEL.encode(), repo.encode())
+
+
+def _plain(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
+
+
+def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = [headings, ("---",) * len(headings), *(tuple(map(_plain, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _mention(source: Source) -> str:
+    if repo := hub_id(source):
+        commit = f" at `{source.revision[:7]}`" if source.revision else ""
+        return f"[{_plain(repo)}](https://huggingface.co/{repo}){commit}"
+    return _plain(Path(source.name).name)
+
+
+def _introduction(plan: Plan, folder: Path) -> Iterator[str]:
+    checkpoint, adapter = plan.checkpoint, plan.checkpoint.adapter
+    sizes: dict[str, int] = defaultdict(int)
+    for entry in plan.entries:
+        if entry.scheme:
+            sizes[entry.label] += entry.size_bytes
+    name = Path(hub_id((adapter or checkpoint).source) or checkpoint.short_name).name
+    formats = " + ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
+    yield f"# {_plain(name)}" + (f", {_plain(formats)}" if formats else "")
+    merged = f", with the adapter {_mention(adapter.source)} merged in," if adapter else ""
+    made = "as a compressed-tensors checkpoint" if plan.quantization_config else "unquantized"
+    yield (
+        f"{_mention(checkpoint.source)}{merged} {made}. Its weights take **{size_text(plan.size_bytes)}** "
+        f"({plan.bits_per_weight:.2f} bits per weight); the source's take {size_text(checkpoint.size_bytes)}."
+    )
+    for file, owner in ((SOURCE_CARD, "source"), (ADAPTER_CARD, "adapter")):
+        if (folder / file).is_file():
+            licence = read_metadata(folder / file).get("license")
+            terms = f" Its licence ({_plain(licence)}) applies here too." if isinstance(licence, str) else ""
+            yield f"[The {owner}'s own card]({file}) is kept.{terms}"
+
+
+def _method(entry: Entry) -> str:
+    if entry.action == "quantize":
+        steps = filter(None, (entry.transform, entry.rounding))
+        return "the source's codes" if entry.transcoded else " + ".join(steps)
+    return "decoded" if entry.action == "decode" else "repacked" if entry.repacked else "kept"
+
+
+def _parts(plan: Plan) -> Iterator[str]:
+    alike: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    for entry in plan.entries:
+        if entry.tensor_count:
+            module = entry.module
+            part = module.role or ("embedding" if module.kind == "embedding" else "norms and others")
+            alike[f"mtp: {part}" if module.place.mtp else part, entry.label, _method(entry)].append(entry)
+    rows = []
+    for (part, label, method), entries in sorted(alike.items()):
+        layers = ranges_text(entry.module.layer for entry in entries if entry.module.layer is not None)
+        count = sum(len(entry.modules) for entry in entries)
+        size = size_text(sum(entry.size_bytes for entry in entries))
+        rows.append((part, layers, f"{count:,}", label, method, size))
+    yield _table(("Part", "Layers", "Modules", "Scheme", "Method", "Size"), list(rows))
+    if (plan.quantization_config or {}).get("kv_cache_scheme"):
+        yield "The KV cache is quantized too."
+    if plan.needs_calibration:
+        calibration = plan.preset.calibration
+        data = calibration.data
+        if data.lower().endswith(CALIBRATION_SUFFIXES):
+            data = Path(data).name
+        origin = "that the model wrote itself" if data == "self" else f"from {_plain(data)}"
+        yield f"Calibrated on text {origin}."
+
+
+def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
+    rows: list[tuple[str, ...]] = []
+    if smoke and smoke.kl is not None:
+        known = smoke.kl_low is not None and smoke.kl_high is not None
+        interval = f" (95% interval {smoke.kl_low:.4f} to {smoke.kl_high:.4f})" if known else ""
+        rows.append(("KL divergence, in nats", f"{smoke.kl:.4f}{interval}"))
+    for key, label, form in _FIGURES:
+        if (figure := getattr(smoke, key, None)) is not None:
+            rows.append((label, format(figure, form)))
+    if not (smoke and rows):
+        yield "Not measured: the job did not compare this checkpoint with its original."
+        return
+    yield _table(("Against the original", "Measured"), rows)
+    text = f"the original's answers to {counted(len(smoke.prompts), 'prompt')}"
+    if smoke.text_id:
+        text = "mqtui's bundled text, which was written by a language model" + (
+            f", and {text}" if smoke.top1_agreement is not None else ""
+        )
+    amount = counted(smoke.tokens, "token") if smoke.tokens else counted(smoke.sequences or 0, "sequence")
+    loader = "transformers" if smoke.loader == "transformers" else "mqtui's own loader"
+    yield (
+        f"Measured by mqtui's smoke test, with {loader}: both models read the same {amount} of {text}. "
+        "That shows how far the outputs moved; it is no benchmark of any task."
+    )
+    if smoke.status == "failed":
+        yield "**The checkpoint failed that test.**"
+
+
+def _runtimes(plan: Plan) -> Iterator[str]:
+    bases = {"tried": "tiny models of this kind", "read": "its source code", "installed": "this very model"}
+    rows: list[tuple[str, ...]] = [
+        (
+            f"{runtime} {verdict.version}",
+            ": ".join((verdict.status, *(finding.reason for finding in verdict.findings[:1]))),
+            (verdict.least_gpu or "") if verdict.status in ("loads", "unknown") else "",
+            bases[verdict.basis],
+        )
+        for runtime, verdict in plan.verdicts.items()
+    ]
+    yield _table(("Runtime", "Verdict", "Least GPU", "Judged from"), rows)
+
+
+def _serving(plan: Plan) -> str:
+    commands = {
+        "vllm": shlex.join(("vllm", "serve", _THIS_MODEL)),
+        "sglang": shlex.join(("python", "-m", "sglang.launch_server", "--model-path", _THIS_MODEL)),
+        "transformers": shlex.join(("transformers", "serve", _THIS_MODEL)),
+    }
+    usable = [runtime for runtime in commands if plan.verdicts[runtime].status == "loads"] or [
+        runtime for runtime in commands if plan.verdicts[runtime].status == "unknown"
+    ]
+    if not usable:
+        return (
+            f"None of these runtimes loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
+        )
+    return f"```sh\n{commands[usable[0]]}\n```"
+
+
+def _reproduction(plan: Plan) -> Iterator[str]:
+    checkpoint, calibration = plan.checkpoint, plan.preset.calibration
+    is_own_text = plan.needs_calibration and calibration.data.lower().endswith(CALIBRATION_SUFFIXES)
+    local = {
+        ("--model", "MODEL"): checkpoint.source.revision is None,
+        ("--set", "adapter=ADAPTER"): checkpoint.adapter and checkpoint.adapter.source.revision is None,
+        ("--set", "calibration.data=TEXT"): is_own_text,
+    }
+    flags = [word for flag, is_local in local.items() if is_local for word in flag]
+    yield (
+        f"{SIGNATURE} {version('mqtui')} from [{PRESET_AS_RUN}]({PRESET_AS_RUN}). "
+        f"[{MANIFEST}]({MANIFEST}) holds each module's error and each file's checksum."
+        + (" Words in capitals stand for your copy of files that were local." if flags else "")
+    )
+    yield f"```sh\n{' '.join(('mqtui run', PRESET_AS_RUN, *flags, '--output', '../reproduced'))}\n```"
