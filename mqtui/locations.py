@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -36,3 +37,15 @@ def aliased_path(text: str) -> Path | None:
     found = PATH_ALIAS.fullmatch(text)
     stored = read_cache(data_folder() / "paths" / found[1]) if found else None
     return Path(os.fsdecode(stored)) if stored else None
+
+
+def short_path(path: str | Path) -> str:
+    """As one would type it here. A Hub id stays as it is."""
+    path = Path(path)
+    with suppress(OSError):  # the current folder may have been deleted
+        if ".." in path.parts:
+            path = path.resolve()
+        for base, prefix in ((Path.cwd(), "./"), (Path.home(), "~/")):
+            if path.is_relative_to(base) and path != base and base != base.parent:
+                return prefix + str(path.relative_to(base))
+    return str(path)

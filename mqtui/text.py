@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import time
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
@@ -40,6 +41,12 @@ def error_text(error: BaseException) -> str:
 
 def size_text(size_bytes: int) -> str:
     return decimal(size_bytes)
+
+
+def moment_text(seconds: float) -> str:
+    """Twelve columns: the day, with its time in this year and otherwise with its year."""
+    moment = time.localtime(seconds)
+    return time.strftime("%b %d %H:%M" if moment.tm_year == time.localtime().tm_year else "%b %d  %Y", moment)
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,7 +10,21 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli import completion, doctor, fit, inspect, plan, presets, publish, quantize, run, smoke, verify
+from mqtui.cli import (
+    clean,
+    completion,
+    doctor,
+    fit,
+    inspect,
+    plan,
+    presets,
+    publish,
+    quantize,
+    run,
+    smoke,
+    verify,
+)
+from mqtui.cli import list as list_command
 from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
@@ -27,6 +41,8 @@ COMMANDS = {
     "smoke": smoke,
     "fit": fit,
     "publish": publish,
+    "list": list_command,
+    "clean": clean,
     "presets": presets,
     "doctor": doctor,
     "completion": completion,

@@ -1,15 +1,16 @@
 """The store's records as jobs of the kinds that this release knows, and those of earlier releases."""
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 from pydantic import Field, ValidationError
 
-from mqtui.events import Progress
+from mqtui.events import Note, Progress, Stage
 from mqtui.jobs import library
+from mqtui.jobs.feed import Feed
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.record import Record
 from mqtui.jobs.store import Store, in_turn
@@ -20,6 +21,20 @@ from mqtui.locations import data_folder
 class Job(Record):
     request: AnyRequest
     progress: dict[str, Progress] = Field(default={}, exclude=True)
+
+    @property
+    def unfinished(self) -> list[Progress]:
+        bars = self.progress.values() if self.state == "running" else ()
+        return [bar for bar in bars if bar.done < bar.total]
+
+    @property
+    def brief(self) -> str:
+        """Where it stands, in a few words."""
+        if self.state == "running" and self.must_stop:
+            return "stopping"
+        if bars := self.unfinished:
+            return f"{bars[-1].label} {bars[-1].done / bars[-1].total:.0%}"
+        return self.summary or (self.outcome.brief if self.outcome else self.state)
 
     @property
     def can_retry(self) -> bool:
@@ -49,6 +64,23 @@ def load_jobs() -> list[Job]:
     unsaved = migrate(store)
     found = (read_job(store, path.stem) for path in store.folder.glob("*.json"))
     return in_order([*filter(None, found), *unsaved])
+
+
+def active_jobs() -> list[Job]:
+    """On any machine, and without reading the whole history."""
+    store = Store()
+    return [job for id in store.live_ids() if (job := read_job(store, id)) and job.is_active]
+
+
+def catch_up(job: Job) -> None:
+    """Add what a live job has reported so far."""
+    if job.is_active:
+        with closing(Feed(Store().feed_path(job))) as feed:
+            for event in feed.news():
+                if isinstance(event, Progress):
+                    job.progress[event.label] = event
+                elif isinstance(event, Stage | Note):
+                    job.log.append(event)
 
 
 def earlier_path(id: str) -> Path:

@@ -41,6 +41,11 @@ class Entry(BaseModel):
     def model(self) -> str:
         return self.recipe.model
 
+    @property
+    def model_name(self) -> str:
+        """A fine-tune goes by its adapter's."""
+        return self.model.rpartition("/")[2].partition("@")[0]
+
     @cached_property
     def exists(self) -> bool:
         """As of the first asking. Another tool's checkpoint in its place does not count."""
@@ -61,7 +66,8 @@ def _quality(entry: Entry) -> tuple[object, ...]:
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "date": lambda entry: -entry.created_at,
     "name": lambda entry: entry.path.name.casefold(),
-    "model": lambda entry: entry.model.rpartition("/")[2].casefold(),
+    "model": lambda entry: entry.model_name.casefold(),
+    "preset": lambda entry: entry.recipe.label.casefold(),
     "size": lambda entry: -entry.outcome.size_bytes,
     "quality": _quality,
 }
@@ -100,6 +106,11 @@ def read_entry(output: Path) -> Entry | None:
 def load_entries() -> list[Entry]:
     """Newest first."""
     return sorted(filter(None, map(_read, _folder().glob("*.json"))), key=ORDERS["date"])
+
+
+def results_of(model: str) -> list[Entry]:
+    """Those that are still there, newest first."""
+    return [entry for entry in load_entries() if entry.model == model and entry.exists]
 
 
 def save_entry(entry: Entry) -> None:
@@ -146,7 +157,9 @@ def adopt(folder: Path) -> Entry:
             code="not-an-output",
             where=str(folder),
         )
-    unpinned = load_preset(folder / PRESET_AS_RUN).model_copy(update={"model": None, "revision": None})
+    unpinned = load_preset(folder / PRESET_AS_RUN).model_copy(
+        update=dict.fromkeys(("model", "revision", "adapter"))
+    )
     source = manifest.source
     label = folder.name.removeprefix(f"{Path(source.name).name}-")  # a default name is MODEL-PRESET
     recipe = Recipe(

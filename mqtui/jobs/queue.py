@@ -12,15 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from mqtui.errors import JobError, MqtuiError, from_os_error
 from mqtui.events import Emit, Note, Progress, Stage, discard
-from mqtui.jobs import library
 from mqtui.jobs.feed import Feed
 from mqtui.jobs.history import Job, earlier_path, in_order, migrate, read_job
 from mqtui.jobs.keeper import start_keeper
-from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.record import Record, current_folder
 from mqtui.jobs.recorder import cancelled
@@ -32,13 +29,6 @@ from mqtui.text import counted
 _FOLLOW_INTERVAL_S = 0.1
 _CLOCK_GRAIN_S = 2.0
 """A file system may give two changes this close together the same time."""
-
-
-class Written(NamedTuple):
-    """A checkpoint that a job has finished."""
-
-    request: QuantizeRequest
-    outcome: Outcome
 
 
 class JobQueue:
@@ -66,20 +56,13 @@ class JobQueue:
     @property
     def interrupted(self) -> list[Job]:
         """Those that no later job for the same places has superseded."""
-        latest = {job.request.places[-1:]: job for job in reversed(self.jobs) if job.request.resumable}
+        resumable = (job for job in reversed(self.jobs) if job.request.resumable)
+        latest = {(job.request.kind, job.request.places[-1:]): job for job in resumable}
         return [job for job in reversed(latest.values()) if job.state == "interrupted"]
 
     @property
     def taken_outputs(self) -> set[Path]:
         return {job.request.output for job in self.active if isinstance(job.request, QuantizeRequest)}
-
-    def written_from(self, model: str) -> list[Written]:
-        """The model's results that are still there, newest first."""
-        entries = (entry for entry in library.load_entries() if entry.model == model and entry.exists)
-        return [
-            Written(QuantizeRequest(recipe=entry.recipe, output=entry.path, **entry.options), entry.outcome)
-            for entry in entries
-        ]
 
     # Asking
 

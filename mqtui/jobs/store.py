@@ -76,10 +76,12 @@ class Store:
         for path in (self.ending_path(record), self.path(record.id)):
             path.unlink(missing_ok=True)
 
+    def live_ids(self) -> set[str]:
+        return {feed.name.partition("-")[0] for feed in self._live.glob("*.events") if is_held(feed)}
+
     def active(self) -> list[Record]:
         """This machine's jobs that are alive: those that run, then the others in their turn."""
-        feeds = filter(is_held, self._live.glob("*.events"))
-        records = (self.read(id) for id in {feed.name.partition("-")[0] for feed in feeds})
+        records = map(self.read, self.live_ids())
         alive = [record for record in records if record and record.is_active and record.is_on_this_host]
         return sorted(alive, key=in_turn)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from textual import work
+from textual import on, work
 from textual.app import SystemCommand
 from textual.binding import Binding
 from textual.notifications import SeverityLevel
@@ -18,8 +18,9 @@ from mqtui.jobs.process import run_worker
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import counted, printable
 from mqtui.tui import looks
+from mqtui.tui.messages import Open, Publish, ShowJob
 from mqtui.tui.screens.open import OpenScreen
-from mqtui.tui.state.draft import Draft
+from mqtui.tui.state.draft import Draft, is_blank
 from mqtui.tui.state.places import Memory
 from mqtui.tui.type_ahead import TypeAheadApp
 
@@ -35,6 +36,7 @@ class MqtuiApp(TypeAheadApp):
     CSS_PATH = "mqtui.tcss"
     BINDINGS: ClassVar = [
         Binding("ctrl+o", "open", "Open", False, tooltip="Open another checkpoint or preset"),
+        Binding("ctrl+l", "library", "Library", tooltip="Your results and jobs; free the disk"),
         Binding("ctrl+p", "command_palette", "Commands", False, priority=True, tooltip="Search all commands"),
         Binding("ctrl+t", "toggle_theme", "Light or dark", False, tooltip="Switch between light and dark"),
         Binding("question_mark", "help", "Help"),
@@ -48,7 +50,7 @@ class MqtuiApp(TypeAheadApp):
         self.queue = JobQueue(self._job_changed)
         self.main: MainScreen | None = None
         self._devices: asyncio.Task[dict[str, str]] | None = None
-        self._quitting = False
+        self._quitting = self._runs_once_open = False
         for theme in (looks.DARK, looks.LIGHT):
             self.register_theme(theme)
         chosen = Memory.load().theme
@@ -65,11 +67,14 @@ class MqtuiApp(TypeAheadApp):
     async def _show_draft(self, draft: Draft | None) -> None:
         from mqtui.tui.screens.main import MainScreen
 
+        then_run, self._runs_once_open = self._runs_once_open, False
         if draft is None:
             return
         is_first, self.main = self.main is None, MainScreen(draft, self.queue, self._find_devices)
         await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
-        if is_first and (stopped := self.queue.interrupted):
+        if then_run and not is_blank(draft.plan):
+            self.main.action_run()
+        elif is_first and (stopped := self.queue.interrupted):
             self.notify(f"{counted(len(stopped), 'job')} did not finish. In Jobs (7), r resumes one.")
 
     async def _find_devices(self) -> dict[str, str]:
@@ -78,14 +83,51 @@ class MqtuiApp(TypeAheadApp):
         return await asyncio.shield(self._devices)
 
     def _job_changed(self, job: Job) -> None:
-        if self.main and self.main.is_mounted:
-            self.main.job_changed(job)
-            if self.screen is self.main and self.main.bench.jobs.display:
-                return
-        if job.outcome:
-            self.notify(f"{job.request.title} is ready. Try it with t.", title="Job done")
-        elif job.cause and not self.queue.is_awaited(job):
-            self.notify(job.cause.partition("\n")[0], title="Job failed", severity="error")
+        from mqtui.tui.screens.library import LibraryScreen
+        from mqtui.tui.screens.main import MainScreen
+
+        for screen in self.screen_stack:
+            if isinstance(screen, MainScreen | LibraryScreen | OpenScreen) and screen.is_mounted:
+                screen.job_changed(job)
+        is_in_view = any(pane.display for pane in self.screen.query("JobPane"))
+        if is_in_view or self.queue.is_awaited(job):
+            return
+        if job.state == "done" and not job.is_awaited:
+            self.notify(f"{job.request.title}: {job.brief}. The library (^l) has it.", title="Job done")
+        elif job.state == "failed" and job.cause:
+            cause = job.cause.partition("\n")[0]
+            self.notify(f"{job.request.title}: {cause}", title="Job failed", severity="error")
+
+    @on(ShowJob)
+    def _show_job(self, message: ShowJob) -> None:
+        from mqtui.tui.screens.library import LibraryScreen
+        from mqtui.tui.screens.main import MainScreen
+
+        if isinstance(self.screen, MainScreen | LibraryScreen):
+            self.screen.show_job(message.job)
+        else:
+            self.push_screen(LibraryScreen(self.queue, message.job))
+
+    @on(Publish)
+    @work(group="publish")
+    async def _publish(self, message: Publish) -> None:
+        from mqtui.tui.dialogs.publish import PublishDialog
+
+        if request := await self.push_screen_wait(PublishDialog(message.folder)):
+            self.post_message(ShowJob(self.queue.submit(request)))
+
+    @on(Open)
+    @work(group="open")
+    async def _open(self, message: Open) -> None:
+        """From the main screen, or from the library, which may lie on the opening screen."""
+        if await self._may_drop_edits():
+            while not (self.screen is self.main or isinstance(self.screen, OpenScreen)):
+                await self.pop_screen()
+            self._runs_once_open = message.then_run
+            if isinstance(self.screen, OpenScreen):
+                self.screen.open(message.target)
+            else:
+                self.push_screen(OpenScreen(self.queue, message.target, can_go_back=True), self._show_draft)
 
     def notify(
         self,
@@ -100,6 +142,8 @@ class MqtuiApp(TypeAheadApp):
         super().notify(printable(message), title=title, severity=severity, timeout=timeout, markup=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "library":
+            return self.screen is self.main or isinstance(self.screen, OpenScreen)
         return self.screen is self.main if action == "open" else True
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
@@ -130,10 +174,19 @@ class MqtuiApp(TypeAheadApp):
 
         self.push_screen(HelpDialog(self.screen))
 
-    @work(group="open")
-    async def action_open(self, target: str | None = None) -> None:
-        if await self._may_drop_edits():
-            self.push_screen(OpenScreen(self.queue, target, can_go_back=True), self._show_draft)
+    def action_library(self) -> None:
+        from mqtui.tui.screens.library import LibraryScreen
+
+        self.push_screen(LibraryScreen(self.queue))
+
+    def action_open(self) -> None:
+        self.post_message(Open(""))
+
+    def action_help_quit(self) -> None:
+        """Ctrl-C, where nothing is selected to copy."""
+        self.notify(
+            "Press ctrl+q to quit." + (" Jobs go on without the app." if self.queue.active else ""), timeout=3
+        )
 
     async def action_quit(self) -> None:
         if not self._quitting:

@@ -13,6 +13,7 @@ from textual.theme import Theme
 from mqtui.errors import MqtuiError, Problem, Severity, pointing_to
 from mqtui.events import Note
 from mqtui.formats.schemes import Scheme
+from mqtui.jobs.outcome import Outcome
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
@@ -209,3 +210,13 @@ def group_label(preset: Preset, index: int) -> str:
 def recipe_text(preset: Preset) -> str:
     groups = (f"{selection_label(group)}: {target_label(group)}" for group in preset.groups)
     return "; ".join([*groups, *(["FP8 KV cache"] if preset.kv_cache else [])])
+
+
+def outcome_text(outcome: Outcome) -> str:
+    """All but its size."""
+    facts = [] if outcome.bits_per_weight is None else [f"{outcome.bits_per_weight:.2f} bits"]
+    interval = f" ({outcome.kl_low:.4f}–{outcome.kl_high:.4f})" if outcome.kl_high else ""
+    facts.append(outcome.quality + interval or "no quality measured")
+    if outcome.top1_agreement is not None:
+        facts.append(f"top-1 {outcome.top1_agreement:.0%} of {outcome.tokens or 0:,} tokens")
+    return " · ".join(facts)

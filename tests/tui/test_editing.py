@@ -141,7 +141,7 @@ async def test_presets_come_from_the_user_or_from_another_checkpoint(start, llam
     write_preset(presets_folder() / "mine.toml", group("mlp", "MXFP8"), model="someone/else")
     async with start(llama) as user:
         await user.press("p")
-        await user.sees("mine", "w4a16", "bits · vllm")
+        await user.sees("mine", "int4", "bits · vllm")
         await user.press("enter")
         await user.sees("BF16 → MXFP8")
         assert user.preset.model == str(llama)

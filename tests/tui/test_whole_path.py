@@ -42,12 +42,13 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         assert not workers()
         assert not (tmp_path / "llama-mix-2").exists()
 
-        await user.press("C")
-        await user.sees("mlp: W4A16 g32; attention: W8A8 channel")
-        await user.press("enter")
-        await user.sees("mix.toml ")
         await user.sees("Smoke test of llama-mix")
-        await user.press("down down o")
+        await user.press("C")
+        await user.sees("mlp: W4A16 g32; attention: W8A8 channel", "1 marked")
+        await user.press("enter")
+        await user.sees("not saved")
+        await user.press("right enter")
+        await user.sees("Modules")
         await user.sees("./llama-mix", "W4A16 g32")
         assert user.app.main.draft.checkpoint.name == str(tmp_path / "llama-mix")
 
@@ -97,7 +98,7 @@ async def test_fit_measures_then_follows_the_budget(start, llama, tmp_path):
         await user.press("b 1 enter")
         await user.until(lambda: "smallest possible size" in user.notices)
         await user.press("b 3 0 0 k b enter enter")
-        await user.sees("p.toml*", "sens")
+        await user.sees("unsaved*", "sens")
         assert 270_000 < user.app.main.draft.plan.size_bytes <= 300_000
         await user.press("3 m")
         await user.sees("sensitivity ")

@@ -6,12 +6,13 @@ from typing import ClassVar, TypeVar
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import HorizontalGroup, VerticalScroll
+from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Button, Input, Static
 
 from mqtui.tui.looks import invitation, plain
-from mqtui.tui.widgets.controls import Field
+from mqtui.tui.widgets.controls import Field, Page
 
 Answer = TypeVar("Answer")
 
@@ -96,3 +97,25 @@ class Ask(Dialog[str]):
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if text := self.query_one(Field).text:
             self.answer(text)
+
+
+class Reader(Dialog[None]):
+    """A long text, shown from its end."""
+
+    AUTO_FOCUS = "Page"
+    BINDINGS: ClassVar = [Binding("y", "copy", show=False), Binding("q", "close", show=False)]
+
+    def __init__(self, heading: str, text: Content) -> None:
+        super().__init__()
+        self._heading, self._text = heading, text
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._heading, "[b]↑↓[/b] scroll  [b]y[/b] copy  [b]esc[/b] close"):
+            yield Page(Static(self._text))
+
+    def on_mount(self) -> None:
+        self.query_one(Page).scroll_end(animate=False)
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self._text.plain)
+        self.notify("Copied.", timeout=2)

@@ -84,7 +84,7 @@ async def _may_overwrite(app: App[Any], path: Path, own: PresetFile | None) -> s
 
 async def copy_command(app: App[Any], draft: Draft) -> None:
     """The command runs the file, so the draft is saved first."""
-    if (draft.file and not draft.is_dirty and not draft.file.changed_outside) or await save(app, draft):
+    if await _is_saved_with_consent(app, draft):
         assert draft.file
         words = ["mqtui", "run", str(draft.file.path)]
         if load_preset(draft.file.path).model != draft.preset.model:
@@ -92,6 +92,29 @@ async def copy_command(app: App[Any], draft: Draft) -> None:
             words += ["--revision", draft.preset.revision] if draft.preset.revision else []
         app.copy_to_clipboard(shlex.join(words))
         app.notify(shlex.join(words), title="Copied")
+
+
+async def _is_saved_with_consent(app: App[Any], draft: Draft) -> bool:
+    file = draft.file
+    if file is None or not file.path.exists() or file.changed_outside:
+        return await save(app, draft)  # which asks
+    if not draft.is_dirty:
+        return True
+    question = f"The command runs a file, and {short_path(file.path)} does not have your edits yet."
+    answer = await app.push_screen_wait(Confirm("Save first?", question, [ELSEWHERE, OVERWRITE]))
+    return answer is not None and await save(app, draft, ask=answer == ELSEWHERE)
+
+
+async def may_replace(app: App[Any], draft: Draft) -> bool:
+    """Before another preset takes this one's place."""
+    if not draft.is_users_own:
+        return True
+    name = short_path(draft.file.path) if draft.file else "Your preset"
+    state = "has edits that are not saved" if draft.is_dirty else "stays on the disk as it is"
+    question = f"{name} {state}. The new preset takes its place here, until you undo that."
+    answers = ["Save first"] * draft.is_dirty + ["Replace", "Cancel"]
+    answer = await app.push_screen_wait(Confirm("Replace the open preset?", question, answers))
+    return answer == "Replace" or (answer == "Save first" and await save(app, draft))
 
 
 async def edit_outside(app: App[Any], draft: Draft) -> None:
@@ -144,6 +167,7 @@ def _read_back(draft: Draft, path: Path) -> Plan:
     old = draft.preset
     preset = load_preset(path).model_copy(update={"label": old.label, "folder": old.folder})
     if preset.model is None:
-        preset = preset.model_copy(update={"model": old.model, "revision": old.revision})
-    same = (preset.model, preset.revision) == (old.model, old.revision)
+        named = {"model": old.model, "revision": old.revision, "adapter": preset.adapter or old.adapter}
+        preset = preset.model_copy(update=named)
+    same = (preset.model, preset.revision, preset.adapter) == (old.model, old.revision, old.adapter)
     return resolve(draft.checkpoint, preset) if same else resolve(*open_for(preset))

@@ -1,9 +1,9 @@
 """The queue and the history, with the highlighted job's progress and log."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
@@ -11,14 +11,21 @@ from textual.content import Content
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
+from mqtui.errors import MqtuiError
 from mqtui.events import Note, Progress
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
+from mqtui.locations import short_path
+from mqtui.text import moment_text
 from mqtui.tui import looks
-from mqtui.tui.state.places import short_path
+from mqtui.tui.dialogs.base import Confirm, Reader
+from mqtui.tui.messages import Compare, Open
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
 
+_MOST_LISTED = 200
+_MOST_LOG_LINES = 60
+"""The rows and the report are drawn four times a second while a job runs. The log's own window has all."""
 _STATES = {
     "queued": ("○", "$foreground-muted"),
     "running": ("●", "$text-primary"),
@@ -30,34 +37,49 @@ _STATES = {
 
 
 def unfinished(job: Job) -> list[Progress]:
-    bars = job.progress.values() if job.state == "running" else ()
-    return [bar for bar in bars if bar.done < bar.total]
+    return job.unfinished
 
 
-def _brief(job: Job) -> str:
-    """Where a job stands, in a few words."""
-    if job.summary:
-        return job.summary
-    if job.outcome:  # a record of the first release
-        return job.outcome.brief
-    if bars := unfinished(job):
-        return f"{bars[-1].label} {bars[-1].done / bars[-1].total:.0%}"
-    return job.state
+def _story(job: Job) -> Iterator[Content]:
+    """All that is known of it, but for its progress."""
+    if job.request.places:
+        yield looks.muted(" → ".join(map(short_path, job.request.places)))
+    if not job.is_queued_by_app:
+        yield looks.muted("Started by a command or a script")
+    if not job.is_on_this_host:
+        yield looks.muted(f"On {job.host}")
+    for event in job.log:
+        yield looks.problem_line(event) if isinstance(event, Note) else looks.muted(event.message)
+    if job.cause:
+        yield looks.problem_lines(job.problems) or looks.marked("error", job.cause)
+    if job.outcome:
+        elapsed = f"Done in {job.outcome.elapsed_s or 0:.0f} s"
+        yield looks.plain(f"{elapsed} · {looks.outcome_text(job.outcome)}", "$text-success")
+    elif job.summary:
+        yield looks.plain(f"Done: {job.summary}", "$text-success")
 
 
 class JobPane(Vertical):
     ALLOW_MAXIMIZE = True
-    HELP = "Jobs run one at a time, in a process of their own. One that stopped resumes where it left off."
+    HELP = (
+        "Jobs run one at a time, and go on when you quit or your connection drops. Every mqtui of yours "
+        "shows the same ones. One that stopped resumes where it left off."
+    )
     BINDINGS: ClassVar = [
-        Binding("o", "open", "Open", tooltip="Open the checkpoint that the job wrote"),
+        Binding("o", "open", "Open", tooltip="Open the checkpoint or the comparison that the job made"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the job, keeping its finished work"),
-        Binding("r", "resume", "Resume", tooltip="Carry on with a job that stopped"),
+        Binding("r", "retry", "Retry", tooltip="Try a job that stopped again, from its finished work"),
+        Binding("l", "log", "Log", show=False, tooltip="Read the job's whole log"),
+        Binding("K,shift+up", "move(-1)", "Sooner", show=False, tooltip="Run a waiting job sooner"),
+        Binding("J,shift+down", "move(1)", "Later", show=False, tooltip="Run a waiting job later"),
         Binding("d,delete", "forget", "Forget", show=False, tooltip="Remove the job from the history"),
     ]
 
-    def __init__(self, queue: JobQueue) -> None:
+    def __init__(self, queue: JobQueue, when_done: str = "") -> None:
+        """`when_done` names the screen's own keys for a finished checkpoint."""
         super().__init__(id="jobs")
         self._queue = queue
+        self._when_done = when_done or "[b]t[/b] try a prompt  [b]C[/b] compare  [b]P[/b] publish"
         self._listed: list[Job] = []
         self._rows: list[Content] | None = None
         self._meters: tuple[object, Meters] = (None, Meters())
@@ -78,21 +100,23 @@ class JobPane(Vertical):
 
     def show(self, job: Job | None = None) -> None:
         """The cursor goes to the given job, or stays with its own."""
-        job, self._listed = job or self.job, list(self._queue.jobs)
+        job, self._listed = job or self.job, self._queue.jobs[: len(self._queue.active) + _MOST_LISTED]
         rows, listing = [self._row(listed) for listed in self._listed], self.query_one(Listing)
-        index = next((at for at, listed in enumerate(self._listed) if listed is job), 0)
+        index = next(
+            (at for at, listed in enumerate(self._listed) if listed is job), listing.highlighted or 0
+        )
         if rows != self._rows or (rows and index != listing.highlighted):
             self._rows = rows
-            empty = Option(looks.invitation(" No jobs yet. [b]^r[/b] runs the preset."), disabled=True)
+            empty = Option(looks.invitation(" No jobs yet. [b]^r[/b] runs an open preset."), disabled=True)
             listing.replace(rows or [empty], index)
         self._show_report()
 
     def _row(self, job: Job) -> Content:
         mark, style = _STATES[job.state]
-        when = time.strftime(" %b %d %H:%M", time.localtime(job.submitted_at)) if self.size.width > 90 else ""
-        status = f" {_brief(job)}{when}"
-        name = looks.cell(job.request.title, max(8, self.size.width - len(status) - 5))
-        return Content.assemble((f" {mark} ", style), name, looks.plain(status, style))
+        when = f"  {moment_text(job.submitted_at)}" if self.size.width > 70 else ""
+        status = looks.plain(f" {job.brief}", style).truncate(max(12, self.size.width // 2), ellipsis=True)
+        name = looks.cell(job.request.title, max(8, self.size.width - len(status) - len(when) - 5))
+        return Content.assemble((f" {mark} ", style), name, status, looks.muted(when))
 
     def _show_report(self) -> None:
         report = looks.lines(self._lines(self.job)) if self.job else Content()
@@ -102,29 +126,28 @@ class JobPane(Vertical):
             self.query_one(Page).scroll_end(animate=False)
 
     def _lines(self, job: Job) -> Iterator[Content]:
-        if job.request.places:
-            yield looks.muted(" → ".join(map(short_path, job.request.places)))
-        for event in job.log:
-            yield (looks.problem_line(event) if isinstance(event, Note) else looks.muted(event.message))
-        for progress in unfinished(job):
-            if self._meters[0] != (run := (job.id, job.submitted_at)):
+        yield from list(_story(job))[-_MOST_LOG_LINES:]
+        for progress in job.unfinished:
+            if self._meters[0] != (run := (job.id, job.attempt)):
                 self._meters = run, Meters()
             yield self._meters[1].draw(progress, self.size.width - 3)
-        if job.cause:
-            yield looks.problem_lines(job.problems) or looks.marked("error", job.cause)
-        if outcome := job.outcome:
-            facts = [f"Done in {outcome.elapsed_s:.0f} s", f"{outcome.bits_per_weight:.2f} bits"]
-            if outcome.kl is not None:
-                facts += [
-                    f"KL {outcome.kl:.3f}",
-                    f"top-1 {outcome.top1_agreement:.0%} of {outcome.tokens} tokens",
-                ]
-            yield looks.plain(" · ".join(facts), "$text-success")
-            yield looks.invitation("[b]t[/b] try a prompt  [b]o[/b] open the result  [b]C[/b] compare jobs")
-        elif job.summary:
-            yield looks.plain(f"Done: {job.summary}", "$text-success")
-        elif job.can_resume:
-            yield looks.invitation("[b]r[/b] resumes it, keeping the work that was finished")
+        if keys := self._keys(job):
+            yield looks.invitation(keys)
+
+    def _keys(self, job: Job) -> str:
+        if job.outcome:
+            return f"[b]o[/b] open the result  {self._when_done}"
+        if job.can_retry:
+            again = "resumes it, keeping the work that was finished" if job.can_resume else "tries it again"
+            return f"[b]r[/b] {again}  [b]l[/b] log"
+        if job.state == "queued" and len(self._queue.active) > 1:
+            return "It waits its turn.  [b]K[/b] sooner  [b]J[/b] later"
+        return "[b]o[/b] shows it" if self._can_open(job) else ""
+
+    def _can_open(self, job: Job) -> bool:
+        return bool(job.outcome) or (
+            job.request.keeps_result and (job.is_active or self._queue.has_result(job))
+        )
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         event.stop()
@@ -137,26 +160,59 @@ class JobPane(Vertical):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         job = self.job
         applies = {
-            "open": job and job.outcome,
+            "open": job and self._can_open(job),
             "cancel": job and job.is_active,
-            "resume": job and job.can_resume,
+            "retry": job and job.can_retry,
+            "log": job,
+            "move": job and job.state == "queued",
             "forget": job and not job.is_active,
         }
         return bool(applies.get(action, True))
 
-    async def action_open(self) -> None:
-        if self.job:
-            await self.app.run_action(f"open({self.job.request.places[-1]!r})")
+    def action_open(self) -> None:
+        if job := self.job:
+            self.post_message(Open(job.request.places[-1]) if job.outcome else Compare(job))
 
-    def action_cancel(self) -> None:
-        if self.job:
-            self._queue.cancel(self.job)
+    def action_log(self) -> None:
+        if job := self.job:
+            self.app.push_screen(Reader(job.request.title, looks.lines(_story(job))))
 
-    def action_resume(self) -> None:
-        if self.job:
-            self._queue.retry(self.job)
+    def action_retry(self) -> None:
+        self._change(self._queue.retry, self.job)
 
-    def action_forget(self) -> None:
-        if self.job:
-            self._queue.forget(self.job)
+    def action_move(self, step: int) -> None:
+        self._change(lambda job: self._queue.move(job, step), self.job)
+
+    @work(group="ask")
+    async def action_cancel(self) -> None:
+        job = self.job
+        if job and job.state == "running" and not (job.request.resumable and job.is_queued_by_app):
+            loss = (
+                "A command or a script waits for it." if job.request.resumable else "Its work so far is lost."
+            )
+            question = Confirm(
+                "Cancel the job?", f"{job.request.title} is running. {loss}", ["Go on", "Stop"]
+            )
+            if await self.app.push_screen_wait(question) != "Stop":
+                return
+        self._change(self._queue.cancel, job)
+
+    @work(group="ask")
+    async def action_forget(self) -> None:
+        if job := self.job:
+            loss = "Its log and its result are lost." if self._queue.has_result(job) else "Its log is lost."
+            rest = " What it wrote stays on the disk." if job.request.resumable else ""
+            text = f"{job.request.title} leaves the history. {loss}{rest}"
+            if (
+                await self.app.push_screen_wait(Confirm("Forget the job?", text, ["Keep", "Forget"]))
+                == "Forget"
+            ):
+                self._change(self._queue.forget, job)
+
+    def _change(self, change: Callable[[Job], None], job: Job | None) -> None:
+        if job:
+            try:
+                change(job)
+            except MqtuiError as error:
+                self.notify(looks.error_text(error), severity="error")
             self.show()

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from textual import on, work
@@ -12,27 +13,30 @@ from textual.widgets import Footer, Input, OptionList, Tree
 
 from mqtui.errors import InputError, errors_in
 from mqtui.jobs.history import Job
+from mqtui.jobs.library import read_entry, results_of
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.queue import JobQueue, Written
+from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group, Preset
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs import preset_files
-from mqtui.tui.dialogs.comparison import Comparison
 from mqtui.tui.dialogs.fit import FitDialog
 from mqtui.tui.dialogs.group import GroupEditor
 from mqtui.tui.dialogs.presets import PresetPicker
 from mqtui.tui.dialogs.run import RunDialog
 from mqtui.tui.dialogs.settings import SettingsEditor
+from mqtui.tui.messages import Publish
 from mqtui.tui.panes.headline import Headline
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.workbench import TABS, Workbench
+from mqtui.tui.screens.library import LibraryScreen
 from mqtui.tui.screens.smoke import SmokeScreen, smoke_request
 from mqtui.tui.state.draft import Draft, is_blank, with_group
 from mqtui.tui.state.measures import SENSITIVITY, Measure, stored_measures
 from mqtui.tui.state.outline import Branch, entry_for, selection
 
+_MOST_RIVALS = 6
 _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
     "save": preset_files.save,
     "save_as": preset_files.save_as,
@@ -62,14 +66,15 @@ class MainScreen(Screen[None]):
         Binding("ctrl+e", "file('edit')", "Open in $EDITOR", False, tooltip="Edit the preset in $EDITOR"),
         Binding("y", "file('copy')", "Copy command", False, tooltip="Copy the `mqtui run` command"),
         Binding("ctrl+r", "run", "Run", tooltip="Quantize, verify and smoke-test"),
-        Binding("t", "smoke", "Smoke", tooltip="Try a prompt on the result, beside the original"),
-        Binding("C", "compare", "Compare jobs", False, tooltip="Compare this model's finished jobs"),
+        Binding("t", "smoke", "Smoke", False, tooltip="Try a prompt on the result, beside the original"),
+        Binding("C", "compare", "Compare", False, tooltip="Choose among this model's results, to compare"),
+        Binding("P", "publish", "Publish", False, tooltip="Publish the result to the Hub"),
         Binding("1", "tab('modules')", "Modules", False, key_display="1-7", tooltip="Go to a pane"),
         *(Binding(str(key), f"tab('{tab}')", tab.capitalize(), False) for key, tab in enumerate(TABS, 2)),
         Binding("right_square_bracket", "step_tab(1)", "Next tab", False, tooltip="Show the next tab"),
         Binding("left_square_bracket", "step_tab(-1)", show=False),
         Binding("z", "zoom", "Zoom", False, tooltip="Give the pane the whole screen, or give it back"),
-        Binding("slash", "filter", "Filter", tooltip="Filter the tree by name, role or scheme"),
+        Binding("slash", "filter", "Filter", False, tooltip="Filter the tree by name, role or scheme"),
         Binding("escape", "escape", show=False),
     ]
 
@@ -102,9 +107,9 @@ class MainScreen(Screen[None]):
         self.query_one(Headline).show(plan)
         self.bench.show(plan, self._measures)
 
-    @property
-    def _written(self) -> list[Written]:
-        return self._queue.written_from(self.draft.checkpoint.name)
+    def show_job(self, job: Job) -> None:
+        self.bench.bring_up("jobs")
+        self.bench.jobs.show(job)
 
     def job_changed(self, job: Job) -> None:
         self.bench.show_jobs()
@@ -114,7 +119,7 @@ class MainScreen(Screen[None]):
 
     @work(exclusive=True, group="measures")
     async def _read_measures(self) -> None:
-        outputs = [written.request.output for written in self._written]
+        outputs = [entry.path for entry in await in_thread(results_of, self.draft.checkpoint.name)]
         if found := await in_thread(stored_measures, self.draft.plan, outputs):
             self._measures.update(found)
             self.show()
@@ -237,20 +242,29 @@ class MainScreen(Screen[None]):
         self._apply(self.draft.preset.model_copy(update={"exclude": tuple(new)}))
 
     def action_undo(self) -> None:
-        self.draft.undo()
+        self._tell(f"Undid {self.draft.undo()}.")
         self.show()
 
     def action_redo(self) -> None:
-        self.draft.redo()
+        self._tell(f"Redid {self.draft.redo()}.")
         self.show()
+
+    def _tell(self, message: str) -> None:
+        """Of a run of steps, only the last stays on screen."""
+        self.app.clear_notifications()
+        self.notify(message, timeout=3)
 
     # The preset as a whole
 
     def action_settings(self) -> None:
         self.app.push_screen(SettingsEditor(self.draft.preset), self._apply)
 
-    def action_pick_preset(self) -> None:
-        self.app.push_screen(PresetPicker(self.draft), self._apply)
+    @work(group="file")
+    async def action_pick_preset(self) -> None:
+        plan = await self.app.push_screen_wait(PresetPicker(self.draft))
+        if plan and await preset_files.may_replace(self.app, self.draft):
+            self.draft.replace(plan)
+        self.show()
 
     @work(group="fit")
     async def action_fit(self) -> None:
@@ -258,9 +272,12 @@ class MainScreen(Screen[None]):
             from mqtui.tui.screens.fit import FitScreen  # imports NumPy and plotext
 
             keep = partial(self._measures.__setitem__, SENSITIVITY)
-            self._apply(
-                await self.app.push_screen_wait(FitScreen(self.draft.plan, request, self._queue, keep))
-            )
+            fitted = await self.app.push_screen_wait(FitScreen(self.draft.plan, request, self._queue, keep))
+            if fitted and self.draft.file and not is_blank(self.draft.plan):  # the file keeps its own groups
+                named = {"label": f"{fitted.preset.label}-fit", "output": None}
+                self.draft.replace(resolve(fitted.checkpoint, fitted.preset.model_copy(update=named)))
+                fitted = None
+            self._apply(fitted)
 
     @work(group="file")
     async def action_file(self, flow: str) -> None:
@@ -283,28 +300,41 @@ class MainScreen(Screen[None]):
         else:
             dialog = RunDialog(plan, self._queue.taken_outputs, self._find_devices)
             if request := await self.app.push_screen_wait(dialog):
-                self.bench.bring_up("jobs")
-                self.bench.jobs.show(self._queue.submit(request))
+                self.show_job(self._queue.submit(request))
+
+    def _latest(self) -> list[QuantizeRequest]:
+        """The job under the cursor if it wrote a checkpoint, or else this model's results, newest first."""
+        chosen = self.bench.jobs.job if self.bench.jobs.has_focus_within else None
+        if chosen and chosen.outcome and isinstance(chosen.request, QuantizeRequest):
+            return [chosen.request]
+        return [
+            QuantizeRequest(recipe=entry.recipe, output=entry.path, **entry.options)
+            for entry in results_of(self.draft.checkpoint.name)
+        ]
+
+    def _results(self) -> list[Path]:
+        """Those that Compare and Publish mean. An open result that no group changes means itself."""
+        opened = Path(self.draft.checkpoint.name)
+        is_itself = is_blank(self.draft.plan) and not self.bench.jobs.has_focus_within and read_entry(opened)
+        found = [opened] if is_itself else [made.output for made in self._latest() if made.output.exists()]
+        if not found:
+            self.notify("There is no result of this model yet. ^r runs the preset.")
+        return found
 
     def action_smoke(self) -> None:
-        chosen = self.bench.jobs.job if self.bench.jobs.has_focus_within else None
-        made = [written.request for written in self._written]
-        if chosen and chosen.outcome and isinstance(chosen.request, QuantizeRequest):
-            made = [chosen.request]
         try:
-            self.app.push_screen(SmokeScreen(*smoke_request(self.draft.plan, made), self._queue))
+            self.app.push_screen(SmokeScreen(*smoke_request(self.draft.plan, self._latest()), self._queue))
         except InputError as error:
             self.notify(looks.error_text(error))
 
-    @work(group="compare")
-    async def action_compare(self) -> None:
-        if recipe := await self.app.push_screen_wait(Comparison(self._written)):
-            try:
-                self._apply(self.draft.adopted(recipe.preset))
-            except InputError as error:
-                self.notify(looks.error_text(error), severity="error")
+    def action_compare(self) -> None:
+        if (found := self._results()) and (entry := read_entry(found[0])):
+            rivals = [rival.path for rival in results_of(entry.model)]
+            self.app.push_screen(LibraryScreen(self._queue, marked=[*found[:1], *rivals[:_MOST_RIVALS]]))
+
+    def action_publish(self) -> None:
+        if found := self._results():
+            self.post_message(Publish(found[0]))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "compare":
-            return bool(self._written)
         return {"undo": self.draft.can_undo, "redo": self.draft.can_redo}.get(action, True)

@@ -1,8 +1,11 @@
 """One input for a Hub id, a URL or a path. The list below completes it, and browses when it is empty."""
 
 import asyncio
+import os
 from collections.abc import Iterator
-from typing import ClassVar
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 from textual import work
 from textual.app import ComposeResult
@@ -12,22 +15,54 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input, OptionList, Static
 from textual.widgets.option_list import Option
 
+from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
+from mqtui.jobs.library import adopt
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
-from mqtui.preset.model import PRESET_VERSION, Preset
+from mqtui.preset.model import PRESET_VERSION, Preset, expand
 from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
+from mqtui.tui.messages import ShowJob
 from mqtui.tui.state import places
 from mqtui.tui.state.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
 from mqtui.tui.state.places import Place
 
 SEARCH_DELAY_S = 0.35
+_PROGRESS_INTERVAL_S = 0.5
 _FIRST_STEP = Place(
     "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "a small first try"
 )
+
+
+class _Waiting(NamedTuple):
+    """A preset that is kept for whatever is opened next."""
+
+    preset: Preset
+    file: PresetFile | None
+    lacks: Literal["model", "adapter"] = "model"
+    fault: MqtuiError | None = None
+    """Why what it names would not open."""
+
+    @property
+    def question(self) -> Content:
+        label, fault = self.preset.label, self.fault
+        if fault is None:
+            return looks.plain(f"The preset {label} names no model. Choose one for it.")
+        asked = f"Where is the {self.lacks} of the preset {label} now? Choose it, or press esc."
+        return looks.lines([looks.problem_lines(fault.problems[:1]), looks.plain(asked, "bold")])
+
+    def completed(self, answer: str) -> Draft:
+        if self.lacks == "model":
+            draft = Draft(*open_for(self.preset, answer), self.file)
+        else:
+            adapter = str(expand(answer)) if os.path.exists(expand(answer)) else answer  # noqa: PTH110
+            draft = Draft(*open_for(self.preset.model_copy(update={"adapter": adapter})), self.file)
+        if self.fault and self.file:
+            draft.mark_edited()
+        return draft
 
 
 class OpenScreen(Screen[Draft | None]):
@@ -44,10 +79,13 @@ class OpenScreen(Screen[Draft | None]):
         Binding("escape", "back", "Back", tooltip="Stop opening, clear the input, or go back"),
     ]
 
-    def __init__(self, queue: JobQueue, target: str | None = None, can_go_back: bool = False) -> None:
+    def __init__(
+        self, queue: JobQueue, target: str | Preset | None = None, can_go_back: bool = False
+    ) -> None:
         super().__init__()
-        self._queue, self._target, self._can_go_back = queue, target, can_go_back
-        self._preset: tuple[Preset, PresetFile | None] = (Preset(version=PRESET_VERSION), None)
+        self._queue, self._first, self._can_go_back = queue, target, can_go_back
+        self._target = target if isinstance(target, str) else ""
+        self._waiting: _Waiting | None = None
         self._cached: list[Place] = []
         self._found: list[Place] | str = []
         """The Hub's results, or why there are none."""
@@ -60,7 +98,7 @@ class OpenScreen(Screen[Draft | None]):
             ),
             id="banner",
         )
-        field = Input(one_line(self._target or ""), "Hub id, URL, folder or preset", id="target")
+        field = Input(one_line(self._target), "Hub id, URL, folder or preset", id="target")
         field.select_on_focus, field.border_title = False, "Open"
         yield field
         yield Static(id="status")
@@ -70,10 +108,18 @@ class OpenScreen(Screen[Draft | None]):
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
-        if self._target:
-            self.call_after_refresh(self._open, self._target)
+        if self._first:
+            self.call_after_refresh(self.open, self._first)
         else:
             self.call_after_refresh(self._scan_cache)
+        self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
+
+    def _follow_jobs(self) -> None:
+        if self._queue.active and self.is_active and not self._typed:
+            self._list()
+
+    def job_changed(self, job: Job) -> None:
+        self._list()
 
     def on_resize(self) -> None:
         self._list()
@@ -85,7 +131,7 @@ class OpenScreen(Screen[Draft | None]):
     def on_input_changed(self) -> None:
         self.query_one(OptionList).highlighted = None
         if self._typed != self._target:
-            self._say(Content())
+            self._say(self._waiting.question if self._waiting else Content())
             self._search(self._typed)
         self._list()
 
@@ -117,8 +163,8 @@ class OpenScreen(Screen[Draft | None]):
                 if all(word in place.target.lower() for word in typed.lower().split())
             ]
 
-        if not typed:
-            yield "Interrupted jobs", self._queue.interrupted
+        if not (typed or self._waiting):
+            yield "Jobs", [*self._queue.active, *self._queue.interrupted]
         recent = places.recent_places()
         yield "Recent", matching(recent)
         yield "In the Hub cache", matching(self._cached)
@@ -164,7 +210,7 @@ class OpenScreen(Screen[Draft | None]):
         if chosen := self._chosen:
             self._take(chosen)
         elif self._typed:
-            self._open(self._typed)
+            self.open(self._typed)
         else:
             self.action_move(1)
 
@@ -178,13 +224,17 @@ class OpenScreen(Screen[Draft | None]):
         elif self._can_go_back:
             self.dismiss(None)
         else:
+            self._waiting = None
+            self._say(Content())
             self._type("")
 
     def _take(self, chosen: Place | Job) -> None:
         if isinstance(chosen, Place) and chosen.is_folder:
             self._type(chosen.target)
+        elif isinstance(chosen, Job) and chosen.is_active:
+            self.post_message(ShowJob(chosen))
         else:
-            self._open(chosen if isinstance(chosen, Job) else chosen.target)
+            self.open(chosen if isinstance(chosen, Job) else chosen.target)
 
     def _type(self, text: str) -> None:
         field = self.query_one(Input)
@@ -195,50 +245,70 @@ class OpenScreen(Screen[Draft | None]):
         self.query_one("#status", Static).update(status)
 
     @work(exclusive=True, group="open")
-    async def _open(self, target: str | Job) -> None:
+    async def open(self, target: str | Preset | Job) -> None:
         self._say(looks.muted("Reading the headers…"))
         try:
-            draft = await in_thread(self._read, target)
+            found = await in_thread(self._read, target)
+            if isinstance(found, Draft) and isinstance(target, Job):
+                self._queue.retry(target)
         except MqtuiError as error:
             self._say(looks.problem_lines(error.problems))
         except OSError as error:
             self._say(looks.marked("error", f"That cannot be opened: {error.strerror}. Check the path."))
         else:
-            if draft:
-                if isinstance(target, Job):
-                    self._queue.retry(target)
+            if isinstance(found, Draft):
                 while not self.is_active:  # help or a question lies on top
                     await asyncio.sleep(0.05)
-                self.dismiss(draft)
+                self.dismiss(found)
                 return
-            self._target = ""
+            self._waiting, self._target = found, ""
             self._type("")
-            self._say(looks.plain(f"The preset {self._preset[0].label} names no model. Choose one for it."))
+            self._say(found.question)
+            self._list()
         if not self._cached:
             self._scan_cache()
 
-    def _read(self, target: str | Job) -> Draft | None:
-        """`None` for a preset without a model, which is kept for whatever is opened next."""
+    def _read(self, target: str | Preset | Job) -> Draft | _Waiting:
         if isinstance(target, Job):
             request = target.request
-            if isinstance(request, QuantizeRequest):
-                return Draft(*open_for(request.recipe.preset))
-            target = request.places[0]
+            target = request.recipe.preset if isinstance(request, QuantizeRequest) else request.places[0]
+        if isinstance(target, Preset):
+            return _opened(target, None)
         if names_a_preset(target):
             preset, file = read_preset(target)
-            if preset.model is None:
-                self._preset = preset, file
-                return None
-            draft = Draft(*open_for(preset), file)
-            places.remember(str(file.path) if file else target)
-        else:
-            draft = Draft(*open_for(self._preset[0], target), self._preset[1])
-            places.remember(draft.checkpoint.name)
+            if preset.model or preset.adapter:
+                places.remember(str(file.path) if file else target)
+            return _opened(preset, file)
+        draft = (self._waiting or _Waiting(Preset(version=PRESET_VERSION), None)).completed(target)
+        places.remember(draft.checkpoint.name)
+        if draft.checkpoint.source.revision is None:
+            with suppress(MqtuiError):  # most are no output of mqtui's
+                adopt(Path(draft.checkpoint.name))
         return draft
 
 
+def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
+    if preset.model is None and preset.adapter is None:
+        return _Waiting(preset, file)
+    try:
+        if preset.model is None:  # an adapter knows its base
+            beside = preset.locate(str(preset.adapter))
+            return Draft(*open_for(preset, str(beside) if beside.exists() else preset.adapter), file)
+        base = open_checkpoint(preset.model, preset.revision, folder=preset.folder)
+    except MqtuiError as error:
+        return _Waiting(preset, file, "model", error)
+    try:
+        checkpoint = base.adapted(preset.adapter, preset.folder)
+    except MqtuiError as error:
+        return _Waiting(preset, file, "adapter", error)
+    return Draft(checkpoint, preset, file)
+
+
 def _prompt(row: Place | Job, width: int) -> Content:
-    title, remark = (row.request.title, "enter resumes it") if isinstance(row, Job) else row[1:3]
+    if isinstance(row, Job):
+        title, remark = row.request.title, row.brief if row.is_active else "interrupted; enter resumes it"
+    else:
+        title, remark = row.title, row.remark
     return Content.assemble(
         "  ", looks.cell(title, max(8, width - len(remark) - 3)), " ", looks.muted(remark)
     )

@@ -6,13 +6,14 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.errors import InputError, Problem
 from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebased, save_preset, user_presets
 from mqtui.preset.model import Group, Preset, expand
+from mqtui.tui.state.edits import edit_text
 
 UNDO_STEPS = 200
 _KEPT_PLANS = 8  # a large model's plan takes megabytes, so older steps are resolved again
@@ -75,11 +76,14 @@ def open_for(preset: Preset, source: str | None = None) -> tuple[Checkpoint, Pre
             raise InputError(
                 "The preset names no model.", 'Put model = "org/name" at its top.', code="no-model"
             )
-        return open_checkpoint(preset.model, preset.revision, folder=preset.folder), preset
-    checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(preset.model, preset.revision, folder=preset.folder)
+        return checkpoint.adapted(preset.adapter, preset.folder), preset
+    checkpoint = open_checkpoint(source).adapted(preset.adapter, preset.folder)
+    base, adapter = checkpoint.source, checkpoint.adapter
     # Anything typed beyond the plain id may name a revision, which has to be kept.
-    revision = None if source.strip() == checkpoint.name else checkpoint.source.revision
-    return checkpoint, preset.model_copy(update={"model": checkpoint.name, "revision": revision})
+    revision = None if source.strip() in (base.name, checkpoint.name) else base.revision
+    named = {"model": base.name, "revision": revision, "adapter": adapter and adapter.name}
+    return checkpoint, preset.model_copy(update=named)
 
 
 def is_blank(plan: Plan) -> bool:
@@ -99,14 +103,34 @@ def with_group(preset: Preset, index: int, group: Group | None) -> Preset:
     return preset.model_copy(update={"groups": groups})
 
 
+@dataclass
+class _Document:
+    """One preset through its edits. Taking another in its place starts a new one, which has no file."""
+
+    file: PresetFile | None
+    saved: dict[str, Any] | None
+    """Its table as it was opened or saved. None if it has never been."""
+    taken: dict[str, Any] | None = None
+    """Its table as it was taken, which can be had again."""
+
+
+class _Step(NamedTuple):
+    checkpoint: Checkpoint
+    preset: Preset
+    document: _Document
+
+
 class Draft:
     def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
         self.plan = resolve(checkpoint, preset)
-        self.file = file
-        self._saved = self._table()
-        self._past: deque[tuple[Checkpoint, Preset]] = deque(maxlen=UNDO_STEPS)
-        self._future: deque[tuple[Checkpoint, Preset]] = deque()
+        self._document = _Document(file, self._table())
+        self._past: deque[_Step] = deque(maxlen=UNDO_STEPS)
+        self._future: deque[_Step] = deque()
         self._recent = deque([self.plan], maxlen=_KEPT_PLANS)
+
+    @property
+    def file(self) -> PresetFile | None:
+        return self._document.file
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -118,7 +142,12 @@ class Draft:
 
     @property
     def is_dirty(self) -> bool:
-        return self._table() != self._saved
+        return self._table() != self._document.saved
+
+    @property
+    def is_users_own(self) -> bool:
+        """Rather than blank, or just as it was picked."""
+        return not is_blank(self.plan) and (bool(self.file) or self._table() != self._document.taken)
 
     @property
     def can_undo(self) -> bool:
@@ -130,33 +159,58 @@ class Draft:
 
     def apply(self, plan: Plan) -> None:
         if (plan.checkpoint, plan.preset) != (self.checkpoint, self.preset):
-            self._past.append((self.checkpoint, self.preset))
-            self._future.clear()
-            self._recent.append(plan)
-            self.plan = plan
+            self._advance(plan)
 
-    def undo(self) -> None:
-        self._future.append((self.checkpoint, self.preset))
-        self._restore(*self._past.pop())
+    def replace(self, plan: Plan) -> None:
+        """Take another preset. Saving will ask for a file, and undo brings back the old one with its own."""
+        self._advance(plan)
+        self._document = _Document(None, None, self._table())
 
-    def redo(self) -> None:
-        self._past.append((self.checkpoint, self.preset))
-        self._restore(*self._future.pop())
+    def undo(self) -> str:
+        """Returns what it undid."""
+        self._future.append(self._step)
+        self._go_to(self._past.pop())
+        return _step_text(self._step, self._future[-1])
+
+    def redo(self) -> str:
+        self._past.append(self._step)
+        self._go_to(self._future.pop())
+        return _step_text(self._past[-1], self._step)
 
     def adopted(self, recipe: Preset) -> Preset:
-        """Another preset's decisions, for this draft's model and output."""
-        own = {key: getattr(self.preset, key) for key in ("model", "revision", "adapter", "output")}
-        own["serve"] = self.preset.serve or recipe.serve
-        return self._at_home(rebased(recipe, self.preset.folder).model_copy(update=own))
+        """Another preset's decisions, for this draft's model and GPU. A file's output stays the file's."""
+        own = {key: getattr(self.preset, key) for key in ("model", "revision", "adapter")}
+        own |= {
+            "output": None if self.file else self.preset.output,
+            "serve": self.preset.serve or recipe.serve,
+        }
+        return rebased(recipe, self.preset.folder).model_copy(update=own)
+
+    def mark_edited(self) -> None:
+        self._document.saved = None
 
     def save(self, path: Path) -> None:
         save_preset(self.preset, path)
         self.mark_saved(PresetFile.read(path))
 
     def mark_saved(self, file: PresetFile) -> None:
-        self.file = file
+        self._document.file = file
         self._restore(self.checkpoint, self.preset)
-        self._saved = self._table()
+        self._document.saved = self._table()
+
+    @property
+    def _step(self) -> _Step:
+        return _Step(self.checkpoint, self.preset, self._document)
+
+    def _advance(self, plan: Plan) -> None:
+        self._past.append(self._step)
+        self._future.clear()
+        self._recent.append(plan)
+        self.plan = plan
+
+    def _go_to(self, step: _Step) -> None:
+        self._document = step.document
+        self._restore(step.checkpoint, step.preset)
 
     def _restore(self, checkpoint: Checkpoint, preset: Preset) -> None:
         preset = self._at_home(preset)
@@ -171,3 +225,9 @@ class Draft:
 
     def _table(self) -> dict[str, Any]:
         return preset_table(self.preset)
+
+
+def _step_text(before: _Step, after: _Step) -> str:
+    if before.document is after.document:
+        return edit_text(before.preset, after.preset)
+    return f"taking the preset {after.preset.label}"

@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, ValidationError
 
 from mqtui.atomic import write_atomically
+from mqtui.checkpoint.addresses import PLUS
 from mqtui.errors import JobError
 from mqtui.locations import data_folder
+from mqtui.locations import short_path as short_path
 from mqtui.preset.model import expand
 from mqtui.text import size_text
 
@@ -57,24 +59,17 @@ def remember(target: str) -> None:
     memory.store()
 
 
-def short_path(path: str | Path) -> str:
-    """As one would type it here. A Hub id stays as it is."""
-    path = Path(path)
-    if ".." in path.parts:
-        path = path.resolve()
-    for base, prefix in ((Path.cwd(), "./"), (Path.home(), "~/")):
-        if path.is_relative_to(base) and path != base and base != base.parent:
-            return prefix + str(path.relative_to(base))
-    return str(path)
-
-
 def recent_places() -> list[Place]:
     there = (
         target
         for target in Memory.load().recent
-        if not Path(target).is_absolute() or os.path.exists(target)  # noqa: PTH110
+        if os.path.exists(target) or all(map(_may_be_there, target.split(PLUS)))  # noqa: PTH110
     )
     return [Place(short_path(target), short_path(target)) for target in there]
+
+
+def _may_be_there(name: str) -> bool:
+    return not Path(name).is_absolute() or os.path.exists(name)  # noqa: PTH110  (never raises)
 
 
 def folder_places(typed: str) -> list[Place]:
@@ -103,6 +98,8 @@ def _as_place(entry: os.DirEntry[str], target: str) -> list[Place]:
             return []
         if Path(entry.path, "config.json").exists() and any(Path(entry.path).glob("*.safetensors")):
             return [Place(target, entry.name, "checkpoint")]
+        if Path(entry.path, "adapter_config.json").exists():
+            return [Place(target, entry.name, "adapter")]
         return [Place(f"{target}/", f"{entry.name}/", is_folder=True)]
     remark = {".toml": "preset", ".safetensors": "weights"}.get(Path(entry.name).suffix)
     return [Place(target, entry.name, remark)] if remark else []

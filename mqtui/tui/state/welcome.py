@@ -1,0 +1,35 @@
+"""What the Groups pane says while the preset has no group."""
+
+from collections import Counter
+from pathlib import Path
+
+from textual.content import Content
+
+from mqtui.checkpoint.files import MANIFEST
+from mqtui.plan.plan import Plan
+from mqtui.text import counted
+from mqtui.tui import looks
+
+_START = """\
+ Nothing is quantized yet. To start:
+
+ [b]w[/b]  say which GPU it must run on
+ [b]a[/b]  add a group for the highlighted modules
+ [b]p[/b]  pick a ready-made preset
+ [b]f[/b]  fit the best mix of schemes to a size"""
+_TRY = " [b]t[/b]  try a prompt\n [b]w[/b]  see whether it fits your GPU"
+_SHIP = " [b]C[/b]  compare it with the original\n [b]P[/b]  publish it"
+_AGAIN = " [b]a[/b]  quantize more of it, or requantize"
+
+
+def welcome(plan: Plan) -> Content:
+    checkpoint, stored = plan.checkpoint, Counter[str]()
+    for cohort in checkpoint.cohorts:
+        if cohort[0].scheme or cohort[0].is_foreign:
+            stored[cohort[0].label] += len(cohort)
+    if not stored:
+        return looks.invitation(_START)
+    schemes = ", ".join(f"{counted(count, 'module')} in {label}" for label, count in stored.most_common())
+    is_result = checkpoint.source.revision is None and Path(checkpoint.source.name, MANIFEST).is_file()
+    keys = [_TRY, *([_SHIP] if is_result else []), _AGAIN]
+    return looks.lines([looks.plain(f" Quantized: {schemes}.\n"), looks.invitation("\n".join(keys))])
