@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -22,47 +23,69 @@ _SOFTMAX_ROWS = 32  # keeps the fp32 distributions in the CPU's cache
 
 @torch.no_grad()
 def backpropagate(
-    blocks: Blocks, batches: list[Tensor], observers: Mapping[nn.Linear, Observer], seed: int, emit: Emit
-) -> None:
+    blocks: Blocks,
+    batches: list[Tensor],
+    observers: Mapping[nn.Linear, Observer],
+    seed: int,
+    emit: Emit,
+    after_block: Callable[[], None] = lambda: None,
+) -> list[Tensor]:
     """The loss is −log p of a token that the model draws itself, so squared gradients measure KL.
 
-    Text whose activations would not fit the host's memory takes several trips through the model.
+    Text whose activations would not fit the host's memory takes several trips through the model. On each
+    way back, `after_block` is called when the head or a block has seen its batches and is still loaded.
+    Returns each batch's gradient at the first block's input, on the CPU.
     """
     generator, depth = torch.Generator().manual_seed(seed), len(blocks.modules) - 1
     batch_bytes = batches[0].numel() * depth * blocks.token_bytes
     per_trip = max(1, int(_HOST_SHARE * memory_of(torch.device("cpu")).free_bytes // batch_bytes))
     trips = [batches[first : first + per_trip] for first in range(0, len(batches), per_trip)]
-    steps = (step for trip in trips for step in _there_and_back(blocks, trip, observers, generator))
-    for done, _ in enumerate(steps, 1):
-        emit(Progress(label="Taking gradients", done=done, total=len(trips) * (2 * depth + 1), unit="blocks"))
+    done, total = count(1), len(trips) * (2 * depth + 1)
+
+    def advance() -> None:
+        emit(Progress(label="Taking gradients", done=next(done), total=total, unit="blocks"))
+
+    return [
+        gradient
+        for trip in trips
+        for gradient in _there_and_back(blocks, trip, observers, generator, advance, after_block)
+    ]
 
 
 def _there_and_back(
-    blocks: Blocks, batches: list[Tensor], observers: Mapping[nn.Linear, Observer], generator: torch.Generator
-) -> Iterator[None]:
-    """Yields after each block."""
+    blocks: Blocks,
+    batches: list[Tensor],
+    observers: Mapping[nn.Linear, Observer],
+    generator: torch.Generator,
+    advance: Callable[[], None],
+    after_block: Callable[[], None],
+) -> list[Tensor]:
     depth = len(blocks.modules) - 1
     inputs: list[States] = [None]
     for index in range(depth):
         with blocks.loaded(index):
             inputs.append(blocks.step(index, batches, inputs[-1]).outputs())
             _require_finite(blocks, index, inputs[-1])
-        yield
+        advance()
     gradients: list[Tensor] = []
-    with blocks.loaded(depth), _observing(observers):
-        for tokens, (last, _) in zip(batches, inputs.pop() or (), strict=True):
-            hidden = hidden_in(last).requires_grad_()
-            with blocks.predicting(tokens, last) as logits:
-                draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-                gradients += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws))
-    yield
+    with blocks.loaded(depth):
+        with _observing(observers):
+            for tokens, (last, _) in zip(batches, inputs.pop() or (), strict=True):
+                hidden = hidden_in(last).requires_grad_()
+                with blocks.predicting(tokens, last) as logits:
+                    draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+                    gradients += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws))
+        after_block()
+    advance()
     for index in reversed(range(depth)):
         with blocks.loaded(index):
             step = blocks.step(index, batches, inputs.pop())
             with _observing(observers):
                 for batch in range(len(step.calls)):
                     gradients[batch] = step.backward(batch, gradients[batch])
-        yield
+            after_block()
+        advance()
+    return gradients
 
 
 def _require_finite(blocks: Blocks, index: int, states: States) -> None:

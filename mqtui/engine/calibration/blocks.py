@@ -5,9 +5,10 @@ needs), with the earlier blocks replaced by their remembered output. So no famil
 """
 
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.model.architecture import model_faults
-from mqtui.engine.model.products import fast_products
+from mqtui.engine.model.products import fast_products, slow_dtypes
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError
 
@@ -28,6 +29,7 @@ States = list[tuple[Any, Shared]] | None
 """What the previous block returned for each batch, on the CPU; none before the first block."""
 
 NO_CALIBRATION = "Use rtn or mse for it, and activations that are dynamic or stay at 16 bits."
+_MOST_WIDENED_WEIGHTS = 2**28  # 1 GiB in fp32; in a larger block, products dwarf the conversions
 
 
 class Stop(BaseException):
@@ -41,47 +43,83 @@ class Step:
         self.module, self.calls, self.device = module, calls, streamed.device
         self._streamed, self._before = streamed, before
         self._shortcuts: dict[nn.Module, Callable[..., Any]] = {}
+        self._dtype = streamed.model.dtype
+        self._widens = _runs_faster_in_fp32(module, self.device, self._dtype)
+        self._is_wide = False
 
     def run(self, batch: int) -> Any:
-        return self._run(batch)[0]
+        # A graph that outlived the fp32 weights would be of no use.
+        with nullcontext() if torch.is_grad_enabled() else self._widened():
+            return self._run(batch)[0]
 
     def backward(self, batch: int, gradient: Tensor) -> Tensor:
         """The gradient at the block's input, given that at its output. Both are on the CPU."""
         (hidden, *args), kwargs = self.calls[batch]
         hidden = hidden.detach().requires_grad_()
         self.calls[batch] = (hidden.clone(), *args), kwargs  # a block may add to its input in place
-        output = hidden_in(self.run(batch))
-        with fast_products(self.device, self._streamed.model.dtype):
-            return torch.autograd.grad(output, hidden, gradient.to(self.device))[0]
+        with self._widened():
+            output = hidden_in(self.run(batch))
+            with fast_products(self.device, self._dtype):
+                return torch.autograd.grad(output, hidden, gradient.to(self.device))[0]
+
+    @contextmanager
+    def _widened(self) -> Iterator[None]:
+        """Hold the block's weights in fp32 where that is faster. What it returns keeps the model's dtype."""
+        if self._is_wide or not self._widens:
+            yield
+            return
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        narrow = [(tensor, tensor.data) for tensor in tensors if tensor.dtype == self._dtype]
+        try:
+            self._is_wide = True
+            for tensor, data in narrow:
+                tensor.data = data.float()
+            yield
+        finally:
+            self._is_wide = False
+            for tensor, data in narrow:
+                tensor.data = data
+
+    def _taken(self, tree: Any) -> Any:
+        """Stored tensors as the block takes them."""
+        tree = _moved(tree, self.device)
+        return _cast(tree, self._dtype, torch.float32) if self._is_wide else tree
 
     def _run(self, batch: int) -> tuple[Any, Shared]:
-        args, kwargs = _moved(self.calls[batch], self.device)
+        args, kwargs = self._taken(self.calls[batch])
         given = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
-        inherited = _moved(self._before[batch][1], self.device) if self._before else {}
+        inherited = self._taken(self._before[batch][1]) if self._before else {}
         for name, mapping in given.items():
             kwargs[name] = copy(mapping)
             kwargs[name].update(inherited.get(name, {}))
         with ExitStack() as stack:
             stack.enter_context(model_faults(self._streamed.checkpoint.name, NO_CALIBRATION))
-            stack.enter_context(fast_products(self.device, self._streamed.model.dtype))
+            if not self._is_wide:
+                stack.enter_context(fast_products(self.device, self._dtype))
             for part, shortcut in self._shortcuts.items():
                 stack.enter_context(_replaced([part], partial(shortcut, batch)))
             output = self.module(*args, **kwargs)
         for name, mapping in given.items():
             if added := {key: value for key, value in kwargs[name].items() if key not in mapping}:
                 inherited[name] = added
-        return output, inherited
+        result: tuple[Any, Shared] = output, inherited
+        return _cast(result, torch.float32, self._dtype) if self._is_wide else result
 
     def shorten(self, linear: nn.Module, inputs: list[Tensor]) -> None:
-        """Take a layer's inputs [tokens, K] as final. If it ends a part of the block, as `o_proj` ends
-        attention, later runs skip the rest of that part; this halves the forward passes of GPTQ."""
+        """Take a layer's inputs [tokens, K] and its weight as final. If it ends a part of the block, as
+        `o_proj` ends attention, later runs skip that part; this halves the forward passes of GPTQ."""
         if linear not in self._endings:
             return
         part, extras = self._endings[linear]
+        waiting, finished, dtype = dict(enumerate(inputs)), {}, inputs[0].dtype
 
         def shortcut(batch: int, /, *_: Any, **__: Any) -> Any:
-            hidden = self.calls[batch][0][0]
-            output = linear(inputs[batch].to(self.device).unflatten(0, hidden.shape[:2]))
+            if batch in finished:
+                output = self._taken(finished[batch].clone())
+            else:
+                hidden = self.calls[batch][0][0]
+                output = linear(self._taken(waiting.pop(batch)).unflatten(0, hidden.shape[:2]))
+                finished[batch] = output.to("cpu", dtype, copy=True)
             return output if extras is None else (output, *extras)
 
         self._shortcuts[part] = shortcut
@@ -93,7 +131,7 @@ class Step:
             return {}
         parts = {linear: part for part in self.module.children() for linear in part.children()}
         results: dict[nn.Module, Any] = {}
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, self._widened():
             for module in {*parts, *parts.values()}:
                 hook = module.register_forward_hook(lambda part, _, result: results.update({part: result}))
                 hooks.enter_context(hook)
@@ -111,12 +149,14 @@ class Step:
 
     def outputs(self) -> States:
         """A block that text skips, such as one that attends to an image, changes nothing."""
-        return [_moved(self._run(batch), "cpu") for batch in range(len(self.calls))] or self._before
+        with self._widened():
+            return [_moved(self._run(batch), "cpu") for batch in range(len(self.calls))] or self._before
 
     def run_until_stopped(self) -> None:
-        for batch in range(len(self.calls)):
-            with suppress(Stop):
-                self.run(batch)
+        with self._widened():
+            for batch in range(len(self.calls)):
+                with suppress(Stop):
+                    self._run(batch)
 
 
 class Blocks:
@@ -209,6 +249,12 @@ def _require_text_path(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         raise cannot_calibrate(checkpoint, "has both an encoder and a decoder")
 
 
+def _runs_faster_in_fp32(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Without 16-bit instructions, converting around every operation takes a third of a block's time."""
+    is_slow = device.type == "cpu" and dtype in slow_dtypes() and not isinstance(module, nn.Linear)
+    return is_slow and sum(tensor.numel() for tensor in module.parameters()) <= _MOST_WIDENED_WEIGHTS
+
+
 def _stop(*_: Any, **__: Any) -> None:
     raise Stop
 
@@ -226,3 +272,7 @@ def _replaced(modules: list[nn.Module], forward: Callable[..., Any]) -> Iterator
 
 def _moved(tree: Any, device: torch.device | str) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def _cast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, tree)

@@ -15,6 +15,7 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.text_files import MAX_RECORDS, file_records
 from mqtui.engine.calibration.texts import hub_records, token_rows
+from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer, named_class
 from mqtui.engine.model.loader import load_model
@@ -38,15 +39,30 @@ def calibration_tokens(
     folder: Path = Path(),
     emit: Emit = discard,
     trust_remote_code: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Tensor:
-    """Token ids [samples, sequence_length] on the CPU. A relative `settings.data` starts at `folder`."""
-    device = torch.device(device)
-    samples, length = _shape(checkpoint, settings, device)
-    if settings.is_sampled:
-        return _self_sampled(
-            checkpoint, reader, device, (samples, length), settings.seed, emit, trust_remote_code
-        )
+    """Token ids [samples, sequence_length] on the CPU. A relative `settings.data` starts at `folder`.
 
+    All the `ranks` must ask, and all get every row.
+    """
+    device = torch.device(device)
+    shape = _shape(checkpoint, settings, device)
+    if settings.is_sampled:
+        return ranks.by_leader(
+            lambda: _self_sampled(checkpoint, reader, device, shape, settings.seed, emit, trust_remote_code)
+        )
+    return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
+
+
+def _from_text(
+    checkpoint: Checkpoint,
+    settings: Calibration,
+    shape: tuple[int, int],
+    folder: Path,
+    emit: Emit,
+    trust_remote_code: bool,
+) -> Tensor:
+    samples, length = shape
     path = expand(settings.data, folder)
     is_file = path.exists() or not _looks_like_data_set(settings.data)
     records = file_records(path, length) if is_file else hub_records(settings.data, samples)

@@ -1,21 +1,27 @@
 """Quantize the modules of a loaded block, each by its own group's method."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.blocks import Step
-from mqtui.engine.calibration.observe import LayerInput, hessian, observing, product_sum
-from mqtui.engine.io.output import Output
+from mqtui.engine.calibration.observe import LayerInput, observing
+from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.guided import Guide
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.plan.plan import Plan
-from mqtui_kernels.codec import Encoded
+from mqtui_kernels.codec import Encoded, Quantized
+
+# In the weights and Hessians of one batch of experts. A GPU needs many rows at once; a CPU, few in its cache.
+_MOST_CPU_NUMBERS = 2**21
+_MOST_GPU_NUMBERS = 2**26
 
 
 class _RescaledReader(Reader):
@@ -38,18 +44,20 @@ class Encoder:
         self,
         plan: Plan,
         reader: Reader,
-        sink: Output,
+        sink: Sink,
         linears: Mapping[str, nn.Linear],
         rescaled: Collection[str],
         guides: Mapping[str, Guide],
         install: bool,
     ) -> None:
-        self._guides = guides
+        self._guides, self._ranks = guides, sink.ranks
         self._plan, self._sink, self._linears, self._install = plan, sink, linears, install
         self._reader = _RescaledReader(reader, {name: linears[name].weight for name in rescaled})
         self._scales = SharedScales(plan)
 
     def search(self, name: str, importance: Tensor | None) -> None:
+        if not (self._ranks.leads or self._install):
+            return
         with naming_non_finite(self._plan.checkpoint.selectable[name]):
             quantizer, weight, scales = self._prepared(name, importance)
             self._finish(name, quantizer.encode(weight, importance, scales))
@@ -63,37 +71,53 @@ class Encoder:
                 stages.setdefault(None if is_expert(self._plan, name) else seen, []).append(name)
         for before, members in stages.items():
             watched = {name: self._linears[name] for name in members}
-            with observing(watched, keep=watched, stop=before is not None) as now:
+            with observing(watched, keep=watched, stop=before is not None, ranks=self._ranks) as now:
                 step.run_until_stopped()
-            for seen in dict.fromkeys(now.values()):
-                self._round(members if before else seen.readers, seen, before)
             if before:
+                self._round([(members, now[members[0]])], before)
                 step.shorten(watched[members[0]], now[members[0]].batches)
-            else:
-                for name in watched.keys() - now.keys():
+                before.batches, before.outputs = [], []
+                continue
+            for wave in self._waves([*dict.fromkeys(now.values())]):
+                self._round([(seen.readers, seen) for seen in wave], None)
+            for name in members:
+                if name not in now:
                     self.search(name, original[name].importance())
 
-    def _round(self, names: list[str], now: LayerInput, original: LayerInput | None) -> None:
+    def _waves(self, inputs: list[LayerInput]) -> Iterator[list[LayerInput]]:
+        """Experts of one shape, as many as all the ranks can solve at once."""
+        alike: dict[tuple[int, int], list[LayerInput]] = {}
+        for seen in inputs:
+            rows = sum(self._linears[name].out_features for name in seen.readers)
+            alike.setdefault((rows, len(seen.energy)), []).append(seen)
+        most = _MOST_CPU_NUMBERS if self._reader.device.type == "cpu" else _MOST_GPU_NUMBERS
+        for (rows, columns), members in alike.items():
+            size = self._ranks.count * max(1, most // ((rows + columns) * columns))
+            yield from (members[first : first + size] for first in range(0, len(members), size))
+
+    def _round(self, wave: list[tuple[list[str], LayerInput]], original: LayerInput | None) -> None:
+        """All the ranks add to each input's products. One of them solves it, and all get the result."""
+        ranks, device = self._ranks, self._reader.device
+        plain_sets: dict[tuple[str, ...], gptq.Siblings] = {}
         results: dict[str, Encoded] = {}
-        if plain := [name for name in names if name not in self._guides]:
-            products = self._products(now, original, None)
-            results |= zip(plain, gptq.quantize([*map(self._prepared, plain)], *products), strict=True)
-        if guides := {name: self._guides[name] for name in names if name in self._guides}:
-            products = self._products(now, original, guided.token_weights(guides.values()))
-            rounded = guided.quantize([*map(self._prepared, guides)], [*guides.values()], *products)
-            results |= zip(guides, rounded, strict=True)
+        for index, (names, now) in enumerate(wave):
+            is_ours, weight = index % ranks.count == ranks.rank, self._linears[names[0]].weight
+            if plain := tuple(name for name in names if name not in self._guides):
+                products = now.products(device, original, weight)
+                if is_ours:
+                    plain_sets[plain] = gptq.Siblings([*map(self._prepared, plain)], *products)
+            if guides := {name: self._guides[name] for name in names if name in self._guides}:
+                products = now.products(device, original, weight, guided.token_weights(guides.values()))
+                if is_ours:
+                    rounded = guided.quantize([*map(self._prepared, guides)], [*guides.values()], *products)
+                    results |= zip(guides, rounded, strict=True)
+        for plain, solved in zip(plain_sets, gptq.quantize_together([*plain_sets.values()]), strict=True):
+            results |= zip(plain, solved, strict=True)
+        if ranks.count > 1:
+            parts = ranks.gather({name: _moved(encoded, "cpu") for name, encoded in results.items()})
+            results = {name: _moved(encoded, device) for part in parts for name, encoded in part.items()}
         for name, encoded in results.items():
             self._finish(name, encoded)
-
-    def _products(
-        self, now: LayerInput, original: LayerInput | None, token_weights: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The Hessian, and the drift of the inputs from the original model's."""
-        device, batches, drift = self._reader.device, now.weighed(token_weights), None
-        if original:
-            pairs = zip(original.weighed(token_weights), batches, strict=True)
-            drift = product_sum(((before - after, after) for before, after in pairs), device)
-        return hessian(batches, device), drift
 
     def _prepared(
         self, name: str, importance: Tensor | None = None
@@ -111,6 +135,11 @@ class Encoder:
         if self._install:
             weight = self._quantizer(name).decode(encoded.quantized, module.shape[1], linear.weight.dtype)
             linear.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def _moved(encoded: Encoded, device: torch.device | str) -> Encoded:
+    parts = tree_map_only(Tensor, lambda tensor: tensor.to(device), vars(encoded.quantized))
+    return replace(encoded, quantized=Quantized(**parts))
 
 
 def is_expert(plan: Plan, name: str) -> bool:

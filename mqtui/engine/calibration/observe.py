@@ -1,16 +1,19 @@
 """Measure what linear layers receive."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.blocks import Stop
+from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.model.products import slow_dtypes
+from mqtui.engine.quantize.gptq import Drift, OutputDrift
 from mqtui.errors import JobError
 
 # XᵀX is symmetric, so each band of its rows is computed from the diagonal on.
@@ -28,11 +31,17 @@ class LayerInput:
     """[K], each column's sum of squares."""
     batches: list[Tensor] = field(default_factory=list)
     """[tokens, K] each, on the CPU, if they were asked for."""
+    outputs: list[Tensor] = field(default_factory=list)
+    """[tokens, N] each, what its one reader made of it before adding a bias, if that was asked for."""
+    ranks: Ranks = ALONE
+    """Those whose tokens the figures cover. The batches are this rank's own, and may be none."""
 
-    def add(self, x: Tensor, keep: bool) -> None:
+    def add(self, x: Tensor, keep: bool, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is the model's, where a block runs wider than that."""
+        dtype = dtype or x.dtype
         low, high = x.aminmax()
         amax = float(torch.maximum(-low, high))
-        if not math.isfinite(amax):
+        if not amax <= torch.finfo(dtype).max:
             raise JobError(
                 f"The input of {self.readers[0]} is not finite on the calibration text.",
                 "Check the weights before it; a float16 model may need bfloat16 in its config.json.",
@@ -43,17 +52,41 @@ class LayerInput:
         self.amax = max(self.amax, amax)
         self.energy = self.energy + x.float().square().sum(0)
         if keep:
-            self.batches.append(x.cpu())
+            self.batches.append(x.to("cpu", dtype))
 
-    def weighed(self, token_weights: Tensor | None) -> list[Tensor]:
-        """The batches, scaled so that each token counts that much in a sum of products."""
-        if token_weights is None:
-            return self.batches
-        dtype = torch.bfloat16 if self.batches[0].dtype == torch.bfloat16 else torch.float32
-        factors = token_weights.sqrt().split([len(batch) for batch in self.batches])
-        return [
-            (batch * factor[:, None]).to(dtype) for batch, factor in zip(self.batches, factors, strict=True)
-        ]
+    def hessian(self, device: torch.device) -> Tensor:
+        """As `hessian`, over all the ranks, each of which must ask."""
+        return self.products(device)[0]
+
+    def products(
+        self,
+        device: torch.device,
+        original: Self | None = None,
+        weight: Tensor | None = None,
+        token_weights: Tensor | None = None,
+    ) -> tuple[Tensor, Drift | None]:
+        """The Hessian, and the drift from the `original` model's input, over all the ranks.
+
+        If only the original's outputs were kept, `weight` is the matrix that gave them.
+        """
+        columns = len(self.energy)
+        sources = (original.outputs or original.batches) if original else []
+        gram = torch.zeros(columns, columns, device=device)
+        cross = torch.zeros(sources[0].shape[1] if sources else 0, columns, device=device)
+        factors = None if token_weights is None else token_weights.sqrt().split([*map(len, self.batches)])
+        for index, batch in enumerate(self.batches):
+            factor = factors[index] if factors else None
+            _add_gram(gram, x := _operand(batch, device, factor))
+            if original and original.outputs:
+                _add_product(cross, _operand(sources[index], device, factor), x)
+            elif original:
+                _add_product(cross, _operand(sources[index], device, factor) - x, x, rough=True)
+        gram = _mirrored(self.ranks.sum(gram))
+        drift: Drift | None = self.ranks.sum(cross) if original else None
+        if original and original.outputs:
+            assert isinstance(drift, Tensor) and weight is not None
+            drift = OutputDrift(drift.addmm_(weight.float(), gram, alpha=-1))
+        return _shrunk(gram, self.tokens), drift
 
     def importance(self) -> Tensor:
         """[K] with a mean of 1. A floor, higher after few tokens, protects columns that were silent."""
@@ -65,65 +98,107 @@ class LayerInput:
 
 @contextmanager
 def observing(
-    linears: Mapping[str, nn.Module], keep: Collection[str] = (), stop: bool = False
+    linears: Mapping[str, nn.Module],
+    keep: Collection[str] = (),
+    stop: bool = False,
+    *,
+    keep_outputs: Collection[str] = (),
+    ranks: Ranks = ALONE,
 ) -> Iterator[dict[str, LayerInput]]:
     """Fill a dict, in the order that the layers first run. A layer that never runs has no entry.
 
     The inputs of the layers in `keep` are kept whole. With `stop`, a pass ends at the first layer it reaches.
+    At the end, all the `ranks` have the same entries.
     """
     seen: dict[str, LayerInput] = {}
     latest: tuple[Tensor, LayerInput] | None = None
 
-    def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def record(name: str, dtype: torch.dtype, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         nonlocal latest
-        x = args[0]
-        if latest and latest[0] is x and (name not in keep or latest[1].batches):
+        x, may_share = args[0], name not in keep_outputs
+        if may_share and latest and latest[0] is x and (name not in keep or latest[1].batches):
             if name not in seen:
                 seen[name] = latest[1]
                 latest[1].readers.append(name)
         elif x.numel():
-            latest = x, seen.setdefault(name, LayerInput([name]))
-            seen[name].add(x.reshape(-1, x.shape[-1]), name in keep)
+            own = seen.setdefault(name, LayerInput([name]))
+            own.add(x.reshape(-1, x.shape[-1]), name in keep, dtype)
+            latest = (x, own) if may_share else None
         if stop:
             raise Stop
 
+    def record_output(name: str, dtype: torch.dtype, linear: Any, _: Any, output: Tensor) -> None:
+        if output.numel():
+            product = output if linear.bias is None else output - linear.bias
+            seen[name].outputs.append(product.flatten(0, -2).to("cpu", dtype, copy=True))
+
     with ExitStack() as hooks:
         for name, linear in linears.items():
-            hooks.enter_context(linear.register_forward_pre_hook(partial(record, name)))
+            dtype = next(linear.parameters()).dtype
+            hooks.enter_context(linear.register_forward_pre_hook(partial(record, name, dtype)))
+            if name in keep_outputs:
+                hooks.enter_context(linear.register_forward_hook(partial(record_output, name, dtype)))
         yield seen
+    if ranks.count > 1:
+        device = next((linear.get_parameter("weight").device for linear in linears.values()), None)
+        _pool(seen, ranks, device)
 
 
-def product_sum(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
-    """Σ AᵀB over pairs of [tokens, K] matrices, in fp32. Each term may be rounded to bf16."""
-    total = torch.zeros((), device=device)
-    for left, right in pairs:
-        total = (_operand(left, device).T @ _operand(right, device)).float().add_(total)
-    return total
+def _pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None) -> None:
+    """An expert may have got tokens on other ranks only."""
+    own = {found.readers[0]: found for found in seen.values()}
+    figures = [(found.readers, found.tokens, found.amax, found.energy.cpu()) for found in own.values()]
+    seen.clear()
+    for readers, tokens, amax, energy in chain(*ranks.gather(figures)):
+        if readers[0] not in seen:
+            local = own.get(readers[0], LayerInput(readers))
+            fresh = LayerInput(readers, batches=local.batches, outputs=local.outputs, ranks=ranks)
+            seen.update(dict.fromkeys(readers, fresh))
+        pooled = seen[readers[0]]
+        pooled.tokens += tokens
+        pooled.amax = max(pooled.amax, amax)
+        pooled.energy = pooled.energy + energy.to(device)
 
 
 def hessian(batches: list[Tensor], device: torch.device) -> Tensor:
-    """XᵀX [K, K]. The fewer tokens there are per column, the less its off-diagonal entries are believed."""
+    """XᵀX [K, K] for batches [tokens, K], with a little more weight on its diagonal."""
     columns = batches[0].shape[1]
-    total = torch.zeros(columns, columns, device=device)
-    step = -(-columns // _HESSIAN_BANDS)
+    gram = torch.zeros(columns, columns, device=device)
     for batch in batches:
-        x = _operand(batch, device)
-        for start in range(0, columns, step):
-            left, right, band = (
-                x[:, start : start + step].T,
-                x[:, start:],
-                total[start : start + step, start:],
-            )
-            product = left @ right
-            band += product
-            if x.dtype == torch.bfloat16:  # adding what its rounding lost gives 16 bits
-                band += product.addmm_(left, right, beta=-1)
-    total = total.triu_() + total.triu(1).T
-    total.diagonal().mul_(1 + 0.25 * columns / sum(map(len, batches)))
-    return total
+        _add_gram(gram, _operand(batch, device))
+    return _shrunk(_mirrored(gram), sum(map(len, batches)))
 
 
-def _operand(x: Tensor, device: torch.device) -> Tensor:
+def _add_gram(total: Tensor, x: Tensor) -> None:
+    """Only the upper triangle is sure to be complete."""
+    step = -(-len(total) // _HESSIAN_BANDS)
+    for start in range(0, len(total), step):
+        _add_product(total[start : start + step, start:], x[:, start : start + step], x[:, start:])
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, rough: bool = False) -> None:
+    """Add leftᵀ right to an fp32 sum. A `rough` product may be rounded to bf16."""
+    if left.dtype == torch.float32:
+        total.addmm_(left.T, right)
+        return
+    total += (product := left.T @ right)
+    if not rough:  # adding what its rounding lost gives 16 bits
+        total += product.addmm_(left.T, right, beta=-1)
+
+
+def _mirrored(gram: Tensor) -> Tensor:
+    return gram.triu_().add_(gram.triu(1).T)
+
+
+def _shrunk(gram: Tensor, tokens: int) -> Tensor:
+    """The fewer tokens there are per column, the less the entries off the diagonal are believed."""
+    gram.diagonal().mul_(1 + 0.25 * len(gram) / tokens)
+    return gram
+
+
+def _operand(x: Tensor, device: torch.device, factors: Tensor | None = None) -> Tensor:
     """In fp32, unless the CPU has bf16 instructions: on Zen 5, even two such products take half the time."""
     x = x.to(device)
-    return x if x.is_cpu and x.dtype == torch.bfloat16 and x.dtype not in slow_dtypes() else x.float()
+    if not (x.is_cpu and x.dtype == torch.bfloat16 and x.dtype not in slow_dtypes()):
+        x = x.float()
+    return x if factors is None else (x * factors.to(device)[:, None]).to(x.dtype)

@@ -13,9 +13,11 @@ from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.calibration.encoder import Encoder, is_expert
 from mqtui.engine.calibration.guides import take_guides
 from mqtui.engine.calibration.observe import LayerInput, observing
+from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
 from mqtui.engine.hardware.memory import Attempt, release_memory
+from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.journal import CALIBRATION
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
@@ -37,23 +39,30 @@ M = TypeVar("M", bound=nn.Module)
 def calibrate(
     plan: Plan,
     reader: Reader,
-    sink: Output,
+    output: Output,
     work_folder: Path,
     emit: Emit,
     *,
     trust_remote_code: bool = False,
+    ranks: Ranks = ALONE,
 ) -> None:
-    """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block."""
-    if CALIBRATION in sink.done:
+    """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block.
+
+    Each of the `ranks` runs its share of the text. Only rank 0's `output` learns what is done.
+    """
+    if CALIBRATION in output.done:
         return
+    sink = Sink(output, ranks)
     calibration = _Pass(plan, reader, sink, trust_remote_code)
     total = calibration.step_count
-    start = next((index for index in range(total) if _key(index) not in sink.done), total)
+    start = next((index for index in range(total) if _key(index) not in output.done), total)
+    if ranks.count > 1:
+        work_folder = work_folder.with_name(f"{work_folder.name}-rank-{ranks.rank}-of-{ranks.count}")
     state = PassState.load(_state_path(work_folder, start)) if start else None
-    if state is None:
+    if not all(ranks.gather(state is not None)) or state is None:
         if start:
-            message = "The calibration's saved state is damaged, so it starts again from the first block."
-            emit(Note(message=message, severity="warning"))
+            cause = "The calibration's saved state is damaged, or is for another number of ranks"
+            emit(Note(message=f"{cause}, so it starts again from the first block.", severity="warning"))
         settings, folder = plan.preset.calibration, plan.preset.folder
         tokens = calibration_tokens(
             plan.checkpoint,
@@ -63,10 +72,15 @@ def calibrate(
             folder=folder,
             emit=emit,
             trust_remote_code=trust_remote_code,
+            ranks=ranks,
         )
-        start, state = 0, PassState.start(tokens, Footprint.of(plan.checkpoint), reader.device)
+        # With more ranks than rows, some rows count twice.
+        own = ranks.share(tokens[torch.arange(max(len(tokens), ranks.count)) % len(tokens)])
+        start, state = 0, PassState.start(own, Footprint.of(plan.checkpoint), reader.device)
 
-    emit(Stage(message=f"Calibrating on {counted(sum(batch.numel() for batch in state.batches), 'token')}"))
+    token_count = sum(ranks.gather(sum(batch.numel() for batch in state.batches)))
+    spread = f", over {ranks.count} ranks" if ranks.count > 1 else ""
+    emit(Stage(message=f"Calibrating on {counted(token_count, 'token')}{spread}"))
     calibration.blocks.load_stem()
     calibration.take_guides(state, work_folder / "guides", emit)
     for index in range(start, total):
@@ -83,8 +97,8 @@ def calibrate(
 
 
 class _Pass:
-    def __init__(self, plan: Plan, reader: Reader, sink: Output, trust_remote_code: bool) -> None:
-        self._plan, self._reader, self._sink = plan, reader, sink
+    def __init__(self, plan: Plan, reader: Reader, sink: Sink, trust_remote_code: bool) -> None:
+        self._plan, self._reader, self._sink, self._ranks = plan, reader, sink, sink.ranks
         self._streamed = StreamedModel(
             plan.checkpoint, reader, reader.device, trust_remote_code, to_generate=False
         )
@@ -131,8 +145,12 @@ class _Pass:
     def take_guides(self, state: PassState, path: Path, emit: Emit) -> None:
         if self._guided:
             # A backward pass keeps a block's activations, so it takes smaller batches.
-            batches, seed = state.halved().batches, self._plan.preset.calibration.seed
-            self._guides = take_guides(self.blocks, self._guided, batches, seed, path, emit)
+            batches, seed = state.halved().batches, self._plan.preset.calibration.seed + self._ranks.rank
+            own = take_guides(self.blocks, self._guided, batches, seed, path, emit)
+            reached = self._ranks.gather(set(own))
+            self._guides = {name: own[name] for name in own if all(name in names for names in reached)}
+            for guide in self._guides.values():
+                guide.products = self._ranks.sum(guide.products)
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
         inside = set(self.blocks.modules[index].modules())
@@ -144,7 +162,8 @@ class _Pass:
     def run_step(self, index: int, before: PassState, emit: Emit) -> PassState:
         """Calibrate one block, or the head, in smaller batches if memory runs out."""
         while True:
-            with Attempt(last=before.batch_rows == 1):
+            # A rank cannot start again alone: the others wait for it in the middle of the block.
+            with Attempt(last=before.batch_rows == 1 or self._ranks.count > 1):
                 state = replace(before)
                 self._advance(index, state)
                 return state
@@ -188,14 +207,19 @@ class _Pass:
         watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
         keep = {name for name in self._by_gptq(linears) if not is_expert(plan, name)}
         is_head = step.module is self.blocks.head
+        # Where a layer narrows its input to the model's width, its outputs give the drift in fewer products.
+        width = getattr(self._streamed.model.config.get_text_config(), "hidden_size", None)
+        narrowing = {name for name in keep if linears[name].in_features > linears[name].out_features == width}
         with (
-            observing(watched, keep, stop=is_head) as seen,
+            observing(watched, keep - narrowing, is_head, keep_outputs=narrowing, ranks=self._ranks) as seen,
             observing_caches(attention, self._streamed.model.config) as cached,
         ):
             if is_head:
                 step.run_until_stopped()
             else:
                 state.original = step.outputs()
+        for part in self._ranks.gather(dict(cached)):
+            cached.update({name: max(amax, cached.get(name, 0.0)) for name, amax in part.items()})
         static = [name for name in watched if plan.entry_of[name].measured_scale]
         for name, scale in (
             *input_scales(plan, self._reader, static, seen),
@@ -212,7 +236,8 @@ class _Pass:
         ]
         if not planned or not step.calls:
             return set()
-        pairs = awq.foldable(planned, streamed, step)
+        passed = self._ranks.by_leader(lambda: [*map(planned.index, awq.foldable(planned, streamed, step))])
+        pairs = [planned[index] for index in passed]
         state.unsmoothed += tuple(pair.producer.name for pair in planned if pair not in pairs)
         quantized = {name for name in linears if plan.entry_of[name].action == "quantize"}
         watched = {
@@ -221,12 +246,13 @@ class _Pass:
             for module in pair.consumers
             if module.name in quantized
         }
-        with observing(watched, keep=watched) as seen:
+        with observing(watched, keep=watched, ranks=self._ranks) as seen:
             step.run_until_stopped()
         pairs = [pair for pair in pairs if any(module.name in seen for module in pair.consumers)]
         quantizers = {name: Quantizer.planned(plan.entry_of[name], self._reader.backend) for name in watched}
         for pair in pairs:
-            awq.fold(pair, awq.search(pair, streamed, seen, quantizers), streamed)
+            scales = self._ranks.gather(awq.search(pair, streamed, seen, quantizers).cpu())[0]
+            awq.fold(pair, scales.to(streamed.device), streamed)
         for tensor in dict.fromkeys(tensor for pair in pairs for tensor in pair.tensors):
             if tensor.removesuffix(".weight") not in quantized:
                 self._sink.write_tensor(tensor, streamed.parameter(tensor))

@@ -10,20 +10,21 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from mqtui.errors import JobError
 from mqtui.text import error_text
 
 T = TypeVar("T")
-_PATIENCE = timedelta(days=7)  # ranks wait for rank 0's calibration; torchrun notices a dead one sooner
+_PATIENCE = timedelta(days=7)  # ranks may wait hours for each other; torchrun notices a dead one sooner
 _CONNECTING = "Check the rendezvous address, and set GLOO_SOCKET_IFNAME to the interface that joins them."
 _RESUMING = "The same command resumes the job, and so does a restart by torchrun."
 
 
 class Ranks:
-    def __init__(self) -> None:
-        launched = "TORCHELASTIC_RUN_ID" in os.environ
+    def __init__(self, *, alone: bool = False) -> None:
+        launched = "TORCHELASTIC_RUN_ID" in os.environ and not alone
         self.rank = int(os.environ["RANK"]) if launched else 0
         self.count = int(os.environ["WORLD_SIZE"]) if launched else 1
         self.local_rank = int(os.environ["LOCAL_RANK"]) if self.count > 1 else None
@@ -58,6 +59,23 @@ class Ranks:
         with _reporting("Another rank stopped", _RESUMING, "rank-lost"):
             dist.all_gather_object(values, value)
         return values
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's tensor, by way of the CPU. It may overwrite this one."""
+        if self.count == 1:
+            return tensor
+        total = tensor.cpu().contiguous()
+        with _reporting("Another rank stopped", _RESUMING, "rank-lost"):
+            dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def share(self, rows: Tensor) -> Tensor:
+        """This rank's run of the rows. It is empty where there are more ranks than rows."""
+        return rows.tensor_split(self.count)[self.rank]
+
+
+ALONE = Ranks(alone=True)
+"""For work that one process does by itself, under torchrun too."""
 
 
 def attempt_store(shared: Store, rank: int, count: int) -> Store:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mqtui.engine.calibration.blocks import Step, hidden_in
-from mqtui.engine.calibration.observe import LayerInput, hessian
+from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.plan.smoothing import Pair
@@ -56,7 +56,7 @@ def search(
 
     losses = torch.zeros(len(candidates), device=streamed.device)
     for source in inputs:
-        products, importance = hessian(source.batches, streamed.device), source.importance()
+        products, importance = source.hessian(streamed.device), source.importance()
         for name in source.readers:
             weight = streamed.parameter(f"{name}.weight").float()
             for index, scales in enumerate(candidates):

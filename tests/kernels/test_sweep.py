@@ -1,0 +1,61 @@
+"""GPTQ's column loop: the kernels against the reference, and the spot check against broken results."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mqtui_kernels.codec import GRIDS
+from mqtui_kernels.sweep import PANEL, Panel, Swept
+from mqtui_kernels.sweep_check import sweeping_fault
+
+
+def make_panel(element, count, width, height, exact=False):
+    """With `exact`, all are short binary fractions whose sums round nowhere, and ties are frequent."""
+    generator, grid = torch.Generator().manual_seed(0), GRIDS[element]
+    weights, carried = torch.randn(2, count, width, height, generator=generator) * grid.reach / 2
+    shares = torch.randn(count, width, width, generator=generator) / width**0.5
+    powers, signs, zeros = torch.randint(-1, 2, (3, count, 3, height), generator=generator).float()
+    steps = 2**powers * (signs + 0.5).sign()
+    if exact:
+        weights, carried, shares = ((tensor * 8).round() / 8 for tensor in (weights, carried, shares))
+    else:
+        steps *= 1 + torch.rand(steps.shape, generator=generator)
+    groups = torch.randint(3, (count, width), generator=generator)
+    return Panel(element, weights, carried / 4, shares, groups, steps, zeros * grid.is_integer)
+
+
+@pytest.mark.parametrize(
+    ("element", "shape"),
+    [("int4", (1, PANEL, 16)), ("int4", (3, 5, 83)), ("e2m1", (2, 20, 7)), ("e4m3", (1, 9, 17))],
+)
+def test_kernels_give_the_references_values_and_errors(compiled, reference, element, shape):
+    panel = make_panel(element, *shape, exact=True)
+    for found, expected in zip(compiled.sweep(panel), reference.sweep(panel), strict=True):
+        assert found.cpu().equal(expected)
+
+
+@pytest.mark.parametrize("element", ["int4", "e4m3"])
+def test_the_spot_check_passes_a_sound_back_end(backend, element):
+    panel = make_panel(element, 2, 40, 9)
+    assert sweeping_fault(backend.sweep(panel), panel) is None
+
+
+def test_the_spot_check_finds_lost_feedback_and_wrong_errors(reference):
+    panel = make_panel("int4", 2, 40, 9)
+    for lost in ("shares", "carried"):
+        careless = reference.sweep(replace(panel, **{lost: torch.zeros_like(getattr(panel, lost))}))
+        assert sweeping_fault(careless, panel) == "wrong codes"
+    values, errors = reference.sweep(panel)
+    for wrong in (1.1 * errors, errors * torch.nan):
+        assert sweeping_fault(Swept(values, wrong), panel) == "wrong rounding errors"
+
+
+def test_a_panel_that_a_kernel_would_misread_is_refused():
+    panel = make_panel("int4", 1, 8, 8)
+    with pytest.raises(ValueError, match="carried must be contiguous"):
+        replace(panel, carried=panel.carried.mT)
+    with pytest.raises(ValueError, match=r"zeros must be torch.float32 \[1, 3, 8\]"):
+        replace(panel, zeros=panel.zeros[:, :2])
+    with pytest.raises(ValueError, match="at most 128 columns"):
+        make_panel("int4", 1, PANEL + 1, 1)
