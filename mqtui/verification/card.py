@@ -44,10 +44,9 @@ def card_text(plan: Plan, smoke: SmokeRecord | None, folder: Path) -> str:
         *_parts(plan),
         "## Quality",
         *_quality(smoke),
-        "## Runtimes",
-        *_runtimes(plan),
         "## Serve",
         _LEGEND + _serving(plan),
+        *_runtimes(plan),
         "## Reproduce",
         *_reproduction(plan),
     )
@@ -159,17 +158,18 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
 
 
 def _runtimes(plan: Plan) -> Iterator[str]:
-    bases = {"tried": "tiny models of this kind", "read": "its source code", "installed": "this very model"}
+    bases = {"tried": "runs of tiny models", "read": "its source code", "installed": "this very model"}
     rows: list[tuple[str, ...]] = [
         (
             f"{runtime} {verdict.version}",
-            ": ".join((verdict.status, *(finding.reason for finding in verdict.findings[:1]))),
+            verdict.status,
             (verdict.least_gpu or "") if verdict.status in ("loads", "unknown") else "",
             bases[verdict.basis],
         )
         for runtime, verdict in plan.verdicts.items()
     ]
     yield _table(("Runtime", "Verdict", "Least GPU", "Judged from"), rows)
+    yield f"`mqtui verify {_THIS_MODEL}` gives the reasons."
 
 
 def _serving(plan: Plan) -> str:

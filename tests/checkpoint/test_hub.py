@@ -197,3 +197,15 @@ def test_dropping_the_source_spares_what_was_cached_before(hub, run, expected, t
     assert [path.name for path in (tmp_path / "cache").rglob("*.safetensors")] == [first]
     assert len(hub.whole_downloads()) == 1 + len(rest) and left == [[".cache"]]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "out"]
+
+
+def test_an_adapter_on_the_hub_is_pinned_and_downloaded_only_by_the_job(hub, llama, tmp_path):
+    from support.adapters import save_adapter
+
+    hub.folder = save_adapter(llama, tmp_path / "lora")
+    checkpoint = open_checkpoint(llama, adapter=REPO)
+    assert checkpoint.address == f"{llama} + {REPO}@{COMMIT}" and not hub.whole_downloads()
+    output = quantize(checkpoint.address, tmp_path / "out", group("linear", "W8A8"))
+    assert tomllib.loads((output / "mqtui.toml").read_text())["adapter"] == f"{REPO}@{COMMIT}"
+    assert f"base_model: {REPO}\n" in (output / "README.md").read_text()
+    assert shards(output) == shards(quantize(hub.folder, tmp_path / "local", group("linear", "W8A8")))
