@@ -29,6 +29,7 @@ _FLAG_SPELLINGS = {
     "--input": "model",
     "--calibration-data": "data",
     "--prompt": "prompts",
+    "--report": "reports",
     "--size": "size_bytes",
 }
 

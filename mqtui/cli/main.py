@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from mqtui.cli import (
     clean,
+    compare,
     completion,
     doctor,
     fit,
@@ -39,6 +40,7 @@ COMMANDS = {
     "inspect": inspect,
     "verify": verify,
     "smoke": smoke,
+    "compare": compare,
     "fit": fit,
     "publish": publish,
     "list": list_command,

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from mqtui.cli.console import print_json, print_line, progress_display
+from mqtui.comparison.wording import smoke_phrases
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.preset.model import expand
 
@@ -78,13 +79,12 @@ def print_smoke(result: dict[str, Any]) -> None:
             if generation[side] is not None:
                 for number, line in enumerate(generation[side].strip().split("\n")):
                     print_line(f"  {'' if number else side:<9}  {line}")
-    figures = []
-    if result["kl"] is not None:
-        figures += [f"KL {result['kl']:.4f}", f"top-1 agreement {result['top1_agreement']:.1%}"]
+    figures = smoke_phrases(result)
     if result["perplexity"]:
         original = f" (original {result['original_perplexity']:.2f})" if result["original_perplexity"] else ""
         figures.append(f"perplexity {result['perplexity']:.2f}{original}")
     measured = f"{', '.join(figures)} on {result['tokens']:,} tokens; " if figures else ""
-    print()
+    if result["generations"]:
+        print()
     print_line(f"{measured}loader: {result['loader']}")
     print()

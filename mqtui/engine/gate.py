@@ -27,17 +27,18 @@ class Gate:
 
     def announce(self, drop_source: bool) -> None:
         """Say now what the test will not be able to do, and refuse if that is to hold a given max_kl."""
-        from mqtui.engine.evaluation.smoke import gate_unchecked, skipping, why_no_comparison
-        from mqtui.engine.evaluation.smoke_models import require_fitting_config, why_not_a_generator
+        from mqtui.engine.evaluation.purpose import purpose_of, why_not_runnable
+        from mqtui.engine.evaluation.smoke import gate_unchecked, skipping, why_no_comparison, why_no_kl
+        from mqtui.engine.evaluation.smoke_models import require_fitting_config
 
         source = self._plan.checkpoint
-        skipped = why_not_a_generator(source, self._trusted)
-        if not skipped:
+        skipped = why_not_runnable(source, self._trusted)
+        if not skipped and purpose_of(source) == "generator":
             require_fitting_config(source, self._trusted)
         dropped = drop_source and missing_shards(self._plan)
         obstacle = skipped or why_no_comparison(None if dropped else source, self._hardware.device)
-        if obstacle and is_gate(self._settings):
-            raise InputError.of([gate_unchecked(self._settings, obstacle)])
+        if is_gate(self._settings) and (unchecked := obstacle or why_no_kl(source)):
+            raise InputError.of([gate_unchecked(self._settings, unchecked)])
         if obstacle:
             note = skipping(obstacle, wholly=bool(skipped))
             self._said.add(note)
@@ -53,7 +54,7 @@ class Gate:
         """Whether an earlier run made the same test, with a result that today's max_kl allows."""
         settings = self._settings
         if record is None or record.kl is None:
-            return False
+            return record is not None and record.status == "passed" and not is_gate(settings)
         same = (record.prompts, record.max_new_tokens) == (settings.prompts, settings.max_new_tokens)
         return same and record.kl <= settings.max_kl
 
@@ -70,7 +71,8 @@ class Gate:
             *others, last = error.problems
             last = replace(last, remedy=f"{last.remedy} {remedy}".lstrip(), options=(*last.options, "smoke"))
             raise JobError.of([*others, last], {"smoke": error.result or None}) from None
-        status = "skipped" if result["skipped"] else "not compared" if result["kl"] is None else "passed"
+        is_compared = any(result.get(key) is not None for key in ("kl", "cosine", "rank_agreement"))
+        status = "skipped" if result["skipped"] else "passed" if is_compared else "not compared"
         self._record(written, status, result)
         return result
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.comparison.wording import smoke_phrases
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.jobs.request import Request, Result
@@ -29,6 +30,8 @@ class SmokeRequest(Request, frozen=True):
     max_kl: float | None = None
     gated: bool = True
     """Where a person judges the answers, no KL is a failure."""
+    answers_only: bool = False
+    """Score no text but the answers, for a person who is waiting for them."""
     text: Path | None = None
     text_tokens: int = 4096
     device: str = "auto"
@@ -46,7 +49,7 @@ class SmokeRequest(Request, frozen=True):
     def summary(self, result: Result) -> str:
         if result["skipped"]:
             return "skipped"
-        return "no original" if result["kl"] is None else f"KL {result['kl']:.3f}"
+        return next(iter(smoke_phrases(result)), "no original").partition(" (")[0]
 
     @cached_property
     def _checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
@@ -78,4 +81,7 @@ class SmokeRequest(Request, frozen=True):
         require_loadable(*self._checkpoints)
         text = TextSample(self.text, self.text_tokens) if self.text else None
         hardware = choose_hardware(self.device, self.backend, emit)
-        return smoke_test(*self._checkpoints, self._settings(), hardware, emit, text, self.trust_remote_code)
+        (checkpoint, original), trusted = self._checkpoints, self.trust_remote_code
+        return smoke_test(
+            checkpoint, original, self._settings(), hardware, emit, text, trusted, self.answers_only
+        )

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from mqtui.errors import InputError, JobError, MqtuiError, Problem
 from mqtui.events import Event
+from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.doctor import DoctorRequest
 from mqtui.jobs.measure import MeasureRequest
@@ -15,7 +16,13 @@ from mqtui.jobs.request import Result
 from mqtui.jobs.smoke import SmokeRequest
 
 AnyRequest = Annotated[
-    QuantizeRequest | SmokeRequest | MeasureRequest | DoctorRequest | DevicesRequest | PublishRequest,
+    QuantizeRequest
+    | SmokeRequest
+    | CompareRequest
+    | MeasureRequest
+    | DoctorRequest
+    | DevicesRequest
+    | PublishRequest,
     Field(discriminator="kind"),
 ]
 """A kind that is listed here can be queued, followed, cancelled and kept in the history."""

@@ -25,7 +25,8 @@ def test_a_run_generates_beside_the_original(llama, tmp_path, cli):
     tokenizer = AutoTokenizer.from_pretrained(llama)
     answer = tiny.load(llama).generate(torch.tensor([tokenizer.encode("Hi")]), max_new_tokens=5)[0, 2:]
     assert smoke["generations"][0]["original"] == tokenizer.decode(answer, skip_special_tokens=True)
-    assert smoke["loader"] == "transformers" and smoke["tokens"] == 5 and 0 < smoke["kl"] < 0.001
+    assert smoke["loader"] == "transformers" and smoke["tokens"] == 2048 + 5
+    assert 0 < smoke["kl_low"] < smoke["kl"] < smoke["kl_high"] < 0.001
 
 
 def test_figures_on_a_text_are_those_of_stock_transformers(llama, int4, tmp_path, cli):
@@ -97,7 +98,9 @@ def test_missing_and_unexpected_keys_fail(int4, tmp_path, cli, change, named):
     ],
 )
 def test_the_report_names_a_loader_that_gets_it_right(tmp_path, cli, family, loader):
-    preset = write_preset(tmp_path / "p.toml", group("linear", "W8A16"), smoke={"max_new_tokens": 3})
+    preset = write_preset(
+        tmp_path / "p.toml", group("linear", "W8A16"), smoke={"max_new_tokens": 3}, runtimes=[]
+    )
     outcome = cli(
         "run",
         preset,
@@ -111,11 +114,21 @@ def test_the_report_names_a_loader_that_gets_it_right(tmp_path, cli, family, loa
     assert outcome.json["smoke"]["loader"] == loader and outcome.json["smoke"]["kl"] < 0.01
 
 
-def test_an_encoder_skips_it_with_the_reason(tmp_path, cli):
-    outcome = cli(
-        "run", "w8a8", "--model", tiny.save("bert", tmp_path / "bert"), "--output", tmp_path / "out"
-    )
-    assert outcome.code == 0 and "BertForMaskedLM is not a text generator" in outcome.out
+def test_an_encoder_is_compared_by_its_outputs(tmp_path, cli):
+    words = "run", "w8a8", "--model", tiny.save("bert", tmp_path / "bert"), "--output", tmp_path / "out"
+    outcome = cli(*words)
+    assert outcome.code == 0 and "mean cosine" in outcome.out
+    record = json.loads((tmp_path / "out/mqtui-manifest.json").read_text())["smoke"]
+    assert record["status"] == "passed" and record["kl"] is None and 0.99 < record["cosine"] < 1
+    assert "Smoke test" not in cli(*words).err
+
+
+def test_an_encoder_that_cannot_be_fed_skips_it_with_the_reason(tmp_path, cli):
+    source = tiny.save("bert", tmp_path / "bert")
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    outcome = cli("run", "w8a8", "--model", source, "--output", tmp_path / "out")
+    assert outcome.code == 0 and "skipped" in outcome.out and "has no tokenizer" in outcome.out
 
 
 def test_a_model_larger_than_memory_skips_it_with_the_reason(int4, cli, monkeypatch):

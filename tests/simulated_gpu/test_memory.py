@@ -9,7 +9,7 @@ from mqtui import open_checkpoint
 from mqtui.engine.calibration import blocks, sampling
 from mqtui.engine.calibration import run as calibration
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.evaluation import smoke
+from mqtui.engine.evaluation import smoke_trial
 from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.reader import Reader
 from mqtui.preset.model import Calibration
@@ -52,12 +52,12 @@ def test_an_original_too_large_for_the_card_is_compared_on_the_cpu(run, cards):
 
 @pytest.mark.parametrize("fault", FAULTS[1:], ids=type)
 def test_a_smoke_test_that_runs_out_of_memory_moves_to_the_cpu(run, small, monkeypatch, fault):
-    def predict(model, passage, real=smoke._predict):
+    def predict(model, passage, real=smoke_trial._predict):
         if model.device.type == "cuda":
             raise fault
         return real(model, passage)
 
-    monkeypatch.setattr(smoke, "_predict", predict)
+    monkeypatch.setattr(smoke_trial, "_predict", predict)
     outcome = run(group("mlp", "W8A16", group_size=32, method="rtn"), model=small, flags=REFERENCE)
     assert outcome.json["smoke"]["kl"] > 0 and "ran out of memory on cuda:1" in outcome.err
 

@@ -30,7 +30,7 @@ _LAST_HANGING_DATASETS = Version("4.8.5")
 _SPARE_TOKENS = 1024  # a text that is cut short ends in other tokens than the whole one has there
 
 
-def hub_records(name: str, samples: int) -> list[Record]:
+def hub_records(name: str, samples: int, prefer: tuple[str, ...] = ("train",)) -> list[Record]:
     """The first records of a data set, named `org/name` or `org/name:configuration`."""
     try:
         import datasets
@@ -52,7 +52,7 @@ def hub_records(name: str, samples: int) -> list[Record]:
 
     def stream() -> list[Any]:
         splits = datasets.load_dataset(repo, configuration or None, streaming=True)
-        split = min(splits, key=lambda split: not split.startswith("train"))
+        split = min(splits, key=lambda split: not split.startswith(prefer))
         return list(islice(splits[split], samples * _HUB_RECORDS_PER_ROW))
 
     try:
@@ -74,7 +74,7 @@ def token_rows(
 
     Each row starts at the start of a document. Text too short for one row gives one shorter row.
     """
-    order = array("I", (index for index in range(len(records)) if _document(*records[index])))
+    order = array("I", (index for index in range(len(records)) if parse_document(*records[index])))
     random.Random(seed).shuffle(order)
     return list(
         islice(_fill_rows(map(records.__getitem__, order), tokenizer, samples, sequence_length), samples)
@@ -90,7 +90,7 @@ def _fill_rows(
     any_full = False
     for where, record in records:
         useful = length + max(0, samples * length - len(overflow))
-        row += _tokenize(where, _document(where, record), tokenizer, useful)[:useful]
+        row += _tokenize(where, parse_document(where, record), tokenizer, useful)[:useful]
         if len(row) >= length:
             yield row[:length]
             overflow += row[length:]
@@ -106,7 +106,7 @@ def _is_chat(record: Any) -> bool:
     return isinstance(record, list) and all(map(is_turn, record))
 
 
-def _document(where: str, record: Any) -> str | list[Any]:
+def parse_document(where: str, record: Any) -> str | list[Any]:
     """A record as text, token ids or chat messages; empty if it holds nothing."""
     if isinstance(record, dict):
         fields = {key.strip().lower(): value for key, value in record.items()}

@@ -1,64 +1,40 @@
-"""Generate with a checkpoint beside its original, and measure how far their predictions differ.
+"""A short run of a checkpoint beside its original, to see that it works and about how well."""
 
-The two models are loaded one after the other, so memory need hold only one.
-"""
-
-import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.generation.streamers import BaseStreamer
+from transformers import PreTrainedTokenizerBase
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.roles import text_config
+from mqtui.comparison.options import DEFAULT_TEXT
+from mqtui.comparison.result import Purpose
 from mqtui.engine.calibration.text_files import file_records
-from mqtui.engine.evaluation.smoke_models import (
-    Obstacle,
-    Placement,
-    load,
-    placements,
-    running,
-    shortage,
-    why_not_a_generator,
-)
+from mqtui.engine.evaluation.corpus import RERANKER_FACTOR, WINDOW_TOKENS, Cutter, Sample
+from mqtui.engine.evaluation.documents import Documents
+from mqtui.engine.evaluation.purpose import Obstacle, purpose_of, why_not_runnable
+from mqtui.engine.evaluation.scoring import running
+from mqtui.engine.evaluation.smoke_models import OWN, placements, shortage
+from mqtui.engine.evaluation.smoke_outputs import all_outputs, compared, smoke_figures
+from mqtui.engine.evaluation.smoke_trial import Trial
 from mqtui.engine.hardware.devices import Hardware, choose_hardware
-from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.model.architecture import load_tokenizer
-from mqtui.engine.model.products import fast_products
-from mqtui.errors import InputError, JobError, Problem, errors_in
-from mqtui.events import Emit, Note, Progress, Stage, Token
+from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
+from mqtui.events import Emit, Note
+from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Smoke
 from mqtui.verification.checks import verify
 from mqtui.verification.manifest import is_gate
 
-Side = Literal["original", "quantized"]
-WINDOW_TOKENS = 512
-_BLIND_PROMPT_TOKENS = 8
+_TOKENS, _SEQUENCE_TOKENS = 2048, 192  # of the default text
+_LARGE_BYTES = 4e9  # on a CPU, a larger model gets half as many tokens
+_LEAST_AGREEMENT = 0.9  # of cosines or ranks, below which there is a warning
 
 
 class TextSample(NamedTuple):
     path: Path
     max_tokens: int = 4096
-
-
-class Passage(NamedTuple):
-    """Tokens whose predictions are compared, and the context that comes before them."""
-
-    context: list[int]
-    targets: list[int]
-
-
-@dataclass
-class Outcome:
-    answers: list[list[int]]
-    logits: list[Tensor]
-    """One [targets, vocabulary] matrix per passage."""
-    placement: Placement
 
 
 def require_loadable(*checkpoints: Checkpoint | None) -> None:
@@ -79,33 +55,32 @@ def smoke_test(
     emit: Emit,
     text: TextSample | None = None,
     trust_remote_code: bool = False,
+    answers_only: bool = False,
 ) -> dict[str, Any]:
-    """Compare on `text` if given, otherwise on the original's answers.
+    """Compare on `text` if given, otherwise on the original's answers and the beginning of the default text.
 
     It raises above `max_kl`, and where a given `max_kl` cannot be checked.
     """
     if hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
         hardware = choose_hardware("mps", emit=emit, fp8=True)
-    skipped = why_not_a_generator(checkpoint, trust_remote_code)
-    if not skipped and not placements(checkpoint, hardware.device):
-        skipped = Obstacle(shortage(checkpoint, hardware.device))
+    skipped = why_not_runnable(checkpoint, trust_remote_code) or _why_no_room(checkpoint, hardware.device)
     obstacle = skipped or why_no_comparison(original, hardware.device)
-    if obstacle and is_gate(settings):
-        raise JobError.of([gate_unchecked(settings, obstacle)], {"skipped": obstacle.reason, "kl": None})
+    if is_gate(settings) and (unchecked := obstacle or why_no_kl(checkpoint)):
+        raise JobError.of([gate_unchecked(settings, unchecked)], {"skipped": unchecked.reason, "kl": None})
     if obstacle and (skipped or original):
         emit(skipping(obstacle, wholly=bool(skipped)))
     if skipped:
         return {"skipped": skipped.reason}
-    trial = _Trial(checkpoint, settings, hardware, emit, text, trust_remote_code)
+    test = _Test(
+        checkpoint, None if obstacle else original, settings, hardware, emit, text, trust_remote_code
+    )
     with hardware.in_use("Close other programs, use shorter prompts or choose another device.", "device"):
-        before = trial.run("original", original) if original and not obstacle else None
-        after = trial.run("quantized", checkpoint)
-    result = trial.compare(before, after)
-    result.update(skipped=None, loader=after.placement.loader, loader_reason=after.placement.reason)
-    if result["kl"] is not None and not result["kl"] <= settings.max_kl:
+        result = test.of_generator(answers_only) if test.purpose == "generator" else test.of_outputs()
+    if result.get("kl") is not None and not result["kl"] <= settings.max_kl:
+        answers = "".join(f" It answered {made['quantized']!r}." for made in result["generations"][:1])
         raise JobError(
             f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
-            f"{settings.max_kl:g}. It answered {result['generations'][0]['quantized']!r}.",
+            f"{settings.max_kl:g}.{answers}",
             "Use more bits or a calibrated method, or raise max_kl.",
             code="kl-too-high",
             where="smoke.max_kl",
@@ -117,9 +92,15 @@ def smoke_test(
 def why_no_comparison(original: Checkpoint | None, device: torch.device) -> Obstacle | None:
     if original is None:
         return Obstacle("the original's weights are not at hand", ("against", "drop_source"))
-    if not placements(original, device):
-        return Obstacle(f"for the original, {shortage(original, device)}", ("device",))
+    if obstacle := _why_no_room(original, device):
+        return Obstacle(f"for the original, {obstacle.reason}", ("device",))
     return None
+
+
+def why_no_kl(checkpoint: Checkpoint) -> Obstacle | None:
+    if purpose_of(checkpoint) in ("generator", "classifier"):
+        return None
+    return Obstacle("the model's outputs are not probabilities, so they have no KL")
 
 
 def skipping(obstacle: Obstacle, wholly: bool) -> Note:
@@ -130,7 +111,7 @@ def skipping(obstacle: Obstacle, wholly: bool) -> Note:
 def gate_unchecked(settings: Smoke, obstacle: Obstacle) -> Problem:
     return Problem(
         "error",
-        f"max_kl = {settings.max_kl:g} cannot be checked, as the comparison is skipped: {obstacle.reason}.",
+        f"max_kl = {settings.max_kl:g} cannot be checked, as {obstacle.reason}.",
         "Remove that obstacle, or give no max_kl.",
         code="kl-not-checked",
         where="smoke.max_kl",
@@ -138,211 +119,110 @@ def gate_unchecked(settings: Smoke, obstacle: Obstacle) -> Problem:
     )
 
 
-class _Trial:
+def _why_no_room(checkpoint: Checkpoint, device: torch.device) -> Obstacle | None:
+    """Only generating needs the whole model at once."""
+    if purpose_of(checkpoint) == "generator" and not placements(checkpoint, device):
+        return Obstacle(shortage(checkpoint, device))
+    return None
+
+
+class _Test:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        original: Checkpoint | None,
         settings: Smoke,
         hardware: Hardware,
         emit: Emit,
         text: TextSample | None,
         trust_remote_code: bool,
     ) -> None:
-        self._settings, self._hardware, self._emit, self._trusted = (
-            settings,
-            hardware,
-            emit,
-            trust_remote_code,
-        )
-        self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._checkpoint, self._original, self._settings, self._text = checkpoint, original, settings, text
+        self._hardware, self._emit, self._trusted = hardware, emit, trust_remote_code
+        self.purpose: Purpose = purpose_of(checkpoint)
+
+    def of_generator(self, answers_only: bool) -> dict[str, Any]:
+        tokenizer, samples = None, []
         try:
-            self._tokenizer = load_tokenizer(checkpoint, trust_remote_code)
+            tokenizer = load_tokenizer(self._checkpoint, self._trusted)
         except InputError:
-            if text:
+            if self._text:
                 raise
-            emit(
-                Note(
-                    message="There is no tokenizer, so the prompts are random token ids.", severity="warning"
-                )
-            )
-        config = text_config(checkpoint.config)
-        with running(checkpoint):
-            self._prompts = [self._encode(index, config) for index in range(len(settings.prompts))]
-        self._on_text = text is not None
-        self._passages = self._windows(text, config) if text else []
+            self._warn("There is no tokenizer, so the prompts are random token ids.")
+        if tokenizer and (self._text or (self._original and not answers_only)):
+            samples = self._samples(tokenizer)
+        trial = Trial(self._checkpoint, tokenizer, self._settings, self._hardware, self._emit, self._trusted)
+        return trial.result(self._original, samples, own_text=bool(self._text)) | {"skipped": None}
 
-    def _encode(self, index: int, config: dict[str, Any]) -> list[int]:
-        prompt = self._settings.prompts[index]
-        if self._tokenizer is None:
-            generator = torch.Generator().manual_seed(index)
-            return torch.randint(
-                min(config.get("vocab_size", 64), 64), (_BLIND_PROMPT_TOKENS,), generator=generator
-            ).tolist()
-        if not self._tokenizer.chat_template:
-            return list(self._tokenizer.encode(prompt))
-        chat = [{"role": "user", "content": prompt}]
-        rendered = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        return list(self._tokenizer.encode(str(rendered), add_special_tokens=False))
+    def of_outputs(self) -> dict[str, Any]:
+        """Some such models take more than text. An original that does not run is no fault of the output."""
+        machine = self._hardware, self._emit, self._trusted
+        try:
+            samples = self._samples(load_tokenizer(self._checkpoint, self._trusted))
+            if self._original:
+                expected = all_outputs("original", self._original, self.purpose, samples, *machine)
+            else:
+                all_outputs("quantized", self._checkpoint, self.purpose, samples, *machine)
+        except MqtuiError as error:
+            if self._text or is_gate(self._settings) or error.code == "predicts-nan":
+                raise
+            obstacle = Obstacle(error.problems[0].cause.removesuffix("."))
+            self._emit(skipping(obstacle, wholly=True))
+            return {"skipped": obstacle.reason}
+        scores = []
+        if self._original:
+            found = all_outputs("quantized", self._checkpoint, self.purpose, samples, *machine)
+            scores = compared(self.purpose, expected, found)
+        result = smoke_figures(self.purpose, samples, scores)
+        for key, name in (("cosine", "cosine"), ("rank_agreement", "rank agreement")):
+            if result[key] is not None and result[key] < _LEAST_AGREEMENT:
+                self._warn(f"The outputs are far from the original's: the mean {name} is {result[key]:.3f}.")
+        nothing = dict.fromkeys(("skipped", "perplexity", "original_perplexity", "loader_reason"))
+        return result | nothing | {"generations": [], "loader": OWN}
 
-    def _windows(self, text: TextSample, config: dict[str, Any]) -> list[Passage]:
-        assert self._tokenizer
-        if text.path.suffix.lower() != ".txt":
-            raise InputError(
-                f"{text.path} is not a .txt file.",
-                "Save the evaluation text as one.",
-                code="data-kind",
-                where=str(text.path),
-                options=("text",),
-            )
-        # One record of the calibration reader holds more characters than `max_tokens` tokens take.
-        records = file_records(text.path, text.max_tokens)
-        ids = self._tokenizer.encode(records[0][1] if records else "", add_special_tokens=False)[
-            : text.max_tokens
-        ]
-        size = min(WINDOW_TOKENS, config.get("max_position_embeddings") or WINDOW_TOKENS)
-        if len(ids) < 2:
-            raise InputError(
-                f"{text.path} holds no text to evaluate on.",
-                "Give a file with a few pages.",
-                code="data-empty",
-                where=str(text.path),
-                options=("text",),
-            )
-        return [Passage(ids[at : at + 1], ids[at + 1 : at + size]) for at in range(0, len(ids) - 1, size)]
+    def _warn(self, message: str) -> None:
+        self._emit(Note(message=message, severity="warning"))
 
-    def _decode(self, ids: list[int]) -> str:
-        if self._tokenizer is None:
-            return " ".join(map(str, ids))
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def _samples(self, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+        with running(self._checkpoint):
+            cutter = Cutter(self._checkpoint, tokenizer, self.purpose, lambda _: None)
+        if self._text and self.purpose == "generator":
+            return _windows(self._text, tokenizer, min(WINDOW_TOKENS, cutter.context))
+        if self._text:
+            return cutter.corpus([str(self._text.path)], self._text.max_tokens).samples
+        tokens = _TOKENS * (RERANKER_FACTOR if self.purpose == "reranker" else 1)
+        if self._hardware.device.type != "cuda" and Footprint.of(self._checkpoint).dense_bytes > _LARGE_BYTES:
+            tokens //= 2
+        cutter.sequence_length = min(_SEQUENCE_TOKENS, cutter.context)
+        try:
+            return cutter.samples(Documents(DEFAULT_TEXT, tokens, False, lambda _: None), tokens)
+        except InputError as error:  # the user did not ask for this text, so it must not fail the job
+            if self.purpose != "generator":
+                raise
+            self._warn(f"Only the answers are scored. Of the default text, {error.problems[0].cause}")
+            return []
 
-    def run(self, side: Side, checkpoint: Checkpoint) -> Outcome:
-        """In the best place that turns out to have the memory."""
-        choices = placements(checkpoint, self._hardware.device)
-        for placement in choices:
-            with Attempt(last=placement is choices[-1]):
-                return self._run_at(placement, side, checkpoint)
-            release_memory(placement.device)
-            self._emit(Note(message=f"The {side} model ran out of memory on {placement.device}."))
-        raise MemoryError  # another program has taken it since the test began
 
-    def _run_at(self, placement: Placement, side: Side, checkpoint: Checkpoint) -> Outcome:
-        hardware = self._hardware
-        if placement.device != hardware.device:
-            self._emit(
-                Note(message=f"The {side} model does not fit {hardware.device}, so it runs on the CPU.")
-            )
-            hardware = choose_hardware("cpu", emit=self._emit)
-        if placement.reason:
-            self._emit(Note(message=f"mqtui's own loader runs the {side} model, because {placement.reason}."))
-        self._emit(Stage(message=f"Smoke test: the {side} model, loaded by {placement.loader}"))
-        with running(checkpoint):
-            model = load(checkpoint, placement.loader, hardware, self._trusted)
-            answers = [self._generate(model, side, index) for index in range(len(self._prompts))]
-            self._passages = self._passages or list(map(Passage, self._prompts, answers))
-            logits = []
-            for passage in self._passages:
-                logits.append(_predict(model, passage))
-                if self._on_text:
-                    label, total = f"Evaluating the {side} model", len(self._passages)
-                    self._emit(Progress(label=label, done=len(logits), total=total, unit="windows"))
-        del model
-        release_memory(placement.device)
-        if any(matrix.isnan().any() or matrix.isposinf().any() for matrix in logits):
-            raise JobError(
-                f"The smoke test failed: {checkpoint.name} predicts NaN.",
-                "Verify it to find the faulty module.",
-                code="predicts-nan",
-                where=checkpoint.name,
-            )
-        return Outcome(answers, logits, placement)
-
-    def _generate(self, model: PreTrainedModel, side: Side, index: int) -> list[int]:
-        trial, prompt, answer = self, self._settings.prompts[index], list[int]()
-
-        class Listener(BaseStreamer):
-            prompt_seen = False
-
-            def put(self, value: Tensor) -> None:
-                if self.prompt_seen:
-                    answer.append(int(value.item()))
-                    trial._emit(
-                        Token(side=side, prompt=prompt, token_id=answer[-1], text=trial._decode(answer))
-                    )
-                self.prompt_seen = True
-
-            def end(self) -> None:
-                pass
-
-        ids = torch.tensor([self._prompts[index]], device=model.device)
-        model.generate(  # type: ignore[operator]
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            num_beams=1,
-            max_new_tokens=self._settings.max_new_tokens,
-            streamer=Listener(),
+def _windows(text: TextSample, tokenizer: PreTrainedTokenizerBase, size: int) -> list[Sample]:
+    """From the beginning of the file."""
+    if text.path.suffix.lower() != ".txt":
+        raise InputError(
+            f"{text.path} is not a .txt file.",
+            "Save the evaluation text as one.",
+            code="data-kind",
+            where=str(text.path),
+            options=("text",),
         )
-        return answer
-
-    def compare(self, before: Outcome | None, after: Outcome) -> dict[str, Any]:
-        generations = []
-        for index, (prompt, answer) in enumerate(zip(self._settings.prompts, after.answers, strict=True)):
-            other = before.answers[index] if before else None
-            differing = (
-                at for at, pair in enumerate(zip(other or [], answer, strict=False)) if pair[0] != pair[1]
-            )
-            generations.append(
-                {
-                    "prompt": prompt,
-                    "original": None if other is None else self._decode(other),
-                    "quantized": self._decode(answer),
-                    "first_difference": next(differing, None),
-                }
-            )
-        count = sum(len(passage.targets) for passage in self._passages)
-        kl = agreement = None
-        if before:
-            if before.logits[0].shape != after.logits[0].shape:
-                raise InputError(
-                    "The two models have different vocabularies.",
-                    "Compare with the model's own original.",
-                    code="vocabularies-differ",
-                    options=("against",),
-                )
-            pairs = list(zip(before.logits, after.logits, strict=True))
-            kl = max(0.0, sum(_summed_kl(*pair) for pair in pairs) / count)
-            agreement = sum(int((one.argmax(-1) == other.argmax(-1)).sum()) for one, other in pairs) / count
-        return {
-            "generations": generations,
-            "tokens": count,
-            "kl": kl,
-            "top1_agreement": agreement,
-            "perplexity": self._perplexity(after, count),
-            "original_perplexity": self._perplexity(before, count),
-        }
-
-    def _perplexity(self, outcome: Outcome | None, count: int) -> float | None:
-        if not (outcome and self._on_text):
-            return None
-        losses = (
-            torch.nn.functional.cross_entropy(logits.float(), torch.tensor(passage.targets), reduction="sum")
-            for logits, passage in zip(outcome.logits, self._passages, strict=True)
+    # One record of the calibration reader holds more characters than `max_tokens` tokens take.
+    records = file_records(text.path, text.max_tokens)
+    ids = tokenizer.encode(records[0][1] if records else "", add_special_tokens=False)[: text.max_tokens]
+    if len(ids) < 2:
+        raise InputError(
+            f"{text.path} holds no text to evaluate on.",
+            "Give a file with a few pages.",
+            code="data-empty",
+            where=str(text.path),
+            options=("text",),
         )
-        return math.exp(min(sum(map(float, losses)) / count, 700))
-
-
-def _predict(model: PreTrainedModel, passage: Passage) -> Tensor:
-    def batch(ids: list[int]) -> Tensor:
-        return torch.tensor([ids], device=model.device)
-
-    with fast_products(model.device, model.dtype):
-        if model.config.is_encoder_decoder:
-            logits: Tensor = model(input_ids=batch(passage.context), labels=batch(passage.targets)).logits
-        else:
-            logits = model(input_ids=batch(passage.context + passage.targets[:-1])).logits
-    return logits[0, -len(passage.targets) :].cpu()
-
-
-def _summed_kl(original: Tensor, quantized: Tensor) -> float:
-    expected, found = original.float().log_softmax(-1), quantized.float().log_softmax(-1)
-    return float((expected.exp() * (expected - found).nan_to_num(nan=0.0)).sum())
+    rows = [ids[at : at + size] for at in range(0, len(ids) - 1, size)]
+    return [Sample("text", text.path.name, [row], range(1, len(row))) for row in rows]

@@ -1,24 +1,21 @@
 """Load a checkpoint for a smoke test: with stock transformers wherever that would load it right."""
 
-import contextlib
-import io
 import re
-from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
+from mqtui.engine.evaluation.scoring import running
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import empty_model, model_faults, named_class, stock_config
+from mqtui.engine.model.architecture import empty_model, named_class, stock_config
 from mqtui.engine.model.loader import load_model
 from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
@@ -30,35 +27,6 @@ STOCK, OWN = "transformers", "mqtui"
 _MOST_EXCESS = 2  # lesser mismatches do no harm before loading names them
 _CPU = torch.device("cpu")
 _LEGACY_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
-
-
-class Obstacle(NamedTuple):
-    """Why a test, or its comparison, cannot be made."""
-
-    reason: str
-    options: tuple[str, ...] = ()
-
-
-def why_not_a_generator(checkpoint: Checkpoint, trust_remote_code: bool) -> Obstacle | None:
-    model_type, own_code = checkpoint.model_type, checkpoint.config.get("auto_map")
-    if not model_type:
-        return Obstacle("there is no config.json that names the architecture")
-    if model_type not in CONFIG_MAPPING:
-        if not isinstance(own_code, dict):
-            return Obstacle(f"transformers does not know the model type {model_type!r}")
-        if "AutoModelForCausalLM" not in own_code:
-            return Obstacle(f"{model_type} is not a text generator")
-        untrusted = Obstacle(
-            "the model comes with its own code, which is not trusted", ("trust_remote_code",)
-        )
-        return None if trust_remote_code else untrusted
-    if named := named_class(checkpoint):
-        generates = named.can_generate() and named.main_input_name == "input_ids"
-    else:
-        generates = CONFIG_MAPPING[model_type] in AutoModelForCausalLM._model_mapping
-    return (
-        None if generates else Obstacle(f"{named.__name__ if named else model_type} is not a text generator")
-    )
 
 
 class Placement(NamedTuple):
@@ -93,6 +61,8 @@ def shortage(checkpoint: Checkpoint, device: torch.device) -> str:
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    if checkpoint.adapter:
+        return OWN, "its adapter is merged as it is read"
     verdict = judge(Inventory.stored(checkpoint))["transformers"]
     if checkpoint.declared.is_foreign or verdict.status in ("refuses", "loads wrong"):
         return OWN, f"transformers {verdict.status}: {verdict.findings[0].reason}"
@@ -100,14 +70,6 @@ def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
     if Path(source.name).is_file() or not {INDEX, SINGLE_SHARD} & source.files.keys():
         return OWN, "its files are not named as transformers expects"
     return STOCK, None
-
-
-@contextlib.contextmanager
-def running(checkpoint: Checkpoint) -> Iterator[None]:
-    """Report any failure of the model's code as the job's, and silence the libraries' own bars and logs."""
-    transformers.logging.set_verbosity_error()
-    with model_faults(checkpoint.name), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
-        yield
 
 
 def require_fitting_config(checkpoint: Checkpoint, trust_remote_code: bool) -> None:

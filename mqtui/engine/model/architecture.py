@@ -23,19 +23,20 @@ from transformers import (
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.files import CONFIG, read_json
-from mqtui.checkpoint.side_files import fetch_side_files
+from mqtui.checkpoint.side_files import fetch_side_files, tokenizer_folder
 from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.engine.model.experts import Experts, is_bank
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.text import error_text
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_CHANGED_BY_ADAPTERS = ("vocab_size", "tie_word_embeddings")
 _ADD_TOKENIZER = "Put the model's tokenizer files beside its weights."
 
 
 def named_class(checkpoint: Checkpoint) -> Any:
     """The class that config.json names, if it is one of transformers' own."""
-    name = _architecture(checkpoint)
+    name = architecture_name(checkpoint)
     return getattr(transformers, name, None) if checkpoint.model_type in CONFIG_MAPPING else None
 
 
@@ -54,13 +55,17 @@ def model_faults(
 
 
 def empty_model(
-    checkpoint: Checkpoint, trust_remote_code: bool = False, *, to_generate: bool = True
+    checkpoint: Checkpoint,
+    trust_remote_code: bool = False,
+    *,
+    to_generate: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> PreTrainedModel:
     """The model with its parameters on the meta device, and one linear layer per expert projection.
 
     A classifier or an embedding model is built as what it is, unless it is wanted `to_generate`.
     """
-    dtype = FLOAT_DTYPES[checkpoint.float_dtype]
+    dtype = dtype or FLOAT_DTYPES[checkpoint.float_dtype]
     try:
         config, named = _config(checkpoint, trust_remote_code), named_class(checkpoint)
         with init_empty_weights(include_buffers=False):
@@ -83,6 +88,9 @@ def empty_model(
     for name, module in list(model.named_modules()):
         if is_bank(module):
             model.set_submodule(name, Experts(module))
+    has_pooler = any("pooler." in name for name in checkpoint.tensors)
+    if not has_pooler and getattr(model, "pooler", None) is not None:
+        model.register_module("pooler", None)  # embedding models never use it, and are often saved without
     if settings := read_json(checkpoint.source, "generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(settings)
     model.eval().requires_grad_(False)
@@ -90,7 +98,7 @@ def empty_model(
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
-    folder = _fetch_side_files(checkpoint)
+    folder = tokenizer_folder(checkpoint)
     config = _config(checkpoint, trust_remote_code)
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -135,6 +143,7 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig
         )
     elif trust_remote_code:
         config = AutoConfig.from_pretrained(_fetch_side_files(checkpoint), trust_remote_code=True)
+        config.update({key: settings[key] for key in settings.keys() & _CHANGED_BY_ADAPTERS})
     else:
         raise InputError(
             f"Running {checkpoint.name} means running the Python code that comes with it.",
@@ -151,7 +160,7 @@ def _fetch_side_files(checkpoint: Checkpoint) -> Path:
     return checkpoint.source.fetch(CONFIG).parent
 
 
-def _architecture(checkpoint: Checkpoint) -> str:
+def architecture_name(checkpoint: Checkpoint) -> str:
     names = checkpoint.config.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else ""
 
@@ -160,7 +169,7 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
     """The one under which a model's own code offers the class that config.json names."""
     offered = checkpoint.config.get("auto_map") or {}
     names = [
-        name for name, target in offered.items() if str(target).endswith(f".{_architecture(checkpoint)}")
+        name for name, target in offered.items() if str(target).endswith(f".{architecture_name(checkpoint)}")
     ]
     if not names or "AutoModelForCausalLM" in names:
         return AutoModelForCausalLM

@@ -23,8 +23,12 @@ from mqtui.formats.tensors import DENSE
 from mqtui.text import names_text, natural_key
 
 _EXPERT_LEAF = re.compile(r"(?<=\.experts\.)(\d+)\.(\w+)(?=\.(weight|bias)$)")
-# Tensors that no parameter takes: KV-cache scales, and buffers that old versions of transformers saved.
-_SPARE = re.compile(r"\.([qkv]_(scale|zero_point)|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$")
+# Tensors that no parameter takes: KV-cache scales, buffers that old versions of transformers saved, and
+# what is left of BERT's pre-training.
+_SPARE = re.compile(
+    r"\.([qkv]_(scale|zero_point)|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$"
+    r"|(^|\.)(pooler\.dense|cls\.seq_relationship)\."
+)
 
 
 @dataclass(frozen=True)

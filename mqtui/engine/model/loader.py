@@ -34,13 +34,18 @@ def load_model(
         packed = streamed.device.type != "cpu"
     kept_packed = _keep_packed(streamed, reader) if packed else set()
     streamed.load(lambda name: name not in kept_packed)
+    simulate_rounding(streamed, reader)
+    return streamed.model
+
+
+def simulate_rounding(streamed: StreamedModel, reader: Reader) -> None:
+    """Have the model quantize its activations and its KV cache as the checkpoint declares."""
     for binding in streamed.bindings:
         source = binding.sources[0]
         if source.key == f"{source.module.name}.weight" and (round_ := _input_rounder(source.module, reader)):
             for target in binding.targets:
                 streamed.owner(target).register_forward_pre_hook(partial(_round_input, round_))
     _quantize_cache(streamed, reader)
-    return streamed.model
 
 
 def attention_module(streamed: StreamedModel, name: str) -> nn.Module | None:

@@ -1,6 +1,6 @@
 """A model whose weights are read from its checkpoint on demand, and can be dropped again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,11 @@ class StreamedModel:
         trust_remote_code: bool = False,
         *,
         to_generate: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.device = torch.device(device)
-        self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate)
+        self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate, dtype=dtype)
         names = Names(self.model)
         self.bindings = names.bind(checkpoint, reader)
         self.targets = {
@@ -68,11 +69,17 @@ class StreamedModel:
 
     def load(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
         """Read the parameters whose names in the model are wanted."""
-        for name in filter(wanted, self._empty):
-            self._load(name)
+        self.load_names(filter(wanted, self._empty))
 
     def release(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
-        for name in list(filter(wanted, self._loaded)):
+        self.release_names(filter(wanted, self._loaded))
+
+    def load_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._load(name)
+
+    def release_names(self, names: Iterable[str]) -> None:
+        for name in self._loaded.intersection(names):
             self._assign(name, self._empty[name])
             self._loaded.remove(name)
 

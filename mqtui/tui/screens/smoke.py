@@ -13,6 +13,7 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Static
 
+from mqtui.comparison.wording import smoke_phrases
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Event, Note, Stage, Token
 from mqtui.jobs.quantize import QuantizeRequest
@@ -52,7 +53,11 @@ def smoke_request(plan: Plan, finished: Sequence[QuantizeRequest]) -> tuple[Smok
     """For the newest result that is still there, or else the open checkpoint; and its original's name."""
     smoke, checkpoint = plan.preset.smoke, plan.checkpoint
     request = partial(
-        SmokeRequest, max_new_tokens=max(smoke.max_new_tokens, 64), gated=False, prompts=smoke.prompts[:1]
+        SmokeRequest,
+        max_new_tokens=max(smoke.max_new_tokens, 64),
+        gated=False,
+        answers_only=True,
+        prompts=smoke.prompts[:1],
     )
     for made in finished:
         if made.output.exists():
@@ -133,6 +138,10 @@ class SmokeScreen(Screen[None]):
 def _verdict(result: dict[str, Any]) -> Content:
     if result["skipped"]:
         return looks.muted("Nothing was generated.")
+    if not result["generations"] and (phrases := smoke_phrases(result)):
+        return looks.plain(
+            f"It generates nothing. On {result['tokens']:,} tokens of text: {', '.join(phrases)}."
+        )
     if result["kl"] is None:
         return looks.muted("There is no original on this machine to compare with.")
     differing = result["generations"][0]["first_difference"]

@@ -1,0 +1,79 @@
+"""What a comparison can be asked for, and what is wrong with a request before any model is opened."""
+
+import os
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mqtui.errors import Problem
+from mqtui.preset.model import expand
+
+DEFAULT_TEXT = "default"
+DEFAULT_TOKENS = 8192
+MAX_TOKENS = 10_000_000
+_FILE_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz", ".py")
+
+
+class CompareOptions(BaseModel, frozen=True):
+    data: tuple[str, ...] = ()
+    """Files, Hub data sets or `default`, which is also what none means."""
+    tokens: int | None = None
+    sequence_length: int | None = None
+    dtype: Literal["fp32", "model"] = "fp32"
+    """The rounding of 16-bit arithmetic is as large as the whole effect of int8 weights."""
+    prompts: tuple[str, ...] | None = None
+    max_new_tokens: int = 32
+    tasks: tuple[str, ...] = ()
+    """lm-evaluation-harness's names, or YAML files."""
+    task_limit: int | None = None
+    device: str = "auto"
+    backend: str = "auto"
+    trust_remote_code: bool = False
+
+    def option_problems(self) -> Iterator[Problem]:
+        for option, least in (
+            ("tokens", 2),
+            ("sequence_length", 2),
+            ("max_new_tokens", 0),
+            ("task_limit", 1),
+        ):
+            value = getattr(self, option)
+            if value is not None and not least <= value <= MAX_TOKENS:
+                cause = f"{option.replace('_', ' ').capitalize()} cannot be {value:,}."
+                remedy = f"Give a number from {least} to {MAX_TOKENS:,}."
+                yield Problem("error", cause, remedy, code="number-out-of-range", options=(option,))
+        if not all(prompt.strip() for prompt in self.prompts or ()):
+            yield Problem(
+                "error", "A prompt is empty.", "Give it some text.", code="prompt-empty", options=("prompts",)
+            )
+        for name in self.data:
+            if (path := data_file(name)) and not os.path.isfile(path):  # noqa: PTH113  (overlong names)
+                cause = f"{path} does not exist, or is no file."
+                remedy = "Name a .txt, .json or .jsonl file, or a Hub data set as org/name."
+                yield Problem("error", cause, remedy, code="data-missing", where=str(path), options=("data",))
+        for path in filter(None, map(task_file, self.tasks)):
+            if not os.path.isfile(path):  # noqa: PTH113
+                cause, remedy = f"{path} does not exist.", "Name a task's YAML file."
+                yield Problem(
+                    "error", cause, remedy, code="task-unknown", where=str(path), options=("tasks",)
+                )
+        if self.tasks and not find_spec("lm_eval"):
+            cause = "Tasks need lm-evaluation-harness, which is not installed."
+            remedy = "Install mqtui with its extra: pip install '.[tasks]' in a clone."
+            yield Problem("error", cause, remedy, code="harness-missing", options=("tasks",))
+
+
+def data_file(name: str) -> Path | None:
+    """None for the default text and for a Hub data set."""
+    path = expand(name)
+    is_data_set = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", name) and not name.lower().endswith(_FILE_SUFFIXES)
+    return None if name == DEFAULT_TEXT or (is_data_set and not os.path.exists(path)) else path  # noqa: PTH110
+
+
+def task_file(name: str) -> Path | None:
+    """None for the name of one of the harness's own tasks."""
+    return expand(name) if name.lower().endswith((".yaml", ".yml")) else None

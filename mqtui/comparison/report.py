@@ -1,0 +1,110 @@
+"""A comparison as one HTML file, or as Markdown with its plot beside it. Neither holds a local path."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from mqtui.atomic import write_atomically
+from mqtui.comparison import wording
+from mqtui.comparison.plot import plot_svg
+from mqtui.comparison.result import Candidate, Comparison, Passage
+from mqtui.errors import Problem
+from mqtui.text import one_line, printable
+
+_HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]|~#$]")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LAYERS_LISTED = 5
+
+
+def check_report_path(path: Path) -> Iterator[Problem]:
+    nearest = next(folder for folder in path.absolute().parents if os.path.exists(folder))  # noqa: PTH110
+    if path.suffix.lower() not in _HTML + _MARKDOWN:
+        cause, remedy = f"{path} names no kind of report.", "End the name in .html or .md."
+    elif path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        cause, remedy = (
+            f"No report can be written to {path}.",
+            "Name a file in a folder that you may write to.",
+        )
+    else:
+        return
+    yield Problem("error", cause, remedy, code="report-unusable", where=str(path), options=("reports",))
+
+
+def write_report(comparison: Comparison, path: Path) -> None:
+    if path.suffix.lower() in _HTML:
+        write_atomically(path, html_report(comparison))
+    else:
+        plot = path.with_suffix(".plot.svg")
+        write_atomically(plot, plot_svg(comparison))
+        write_atomically(path, "\n\n".join(_markdown(comparison, plot.name)) + "\n")
+
+
+def html_report(comparison: Comparison) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    page = templates.get_template("report.html")
+    return printable(page.render(comparison=comparison, wording=wording, plot=plot_svg(comparison)))
+
+
+def _markdown(comparison: Comparison, plot_file: str) -> Iterator[str]:
+    yield f"# Candidates for {_escaped(comparison.original.name)}"
+    yield _escaped(wording.basis(comparison))
+    yield _table(wording.overview(comparison))
+    warnings = [f"Warning: {problem['message']}" for problem in comparison.problems]
+    if findings := [*wording.verdicts(comparison), *warnings]:
+        yield "\n".join(f"- {_escaped(finding)}" for finding in findings)
+    yield f"![{comparison.measure.error} against size]({quote(os.fsencode(plot_file))})"
+    for title, table in (
+        ("By kind of text", wording.by_kind(comparison)),
+        ("Tasks", wording.task_scores(comparison)),
+    ):
+        if table:
+            yield from (f"## {title}", _table(table))
+    if answers := wording.answers(comparison, comparison.ranked):
+        yield "## Answers"
+        for prompt, given in answers.items():
+            yield _table(wording.Table(["Model", f" {prompt}"], [list(answer) for answer in given]))
+    for candidate in comparison.ranked:
+        if candidate.error:
+            yield from _markdown_details(comparison, candidate)
+
+
+def _markdown_details(comparison: Comparison, candidate: Candidate) -> Iterator[str]:
+    yield f"## Where {_escaped(candidate.name)} hurts"
+    for passage in candidate.passages:
+        yield f"*{_escaped(wording.passage_caption(comparison, passage))}*"
+        yield f"> {_marked(passage)}"
+    if worst := sorted(candidate.layers, key=lambda layer: -layer.error)[:_LAYERS_LISTED]:
+        rows = [
+            [layer.name, f"{layer.error:.2%}", f"{layer.share:.0%}", ", ".join(layer.schemes)]
+            for layer in worst
+        ]
+        yield _table(wording.Table(["Worst layers", ">Relative error", ">Share", "Stored as"], rows))
+    for repair in candidate.repairs[:1]:
+        yield f"{_escaped(wording.repair_text(repair))} Put this last in its preset:"
+        yield f"```toml\n{wording.repair_toml(repair)}\n```"
+
+
+def _marked(passage: Passage) -> str:
+    """In tags, since Markdown's own bold does not open inside a word or before a space."""
+    return "…" + "".join(
+        f"<b>{_escaped(piece.text)}</b>" if wording.heat(passage, piece.error) > 1 else _escaped(piece.text)
+        for piece in passage.pieces
+    )
+
+
+def _table(table: wording.Table) -> str:
+    rows = [[heading.removeprefix(">") for heading in table.headings], *table.rows]
+    lines = [" | ".join(map(_escaped, row)) for row in rows]
+    lines.insert(1, " | ".join("--:" if heading.startswith(">") else "---" for heading in table.headings))
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _escaped(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", one_line(text.replace("\n", "↵")).translate(_ENTITIES))

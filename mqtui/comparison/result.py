@@ -1,0 +1,159 @@
+"""What `mqtui compare --json` prints. Every front end and report reads it through these classes."""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+Purpose = Literal["generator", "classifier", "embedder", "reranker"]
+
+
+class Measure(NamedTuple):
+    """How the outputs of one kind of model are held against the original's."""
+
+    error: str
+    agreement: str | None
+    item: str
+    """What has one error each, in the plural."""
+
+
+MEASURES: dict[Purpose, Measure] = {
+    "generator": Measure("KL", "Top-1", "tokens"),
+    "classifier": Measure("KL", "Same label", "predictions"),
+    "embedder": Measure("Cosine distance", None, "texts"),
+    "reranker": Measure("Pairs out of order", "Same best", "queries"),
+}
+
+
+class Figures(BaseModel, frozen=True):
+    """Of one candidate on some text. A figure that its kind of model lacks is `None`."""
+
+    items: int
+    sequences: int
+    error: float
+    """The mean by which candidates are ranked: KL, cosine distance, or the share of pairs out of order."""
+    error_low: float | None
+    error_high: float | None
+    error_p99: float
+    kl: float | None = None
+    kl_low: float | None = None
+    kl_high: float | None = None
+    kl_p99: float | None = None
+    top1: float | None = None
+    perplexity: float | None = None
+    original_perplexity: float | None = None
+    cosine: float | None = None
+    rank_agreement: float | None = None
+    label_agreement: float | None = None
+
+
+class Piece(BaseModel, frozen=True):
+    """A token, or the whole text where a model has one output for it."""
+
+    text: str
+    error: float | None
+    """None for context that is not scored."""
+
+
+class Passage(BaseModel, frozen=True):
+    kind: str
+    where: str
+    error: float
+    """At its worst piece."""
+    pieces: list[Piece]
+    original_choice: str | None = None
+    candidate_choice: str | None = None
+    """What each model puts first at the worst piece."""
+
+
+class Layer(BaseModel, frozen=True):
+    name: str
+    """A block's number, `embedding` or `lm_head`."""
+    error: float
+    """The relative error of its output when it is given the original's input."""
+    share: float
+    """Of the squared errors of all layers."""
+    schemes: list[str]
+
+
+class Repair(BaseModel, frozen=True):
+    """A group that gives a layer more bits, if it is put last in the candidate's preset."""
+
+    layers: list[str]
+    group: dict[str, Any]
+    share: float
+    added_bytes: int
+
+
+class TaskScore(BaseModel, frozen=True):
+    task: str
+    metric: str
+    questions: int | None
+    score: float
+    stderr: float | None
+    original: float
+    original_stderr: float | None
+    recovery: float | None
+    """The score over the original's; the inverse where lower is better."""
+    recovery_stderr: float | None
+
+
+class Candidate(Figures, frozen=True):
+    source: str
+    name: str
+    size_bytes: int
+    kinds: dict[str, Figures]
+    passages: list[Passage]
+    layers: list[Layer]
+    repairs: list[Repair]
+    """The first is for the worst few layers together; then one for each layer that more bits could help."""
+    answers: list[str]
+    tasks: list[TaskScore]
+    seen_in_calibration: float | None
+    """The share of sequences found in its calibration text, where that text is known and at hand."""
+
+
+class Original(BaseModel, frozen=True):
+    source: str
+    name: str
+    size_bytes: int
+    perplexity: float | None
+    answers: list[str]
+    cached: bool
+    """Whether all that was wanted of it was known from an earlier comparison."""
+
+
+class Pair(BaseModel, frozen=True):
+    """Two candidates by name; `first` has the lower error on this text."""
+
+    first: str
+    second: str
+    verdict: Literal["better", "cannot tell", "same"]
+    difference: float
+    low: float | None
+    high: float | None
+    more_tokens: int | None
+
+
+class Comparison(BaseModel, frozen=True):
+    purpose: Purpose
+    data: list[str]
+    text_id: str
+    """Figures can be set side by side only where this is the same."""
+    tokens: int
+    sequences: int
+    dtype: str
+    prompts: list[str]
+    original: Original
+    candidates: list[Candidate]
+    """In the order given."""
+    pairs: list[Pair]
+    problems: list[dict[str, Any]]
+    reports: list[str] = []
+
+    @property
+    def measure(self) -> Measure:
+        return MEASURES[self.purpose]
+
+    @property
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.candidates, key=lambda candidate: (candidate.error, candidate.size_bytes))

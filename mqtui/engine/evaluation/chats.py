@@ -1,0 +1,73 @@
+"""Chats as tokens, and which of those the assistant wrote."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from mqtui.errors import InputError
+
+Chat = list[dict[str, Any]]
+
+_STAND_IN = "\ue000"  # of private use, so that no real turn starts or ends like it
+
+
+def has_answer(chat: Chat) -> bool:
+    return any(map(_is_answer, chat))
+
+
+def prompt_tokens(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return list(tokenizer.encode(prompt))
+    chat = [{"role": "user", "content": prompt}]
+    rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(str(rendered), add_special_tokens=False))
+
+
+def chat_tokens(
+    tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat, length: int
+) -> tuple[list[int], list[int]]:
+    """The first `length` tokens, and the positions among them of the assistant's turns with their endings.
+
+    A turn is what changes when it is replaced. That holds for any template, even one that rewrites earlier
+    turns or marks none.
+    """
+    whole, scored = _tokens(tokenizer, where, chat), set[int]()
+    special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+    for index in (index for index, turn in enumerate(chat) if _is_answer(turn)):
+        stand_in = {"role": "assistant", "content": _STAND_IN}
+        other = _tokens(tokenizer, where, [*chat[:index], stand_in, *chat[index + 1 :]])
+        start = _shared(whole, other)
+        if start >= min(length, len(whole)):
+            break
+        end = len(whole) - _shared(whole[start:][::-1], other[start:][::-1])
+        end += end < len(whole) and whole[end] in special
+        scored.update(range(max(start, 1), min(end, length)))
+    return whole[: max(scored, default=0) + 1], sorted(scored)
+
+
+def _is_answer(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "assistant" and bool(turn["content"].strip() or turn.get("tool_calls"))
+
+
+def _tokens(tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat) -> list[int]:
+    if not tokenizer.chat_template:
+        text = "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+        return list(tokenizer(text, verbose=False)["input_ids"])
+    try:
+        text = str(tokenizer.apply_chat_template(chat, tokenize=False))
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{where} is refused by the model's chat template: {error}.",
+            "Repair the record.",
+            code="data-record-unusable",
+            where=where,
+        ) from None
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of their common beginning."""
+    differing = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differing, min(len(one), len(other)))

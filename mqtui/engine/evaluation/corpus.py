@@ -1,0 +1,243 @@
+"""Documents cut into the sequences that every model of a comparison is run on."""
+
+import hashlib
+import json
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from math import ceil
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.roles import text_config
+from mqtui.comparison.options import DEFAULT_TEXT, DEFAULT_TOKENS
+from mqtui.comparison.result import Purpose
+from mqtui.engine.evaluation.chats import chat_tokens
+from mqtui.engine.evaluation.documents import Document, Documents, Ranking, Warn, is_chat
+from mqtui.errors import InputError, Problem
+
+WINDOW_TOKENS = 512
+RERANKER_FACTOR = 4
+"""A reranker reads several documents to give one ranking, so it gets this many times the default tokens."""
+_CHAT_TOKENS, _PAIR_TOKENS = 4096, 128
+_WANTED_SEQUENCES, _SHORTEST_WINDOW = 16, 32
+_PIECE_CHARACTERS = 1 << 16  # a tokenizer takes hundreds of bytes a character
+_RIVALS, _QUERY_WORDS = 6, 12
+
+
+class Sample(NamedTuple):
+    """One sequence: what the intervals resample."""
+
+    kind: str
+    where: str
+    rows: list[list[int]]
+    """One row of tokens; for a reranker, one for each document."""
+    scored: Sequence[int] = ()
+    """The positions of the tokens that a generator has to predict."""
+    segments: list[list[int]] | None = None
+
+    @property
+    def tokens(self) -> int:
+        return len(self.scored) or sum(map(len, self.rows))
+
+
+class Corpus(NamedTuple):
+    labels: list[str]
+    samples: list[Sample]
+
+    @property
+    def tokens(self) -> int:
+        return sum(sample.tokens for sample in self.samples)
+
+
+def text_id(samples: Iterable[Sample]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(json.dumps([sample.rows, list(sample.scored), sample.segments]).encode())
+    return digest.hexdigest()[:16]
+
+
+class Cutter:
+    """Makes samples for one model."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: PreTrainedTokenizerBase,
+        purpose: Purpose,
+        warn: Warn,
+        sequence_length: int | None = None,
+    ) -> None:
+        self._tokenizer, self._purpose, self._warn, self.sequence_length = (
+            tokenizer,
+            purpose,
+            warn,
+            sequence_length,
+        )
+        config = text_config(checkpoint.config)
+        self._vocabulary = config.get("vocab_size") or len(tokenizer)
+        self._has_encoder = bool(checkpoint.config.get("is_encoder_decoder"))
+        self.context: int = config.get("max_position_embeddings") or config.get("n_positions") or 2**31
+        if purpose != "generator":  # RoBERTa's config counts two positions that no token can take
+            self.context = min(self.context, int(tokenizer.model_max_length))
+        self._lead = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+    def corpus(self, data: Sequence[str], tokens: int | None) -> Corpus:
+        """The sources get equal shares of the tokens."""
+        if (self.sequence_length or 0) > self.context:
+            raise InputError(
+                f"A length of {self.sequence_length:,} is past the model's {self.context:,} positions.",
+                "Lower it.",
+                code="sequence-too-long",
+                options=("sequence_length",),
+            )
+        names = list(dict.fromkeys(data or [DEFAULT_TEXT]))
+        wanted = tokens or DEFAULT_TOKENS * (RERANKER_FACTOR if self._purpose == "reranker" else 1)
+        share, corpus = ceil(wanted / len(names)), Corpus([], [])
+        for name in names:
+            documents = Documents(name, share, self._purpose == "generator", self._warn)
+            samples = self.samples(documents, share)
+            if not samples:
+                raise _empty(name, bool(documents), self._purpose)
+            if len(names) > 1 and name != DEFAULT_TEXT:
+                samples = [sample._replace(kind=f"{documents.label}: {sample.kind}") for sample in samples]
+            if tokens and (found := sum(sample.tokens for sample in samples)) < share:
+                cause = f"Of the {share:,} tokens wanted, {documents.label} has {found:,} to score."
+                self._warn(Problem("warning", cause, "Give more text.", code="data-short", options=("data",)))
+            corpus.labels.append(documents.label)
+            corpus.samples.extend(samples)
+        return corpus
+
+    def samples(self, documents: Documents, tokens: int) -> list[Sample]:
+        window = self.sequence_length or min(
+            WINDOW_TOKENS, max(tokens // _WANTED_SEQUENCES + 1, _SHORTEST_WINDOW)
+        )
+        if self._purpose == "generator":
+            stream = self._spread(documents, min(window, self.context), tokens)
+        elif self._purpose == "reranker":
+            stream = self._rankings(_texts(documents))
+        else:
+            stream = (self._encoded(document) for document in _texts(documents))
+        taken = []
+        for sample in stream:
+            self._require_known_tokens(sample)
+            if len(sample.scored) > tokens:
+                scored = sample.scored[:tokens]
+                sample = sample._replace(rows=[sample.rows[0][: scored[-1] + 1]], scored=scored)
+            taken.append(sample)
+            if (tokens := tokens - sample.tokens) <= 0:
+                break
+        return taken
+
+    def _spread(self, documents: Documents, window: int, tokens: int) -> Iterator[Sample]:
+        """No document gives more than its share of windows until all have had their turn."""
+        share = ceil(tokens / window / max(len(documents), 1))
+        spare: list[Sample] = []
+        for document in documents:
+            if is_chat(document.content):
+                yield from self._chat(document)
+                continue
+            windows = self._windows(document, window)
+            yield from islice(windows, share)
+            spare += islice(windows, max(0, 2 * ceil(tokens / window) - len(spare)))
+        yield from spare
+
+    def _chat(self, document: Document) -> Iterator[Sample]:
+        assert isinstance(document.content, list)
+        length = self.sequence_length or min(_CHAT_TOKENS, self.context)
+        if not self._tokenizer.chat_template:
+            cause = 'The model has no chat template, so chats are written out as "User: … Assistant: …".'
+            self._warn(Problem("note", cause, code="no-chat-template"))
+        tokens, scored = chat_tokens(self._tokenizer, document.where, document.content, length)
+        if scored:
+            yield Sample(document.kind, document.where, [tokens], scored)
+        else:
+            cause = f"Chats with no answer in their first {length:,} tokens are left out."
+            self._warn(Problem("warning", cause, code="chat-too-long", options=("sequence_length",)))
+
+    def _windows(self, document: Document, window: int) -> Iterator[Sample]:
+        content, shuffle = document.content, random.Random(0).shuffle
+        if isinstance(content, Ranking):
+            content = "\n\n".join([content.query, *content.documents])
+        starts = list(range(0, len(content), _PIECE_CHARACTERS))
+        shuffle(starts)
+        for start in starts:
+            piece, lead = content[start : start + _PIECE_CHARACTERS], []
+            if isinstance(piece, str):
+                piece, lead = (
+                    self._tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"],
+                    self._lead,
+                )
+            step = window - len(lead)
+            rows = [[*lead, *piece[at : at + step]] for at in range(0, len(piece), step)]
+            shuffle(rows)
+            for row in (row for row in rows if len(row) > 1):
+                first = len(row) // 2 if self._has_encoder else 1
+                yield Sample(document.kind, document.where, [row], range(first, len(row)))
+
+    def _encoded(self, document: Document) -> Sample:
+        length, content = self.sequence_length or min(WINDOW_TOKENS, self.context), document.content
+        if isinstance(content, list):
+            return Sample(document.kind, document.where, [content[:length]])
+        if isinstance(content, Ranking):
+            content = content.documents[0]
+        row = self._tokenizer(content[:_PIECE_CHARACTERS], truncation=True, max_length=length)["input_ids"]
+        return Sample(document.kind, document.where, [row])
+
+    def _rankings(self, documents: Iterator[Document]) -> Iterator[Sample]:
+        """A document without a query is searched for among a few others by its first words."""
+        while group := list(islice(documents, _RIVALS)):
+            texts = [document.content for document in group if isinstance(document.content, str)]
+            for document in group:
+                if isinstance(document.content, Ranking):
+                    yield self._pairs(document, document.content, WINDOW_TOKENS)
+                elif isinstance(document.content, str) and len(texts) > 1:
+                    query = " ".join(document.content.split(maxsplit=_QUERY_WORDS)[:_QUERY_WORDS])
+                    yield self._pairs(document, Ranking(query, texts), _PAIR_TOKENS)
+
+    def _pairs(self, document: Document, ranking: Ranking, length: int) -> Sample:
+        encoded = self._tokenizer(
+            [ranking.query[:_PIECE_CHARACTERS]] * len(ranking.documents),
+            [text[:_PIECE_CHARACTERS] for text in ranking.documents],
+            truncation=True,
+            max_length=self.sequence_length or min(length, self.context),
+        )
+        return Sample(document.kind, document.where, encoded["input_ids"], (), encoded.get("token_type_ids"))
+
+    def _require_known_tokens(self, sample: Sample) -> None:
+        strays = (token for row in sample.rows for token in row if not 0 <= token < self._vocabulary)
+        if (stray := next(strays, None)) is not None:
+            raise InputError(
+                f"{sample.where} gives token {stray}, but the model has {self._vocabulary:,} tokens.",
+                "Tokenize it with this model's tokenizer.",
+                code="data-foreign-tokens",
+                where=sample.where,
+            )
+
+
+def _texts(documents: Documents) -> Iterator[Document]:
+    """For a model with one output a text: chats as their words, a .txt file by paragraphs or lines."""
+    for document in documents:
+        content: Any = document.content
+        if is_chat(content):
+            yield document._replace(content="\n\n".join(turn["content"] for turn in content))
+        elif documents.is_plain_text:
+            paragraphs = re.split(r"\n\s*\n", content)
+            parts = [
+                part for part in (paragraphs if len(paragraphs) > 1 else content.split("\n")) if part.strip()
+            ]
+            random.Random(0).shuffle(parts)
+            yield from (document._replace(content=part) for part in parts)
+        else:
+            yield document
+
+
+def _empty(name: str, has_documents: bool, purpose: Purpose) -> InputError:
+    cause = f"{name} holds {'too little' if has_documents else 'no'} text to score."
+    remedy = (
+        "Give several documents to rank." if purpose == "reranker" else "Give a file with some pages in it."
+    )
+    return InputError(cause, remedy, code="data-empty", where=name, options=("data",))

@@ -1,0 +1,191 @@
+"""Run a model on a batch of samples, and hold its outputs against the original's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.comparison.figures import Scores
+from mqtui.comparison.result import Purpose
+from mqtui.engine.evaluation.corpus import Sample
+from mqtui.engine.evaluation.purpose import pooling_of
+from mqtui.engine.model.architecture import model_faults
+from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.products import fast_products
+from mqtui.errors import JobError
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # the weights are read once a batch
+_LOGITS_AT_ONCE = 1 << 23
+
+
+@contextmanager
+def running(checkpoint: Checkpoint) -> Iterator[None]:
+    """Report any failure of the model's code as the job's, and silence the libraries' own bars and logs."""
+    transformers.logging.set_verbosity_error()
+    with model_faults(checkpoint.name), redirect_stderr(StringIO()), torch.no_grad():
+        yield
+
+
+@contextmanager
+def computing(lazy: LazyModel) -> Iterator[None]:
+    with running(lazy.checkpoint), fast_products(lazy.device, lazy.model.dtype):
+        yield
+
+
+def batches_of(samples: Sequence[Sample], device: torch.device) -> list[list[int]]:
+    """Indices of samples of like length, so that little is padding."""
+    widths = [max(map(len, sample.rows)) for sample in samples]
+    batches: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(samples)), key=lambda index: -widths[index]):
+        if room < len(samples[index].rows):
+            batches.append([])
+            room = _BATCH_TOKENS.get(device.type, _BATCH_TOKENS["cpu"]) // widths[index]
+        batches[-1].append(index)
+        room -= len(samples[index].rows)
+    return batches
+
+
+def outputs_of(lazy: LazyModel, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+    """A matrix for each sample, on the CPU, with a row for each thing that is scored.
+
+    A generator's rows are what its head takes, being a hundredth of the size of what it gives.
+    """
+    with computing(lazy):
+        outputs = _hidden(lazy, batch) if purpose == "generator" else _final(lazy, purpose, batch)
+    for output in outputs:
+        require_numbers(lazy.checkpoint, output)
+    return [output.cpu().clone() for output in outputs]
+
+
+def score(
+    purpose: Purpose,
+    original: LazyModel,
+    lazy: LazyModel,
+    batch: Sequence[Sample],
+    expected: Sequence[Tensor],
+    found: Sequence[Tensor],
+) -> list[Scores]:
+    """From two models' `outputs_of` the batch."""
+    if purpose != "generator":
+        return [score_outputs(purpose, *pair) for pair in zip(expected, found, strict=True)]
+    targets = torch.tensor([sample.rows[0][position] for sample in batch for position in sample.scored])
+    step = max(16, _LOGITS_AT_ONCE // lazy.model.config.get_text_config().vocab_size)
+    chunks = (rows.split(step) for rows in (torch.cat([*expected]), torch.cat([*found]), targets))
+    parts = [
+        score_logits(logits_of(original, before), logits_of(lazy, after), wanted)
+        for before, after, wanted in zip(*chunks, strict=True)
+    ]
+    return Scores.joined(parts).split([len(sample.scored) for sample in batch])
+
+
+def logits_of(lazy: LazyModel, hidden: Tensor) -> Tensor:
+    with computing(lazy):
+        logits = lazy.logits(hidden)
+    require_numbers(lazy.checkpoint, logits)
+    return logits
+
+
+def score_logits(expected: Tensor, found: Tensor, targets: Tensor | None = None) -> Scores:
+    """Both are [positions, vocabulary]. One may be padded with tokens that no tokenizer gives."""
+    width = min(expected.shape[-1], found.shape[-1])
+    before, after = (logits[:, :width].log_softmax(-1, dtype=torch.float32) for logits in (expected, found))
+    choices = after.argmax(-1), before.argmax(-1)
+    if targets is None:
+        losses = [torch.zeros(len(before))] * 2
+    else:
+        losses = [-side.gather(1, targets[:, None].to(side.device))[:, 0] for side in (after, before)]
+    gaps = after.neg_().add_(before).nan_to_num_(nan=0.0, posinf=1e4, neginf=0.0)  # a logit may be −inf
+    return _scores(gaps.mul_(before.exp_()).sum(-1).clamp(min=0), *choices, *losses)
+
+
+def score_outputs(purpose: Purpose, expected: Tensor, found: Tensor) -> Scores:
+    if purpose == "classifier":
+        return score_logits(expected, found)
+    zero = torch.zeros(1)
+    if purpose == "embedder":
+        distance = (1 - cosine_similarity(expected.double(), found.double())).clamp(min=0)
+        return _scores(zero if expected.equal(found) else distance, zero, zero, zero, zero)
+    before, after = expected[0], found[0]
+    swapped = (before[:, None] - before).sign() != (after[:, None] - after).sign()
+    share = swapped.sum() / (len(before) * (len(before) - 1))
+    return _scores(share[None], after.argmax()[None], before.argmax()[None], zero, zero)
+
+
+def require_numbers(checkpoint: Checkpoint, output: Tensor) -> None:
+    if not output.max() < torch.inf:
+        raise JobError(
+            f"{checkpoint.name} predicts NaN.",
+            "Verify it to find the faulty module.",
+            code="predicts-nan",
+            where=checkpoint.name,
+        )
+
+
+def _scores(*parts: Tensor) -> Scores:
+    return Scores(*(part.cpu().numpy() for part in parts))
+
+
+def _padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=device)
+
+
+def _mask(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return _padded([[1] * len(row) for row in rows], 0, device)
+
+
+def _hidden(lazy: LazyModel, batch: Sequence[Sample]) -> list[Tensor]:
+    """A decoder sees nothing of the padding after a token, so it needs no mask."""
+    device, rows, model = lazy.device, [sample.rows[0] for sample in batch], lazy.model
+    if not model.config.is_encoder_decoder:
+        hidden = lazy.hidden(input_ids=_padded([row[:-1] for row in rows], 0, device))
+        starts = [1] * len(batch)
+    else:
+        starts = [sample.scored[0] for sample in batch]
+        asked = [row[:start] for row, start in zip(rows, starts, strict=True)]
+        opening = model.generation_config.decoder_start_token_id or getattr(
+            model.config, "decoder_start_token_id", 0
+        )
+        answered = [[opening or 0, *row[start:-1]] for row, start in zip(rows, starts, strict=True)]
+        hidden = lazy.hidden(
+            input_ids=_padded(asked, 0, device),
+            attention_mask=_mask(asked, device),
+            decoder_input_ids=_padded(answered, 0, device),
+        )
+    return [
+        states[[position - start for position in sample.scored]]
+        for states, sample, start in zip(hidden, batch, starts, strict=True)
+    ]
+
+
+def _final(lazy: LazyModel, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+    model, device = lazy.whole(), lazy.device
+    rows = [row for sample in batch for row in sample.rows]
+    config = model.config.get_text_config()
+    if getattr(config, "pad_token_id", None) is None:  # a decoder finds the end of its text by it
+        config.pad_token_id = 0
+    inputs = {"input_ids": _padded(rows, config.pad_token_id, device), "attention_mask": _mask(rows, device)}
+    if batch[0].segments:
+        inputs["token_type_ids"] = _padded(
+            [row for sample in batch for row in sample.segments or ()], 0, device
+        )
+    if purpose == "embedder":
+        pooling = pooling_of(lazy.checkpoint)
+        hidden = model.base_model(**inputs)[0].float()
+        return [_pooled(states[: len(row)], pooling)[None] for states, row in zip(hidden, rows, strict=True)]
+    logits = model(**inputs).logits.float()
+    if purpose == "reranker":
+        return [part.T for part in logits.split([len(sample.rows) for sample in batch])]
+    return [part[: len(row)] if part.ndim > 1 else part[None] for part, row in zip(logits, rows, strict=True)]
+
+
+def _pooled(states: Tensor, pooling: str | None) -> Tensor:
+    if pooling in ("cls", "last"):
+        return states[0 if pooling == "cls" else -1]
+    return states.amax(0) if pooling == "max" else states.mean(0)

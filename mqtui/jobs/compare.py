@@ -1,0 +1,137 @@
+"""The job that holds candidates against their original."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.side_files import require_cached
+from mqtui.comparison.options import CompareOptions
+from mqtui.comparison.report import check_report_path, write_report
+from mqtui.comparison.result import Comparison
+from mqtui.comparison.wording import error_text
+from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error
+from mqtui.events import Emit
+from mqtui.jobs.request import Request, Result
+from mqtui.plan.destination import check_spelling
+from mqtui.text import names_text
+from mqtui.verification.checks import verify
+from mqtui.verification.manifest import read_manifest, recorded_source
+
+
+class CompareRequest(Request, CompareOptions, frozen=True):
+    """Its result is a `Comparison`."""
+
+    resumable: ClassVar[bool] = True
+    keeps_result: ClassVar[bool] = True
+
+    kind: Literal["compare"] = "compare"
+    candidates: tuple[str, ...]
+    against: str | None = None
+    """The original; by default the one that the candidates' manifests name."""
+    reports: tuple[Path, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"Comparison of {', '.join(Path(candidate).name for candidate in self.candidates)}"
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return (self.against,) if self.against else ()
+
+    def summary(self, result: Result) -> str:
+        comparison = Comparison.model_validate(result)
+        best = comparison.ranked[0]
+        return f"{comparison.measure.error} {error_text(best.error)} at best"
+
+    @cached_property
+    def _candidates(self) -> list[Checkpoint]:
+        opened = map(open_checkpoint, self.candidates)
+        return list({_address(checkpoint): checkpoint for checkpoint in opened}.values())
+
+    @cached_property
+    def _original(self) -> Checkpoint:
+        return open_checkpoint(self.against) if self.against else _common_source(self._candidates)
+
+    def _check(self) -> Iterator[Problem]:
+        if not self.candidates:
+            raise InputError(
+                "No candidate is named.", "Name one or more.", code="no-source", options=("candidates",)
+            )
+        yield from self.option_problems()
+        for path in self.reports:
+            yield from check_report_path(path)
+        for checkpoint in (*self._candidates, self._original):
+            yield from check_spelling(checkpoint.name)
+            yield from _faults(checkpoint)
+
+    def _perform(self, emit: Emit) -> Result:
+        from mqtui.engine.evaluation.compare import compare
+
+        original = self._original
+        candidates = dict(zip(_short_names(self._candidates), self._candidates, strict=True))
+        comparison = compare((_short_names([original])[0], original), candidates, self, emit)
+        for path in self.reports:
+            try:
+                write_report(comparison, path)
+            except OSError as error:
+                failure: MqtuiError = from_os_error(error)
+                raise type(failure).of(failure.problems, comparison.model_dump()) from None
+        return comparison.model_dump() | {"reports": list(map(str, self.reports))}
+
+
+def _address(checkpoint: Checkpoint) -> str:
+    revision = checkpoint.source.revision
+    return f"{checkpoint.name}@{revision[:8]}" if revision else checkpoint.name
+
+
+def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """The least of the end of each address that tells it from the others."""
+
+    def endings(checkpoint: Checkpoint) -> list[str]:
+        parts = checkpoint.name.split("/")
+        return [*("/".join(parts[-count:]) for count in range(1, len(parts) + 1)), _address(checkpoint)]
+
+    names = []
+    for checkpoint in checkpoints:
+        taken = {ending for other in checkpoints if other is not checkpoint for ending in endings(other)}
+        names.append(
+            next((ending for ending in endings(checkpoint) if ending not in taken), _address(checkpoint))
+        )
+    return names
+
+
+def _common_source(candidates: Sequence[Checkpoint]) -> Checkpoint:
+    """Candidates that name none, as other tools' do not, are taken to have the others'."""
+    found: dict[str, Checkpoint] = {}
+    for candidate in candidates:
+        manifest = read_manifest(Path(candidate.name))
+        original = recorded_source(candidate)
+        if original is None and manifest and manifest.source.revision:
+            original = open_checkpoint(manifest.source.address, manifest.source.revision)
+        if original:
+            found[_address(original)] = original
+    if len(found) == 1:
+        return found.popitem()[1]
+    cause = f"The candidates were made from different models: {names_text(found)}."
+    raise InputError(
+        cause if found else "No candidate names an original that is at hand.",
+        "Name the model to hold them against.",
+        code="no-original",
+        options=("against",),
+    )
+
+
+def _faults(checkpoint: Checkpoint) -> Iterator[Problem]:
+    """mqtui's own loader would get past some of these, and score what no runtime runs."""
+    require_cached(checkpoint.source, checkpoint.shards)
+    if faults := errors_in(verify(checkpoint, values=False).problems):
+        cause = f"{checkpoint.name} is faulty."
+        yield Problem(
+            "error", cause, "Repair it, or leave it out.", code="checkpoint-faulty", where=checkpoint.name
+        )
+        yield from faults
+    if transforms := checkpoint.declared.online_transforms:
+        cause = f"{checkpoint.name} needs {names_text(transforms)} at run time, which mqtui cannot apply."
+        yield Problem("error", cause, "Leave it out.", code="online-transform", where=checkpoint.name)
