@@ -1,6 +1,7 @@
-"""Find the best preset within a size budget.
+"""Find the best preset for a GPU, or within a size budget.
 
 The model is measured once, and the measurement is cached: another budget answers at once.
+  mqtui fit org/name --gpu 4090 --context 32k --save fitted.toml
   mqtui fit org/name --size 5GB --save fitted.toml
   mqtui fit org/name --bits 5.5 --schemes W4A16:32 W8A16:channel --base pinned.toml
 """
@@ -11,10 +12,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
 from mqtui.cli.plan import summary
 from mqtui.cli.quantize import add_keeping_argument, save_new_preset
+from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, serving_lines
 from mqtui.cli.smoke import add_device_arguments, device_options
 from mqtui.errors import InputError, Problem, require_no_errors, worst_first
 from mqtui.fit.measurement import Measurement
@@ -24,7 +26,7 @@ from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.destination import check_spelling
 from mqtui.plan.memory import check_machine
-from mqtui.plan.plan import Plan
+from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import (
     CALIBRATION_SUFFIXES,
@@ -41,7 +43,7 @@ from mqtui.text import size_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
-    budget = parser.add_mutually_exclusive_group(required=True)
+    budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
         "--size", metavar="BYTES", help="of all the safetensors files: 5GB, 4.5GiB, 128200000"
     )
@@ -76,14 +78,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--remeasure", action="store_true", help="replace the cached measurement")
     add_keeping_argument(parser)
+    add_target_arguments(parser)
     add_device_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from mqtui.fit.fitter import Fitter  # imports NumPy, which no other command needs
+    from mqtui.fit.serving import UNLIMITED_BYTES, fit_target, has_target, require_room_on_target
 
     size_bytes = None if arguments.size is None else parse_size(arguments.size)
-    if size_bytes is None and not 0 < arguments.bits < math.inf:
+    if arguments.bits is not None and not 0 < arguments.bits < math.inf:
         raise InputError(
             f"--bits {arguments.bits:g} is no budget.",
             "Give a positive number, such as 5.5.",
@@ -95,9 +99,15 @@ def execute(arguments: argparse.Namespace) -> int:
         weights_only=arguments.weights_only,
         effort=arguments.effort,
     )
-    checkpoint = open_checkpoint(arguments.source, arguments.revision)
+    base = _base(arguments)
+    has_budget = size_bytes is not None or arguments.bits is not None
+    if not (has_budget or has_target(base)):
+        arguments.parser.error("one of the arguments --gpu --size --bits is required")
+    checkpoint = open_checkpoint(arguments.source, arguments.revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
-    base = _base(checkpoint, arguments)
+    base = base.model_copy(update=checkpoint.preset_keys)
+    if has_target(base):
+        require_room_on_target(checkpoint, base, options)
     request = MeasureRequest(
         recipe=Recipe.pinning(checkpoint, base),
         options=options,
@@ -107,8 +117,15 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     measurement = (not arguments.remeasure and request.cached()) or _measured(request)
 
-    fitter = Fitter(checkpoint, measurement, base, options)
-    plan = fitter.within_bits(arguments.bits) if size_bytes is None else fitter.within_size(size_bytes)
+    def within_budget(fitter: Fitter) -> Plan:
+        if arguments.bits is not None:
+            return fitter.within_bits(arguments.bits)
+        return fitter.within_size(size_bytes or UNLIMITED_BYTES)
+
+    if has_target(base):
+        fitter, plan = fit_target(checkpoint, measurement, base, options, within_budget)
+    else:
+        plan = within_budget(fitter := Fitter(checkpoint, measurement, base, options))
     problems = _problems(plan, measurement, size_bytes)
     report(problems)
     if arguments.save is not None:
@@ -118,10 +135,13 @@ def execute(arguments: argparse.Namespace) -> int:
         print_json(plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points})
     elif arguments.save is None:
         say("note", _outcome(plan, measurement))
+        for line in serving_lines(plan.serving):
+            say("note", line)
         print_file(preset_text(plan.preset))
     else:
         print_table(("Select", "Layers", "Scheme", ">Modules", ">Size"), _group_rows(plan))
         print_line(_outcome(plan, measurement), "bold")
+        print_serving(plan.serving)
     return 0
 
 
@@ -129,11 +149,12 @@ def _split(words: list[str]) -> tuple[str, ...]:
     return tuple(part for word in words for part in word.split(",") if part.strip())
 
 
-def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
+def _base(arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
     base = rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset()
-    table = preset_table(base) | ({"version": PRESET_VERSION} if arguments.keep_quantized else {})
-    table |= {"model": checkpoint.name, "revision": checkpoint.source.revision}
+    table = preset_table(base)
+    if arguments.keep_quantized:
+        table["version"] = PRESET_VERSION
     if arguments.runtimes:
         table["runtimes"] = _split(arguments.runtimes)
     flags = {key: getattr(arguments, key) for key in ("data", "samples", "sequence_length", "seed")}
@@ -142,7 +163,8 @@ def _base(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Preset:
     }
     if calibration.get("data", "").lower().endswith(CALIBRATION_SUFFIXES):
         calibration["data"] = str(expand(calibration["data"]))
-    return build_preset(table | {"calibration": calibration}, "mqtui fit")
+    base = build_preset(table | {"calibration": calibration}, "mqtui fit")
+    return base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
 
 
 def _measured(request: MeasureRequest) -> Measurement:
@@ -167,6 +189,11 @@ def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> t
         source = size_text(plan.checkpoint.size_bytes)
         message = f"The source, at {source}, already fits the budget as it is."
         problems.append(Problem("note", message, code="source-already-fits"))
+    if plan.serving and plan.serving.gpu and not size_bytes:
+        unquantized = resolve(plan.checkpoint, Preset(version=PRESET_VERSION, serve=plan.preset.serve))
+        if unquantized.serving and unquantized.serving.fits:
+            message = f"The source already fits {plan.serving.where} as it is."
+            problems.append(Problem("note", message, code="source-already-fits"))
     return worst_first(problems)
 
 

@@ -2,13 +2,17 @@
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
+from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
 from mqtui.cli.verify import add_source_arguments
-from mqtui.errors import InputError
+from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.plan.reports import serve_json
 from mqtui.preset.selectors import clean_selector
+from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import counted, did_you_mean, fold, natural_key, size_text, template
 from mqtui.verification.checks import verify
 from mqtui.verification.reports import module_json, verification_json
@@ -19,24 +23,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--module", metavar="NAME", help="a name, glob or re:REGEX: show its tensors and why its scheme"
     )
+    add_target_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    target = chosen_target(arguments)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
     modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)]
-    verification = verify(checkpoint, values=False)
+    verification, serving = verify(checkpoint, values=False), None
+    if target:
+        serving, verdicts = judge_stored(checkpoint, target)
+        problems = worst_first((*verification.problems, *serving.problems))
+        verification = replace(verification, verdicts=verdicts, problems=problems)
+    source = checkpoint.source
+    revision = source.revision if arguments.revision or arguments.source.strip() != source.name else None
     if arguments.json:
         described = [module_json(checkpoint, module) for module in modules]
-        print_json(verification_json(checkpoint, verification) | {"modules": described})
+        serve = serve_json(serving, source.name, revision)
+        print_json(verification_json(checkpoint, verification) | {"modules": described, "serve": serve})
     elif arguments.module:
         for module in modules:
             _print_module(checkpoint, module)
+        print_problems(serving.problems if serving else ())
     else:
         _print_tree(checkpoint, modules)
         print_verdicts(verification.verdicts, with_reasons=True)
         print_problems(verification.problems)
-    return 0 if checkpoint.modules else InputError.exit_code
+        print_serving(serving)
+        if serving and verification.ok and not checkpoint.adapter:
+            print_command(source.name, serving, verification.verdicts["vllm"], revision)
+    return 0 if checkpoint.modules and not (serving and errors_in(serving.problems)) else InputError.exit_code
 
 
 def _named(checkpoint: Checkpoint, selector: str) -> set[str]:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
+from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
 from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.plan.destination import output_path
 from mqtui.plan.entries import Entry
 from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan, resolve
@@ -31,24 +33,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR", help="leave these alone too"
     )
+    add_target_arguments(parser)
 
 
 def chosen_preset(arguments: argparse.Namespace) -> Preset:
-    return overridden(load_preset(arguments.preset), arguments.set, arguments.exclude)
+    preset = overridden(load_preset(arguments.preset), arguments.set, arguments.exclude)
+    return preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
 
 
 def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
     """A model from the command line takes neither the preset's folder nor its revision."""
     if model is not None and model != preset.model:
-        return resolve(open_checkpoint(model, revision), preset)
-    if preset.model is None:
+        checkpoint = open_checkpoint(model, revision)
+    elif preset.model is None:
         raise InputError(
             "The preset names no model.",
             'Add --model SOURCE, or model = "org/name" at its top.',
             code="no-model",
         )
-    folder = preset.folder if model is None else Path()
-    return resolve(open_checkpoint(preset.model, revision or preset.revision, folder=folder), preset)
+    else:
+        folder = preset.folder if model is None else Path()
+        checkpoint = open_checkpoint(preset.model, revision or preset.revision, folder=folder)
+    return resolve(checkpoint.adapted(preset.adapter, preset.folder), preset)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -62,10 +68,10 @@ def summary(plan: Plan) -> str:
     return f"{sizes}, {plan.bits_per_weight:.2f} bits per weight, {tensors} in {shards}"
 
 
-def show_plan(plan: Plan, as_json: bool) -> int:
+def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
     problems = worst_first([*plan.problems, *check_machine(plan)])
     if as_json:
-        print_json(plan_json(plan, problems))
+        print_json(plan_json(plan, problems, output))
     else:
         print_line(plan.checkpoint.name, "bold")
         print_line(summary(plan))
@@ -74,6 +80,9 @@ def show_plan(plan: Plan, as_json: bool) -> int:
         print_table(("Planned", ">Modules", ">Size"), _totals(plan))
         print_verdicts(plan.verdicts, with_reasons=False)
         print_problems(problems)
+        print_serving(plan.serving)
+        if not errors_in(problems):
+            print_command(str(output_path(plan, output)), plan.serving, plan.verdicts["vllm"])
     return InputError.exit_code if errors_in(problems) else 0
 
 

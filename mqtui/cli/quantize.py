@@ -16,6 +16,7 @@ from typing import Any
 from mqtui.cli.console import say
 from mqtui.cli.plan import make_plan, show_plan
 from mqtui.cli.run import add_job_arguments, run_plan
+from mqtui.cli.serving import add_target_arguments, chosen_target
 from mqtui.errors import InputError, errors_in, require_no_errors
 from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
     parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
     add_job_arguments(parser)
+    add_target_arguments(parser)
 
 
 def add_keeping_argument(parser: argparse.ArgumentParser) -> None:
@@ -128,7 +130,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
     if arguments.calibration_data:
         table["calibration"] = {"data": arguments.calibration_data}
-    return build_preset(table, "--select")
+    return build_preset(table, "--select").model_copy(update={"serve": chosen_target(arguments)})
 
 
 def _is_clause(word: str) -> bool:

@@ -4,10 +4,12 @@ import argparse
 
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
+from mqtui.cli.serving import print_command, print_serving
 from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.request import Result, is_leader
 from mqtui.plan.plan import Plan
+from mqtui.plan.reports import serve_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,7 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         return 0
     path = result["output"]["path"]
     if arguments.json:
-        print_json(result)
+        print_json(result | {"serve": serve_json(plan.serving, path)})
         return 0
     if result["smoke"]:
         print_smoke(result["smoke"])
@@ -57,6 +59,8 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         print_verdicts(plan.verdicts, with_reasons=False)
         print_line(f"Wrote {path} in {result['elapsed_s']:.1f} s, with {_kernels_text(result)}", "bold")
         print_line(plan_command.summary(plan))
+    print_serving(plan.serving)
+    print_command(path, plan.serving, plan.verdicts["vllm"])
     return 0
 
 

@@ -8,6 +8,8 @@ from mqtui.formats.format import PACKED, Format
 from mqtui.formats.registry import FORMATS
 
 BLOCK_SIZE = 128
+GROUP_SIZES = (16, 32, 64, 128, 256)
+"""Those that are offered and suggested."""
 
 
 class Shorthand(NamedTuple):

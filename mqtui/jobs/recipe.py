@@ -23,10 +23,11 @@ class Recipe(BaseModel, frozen=True):
 
     @classmethod
     def pinning(cls, checkpoint: Checkpoint, preset: Preset) -> Self:
+        checkpoint = checkpoint.adapted(preset.adapter, preset.folder)
         recipe = cls(
-            model=checkpoint.name,
+            model=checkpoint.address,
             revision=checkpoint.source.revision,
-            toml=preset_text(preset.model_copy(update={"model": None, "revision": None})),
+            toml=preset_text(preset.model_copy(update=dict.fromkeys(("model", "revision", "adapter")))),
             label=preset.label,
             folder=expand(preset.folder),
         )
@@ -36,7 +37,8 @@ class Recipe(BaseModel, frozen=True):
     @classmethod
     def of(cls, plan: Plan) -> Self:
         recipe = cls.pinning(plan.checkpoint, plan.preset)
-        vars(recipe)["plan"] = plan
+        if recipe.checkpoint is plan.checkpoint:  # else its adapter was merged only now
+            vars(recipe)["plan"] = plan
         return recipe
 
     @property

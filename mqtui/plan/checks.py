@@ -8,13 +8,13 @@ from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
 from mqtui.checkpoint.strays import modifiers
 from mqtui.errors import Problem, Severity
+from mqtui.formats.schemes import GROUP_SIZES
 from mqtui.plan.entries import Entry, repacking_obstacle
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
 from mqtui.preset.model import Preset
 from mqtui.text import counted, one_line, size_text
 
-GROUP_SIZES = (16, 32, 64, 128, 256)
 _NOTABLE_SHARE = 0.2  # of the source: more than this in matrices of no role is worth a warning
 
 

@@ -12,6 +12,7 @@ from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, 
 from mqtui.plan.selection import Choice
 from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import Group, Preset
+from mqtui.runtimes.serving.weights import Written
 
 Action = Literal["quantize", "decode", "keep"]
 
@@ -103,6 +104,12 @@ class Entry:
     def size_bytes(self) -> int:
         carried = sum(self.module.tensors[parameter].size_bytes for parameter in self.carried)
         return (carried + sum(spec.size_bytes for spec in self.outputs.values())) * len(self.modules)
+
+    @property
+    def written(self) -> Written:
+        stored = self.module.tensors
+        carried = {name: Spec(stored[name].dtype, stored[name].shape) for name in self.carried}
+        return Written(self.modules, self.scheme, {**carried, **self.outputs})
 
     @property
     def tensor_count(self) -> int:

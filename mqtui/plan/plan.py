@@ -19,7 +19,9 @@ from mqtui.plan.shards import Shard, lay_out
 from mqtui.plan.smoothing import Smoothing, plan_smoothing
 from mqtui.preset.model import Preset
 from mqtui.runtimes.inventory import Inventory, WeightSet
+from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.verdicts import Verdict, judge
+from mqtui.text import excerpt
 
 CACHE_SCALES = ("k_scale", "v_scale")
 
@@ -41,6 +43,8 @@ class Plan:
     smoothing: Smoothing
     verdicts: dict[str, Verdict]
     problems: tuple[Problem, ...]
+    serving: Serving | None = None
+    """The output on the GPUs that the preset names."""
 
     @property
     def quantization_config(self) -> dict[str, Any] | None:
@@ -118,7 +122,11 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
     quantization = quantization_config(checkpoint, entries, kv_cache)
     config = model_config(checkpoint, quantization, untie)
-    verdicts = judge(_inventory(entries, config))
+    inventory = _inventory(entries, config)
+    serving = None
+    if preset.serve:
+        serving = assess(checkpoint, inventory, [entry.written for entry in entries], preset.serve)
+    verdicts = judge(inventory, serving)
 
     is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
     if not is_changed and not errors_in(problems):
@@ -126,6 +134,14 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     problems += check_entries(checkpoint, preset, entries)
     smoothing = _smoothing(checkpoint, entries)
     problems += smoothing.problems
+    problems += serving.problems if serving else ()
+    if preset.adapter and not checkpoint.adapter:
+        cause = (
+            f"The preset names the adapter {excerpt(preset.adapter)}, but the model was opened without it."
+        )
+        problems.append(
+            Problem("error", cause, "Open both together.", code="adapter-not-opened", where="adapter")
+        )
     for runtime, verdict in verdicts.items():
         problems += verdict.problems(required=runtime in preset.runtimes)
     if damage := errors_in((*checkpoint.file_problems, *declared.problems)):
@@ -140,6 +156,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         smoothing,
         verdicts,
         worst_first(problems),
+        serving,
     )
 
 

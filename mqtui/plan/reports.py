@@ -7,8 +7,11 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
+from mqtui.plan.destination import output_path
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
+from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.command import serve_command
 from mqtui.runtimes.verdicts import Verdict
 
 Json = dict[str, Any]
@@ -66,6 +69,7 @@ def source_json(checkpoint: Checkpoint) -> Json:
     return {
         "name": checkpoint.name,
         "revision": checkpoint.source.revision,
+        "adapter": checkpoint.adapter and checkpoint.adapter.address,
         "model_type": checkpoint.model_type or None,
         "quant_method": checkpoint.declared.method,
         "tensors": len(checkpoint.tensors),
@@ -85,7 +89,11 @@ def output_json(plan: Plan) -> Json:
     }
 
 
-def plan_json(plan: Plan, problems: Iterable[Problem]) -> Json:
+def serve_json(serving: Serving | None, source: str, revision: str | None = None) -> Json | None:
+    return serving.json() | {"command": serve_command(source, serving, revision)} if serving else None
+
+
+def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None) -> Json:
     described = ((entry, entry_json(entry)) for entry in plan.entries if entry.tensor_count)
     return {
         "source": source_json(plan.checkpoint),
@@ -94,5 +102,6 @@ def plan_json(plan: Plan, problems: Iterable[Problem]) -> Json:
         ],
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
+        "serve": serve_json(plan.serving, str(output_path(plan, output))),
         "problems": problems_json(problems),
     }

@@ -35,6 +35,7 @@ _ADVICE = {
     "missing": "this key is required. Add it to the table",
     "tuple_type": "a list is needed here. For groups, write [[group]] with double brackets",
     "model_type": "a table of keys is needed here. Write them under a [heading]",
+    "int_parsing": "this is no whole number. Write digits only",
     "too_short": "the list is empty. Add an entry or remove the key",
 }
 

@@ -261,6 +261,22 @@ class Serve(_Table):
     sequences: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
     """That must fit at the full context at once."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_in_name(cls, table: Any) -> Any:
+        """`2x4090` is two of them."""
+        typed = table.get("gpu") if isinstance(table, dict) else None
+        found = (
+            re.fullmatch(r"\s*(\d{1,2}) ?[x×*] ?(.+)", typed, re.IGNORECASE)
+            if isinstance(typed, str)
+            else None
+        )
+        if not found:
+            return table
+        if str(table.get("gpus", found[1])) != found[1]:
+            raise ValueError(f"gpu = {excerpt(typed)} contradicts gpus. Give the number once")
+        return table | {"gpu": found[2], "gpus": found[1]}
+
 
 class Preset(_Table):
     version: Annotated[int, AfterValidator(_known_version)] = 1

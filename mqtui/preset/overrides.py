@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
+
 from mqtui.errors import InputError
 from mqtui.preset.files import CALIBRATION_SUFFIXES, build_preset, preset_table
 from mqtui.preset.model import UNQUANTIZED, Calibration, Group, Preset, Serve, Smoke, expand
@@ -12,7 +14,12 @@ from mqtui.text import did_you_mean, excerpt
 
 Table = dict[str, Any]
 
-_TABLES = {"calibration": Calibration, "smoke": Smoke, "serve": Serve, "group": Group}
+_TABLES: dict[str, type[BaseModel]] = {
+    "calibration": Calibration,
+    "smoke": Smoke,
+    "serve": Serve,
+    "group": Group,
+}
 _bad_setting = partial(InputError, code="bad-setting", options=("set",))
 
 

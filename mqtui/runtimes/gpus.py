@@ -135,7 +135,7 @@ def _nearest(key: str) -> str:
         return f"For a size, write {key}GB."
     cards = _cards_by_key()
     near = [known for known in cards if len(key) > 3 and key in known] or get_close_matches(
-        key, cards, 4, 0.5
+        key, cards, 4, 0.6
     )
     hint = f"Did you mean {' or '.join(cards[known][0].name for known in near[:4])}? " if near else ""
     return f"{hint}Any card can be given by its memory, such as 24GB."

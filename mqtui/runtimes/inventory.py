@@ -45,6 +45,8 @@ class Inventory:
     weights: list[WeightSet]
     is_damaged: bool = False
     """Whether its files are incomplete, or contradict each other."""
+    ranks: int = 1
+    """The GPUs that share it."""
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint) -> "Inventory":

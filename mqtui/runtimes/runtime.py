@@ -17,6 +17,8 @@ class Finding(NamedTuple):
     module: str | None = None
     gpus: tuple[float, ...] | None = None
     """The capabilities on which it holds, if not on all."""
+    is_reported: bool = False
+    """It restates a problem of the target's, which holds whatever the runtime."""
 
 
 def about(

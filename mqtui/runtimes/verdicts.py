@@ -4,12 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import Problem, Severity, errors_in
+from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import gpu_name, native_capability
 from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.oracle import Status
 from mqtui.runtimes.runtime import Finding, Runtime, about
+from mqtui.runtimes.serving.assessment import Serving, assess
+from mqtui.runtimes.serving.weights import stored
 from mqtui.runtimes.sglang import SGLANG
 from mqtui.runtimes.tensorrt_llm import TENSORRT_LLM
 from mqtui.runtimes.transformers import TRANSFORMERS
@@ -52,6 +56,8 @@ class Verdict:
     def problems(self, required: bool, is_named: bool = True) -> Iterator[Problem]:
         """Findings stop or warn only for a required runtime, as one is when the preset names it."""
         for finding in self.findings:
+            if finding.is_reported:
+                continue
             severity: Severity = "warning" if finding.status == "unknown" else "error"
             way_out = (
                 f", or take {self.runtime} out of runtimes"
@@ -67,19 +73,45 @@ class Verdict:
             )
 
 
-def judge(inventory: Inventory) -> dict[str, Verdict]:
-    return {runtime.name: _verdict(runtime, inventory) for runtime in RUNTIMES}
+def judge(inventory: Inventory, serving: Serving | None = None) -> dict[str, Verdict]:
+    """With a target, the servers' verdicts are for its card and its split."""
+    if serving and serving.target.gpus > 1:
+        inventory = replace(inventory, ranks=serving.target.gpus)
+    return {
+        runtime.name: _verdict(runtime, inventory, serving if runtime.gpus else None) for runtime in RUNTIMES
+    }
+
+
+def judge_stored(checkpoint: Checkpoint, target: Serve) -> tuple[Serving, dict[str, Verdict]]:
+    """A checkpoint as it is, on a target."""
+    inventory = Inventory.stored(checkpoint)
+    serving = assess(checkpoint, inventory, stored(checkpoint), target)
+    return serving, judge(inventory, serving)
 
 
 def _worst(findings: Iterable[Finding]) -> Status:
     return min((finding.status for finding in findings), key=_WORST_FIRST.index, default="loads")
 
 
-def _verdict(runtime: Runtime, inventory: Inventory) -> Verdict:
+def _split_findings(serving: Serving) -> Iterator[Finding]:
+    for problem in serving.problems:
+        if problem.code in ("ranks-do-not-divide", "split-not-divided"):
+            cause, remedy = problem.cause.removesuffix("."), problem.remedy.removesuffix(".")
+            yield Finding("refuses", cause, remedy, problem.module, is_reported=True)
+    if serving.target.gpus > 1 and not serving.cache:
+        reason = "how this model is split over GPUs is not known"
+        yield Finding("unknown", reason, "Try it in the runtime itself", is_reported=True)
+
+
+def _verdict(runtime: Runtime, inventory: Inventory, serving: Serving | None) -> Verdict:
     basis: Basis = "tried" if runtime.is_tried else "read"
-    verdict = summarize(
-        runtime.name, runtime.version(), basis, list(_findings(runtime, inventory)), runtime.gpus
-    )
+    findings = [*_findings(runtime, inventory), *(_split_findings(serving) if serving else ())]
+    verdict = summarize(runtime.name, runtime.version(), basis, findings, runtime.gpus)
+    if serving and serving.gpu and (generation := serving.gpu.generation):
+        here = [finding for finding in findings if finding.gpus is None or generation in finding.gpus]
+        on_card = f"on the {serving.gpu.name}, "
+        here = [finding._replace(reason=on_card * bool(finding.gpus) + finding.reason) for finding in here]
+        verdict = replace(verdict, findings=_worst_first(here))
     schemes = {scheme for _, scheme in inventory.quantized}
     if not (verdict.capability and schemes) or inventory.matching.declared.is_foreign:
         return replace(verdict, capability=None)
@@ -96,8 +128,11 @@ def summarize(
     possible = [gpu for gpu, status in gpus.items() if status == "loads"]
     least = min(possible or [gpu for gpu, status in gpus.items() if status == "unknown"], default=None)
     restated = filter(None, (_without_a_gpu_in_mind(finding, least) for finding in findings))
-    ranked = sorted(restated, key=lambda finding: _WORST_FIRST.index(finding.status))
-    return Verdict(runtime, version, basis, tuple(ranked), gpus, least)
+    return Verdict(runtime, version, basis, _worst_first(restated), gpus, least)
+
+
+def _worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status)))
 
 
 def _without_a_gpu_in_mind(finding: Finding, least: float | None) -> Finding | None:

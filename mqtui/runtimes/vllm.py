@@ -101,6 +101,9 @@ def unseen_family(inventory: Inventory) -> Iterator[Finding]:
 def _config(inventory: Inventory) -> Iterator[Finding]:
     declared = inventory.matching.declared
     yield from common.cache_scheme(inventory, ("tensor", "attn_head"))
+    if declared.kv_cache and text_config(inventory.config).get("num_kv_shared_layers"):
+        reason = "a tiny model whose layers share their keys did not load with an FP8 KV cache"
+        yield Finding("unknown", reason, "Try it, or remove kv_cache")
     family = EVIDENCE.families.get(inventory.model_type)
     if declared.kv_cache and family and not family.lacks:
         outcomes = family.kv_cache or NOT_TRIED * len(GENERATIONS)
@@ -182,12 +185,13 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
                 for weights, scheme in experts
                 if limit.applies(scheme)
                 and any(
-                    width % (limit.hidden if width == hidden else limit.width)
+                    width % limit.hidden if width == hidden else width % (limit.width * inventory.ranks)
                     for width in weights.module.shape
                 )
             ),
             limit.status,
-            f"are experts whose kernel needs a hidden size in {limit.hidden}s and a width in {limit.width}s",
+            f"are experts whose kernel needs a hidden size in {limit.hidden}s and a width in "
+            f"{limit.width * inventory.ranks}s",
             "Use W4A16 in groups, or FP8_DYNAMIC, for them",
             limit.gpus,
         )

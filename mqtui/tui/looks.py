@@ -89,6 +89,8 @@ _CONTROLS = {
     "trust_remote_code": "Model's code, in Run or Fit",
     "weights_only": "Fit › Measure",
     "schemes": "Fit › Candidates",
+    "effort": "Fit › Effort",
+    **dict.fromkeys(("gpu", "gpus", "context"), "GPU (w)"),
     "base": "Fit › My groups",
     **dict.fromkeys(("data", "samples", "sequence_length", "seed"), "Settings › Calibration"),
     **dict.fromkeys(("prompts", "max_new_tokens", "max_kl"), "Settings › Smoke test"),

@@ -225,3 +225,32 @@ def qwen38_nvfp4(folder):
     }
     shards = {"model.safetensors": tensors, "model_mtp.safetensors": under("mtp", mtp)}
     return write_twin(folder, config, shards, {"model.safetensors": {"format": "pt"}})
+
+
+def served_qwen(folder):
+    """The Qwen twin, with the sizes that a server builds the model from."""
+    config = json.loads((qwen38_nvfp4(folder) / "config.json").read_text())
+    text = {"model_type": "qwen3_5_text", "intermediate_size": 17408, "vocab_size": 248320, "head_dim": 256}
+    text |= {"num_attention_heads": 24, "num_key_value_heads": 4, "max_position_embeddings": 262144}
+    text |= {
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16,
+        "mamba_ssm_dtype": "float32",
+    }
+    text |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128}
+    config["text_config"] |= text
+    config["vision_config"] = {"depth": 27, "hidden_size": 1152, "out_hidden_size": 5120, "num_heads": 16}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def served_deepseek(folder, experts=8):
+    """The DeepSeek twin likewise. Its loader takes minutes over all 256 experts."""
+    config = deepseek_v4_config() | {"n_routed_experts": experts, "num_attention_heads": 64, "head_dim": 512}
+    config |= {"sliding_window": 128, "index_head_dim": 128, "max_position_embeddings": 2**20}
+    config |= {"compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "num_hash_layers": 3, "qk_rope_head_dim": 64}
+    config |= {"topk_method": "noaux_tc"}
+    config["quantization_config"] |= {"activation_scheme": "dynamic"}
+    return write_twin(folder, config, deepseek_v4_shards(experts=experts))
+
+
+SERVED = {"qwen3_5": served_qwen, "deepseek_v4": served_deepseek}

@@ -131,10 +131,12 @@ def _shrunk(config, sizes, overrides):
     return settings if "text_config" in settings else settings | overrides
 
 
-def save(family, folder, dtype=torch.bfloat16, sizes=None):
-    """`sizes` replaces entries of `SMALL`."""
+def save(family, folder, dtype=torch.bfloat16, sizes=None, overrides=None):
+    """`sizes` replaces entries of `SMALL`, and `overrides` those of `OVERRIDES`."""
     model_class = getattr(transformers, CLASSES[family])
-    settings = _shrunk(model_class.config_class(), SMALL | (sizes or {}), OVERRIDES.get(family, {}))
+    settings = _shrunk(
+        model_class.config_class(), SMALL | (sizes or {}), OVERRIDES.get(family, {}) | (overrides or {})
+    )
     config = model_class.config_class(**settings)
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in model_class(config).parameters()) > MAX_PARAMETERS:

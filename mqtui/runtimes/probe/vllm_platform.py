@@ -142,6 +142,7 @@ def _patch_vllm(major: int, minor: int) -> None:
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.models import registry
     from vllm.model_executor.models.transformers import multimodal
+    from vllm.v1.attention.ops import shardq
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("cpu"))
@@ -150,6 +151,7 @@ def _patch_vllm(major: int, minor: int) -> None:
     _patch(multimodal.MultiModalProcessingInfo, _get_supported_modalities=lambda _: ["image"])
     _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the stand-ins
     _patch(sparse_attn_indexer, has_deep_gemm=lambda: True)  # only its forward pass calls DeepGEMM
+    _patch(shardq, ShardQWorkspace=MagicMock())  # memory that ranks share, for the forward pass
     # MLA decodes kv_b_proj as it loads, by multiplying it with an identity.
     _patch(
         compressed_tensors.CompressedTensorsLinearMethod,

@@ -1,14 +1,16 @@
-"""The top line: what is open, and what the plan comes to."""
+"""The top line: what is open, and what the plan comes to. With a GPU to serve it, its memory follows."""
 
 from textual.content import Content
 from textual.widget import Widget
 
 from mqtui.errors import errors_in
 from mqtui.plan.plan import Plan
+from mqtui.runtimes.serving.assessment import Serving
 from mqtui.text import counted, one_line
 from mqtui.tui import looks
 from mqtui.tui.state.draft import Draft, is_blank, shown_problems
 from mqtui.tui.state.places import short_path
+from mqtui.tui.widgets.memory_bar import memory_bar
 
 
 class Headline(Widget):
@@ -16,6 +18,7 @@ class Headline(Widget):
         super().__init__()
         self._draft = draft
         self._figures = Content()
+        self._serving: Serving | None = None
 
     def show(self, plan: Plan) -> None:
         marks = (
@@ -28,9 +31,15 @@ class Headline(Widget):
             mark, style = ("?", "$text-warning") if unknown else ("✓", "$text-success")
             marks = [looks.plain(f"{len(marks)} runtimes {mark}", style)]
         self._figures = looks.dotted([looks.totals(plan), *marks])
+        self._serving = plan.serving
+        self.styles.height = 2 if plan.serving else 1
         self.refresh()
 
     def render(self) -> Content:
+        bar = [memory_bar(self._serving, self.size.width)] if self._serving else []
+        return looks.lines([self._title(), *bar])
+
+    def _title(self) -> Content:
         draft, right = self._draft, self._figures
         room = max(0, self.size.width - right.cell_length - 1)
         file = draft.file.path.name if draft.file else "unsaved" if draft.is_dirty else ""

@@ -19,6 +19,7 @@ from mqtui.fit.fitter import Fitter, Point
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import parse_size
 from mqtui.fit.prediction import predict
+from mqtui.fit.serving import Fitted, fit_target, has_target
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
@@ -31,6 +32,7 @@ from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.workbench import TALL_ROWS, WIDE_COLUMNS
 from mqtui.tui.state.measures import SENSITIVITY, Measure, sensitivity
+from mqtui.tui.widgets.memory_bar import memory_bar
 from mqtui.tui.widgets.meters import Meters
 
 _STEPS = 80
@@ -95,7 +97,10 @@ class FitScreen(Screen[Plan | None]):
             self._measurement = measurement = await self._measure()
             self._measures = {SENSITIVITY: await in_thread(sensitivity, checkpoint, measurement)}
             self._on_measured(self._measures[SENSITIVITY])
-            fitter = await in_thread(Fitter, checkpoint, measurement, self._base, options)
+            best = await self._for_target(measurement)
+            fitter = (
+                best.fitter if best else await in_thread(Fitter, checkpoint, measurement, self._base, options)
+            )
             self._frontier = await in_thread(fitter.frontier, _STEPS)
         except (MqtuiError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
@@ -107,10 +112,24 @@ class FitScreen(Screen[Plan | None]):
             self._at = self._nearest(self._marked.size_bytes)
         if measurement.caveat:
             self.notify(measurement.caveat, severity="warning")
-        if (marked := self._marked) and marked.size_bytes >= self._frontier[0].size_bytes:
+        if best:
+            self._solve(lambda: best.plan, moves=True)
+        elif (marked := self._marked) and marked.size_bytes >= self._frontier[0].size_bytes:
             self._solve(lambda: fitter.within_size(marked.size_bytes))
         else:
             self.action_step(0)
+
+    async def _for_target(self, measurement: Measurement) -> Fitted | None:
+        """Where nothing fits the GPU, the frontier still shows by how much."""
+        if not has_target(self._base):
+            return None
+        try:
+            return await in_thread(
+                fit_target, self._current.checkpoint, measurement, self._base, self._request.options
+            )
+        except InputError as error:
+            self.notify(looks.error_text(error), severity="warning", timeout=20)
+            return None
 
     async def _measure(self) -> Measurement:
         self._say(looks.muted("Preparing…"))
@@ -202,9 +221,11 @@ class FitScreen(Screen[Plan | None]):
         plot.border_subtitle = Content("  ").join(marks)
         figures = [looks.totals(plan), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
         figures.append(looks.plain(counted(len(plan.preset.groups), "group")))
-        self.query_one("#summary", Static).update(
-            looks.dotted([looks.plain("Fit", "bold $text-primary"), *figures])
-        )
+        lines = [looks.dotted([looks.plain("Fit", "bold $text-primary"), *figures])]
+        lines += [memory_bar(plan.serving, self.size.width - 2)] if plan.serving else []
+        summary = self.query_one("#summary", Static)
+        summary.styles.height = len(lines)
+        summary.update(looks.lines(lines))
 
     def action_swap(self) -> None:
         self.toggle_class("-map").set_focus(self.query_one(FrontierPlot))

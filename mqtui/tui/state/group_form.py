@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.formats.registry import FORMATS, written_formats
-from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
-from mqtui.plan.checks import GROUP_SIZES
+from mqtui.formats.schemes import GROUP_SIZES, SHORTHANDS, Scheme, make_scheme
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
 from mqtui.preset.methods import METHODS, TRANSFORMS

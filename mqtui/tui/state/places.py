@@ -36,6 +36,8 @@ class Memory(BaseModel):
     version: Literal[1] = 1
     recent: list[str] = []
     theme: str | None = None
+    serve: dict[str, str | int] | None = None
+    """The last target, as a preset's table."""
 
     @classmethod
     def load(cls) -> Self:

@@ -1,0 +1,72 @@
+"""The flags that say where a model must run, and the answer, for the commands that share them."""
+
+import argparse
+from dataclasses import replace
+
+from mqtui.cli.console import print_line
+from mqtui.errors import InputError
+from mqtui.preset.files import build_preset
+from mqtui.preset.model import Serve
+from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.command import serve_command
+from mqtui.runtimes.verdicts import Verdict
+from mqtui.text import counted, size_text
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    target = parser.add_argument_group("where it must run, as in a preset's [serve]")
+    target.add_argument("--gpu", help="a card such as 4090 or H100, a size such as 24GB, or auto")
+    target.add_argument("--gpus", metavar="N", help="how many share the model; default: 1")
+    target.add_argument("--context", metavar="TOKENS", help="such as 32k; default: the longest that fits")
+    target.add_argument("--sequences", metavar="N", help="that must fit at the full context; default: 1")
+
+
+def chosen_target(arguments: argparse.Namespace, base: Serve | None = None) -> Serve | None:
+    """The flags, over a preset's own table."""
+    flags = {key: value for key in Serve.model_fields if (value := getattr(arguments, key)) is not None}
+    try:
+        given = build_preset({"serve": flags}, "").serve
+    except InputError as error:
+        raise InputError.of(
+            replace(problem, cause=problem.cause.replace("serve.", "--", 1).replace(" = ", " ", 1))
+            for problem in error.problems
+        ) from None
+    assert given
+    return (base or given).model_copy(update=given.model_dump(exclude_unset=True)) if flags else base
+
+
+def serving_lines(serving: Serving | None) -> list[str]:
+    if serving is None or serving.weights_bytes is None:
+        return []
+    answer = {True: "Fits", False: "Does not fit", None: "On"}[serving.fits]
+    where = f"{answer} {serving.where}" if serving.gpu else f"On {counted(serving.target.gpus, 'GPU')}"
+    cache = "unknown" if serving.kv_bytes is None else size_text(serving.kv_bytes)
+    parts = [
+        f"weights {size_text(serving.weights_bytes)}",
+        f"{'FP8 ' * serving.is_fp8_cache}KV cache {cache}",
+    ]
+    if serving.reserve_bytes:
+        parts.append(f"reserve {size_text(serving.reserve_bytes)}")
+    if serving.free_bytes is not None:
+        parts.append(f"{size_text(abs(serving.free_bytes))} {'free' if serving.fits else 'missing'}")
+    memory = f" of {size_text(serving.gpu.memory_bytes)}" if serving.gpu else ""
+    lines = [f"{where} with {serving.load}", f"Each GPU{memory}: {', '.join(parts)}"]
+    if serving.max_context:
+        own = " (the model's limit)" if serving.max_context == serving.model_context else ""
+        lines.append(f"Longest context that fits: {counted(serving.max_context, 'token')}{own}")
+    return lines
+
+
+def print_serving(serving: Serving | None) -> None:
+    style = {True: "bold green", False: "bold red", None: "bold"}[serving.fits if serving else None]
+    for number, line in enumerate(serving_lines(serving)):
+        print_line(line, "" if number else style)
+
+
+def print_command(
+    source: str, serving: Serving | None, verdict: Verdict, revision: str | None = None
+) -> None:
+    """Last, and alone on its line, to be copied."""
+    if verdict.status in ("loads", "unknown") and not (serving and serving.fits is False):
+        print_line("To serve it:", "dim")
+        print(serve_command(source, serving, revision))

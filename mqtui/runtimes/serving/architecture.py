@@ -1,0 +1,269 @@
+"""What each layer of a language model remembers between tokens, from its shapes and its config.
+
+Shapes come first, because published configs leave out whatever equals the family's default.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import text_config
+from mqtui.runtimes.evidence import split_layer
+
+Reach = Literal["full", "window", "chunk"]
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_SCALED_ALREADY = ("default", "su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+"""The kinds of RoPE whose factor does not lengthen the context that the config states."""
+_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4, "exaone4": 4, "olmo3": 4}
+"""Without `layer_types`, every so many layers of these families attend to everything."""
+_REACHES: dict[str, Reach] = {
+    **dict.fromkeys(("full_attention", "attention", "indexed_attention", "hybrid"), "full"),
+    "sliding_attention": "window",
+    "chunked_attention": "chunk",
+}
+_LATENT_WIDTHS = (320, 576)
+"""Those that vLLM has kernels for. With any other, it caches whole keys and values."""
+_EXPANDS_LATENTS = ("minicpm3", "axk2")
+_NO_PLAIN_DECODER = re.compile(
+    r"((?<!LMHead)(?<!GLM)Model|For(MaskedLM|\w+Classification|QuestionAnswering))$"
+)
+_FUSED = ("qkv_proj", "query_key_value", "c_attn", "qkv", "wqkv", "Wqkv", "W_pack")
+_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "wo")
+
+
+class Attention(NamedTuple):
+    heads: int
+    """Of keys and values. A latent counts as one, which every rank holds."""
+    width: int
+    """The values that one head stores for a token."""
+    reach: Reach = "full"
+    span: int = 0
+    """The tokens in a window or a chunk."""
+    index_width: int = 0
+    """Of the keys that a sparse layer's indexer keeps."""
+
+
+class Recurrence(NamedTuple):
+    """A state that does not grow: a convolution's last inputs, and a matrix for each head."""
+
+    heads: int
+    channels: int
+    past_tokens: int
+    state_bytes: int = 0
+    groups: int = 1
+    per_group: int = 0
+    """Further channels, in groups of which each rank needs at least one."""
+
+
+class Compressed(NamedTuple):
+    """DeepSeek-V4's: a window of whole tokens, and all the others merged `ratio` at a time."""
+
+    width: int
+    span: int
+    ratio: int
+    index_width: int
+
+
+Mixer = Attention | Recurrence | Compressed
+
+
+@dataclass(frozen=True)
+class Architecture:
+    is_decoder: bool
+    """Encoders, and models with one, have no figures."""
+    heads: int | None
+    """Of queries."""
+    max_context: int | None
+    mixers: tuple[Mixer, ...] | None
+    """None if any layer is of a kind whose cache is unknown."""
+    key_heads: dict[int, int]
+    """By layer."""
+    samples: tuple[Module, ...]
+    """A matrix of each name and shape, whatever its layer."""
+
+    @cached_property
+    def recurrence(self) -> Recurrence | None:
+        return next((mixer for mixer in self.mixers or () if isinstance(mixer, Recurrence)), None)
+
+
+class _Unknown(Exception):
+    """A layer that no rule describes."""
+
+
+def count(config: dict[str, Any], *keys: str) -> int | None:
+    return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
+
+
+@lru_cache(maxsize=2)
+def architecture(checkpoint: Checkpoint) -> Architecture:
+    config = text_config(checkpoint.config)
+    layers: dict[int, dict[str, Module]] = defaultdict(dict)
+    for module in (cohort[0] for cohort in checkpoint.cohorts):
+        is_tower = re.search(r"vis(ion|ual)|audio|speech", split_layer(module.name)[0])
+        if module.layer is not None and not (module.place.mtp or module.role == "vision" or is_tower):
+            layers[module.layer][split_layer(module.name)[1]] = module
+    readers = [_Layer(checkpoint.model_type, config, number, own) for number, own in sorted(layers.items())]
+    classes = map(str, _listed(checkpoint.config, "architectures"))
+    is_decoder = not (config.get("is_encoder_decoder") or any(map(_NO_PLAIN_DECODER.search, classes)))
+    try:
+        by_layer = [reader.mixers() for reader in readers] if is_decoder else []
+    except _Unknown:
+        by_layer = []
+    caching = by_layer[: len(by_layer) - (count(config, "num_kv_shared_layers") or 0)]
+    matrices = (cohort[0] for cohort in checkpoint.cohorts if len(cohort[0].shape) > 1)
+    return Architecture(
+        is_decoder,
+        heads=next(filter(None, (reader.query_heads for reader in readers)), None),
+        max_context=_max_context(checkpoint.model_type, config),
+        mixers=tuple(mixer for own in caching for mixer in own) or None,
+        key_heads={reader.number: reader.key_heads for reader in readers if reader.key_heads},
+        samples=tuple({(split_layer(module.name)[1], module.shape): module for module in matrices}.values()),
+    )
+
+
+def _listed(config: dict[str, Any], key: str) -> list[Any]:
+    return config[key] if isinstance(config.get(key), list) else []
+
+
+def _max_context(model_type: str, config: dict[str, Any]) -> int | None:
+    stated = [length for key in _LENGTH_KEYS if (length := count(config, key))]
+    limit = count(config, "model_max_length") or min(stated, default=None)
+    if model_type.startswith("gemma3"):
+        return limit or 131_072
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if limit and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) not in _SCALED_ALREADY:
+        factor = rope.get("factor")
+        return int(limit * factor) if isinstance(factor, int | float) and 1 <= factor < 1e6 else limit
+    return limit
+
+
+class _Layer:
+    def __init__(self, family: str, config: dict[str, Any], number: int, modules: dict[str, Module]) -> None:
+        self._family, self._config, self.number, self._modules = family, config, number, modules
+        self.key_heads = 0
+        """As stored, once `mixers` has found them."""
+        self._attention = {
+            name.rpartition(".")[2]: module
+            for name, module in modules.items()
+            if re.search("attn|attention|mixer", name) and not re.search("indexer|compressor", name)
+        }
+
+    def mixers(self) -> list[Mixer]:
+        if self._family == "deepseek_v4":
+            return [self._compressed()]
+        convolutions = [name for name, module in self._modules.items() if _is_convolution(name, module)]
+        found: list[Mixer] = [self._recurrence(name) for name in convolutions]
+        if "kv_a_proj_with_mqa" in self._attention:
+            found.append(self._latent())
+        elif self._attention.keys() & {"q_proj", "wq", *_FUSED}:
+            found.append(self._grouped())
+        is_feed_forward = all(module.role != "attention" for module in self._modules.values())
+        if not found and not (is_feed_forward and self._family == "nemotron_h"):
+            raise _Unknown
+        if any("cross_att" in name for name in self._modules):
+            raise _Unknown
+        return found
+
+    @property
+    def query_heads(self) -> int | None:
+        if stated := count(self._config, "num_attention_heads", "n_head", "n_heads"):
+            return stated
+        query = self._attention.get("q_proj")
+        default_size = 256 if self._family.startswith("gemma") else 128
+        size = count(self._config, "head_dim") or self._length("q_norm") or default_size
+        return query.shape[0] // size if query and query.shape else None
+
+    def _length(self, *leaves: str, axis: int = 0) -> int:
+        """Of the first of these attention modules that is there, as [out, in]; else 0."""
+        module = next((self._attention[leaf] for leaf in leaves if leaf in self._attention), None)
+        if not module or len(module.shape) <= axis:
+            return 0
+        return module.shape[1 - axis if module.kind == "conv1d" else axis]
+
+    def _need(self, *keys: str) -> int:
+        if found := count(self._config, *keys):
+            return found
+        raise _Unknown
+
+    def _grouped(self) -> Attention:
+        attended, heads = self._length(*_OUTPUTS, axis=1), self.query_heads
+        if not heads or attended < heads:
+            raise _Unknown
+        value_size = attended // heads
+        keys = self._length("k_proj", "wk") or max(0, self._length(*_FUSED) - attended) // 2
+        values = self._length("v_proj", "wv") or keys
+        if not keys and count(self._config, "num_kv_shared_layers"):
+            return Attention(self._need("num_key_value_heads"), 0)
+        if not values or values % value_size:
+            raise _Unknown
+        key_heads = self.key_heads = values // value_size
+        if self._family == "gpt_bigcode":  # vLLM believes the config, whatever the weights
+            key_heads = count(self._config, "num_key_value_heads") or key_heads
+        return Attention(key_heads, (keys + values) * value_size // values, *self._reach())
+
+    def _latent(self) -> Attention:
+        width = self._length("kv_a_proj_with_mqa")
+        if width not in _LATENT_WIDTHS or self._family in _EXPANDS_LATENTS:
+            key_size = self._need("qk_nope_head_dim") + self._need("qk_rope_head_dim")
+            return Attention(self._need("num_attention_heads"), 2 * key_size)
+        return Attention(1, width, *self._reach(), index_width=self._index_width())
+
+    def _index_width(self) -> int:
+        return self._need("index_head_dim") if any("indexer" in name for name in self._modules) else 0
+
+    def _reach(self) -> tuple[Reach, int]:
+        config, kinds = self._config, _listed(self._config, "layer_types")
+        window, chunk = count(config, "sliding_window"), count(config, "attention_chunk_size")
+        if config.get("use_sliding_window") is False:
+            window = None
+        if self.number < len(kinds):
+            if not (reach := _REACHES.get(str(kinds[self.number]))):
+                raise _Unknown
+            span = {"window": window, "chunk": chunk}.get(reach)
+            return (reach, span) if span else ("full", 0)
+        period = count(config, "sliding_window_pattern", "_sliding_window_pattern")
+        period = period or (4 if chunk else _PERIODS.get(self._family))
+        if period and (self.number + 1) % period == 0:
+            return "full", 0
+        return ("chunk", chunk) if chunk else ("window", window) if window else ("full", 0)
+
+    def _recurrence(self, convolution: str) -> Recurrence:
+        parent, _, leaf = convolution.rpartition(".")
+        channels, _, kernel = self._modules[convolution].shape
+        output, past = self._modules.get(f"{parent}.out_proj"), kernel - 1
+        if not output or len(output.shape) != 2 or f"{parent}.x_proj" in self._modules:
+            raise _Unknown
+        inner = output.shape[1]
+        if leaf == "conv":
+            return Recurrence(channels, channels, past)
+        stated = self._config.get("mamba_ssm_dtype")
+        if self._family == "nemotron_h":
+            stated = self._config.get("mamba_ssm_cache_dtype", "float32")
+        value_bytes = 4 if stated == "float32" else 2
+        if parent.endswith("linear_attn"):
+            state_bytes = inner * self._need("linear_key_head_dim") * value_bytes
+            return Recurrence(self._need("linear_num_key_heads"), channels, past, state_bytes)
+        groups = self._need("n_groups", "mamba_n_groups")
+        state_size = (channels - inner) // (2 * groups)
+        heads = self._need("mamba_num_heads", "mamba_n_heads", "num_heads")
+        return Recurrence(heads, inner, past, inner * state_size * value_bytes, groups, 2 * state_size)
+
+    def _compressed(self) -> Compressed:
+        positions = (
+            module.tensors["ape"].shape
+            for name, module in self._modules.items()
+            if name == "attn.compressor" and "ape" in module.tensors
+        )
+        ratio = next(positions, (1,))[0]
+        if ratio not in (1, 4, 128):
+            raise _Unknown
+        return Compressed(self._need("head_dim"), self._need("sliding_window"), ratio, self._index_width())
+
+
+def _is_convolution(name: str, module: Module) -> bool:
+    return len(module.shape) == 3 and name.endswith(("conv1d", ".conv"))

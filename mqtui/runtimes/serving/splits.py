@@ -1,0 +1,128 @@
+"""What keeps a model from being split over tensor-parallel ranks, and what would work."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.errors import Problem
+from mqtui.formats.format import PACKED
+from mqtui.formats.schemes import GROUP_SIZES, Scheme
+from mqtui.formats.tensors import ceil_div
+from mqtui.runtimes.serving.architecture import architecture
+from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, Written, cut_of
+from mqtui.text import counted
+
+MOST_SUGGESTED_RANKS = 64
+_REPEATS_NO_KEY_HEADS = ("gpt_oss", "phi3")
+"""vLLM's classes for these divide the key heads by the ranks, however few they are."""
+
+
+def _obstacle(checkpoint: Checkpoint, ranks: int) -> str | None:
+    """Whatever the schemes."""
+    model, family = architecture(checkpoint), checkpoint.model_type
+    if model.heads and model.heads % ranks:
+        return counted(model.heads, "attention head")
+    for heads in set(model.key_heads.values()):
+        if heads % ranks and (ranks % heads or family in _REPEATS_NO_KEY_HEADS):
+            return counted(heads, "key-value head")
+    if state := model.recurrence:
+        if state.heads % ranks:
+            return counted(state.heads, "recurrent head")
+        if state.groups > 1 and state.groups % ranks:
+            return counted(state.groups, "Mamba group")
+    for module in model.samples:
+        cut = cut_of(module, family)
+        if (
+            cut == "vocabulary"
+            and (rows := VOCABULARY_STEP * ceil_div(module.shape[0], VOCABULARY_STEP)) % ranks
+        ):
+            return f"vocabulary, padded to {rows:,}"
+        if cut == "inputs" and module.role != "vision" and module.shape[-1] % ranks:
+            return f"width of {module.shape[-1]:,} in {module.name.rpartition('.')[2]}"
+    return None
+
+
+def working_ranks(checkpoint: Checkpoint) -> list[int]:
+    return [ranks for ranks in range(1, MOST_SUGGESTED_RANKS + 1) if not _obstacle(checkpoint, ranks)]
+
+
+def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
+    if ranks == 1 or not (obstacle := _obstacle(checkpoint, ranks)):
+        return None
+    working = working_ranks(checkpoint)
+    nearest = [
+        *[count for count in working if count < ranks][-1:],
+        *[count for count in working if count > ranks][:1],
+    ]
+    return Problem(
+        "error",
+        f"{ranks} GPUs cannot share the model's {obstacle}.",
+        f"Use {' or '.join(map(str, nearest))}.",
+        code="ranks-do-not-divide",
+        where="serve.gpus",
+        options=("gpus",),
+    )
+
+
+def _cut_width(written: Written, scheme: Scheme, sharding: Sharding) -> int | None:
+    """A rank's length of the side that is cut, if scales or packed words run along that side."""
+    module = written.module
+    cut = sharding.cut(module)
+    if cut is None or cut == "vocabulary" or len(module.shape) != 2:
+        return None
+    if cut == "inputs":
+        return module.shape[1] // sharding.ranks
+    if scheme.block:
+        halves = 2 if module.name.endswith("gate_up_proj") else 1
+        return round(module.shape[0] * sharding.share(module)) // halves
+    return None
+
+
+def check_schemes(written: Sequence[Written], sharding: Sharding) -> Iterator[Problem]:
+    if sharding.ranks == 1:
+        return
+    widths: dict[Scheme, set[int]] = defaultdict(set)
+    offenders: dict[Scheme, list[tuple[Written, int]]] = defaultdict(list)
+    mixers = []
+    for own in written:
+        if not (scheme := own.scheme) or not sharding.is_loaded(own.module):
+            continue
+        if sharding.repeats_groups(own.module) and (
+            scheme.block or scheme.group_size or scheme.storage == PACKED
+        ):
+            mixers.append(own)
+        width = _cut_width(own, scheme, sharding)
+        widths[scheme] |= {own.module.shape[-1], width or 0}
+        if width and (width % scheme.block[1] if scheme.block else not scheme.divides(width)):
+            offenders[scheme].append((own, width))
+    for scheme, found in offenders.items():
+        step = scheme.block[1] if scheme.block else max(scheme.group_width, scheme.word_width)
+        unit = "blocks" if scheme.block else "groups" if step == scheme.group_width else "packed words"
+        lengths = ", ".join(map(str, sorted({width for _, width in found})))
+        cause = (
+            f"On {sharding.ranks} GPUs each gets a width of {lengths}, which the {unit} of {step} in "
+            f"{scheme.label} do not divide: {cohorts_text(own.modules for own, _ in found)}."
+        )
+        yield _uneven(cause, _remedy(scheme, widths[scheme]), found[0][0])
+    if mixers:
+        cause = (
+            f"{cohorts_text(own.modules for own in mixers)} hold one Mamba group, which vLLM can give to "
+            f"{sharding.ranks} GPUs only if it is neither packed nor scaled in groups."
+        )
+        yield _uneven(cause, "Use FP8_DYNAMIC or W8A8 for them, or one GPU.", mixers[0])
+
+
+def _remedy(scheme: Scheme, widths: set[int]) -> str:
+    sizes = [
+        size for size in GROUP_SIZES if all(width % max(size, scheme.word_width) == 0 for width in widths)
+    ]
+    listed = " or ".join(map(str, sizes))
+    if sizes and scheme.group_size and not scheme.scale_type:
+        return f"Set group_size to {listed}, or use fewer GPUs."
+    return (
+        f"Use FP8_DYNAMIC{f', or W4A16 with group_size {listed},' if sizes else ''} for them, or fewer GPUs."
+    )
+
+
+def _uneven(cause: str, remedy: str, first: Written) -> Problem:
+    return Problem("error", cause, remedy, code="split-not-divided", module=first.module.name)

@@ -1,0 +1,160 @@
+"""The weights of one rank: which modules vLLM splits and along what, repeats, widens or leaves out."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from math import prod
+from typing import Literal, NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Place
+from mqtui.formats.format import PACKED
+from mqtui.formats.schemes import Scheme
+from mqtui.formats.tensors import FLOAT_DTYPES, Spec, Specs, ceil_div
+from mqtui.runtimes.serving.architecture import architecture, count
+
+Cut = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
+"""How ranks share a module. The last three cut its outputs, but repeat heads or groups that are too few."""
+
+VOCABULARY_STEP = 64
+
+_WHOLE = re.compile(
+    r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|shared_expert_gate|[fg]_a_proj)$|indexer|compressor|norm\.|"
+    r"embed_vision|patch_embed|embeddings\."
+)
+_BY_INPUTS = re.compile(
+    r"\.(o_proj|o_b_proj|out_proj|proj|dense|wo|wo_b|down_proj|w2|c_proj|dense_4h_to_h|fc_out|output_linear|"
+    r"(linear_)?fc2|linear_?2|merger\.mlp\.2)$"
+)
+_ALSO_BY_OUTPUTS = re.compile(r"(attn\.(gate|g)_proj|per_layer_model_projection|conv1d|conv\.conv)$")
+_EXCEPTIONS: dict[str, tuple[str, Cut | None]] = {
+    "axk2": (r"_a_proj", "outputs"),
+    "gemma4": (r"vision_tower|audio_tower", None),
+    "gpt_bigcode": (r"\.mlp\.", None),
+    "persimmon": (r"\.layers\.", None),
+}
+"""Where vLLM's class for a family differs from the others."""
+_NEVER_BUILT = re.compile(r"vision_model\.head\b|rotary_emb")
+
+
+class Written(NamedTuple):
+    """Like modules, with the tensors that each has in the checkpoint that is served."""
+
+    modules: Cohort
+    scheme: Scheme | None
+    tensors: Specs
+
+    @property
+    def module(self) -> Module:
+        return self.modules[0]
+
+
+def stored(checkpoint: Checkpoint) -> list[Written]:
+    cohorts = dict.fromkeys(
+        (first.slice.bank,) if (first := own[0]).slice else own for own in checkpoint.cohorts
+    )
+    return [
+        Written(
+            own, own[0].scheme, {name: Spec(info.dtype, info.shape) for name, info in own[0].tensors.items()}
+        )
+        for own in cohorts
+        if not own[0].tied
+    ]
+
+
+@lru_cache(maxsize=16384)
+def _cut(name: str, place: Place, family: str) -> Cut | None:
+    leaf = name.rpartition(".")[2]
+    if family in _EXCEPTIONS and re.search(_EXCEPTIONS[family][0], name):
+        return _EXCEPTIONS[family][1]
+    if place.role == "lm_head" or (
+        place.kind == "embedding" and leaf in (*TOKEN_EMBEDDINGS, "embed_tokens_per_layer")
+    ):
+        return "vocabulary"
+    if _ALSO_BY_OUTPUTS.search(name):
+        return "outputs"
+    if (place.role is None and place.kind != "gate") or _WHOLE.search(name):
+        return None
+    if _BY_INPUTS.search(name):
+        return "inputs"
+    if place.role == "attention":
+        if leaf in ("k_proj", "v_proj", "wk", "wv"):
+            return "keys"
+        if leaf in ("qkv_proj", "query_key_value", "c_attn"):
+            return "fused"
+        if leaf == "in_proj":
+            return "mixer"
+    return "outputs"
+
+
+def cut_of(module: Module, family: str) -> Cut | None:
+    """None for a module that every rank holds whole."""
+    return "outputs" if module.holds_unknown_bank else _cut(module.name, module.place, family)
+
+
+class Sharding:
+    def __init__(self, checkpoint: Checkpoint, ranks: int) -> None:
+        self._checkpoint, self._model, self.ranks = checkpoint, architecture(checkpoint), ranks
+
+    def cut(self, module: Module) -> Cut | None:
+        return cut_of(module, self._checkpoint.model_type)
+
+    def share(self, module: Module) -> float:
+        """The part of the module's weight that a rank holds."""
+        cut, ranks = self.cut(module), self.ranks
+        if cut is None or not module.shape or not module.shape[0]:
+            return 1.0
+        rows = module.shape[0]
+        if cut == "vocabulary":
+            return VOCABULARY_STEP * ceil_div(rows, VOCABULARY_STEP) / rows / ranks
+        key_heads = self._model.key_heads.get(-1 if module.layer is None else module.layer, ranks)
+        if cut == "keys":
+            return 1 / min(ranks, key_heads)
+        if cut == "fused" and key_heads < ranks and (heads := self._model.heads):
+            return (heads / ranks + 2) / (heads + 2 * key_heads)
+        if self.repeats_groups(module) and (state := self._model.recurrence):
+            return (rows + (ranks - state.groups) * state.per_group) / rows / ranks
+        return 1 / ranks
+
+    def repeats_groups(self, module: Module) -> bool:
+        state = self._model.recurrence
+        return bool(state and state.per_group and state.groups < self.ranks and self.cut(module) == "mixer")
+
+    def weights_bytes(self, written: Iterable[Written], is_tied: bool) -> int:
+        written = [own for own in written if self.is_loaded(own.module, is_tied)]
+        total = sum(self._module_bytes(own) * len(own.modules) for own in written)
+        if self._checkpoint.model_type.startswith("gemma4"):  # keys that are also values are loaded twice
+            names = {own.module.name for own in written}
+            keys = (own for own in written if own.module.name.endswith("self_attn.k_proj"))
+            total += sum(
+                self._module_bytes(own) for own in keys if own.module.name[:-6] + "v_proj" not in names
+            )
+        return round(total)
+
+    def is_loaded(self, module: Module, is_tied: bool = False) -> bool:
+        """MTP blocks are loaded only for speculative decoding, and a tower only as far as it is used."""
+        if module.place.mtp or (is_tied and module.role == "lm_head") or _NEVER_BUILT.search(module.name):
+            return False
+        config = self._checkpoint.config
+        used, tower = config.get("vision_feature_layer"), config.get("vision_config")
+        if type(used) is int and used < 0 and isinstance(tower, dict) and "vision_tower" in module.name:
+            return module.layer is None or module.layer <= (count(tower, "num_hidden_layers") or 24) + used
+        return True
+
+    def _module_bytes(self, written: Written) -> float:
+        share, by_inputs = self.share(written.module), self.cut(written.module) == "inputs"
+        scheme, total = written.scheme, 0.0
+        for name, spec in written.tensors.items():
+            size_bytes = spec.size_bytes
+            if spec.dtype in FLOAT_DTYPES:
+                size_bytes = prod(spec.shape) * self._float_bytes(name, spec, scheme)
+            per_output = name == "bias" or (spec.shape[-1:] == (1,) and name != "weight")
+            total += size_bytes if prod(spec.shape) <= 2 or (by_inputs and per_output) else size_bytes * share
+        return total
+
+    def _float_bytes(self, name: str, spec: Spec, scheme: Scheme | None) -> int:
+        """An FP32 model runs in 16 bits. So do the scales of packed integers, while others are widened."""
+        if scheme and "scale" in name:
+            return 2 if scheme.storage == PACKED else 4
+        return 4 if spec.dtype == "F32" != self._checkpoint.float_dtype else 2

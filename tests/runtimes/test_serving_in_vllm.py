@@ -1,0 +1,50 @@
+"""A sample of benchmarks/serving.py: the predictions against vLLM's own loader and cache planner."""
+
+import pytest
+from support.serving_cases import CONTEXT, Case
+
+from mqtui.runtimes.oracle import Headers
+from mqtui.runtimes.serving.architecture import architecture
+from mqtui.runtimes.serving.cache import plan_cache
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("llama", "uneven", "int4", 2),
+        Case("gemma4_text", "deep", "fp8", 2),
+        Case("llama4", "even", "bf16", 1),
+        Case("deepseek_v3", "even", "int4", 2),
+        Case("qwen3_next", "deep", "fp8-cache", 2),
+        Case("nemotron_h", "even", "fp8", 2),
+    ],
+    ids=str,
+)
+def test_memory_is_as_vllm_reckons_it(vllm, tmp_path, case):
+    headers, serving, verdict = case.predict(case.source(tmp_path))
+    answer = vllm(9.0).ask(headers, ranks=case.ranks, context=CONTEXT)
+    assert answer.status == verdict.status == "loads"
+    assert serving.weights_bytes == pytest.approx(answer.weight_bytes, rel=0.01)
+    assert serving.kv_bytes == answer.kv_bytes
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])
+def test_a_latent_cache_in_fp8_is_as_vllm_reckons_it(vllm, family, name):
+    answer = vllm(9.0).ask(Headers.stored(family(name)), context=CONTEXT, kv_cache="fp8")
+    cache = plan_cache(architecture(family(name)).mixers, 1, is_fp8=True)
+    assert cache.sequence_bytes(CONTEXT) == answer.kv_bytes
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("qwen3_moe", "uneven", "int4-g128", 2),
+        Case("llama", "even", "fp8-block", 2),
+        Case("nemotron_h", "even", "int4", 2),
+        Case("llama", "even", "bf16", 3),
+    ],
+    ids=str,
+)
+def test_a_split_that_vllm_refuses_is_foreseen(vllm, tmp_path, case):
+    headers, _, verdict = case.predict(case.source(tmp_path))
+    assert vllm(9.0).ask(headers, ranks=case.ranks).status == verdict.status == "refuses"
