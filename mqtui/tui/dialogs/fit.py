@@ -31,8 +31,9 @@ class FitDialog(Form[MeasureRequest]):
         self._plan = plan
 
     def compose(self) -> ComposeResult:
+        serving = self._plan.serving
         estimates = {False: "by running the model", True: "by weight error alone (weaker)"}
-        with self.form("Fit a size", "continue"):
+        with self.form(f"Fit {serving.where}" if serving and serving.gpu else "Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
             yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))

@@ -4,12 +4,12 @@ from textual.content import Content
 from textual.widget import Widget
 
 from mqtui.errors import errors_in
+from mqtui.locations import short_path
 from mqtui.plan.plan import Plan
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.text import counted, one_line
 from mqtui.tui import looks
 from mqtui.tui.state.draft import Draft, is_blank, shown_problems
-from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.memory_bar import memory_bar
 
 

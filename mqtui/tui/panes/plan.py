@@ -21,14 +21,8 @@ from mqtui.tui import looks
 from mqtui.tui.state.draft import is_blank, shown_problems
 from mqtui.tui.state.measures import Measure, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, shares, telling
+from mqtui.tui.state.welcome import welcome
 from mqtui.tui.widgets.controls import Listing, Page
-
-_START = """\
- Nothing is quantized yet. To start:
-
- [b]a[/b]  add a group for the highlighted modules
- [b]p[/b]  pick a ready-made preset
- [b]f[/b]  fit the best mix of schemes to a size"""
 
 
 class GroupList(Listing):
@@ -83,7 +77,7 @@ class GroupList(Listing):
             )
             for (_, number, selection, target, style), tally in zip(rows, tallies, strict=True)
         ]
-        self.replace(options or [Option(looks.invitation(_START), disabled=True)], highlighted)
+        self.replace(options or [Option(welcome(plan), disabled=True)], highlighted)
         extras = ["FP8 KV cache"] if preset.kv_cache else []
         if plan.needs_calibration:
             data = preset.calibration.data

@@ -10,7 +10,7 @@ from textual.widget import Widget
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.tui import looks
-from mqtui.tui.panes.jobs import JobPane, unfinished
+from mqtui.tui.panes.jobs import JobPane
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.plan import Details, GroupList, PresetView, ProblemList
@@ -150,7 +150,7 @@ class Workbench(Container):
         if tab == "problems" and serious:
             title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")
         if tab == "jobs" and self._queue.active:
-            bars = unfinished(self._queue.active[-1])
+            bars = self._queue.active[0].unfinished
             share = f" {bars[-1].done / bars[-1].total:.0%}" if bars else ""
             title += looks.plain(f" {'●' * min(len(self._queue.active), 3)}{share}", "bold $text-primary")
         return title

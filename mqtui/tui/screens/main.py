@@ -26,6 +26,7 @@ from mqtui.tui.dialogs.group import GroupEditor
 from mqtui.tui.dialogs.presets import PresetPicker
 from mqtui.tui.dialogs.run import RunDialog
 from mqtui.tui.dialogs.settings import SettingsEditor
+from mqtui.tui.dialogs.target import TargetDialog
 from mqtui.tui.messages import Publish
 from mqtui.tui.panes.headline import Headline
 from mqtui.tui.panes.layer_map import LayerMap
@@ -50,11 +51,12 @@ class MainScreen(Screen[None]):
     HELP = "Give modules a scheme (a, p or f), run the preset (^r), then try the result (t)."
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
+        Binding("w", "target", "GPU", tooltip="Choose the GPU that will serve it"),
         Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
         Binding("e", "edit_group", "Edit group", False, tooltip="Edit the highlighted modules' group"),
         Binding("x", "exclude", "Exclude", False, tooltip="Exclude the highlighted modules, or stop that"),
         Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
-        Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a size"),
+        Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a GPU or a size"),
         Binding("s", "settings", "Settings", False, tooltip="Runtimes, KV cache, calibration, smoke test"),
         Binding("u,ctrl+z", "undo", "Undo", False, tooltip="Undo the last edit"),
         Binding("U,ctrl+y", "redo", "Redo", False, tooltip="Redo the last undone edit"),
@@ -255,6 +257,9 @@ class MainScreen(Screen[None]):
         self.notify(message, timeout=3)
 
     # The preset as a whole
+
+    def action_target(self) -> None:
+        self.app.push_screen(TargetDialog(self.draft.plan), self._apply)
 
     def action_settings(self) -> None:
         self.app.push_screen(SettingsEditor(self.draft.preset), self._apply)

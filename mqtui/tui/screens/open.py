@@ -15,7 +15,7 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input, OptionList, Static
 from textual.widgets.option_list import Option
 
-from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import adopt
@@ -29,6 +29,7 @@ from mqtui.tui.messages import ShowJob
 from mqtui.tui.state import places
 from mqtui.tui.state.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
 from mqtui.tui.state.places import Place
+from mqtui.tui.state.target import with_remembered_target
 
 SEARCH_DELAY_S = 0.35
 _PROGRESS_INTERVAL_S = 0.5
@@ -56,10 +57,10 @@ class _Waiting(NamedTuple):
 
     def completed(self, answer: str) -> Draft:
         if self.lacks == "model":
-            draft = Draft(*open_for(self.preset, answer), self.file)
+            draft = _draft(*open_for(self.preset, answer), self.file)
         else:
             adapter = str(expand(answer)) if os.path.exists(expand(answer)) else answer  # noqa: PTH110
-            draft = Draft(*open_for(self.preset.model_copy(update={"adapter": adapter})), self.file)
+            draft = _draft(*open_for(self.preset.model_copy(update={"adapter": adapter})), self.file)
         if self.fault and self.file:
             draft.mark_edited()
         return draft
@@ -287,13 +288,17 @@ class OpenScreen(Screen[Draft | None]):
         return draft
 
 
+def _draft(checkpoint: Checkpoint, preset: Preset, file: PresetFile | None) -> Draft:
+    return Draft(checkpoint, with_remembered_target(checkpoint, preset), file)
+
+
 def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
     if preset.model is None and preset.adapter is None:
         return _Waiting(preset, file)
     try:
         if preset.model is None:  # an adapter knows its base
             beside = preset.locate(str(preset.adapter))
-            return Draft(*open_for(preset, str(beside) if beside.exists() else preset.adapter), file)
+            return _draft(*open_for(preset, str(beside) if beside.exists() else preset.adapter), file)
         base = open_checkpoint(preset.model, preset.revision, folder=preset.folder)
     except MqtuiError as error:
         return _Waiting(preset, file, "model", error)
@@ -301,7 +306,7 @@ def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
         checkpoint = base.adapted(preset.adapter, preset.folder)
     except MqtuiError as error:
         return _Waiting(preset, file, "adapter", error)
-    return Draft(checkpoint, preset, file)
+    return _draft(checkpoint, preset, file)
 
 
 def _prompt(row: Place | Job, width: int) -> Content:

@@ -1,0 +1,59 @@
+from support import twins
+from support.commands import group, write_preset
+
+from mqtui.runtimes.gpus import MIB
+from mqtui.runtimes.serving.assessment import RESERVED_BYTES, RESERVED_SHARE
+
+
+async def choose(user, *fields):
+    await user.press("w")
+    for text in fields:
+        await user.fill(text)
+        await user.press("down")
+
+
+async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, llama, tmp_path):
+    qwen = twins.served_qwen(tmp_path / "qwen")
+    async with start(qwen) as user:
+        await choose(user, "3060", "2", "32k")
+        await user.sees("2×RTX 3060 32k", "short", "It would fit with")
+        await user.press("enter")
+        await user.sees("2×RTX 3060 32k", "weights 11.3 GB", "cache 786.4 MB")
+        await user.press("a enter")
+        await user.until(lambda: user.preset.groups and "weights 11.3 GB" not in user.text)
+        await user.press("u")
+        await user.sees("weights 11.3 GB")
+    async with start(llama) as user:
+        await user.sees("2×RTX 3060", "free")
+        assert user.preset.serve.context == user.app.main.draft.checkpoint.config["max_position_embeddings"]
+        assert not user.app.main.draft.is_dirty
+        await choose(user, "")
+        await user.press("enter")
+        await user.until(lambda: "3060" not in user.text)
+    async with start(llama) as user:
+        assert user.preset.serve is None
+
+
+async def test_a_bad_target_is_explained_and_not_taken(start, llama):
+    async with start(llama) as user:
+        await choose(user, "[b]4091")
+        await user.sees("'[b]4091' is no GPU", "RTX 4090")
+        await user.press("enter up")
+        await user.fill("4090")
+        await user.press("down")
+        await user.fill("3")
+        await user.sees("3 GPUs cannot share")
+        await user.press("enter escape")
+        assert user.preset.serve is None
+
+
+async def test_fit_starts_at_what_the_card_holds(start, llama, tmp_path):
+    memory_mib = (400_000 + RESERVED_BYTES) / (1 - RESERVED_SHARE) / MIB
+    serve = {"gpu": f"{memory_mib:.4f}MB", "context": 64}
+    preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), serve=serve)
+    async with start(preset) as user:
+        await user.press("f right enter")
+        await user.sees("this fit", " free")
+        await user.press("enter")
+        await user.until(lambda: user.preset.groups[0].scheme != "W8A8")
+        assert 0 <= user.app.main.draft.plan.serving.free_bytes < 20_000
