@@ -11,6 +11,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,11 +25,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import tiny, twins
-from support.commands import group, plan, write_preset
+from support.commands import group, plan, quantize, write_preset
+from support.jobs import stop_jobs
+
+from mqtui.jobs import library
+from mqtui.jobs.history import load_jobs
+from mqtui.jobs.store import Store
 
 ESCAPES = re.compile(rb"\x1b\[[0-9;?<>=$ ]*[A-Za-z]")
 UP, DOWN, RIGHT, LEFT, END = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[F"
-ENTER, BACKSPACE, RUN = "\r", "\x7f", "\x12"
+ENTER, BACKSPACE, RUN, LIBRARY = "\r", "\x7f", "\x12", "\x0c"
 PATIENCE_S = 120
 THINKING_S = 0.4
 
@@ -60,11 +66,11 @@ class Terminal:
 
 
 @contextmanager
-def launched(size: tuple[int, int], *arguments: Path) -> Iterator[Terminal]:
+def launched(size: tuple[int, int], *arguments: Path, data: Path | None = None) -> Iterator[Terminal]:
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, size[::-1])
     with tempfile.TemporaryDirectory() as home:
-        settings = {"XDG_DATA_HOME": home, "XDG_CACHE_HOME": home, "HF_HUB_OFFLINE": "1"}
+        settings = {"XDG_DATA_HOME": str(data or home), "XDG_CACHE_HOME": home, "HF_HUB_OFFLINE": "1"}
         settings |= {"TERM": "xterm-256color", "COLUMNS": str(size[0]), "LINES": str(size[1])}
         started_at = time.perf_counter()
         command = [sys.executable, "-m", "mqtui", *arguments]
@@ -74,6 +80,7 @@ def launched(size: tuple[int, int], *arguments: Path) -> Iterator[Terminal]:
                 yield Terminal(ours, started_at)
             finally:
                 process.kill()
+                stop_jobs(Path(data or home, "mqtui/history"))
                 os.close(ours)
                 os.close(theirs)
 
@@ -129,18 +136,47 @@ def key_times(size: tuple[int, int], model: Path) -> dict[str, list[float]]:
     return {"Switching tabs, with no job": idle, "Switching tabs, while a job calibrates": working}
 
 
+def library_times(size: tuple[int, int], model: Path) -> dict[str, list[float]]:
+    """A thousand results, each with its folder and its job, and the first opening in a new app."""
+    data = model.with_name("data")
+    os.environ["XDG_DATA_HOME"] = str(data)
+    first = quantize(model, model.with_name("result-0"), group("mlp", "W8A8"))
+    (entry,), (job,) = library.load_entries(), load_jobs()
+    for number in range(1, 1000):
+        output = model.with_name(f"result-{number}")
+        shutil.copytree(first, output, copy_function=os.link)
+        library.save_entry(entry.model_copy(update={"path": output}))
+        Store().save(job.model_copy(update={"id": f"{number:032x}"}))
+    launches, openings, sorts = [], [], []
+    for _ in range(5):
+        with launched(size, data=data) as terminal:
+            launches.append(terminal.wait_for("Hub id, URL"))
+            openings.append(terminal.press(LIBRARY, "1,000 results"))
+            sorts.append(terminal.press("s", "Result▾"))
+    return {
+        "First paint, with 1,000 jobs in the history": launches,
+        "Opening a library of 1,000 results": openings,
+        "Sorting it": sorts,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", nargs=2, type=int, default=(160, 48), metavar=("COLUMNS", "ROWS"))
-    size = tuple(parser.parse_args().size)
+    parser.add_argument("--library", action="store_true", help="time only the library")
+    arguments = parser.parse_args()
+    size = tuple(arguments.size)
     with tempfile.TemporaryDirectory() as folder:
-        twin = twins.deepseek_v4_flash(Path(folder, "DeepSeek-V4-Flash"))
-        times = {
-            "First paint": launch_times(size, "Hub id, URL"),
-            "Launch to the twin's tree": launch_times(size, "layers ×43", twin),
-            **edit_times(size, twin),
-            **key_times(size, tiny.save("llama", Path(folder, "llama"))),
-        }
+        llama = tiny.save("llama", Path(folder, "llama"))
+        times = library_times(size, llama)
+        if not arguments.library:
+            twin = twins.deepseek_v4_flash(Path(folder, "DeepSeek-V4-Flash"))
+            times |= {
+                "First paint": launch_times(size, "Hub id, URL"),
+                "Launch to the twin's tree": launch_times(size, "layers ×43", twin),
+                **edit_times(size, twin),
+                **key_times(size, llama),
+            }
     print(f"| At {size[0]}×{size[1]} | Median | Slowest | Runs |\n|---|---|---|---|")
     for name, own in times.items():
         print(f"| {name} | {statistics.median(own) * 1000:.0f} ms | {max(own) * 1000:.0f} ms | {len(own)} |")

@@ -16,7 +16,7 @@ from mqtui.events import Note, Progress
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import short_path
-from mqtui.text import moment_text
+from mqtui.text import moment_text, one_line
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Confirm, Reader
 from mqtui.tui.messages import Compare, Open
@@ -114,7 +114,8 @@ class JobPane(Vertical):
     def _row(self, job: Job) -> Content:
         mark, style = _STATES[job.state]
         when = f"  {moment_text(job.submitted_at)}" if self.size.width > 70 else ""
-        status = looks.plain(f" {job.brief}", style).truncate(max(12, self.size.width // 2), ellipsis=True)
+        room = max(20, self.size.width - len(job.request.title) - len(when) - 5)
+        status = looks.plain(f" {one_line(job.brief)}", style).truncate(room, ellipsis=True)
         name = looks.cell(job.request.title, max(8, self.size.width - len(status) - len(when) - 5))
         return Content.assemble((f" {mark} ", style), name, status, looks.muted(when))
 
