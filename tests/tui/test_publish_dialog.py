@@ -1,3 +1,4 @@
+import re
 from support.commands import group, quantize
 
 from mqtui.jobs.publish import PublishRequest
@@ -11,6 +12,7 @@ async def test_the_dialog_asks_for_a_token_and_a_name_and_is_private_by_default(
     async with start() as user:
         user.app.push_screen(PublishDialog(output), answers.append)
         await user.sees("my [b] model", "my-b-model", "files, once verified", "There is no token")
+        assert re.search(r"Public +(yes|no) ", user.text, re.IGNORECASE)
         monkeypatch.setenv("HF_TOKEN", "made-up")
         await user.fill("no/such/name")
         await user.press("enter")

@@ -27,6 +27,7 @@ class PublishDialog(Form[PublishRequest]):
     """It asks nothing of the Hub: the job does, once it has verified the folder."""
 
     AUTO_FOCUS = "#repo"
+    DEFAULT_CSS = "PublishDialog .dialog Choice { width: auto; margin-right: 2; }"
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
