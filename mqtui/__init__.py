@@ -11,6 +11,7 @@ __all__ = [
     "JobError",
     "MqtuiError",
     "__version__",
+    "compare",
     "fit",
     "load_preset",
     "open_checkpoint",
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from mqtui.api import __version__, fit, load_preset, open_checkpoint, resolve, run, smoke, verify
+    from mqtui.api import __version__, compare, fit, load_preset, open_checkpoint, resolve, run, smoke, verify
 else:
     # A sub-package's first import binds its name here. With that done and undone, `fit` stays the function.
     importlib.import_module("mqtui.fit")

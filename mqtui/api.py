@@ -13,6 +13,7 @@ from mqtui.errors import InputError
 from mqtui.events import Emit, Note, discard
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions, parse_size
+from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.recipe import Recipe
@@ -24,7 +25,17 @@ from mqtui.preset.model import Preset, expand
 from mqtui.text import excerpt
 from mqtui.verification.checks import verify
 
-__all__ = ["__version__", "fit", "load_preset", "open_checkpoint", "resolve", "run", "smoke", "verify"]
+__all__ = [
+    "__version__",
+    "compare",
+    "fit",
+    "load_preset",
+    "open_checkpoint",
+    "resolve",
+    "run",
+    "smoke",
+    "verify",
+]
 
 __version__ = version("mqtui")
 
@@ -64,13 +75,17 @@ def fit(
     trust_remote_code: bool = False,
     progress: Emit | None = None,
 ) -> Plan:
-    """The plan that loses least within a size, in bytes or as "4.5GB", or within some bits per weight."""
+    """The plan that loses least within a size (bytes, or as "4.5GB"), some bits or the base's `[serve]`."""
     from mqtui.fit.fitter import Fitter  # imports NumPy
+    from mqtui.fit.serving import UNLIMITED_BYTES, fit_target, has_target, require_room_on_target
 
+    base, emit = base or Preset(), progress or discard
     size_bytes = parse_size(size) if isinstance(size, str) else size
     budgets = [budget for budget in (size_bytes, bits) if budget is not None]
-    if len(budgets) != 1 or not 0 < budgets[0] < math.inf:
-        raise InputError("A fit needs one positive budget.", "Give either size or bits.", code="bad-budget")
+    is_bounded = len(budgets) == 1 and 0 < budgets[0] < math.inf
+    if not (is_bounded or (has_target(base) and not budgets)):
+        remedy = "Give either size or bits, or a base preset whose [serve] names a GPU."
+        raise InputError("A fit needs one positive budget.", remedy, code="bad-budget")
     try:
         options = FitOptions.model_validate(
             {"schemes": _texts(schemes), "effort": effort, "weights_only": weights_only}
@@ -79,10 +94,11 @@ def fit(
         fault = error.errors()[0]
         cause = f"{fault['loc'][0]} cannot be {excerpt(fault['input'])}."
         raise InputError(cause, f"{fault['msg']}.", code="usage") from None
-    base, emit = base or Preset(), progress or discard
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
     checkpoint = checkpoint.adapted(base.adapter, base.folder)
     base = base.model_copy(update=checkpoint.preset_keys)
+    if has_target(base):
+        require_room_on_target(checkpoint, base, options)
     request = MeasureRequest(
         recipe=Recipe.pinning(checkpoint, base),
         options=options,
@@ -94,8 +110,13 @@ def fit(
     measurement = request.cached() or Measurement.model_validate(request.run(emit))
     if measurement.caveat:
         emit(Note(message=measurement.caveat, severity="warning"))
-    fitter = Fitter(checkpoint, measurement, base, options)
-    return fitter.within_size(int(budgets[0])) if bits is None else fitter.within_bits(bits)
+
+    def within_budget(fitter: Fitter) -> Plan:
+        return fitter.within_bits(bits) if bits else fitter.within_size(request.size_bytes or UNLIMITED_BYTES)
+
+    if has_target(base):
+        return fit_target(checkpoint, measurement, base, options, within_budget)[1]
+    return within_budget(Fitter(checkpoint, measurement, base, options))
 
 
 def smoke(
@@ -118,6 +139,33 @@ def smoke(
         max_new_tokens=max_new_tokens,
         max_kl=max_kl,
         text=None if text is None else expand(text),
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    return request.run(progress or discard)
+
+
+def compare(
+    *candidates: str | Path,
+    against: str | Path | None = None,
+    data: Sequence[str | Path] = (),
+    tokens: int | None = None,
+    tasks: Sequence[str] = (),
+    report: str | Path | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    progress: Emit | None = None,
+) -> dict[str, Any]:
+    """Score checkpoints against their original. Returns what `mqtui compare --json` prints."""
+    if not candidates:
+        raise InputError("There is nothing to compare.", "Name one or more checkpoints.", code="usage")
+    request = CompareRequest(
+        candidates=_texts(candidates),
+        against=None if against is None else str(against),
+        data=_texts(data),
+        tokens=tokens,
+        tasks=_texts(tasks),
+        reports=() if report is None else (expand(report),),
         device=device,
         trust_remote_code=trust_remote_code,
     )

@@ -12,6 +12,7 @@ from mqtui.checkpoint.sources import Source
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import CALIBRATION_SUFFIXES
+from mqtui.runtimes.serving.command import serve_command
 from mqtui.text import counted, one_line, ranges_text, size_text
 from mqtui.verification.card_metadata import (
     ADAPTER_CARD,
@@ -174,7 +175,7 @@ def _runtimes(plan: Plan) -> Iterator[str]:
 
 def _serving(plan: Plan) -> str:
     commands = {
-        "vllm": shlex.join(("vllm", "serve", _THIS_MODEL)),
+        "vllm": serve_command(_THIS_MODEL, plan.serving),
         "sglang": shlex.join(("python", "-m", "sglang.launch_server", "--model-path", _THIS_MODEL)),
         "transformers": shlex.join(("transformers", "serve", _THIS_MODEL)),
     }

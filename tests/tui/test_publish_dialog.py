@@ -1,4 +1,5 @@
 import re
+
 from support.commands import group, quantize
 
 from mqtui.jobs.publish import PublishRequest

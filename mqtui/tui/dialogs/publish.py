@@ -27,7 +27,6 @@ class PublishDialog(Form[PublishRequest]):
     """It asks nothing of the Hub: the job does, once it has verified the folder."""
 
     AUTO_FOCUS = "#repo"
-    DEFAULT_CSS = "PublishDialog .dialog Choice { width: auto; margin-right: 2; }"
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -41,7 +40,9 @@ class PublishDialog(Form[PublishRequest]):
             yield row("Repository", Field(name, "OWNER/NAME", id="repo"))
             yield row("", Static(looks.muted("OWNER/NAME, or NAME in your own account")))
             for key, (caption, meaning) in _SWITCHES.items():
-                yield row(caption, Choice.yes_no(False, id=key), Static(looks.muted(meaning)))
+                switch = Choice.yes_no(False, id=key)
+                switch.set_styles("width: auto; margin-right: 2;")
+                yield row(caption, switch, Static(looks.muted(meaning)))
             yield Static(id="outcome")
 
     def on_mount(self) -> None:
