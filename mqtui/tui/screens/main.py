@@ -121,7 +121,7 @@ class MainScreen(Screen[None]):
 
     @work(exclusive=True, group="measures")
     async def _read_measures(self) -> None:
-        outputs = [entry.path for entry in await in_thread(results_of, self.draft.checkpoint.name)]
+        outputs = [entry.path for entry in await in_thread(results_of, self.draft.checkpoint.address)]
         if found := await in_thread(stored_measures, self.draft.plan, outputs):
             self._measures.update(found)
             self.show()
@@ -314,7 +314,7 @@ class MainScreen(Screen[None]):
             return [chosen.request]
         return [
             QuantizeRequest(recipe=entry.recipe, output=entry.path, **entry.options)
-            for entry in results_of(self.draft.checkpoint.name)
+            for entry in results_of(self.draft.checkpoint.address)
         ]
 
     def _results(self) -> list[Path]:

@@ -46,7 +46,7 @@ def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, Measure]:
     checkpoint, measures = plan.checkpoint, {}
     for folder in (*outputs, Path(checkpoint.name)):
         manifest = read_manifest(folder)
-        if manifest and checkpoint.name in (manifest.source.address, str(folder)):
+        if manifest and checkpoint.address in (manifest.source.address, str(folder)):
             errors = {
                 module.name: module.relative_error for module in manifest.modules if module.relative_error
             }
