@@ -134,8 +134,8 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
     rows: list[tuple[str, ...]] = []
     if smoke and smoke.kl is not None:
         known = smoke.kl_low is not None and smoke.kl_high is not None
-        interval = f" (95% interval {smoke.kl_low:.4f} to {smoke.kl_high:.4f})" if known else ""
-        rows.append(("KL divergence, in nats", f"{smoke.kl:.4f}{interval}"))
+        interval = f" (95% interval {smoke.kl_low:.3g} to {smoke.kl_high:.3g})" if known else ""
+        rows.append(("KL divergence, in nats", f"{smoke.kl:.3g}{interval}"))
     for key, label, form in _FIGURES:
         if (figure := getattr(smoke, key, None)) is not None:
             rows.append((label, format(figure, form)))

@@ -66,7 +66,7 @@ def test_a_later_smoke_test_enters_the_card_unless_the_user_has_edited_it(source
     (edited / "README.md").write_text("Mine")
     smoke = mqtui.run(job, output)["smoke"]
     assert (
-        f"| {smoke['kl']:.4f}" in card_of(output).text
+        f"| {smoke['kl']:.3g}" in card_of(output).text
         and f"{smoke['tokens']:,} tokens" in card_of(output).text
     )
     assert not foreign_files(output, job.checkpoint.source)
