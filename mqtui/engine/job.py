@@ -22,7 +22,7 @@ from mqtui.engine.finish import (
 from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
 from mqtui.engine.hardware.devices import choose_hardware
-from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import Journal, Record, relative_errors
@@ -182,7 +182,11 @@ class _Job:
         self._sign()
         try:
             if plan.needs_calibration:
-                output.done = ranks.by_leader(lambda: self._calibrate(downloads, output))
+                # Where disk is short, the ranks must not each download the whole source.
+                team = ALONE if self._options.drop_source else ranks
+                if ranks.leads or team is ranks:
+                    self._calibrate(downloads, output, team)
+                output.done = ranks.by_leader(lambda: output.done)
             self._stream(downloads, output)
         except BaseException as error:
             downloads.close(keep_files=True)
@@ -203,14 +207,14 @@ class _Job:
             "rejected": [rejection._asdict() for rejection in dict.fromkeys(rejections)],
         }
 
-    def _calibrate(self, downloads: Downloads, output: Output) -> dict[str, Record]:
+    def _calibrate(self, downloads: Downloads, output: Output, ranks: Ranks) -> None:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
 
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)
         folder = self._workspace.folder / "calibration"
-        calibrate(plan, reader, output, folder, self._emit, trust_remote_code=self._options.trust_remote_code)
-        return output.done
+        trusted = self._options.trust_remote_code
+        calibrate(plan, reader, output, folder, self._emit, trust_remote_code=trusted, ranks=ranks)
 
     def _stream(self, downloads: Downloads, output: Output) -> None:
         ranks = self._ranks

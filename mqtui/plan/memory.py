@@ -15,6 +15,8 @@ from mqtui.preset.files import CALIBRATION_SUFFIXES
 from mqtui.text import size_text
 
 STREAMING_MEMORY_BYTES = 1_000_000_000
+PAGED_TOKENS = 64
+"""The length of the passages that a model writes when it does not fit memory."""
 _LOADING = 1.3  # some weights exist twice while they are decoded
 
 
@@ -67,18 +69,17 @@ def samples_itself(plan: Plan) -> bool:
     return plan.needs_calibration and plan.preset.calibration.is_sampled
 
 
-def check_self_sampling(checkpoint: Checkpoint, device: str, total_bytes: int) -> list[Problem]:
-    """Writing calibration text takes the whole model on one device; off the CPU, as it is stored."""
-    footprint = Footprint.of(checkpoint)
-    needed = footprint.dense_bytes if device == "cpu" else footprint.stored_bytes
-    if needed <= total_bytes:
+def check_self_sampling(checkpoint: Checkpoint, device: str, room_bytes: int) -> list[Problem]:
+    """Writing calibration text is quick with the whole model on one device; off the CPU, as it is stored."""
+    needed = Footprint.of(checkpoint).running_bytes(packed=device != "cpu")
+    if needed <= room_bytes:
         return []
     return [
         Problem(
-            "error",
-            f"To sample its own calibration text the model needs {size_text(needed)}, "
-            f"and {device} has {size_text(total_bytes)}.",
-            'Give a file, which is run one block at a time: [calibration] data = "text.txt".',
+            "warning",
+            f"The model needs {size_text(needed)} and {device} has {size_text(room_bytes)}. To sample its "
+            f"own calibration text there, most of it is read again {PAGED_TOKENS} times or more.",
+            'Give a file to save that time: [calibration] data = "text.txt".',
             code="no-memory-to-sample",
             where="calibration.data",
         )
@@ -94,8 +95,7 @@ def check_machine(plan: Plan) -> list[Problem]:
         return [Problem("error", cause, remedy, code="calibration-file-missing", where=str(path))]
     memory = psutil.virtual_memory()
     if samples_itself(plan) and (short := check_self_sampling(plan.checkpoint, "cpu", memory.total)):
-        cause = f"{short[0].cause} Only a GPU that holds the model will do."
-        return [Problem("warning", cause, short[0].remedy, code=short[0].code, where=short[0].where)]
+        return short
     if memory.available < STREAMING_MEMORY_BYTES:
         needed, free = size_text(STREAMING_MEMORY_BYTES), size_text(memory.available)
         cause = f"The job may need {needed} of memory and {free} is free."

@@ -21,11 +21,19 @@ def test_block_by_block_gives_the_gradient_of_the_whole_model(family, free_bytes
     blocks = Blocks(streamed)
     blocks.load_stem()
     observers = {streamed.linears()[NAME]: lambda x, gradient: found.append(gradient.T @ x)}
-    backward.backpropagate(blocks, list(tokens.split(2)), observers, 0, discard)
+    loaded = []
+
+    def after_block():
+        loaded.append([not next(module.parameters()).is_meta for module in blocks.modules].index(True))
+
+    at_input = backward.backpropagate(blocks, list(tokens.split(2)), observers, 0, discard, after_block)
+    assert loaded == [2, 1, 0] * (1 if free_bytes else 2)
 
     model = stock(folder).requires_grad_()
-    logits = model(tokens).logits.flatten(0, 1)
+    (embedded := model.get_input_embeddings()(tokens)).retain_grad()
+    logits = model(inputs_embeds=embedded).logits.flatten(0, 1)
     draws = torch.rand(len(logits), 1, generator=torch.Generator().manual_seed(0))
     drawn = (logits.softmax(-1).cumsum(-1) < draws).sum(-1)
     torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
     torch.testing.assert_close(sum(found), model.get_submodule(NAME).weight.grad, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(torch.cat(at_input), embedded.grad, rtol=1e-3, atol=1e-3)

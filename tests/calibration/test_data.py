@@ -6,7 +6,10 @@ import pytest
 import torch
 from model.families import byte_tokenizer, open_reader, save_model, stock
 
+from mqtui.engine.calibration import sampling
 from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.hardware.memory import Memory
+from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError
 from mqtui.preset.model import Calibration
 
@@ -153,3 +156,21 @@ def test_damaged_samples_are_drawn_again(reader, user_folders):
     (cached,) = (user_folders / "cache/mqtui/calibration").iterdir()
     cached.write_bytes(cached.read_bytes()[:-8] + ((int(first[-1, -1]) + 1) % 256).to_bytes(8, "little"))
     assert torch.equal(tokens(reader, samples=2, sequence_length=8), first)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "granitemoe"])
+def test_a_model_larger_than_memory_writes_the_same_passages_a_block_at_a_time(family, tmp_path, monkeypatch):
+    reader = open_reader(save_model(family, tmp_path / "model", initializer_range=0.3))
+    whole, resident, events = tokens(reader, samples=4, sequence_length=5), set(), []
+
+    def load(self, wanted, real=StreamedModel.load):
+        real(self, wanted)
+        resident.add(sum(not next(block.parameters()).is_meta for block in self.model.model.layers))
+
+    monkeypatch.setattr(StreamedModel, "load", load)
+    monkeypatch.setattr(sampling, "memory_of", lambda _: Memory(1000, 1000))
+    monkeypatch.setattr(sampling, "PAGED_TOKENS", 5)
+    joined = tokens(reader, events, samples=2, sequence_length=9)
+    assert torch.equal(joined, whole.view(2, 10)[:, :9])
+    assert max(resident) == 1
+    assert any("is read again" in event.message for event in events if event.kind == "note")

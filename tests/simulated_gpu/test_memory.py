@@ -76,11 +76,13 @@ def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatc
     )
 
 
-def test_a_model_that_cannot_sample_on_the_card_is_refused_before_any_work(run, cards, tmp_path):
+def test_a_model_larger_than_the_card_samples_its_text_all_the_same(llama, cards):
     cards[1].capacity = 600_000
-    outcome = run(IMATRIX, flags=NO_SMOKE)
-    assert outcome.code == 2 and "cuda:1 has 600.0 kB" in outcome.err and "Give a file" in outcome.err
-    assert not list(tmp_path.glob("out*"))
+    checkpoint, events = open_checkpoint(llama), []
+    reader = Reader(checkpoint, ReferenceBackend(), "cuda:1")
+    settings = Calibration(samples=2, sequence_length=4)
+    assert calibration_tokens(checkpoint, reader, "cuda:1", settings, emit=events.append).shape == (2, 4)
+    assert any("cuda:1 has 600.0 kB" in event.message for event in events if event.kind == "note")
 
 
 def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text, monkeypatch, tmp_path):

@@ -18,12 +18,10 @@ from mqtui.engine.calibration.texts import hub_records, token_rows
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer, named_class
-from mqtui.engine.model.loader import load_model
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.locations import cache_folder
-from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Calibration, expand
 
 _CPU_SHAPE = (64, 256)
@@ -48,9 +46,7 @@ def calibration_tokens(
     device = torch.device(device)
     shape = _shape(checkpoint, settings, device)
     if settings.is_sampled:
-        return ranks.by_leader(
-            lambda: _self_sampled(checkpoint, reader, device, shape, settings.seed, emit, trust_remote_code)
-        )
+        return _self_sampled(checkpoint, reader, device, shape, settings.seed, ranks, emit, trust_remote_code)
     return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
 
 
@@ -120,6 +116,7 @@ def _self_sampled(
     device: torch.device,
     shape: tuple[int, int],
     seed: int,
+    ranks: Ranks,
     emit: Emit,
     trust_remote_code: bool,
 ) -> Tensor:
@@ -127,14 +124,13 @@ def _self_sampled(
     identity = [source.name, [source.stamp(file) for file in checkpoint.shards], checkpoint.config]
     key = hashlib.sha256(json.dumps([identity, shape, seed, device.type]).encode()).hexdigest()
     path = cache_folder() / "calibration" / f"{key}.tokens"
-    if cached := read_cache(path):
+    if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]
     _require_writer(checkpoint, reader, trust_remote_code)
     emit(Stage(message="Sampling calibration text from the model"))
-    tokenizer = load_tokenizer(checkpoint, trust_remote_code)
-    model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
-    tokens = sample_rows(model, tokenizer, shape, seed, Footprint.of(checkpoint), emit)
-    write_cache(path, save({"tokens": tokens}))
+    tokens = sample_rows(reader, device, shape, seed, ranks, emit, trust_remote_code)
+    if ranks.leads:
+        write_cache(path, save({"tokens": tokens}))
     return tokens
 
 

@@ -1,22 +1,23 @@
 """Quantize the modules of a loaded block, each by its own group's method."""
 
+import io
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.blocks import Step
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
+from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.guided import Guide
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui_kernels.codec import Encoded, Quantized
 
 # In the weights and Hessians of one batch of experts. A GPU needs many rows at once; a CPU, few in its cache.
@@ -45,7 +46,7 @@ class Encoder:
         plan: Plan,
         reader: Reader,
         sink: Sink,
-        linears: Mapping[str, nn.Linear],
+        linears: Mapping[str, nn.Linear | nn.Embedding],
         rescaled: Collection[str],
         guides: Mapping[str, Guide],
         install: bool,
@@ -61,6 +62,13 @@ class Encoder:
         with naming_non_finite(self._plan.checkpoint.selectable[name]):
             quantizer, weight, scales = self._prepared(name, importance)
             self._finish(name, quantizer.encode(weight, importance, scales))
+
+    def alone(self, name: str, seen: LayerInput) -> None:
+        """Quantize a module that comes after no other, by whichever calibrated method it has."""
+        if self._plan.entry_of[name].rounding in SWEEPING_METHODS:
+            self._round([([name], seen)], None)
+        else:
+            self.search(name, seen.importance())
 
     def gptq(self, names: Collection[str], original: Mapping[str, LayerInput], step: Step) -> None:
         """Quantize modules in the order they run, each on the inputs that those before it now give."""
@@ -88,7 +96,7 @@ class Encoder:
         """Experts of one shape, as many as all the ranks can solve at once."""
         alike: dict[tuple[int, int], list[LayerInput]] = {}
         for seen in inputs:
-            rows = sum(self._linears[name].out_features for name in seen.readers)
+            rows = sum(len(self._linears[name].weight) for name in seen.readers)
             alike.setdefault((rows, len(seen.energy)), []).append(seen)
         most = _MOST_CPU_NUMBERS if self._reader.device.type == "cpu" else _MOST_GPU_NUMBERS
         for (rows, columns), members in alike.items():
@@ -114,8 +122,7 @@ class Encoder:
         for plain, solved in zip(plain_sets, gptq.quantize_together([*plain_sets.values()]), strict=True):
             results |= zip(plain, solved, strict=True)
         if ranks.count > 1:
-            parts = ranks.gather({name: _moved(encoded, "cpu") for name, encoded in results.items()})
-            results = {name: _moved(encoded, device) for part in parts for name, encoded in part.items()}
+            results = _pooled(results, ranks, device)
         for name, encoded in results.items():
             self._finish(name, encoded)
 
@@ -137,9 +144,15 @@ class Encoder:
             linear.weight = nn.Parameter(weight, requires_grad=False)
 
 
-def _moved(encoded: Encoded, device: torch.device | str) -> Encoded:
-    parts = tree_map_only(Tensor, lambda tensor: tensor.to(device), vars(encoded.quantized))
-    return replace(encoded, quantized=Quantized(**parts))
+def _pooled(results: dict[str, Encoded], ranks: Ranks, device: torch.device) -> dict[str, Encoded]:
+    """Every rank's results. They go through torch's own format, since plain pickles lose 8-bit floats."""
+    own = {name: vars(encoded) | {"quantized": vars(encoded.quantized)} for name, encoded in results.items()}
+    torch.save(own, content := io.BytesIO())
+    return {
+        name: Encoded(**fields | {"quantized": Quantized(**fields["quantized"])})
+        for part in ranks.gather(content.getvalue())
+        for name, fields in torch.load(io.BytesIO(part), device, weights_only=True).items()
+    }
 
 
 def is_expert(plan: Plan, name: str) -> bool:

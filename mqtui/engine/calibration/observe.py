@@ -139,13 +139,13 @@ def observing(
             if name in keep_outputs:
                 hooks.enter_context(linear.register_forward_hook(partial(record_output, name, dtype)))
         yield seen
-    if ranks.count > 1:
-        device = next((linear.get_parameter("weight").device for linear in linears.values()), None)
-        _pool(seen, ranks, device)
+    pool(seen, ranks, next((linear.get_parameter("weight").device for linear in linears.values()), None))
 
 
-def _pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None) -> None:
-    """An expert may have got tokens on other ranks only."""
+def pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None) -> None:
+    """Make the figures cover all the ranks. An expert may have got tokens on other ranks only."""
+    if ranks.count == 1:
+        return
     own = {found.readers[0]: found for found in seen.values()}
     figures = [(found.readers, found.tokens, found.amax, found.energy.cpu()) for found in own.values()]
     seen.clear()

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.calibration.blocks import Blocks, Step, cannot_calibrate
 from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.embedding import as_input, calibrated_embedding
 from mqtui.engine.calibration.encoder import Encoder, is_expert
 from mqtui.engine.calibration.guides import take_guides
 from mqtui.engine.calibration.observe import LayerInput, observing
@@ -82,7 +84,7 @@ def calibrate(
     spread = f", over {ranks.count} ranks" if ranks.count > 1 else ""
     emit(Stage(message=f"Calibrating on {counted(token_count, 'token')}{spread}"))
     calibration.blocks.load_stem()
-    calibration.take_guides(state, work_folder / "guides", emit)
+    calibration.take_gradients(state, start, work_folder / "guides", emit)
     for index in range(start, total):
         emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
         state = calibration.run_step(index, state, emit)
@@ -114,7 +116,9 @@ class _Pass:
             raise cannot_calibrate(
                 plan.checkpoint, f"{reason}, where kv_cache needs a scale", "Remove kv_cache."
             )
-        reached = set[str]().union(*self._linears, *self._attention)
+        self._embedding = calibrated_embedding(plan, self._streamed) if self.blocks.head else {}
+        self._embedding_inputs: dict[str, LayerInput] = {}
+        reached = set[str]().union(*self._linears, *self._attention, self._embedding)
         for name in (*(name for name, entry in entries.items() if entry.measured_scale), *attention):
             if name not in reached:
                 raise unmeasured(name)
@@ -128,7 +132,7 @@ class _Pass:
         steps = list(enumerate(self._linears))
         busy = [index for index, step in steps if any(entries[name].needs_calibration for name in step)]
         busy += [index for index, step in enumerate(self._attention) if step]
-        self.step_count = max(busy, default=-1) + 1
+        self.step_count = max(busy, default=0 if self._embedding else -1) + 1
         self._last_gptq = max((index for index, step in steps if self._by_gptq(step)), default=-1)
         # Experts get other tokens once the model is quantized, and the head's gradient is known already.
         self._guided = {
@@ -142,15 +146,20 @@ class _Pass:
             reason = "predicts no tokens whose gradient could guide the rounding"
             raise cannot_calibrate(plan.checkpoint, reason, 'Use method = "gptq".')
 
-    def take_guides(self, state: PassState, path: Path, emit: Emit) -> None:
+    def take_gradients(self, state: PassState, start: int, path: Path, emit: Emit) -> None:
+        ranks, wanted = self._ranks, self._embedding if start == 0 else {}
+        # A backward pass keeps a block's activations, so it takes smaller batches.
+        batches, seed = state.halved().batches, self._plan.preset.calibration.seed + ranks.rank
+        at_input: list[Tensor] = []
         if self._guided:
-            # A backward pass keeps a block's activations, so it takes smaller batches.
-            batches, seed = state.halved().batches, self._plan.preset.calibration.seed + self._ranks.rank
             own = take_guides(self.blocks, self._guided, batches, seed, path, emit)
-            reached = self._ranks.gather(set(own))
+            reached = ranks.gather(set(own))
             self._guides = {name: own[name] for name in own if all(name in names for names in reached)}
             for guide in self._guides.values():
-                guide.products = self._ranks.sum(guide.products)
+                guide.products = ranks.sum(guide.products)
+        for name in wanted:
+            at_input = at_input or backpropagate(self.blocks, batches, {}, seed, emit)
+            self._embedding_inputs[name] = as_input(name, at_input, ranks, self._reader.device)
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
         inside = set(self.blocks.modules[index].modules())
@@ -194,12 +203,26 @@ class _Pass:
                 if name not in by_gptq and (name in calibrated or name in rescaled):
                     weighted = is_weighted(plan.entry_of[name]) and name in seen
                     encoder.search(name, seen[name].importance() if weighted else None)
-            if index > self._last_gptq or not (calibrated or rescaled or state.quantized):
+            if embeds := index == 0 and bool(self._embedding):
+                step = self._embed(state)
+            if index > self._last_gptq or not (calibrated or rescaled or state.quantized or embeds):
                 return
             if state.quantized:
                 step = self.blocks.step(index, state.batches, state.quantized)
             encoder.gptq(by_gptq, seen, step)
             state.quantized = step.outputs() if index < self._last_gptq else None
+
+    def _embed(self, state: PassState) -> Step:
+        """Quantize the embedding. Returns the first step as it then runs, so that GPTQ can make up for it."""
+        ((name, embedding),) = self._embedding.items()
+        original = embedding.weight  # a tied head still needs it
+        encoder = Encoder(self._plan, self._reader, self._sink, self._embedding, (), {}, self._last_gptq >= 0)
+        try:
+            with naming_non_finite(self._plan.checkpoint.selectable[name]):
+                encoder.alone(name, self._embedding_inputs[name])
+            return self.blocks.step(0, state.batches, None)
+        finally:
+            embedding.weight = original
 
     def _measure(self, index: int, step: Step, state: PassState) -> dict[str, LayerInput]:
         """Run the step unquantized, and write the static scales that follow from that."""

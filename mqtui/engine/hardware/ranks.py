@@ -28,6 +28,7 @@ class Ranks:
         self.rank = int(os.environ["RANK"]) if launched else 0
         self.count = int(os.environ["WORLD_SIZE"]) if launched else 1
         self.local_rank = int(os.environ["LOCAL_RANK"]) if self.count > 1 else None
+        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if launched else 1
 
     @property
     def leads(self) -> bool:

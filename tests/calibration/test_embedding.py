@@ -1,0 +1,37 @@
+import pytest
+import torch
+from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock
+from support.tiny import tensors
+
+from mqtui.events import Note
+
+EMBEDDING = {"select": "embedding", "scheme": "W3A16", "group_size": 32}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+def test_gradients_round_an_embedding_closer_to_the_original(llama, tmp_path):
+    damage = {}
+    for method in ("mse", "imatrix", "gptq"):
+        events = execute(make_plan(llama, EMBEDDING | {"method": method}), tmp_path / method)
+        assert not [event for event in events if isinstance(event, Note) and "observe" in event.message]
+        damage[method] = distance(ours(tmp_path / method), stock(llama))
+    assert damage["gptq"] < 0.95 * damage["imatrix"] and damage["imatrix"] < damage["mse"]
+
+
+def test_a_tied_head_keeps_the_original_weights(llama, tmp_path):
+    written = tensors(quantize(llama, tmp_path / "output", EMBEDDING | {"method": "guided"}))
+    assert torch.equal(written["lm_head.weight"], tensors(llama)["model.embed_tokens.weight"])
+
+
+def test_the_first_block_makes_up_for_the_embeddings_error(llama, tmp_path):
+    first = {"select": "attention", "layers": "0", "method": "gptq", **INT4}
+    aware, unaware = (
+        tensors(quantize(llama, tmp_path / method, EMBEDDING | {"method": method}, first))
+        for method in ("imatrix", "mse")
+    )
+    name = "model.layers.0.self_attn.v_proj.weight_packed"
+    assert not torch.equal(aware[name], unaware[name])
