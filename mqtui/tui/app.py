@@ -86,11 +86,14 @@ class MqtuiApp(TypeAheadApp):
         from mqtui.tui.screens.library import LibraryScreen
         from mqtui.tui.screens.main import MainScreen
 
+        if not (self.is_running and self.screen_stack):
+            return
         for screen in self.screen_stack:
             if isinstance(screen, MainScreen | LibraryScreen | OpenScreen) and screen.is_mounted:
                 screen.job_changed(job)
         is_in_view = any(pane.display for pane in self.screen.query("JobPane"))
-        if is_in_view or self.queue.is_awaited(job):
+        is_forgotten = all(listed is not job for listed in self.queue.jobs)
+        if is_in_view or is_forgotten or self.queue.is_awaited(job):
             return
         if job.state == "done" and not job.is_awaited:
             self.notify(f"{job.request.title}: {job.brief}. The library (^l) has it.", title="Job done")
@@ -205,7 +208,7 @@ class MqtuiApp(TypeAheadApp):
             self._quitting = False
 
     async def _may_drop_edits(self) -> bool:
-        if not (self.main and self.main.draft.is_dirty):
+        if not (self.main and self.main.draft.has_work_to_lose):
             return True
         from mqtui.tui.dialogs.base import Confirm
         from mqtui.tui.dialogs.preset_files import save

@@ -107,3 +107,11 @@ async def test_a_result_is_published_as_a_job(start, made):
         await user.sees("Publish to the Hub", "./wide", "no token")
         await user.press("down down down right enter")
         await user.sees("Dry run of publishing wide", "Done: dry run")
+
+
+async def test_the_command_to_serve_a_result_is_copied_for_its_gpu(start, llama, tmp_path):
+    quantize(llama, tmp_path / "my model", group("mlp", "W8A8"), serve={"gpu": "4090", "context": 64})
+    async with start() as user:
+        await user.press("ctrl+l y")
+        await user.until(lambda: user.app.clipboard)
+        assert user.app.clipboard == f"vllm serve '{tmp_path}/my model' --max-model-len 64"

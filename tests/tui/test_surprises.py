@@ -141,3 +141,14 @@ async def test_a_result_whose_model_has_moved_asks_too(start, llama, tmp_path, n
         await user.fill("there")
         await user.press("enter")
         await user.sees("Free disk", "mlp: W8A8")
+
+
+async def test_only_what_cannot_be_had_again_is_asked_about(start, llama):
+    async with start(llama) as user:
+        for preset, scheme in (("G k", "W8A8"), ("G k k", "W8A16")):
+            await user.press(f"p {preset} enter")
+            await user.sees(f"BF16 → {scheme}")
+        await user.press("x p G k enter")
+        await user.sees("Replace the open preset?", "Save first")
+        await user.press("escape u ctrl+q")
+        await user.until(lambda: user.app.return_code == 0)

@@ -10,14 +10,14 @@ from typing import Any
 from textual.app import App, SuspendNotSupported
 
 from mqtui.errors import InputError, MqtuiError
-from mqtui.locations import presets_folder
+from mqtui.locations import presets_folder, short_path
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import load_preset, preset_text
 from mqtui.preset.model import expand
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, Confirm
 from mqtui.tui.state.draft import Draft, PresetFile, open_for
-from mqtui.tui.state.places import remember, short_path
+from mqtui.tui.state.places import remember
 
 ELSEWHERE, OVERWRITE = "Save elsewhere", "Overwrite"
 
@@ -107,7 +107,7 @@ async def _is_saved_with_consent(app: App[Any], draft: Draft) -> bool:
 
 async def may_replace(app: App[Any], draft: Draft) -> bool:
     """Before another preset takes this one's place."""
-    if not draft.is_users_own:
+    if not (draft.file or draft.has_work_to_lose):
         return True
     name = short_path(draft.file.path) if draft.file else "Your preset"
     state = "has edits that are not saved" if draft.is_dirty else "stays on the disk as it is"

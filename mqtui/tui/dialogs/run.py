@@ -10,13 +10,13 @@ from textual.widgets import Static
 
 from mqtui.errors import Problem, errors_in
 from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.locations import short_path
 from mqtui.plan import destination
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Choice, Field, row
 
 _SWITCHES = {

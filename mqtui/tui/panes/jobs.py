@@ -12,7 +12,7 @@ from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
 from mqtui.errors import MqtuiError
-from mqtui.events import Note, Progress
+from mqtui.events import Note
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import short_path
@@ -34,10 +34,6 @@ _STATES = {
     "cancelled": ("■", "$foreground-muted"),
     "interrupted": ("!", "$text-warning"),
 }
-
-
-def unfinished(job: Job) -> list[Progress]:
-    return job.unfinished
 
 
 def _story(job: Job) -> Iterator[Content]:
@@ -143,7 +139,8 @@ class JobPane(Vertical):
             return f"[b]r[/b] {again}  [b]l[/b] log"
         if job.state == "queued" and len(self._queue.active) > 1:
             return "It waits its turn.  [b]K[/b] sooner  [b]J[/b] later"
-        return "[b]o[/b] shows it" if self._can_open(job) else ""
+        keys = ["[b]o[/b] shows it"] * self._can_open(job)
+        return "  ".join(keys + ["It goes on if you quit."] * job.is_active)
 
     def _can_open(self, job: Job) -> bool:
         return bool(job.outcome) or (

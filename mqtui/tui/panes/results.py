@@ -19,7 +19,7 @@ from mqtui.text import counted, moment_text, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.widgets.controls import Listing
 
-_FIXED_COLUMNS = {"size": 9, "quality": 10, "date": 12}
+_COLUMNS_FOR_TIMES = 100
 _HEADINGS = {"name": "Result", "model": "Model", "preset": "Preset", "size": "Size", "quality": "Quality"}
 _EMPTY = " Nothing has been made yet. Open a model, and [b]^r[/b] runs its preset."
 
@@ -35,6 +35,7 @@ class ResultPane(Vertical):
         Binding("a", "mark_all", "Mark all", False, tooltip="Mark all that are listed, or none"),
         Binding("C", "screen.compare", "Compare", tooltip="Compare the marked ones with their original"),
         Binding("P", "screen.publish", "Publish", tooltip="Publish it to the Hub"),
+        Binding("y", "screen.copy_command", "Copy command", False, tooltip="Copy the command that serves it"),
         Binding("r", "screen.run_again", "Run again", False, tooltip="Open its preset and run it again"),
         Binding("e", "screen.edit_preset", "Edit its preset", False, tooltip="Open its model and preset"),
         Binding("n,f2", "screen.rename", "Rename", False, tooltip="Rename its folder"),
@@ -89,9 +90,10 @@ class ResultPane(Vertical):
         self._show_about()
 
     def _fitting_widths(self) -> dict[str, int]:
-        room = max(24, self.size.width - sum(_FIXED_COLUMNS.values()) - 9)
-        model, preset = room * 3 // 10, room // 5
-        return {"name": room - model - preset, "model": model, "preset": preset} | _FIXED_COLUMNS
+        fixed = {"size": 9, "quality": 10, "date": 12 if self.size.width >= _COLUMNS_FOR_TIMES else 6}
+        room = max(24, self.size.width - sum(fixed.values()) - 9)
+        model, preset = room * 3 // 10, room * 5 // 22
+        return {"name": room - model - preset, "model": model, "preset": preset} | fixed
 
     def _headings(self) -> Iterator[Content]:
         yield Content(" ")
@@ -104,12 +106,14 @@ class ResultPane(Vertical):
     def _row(self, entry: Entry) -> Content:
         """One styled piece, since a thousand are made at once."""
         size = size_text(entry.outcome.size_bytes) if entry.exists else "gone"
-        names = (entry.path.name, entry.model_name, entry.recipe.label)
-        cells = [
-            _ending(one_line(name), width) for name, width in zip(names, self._widths.values(), strict=False)
-        ]
+        widths = self._widths
+        cells = (
+            _fitted(entry.path.name, widths["name"], kept_end=widths["name"] // 2),
+            _fitted(entry.model_name, widths["model"]),
+            _fitted(entry.recipe.label, widths["preset"]),
+        )
         is_marked = entry.path in self.marked
-        figures = f"{size:>8}  {entry.outcome.quality:<10} {moment_text(entry.created_at)}"
+        figures = f"{size:>8}  {entry.outcome.quality:<10} {moment_text(entry.created_at)[: widths['date']]}"
         style = "bold $text-accent" if is_marked else "" if entry.exists else "$foreground-muted"
         return Content.styled(" ".join(["●" if is_marked else " ", *cells, figures]), style)
 
@@ -152,22 +156,27 @@ class ResultPane(Vertical):
         self.show()
 
 
-def _ending(text: str, width: int) -> str:
-    """Exactly `width` columns. Long names of one model differ at their ends, so the middle gives way."""
+def _fitted(name: str, width: int, kept_end: int = 0) -> str:
+    """Exactly `width` columns. The results of one model differ at their ends."""
+    text = one_line(name)
     if len(text) > width:
-        head = (width - 1) // 3 if "-" in text else width - 1
-        text = f"{text[:head]}…{text[len(text) - (width - 1 - head) :]}"
+        text = f"{text[: width - kept_end - 1]}…{text[len(text) - kept_end :]}"
     return set_cell_size(text, width)
 
 
 def _about(entry: Entry) -> Iterator[Content]:
     gone = looks.plain("" if entry.exists else "  gone", "$text-warning")
     yield looks.plain(one_line(short_path(entry.path)), "bold") + gone
-    yield looks.muted(one_line(f"from {short_path(entry.model)}"))
+    yield looks.muted(one_line(f"{moment_text(entry.created_at)}, from {short_path(entry.model)}"))
     try:
         yield looks.plain(one_line(looks.recipe_text(entry.recipe.preset)))
     except InputError:
         yield looks.muted("a preset that this mqtui cannot read")
     yield looks.plain(looks.outcome_text(entry.outcome))
-    rest = "[b]n[/b] rename  [b]d[/b] delete" if entry.exists else "[b]d[/b] take off the list"
-    yield looks.invitation(f"[b]r[/b] run again  [b]e[/b] edit its preset  {rest}  [b]X[/b] free disk")
+    keys = "[b]r[/b] run again  [b]e[/b] edit preset"
+    if entry.exists:
+        yield looks.invitation(
+            f"[b]y[/b] serve  {keys}  [b]n[/b] rename  [b]d[/b] delete  [b]X[/b] free disk"
+        )
+    else:
+        yield looks.invitation(f"{keys}  [b]d[/b] take off the list  [b]X[/b] free disk")

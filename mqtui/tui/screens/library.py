@@ -11,12 +11,16 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Footer, Input
 
-from mqtui.errors import MqtuiError
+from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.errors import MqtuiError, Problem
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import Entry, load_entries
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.results import Removal, delete_result, plan_removal, rename_result
 from mqtui.locations import short_path
+from mqtui.preset.model import Serve
+from mqtui.runtimes.serving.command import serve_command
+from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import counted, names_text, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
@@ -25,6 +29,7 @@ from mqtui.tui.dialogs.clean import clean
 from mqtui.tui.messages import Compare, Open, Publish
 from mqtui.tui.panes.jobs import JobPane
 from mqtui.tui.panes.results import ResultPane
+from mqtui.tui.state.target import with_remembered_target
 from mqtui.tui.widgets.controls import Listing
 
 _PROGRESS_INTERVAL_S = 0.25
@@ -122,7 +127,7 @@ class LibraryScreen(Screen[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         entry = self.results.entry
-        if action in ("open", "publish", "rename"):
+        if action in ("open", "publish", "copy_command", "rename"):
             return bool(entry and entry.exists)
         if action == "compare":
             return any(entry.exists for entry in self.results.chosen)
@@ -135,6 +140,19 @@ class LibraryScreen(Screen[None]):
     def action_publish(self) -> None:
         if entry := self.results.entry:
             self.post_message(Publish(entry.path))
+
+    @work(group="copy")
+    async def action_copy_command(self) -> None:
+        if entry := self.results.entry:
+            try:
+                command, problems = await in_thread(_serve_command, entry)
+            except MqtuiError as error:
+                self.notify(looks.error_text(error), severity="error")
+                return
+            self.app.copy_to_clipboard(command)
+            self.notify(command, title="Copied")
+            for problem in problems:
+                self.notify(looks.worded(problem), severity="warning")
 
     def action_compare(self) -> None:
         chosen = [entry for entry in self.results.chosen if entry.exists]
@@ -203,6 +221,16 @@ class LibraryScreen(Screen[None]):
 def _tab(name: str, key: str, is_current: bool) -> Content:
     style = "b" if is_current else "not b $foreground-muted"
     return Content.from_markup(f"[@click=screen.tab('{name}')][{style}]{key}{name.capitalize()}")
+
+
+def _serve_command(entry: Entry) -> tuple[str, list[Problem]]:
+    """For the GPU of its preset, or else the one last chosen; and what speaks against it there."""
+    checkpoint = open_checkpoint(entry.path)
+    target = with_remembered_target(checkpoint, entry.recipe.preset).serve
+    serving, verdicts = judge_stored(checkpoint, target or Serve())
+    problems = [*serving.problems, *verdicts["vllm"].problems(required=True)]
+    serious = [problem for problem in problems if problem.severity != "note"]
+    return serve_command(str(entry.path), serving if target else None), serious
 
 
 def _deletion_text(chosen: list[Entry], removals: list[Removal]) -> str:

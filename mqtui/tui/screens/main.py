@@ -305,6 +305,7 @@ class MainScreen(Screen[None]):
         else:
             dialog = RunDialog(plan, self._queue.taken_outputs, self._find_devices)
             if request := await self.app.push_screen_wait(dialog):
+                self.draft.mark_recoverable()
                 self.show_job(self._queue.submit(request))
 
     def _latest(self) -> list[QuantizeRequest]:

@@ -110,8 +110,8 @@ class _Document:
     file: PresetFile | None
     saved: dict[str, Any] | None
     """Its table as it was opened or saved. None if it has never been."""
-    taken: dict[str, Any] | None = None
-    """Its table as it was taken, which can be had again."""
+    recoverable: dict[str, Any]
+    """Its decisions as they were opened, picked or run, and so can be had again."""
 
 
 class _Step(NamedTuple):
@@ -123,7 +123,7 @@ class _Step(NamedTuple):
 class Draft:
     def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
         self.plan = resolve(checkpoint, preset)
-        self._document = _Document(file, self._table())
+        self._document = _Document(file, self._table(), self._decisions())
         self._past: deque[_Step] = deque(maxlen=UNDO_STEPS)
         self._future: deque[_Step] = deque()
         self._recent = deque([self.plan], maxlen=_KEPT_PLANS)
@@ -145,9 +145,9 @@ class Draft:
         return self._table() != self._document.saved
 
     @property
-    def is_users_own(self) -> bool:
-        """Rather than blank, or just as it was picked."""
-        return not is_blank(self.plan) and (bool(self.file) or self._table() != self._document.taken)
+    def has_work_to_lose(self) -> bool:
+        """A preset that is just as it was picked or run is not saved, but is no loss either."""
+        return self.is_dirty and (bool(self.file) or self._decisions() != self._document.recoverable)
 
     @property
     def can_undo(self) -> bool:
@@ -164,7 +164,7 @@ class Draft:
     def replace(self, plan: Plan) -> None:
         """Take another preset. Saving will ask for a file, and undo brings back the old one with its own."""
         self._advance(plan)
-        self._document = _Document(None, None, self._table())
+        self._document = _Document(None, None, self._decisions())
 
     def undo(self) -> str:
         """Returns what it undid."""
@@ -185,6 +185,9 @@ class Draft:
             "serve": self.preset.serve or recipe.serve,
         }
         return rebased(recipe, self.preset.folder).model_copy(update=own)
+
+    def mark_recoverable(self) -> None:
+        self._document.recoverable = self._decisions()
 
     def mark_edited(self) -> None:
         self._document.saved = None
@@ -225,6 +228,10 @@ class Draft:
 
     def _table(self) -> dict[str, Any]:
         return preset_table(self.preset)
+
+    def _decisions(self) -> dict[str, Any]:
+        """The GPU is remembered apart from any preset."""
+        return preset_table(self.preset.model_copy(update={"serve": None}))
 
 
 def _step_text(before: _Step, after: _Step) -> str:
