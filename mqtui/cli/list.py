@@ -7,7 +7,7 @@ figures to choose by.
 import argparse
 from typing import Any
 
-from mqtui.cli.console import print_json, print_line, print_problems, print_table
+from mqtui.cli.console import print_json, print_line, print_problems, print_table, results
 from mqtui.errors import InputError, Problem
 from mqtui.events import Note
 from mqtui.jobs.history import Job, catch_up, load_jobs
@@ -17,6 +17,7 @@ from mqtui.preset.model import expand
 from mqtui.text import counted, moment_text, size_text
 
 _RECENT_JOBS = 5
+_WIDE_COLUMNS = 110
 _ID_CHARACTERS = 8
 
 
@@ -64,7 +65,10 @@ def _print_results(entries: list[Entry], is_filtered: bool) -> None:
             "No result matches." if is_filtered else "No results yet. `mqtui run` or the app makes one."
         )
         return
-    print_table(("Result", "Model", "Preset", ">Size", "Quality", "Made"), map(_result_row, entries))
+    table = [("Result", "Model", "Preset", ">Size", "Quality", "Made"), *map(_result_row, entries)]
+    if results().width < _WIDE_COLUMNS and all(entry.model_name in entry.path.name for entry in entries):
+        table = [(row[0], *row[2:]) for row in table]  # the names say it, and would be folded to make room
+    print_table(table[0], table[1:])
     there = [entry for entry in entries if entry.exists]
     size = size_text(sum(entry.outcome.size_bytes for entry in there))
     gone = f"; {len(entries) - len(there):,} gone" if len(there) < len(entries) else ""

@@ -21,8 +21,12 @@ _CRAWL_INTERVAL_S = 5.0
 """For a bar that moves by less than a thousandth, which keeps the feed of a day's job to a few megabytes."""
 
 
+class Cancelled(JobError):
+    exit_code = 130
+
+
 def cancelled() -> JobError:
-    return JobError("The job was cancelled.", "Ask for it again.", code="interrupted")
+    return Cancelled("The job was cancelled.", "Ask for it again.", code="interrupted")
 
 
 class Recorder:
@@ -75,7 +79,7 @@ def _without_secrets(problem: Problem) -> Problem:
     return replace(problem, cause=without_secrets(problem.cause), remedy=without_secrets(problem.remedy))
 
 
-class _Cancelled(KeyboardInterrupt):
+class _Stop(KeyboardInterrupt):
     """The engine leaves its work in order, as it does for Ctrl-C."""
 
 
@@ -96,11 +100,11 @@ def recording(record: Record, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
         if threading.current_thread() is caller and time.monotonic() - looked_at > LOOK_INTERVAL_S:
             looked_at = time.monotonic()
             if recorder.must_stop:
-                raise _Cancelled
+                raise _Stop
 
     try:
         yield recorder, hear
-    except _Cancelled:
+    except _Stop:
         recorder.end("cancelled")
         raise cancelled() from None
     except MqtuiError as error:
