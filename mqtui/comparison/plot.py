@@ -34,7 +34,7 @@ class Axis(NamedTuple):
         most = max(candidate.error_high or candidate.error for candidate in comparison.candidates)
         if 0 < least * _LOGARITHMIC_FROM < most:
             powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
-            return cls({10.0**power: f"{10.0**power:g}" for power in powers}, True)
+            return cls({10.0**power: f"{10.0**power:.{max(0, -power)}f}" for power in powers}, True)
         return cls({error: f"{error:g}" for error in _round_steps(0, most or 1)})
 
     def place(self, value: float) -> float:

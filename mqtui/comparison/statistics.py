@@ -69,7 +69,10 @@ class _Sample:
         Plain percentiles cover too seldom on a few dozen skewed sequences.
         """
         if self.size in _STUDENT:
-            return (_STUDENT[self.size] * self.error,) * 2
+            reach = _STUDENT[self.size] * self.error
+            if symmetric or not self.mean:
+                return reach, reach
+            return reach, self.mean * math.expm1(reach / self.mean)  # upwards, on the scale of logarithms
         pivots = self._pivots()
         if not len(pivots):
             return 0.0, 0.0

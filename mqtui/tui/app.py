@@ -18,7 +18,7 @@ from mqtui.jobs.process import run_worker
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import counted, printable
 from mqtui.tui import looks
-from mqtui.tui.messages import Open, Publish, ShowJob
+from mqtui.tui.messages import Compare, Open, Publish, ShowJob
 from mqtui.tui.screens.open import OpenScreen
 from mqtui.tui.state.draft import Draft, is_blank
 from mqtui.tui.state.places import Memory
@@ -118,6 +118,18 @@ class MqtuiApp(TypeAheadApp):
 
         if request := await self.push_screen_wait(PublishDialog(message.folder)):
             self.post_message(ShowJob(self.queue.submit(request)))
+
+    @on(Compare)
+    @work(group="compare")
+    async def _compare(self, message: Compare) -> None:
+        from mqtui.tui.screens.compare import compare_marked, show_comparison
+
+        if isinstance(subject := message.subject, Job):
+            preset = await show_comparison(self, self.queue, subject)
+        else:
+            preset = await compare_marked(self, self.queue, subject)
+        if preset:
+            self.post_message(Open(preset))
 
     @on(Open)
     @work(group="open")

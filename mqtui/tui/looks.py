@@ -87,6 +87,7 @@ _CONTROLS = {
     "public": "Publish › Public",
     "drop_source": "Run › Drop source",
     "trust_remote_code": "Model's code, in Run or Fit",
+    "against": "Compare › Original",
     "weights_only": "Fit › Measure",
     "schemes": "Fit › Candidates",
     "effort": "Fit › Effort",

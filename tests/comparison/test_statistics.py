@@ -51,18 +51,19 @@ def test_pairing_finds_a_difference_that_the_two_intervals_hide():
     assert paired_difference(worse, better, counts).is_clear
 
 
-def test_the_tokens_asked_for_mostly_settle_it():
+def test_the_tokens_asked_for_mostly_settle_a_difference_like_the_one_seen():
     generator = np.random.default_rng(1)
-
-    def trial(count):
-        counts, levels = sequences(generator, count)
-        return paired_difference(
-            summed(generator, counts, 1.06 * levels), summed(generator, counts, levels), counts
-        )
-
-    asked = np.median([found.more_items for found in map(trial, [20] * 60) if found.more_items])
-    settled = np.mean([trial(20 + round(asked / 130)).is_clear for _ in range(40)])
-    assert 0.6 < settled < 1
+    counts, levels = sequences(generator, 40)
+    one, other = (np.array(summed(generator, counts, levels)) for _ in range(2))
+    one += (other.sum() * 1.08 - one.sum()) * counts / counts.sum()
+    first = paired_difference(one, other, counts)
+    assert not first.is_clear
+    wanted = 40 + round(first.more_items / counts.mean())
+    draws = generator.integers(40, size=(60, wanted))
+    settled = np.mean(
+        [paired_difference(one[drawn], other[drawn], counts[drawn]).is_clear for drawn in draws]
+    )
+    assert 0.65 < settled < 0.95
 
 
 def test_one_sequence_has_no_interval_and_no_error_has_no_width():

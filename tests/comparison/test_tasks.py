@@ -81,6 +81,7 @@ def test_a_group_is_scored_as_one(compare, llama, task, tmp_path):
     }
     (tmp_path / "suite.yaml").write_text(json.dumps(suite))
     outcome = compare(llama, "--tokens", 64, "--tasks", tmp_path / "suite.yaml", "--task-limit", 6)
+    assert outcome.code == 0, outcome.err
     (score,) = outcome.json["candidates"][0]["tasks"]
     assert (score["task"], score["questions"], score["recovery"], score["recovery_stderr"]) == (
         "suite",

@@ -20,7 +20,7 @@ from mqtui.comparison.options import CompareOptions, task_file
 from mqtui.comparison.result import TaskScore
 from mqtui.comparison.statistics import ratio_error
 from mqtui.engine.evaluation.contestant import Contestant
-from mqtui.engine.evaluation.scoring import computing, running
+from mqtui.engine.evaluation.scoring import running
 from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Emit, Progress, Stage
@@ -85,7 +85,8 @@ class Harness:
                 backend = "seq2seq" if lazy.model.config.is_encoder_decoder else "causal"
                 answerer = HFLM(lazy.whole(), backend=backend, tokenizer=deepcopy(self._tokenizer))
             for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
-                answer = computing(lazy)(getattr(answerer, kind))
+                # Without `fast_products`, whose other order of sums would tip close choices the other way.
+                answer = running(model.checkpoint)(getattr(answerer, kind))
                 setattr(answerer, kind, partial(self._answer, model, kind, answer))
             with _task_faults(self._specs):
                 report = simple_evaluate(

@@ -19,12 +19,12 @@ from mqtui.events import Event, Note, Stage, Token
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.smoke import SmokeRequest
+from mqtui.locations import short_path
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import while_open
-from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Field, Page
 from mqtui.verification.manifest import read_manifest
 
