@@ -24,6 +24,8 @@ from mqtui_kernels.sweep import PANEL, Panel
 _DAMPENINGS = (0.01, 0.1, 1.0, 10.0)
 # The share of the earlier modules' error that a module tries to undo.
 _COMPENSATION = 0.5
+# Earlier errors reach this many columns in one product. For each panel, a CPU would wait for its memory.
+_SPAN = 4 * PANEL
 
 
 class OutputDrift(NamedTuple):
@@ -89,7 +91,7 @@ def factor(hessian: Tensor) -> Factored:
     order = energy.argsort(descending=True, stable=True)
     backwards = order.flip(0)  # Cholesky's factorization runs from the last column to be rounded
     for dampening in _DAMPENINGS:
-        dampened = hessian[backwards[:, None], backwards]
+        dampened = _permuted(hessian, backwards)
         dampened.diagonal().add_(dampening * level)
         # LAPACK stores columns together, so it can factor the transpose in place.
         lower, failed = dampened.T, order.new_empty((), dtype=torch.int32)
@@ -191,22 +193,29 @@ def round_columns(
     """Grid values for fp32 matrices [B, N, K], each with its own factor, steps and zeros [B, N, groups]."""
     orders = _stacked([factored.order for factored in factors])
     feedback = _stacked([factored.feedback for factored in factors])
-    matrices = torch.arange(len(weights), device=weights.device)[:, None]
     # Everything is transposed, so that a column is contiguous. Once it is rounded, its values replace it.
     columns, steps, zeros = map(_transposed, (weights, steps, zeros))
-    errors = torch.empty_like(columns)
-    for first in range(0, orders.shape[1], PANEL):
-        here = slice(first, first + PANEL)
+    count, width, height = columns.shape
+    places = orders + width * torch.arange(count, device=orders.device)[:, None]
+    # Before that, a column's place in `errors` holds what it takes on from earlier spans.
+    errors, lines = torch.empty_like(columns), columns.view(-1, height)
+    for first in range(0, width, PANEL):
+        here, start = slice(first, first + PANEL), first - first % _SPAN
+        if first == start:
+            span = slice(start, start + _SPAN)
+            errors[:, span].baddbmm_(feedback[:, span, :start], errors[:, :start], beta=0)
+        errors[:, here].baddbmm_(feedback[:, here, start:first], errors[:, start:first])
         panel = Panel(
             codec.element,
-            weights=columns[matrices, orders[:, here]],
-            carried=feedback[:, here, :first] @ errors[:, :first],
+            weights=lines.index_select(0, places[:, here].flatten()).view(count, -1, height),
+            carried=errors[:, here].contiguous(),
             shares=feedback[:, here, here].contiguous(),
             groups=orders[:, here] // codec.group_size,
             steps=steps,
             zeros=zeros,
         )
-        columns[matrices, orders[:, here]], errors[:, here] = backend.sweep(panel)
+        values, errors[:, here] = backend.sweep(panel)
+        lines.index_copy_(0, places[:, here].flatten(), values.flatten(0, 1))
     return _transposed(columns, errors.view(weights.shape))
 
 
@@ -228,6 +237,14 @@ def grid_of(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
     zeros = torch.zeros_like(steps) if start.zero_point is None else start.zero_point.float()
     blocks = torch.arange(rows, device=steps.device) // codec.block_rows
     return steps[blocks], zeros[blocks]
+
+
+def _permuted(matrix: Tensor, order: Tensor) -> Tensor:
+    """Rows and columns alike, some rows at a time, so that no second copy is made."""
+    result = torch.empty_like(matrix, memory_format=torch.contiguous_format)
+    for rows, part in zip(order.split(PANEL), result.split(PANEL), strict=True):
+        torch.index_select(matrix.index_select(0, rows), 1, order, out=part)
+    return result
 
 
 def _divided(matrix: Tensor, triangle: Tensor, *, upper: bool) -> Tensor:
