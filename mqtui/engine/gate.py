@@ -6,21 +6,23 @@ transformers takes seconds to import, so a job without a smoke test never does.
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import MANIFEST
-from mqtui.engine.hardware.devices import Hardware
-from mqtui.engine.io.tensor_files import make_durable
+from mqtui.engine.io.files import make_durable
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.events import Emit, Event, Note
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.verification.manifest import SmokeRecord, is_gate, record_smoke
 
+if TYPE_CHECKING:
+    from mqtui.engine.hardware.devices import Hardware
+
 
 class Gate:
-    def __init__(self, plan: Plan, hardware: Hardware, emit: Emit, *, trust_remote_code: bool) -> None:
+    def __init__(self, plan: Plan, hardware: "Hardware", emit: Emit, *, trust_remote_code: bool) -> None:
         self._plan, self._hardware, self._emit = plan, hardware, emit
         self._settings, self._trusted = plan.preset.smoke, trust_remote_code
         self._said: set[Note] = set()

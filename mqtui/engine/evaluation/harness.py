@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 from transformers import PreTrainedTokenizerBase
 
 from mqtui.comparison.options import CompareOptions, task_file
@@ -43,13 +44,18 @@ class Harness:
         """Loads the tasks once, so that a wrong name is found before any model runs."""
         self._limit, self._tokenizer, self._emit = options.task_limit, tokenizer, emit
         emit(Stage(message="Loading the tasks"))
-        files = {name: task_file(name) for name in options.tasks}
-        self._specs = [str(path or name) for name, path in files.items()]
-        named = [name for name, path in files.items() if not path]
-        with _task_faults(self._specs):
+        paths = list(filter(None, map(task_file, options.tasks)))
+        named = [name for name in options.tasks if not task_file(name)]
+        with _task_faults(options.tasks):
+            # The harness takes a task by its path, but a group only by name, from a folder that it lists.
+            groups = {
+                path: group for path in paths if (group := load_yaml(path, resolve_func=False).get("group"))
+            }
+            self._specs = [*named, *(str(groups.get(path, path)) for path in paths)]
             self._manager = TaskManager(
-                include_defaults=bool(named)
-            )  # listing those reads thousands of files
+                include_path=[path.parent for path in groups],
+                include_defaults=bool(named or groups),  # thousands of files
+            )
             for name in named:
                 if name not in self._manager.all_tasks:
                     raise InputError(
@@ -126,7 +132,7 @@ class Harness:
 
 
 @contextmanager
-def _task_faults(specs: list[str]) -> Iterator[None]:
+def _task_faults(specs: Sequence[str]) -> Iterator[None]:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     try:
         with redirect_stderr(StringIO()):

@@ -28,6 +28,7 @@ from mqtui.tui import looks
 from mqtui.tui.background import in_thread, while_open
 from mqtui.tui.dialogs.base import Ask, Confirm
 from mqtui.tui.dialogs.compare import CompareDialog
+from mqtui.tui.messages import Publish
 from mqtui.tui.panes import comparison as views
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
@@ -56,7 +57,8 @@ class CompareScreen(Screen[Preset | None]):
         Binding("left,h", "step(-1)", show=False, priority=True),
         *(Binding(str(key), f"view('{view}')", show=False) for key, view in enumerate(_VIEWS, 1)),
         Binding("r", "repair", "Repair", tooltip="Open its preset, with more bits for its worst layers"),
-        Binding("e", "edit", "Preset", tooltip="Open its preset as it is"),
+        Binding("e", "edit", "Its preset", False, tooltip="Open its preset as it is"),
+        Binding("P", "publish", "Publish", tooltip="Publish it to the Hub"),
         Binding("s", "save", "Report", tooltip="Save the comparison as HTML or Markdown"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the comparison, keeping what it has found"),
         Binding("escape", "dismiss", "Back", tooltip="Go back; a comparison that is running goes on"),
@@ -265,12 +267,18 @@ class CompareScreen(Screen[Preset | None]):
             failure = from_os_error(error) if isinstance(error, OSError) else error
             self.notify(looks.error_text(failure), severity="error")
 
+    def action_publish(self) -> None:
+        if candidate := self._candidate:
+            self.post_message(Publish(Path(candidate.source)))
+
     def action_cancel(self) -> None:
         self._queue.cancel(self._job)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "cancel":
             return self._job.is_active
+        if action == "publish":
+            return self._candidate is not None and Path(self._candidate.source).is_absolute()
         if action == "repair":
             return self._repair is not None
         return self._comparison is not None or action not in ("step", "view", "edit", "save")
