@@ -2,7 +2,7 @@
 
     python screenshots/make.py
 
-It quantizes, tries and measures SmolLM2-135M-Instruct for real, which takes a few minutes on a CPU.
+It quantizes, tries, compares and measures SmolLM2-135M-Instruct for real, which takes ten minutes on a CPU.
 The pictures are set in DejaVu Sans Mono.
 """
 
@@ -37,10 +37,10 @@ class Camera:
     async def type(self, text: str) -> None:
         await self._pilot.press(*text)
 
-    async def shoot(self, name: str, size: tuple[int, int]) -> None:
+    async def shoot(self, name: str, size: tuple[int, int], settling_s: float = 1) -> None:
         await self._pilot.resize_terminal(*size)
         self._app.clear_notifications()
-        await self._pilot.pause(1)
+        await self._pilot.pause(settling_s)
         svg = self._app.export_screenshot().replace("Fira Code", "DejaVu Sans Mono")
         (FOLDER / f"{name}.png").write_bytes(bytes(resvg_py.svg_to_bytes(svg_string=svg)))
 
@@ -50,13 +50,15 @@ class Camera:
     async def _until(self, condition: Callable[[], bool]) -> None:
         async with asyncio.timeout(PATIENCE_S):
             while not condition():
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(0.3)
 
 
 async def tour(camera: Camera) -> None:
     await camera.shoot("open", SMALL)
     await camera.type(MODEL)
     await camera.press("enter", "Modules")
+    await camera.press("w 4 0 9 0 down down 8 k", "tokens fit")
+    await camera.press("enter", "unsaved")
     await camera.press("j j j a", "90 modules")
     await camera.press("enter j j j j a right down right", "120 modules")
     await camera.shoot("group", SMALL)
@@ -68,7 +70,22 @@ async def tour(camera: Camera) -> None:
     await camera.type("Why is the sky blue?")
     await camera.press("enter", "top-1 agreement")
     await camera.shoot("smoke", SMALL)
-    await camera.press("escape f", "Fit a size")
+    await camera.press("escape p G k k k k k enter", "Replace the open preset")
+    await camera.press("enter ctrl+r", "processor")
+    await camera.press("enter p G k k enter", "W8A16")
+    await camera.press("ctrl+r", "processor")
+    await camera.press("enter ctrl+l 2", "Quantizing with")
+    await camera.shoot("jobs", SMALL, settling_s=0.3)
+    await camera.press("1", "3 results")
+    await camera.press("a", "3 marked")
+    await camera.shoot("library", SMALL)
+    await camera.press("C", "Candidates")
+    await camera.press("enter", "is better than")
+    await camera.shoot("compare", SMALL)
+    await camera.press("escape a G P down down down right", "once verified")
+    await camera.shoot("publish", SMALL)
+    await camera.press("escape escape u u", "mixed.toml")
+    await camera.press("f", "Fit a size")
     await camera.press("enter", "this fit")
     await camera.shoot("fit", LARGE)
     await camera.press("enter", "Groups")

@@ -1,9 +1,11 @@
 """The library and the disk: `mqtui list`, `mqtui clean`, renaming and deleting."""
 
 import io
+import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from filelock import FileLock
 from support.commands import digests, group, plan, quantize
@@ -206,3 +208,22 @@ def test_an_app_follows_and_cancels_a_run_of_the_api_which_then_resumes(llama, t
     assert any(isinstance(event, Stage) and "Quantizing" in event.message for event in queue.jobs[0].log)
     request.run()
     assert any("Resuming" in event.message for event in load_jobs()[0].log)
+
+
+def test_an_earlier_apps_job_is_left_to_it_while_it_lives_and_stays_forgotten():
+    folder = shutil.copytree(RELEASED / "jobs", data_folder() / "jobs", copy_function=shutil.copyfile)
+    path = max(folder.iterdir())
+    running, me = json.loads(path.read_text()) | {"version": 2}, psutil.Process()
+    path.write_text(json.dumps(running | {"owner": {"pid": me.pid, "started_at": me.create_time()}}))
+    assert [job.state for job in load_jobs()] == ["failed", "done"]
+    path.write_text(json.dumps(running))
+    queue = JobQueue()
+    assert [job.request.title for job in queue.interrupted] == ["small-running"]
+    queue.forget(queue.jobs[0])
+    assert [job.state for job in load_jobs()] == ["failed", "done"]
+
+
+def test_another_machines_job_is_shown_but_takes_no_turn_here():
+    store, elsewhere = Store(), Job(request=SmokeRequest(model="org/name"), state="running", host="elsewhere")
+    with store.begin(elsewhere):
+        assert [job.state for job in load_jobs()] == ["running"] and not store.active()

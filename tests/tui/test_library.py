@@ -115,3 +115,14 @@ async def test_the_command_to_serve_a_result_is_copied_for_its_gpu(start, llama,
         await user.press("ctrl+l y")
         await user.until(lambda: user.app.clipboard)
         assert user.app.clipboard == f"vllm serve '{tmp_path}/my model' --max-model-len 64"
+
+
+async def test_compare_starts_from_the_models_results_and_keeps_to_one_model(start, made, llama, tmp_path):
+    quantize(shutil.copytree(llama, tmp_path / "cousin"), tmp_path / "unrelated", group("mlp", "W8A8"))
+    async with start(llama) as user:
+        await user.press("C")
+        await user.sees("3 results", "2 marked")
+        await user.press("C")
+        await user.sees("Candidates   [b]narrow, wide")
+        await user.press("escape a C")
+        assert "different models" in user.notices

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support import adapters
 from support.commands import group, quantize, write_preset
 
 from mqtui.jobs.history import load_jobs
@@ -152,3 +153,14 @@ async def test_only_what_cannot_be_had_again_is_asked_about(start, llama):
         await user.sees("Replace the open preset?", "Save first")
         await user.press("escape u ctrl+q")
         await user.until(lambda: user.app.return_code == 0)
+
+
+async def test_a_preset_whose_adapter_has_moved_asks_for_that(start, llama, tmp_path):
+    adapters.save_adapter(llama, tmp_path / "tuned", target_modules=["q_proj"])
+    preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), adapter="./moved")
+    async with start(preset, wait="Where is the adapter") as user:
+        await user.sees("tuned")
+        await user.fill("tuned")
+        await user.press("enter")
+        await user.sees("p.toml*")
+        assert user.app.main.draft.checkpoint.adapter.name == user.preset.adapter == str(tmp_path / "tuned")
