@@ -139,7 +139,7 @@ class JobPane(Vertical):
             return f"[b]r[/b] {again}  [b]l[/b] log"
         if job.state == "queued" and len(self._queue.active) > 1:
             return "It waits its turn.  [b]K[/b] sooner  [b]J[/b] later"
-        keys = ["[b]o[/b] shows it"] * self._can_open(job)
+        keys = ["[b]o[/b] shows it."] * self._can_open(job)
         return "  ".join(keys + ["It goes on if you quit."] * job.is_active)
 
     def _can_open(self, job: Job) -> bool:
