@@ -70,18 +70,19 @@ class Bench:
             output, [self.peer_python, script, recipe, self.source, output, self.calibration]
         )
 
-    def ours(self, name: str, preset: str) -> Result:
+    def ours(self, name: str, preset: str, ranks: int = 1) -> Result:
         """Score `mqtui run` on a preset, given as TOML text. A changed preset is measured again."""
         output = self.folder / f"mqtui-{name}"
         path = Path(f"{output}.toml")
         if not path.exists() or path.read_text() != preset:
             Path(f"{output}.json").unlink(missing_ok=True)
             path.write_text(preset)
-        return self._measure(output, self.mqtui_command(path, output))
+        return self._measure(output, self.mqtui_command(path, output, ranks))
 
-    def mqtui_command(self, preset: Path, output: Path) -> list:
+    def mqtui_command(self, preset: Path, output: Path, ranks: int = 1) -> list:
         options = ["--model", self.source, "--output", output, "--device", "cpu", "--no-smoke"]
-        return [*MQTUI, "run", preset, *options]
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+        return [MQTUI[0], *(torchrun if ranks > 1 else []), *MQTUI[1:], "run", preset, *options]
 
     def _measure(self, output: Path, command: list) -> Result:
         record = Path(f"{output}.json")

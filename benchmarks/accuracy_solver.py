@@ -2,7 +2,7 @@
 
 python accuracy_solver.py {mqtui,peer} [--size 4096]
 
-Each side runs in its own environment. It gets the same weight, Hessian and scales, and returns rounded weights.
+Each side, in its own environment, gets the same weight, Hessian and scales, and returns rounded weights.
 """
 
 import argparse

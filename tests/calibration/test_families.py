@@ -140,3 +140,16 @@ def test_cache_scales_for_shared_keys_are_refused_before_the_work(known_tokens, 
     }
     save_file(weights | unused, tmp_path / "source/model.safetensors")
     assert "Remove kv_cache" in str(refusal(tmp_path, calibration=known_tokens, kv_cache="fp8"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gptq_runs_a_bfloat16_models_blocks_in_fp32(name, known_tokens, tmp_path, monkeypatch):
+    save(name, tmp_path / "source").bfloat16().save_pretrained(tmp_path / "source")
+    group = {"select": LAST_PROJECTIONS, "scheme": "FP8", "method": "gptq"}
+    scales = []
+    for slow in (set(), {torch.bfloat16}):
+        monkeypatch.setattr("mqtui.engine.calibration.blocks.slow_dtypes", lambda slow=slow: slow)
+        output = tmp_path / f"out-{len(slow)}"
+        execute(make_plan(tmp_path / "source", group, calibration=known_tokens), output)
+        scales.append([float(scale) for key, scale in tensors(output).items() if key.endswith("input_scale")])
+    assert scales[0] and scales[1] == pytest.approx(scales[0], rel=0.1)

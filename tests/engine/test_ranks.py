@@ -34,7 +34,7 @@ def test_ranks_that_cannot_meet_pass_on_what_gloo_said(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-port")
-    monkeypatch.setattr(ranks, "rendezvous", lambda *_, **__: iter([(None, 0, 2)]))
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(None, 0, 2)]))
     monkeypatch.setattr(ranks, "attempt_store", lambda *_: dist.HashStore())
     with pytest.raises(JobError, match=r"no-such-port.*GLOO_SOCKET_IFNAME"), ranks.Ranks().joined():
         pass

@@ -79,7 +79,7 @@ class Encoder:
                 stages.setdefault(None if is_expert(self._plan, name) else seen, []).append(name)
         for before, members in stages.items():
             watched = {name: self._linears[name] for name in members}
-            with observing(watched, keep=watched, stop=before is not None, ranks=self._ranks) as now:
+            with observing(watched, watched, before is not None, measure=False, ranks=self._ranks) as now:
                 step.run_until_stopped()
             if before:
                 self._round([(members, now[members[0]])], before)

@@ -54,6 +54,12 @@ class LayerInput:
         if keep:
             self.batches.append(x.to("cpu", dtype))
 
+    def store(self, x: Tensor, dtype: torch.dtype) -> None:
+        """As `add`, for products alone: `amax` and `energy` stay zero."""
+        self.tokens += len(x)
+        self.energy = x.new_zeros(x.shape[1], dtype=torch.float32)
+        self.batches.append(x.to("cpu", dtype))
+
     def hessian(self, device: torch.device) -> Tensor:
         """As `hessian`, over all the ranks, each of which must ask."""
         return self.products(device)[0]
@@ -71,6 +77,8 @@ class LayerInput:
         """
         columns = len(self.energy)
         sources = (original.outputs or original.batches) if original else []
+        if len(sources) != len(self.batches):  # a layer that its block calls twice; the inputs do not pair up
+            original, sources = None, []
         gram = torch.zeros(columns, columns, device=device)
         cross = torch.zeros(sources[0].shape[1] if sources else 0, columns, device=device)
         factors = None if token_weights is None else token_weights.sqrt().split([*map(len, self.batches)])
@@ -103,12 +111,13 @@ def observing(
     stop: bool = False,
     *,
     keep_outputs: Collection[str] = (),
+    measure: bool = True,
     ranks: Ranks = ALONE,
 ) -> Iterator[dict[str, LayerInput]]:
     """Fill a dict, in the order that the layers first run. A layer that never runs has no entry.
 
     The inputs of the layers in `keep` are kept whole. With `stop`, a pass ends at the first layer it reaches.
-    At the end, all the `ranks` have the same entries.
+    Without `measure`, inputs are only kept. At the end, all the `ranks` have the same entries.
     """
     seen: dict[str, LayerInput] = {}
     latest: tuple[Tensor, LayerInput] | None = None
@@ -122,7 +131,10 @@ def observing(
                 latest[1].readers.append(name)
         elif x.numel():
             own = seen.setdefault(name, LayerInput([name]))
-            own.add(x.reshape(-1, x.shape[-1]), name in keep, dtype)
+            if measure:
+                own.add(x.reshape(-1, x.shape[-1]), name in keep, dtype)
+            else:
+                own.store(x.reshape(-1, x.shape[-1]), dtype)
             latest = (x, own) if may_share else None
         if stop:
             raise Stop

@@ -232,7 +232,8 @@ class _Pass:
         is_head = step.module is self.blocks.head
         # Where a layer narrows its input to the model's width, its outputs give the drift in fewer products.
         width = getattr(self._streamed.model.config.get_text_config(), "hidden_size", None)
-        narrowing = {name for name in keep if linears[name].in_features > linears[name].out_features == width}
+        plain = {name: linears[name] for name in keep if type(linears[name]) is nn.Linear}
+        narrowing = {name for name, layer in plain.items() if layer.in_features > layer.out_features == width}
         with (
             observing(watched, keep - narrowing, is_head, keep_outputs=narrowing, ranks=self._ranks) as seen,
             observing_caches(attention, self._streamed.model.config) as cached,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.calibration.blocks import States
 from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
-from mqtui.engine.io.tensor_files import make_durable
+from mqtui.engine.io.files import make_durable
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
 
