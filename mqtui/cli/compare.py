@@ -13,7 +13,6 @@ from mqtui.cli.smoke import add_device_arguments, device_options
 from mqtui.comparison import wording
 from mqtui.comparison.options import DEFAULT_TOKENS, data_file, task_file
 from mqtui.comparison.result import Candidate, Comparison, Passage
-from mqtui.jobs.compare import CompareRequest
 from mqtui.preset.model import expand
 from mqtui.text import one_line
 
@@ -51,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from mqtui.jobs.compare import CompareRequest
+
     given = ("against", "tokens", "sequence_length", "dtype", "prompts", "max_new_tokens", "task_limit")
     request = CompareRequest(
         candidates=arguments.candidates,

@@ -5,7 +5,6 @@ from typing import Any
 
 from mqtui.cli.console import print_json, print_line, progress_display
 from mqtui.comparison.wording import smoke_phrases
-from mqtui.jobs.smoke import SmokeRequest
 from mqtui.preset.model import expand
 
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
@@ -49,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from mqtui.jobs.smoke import SmokeRequest
+
     request = SmokeRequest(
         model=arguments.source,
         against=arguments.against,

@@ -73,7 +73,9 @@ def test_scores_are_the_harnesss_own_and_the_original_is_asked_once(compare, mad
 
 
 def test_a_group_is_scored_as_one(compare, llama, task, tmp_path):
-    members = [json.loads(task("choose", 8).read_text()) | {"task": name} for name in ("first", "second")]
+    members, settings = ["first", "second"], json.loads(task("choose", 8).read_text())
+    for name in members:
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(settings | {"task": name}))
     suite = {
         "group": "suite",
         "task": members,

@@ -44,27 +44,8 @@ class Harness:
         """Loads the tasks once, so that a wrong name is found before any model runs."""
         self._limit, self._tokenizer, self._emit = options.task_limit, tokenizer, emit
         emit(Stage(message="Loading the tasks"))
-        paths = list(filter(None, map(task_file, options.tasks)))
-        named = [name for name in options.tasks if not task_file(name)]
         with _task_faults(options.tasks):
-            # The harness takes a task by its path, but a group only by name, from a folder that it lists.
-            groups = {
-                path: group for path in paths if (group := load_yaml(path, resolve_func=False).get("group"))
-            }
-            self._specs = [*named, *(str(groups.get(path, path)) for path in paths)]
-            self._manager = TaskManager(
-                include_path=[path.parent for path in groups],
-                include_defaults=bool(named or groups),  # thousands of files
-            )
-            for name in named:
-                if name not in self._manager.all_tasks:
-                    raise InputError(
-                        f"The harness has no task {name!r}.{did_you_mean(name, self._manager.all_tasks)}",
-                        "`lm-eval ls tasks` lists them; a task of your own is given as its YAML file.",
-                        code="task-unknown",
-                        where=name,
-                        options=("tasks",),
-                    )
+            self._specs, self._manager = _find(options.tasks)
             loaded = self._manager.load(self._specs)
         self._groups = loaded["groups"]
         self._leaves = {name: [name] for name in loaded["tasks"]}
@@ -129,6 +110,28 @@ class Harness:
                 )
             )
         return [tuple(given) if isinstance(given, list) else given for given in answers]
+
+
+def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
+    """The harness takes a task by its path, but a group only by name, from a folder that it lists."""
+    named = [name for name in tasks if not task_file(name)]
+    files = {path: load_yaml(path, resolve_func=False) for name in tasks if (path := task_file(name))}
+    groups = {path: settings for path, settings in files.items() if "group" in settings}
+    members = [member for settings in groups.values() for member in settings["task"]]
+    folders = [path.parent for path in groups]
+    manager = TaskManager(include_path=folders, include_defaults=False)
+    if not all(name in manager.all_tasks for name in (*named, *members)):
+        manager = TaskManager(include_path=folders)  # which reads thousands of files
+    for name in named:
+        if name not in manager.all_tasks:
+            raise InputError(
+                f"The harness has no task {name!r}.{did_you_mean(name, manager.all_tasks)}",
+                "`lm-eval ls tasks` lists them; a task of your own is given as its YAML file.",
+                code="task-unknown",
+                where=name,
+                options=("tasks",),
+            )
+    return [*named, *(str(settings.get("group", path)) for path, settings in files.items())], manager
 
 
 @contextmanager
