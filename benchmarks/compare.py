@@ -85,7 +85,7 @@ def repair(folder, _):
 
 
 def memory(folder, text):
-    for tokens in (1024, 10240):
+    for tokens in (512, 5120):
         words = "--data", text, "--tokens", tokens, "--sequence-length", 256, "--max-new-tokens", 0
         result = compare(folder / "int4", *words)
         print(

@@ -10,7 +10,7 @@ from mqtui.text import one_line
 _WIDTH, _HEIGHT = 760, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 24, 28, 44
 _LOGARITHMIC_FROM = 20  # the ratio of the largest error to the smallest
-_LABEL_CHARACTERS, _CHARACTER_WIDTH, _LINE_HEIGHT = 32, 7, 15
+_LABEL_CHARACTERS, _CHARACTER_WIDTH, _LINE_HEIGHT = 32, 7, 12
 _INK, _GRID, _MARK = "#333b49", "#dde3ee", "#2560c9"
 
 
@@ -81,7 +81,7 @@ def plot_svg(comparison: Comparison) -> str:
         name = name if len(name) <= _LABEL_CHARACTERS else f"…{name[1 - _LABEL_CHARACTERS :]}"
         length = len(name) * _CHARACTER_WIDTH
         on_right = across + 10 + length < _WIDTH
-        start, line = across + 10 if on_right else across - 10 - length, up - 4
+        start, line = across + 10 if on_right else across - 10 - length, up + 4
         while any(
             start < end and begin < start + length and abs(line - at) < _LINE_HEIGHT
             for begin, end, at in taken

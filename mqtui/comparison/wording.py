@@ -8,7 +8,7 @@ from mqtui.comparison.result import Candidate, Comparison, Figures, Pair, Passag
 from mqtui.text import counted, size_text
 
 _HOPELESS_TOKENS = 10_000_000
-_HEAT_STEPS = (0.1, 0.3, 0.7)
+_HEAT_STEPS = (0.15, 0.4, 1.0)  # of the passage's worst error
 
 
 class Table(NamedTuple):
