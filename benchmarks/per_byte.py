@@ -78,7 +78,8 @@ class Bench:
                 + source.size_bytes
                 - _matrix_bytes(source)
             )
-            flags = ["--size", budget, "--effort", "best", "--save", preset, "--force"]
+            (base := self.work / "base.toml").write_text('exclude = ["embedding", "lm_head"]')
+            flags = ["--size", budget, "--effort", "best", "--base", base, "--save", preset, "--force"]
             timings.append(measure([*MQTUI, "fit", self.source, *flags]))
         else:
             method, _, signed = case.partition("+")

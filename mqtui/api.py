@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, discard
-from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions, parse_size
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.measure import MeasureRequest
@@ -69,15 +68,15 @@ def fit(
     bits: float | None = None,
     base: Preset | None = None,
     schemes: Sequence[str] = (),
-    effort: str = "normal",
+    effort: str = "quick",
     weights_only: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: Emit | None = None,
 ) -> Plan:
     """The plan that loses least within a size (bytes, or as "4.5GB"), some bits or the base's `[serve]`."""
-    from mqtui.fit.fitter import Fitter  # imports NumPy
-    from mqtui.fit.serving import UNLIMITED_BYTES, fit_target, has_target, require_room_on_target
+    from mqtui.fit.serving import has_target  # imports NumPy
+    from mqtui.jobs.fitting import run_fit
 
     base, emit = base or Preset(), progress or discard
     size_bytes = parse_size(size) if isinstance(size, str) else size
@@ -97,8 +96,6 @@ def fit(
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
     checkpoint = checkpoint.adapted(base.adapter, base.folder)
     base = base.model_copy(update=checkpoint.preset_keys)
-    if has_target(base):
-        require_room_on_target(checkpoint, base, options)
     request = MeasureRequest(
         recipe=Recipe.pinning(checkpoint, base),
         options=options,
@@ -107,16 +104,10 @@ def fit(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    measurement = request.cached() or Measurement.model_validate(request.run(emit))
+    measurement, _, plan, _ = run_fit(request, emit)
     if measurement.caveat:
         emit(Note(message=measurement.caveat, severity="warning"))
-
-    def within_budget(fitter: Fitter) -> Plan:
-        return fitter.within_bits(bits) if bits else fitter.within_size(request.size_bytes or UNLIMITED_BYTES)
-
-    if has_target(base):
-        return fit_target(checkpoint, measurement, base, options, within_budget)[1]
-    return within_budget(Fitter(checkpoint, measurement, base, options))
+    return plan
 
 
 def smoke(

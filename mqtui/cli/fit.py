@@ -1,6 +1,6 @@
 """Find the best preset for a GPU, or within a size budget.
 
-The model is measured once, and the measurement is cached: another budget answers at once.
+The model is measured once, and the measurement is cached for other budgets.
   mqtui fit org/name --gpu 4090 --context 32k --save fitted.toml
   mqtui fit org/name --size 5GB --save fitted.toml
   mqtui fit org/name --bits 5.5 --schemes W4A16:32 W8A16:channel --base pinned.toml
@@ -83,8 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from mqtui.fit.fitter import Fitter  # imports NumPy, which no other command needs
-    from mqtui.fit.serving import UNLIMITED_BYTES, fit_target, has_target, require_room_on_target
+    from mqtui.fit.serving import has_target  # imports NumPy, which no other command needs
+    from mqtui.jobs.fitting import run_fit
 
     size_bytes = None if arguments.size is None else parse_size(arguments.size)
     if arguments.bits is not None and not 0 < arguments.bits < math.inf:
@@ -106,8 +106,6 @@ def execute(arguments: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(arguments.source, arguments.revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
     base = base.model_copy(update=checkpoint.preset_keys)
-    if has_target(base):
-        require_room_on_target(checkpoint, base, options)
     request = MeasureRequest(
         recipe=Recipe.pinning(checkpoint, base),
         options=options,
@@ -115,24 +113,21 @@ def execute(arguments: argparse.Namespace) -> int:
         bits=arguments.bits,
         **device_options(arguments),
     )
-    measurement = (not arguments.remeasure and request.cached()) or _measured(request)
-
-    def within_budget(fitter: Fitter) -> Plan:
-        if arguments.bits is not None:
-            return fitter.within_bits(arguments.bits)
-        return fitter.within_size(size_bytes or UNLIMITED_BYTES)
-
-    if has_target(base):
-        fitter, plan = fit_target(checkpoint, measurement, base, options, within_budget)
-    else:
-        plan = within_budget(fitter := Fitter(checkpoint, measurement, base, options))
+    with progress_display() as emit:
+        measurement, fitter, plan, finalists = run_fit(request, emit, arguments.remeasure)
     problems = _problems(plan, measurement, size_bytes)
     report(problems)
+    if finalists:
+        figures = ", ".join(f"{measurement.kl_of(own):.3g}" for own in finalists)
+        say("note", f"{len(finalists)} plans were too close to call. This one had the least KL of {figures}.")
     if arguments.save is not None:
         save_new_preset(plan.preset, expand(arguments.save), arguments.force)
     if arguments.json:
         points = [point._asdict() for point in fitter.frontier()]
-        print_json(plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points})
+        runs = [{"size_bytes": own.size_bytes, "kl": measurement.kl_of(own)} for own in finalists]
+        print_json(
+            plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points, "finalists": runs}
+        )
     elif arguments.save is None:
         say("note", _outcome(plan, measurement))
         for line in serving_lines(plan.serving):
@@ -165,11 +160,6 @@ def _base(arguments: argparse.Namespace) -> Preset:
         calibration["data"] = str(expand(calibration["data"]))
     base = build_preset(table | {"calibration": calibration}, "mqtui fit")
     return base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
-
-
-def _measured(request: MeasureRequest) -> Measurement:
-    with progress_display() as emit:
-        return Measurement.model_validate(request.run(emit))
 
 
 def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> tuple[Problem, ...]:

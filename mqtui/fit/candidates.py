@@ -19,12 +19,12 @@ _HEADER_BYTES_BESIDE_NAME = 82
 """Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
 
 
-class Footprint(NamedTuple):
+class Outlay(NamedTuple):
     size_bytes: int
     lossless: bool
 
 
-AllowedCandidates = dict[Unit, dict[Group, Footprint]]
+AllowedCandidates = dict[Unit, dict[Group, Outlay]]
 """The candidates that each unit may take."""
 
 
@@ -78,10 +78,8 @@ class _Trials:
             plan = resolve(self._checkpoint, self._writer.write(assignment))
             for problem in plan.problems:
                 unit = self._unit_of.get(problem.module or "")
-                is_doubt = needs_evidence and (problem.severity, problem.code) == (
-                    "warning",
-                    "runtime-unknown",
-                )
+                is_doubt = problem.code == "runtime-unknown" and problem.severity == "warning"
+                is_doubt &= needs_evidence or bool(unit and unit.is_embedding)
                 if (
                     unit
                     and not unit.follows
@@ -94,27 +92,28 @@ class _Trials:
                 if (unit.likeness, candidate) not in self._refused
             }
             if len(accepted) == len(wanted):
-                for unit, footprint in self._footprints(plan).items():
-                    self.allowed[unit][assignment[unit]] = footprint
+                for unit, outlay in self._outlays(plan).items():
+                    # A tied head that is kept has no bytes of its own in the first trial, and may in others.
+                    self.allowed[unit].setdefault(assignment[unit], outlay)
                 return
             wanted = accepted
 
-    def _footprints(self, plan: Plan) -> dict[Unit, Footprint]:
-        footprints: dict[Unit, Footprint] = defaultdict(lambda: Footprint(0, lossless=True))
+    def _outlays(self, plan: Plan) -> dict[Unit, Outlay]:
+        outlays: dict[Unit, Outlay] = defaultdict(lambda: Outlay(0, lossless=True))
         for entry in plan.entries:
             if unit := self._unit_of.get(entry.module.name):
                 header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
-                footprints[unit] = Footprint(
-                    footprints[unit].size_bytes + entry.size_bytes + header_bytes,
-                    footprints[unit].lossless and (entry.action != "quantize" or entry.transcoded),
+                outlays[unit] = Outlay(
+                    outlays[unit].size_bytes + entry.size_bytes + header_bytes,
+                    outlays[unit].lossless and (entry.action != "quantize" or entry.transcoded),
                 )
-        return footprints
+        return outlays
 
     def finish(self) -> AllowedCandidates:
         allowed = {
             unit: {
-                candidate: footprint
-                for candidate, footprint in own.items()
+                candidate: outlay
+                for candidate, outlay in own.items()
                 if (unit.likeness, candidate) not in self._refused
             }
             for unit, own in self.allowed.items()

@@ -1,27 +1,36 @@
 """From a measurement to the best plan within any budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, product
 from operator import attrgetter
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, require_no_errors
-from mqtui.fit.candidates import AllowedCandidates, Footprint, allowed_candidates
+from mqtui.fit.candidates import AllowedCandidates, Outlay, allowed_candidates
 from mqtui.fit.knapsack import Frontier
-from mqtui.fit.measurement import Measurement
-from mqtui.fit.options import FitOptions, Tier
+from mqtui.fit.measurement import Measurement, fingerprint
+from mqtui.fit.options import KEEP, FitOptions
 from mqtui.fit.prediction import cohort_cost, predict
-from mqtui.fit.units import Unit, make_units, pinned_groups
-from mqtui.fit.writer import PresetWriter
+from mqtui.fit.units import EXPERTS, Unit, make_units, pinned_groups
+from mqtui.fit.writer import Assignment, PresetWriter
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.selection import choose
 from mqtui.preset.methods import SWEEPING_METHODS
-from mqtui.preset.model import Group, Preset
+from mqtui.preset.model import Preset
+from mqtui.preset.selectors import ROLES
 from mqtui.text import size_text
+
+# A rival is run if its predicted KL is within this factor of the favourite's. The estimate cannot see tokens
+# that change experts, which makes the weights that all tokens pass through dearer than they seem.
+_DOUBT, _EXPERTS_DOUBT = 1.25, 2.0
+_SHARED_WEIGHTS = (3.0, 10.0)
+_RECIPES = 2
+_SIZE_SLACK = 1.05  # the favourite may leave a little of the budget unused
 
 
 class Point(NamedTuple):
@@ -39,10 +48,10 @@ class Choices:
     allowed: AllowedCandidates
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, base: Preset, tiers: list[Tier]) -> "Choices":
+    def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions, model_runs: bool) -> "Choices":
         require_no_errors(choose(checkpoint, base)[1])
         pinned = pinned_groups(checkpoint, base)
-        units = make_units(checkpoint, base, pinned)
+        units = make_units(checkpoint, base, pinned, options.fits_embeddings)
         if not units:
             raise InputError(
                 "The base preset decides every module, so nothing is left to fit.",
@@ -51,15 +60,58 @@ class Choices:
                 options=("base",),
             )
         writer = PresetWriter(checkpoint, base, pinned)
-        return cls(checkpoint, writer, allowed_candidates(checkpoint, units, tiers, writer))
+        return cls(
+            checkpoint, writer, allowed_candidates(checkpoint, units, options.tiers(model_runs), writer)
+        )
 
-    def plan(self, assignment: dict[Unit, Group]) -> Plan:
+    def plan(self, assignment: Assignment) -> Plan:
         plan = resolve(self.checkpoint, self.writer.write(assignment))
         plan.require_sound()
         return plan
 
+    @cached_property
+    def menus(self) -> list[list[Assignment]]:
+        """A plan takes one entry of each. A tied pair shares a menu, and is untied only to save bytes."""
+        pair = [unit for unit in self.allowed if unit.is_embedding and self.checkpoint.tied_head]
+        menus = [
+            [{unit: candidate} for candidate in own] for unit, own in self.allowed.items() if unit not in pair
+        ]
+        if pair:
+            tied = dict.fromkeys(pair, KEEP)
+            quantized = (
+                [candidate for candidate in self.allowed[unit] if candidate != KEEP] for unit in pair
+            )
+            untied = (dict(zip(pair, candidates, strict=True)) for candidates in product(*quantized))
+            menus.append([tied, *(both for both in untied if self.size_bytes(both) < self.size_bytes(tied))])
+        return menus
+
+    def size_bytes(self, assignment: Assignment) -> int:
+        return sum(self.allowed[unit][candidate].size_bytes for unit, candidate in assignment.items())
+
     def smallest(self) -> Plan:
-        return self.plan({unit: min(own, key=own.__getitem__) for unit, own in self.allowed.items()})
+        return self.plan(_merged(min(menu, key=self.size_bytes) for menu in self.menus))
+
+    def recipes(self) -> Iterator[Assignment]:
+        """What people write by hand: one candidate throughout, or that with attention in the finest one."""
+        plain = {unit: unit.follows or KEEP for unit in self.allowed}
+        body = [
+            unit for unit in self.allowed if not unit.follows and unit.cohorts[0][0].role in ROLES["linear"]
+        ]
+        attention = [unit for unit in body if unit.cohorts[0][0].role == "attention"]
+        finest = {
+            unit: max(quantized, key=lambda candidate: self.allowed[unit][candidate].size_bytes)
+            for unit in attention
+            if (quantized := self.allowed[unit].keys() - {KEEP})
+        }
+        for candidate in dict.fromkeys(candidate for unit in body for candidate in self.allowed[unit]):
+            uniform = plain | dict.fromkeys(body, candidate)
+            for recipe in (uniform, uniform | finest):
+                if candidate != KEEP and all(taken in self.allowed[unit] for unit, taken in recipe.items()):
+                    yield recipe
+
+
+def _merged(parts: Iterable[Assignment]) -> Assignment:
+    return {unit: candidate for part in parts for unit, candidate in part.items()}
 
 
 def require_room(smallest: Plan, size_bytes: int | None = None, bits: float | None = None) -> None:
@@ -94,23 +146,25 @@ class Fitter:
         ):
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
-        self._choices = Choices.of(checkpoint, base, options.tiers(measurement.predicts_kl))
-        allowed = self._choices.allowed
-        schemes = {candidate: candidate.target() for candidate in set().union(*allowed.values())}
-        self._frontier = Frontier(
-            [
-                [self._option(unit, schemes[candidate], footprint) for candidate, footprint in own.items()]
-                for unit, own in allowed.items()
-            ]
-        )
+        self._choices = choices = Choices.of(checkpoint, base, options, measurement.predicts_kl)
+        schemes = {candidate: candidate.target() for candidate in set().union(*choices.allowed.values())}
+        self._costs = {
+            unit: {
+                candidate: self._cost(unit, schemes[candidate], outlay) for candidate, outlay in own.items()
+            }
+            for unit, own in choices.allowed.items()
+        }
+        self._frontier = self._solved(shared_weight=1.0)
         # A preset that changes nothing cannot be run, so such a point is not offered.
         self._last = len(self._frontier.sizes) - 1
-        if not any(group.target() for group in {*base.groups, *self._assignment(self._last).values()}):
+        if not any(
+            group.target() for group in {*base.groups, *self._assignment(self._frontier, self._last).values()}
+        ):
             self._last = max(0, self._last - 1)
 
     @cached_property
     def smallest(self) -> Plan:
-        return self._plan(0)
+        return self._choices.plan(self._assignment(self._frontier, 0))
 
     def frontier(self, count: int = 100) -> list[Point]:
         """Up to `count` of the best plans, from the smallest to the most accurate."""
@@ -123,34 +177,77 @@ class Fitter:
     def within_size(self, size_bytes: int) -> Plan:
         """The best plan whose safetensors files, headers included, take at most this."""
         require_room(self.smallest, size_bytes=size_bytes)
-        return self._within(size_bytes, attrgetter("size_bytes"))
+        return self._within(self._frontier, size_bytes, attrgetter("size_bytes"))
 
     def within_bits(self, bits: float) -> Plan:
         """The best plan whose `bits_per_weight` is at most this."""
         require_room(self.smallest, bits=bits)
         limit = int(self.smallest.tensor_bytes * min(bits, 1024) / self.smallest.bits_per_weight)
-        return self._within(limit, attrgetter("tensor_bytes"))
+        return self._within(self._frontier, limit, attrgetter("tensor_bytes"))
 
-    def _within(self, limit: int, size_of: Callable[[Plan], int]) -> Plan:
-        frontier = self._frontier
-        point = min(self._last, frontier.last_within(int(frontier.sizes[0]) + limit - size_of(self.smallest)))
+    def finalists(
+        self, favourite: Plan, size_bytes: int | None = None, bits: float | None = None
+    ) -> list[Plan]:
+        """The plan that the estimate favours, then those within the same budgets that might beat it."""
+        if not self._measurement.predicts_kl:
+            return [favourite]
+        has_experts = any(unit.kind == EXPERTS for unit in self._costs)
+        ceiling = predict(favourite, self._measurement).cost * (_EXPERTS_DOUBT if has_experts else _DOUBT)
+
+        def qualifies(plan: Plan) -> bool:
+            within = plan.size_bytes <= (size_bytes or math.inf) and plan.bits_per_weight <= (
+                bits or math.inf
+            )
+            serves = not (plan.serving and plan.serving.fits is False)
+            return within and serves and predict(plan, self._measurement).cost < ceiling
+
+        spare_bytes = favourite.size_bytes * _SIZE_SLACK - self.smallest.size_bytes
+        recipes = [
+            recipe
+            for recipe in sorted(self._choices.recipes(), key=self._total_cost)
+            if self._choices.size_bytes(recipe) - int(self._frontier.sizes[0]) <= spare_bytes
+            if self._total_cost(recipe) < ceiling
+        ]
+        rivals = [*islice(filter(qualifies, map(self._choices.plan, recipes)), _RECIPES)]
+        for weight in _SHARED_WEIGHTS if has_experts else ():
+            rivals += filter(
+                qualifies,
+                [self._within(self._solved(weight), favourite.size_bytes, attrgetter("size_bytes"))],
+            )
+        return [*{fingerprint(plan): plan for plan in (favourite, *rivals, favourite)}.values()]
+
+    def _solved(self, shared_weight: float) -> Frontier:
+        return Frontier(
+            [
+                [(self._choices.size_bytes(entry), self._total_cost(entry, shared_weight)) for entry in menu]
+                for menu in self._choices.menus
+            ]
+        )
+
+    def _within(self, frontier: Frontier, limit: int, size_of: Callable[[Plan], int]) -> Plan:
+        last = len(frontier.sizes) - len(self._frontier.sizes) + self._last
+        point = max(
+            0, min(last, frontier.last_within(int(frontier.sizes[0]) + limit - size_of(self.smallest)))
+        )
         while point:
-            plan = self._plan(point)
+            plan = self._choices.plan(self._assignment(frontier, point))
             if (excess := size_of(plan) - limit) <= 0:
                 return plan
             point = frontier.last_within(int(frontier.sizes[point]) - excess)
         return self.smallest
 
-    def _assignment(self, point: int) -> dict[Unit, Group]:
-        chosen = zip(self._choices.allowed.items(), self._frontier.choices(point), strict=True)
-        return {unit: list(own)[index] for (unit, own), index in chosen}
-
-    def _plan(self, point: int) -> Plan:
-        return self._choices.plan(self._assignment(point))
-
-    def _option(self, unit: Unit, scheme: Scheme | None, footprint: Footprint) -> tuple[int, float]:
-        if footprint.lossless or not scheme:
-            return footprint.size_bytes, 0.0
-        return footprint.size_bytes, sum(
-            cohort_cost(self._measurement, cohort[0], scheme) for cohort in unit.cohorts
+    def _assignment(self, frontier: Frontier, point: int) -> Assignment:
+        return _merged(
+            menu[at] for menu, at in zip(self._choices.menus, frontier.choices(point), strict=True)
         )
+
+    def _total_cost(self, assignment: Assignment, shared_weight: float = 1.0) -> float:
+        return sum(
+            self._costs[unit][candidate] * (1.0 if unit.kind == EXPERTS else shared_weight)
+            for unit, candidate in assignment.items()
+        )
+
+    def _cost(self, unit: Unit, scheme: Scheme | None, outlay: Outlay) -> float:
+        if outlay.lossless or not scheme:
+            return 0.0
+        return sum(cohort_cost(self._measurement, cohort[0], scheme) for cohort in unit.cohorts)

@@ -3,24 +3,26 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from mqtui.atomic import read_cache, sealed, write_atomically
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.errors import InputError, require_no_errors
-from mqtui.fit.options import FitOptions
+from mqtui.fit.options import EFFORTS, FitOptions
 from mqtui.locations import cache_folder
-from mqtui.preset.methods import CALIBRATED_METHODS
+from mqtui.plan.plan import Plan
+from mqtui.preset.methods import CALIBRATED_METHODS, SWEEPING_METHODS, Search
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 
-MEASUREMENT_VERSION = 1
+MEASUREMENT_VERSION = 2
 """Raise it whenever the same inputs would give other costs."""
 
-Search = Literal["rtn", "mse", "imatrix"]
+_REFINEMENTS = {"signed_scales", "n_candidates", "scale_dtype"}
 Costs = dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
 """By the scheme's label, for the schemes that divide the module."""
 
@@ -29,15 +31,22 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
     schemes: tuple[str, ...]
     """The candidates, as `FitOptions` takes them."""
     search: Search
+    sweep: str | None = None
+    """The sweeping method whose gain the costs include."""
     text_shape: tuple[int, int] | None
     """The samples and their length; none if the model was not run."""
     costs: dict[str, Costs]
     """For each cohort as a whole, by its first module's name: nats of KL per token if the model was run,
     otherwise the squared weight error over the squared norm."""
+    finalists: dict[str, float] = {}
+    """The KL of the whole plans that were run, by `fingerprint`."""
 
     @property
     def predicts_kl(self) -> bool:
         return self.text_shape is not None
+
+    def kl_of(self, finalist: Plan) -> float:
+        return self.finalists[fingerprint(finalist)]
 
     @property
     def caveat(self) -> str | None:
@@ -49,22 +58,51 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
         )
 
 
-def search_of(method: str, model_runs: bool) -> Search:
-    """The scale search that stands for a method. GPTQ and AWQ start from the weighted one."""
-    if method in CALIBRATED_METHODS and model_runs:
-        return "imatrix"
-    return "rtn" if method == "rtn" else "mse"
+class Rounding(NamedTuple):
+    """How trials stand for a method. GPTQ and AWQ start from the weighted search."""
+
+    search: Search
+    sweep: str | None
+    signed_scales: bool
+
+    @classmethod
+    def of(cls, options: FitOptions, model_runs: bool) -> Self:
+        method, signed = options.chosen_method(model_runs), EFFORTS[options.effort].signed_scales
+        if method in CALIBRATED_METHODS and model_runs:
+            return cls("imatrix", method if method in SWEEPING_METHODS else None, signed)
+        return cls("rtn" if method == "rtn" else "mse", None, signed)
 
 
-def is_fittable(module: Module) -> bool:
-    """The linear layers that text passes through. A tied head has no bytes of its own to save."""
-    in_text_path = module.role in (*ROLES["linear"], "lm_head") and not module.place.mtp
-    return in_text_path and module.kind == "linear" and len(module.shape) == 2 and not module.tied
+def fingerprint(plan: Plan) -> str:
+    """The same for plans that round the same modules in the same way."""
+    ways = [
+        (entry.names, entry.scheme.label, entry.rounding, entry.group.model_dump(include=_REFINEMENTS))
+        for entry in plan.entries
+        if entry.action == "quantize" and entry.scheme and entry.group
+    ]
+    return hashlib.sha256(json.dumps(ways).encode()).hexdigest()
 
 
-def fittable_cohorts(checkpoint: Checkpoint) -> list[Cohort]:
+def is_token_embedding(module: Module) -> bool:
+    return module.kind == "embedding" and module.name.rpartition(".")[2] in TOKEN_EMBEDDINGS
+
+
+def is_fittable(module: Module, embeddings: bool) -> bool:
+    """The matrices that text passes through. A tied head saves bytes only together with the embedding."""
+    if len(module.shape) != 2 or module.place.mtp or module.role == "vision":
+        return False
+    if module.tied or is_token_embedding(module):
+        return embeddings
+    return module.role in (*ROLES["linear"], "lm_head") and module.kind == "linear"
+
+
+def fittable_cohorts(checkpoint: Checkpoint, embeddings: bool = False) -> list[Cohort]:
     require_no_errors((*checkpoint.file_problems, *checkpoint.declared.problems))
-    cohorts = [cohort for cohort in checkpoint.cohorts if is_fittable(cohort[0])]
+    # With several embeddings of tokens, names do not tell which one feeds the text's blocks.
+    embeddings &= (
+        sum(is_token_embedding(first) and is_fittable(first, True) for first, *_ in checkpoint.cohorts) == 1
+    )
+    cohorts = [cohort for cohort in checkpoint.cohorts if is_fittable(cohort[0], embeddings)]
     if not cohorts:
         raise InputError(
             f"{checkpoint.name} has no attention, MLP or expert layers that can be quantized.",
@@ -79,7 +117,7 @@ def cache_path(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> Pat
     """Named after all that the costs depend on. Budgets, runtimes and pinned groups are not part of it."""
     source, runs = checkpoint.source, not options.weights_only
     identity = [MEASUREMENT_VERSION, checkpoint.config, [source.stamp(file) for file in checkpoint.shards]]
-    identity += [source.name, search_of(options.chosen_method(runs), runs)]
+    identity += [source.name, Rounding.of(options, runs), options.fits_embeddings]
     identity += [checkpoint.adapter.identity()] if checkpoint.adapter else []
     if runs:
         identity.append(base.calibration.model_dump(exclude={"data"}))
@@ -107,7 +145,8 @@ def load_measurement(checkpoint: Checkpoint, base: Preset, options: FitOptions) 
     """The cached measurement, if there is one that covers these candidates."""
     wanted = options.candidates().keys()
     cached = read_cached(cache_path(checkpoint, base, options))
-    if cached is None or cached.costs.keys() != {cohort[0].name for cohort in fittable_cohorts(checkpoint)}:
+    cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
+    if cached is None or cached.costs.keys() != {cohort[0].name for cohort in cohorts}:
         return None
     return cached if wanted <= FitOptions(schemes=cached.schemes).candidates().keys() else None
 

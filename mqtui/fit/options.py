@@ -25,8 +25,7 @@ _EVERY_WIDTH: Tiers = (
     *_FEW,
     *((f"W{bits}A16:128", f"W{bits}A16:64", f"W{bits}A16:32") for bits in (3, 5, 6, 7)),
     *((f"W{bits}A16:32",) for bits in (2, 3, 4, 5, 6)),
-    ("W4A16:64",),
-    ("W5A16:64",),
+    *((f"W{bits}A16:64",) for bits in (3, 4, 5, 6)),
 )
 
 
@@ -35,14 +34,14 @@ class Effort(NamedTuple):
     tiers: Tiers
     method: str
     signed_scales: bool
+    embeddings: bool
+    """Whether the embedding and a tied head are among the choices."""
 
 
 EFFORTS = {
-    "quick": Effort("int4 and int8, in a short preset", _FEW, "imatrix", signed_scales=False),
-    "normal": Effort("every width, rounded by GPTQ", _EVERY_WIDTH, "gptq", signed_scales=True),
-    "best": Effort(
-        "every width, with rounding guided by gradients", _EVERY_WIDTH, "guided", signed_scales=True
-    ),
+    "quick": Effort("int4 and int8, in a short preset", _FEW, "imatrix", False, False),
+    "normal": Effort("every width and the embedding, rounded by GPTQ", _EVERY_WIDTH, "gptq", True, True),
+    "best": Effort("the same, with rounding guided by gradients", _EVERY_WIDTH, "guided", True, True),
 }
 KEEP = Group(select=("linear",), format="keep")
 """A candidate is a group whose selectors are yet to be filled in. This one is always offered."""
@@ -72,6 +71,10 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
         return self.schemes or tuple(
             dict.fromkeys(text for tier in EFFORTS[self.effort].tiers for text in tier)
         )
+
+    @property
+    def fits_embeddings(self) -> bool:
+        return EFFORTS[self.effort].embeddings
 
     def chosen_method(self, model_runs: bool) -> str:
         method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")

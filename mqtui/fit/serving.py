@@ -48,7 +48,7 @@ def require_room_on_target(checkpoint: Checkpoint, base: Preset, options: FitOpt
     if not unfitted.cache:
         cause = "The size of this model's KV cache is unknown, so a GPU's memory gives no budget."
         raise InputError(cause, "Give a size.", code="serving-memory-unknown", options=("size_bytes", "bits"))
-    smallest = [Choices.of(checkpoint, base, options.tiers(not options.weights_only)).smallest()]
+    smallest = [Choices.of(checkpoint, base, options, not options.weights_only).smallest()]
     # The cache's scales come from running the model, and older cards have no FP8.
     has_fp8 = bool(unfitted.gpu and (unfitted.gpu.generation or 0) >= native_capability(_FP8))
     if has_fp8 and not options.weights_only and not unfitted.is_fp8_cache:

@@ -29,6 +29,12 @@ class Unit:
     def templates(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(template(cohort[0].name) for cohort in self.cohorts))
 
+    @property
+    def is_embedding(self) -> bool:
+        """Or the head that is tied to it."""
+        first = self.cohorts[0][0]
+        return first.tied or first.kind == "embedding"
+
     @cached_property
     def likeness(self) -> tuple[object, ...]:
         """Units that agree in this get the same verdict from every runtime."""
@@ -46,12 +52,14 @@ def pinned_groups(checkpoint: Checkpoint, base: Preset) -> dict[str, Group]:
     }
 
 
-def make_units(checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group]) -> list[Unit]:
+def make_units(
+    checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group], embeddings: bool
+) -> list[Unit]:
     """Every unit with a module that the base preset leaves open."""
     # transformers decodes the routed experts of all layers by one scheme.
     one_bank = "transformers" in base.runtimes
     members: dict[tuple[str, int | None], list[Cohort]] = defaultdict(list)
-    for cohort in fittable_cohorts(checkpoint):
+    for cohort in fittable_cohorts(checkpoint, embeddings):
         kind = _kind(cohort[0])
         members[kind, None if one_bank and kind == EXPERTS else cohort[0].layer].append(cohort)
     units = []
@@ -63,6 +71,9 @@ def make_units(checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group]) -
                 update={"name": None, "select": KEEP.select, "layers": None}
             )
             units.append(Unit(kind, layer, tuple(cohorts), follows))
+    ends = [unit for unit in units if unit.is_embedding]
+    if checkpoint.tied_head and len(ends) < 2:  # the base decides one of the pair, and so both
+        return [unit for unit in units if unit not in ends]
     return units
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from fnmatch import filter as matching
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.fit.measurement import is_token_embedding
 from mqtui.fit.options import KEEP
 from mqtui.fit.units import Unit
 from mqtui.preset.model import Group, Preset
@@ -14,7 +15,7 @@ from mqtui.text import ranges_text, template
 
 Assignment = Mapping[Unit, Group]
 
-_WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_head")
+_WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_head", "embedding")
 
 
 class PresetWriter:
@@ -33,7 +34,8 @@ class PresetWriter:
             role: {
                 template(module.name)
                 for module in unpinned
-                if module.role in ROLES[role] and not module.place.mtp
+                if (is_token_embedding(module) if role == "embedding" else module.role in ROLES[role])
+                and not module.place.mtp
             }
             for role in _WIDEST_FIRST
         }

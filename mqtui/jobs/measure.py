@@ -1,8 +1,8 @@
-"""The job that measures what each scheme costs each module, for a fit."""
+"""The jobs that measure for a fit: what each scheme costs each module, and whole plans."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from mqtui.errors import Problem
 from mqtui.events import Emit
@@ -11,6 +11,7 @@ from mqtui.fit.options import FitOptions
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, Result
 from mqtui.plan.destination import check_spelling
+from mqtui.plan.plan import Plan, resolve
 from mqtui.text import counted
 
 
@@ -46,9 +47,10 @@ class MeasureRequest(Request, frozen=True):
     def _check(self) -> Iterable[Problem]:
         from mqtui.fit.fitter import Choices, require_room  # imports NumPy
 
-        tiers = self.options.tiers(model_runs=not self.options.weights_only)
-        smallest = Choices.of(self.recipe.checkpoint, self.recipe.preset, tiers).smallest()
-        require_room(smallest, self.size_bytes, self.bits)
+        choices = Choices.of(
+            self.recipe.checkpoint, self.recipe.preset, self.options, not self.options.weights_only
+        )
+        require_room(choices.smallest(), self.size_bytes, self.bits)
         return check_spelling(self.recipe.model)
 
     def _perform(self, emit: Emit) -> Result:
@@ -56,3 +58,35 @@ class MeasureRequest(Request, frozen=True):
 
         recipe, machine = self.recipe, (self.device, self.backend, self.trust_remote_code)
         return measure(recipe.checkpoint, recipe.preset, self.options, emit, *machine).model_dump()
+
+
+class FinalistsRequest(Request, frozen=True):
+    """Its result is the `Measurement`, with these plans' KL added."""
+
+    kind: Literal["finalists"] = "finalists"
+    measuring: MeasureRequest
+    recipes: tuple[Recipe, ...]
+
+    @classmethod
+    def of(cls, measuring: MeasureRequest, plans: Iterable[Plan]) -> Self:
+        recipes = tuple(Recipe.pinning(plan.checkpoint, plan.preset) for plan in plans)
+        return cls(measuring=measuring, recipes=recipes)
+
+    @property
+    def title(self) -> str:
+        return f"Finalists for {Path(self.measuring.recipe.model).name}"
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return self.measuring.places
+
+    def summary(self, result: Result) -> str:
+        return counted(len(self.recipes), "plan")
+
+    def _perform(self, emit: Emit) -> Result:
+        from mqtui.engine.evaluation.measure import measure_finalists
+
+        first = self.measuring
+        checkpoint, machine = first.recipe.checkpoint, (first.device, first.backend, first.trust_remote_code)
+        plans = [resolve(checkpoint, recipe.preset) for recipe in self.recipes]
+        return measure_finalists(plans, first.recipe.preset, first.options, emit, *machine).model_dump()

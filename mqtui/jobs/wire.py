@@ -9,7 +9,7 @@ from mqtui.events import Event
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.doctor import DoctorRequest
-from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.jobs.publish import PublishRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.request import Result
@@ -20,6 +20,7 @@ AnyRequest = Annotated[
     | SmokeRequest
     | CompareRequest
     | MeasureRequest
+    | FinalistsRequest
     | DoctorRequest
     | DevicesRequest
     | PublishRequest,

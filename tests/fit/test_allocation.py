@@ -11,7 +11,7 @@ from support.commands import group, messages, plan
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError
 from mqtui.fit.fitter import Fitter
-from mqtui.fit.measurement import Measurement, fittable_cohorts
+from mqtui.fit.measurement import Measurement, fingerprint, fittable_cohorts
 from mqtui.fit.options import FitOptions, divides
 from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
@@ -33,7 +33,7 @@ DEFAULT_SCHEMES = FitOptions().scheme_names
 
 def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
     rng, costs = random.Random(0), {}
-    for first, *_ in fittable_cohorts(checkpoint):
+    for first, *_ in fittable_cohorts(checkpoint, embeddings=True):
         weight = rng.lognormvariate(0, 1) * (1e6 if first.name in fragile else 1)
         costs[first.name] = {
             scheme.label: weight * typical_error(scheme, first.shape[1])
@@ -95,6 +95,35 @@ def test_a_higher_effort_takes_no_width_that_a_named_runtime_is_not_known_to_loa
     measurement = invented(checkpoint, options.scheme_names)
     fitted = Fitter(checkpoint, measurement, build_preset({"runtimes": ["sglang"]}), options).within_bits(7)
     assert {entry.scheme.bits for entry in fitted.entries if entry.scheme} <= {4, 8}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_higher_effort_quantizes_the_embedding_only_where_that_saves_bytes(model, tied):
+    checkpoint, options = model("llama", tie_word_embeddings=tied), FitOptions(effort="normal")
+    measurement = invented(checkpoint, options.scheme_names)
+    fitter = Fitter(checkpoint, measurement, build_preset({"runtimes": ["vllm"]}), options)
+    ends = ("model.embed_tokens", "lm_head")
+    assert all(fitter.smallest.entry_of[name].scheme for name in ends)
+    source_bytes = sum(
+        entry.size_bytes for entry in map(resolve(checkpoint, build_preset({})).entry_of.get, ends)
+    )
+    for fitted in plans(fitter, 12):
+        assert sum(fitted.entry_of[name].size_bytes for name in ends) <= source_bytes
+    for kept in ({"exclude": ["embedding", "lm_head"]}, {"runtimes": ["sglang"]}):
+        smallest = Fitter(checkpoint, measurement, build_preset(kept), options).smallest
+        assert not smallest.entry_of[ends[0]].scheme
+
+
+def test_the_usual_recipe_is_a_finalist_among_experts_whatever_the_estimate_prefers(model):
+    checkpoint, schemes = model("granitemoe"), ("W4A16:128", "W4A16:32", "W8A16:channel")
+    eight = {"select": "attention", "format": "int8", "activation_bits": 16, "strategy": "channel"}
+    groups = [group | {"method": "imatrix"} for group in (group("linear", "W4A16"), eight)]
+    recipe = resolve(checkpoint, build_preset({"group": groups, "runtimes": []}))
+    fitter = fitter_for(checkpoint, schemes=schemes, runtimes=[], exclude=["lm_head"])
+    favourite = fitter.within_size(recipe.size_bytes)
+    finalists = fitter.finalists(favourite, recipe.size_bytes)
+    assert finalists[0] is favourite and all(own.size_bytes <= recipe.size_bytes for own in finalists)
+    assert fingerprint(recipe) in map(fingerprint, finalists[1:])
 
 
 def test_the_frontier_is_what_its_plans_weigh_and_cost(model):

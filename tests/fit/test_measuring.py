@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import tiny
 from support.commands import group, plan, quantize
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.evaluation.measure import measure
+from mqtui.engine.evaluation.measure import measure, measure_finalists
 from mqtui.engine.io.reader import Reader
 from mqtui.errors import InputError, MqtuiError
 from mqtui.fit.fitter import Fitter
@@ -39,6 +40,17 @@ def sharp(tmp_path_factory):
     return tiny.save("llama", folder, torch.float32, initializer_range=0.06)
 
 
+@torch.no_grad()
+def shown_kl(source, output, preset, rows=slice(None)):
+    checkpoint = open_checkpoint(source)
+    reader = Reader(checkpoint, load_backend("reference"))
+    tokens = calibration_tokens(checkpoint, reader, "cpu", preset.calibration)[rows]
+    decoding = CompressedTensorsConfig(dequantize=True)  # a packed embedding loads no other way
+    models = tiny.load(source), AutoModelForCausalLM.from_pretrained(output, quantization_config=decoding)
+    p, q = (model(tokens).logits.log_softmax(-1) for model in models)
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
 @pytest.mark.parametrize(
     ("select", "scheme"),
     [("*.down_proj", "W4A16"), ("attention", "W4A16_ASYM"), ("lm_head", "W8A16"), ("mlp", "FP8_DYNAMIC")],
@@ -46,17 +58,42 @@ def sharp(tmp_path_factory):
 def test_predicted_kl_is_what_transformers_then_shows(sharp, tmp_path, select, scheme):
     preset, chosen = base(samples=32, sequence_length=64), group(select, scheme)
     measurement = run(sharp, FitOptions(schemes=(scheme,), method="mse"), preset)
-    checkpoint = open_checkpoint(sharp)
-    tokens = calibration_tokens(
-        checkpoint, Reader(checkpoint, load_backend("reference")), "cpu", preset.calibration
-    )
-    with torch.no_grad():
-        p, q = (
-            tiny.load(folder)(tokens).logits.log_softmax(-1)
-            for folder in (sharp, quantize(sharp, tmp_path / "q", chosen))
-        )
-    actual = (p.exp() * (p - q)).sum(-1).mean().item()
+    actual = shown_kl(sharp, quantize(sharp, tmp_path / "q", chosen), preset)
     assert predict(plan(sharp, chosen), measurement) == (pytest.approx(actual, rel=0.2), False)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_embeddings_cost_is_what_transformers_then_shows(tmp_path, family):
+    source = tiny.save(family, tmp_path / "model", torch.float32, initializer_range=0.06)
+    preset, chosen = base(samples=32, sequence_length=64), group("embedding", "W4A16", signed_scales=True)
+    measurement = run(source, FitOptions(schemes=("W4A16",), method="mse", effort="normal"), preset)
+    actual = shown_kl(source, quantize(source, tmp_path / "q", chosen), preset)
+    assert predict(plan(source, chosen), measurement).cost == pytest.approx(actual, rel=0.25)
+
+
+def test_a_sweeps_gain_is_part_of_the_costs(sharp):
+    preset = base(samples=64, sequence_length=64)
+    plain, swept = (
+        run(sharp, FitOptions(schemes=("W4A16:32",), method=method), preset)
+        for method in ("imatrix", "guided")
+    )
+    key = "model.layers.1.self_attn.o_proj"  # attention's output is far from white
+    assert 0.1 < swept.costs[key]["W4A16 g32"] / plain.costs[key]["W4A16 g32"] < 0.8
+
+
+def test_a_finalists_kl_is_what_transformers_then_shows(sharp, tmp_path):
+    preset = base(samples=8, sequence_length=32)
+    recipes = [
+        [group("mlp", "W4A16")],
+        [group("attention", "FP8_DYNAMIC"), group("lm_head", "W4A16")],
+        [group("embedding", "W3A16")],
+    ]
+    plans = [plan(sharp, *groups) for groups in recipes]
+    measurement = measure_finalists(plans, preset, INT4, device="cpu", backend="reference")
+    for index, groups in enumerate(recipes):
+        actual = shown_kl(sharp, quantize(sharp, tmp_path / str(index), *groups), preset, slice(4, None))
+        assert measurement.kl_of(plans[index]) == pytest.approx(actual, rel=0.05)
+    assert load_measurement(open_checkpoint(sharp), preset, INT4) == measurement
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_next", "llava"])
@@ -90,14 +127,24 @@ def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
     )
 
 
-def test_a_model_too_large_to_write_its_text_is_ranked_by_weight_error(llama, monkeypatch):
+def test_a_model_too_large_for_memory_still_writes_its_text_and_is_measured(llama, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
-    events, checkpoint = [], open_checkpoint(llama)
-    measurement = run(llama, emit=events.append)
+    assert run(llama).predicts_kl
+
+
+def test_the_weights_alone_give_the_weaker_estimate(llama):
+    options = INT4.model_copy(update={"weights_only": True})
+    measurement = run(llama, options)
     assert "weaker estimate" in measurement.caveat
-    assert any("Give a file" in event.message for event in events if event.kind == "note")
-    assert load_measurement(checkpoint, base(), INT4) == measurement
-    assert not Fitter(checkpoint, measurement, base(), INT4).smallest.needs_calibration
+    assert not Fitter(open_checkpoint(llama), measurement, base(), options).smallest.needs_calibration
+
+
+def test_the_time_is_estimated_before_the_text_is_sampled(llama):
+    events = []
+    run(llama, emit=events.append)
+    said = [event.message for event in events if event.kind in ("note", "stage")]
+    order = [next(at for at, text in enumerate(said) if part in text) for part in ("will take", "Sampling")]
+    assert order == sorted(order)
 
 
 def test_given_a_text_it_is_measured_block_by_block_all_the_same(llama, monkeypatch, tmp_path):

@@ -52,7 +52,7 @@ def test_where_nothing_fits_it_says_what_would_before_measuring(cli, dense_twin)
 def test_the_fit_takes_only_groups_that_the_ranks_divide(dense_twin, gpus, group_size):
     checkpoint = open_checkpoint(dense_twin(2, width=11008))
     base = build_preset({"serve": {"gpu": "L4", "gpus": gpus}})
-    smallest = Choices.of(checkpoint, base, FitOptions().tiers()).smallest()
+    smallest = Choices.of(checkpoint, base, FitOptions(), True).smallest()
     assert smallest.entry_of["model.layers.0.mlp.down_proj"].scheme.group_size == group_size
     assert smallest.entry_of["model.layers.0.mlp.up_proj"].scheme.group_size == 128
 

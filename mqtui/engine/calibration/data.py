@@ -44,7 +44,7 @@ def calibration_tokens(
     All the `ranks` must ask, and all get every row.
     """
     device = torch.device(device)
-    shape = _shape(checkpoint, settings, device)
+    shape = text_shape(checkpoint, settings, device)
     if settings.is_sampled:
         return _self_sampled(checkpoint, reader, device, shape, settings.seed, ranks, emit, trust_remote_code)
     return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
@@ -89,7 +89,7 @@ def _from_text(
     return tokens
 
 
-def _shape(checkpoint: Checkpoint, settings: Calibration, device: torch.device) -> tuple[int, int]:
+def text_shape(checkpoint: Checkpoint, settings: Calibration, device: torch.device) -> tuple[int, int]:
     samples, length = _CPU_SHAPE if device.type == "cpu" else _GPU_SHAPE
     text = text_config(checkpoint.config)
     context = text.get("max_position_embeddings") or text.get("n_positions")

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from mqtui.atomic import read_cache, write_cache
 from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.quantize.guided import BLOCK_ROWS, Guide
+from mqtui.engine.quantize.guided import Guide
 from mqtui.errors import JobError
 from mqtui.events import Emit
 
@@ -25,7 +24,7 @@ def take_guides(
         return {
             name: Guide(**parts) for name, parts in torch.load(io.BytesIO(kept), weights_only=True).items()
         }
-    guides = {name: Guide(torch.zeros(0), torch.zeros(())) for name in linears}
+    guides = {name: Guide.empty() for name in linears}
     observers = {linear: partial(_add, guides[name]) for name, linear in linears.items()}
     backpropagate(blocks, batches, observers, seed, emit)
     count = sum(batch.numel() for batch in batches)
@@ -43,11 +42,4 @@ def take_guides(
 
 
 def _add(guide: Guide, _: Tensor, gradient: Tensor) -> None:
-    if gradient.dtype == torch.float16:  # it lacks the range for squares
-        gradient = gradient.float()
-    energy = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
-    guide.token_energy = torch.cat([guide.token_energy, energy.cpu()])
-    blocks = (
-        pad(gradient, (0, -gradient.shape[1] % BLOCK_ROWS)).unflatten(1, (-1, BLOCK_ROWS)).transpose(0, 1)
-    )
-    guide.products = (blocks.mT @ blocks).cpu().float().add_(guide.products)
+    guide.add(gradient)

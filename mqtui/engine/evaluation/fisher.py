@@ -17,22 +17,39 @@ from mqtui_kernels.reference import nvfp4_global_scale
 
 
 class Fisher:
-    """One layer's diagonal, kept as its row and column sums: F[i, j] ≈ rows[i] × columns[j] / total."""
+    """One matrix's diagonal, kept as its row and column sums: F[i, j] ≈ rows[i] × columns[j] / total."""
 
-    def __init__(
-        self, name: str, linear: nn.Linear, schemes: Collection[Scheme], tokens: int, device: torch.device
-    ) -> None:
-        self._linear, self._per_token = linear, 0.5 / tokens
+    def __init__(self, name: str, shape: tuple[int, ...], tokens: int, device: torch.device) -> None:
+        self._per_token = 0.5 / tokens
         self.inputs = LayerInput([name])
-        self.rows = torch.zeros(linear.out_features, device=device)
-        self.columns = torch.zeros(linear.in_features, device=device)
-        self.input_costs = {scheme: 0.0 for scheme in schemes if scheme.activations}
+        self.rows, self.columns = (torch.zeros(size, device=device) for size in shape)
+        self.input_costs: dict[Scheme, float] = {}
         """The KL from rounding the layer's input, for each scheme that does."""
+        self.remaining = 1.0
+        """The share of the weights' cost that the method leaves."""
 
     def weight_cost(self, error: Tensor, rows: range) -> float:
         """The KL from an fp32 error in some rows of the weight. Overwrites `error`."""
         total = float(self.columns.sum())
-        return total and float(self.rows[rows.start : rows.stop] @ (error.square_() @ (self.columns / total)))
+        cost = total and float(self.rows[rows.start : rows.stop] @ (error.square_() @ (self.columns / total)))
+        return self.remaining * cost
+
+
+class EmbeddingFisher(Fisher):
+    def observe(self, tokens: Tensor, gradient: Tensor) -> None:
+        """`gradient` [tokens, width] is that at the rows which `tokens` looked up."""
+        squares = gradient.to(self.rows).square() * self._per_token
+        self.rows.index_add_(0, tokens.to(self.rows.device), squares.sum(1))
+        self.columns += squares.sum(0)
+
+
+class LinearFisher(Fisher):
+    def __init__(
+        self, name: str, linear: nn.Linear, schemes: Collection[Scheme], tokens: int, device: torch.device
+    ) -> None:
+        super().__init__(name, linear.weight.shape, tokens, device)
+        self._linear = linear
+        self.input_costs = {scheme: 0.0 for scheme in schemes if scheme.activations}
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
         """`x` is [tokens, in] and `gradient` [tokens, out]."""
@@ -45,11 +62,11 @@ class Fisher:
         if self.input_costs:
             at_input = (gradient @ self._linear.weight.to(dtype)).float()
             for scheme in self.input_costs:
-                error = _rounded(x, scheme, self.inputs.amax).float() - x.float()
+                error = rounded_input(x, scheme, self.inputs.amax).float() - x.float()
                 self.input_costs[scheme] += self._per_token * float((at_input * error).square_().sum())
 
 
-def _rounded(x: Tensor, scheme: Scheme, amax: float) -> Tensor:
+def rounded_input(x: Tensor, scheme: Scheme, amax: float) -> Tensor:
     assert scheme.activations
     scale = None
     if scheme.input_scale_name == "input_global_scale":

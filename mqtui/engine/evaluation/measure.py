@@ -2,20 +2,25 @@
 
 import math
 import re
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.roles import text_config
-from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import calibration_tokens, text_shape
+from mqtui.engine.evaluation.duration import duration_text, estimate_s
+from mqtui.engine.evaluation.finalists import run_finalists
 from mqtui.engine.evaluation.fisher import Fisher
+from mqtui.engine.evaluation.sensitivity import take_fishers
 from mqtui.engine.evaluation.trials import divergences, relative_errors
-from mqtui.engine.hardware.devices import choose_hardware
-from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.hardware.devices import Hardware, choose_hardware
 from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
@@ -25,23 +30,26 @@ from mqtui.events import Emit, Note, Progress, Stage, discard
 from mqtui.fit.measurement import (
     Costs,
     Measurement,
-    Search,
+    Rounding,
     cache_path,
+    fingerprint,
     fittable_cohorts,
+    load_measurement,
     read_cached,
     save_measurement,
-    search_of,
 )
 from mqtui.fit.options import FitOptions, divides
 from mqtui.formats.schemes import Scheme
-from mqtui.plan.memory import check_self_sampling
+from mqtui.plan.plan import Plan
 from mqtui.preset.model import Calibration, Preset
-from mqtui.text import names_text
+from mqtui.text import counted
 
 # Less text than a job takes by default: ranking modules needs less than GPTQ does.
 _CPU_SHAPE = (32, 128)
 _GPU_SHAPE = (64, 512)
-_BATCH_TOKENS = 512
+# In forward passes over the same tokens: writing them, and measuring without and with trial sweeps.
+_SAMPLING_PASSES = 1.5
+_PASSES = (4.0, 5.5)
 _WEIGHTS_ONLY = "Or go by the weights only, which does not run the model."
 
 
@@ -55,32 +63,71 @@ def measure(
     trust_remote_code: bool = False,
 ) -> Measurement:
     """Measure afresh and cache the result. Candidates of an earlier measurement are measured again too."""
-    cohorts = fittable_cohorts(checkpoint)
+    cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
     path = cache_path(checkpoint, base, options)
     earlier = read_cached(path)
     texts = tuple(dict.fromkeys((*options.scheme_names, *(earlier.schemes if earlier else ()))))
     schemes = FitOptions(schemes=texts).candidates().keys()
     fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
     hardware = choose_hardware(device, backend, emit, fp8=fp8)
-    runs = not options.weights_only and _has_text(checkpoint, base, hardware.device, emit)
-    search = search_of(options.chosen_method(runs), runs)
+    rounding = Rounding.of(options, model_runs=not options.weights_only)
+    trials = len(schemes) * sum(math.prod(cohort[0].shape) * len(cohort) for cohort in cohorts)
 
+    with _reading(checkpoint, hardware, emit) as reader:
+        fishers, shape = None, None
+        if not options.weights_only:
+            streamed, tokens = _prepared(reader, base, rounding, emit, trust_remote_code, trials)
+            emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
+            seed = base.calibration.seed
+            fishers = take_fishers(streamed, reader, cohorts, schemes, rounding, tokens, seed, emit)
+            shape = tokens.shape[0], tokens.shape[1]
+        emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
+        costs = {}
+        for done, cohort in enumerate(cohorts, 1):
+            costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, rounding, fishers)
+            emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
+    search, sweep, _ = rounding
+    measurement = Measurement(schemes=texts, search=search, sweep=sweep, text_shape=shape, costs=costs)
+    return _kept(measurement, path, emit)
+
+
+def measure_finalists(
+    plans: Sequence[Plan],
+    base: Preset,
+    options: FitOptions,
+    emit: Emit = discard,
+    device: str = "auto",
+    backend: str = "auto",
+    trust_remote_code: bool = False,
+) -> Measurement:
+    """The measurement, with the KL of these plans on its text."""
+    checkpoint, machine = plans[0].checkpoint, (device, backend, trust_remote_code)
+    known = load_measurement(checkpoint, base, options) or measure(checkpoint, base, options, emit, *machine)
+    schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
+    fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
+    with _reading(checkpoint, choose_hardware(device, backend, emit, fp8=fp8), emit) as reader:
+        streamed, tokens = _prepared(reader, base, Rounding.of(options, True), emit, trust_remote_code)
+        emit(Stage(message=f"Running {counted(len(plans), 'finalist')}"))
+        kls = run_finalists(streamed, reader.backend, plans, tokens, emit)
+    found = {
+        fingerprint(plan): kl if math.isfinite(kl) else sys.float_info.max
+        for plan, kl in zip(plans, kls, strict=True)
+    }
+    measurement = known.model_copy(update={"finalists": known.finalists | found})
+    return _kept(measurement, cache_path(checkpoint, base, options), emit)
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint, hardware: Hardware, emit: Emit) -> Iterator[Reader]:
     downloads = Downloads(checkpoint.source, checkpoint.shards, None, emit)
     try:
         with hardware.in_use(f"Lower sequence_length. {_WEIGHTS_ONLY}", "sequence_length", "weights_only"):
-            reader = Reader(checkpoint, hardware.backend, hardware.device, downloads.path)
-            fishers, shape = None, None
-            if runs:
-                fishers, shape = _run_model(reader, base, cohorts, schemes, emit, trust_remote_code)
-            emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
-            costs = {}
-            for done, cohort in enumerate(cohorts, 1):
-                costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, search, fishers)
-                emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
+            yield Reader(checkpoint, hardware.backend, hardware.device, downloads.path)
     finally:
         downloads.close(keep_files=True)
 
-    measurement = Measurement(schemes=texts, search=search, text_shape=shape, costs=costs)
+
+def _kept(measurement: Measurement, path: Path, emit: Emit) -> Measurement:
     try:
         save_measurement(measurement, path)
     except OSError as error:
@@ -89,30 +136,23 @@ def measure(
     return measurement
 
 
-def _has_text(checkpoint: Checkpoint, base: Preset, device: torch.device, emit: Emit) -> bool:
-    """The model is run a block at a time, but it must fit whole to write its own text."""
-    if not base.calibration.is_sampled:
-        return True
-    problems = check_self_sampling(checkpoint, str(device), memory_of(device).total_bytes)
-    for problem in problems:
-        emit(Note.of(replace(problem, severity="warning", options=("data",))))
-    return not problems
-
-
-def _run_model(
-    reader: Reader,
-    base: Preset,
-    cohorts: list[Cohort],
-    schemes: Collection[Scheme],
-    emit: Emit,
-    trust_remote_code: bool,
-) -> tuple[dict[str, Fisher], tuple[int, int]]:
+def _prepared(
+    reader: Reader, base: Preset, rounding: Rounding, emit: Emit, trust_remote_code: bool, trials: int = 0
+) -> tuple[StreamedModel, Tensor]:
+    """The model and its text. With a count of `trials`, it first says how long all will take."""
     checkpoint, device = reader.checkpoint, reader.device
     try:
         _require_text_generator(checkpoint)
         streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
-        blocks = Blocks(streamed)
-        settings = _settings(base.calibration, checkpoint, device)
+        Blocks(streamed)  # refuses a model that cannot be run, before any text is sampled
+        # A sweep's job samples its longer text anyway, so measuring takes half of that.
+        settings = base.calibration if rounding.sweep else _settings(base.calibration, checkpoint, device)
+        samples, length = text_shape(checkpoint, settings, device)
+        rows = -(-samples // 2) if rounding.sweep else samples
+        if trials:
+            passes = _SAMPLING_PASSES * settings.is_sampled + _PASSES[bool(rounding.sweep)] * rows / samples
+            elapsed_s = estimate_s(checkpoint, passes, samples * length, trials, device)
+            emit(Note(message=f"Measuring will take {duration_text(elapsed_s)}, beside any download."))
         tokens = calibration_tokens(
             checkpoint,
             reader,
@@ -131,29 +171,7 @@ def _run_model(
             )
             for problem in error.problems
         ) from None
-    linears = streamed.linears()
-    modules = [module for cohort in cohorts for module in cohort]
-    if strangers := [module.name for module in modules if module.name not in linears]:
-        raise InputError(
-            f"{names_text(strangers)} are no linear layers once the model is loaded, so their effect cannot "
-            "be measured.",
-            "Go by the weights only, which does not run the model.",
-            code="cannot-measure",
-            module=strangers[0],
-            options=("weights_only",),
-        )
-    emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
-    fishers = {}
-    for module in modules:
-        fitting = [scheme for scheme in schemes if divides(scheme, module)]
-        fishers[module.name] = Fisher(module.name, linears[module.name], fitting, tokens.numel(), device)
-    observers = {linears[name]: fisher.observe for name, fisher in fishers.items()}
-    blocks.load_stem()
-    # Gradients of different rows are independent with mean zero, so a batch's sum may be squared as one.
-    batches = list(tokens.split(max(1, _BATCH_TOKENS // tokens.shape[1])))
-    backpropagate(blocks, batches, observers, settings.seed, emit)
-    streamed.release()
-    return fishers, (tokens.shape[0], tokens.shape[1])
+    return streamed, tokens[:rows]
 
 
 def _require_text_generator(checkpoint: Checkpoint) -> None:
@@ -177,14 +195,14 @@ def _cohort_costs(
     reader: Reader,
     cohort: Cohort,
     schemes: Collection[Scheme],
-    search: Search,
+    rounding: Rounding,
     fishers: dict[str, Fisher] | None,
 ) -> Costs:
     fitting = [scheme for scheme in schemes if divides(scheme, cohort[0])]
     if fishers is None:
-        costs = relative_errors(reader, cohort, fitting, search)
+        costs = relative_errors(reader, cohort, fitting, rounding)
     else:
-        parts = [divergences(reader, module, fitting, search, fishers[module.name]) for module in cohort]
+        parts = [divergences(reader, module, fitting, rounding, fishers[module.name]) for module in cohort]
         costs = {scheme: sum(part[scheme] for part in parts) for scheme in fitting}
     if not all(map(math.isfinite, costs.values())):
         raise JobError(

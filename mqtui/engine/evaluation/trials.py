@@ -1,6 +1,7 @@
 """Quantize a module under each candidate with the real kernels, and weigh what was lost."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.engine.evaluation.fisher import Fisher
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
-from mqtui.fit.measurement import Search
+from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import KEEP
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui_kernels.codec import Encoded
@@ -19,39 +20,45 @@ _SAMPLED_EXPERTS = 8
 
 
 def divergences(
-    reader: Reader, module: Module, schemes: Collection[Scheme], search: Search, fisher: Fisher
+    reader: Reader, module: Module, schemes: Collection[Scheme], rounding: Rounding, fisher: Fisher
 ) -> dict[Scheme, float]:
     """The KL that each scheme would cause in this module alone."""
     costs = {scheme: fisher.input_costs.get(scheme, 0.0) for scheme in schemes}
-    if not fisher.inputs.tokens:  # an expert that the text never chose
+    if not fisher.columns.any():  # as in an expert that the text never chose
         return costs
-    importance = fisher.inputs.importance() if search == "imatrix" else None
-    for scheme, quantizer, rows, weight, encoded in _trials(reader, module, schemes, search, importance):
+    importance = fisher.inputs.importance() if rounding.search == "imatrix" and fisher.inputs.tokens else None
+    for scheme, quantizer, rows, weight, encoded in _trials(reader, module, schemes, rounding, importance):
         error = quantizer.decode(encoded.quantized, module.shape[1]).sub_(weight)
         costs[scheme] += fisher.weight_cost(error, rows)
     return costs
 
 
 def relative_errors(
-    reader: Reader, cohort: Cohort, schemes: Collection[Scheme], search: Search
+    reader: Reader, cohort: Cohort, schemes: Collection[Scheme], rounding: Rounding
 ) -> dict[Scheme, float]:
     """Squared error over squared norm. A layer's experts count as one module, and a few stand for all."""
     errors, norms = dict.fromkeys(schemes, 0.0), dict.fromkeys(schemes, 0.0)
     for module in cohort[:: max(1, len(cohort) // _SAMPLED_EXPERTS)]:
-        for scheme, *_, encoded in _trials(reader, module, schemes, search, None):
+        for scheme, *_, encoded in _trials(reader, module, schemes, rounding, None):
             errors[scheme] += encoded.squared_error
             norms[scheme] += encoded.squared_norm
     return {scheme: errors[scheme] / (norms[scheme] or 1.0) for scheme in schemes}
 
 
+def trial_quantizer(reader: Reader, module: Module, scheme: Scheme, rounding: Rounding) -> Quantizer:
+    n_candidates = 1 if rounding.search == "rtn" else KEEP.n_candidates
+    plain = Quantizer.trial(scheme, module.shape, reader.checkpoint.float_dtype, n_candidates, reader.backend)
+    signed = rounding.signed_scales and scheme.admits_signed_scales
+    return replace(plain, codec=replace(plain.codec, signed_scales=signed))
+
+
 def _trials(
-    reader: Reader, module: Module, schemes: Collection[Scheme], search: Search, importance: Tensor | None
+    reader: Reader, module: Module, schemes: Collection[Scheme], rounding: Rounding, importance: Tensor | None
 ) -> Iterator[tuple[Scheme, Quantizer, range, Tensor, Encoded]]:
     height, width = module.shape
     step = max(1, _PART_WEIGHTS // width // BLOCK_SIZE) * BLOCK_SIZE
     cuts = [range(start, min(start + step, height)) for start in range(0, height, step)]
-    settings = reader.checkpoint.float_dtype, 1 if search == "rtn" else KEEP.n_candidates, reader.backend
-    quantizers = {scheme: Quantizer.trial(scheme, module.shape, *settings) for scheme in schemes}
+    quantizers = {scheme: trial_quantizer(reader, module, scheme, rounding) for scheme in schemes}
 
     def parts() -> Iterator[Tensor]:
         return (reader.weight(module, rows) for rows in cuts)

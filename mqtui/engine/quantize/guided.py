@@ -7,9 +7,11 @@ it, after Tseng et al. (YAQA). The constants were chosen on SmolLM2-135M-Instruc
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mqtui.engine.quantize import gptq
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
@@ -21,6 +23,8 @@ BLOCK_ROWS = 256
 _GRADIENT_SHARE = 0.3
 # Likewise, the outputs' correlations are believed only in part.
 _DIAGONAL_BOOST = 1.5
+# Weak correlations between inputs are mostly noise. The mean would follow the few huge inputs.
+_MEDIAN_DAMPENING = 0.2
 _PANEL = 32
 
 
@@ -30,6 +34,28 @@ class Guide:
 
     token_energy: Tensor  # [tokens], its squared norm
     products: Tensor  # [blocks, BLOCK_ROWS, BLOCK_ROWS], the diagonal blocks of GᵀG
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(torch.zeros(0), torch.zeros(()))
+
+    def add(self, gradient: Tensor) -> None:
+        """Take in one batch [tokens, outputs]."""
+        if gradient.dtype == torch.float16:  # it lacks the range for squares
+            gradient = gradient.float()
+        energy = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
+        self.token_energy = torch.cat([self.token_energy, energy.cpu()])
+        blocks = _in_blocks(gradient)
+        self.products = (blocks.mT @ blocks).cpu().float().add_(self.products)
+
+    def cost(self, errors: Tensor) -> float:
+        """Of errors [tokens, outputs] in the module's output, in no particular unit."""
+        blocks = _in_blocks(errors)
+        return float((blocks @ self.products).mul_(blocks).sum())
+
+
+def _in_blocks(matrix: Tensor) -> Tensor:
+    return pad(matrix, (0, -matrix.shape[1] % BLOCK_ROWS)).unflatten(1, (-1, BLOCK_ROWS)).transpose(0, 1)
 
 
 def token_weights(guides: Iterable[Guide]) -> Tensor:
@@ -42,18 +68,19 @@ def quantize(
     modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]],
     guides: Sequence[Guide],
     hessian: Tensor,
-    drift: Tensor | None,
+    drift: gptq.Drift | None,
 ) -> Iterator[Encoded]:
     """As `gptq.quantize`, with the inputs in `hessian` and `drift` weighed by `token_weights`."""
-    factored = gptq.factor(hessian)
+    energy = hessian.diagonal()
+    factored = gptq.factor(hessian.diagonal_scatter(energy + _MEDIAN_DAMPENING * energy.median()))
     # Clipping costs a column's whole energy; rounding, only what later columns cannot make up for.
-    unexplained = factored.upper.diagonal().pow(-2)[factored.order.argsort()]
+    unexplained = factored.unexplained
     importance = (factored.importance / factored.importance.mean() * unexplained / unexplained.mean()).sqrt()
     for (quantizer, weight, scales), guide in zip(modules, guides, strict=True):
         target = gptq.compensate(weight.float(), drift, factored)
         start = quantizer.encode(target, importance, scales).quantized
         values = _round(target, start, quantizer.codec, factored, guide)
-        yield gptq.as_encoded(weight.float(), values, start, quantizer.codec)
+        yield gptq.as_encoded(weight.float(), values, start, quantizer.codec, quantizer.backend)
 
 
 def _round(weight: Tensor, start: Quantized, codec: Codec, factored: gptq.Factored, guide: Guide) -> Tensor:

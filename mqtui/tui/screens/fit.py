@@ -16,11 +16,11 @@ from textual.widgets import Footer, Static
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
 from mqtui.fit.fitter import Fitter, Point
-from mqtui.fit.measurement import Measurement
+from mqtui.fit.measurement import Measurement, fingerprint
 from mqtui.fit.options import parse_size
 from mqtui.fit.prediction import predict
 from mqtui.fit.serving import Fitted, fit_target, has_target
-from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
@@ -233,8 +233,36 @@ class FitScreen(Screen[Plan | None]):
     def action_accept(self) -> None:
         """A budget that is still being solved is the one meant."""
         self._accepting = self._wanted is not None
-        if not self._accepting and self.is_active:
-            self.dismiss(self.fitted)
+        if not (self._accepting or self._measuring) and self.is_active:
+            self._accept_the_best()
+
+    @work(group="accept", exclusive=True)
+    async def _accept_the_best(self) -> None:
+        """Plans of this size that are too close to call are run first."""
+        if not (plan := self.fitted) or not self._fitter:
+            self.dismiss(plan)
+            return
+        finalists = await in_thread(self._fitter.finalists, plan, plan.size_bytes)
+        if len(finalists) > 1:
+            self._measuring = True
+            try:
+                if untried := [
+                    own for own in finalists if fingerprint(own) not in self._measurement.finalists
+                ]:
+                    self.remove_class("-ready")
+                    request = FinalistsRequest.of(self._request, untried)
+                    self._measurement = Measurement.model_validate(
+                        await self._queue.run(request, while_open(self, self._hear))
+                    )
+                plan = min(finalists, key=self._measurement.kl_of)
+            except MqtuiError as error:  # the estimate's favourite still stands
+                self.notify(looks.error_text(error), severity="warning")
+            finally:
+                self._measuring = False
+        if self.is_active:
+            self.dismiss(plan)
+        else:
+            self.add_class("-ready")
 
     @work(group="ask")
     async def action_leave(self) -> None:

@@ -1,0 +1,65 @@
+"""How much of a module's rounding error a sweep removes. Modules differ several times over in that.
+
+Each module's first rows are really rounded both ways, and judged on tokens that neither rounding saw.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from mqtui.engine.calibration.observe import LayerInput
+from mqtui.engine.quantize import gptq, guided
+from mqtui.engine.quantize.guided import BLOCK_ROWS, Guide
+from mqtui.engine.quantize.quantizer import Quantizer
+
+_ROWS = 2 * BLOCK_ROWS
+_HELD_OUT_SHARE = 0.25
+_FEWEST_TOKENS = 16
+
+
+class SweepTrial:
+    """One module's inputs and gradients, kept while its block is loaded."""
+
+    def __init__(self, linear: nn.Linear, quantizer: Quantizer, is_guided: bool) -> None:
+        self._linear, self._quantizer, self._is_guided = linear, quantizer, is_guided
+        self._inputs: list[Tensor] = []
+        self._guide: Guide | None = Guide.empty()
+        self.remaining = 1.0
+        """The cost after the sweep, over that after the weighted search alone."""
+
+    def observe(self, x: Tensor, gradient: Tensor) -> None:
+        if self._guide:
+            self._inputs.append(x.to("cpu", self._linear.weight.dtype))
+            self._guide.add(gradient[:, :_ROWS])
+
+    def conclude(self) -> None:
+        """The first trip through the model that reaches the module decides."""
+        if not (self._guide and self._inputs):
+            return
+        guide, x, self._guide, self._inputs = self._guide, torch.cat(self._inputs), None, []
+        if len(x) < _FEWEST_TOKENS or not guide.products.isfinite().all():
+            return
+        cut = round(len(x) * (1 - _HELD_OUT_SHARE))
+        weight, quantizer, seen = self._linear.weight[:_ROWS].float(), self._quantizer, LayerInput([""])
+        seen.add(x[:cut].to(weight.device), keep=True)
+        modules = [(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))]
+        if self._is_guided:
+            products = seen.products(weight.device, token_weights=guided.token_weights([guide])[:cut])
+            (swept,) = guided.quantize(modules, [guide], *products)
+        else:
+            (swept,) = gptq.quantize(modules, *seen.products(weight.device))
+        held_out = x[cut:].to(weight) * guide.token_energy[cut:, None].sqrt().to(weight)
+        before, after = (
+            guide.cost((held_out @ (rounded - weight).T).cpu())
+            for rounded in (
+                quantizer.round_trip(weight, seen.importance().to(weight.device)),
+                quantizer.decode(swept.quantized, weight.shape[1]),
+            )
+        )
+        self.remaining = min(1.0, after / before) if before else 1.0
+
+
+def conclude(trials: Mapping[str, SweepTrial]) -> None:
+    for trial in trials.values():
+        trial.conclude()
