@@ -3,14 +3,15 @@
     python benchmarks/per_byte.py results wikitext2-valid.txt --llama-cpp DIR [--cases gptq Q4_K_M]
 
 A case is a method (int4 in groups of 32, with `+signed` for signed scales), `autoround` or `llm-compressor`
-at that scheme, one of llama.cpp's types, or `fit:TYPE`, a fit to that type's bytes. mqtui calibrates on its
-own text, and the others on the first half of the given one. Results are kept in the folder; delete a case's
-.json to measure it again.
+at that scheme, one of llama.cpp's types, `recipe` (that scheme, with attention in int8), or `fit:CASE`, a fit
+to that case's bytes. mqtui calibrates on its own text, and the others on the first half of the given one.
+Results are kept in the folder; delete a case's .json to measure it again.
 """
 
 import argparse
 import json
 import sys
+import tempfile
 from functools import cached_property
 from pathlib import Path
 
@@ -18,9 +19,14 @@ import tomli_w
 from held_out import Judge, load
 from huggingface_hub import snapshot_download
 from processes import MQTUI, measure
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import mqtui
+from mqtui.engine.io.reader import Reader
+from mqtui.fit.options import EFFORTS
+from mqtui.preset.selectors import ROLES
+from mqtui_kernels.backends import load_backend
 
 TYPES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
 SCRIPTS = {"autoround": "per_byte_autoround.py", "llm-compressor": "accuracy_peer.py"}
@@ -31,7 +37,7 @@ class Bench:
     def __init__(self, arguments):
         self.source = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
         self.work, self.programs = arguments.work / Path(arguments.model).name, arguments.llama_cpp
-        self.peer_python = arguments.peer_python
+        self.peer_python, self.effort = arguments.peer_python, arguments.effort
         self.work.mkdir(parents=True, exist_ok=True)
         text = arguments.text.read_text(encoding="utf-8")
         self.calibration, self.prose = self.work / "calibration.txt", text[len(text) // 2 :]
@@ -71,27 +77,58 @@ class Bench:
 
     def ours(self, case):
         preset, output, timings = self.work / f"{case}.toml", self.work / case, []
+        int4 = {"select": "linear", "scheme": "W4A16", "group_size": 32}
         if case.startswith("fit:"):
             source = mqtui.open_checkpoint(self.source)
-            budget = (
-                self.result(case.removeprefix("fit:"))["size_bytes"]
-                + source.size_bytes
-                - _matrix_bytes(source)
-            )
+            budget = self.result(case.removeprefix("fit:"))["size_bytes"] - _matrix_bytes(source)
             (base := self.work / "base.toml").write_text('exclude = ["embedding", "lm_head"]')
-            flags = ["--size", budget, "--effort", "best", "--base", base, "--save", preset, "--force"]
-            timings.append(measure([*MQTUI, "fit", self.source, *flags]))
+            flags = ["--effort", self.effort, "--base", base, "--save", preset, "--force"]
+            rival = self.work / case.removeprefix("fit:")  # our own outputs give their exact size
+            size_bytes = (
+                mqtui.open_checkpoint(rival).size_bytes if rival.is_dir() else source.size_bytes + budget
+            )
+            timings.append(measure([*MQTUI, "fit", self.source, "--size", size_bytes, *flags]))
+        elif case == "recipe":  # rounded as a fit of this effort is
+            effort = EFFORTS[self.effort]
+            int8 = {"select": "attention", "format": "int8", "activation_bits": 16, "strategy": "channel"}
+            groups = [
+                group | {"method": effort.method, "signed_scales": effort.signed_scales}
+                for group in (int4, int8)
+            ]
+            text = {"samples": 32, "sequence_length": 128} if self.effort == "quick" else {}
+            preset.write_text(tomli_w.dumps({"group": groups, "calibration": text}))
         else:
             method, _, signed = case.partition("+")
-            group = {"select": "linear", "scheme": "W4A16", "group_size": 32, "method": method}
-            preset.write_text(tomli_w.dumps({"group": [group | {"signed_scales": bool(signed)}]}))
+            preset.write_text(
+                tomli_w.dumps({"group": [int4 | {"method": method, "signed_scales": bool(signed)}]})
+            )
         flags = ["--model", self.source, "--output", output, "--no-smoke", "--force"]
         timings.append(measure([*MQTUI, "run", preset, *flags]))
-        return load(output), _matrix_bytes(mqtui.open_checkpoint(output)), timings
+        return self._loaded(output), _matrix_bytes(mqtui.open_checkpoint(output)), timings
+
+    def _loaded(self, output):
+        """transformers reads granite's experts only from stacked banks, so mqtui decodes them into those."""
+        source, quantized = mqtui.open_checkpoint(self.source), mqtui.open_checkpoint(output)
+        if not any(module.is_bank for module in source.modules.values()):
+            return load(output)
+        reader, weights = Reader(quantized, load_backend("numba")), {}
+        for file in source.shards:
+            weights |= load_file(self.source / file)
+        for name, module in quantized.modules.items():
+            if module.scheme:
+                original = source.selectable[name]
+                target = weights[original.main_tensor.name]
+                if place := original.slice:
+                    target = target[place.expert, place.rows.start : place.rows.stop]
+                target.copy_(reader.weight(module, dtype=target.dtype))
+        with tempfile.TemporaryDirectory(dir=self.work) as dense:
+            save_file(weights, Path(dense, "model.safetensors"), {"format": "pt"})
+            Path(dense, "config.json").write_text(json.dumps(source.config))
+            return load(dense)
 
 
 def _matrix_bytes(checkpoint):
-    return sum(module.size_bytes for name, module in checkpoint.modules.items() if name.endswith("_proj"))
+    return sum(module.size_bytes for module in checkpoint.modules.values() if module.role in ROLES["linear"])
 
 
 def main():
@@ -102,6 +139,8 @@ def main():
     parser.add_argument("--peer-python", type=Path, help="an interpreter that has llmcompressor")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", nargs="+", default=CASES)
+    parser.add_argument("--effort", choices=EFFORTS, default="best", help="of the fits")
+    parser.add_argument("--plot", type=Path, help="draw the cases into this file; needs matplotlib")
     arguments = parser.parse_args()
     bench = Bench(arguments)
     print("| Case | Matrices | KL | Prose | Code | Chat | CPU time | Peak |", "|---" * 8 + "|", sep="\n")
@@ -111,6 +150,14 @@ def main():
         cells += [f"{result[kind]:.3g}" for kind in ("mean", "prose", "code", "chat")]
         cells += [f"{result['cpu_s']:.0f} s", f"{result['peak_bytes'] / 1e9:.1f} GB"]
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
+    if arguments.plot:
+        from per_byte_plot import draw
+
+        curves = {
+            "llama.cpp": TYPES,
+            f"mqtui fit --effort {arguments.effort}": [f"fit:{kind}" for kind in TYPES],
+        }
+        draw(arguments.plot, {case: bench.result(case) for case in arguments.cases}, curves)
 
 
 if __name__ == "__main__":

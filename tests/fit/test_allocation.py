@@ -76,7 +76,7 @@ def test_the_written_preset_resolves_within_any_budget_as_allocated(model, famil
 
 
 def test_a_higher_effort_spends_a_budget_on_more_widths_and_loses_less(model):
-    checkpoint, base = model("llama"), build_preset({"runtimes": []})
+    checkpoint, base = model("llama"), build_preset({"runtimes": [], "exclude": ["embedding"]})
     measurement = invented(checkpoint, FitOptions(effort="best").scheme_names)
     quick, best = (
         Fitter(checkpoint, measurement, base, FitOptions(effort=effort)).within_bits(7)

@@ -46,13 +46,22 @@ def test_a_fitted_preset_runs_within_its_budget_and_loads(cli, llama, tmp_path):
     assert tiny.relative_error(tiny.logits(tiny.load(output)), tiny.logits(tiny.load(llama))) < 0.2
 
 
-def test_another_budget_does_not_import_torch(cli, llama):
+def test_another_budget_does_not_measure_again_and_a_repeated_one_needs_no_torch(cli, llama):
     first = cli("fit", llama, "--bits", 6, "--json", *QUICK).json
     assert first["estimate"] == "gradients"
     assert first["frontier"][-1]["cost"] < first["predicted_kl"] < first["frontier"][0]["cost"]
+    assert "Measuring sensitivity" in cli("fit", llama, "--bits", 7, "--remeasure", *QUICK).err
+    assert "Measuring sensitivity" not in cli("fit", llama, "--bits", 8, *QUICK).err
     script = "import sys; from mqtui.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
     words = [sys.executable, "-c", script, "fit", llama, "--bits", "7", *map(str, QUICK)]
     assert tomllib.loads(subprocess.run(words, check=True, capture_output=True, text=True).stdout)["group"]
+
+
+def test_among_experts_the_finalist_with_the_least_measured_kl_is_written(cli, tmp_path):
+    source = tiny.save("granitemoe", tmp_path / "model", initializer_range=0.06)
+    result = cli("fit", source, "--bits", 7, "--json", *QUICK).json
+    assert len(result["finalists"]) > 1
+    assert result["output"]["size_bytes"] == min(result["finalists"], key=lambda run: run["kl"])["size_bytes"]
 
 
 def test_weights_only_says_that_it_is_weaker_and_predicts_no_kl(cli, llama):

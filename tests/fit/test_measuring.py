@@ -45,7 +45,8 @@ def shown_kl(source, output, preset, rows=slice(None)):
     checkpoint = open_checkpoint(source)
     reader = Reader(checkpoint, load_backend("reference"))
     tokens = calibration_tokens(checkpoint, reader, "cpu", preset.calibration)[rows]
-    decoding = CompressedTensorsConfig(dequantize=True)  # a packed embedding loads no other way
+    is_packed = "model.embed_tokens.weight_packed" in tiny.tensors(output)  # then it loads no other way
+    decoding = CompressedTensorsConfig(dequantize=is_packed)
     models = tiny.load(source), AutoModelForCausalLM.from_pretrained(output, quantization_config=decoding)
     p, q = (model(tokens).logits.log_softmax(-1) for model in models)
     return (p.exp() * (p - q)).sum(-1).mean().item()
