@@ -3,7 +3,7 @@ import torch
 from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock
 from support.tiny import tensors
 
-from mqtui.events import Note
+from mqtui.events import Note, Progress
 
 EMBEDDING = {"select": "embedding", "scheme": "W3A16", "group_size": 32}
 
@@ -35,3 +35,9 @@ def test_the_first_block_makes_up_for_the_embeddings_error(llama, tmp_path):
     )
     name = "model.layers.0.self_attn.v_proj.weight_packed"
     assert not torch.equal(aware[name], unaware[name])
+
+
+def test_one_backward_pass_serves_the_embedding_and_the_guides(llama, tmp_path):
+    plan = make_plan(llama, EMBEDDING | {"select": ["embedding", "mlp"], "method": "guided"})
+    steps = [event for event in execute(plan, tmp_path / "output") if isinstance(event, Progress)]
+    assert [step.done for step in steps if step.label == "Taking gradients"] == [1, 2, 3, 4, 5]

@@ -18,15 +18,17 @@ from mqtui.events import Emit
 
 def take_guides(
     blocks: Blocks, linears: Mapping[str, nn.Linear], batches: list[Tensor], seed: int, path: Path, emit: Emit
-) -> dict[str, Guide]:
-    """A layer that the gradient does not reach for every token gets none."""
+) -> tuple[dict[str, Guide], list[Tensor]]:
+    """A layer that the gradient does not reach for every token gets no guide.
+
+    Also returns the gradients at the first block's input, unless the guides were kept from an earlier run.
+    """
     if kept := read_cache(path):
-        return {
-            name: Guide(**parts) for name, parts in torch.load(io.BytesIO(kept), weights_only=True).items()
-        }
+        stored = torch.load(io.BytesIO(kept), weights_only=True)
+        return {name: Guide(**parts) for name, parts in stored.items()}, []
     guides = {name: Guide.empty() for name in linears}
     observers = {linear: partial(_add, guides[name]) for name, linear in linears.items()}
-    backpropagate(blocks, batches, observers, seed, emit)
+    at_input = backpropagate(blocks, batches, observers, seed, emit)
     count = sum(batch.numel() for batch in batches)
     guides = {name: guide for name, guide in guides.items() if len(guide.token_energy) == count}
     if name := next((name for name, guide in guides.items() if not guide.products.isfinite().all()), None):
@@ -38,7 +40,7 @@ def take_guides(
         )
     torch.save({name: vars(guide) for name, guide in guides.items()}, content := io.BytesIO())
     write_cache(path, content.getvalue())
-    return guides
+    return guides, at_input
 
 
 def _add(guide: Guide, _: Tensor, gradient: Tensor) -> None:

@@ -152,7 +152,7 @@ class _Pass:
         batches, seed = state.halved().batches, self._plan.preset.calibration.seed + ranks.rank
         at_input: list[Tensor] = []
         if self._guided:
-            own = take_guides(self.blocks, self._guided, batches, seed, path, emit)
+            own, at_input = take_guides(self.blocks, self._guided, batches, seed, path, emit)
             reached = ranks.gather(set(own))
             self._guides = {name: own[name] for name in own if all(name in names for names in reached)}
             for guide in self._guides.values():
