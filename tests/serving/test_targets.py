@@ -212,6 +212,20 @@ def test_a_run_ends_with_a_command_that_a_shell_reads_rightly(cli, llama, tmp_pa
     assert again["status"] == "already done" and again["serve"]["gpu"] == "H100"
 
 
+def test_the_command_overrides_defaults_with_which_vllm_would_not_start(cli, qwen, dense_twin):
+    def command(*words):
+        return cli(*words, "--json").json["serve"]["command"]
+
+    assert "--max-num-seqs 3" in command("inspect", qwen, "--gpu", "5090", "--context", "32k")
+    assert "--max-num-seqs" not in command("inspect", qwen, "--gpu", "B200", "--context", "32k")
+    windows = ("inspect", dense_twin(sliding_window=4096), "--gpu", "H100", "--context", "64k")
+    assert "--max-num-batched-tokens 2048" in command(*windows, "--sequences", 32)
+    assert "--max-num-batched-tokens" not in command(*windows)
+    int8 = ("plan", "w8a8", "--model", dense_twin(2), "--gpu")
+    assert command(*int8, "5090").startswith("env VLLM_DISABLED_KERNELS=")
+    assert command(*int8, "4090").startswith("vllm serve ")
+
+
 def test_flags_change_only_their_own_keys_of_the_target(cli, dense_twin):
     settings = ["--set", "serve.gpu=L4", "--set", "serve.context=4k", "--gpus", 2]
     serve = cli("plan", "w4a16", "--model", dense_twin(2), *settings, "--json").json["serve"]

@@ -14,15 +14,16 @@ async def choose(user, *fields):
 
 async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, llama, tmp_path):
     qwen = twins.served_qwen(tmp_path / "qwen")
-    async with start(qwen) as user:
+    preset = write_preset(tmp_path / "p.toml", group("embedding", "W8A16"), model=str(qwen), runtimes=[])
+    async with start(preset) as user:
         await choose(user, "3060", "2", "32k")
         await user.sees("2×RTX 3060 32k", "short", "It would fit with")
         await user.press("enter")
-        await user.sees("2×RTX 3060 32k", "weights 11.3 GB", "cache 786.4 MB")
-        await user.press("a enter")
-        await user.until(lambda: user.preset.groups and "weights 11.3 GB" not in user.text)
-        await user.press("u")
+        await user.sees("2×RTX 3060 32k", "weights 10.7 GB", "cache 786.4 MB")
+        await user.press("2 d")
         await user.sees("weights 11.3 GB")
+        await user.press("u")
+        await user.sees("weights 10.7 GB")
     async with start(llama) as user:
         await user.sees("2×RTX 3060", "free")
         assert user.preset.serve.context == user.app.main.draft.checkpoint.config["max_position_embeddings"]

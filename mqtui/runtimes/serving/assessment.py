@@ -13,7 +13,7 @@ from mqtui.runtimes.gpus import CARDS, GIB, Gpu, find_gpu, installed_gpus
 from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import BATCH_TOKENS, Cache, plan_cache
-from mqtui.runtimes.serving.speed import check_speed
+from mqtui.runtimes.serving.speed import check_speed, lacks_usual_kernel
 from mqtui.runtimes.serving.splits import check_ranks, check_schemes, working_ranks
 from mqtui.runtimes.serving.weights import Sharding, Written
 from mqtui.runtimes.vllm import EVIDENCE
@@ -41,6 +41,7 @@ class Serving:
     is_checked: bool
     """Whether the family's figures were held against vLLM's own."""
     problems: tuple[Problem, ...] = ()
+    needs_triton_int8: bool = False
 
     @property
     def reserve_bytes(self) -> int | None:
@@ -140,8 +141,10 @@ def assess(
             _measured(checkpoint, inventory, written, target.model_copy(update={"gpus": ranks}), gpu)
             for ranks in more
         )
-        problems.append(_does_not_fit(serving, next((other for other in others if other.fits), None)))
-    return replace(serving, problems=tuple(problems))
+        problems.insert(0, _does_not_fit(serving, next((other for other in others if other.fits), None)))
+    schemes = {own.scheme for own in written if own.scheme}
+    needs_triton = any(lacks_usual_kernel(scheme, gpu.generation if gpu else None) for scheme in schemes)
+    return replace(serving, problems=tuple(problems), needs_triton_int8=needs_triton)
 
 
 def _measured(
@@ -194,7 +197,7 @@ def _check_knowledge(serving: Serving, family: str) -> Iterator[Problem]:
         yield Problem("note", f"{cause} in this format.", code="serving-memory-estimated")
 
 
-def ways_to_fit(serving: Serving, on_more_gpus: Serving | None) -> list[str]:
+def _ways_to_fit(serving: Serving, on_more_gpus: Serving | None) -> list[str]:
     """What would make these very weights fit, a phrase each."""
     ways = [f"a context of {serving.max_context:,}"] if serving.max_context else []
     if serving.target.sequences > 1 and serving.kv_bytes and serving.room_bytes:
@@ -212,7 +215,7 @@ def ways_to_fit(serving: Serving, on_more_gpus: Serving | None) -> list[str]:
 
 def _does_not_fit(serving: Serving, on_more_gpus: Serving | None) -> Problem:
     missing_bytes = -(serving.free_bytes or serving.room_bytes or 0)
-    ways = ways_to_fit(serving, on_more_gpus)
+    ways = _ways_to_fit(serving, on_more_gpus)
     return Problem(
         "warning",
         f"With {serving.load}, it needs {size_text(missing_bytes)} more than each GPU has ({serving.where}).",

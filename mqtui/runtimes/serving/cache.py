@@ -41,6 +41,10 @@ class Cache:
     block_bytes: int
     groups: Counter[_Tenancy]
 
+    @property
+    def has_states(self) -> bool:
+        return any(group.reach == "state" for group in self.groups)
+
     def sequence_bytes(self, context: int, batch_tokens: int = BATCH_TOKENS) -> int:
         blocks = sum(count * group.blocks(context, batch_tokens) for group, count in self.groups.items())
         return blocks * self.block_bytes

@@ -1,13 +1,16 @@
 """The command that serves a checkpoint."""
 
 import shlex
+from collections.abc import Iterator
 
 from mqtui.runtimes.gpus import GIB
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.serving.cache import BATCH_TOKENS
 
-_LARGEST_DEFAULT_BATCH = 16_384
-"""vLLM's batches are larger than `BATCH_TOKENS` from 70 GiB on."""
+_LARGE_CARD_BYTES = 70 * GIB
+_LARGE_BATCH_TOKENS, _USUAL_SEQUENCES, _LARGE_SEQUENCES = 16_384, 256, 1024
+"""vLLM's defaults, which grow on large cards."""
+_WITHOUT_CUTLASS_INT8 = ("env", "VLLM_DISABLED_KERNELS=CutlassInt8ScaledMMLinearKernel")
 
 
 def serve_command(source: str, serving: Serving | None = None, revision: str | None = None) -> str:
@@ -20,13 +23,21 @@ def serve_command(source: str, serving: Serving | None = None, revision: str | N
             words += ["--tensor-parallel-size", str(serving.target.gpus)]
         if serving.target.context or serving.max_context:
             words += ["--max-model-len", str(serving.context)]
-        if _needs_small_batches(serving):
-            words += ["--max-num-batched-tokens", str(BATCH_TOKENS)]
+        words += _limits(serving)
+        if serving.needs_triton_int8:
+            words[:0] = _WITHOUT_CUTLASS_INT8
     return shlex.join(words)
 
 
-def _needs_small_batches(serving: Serving) -> bool:
-    """Sliding windows hold on to the batches that are under way."""
-    if not (serving.fits and serving.gpu and serving.gpu.memory_bytes >= 70 * GIB):
-        return False
-    return (serving.cache_bytes(serving.context, _LARGEST_DEFAULT_BATCH) or 0) > (serving.room_bytes or 0)
+def _limits(serving: Serving) -> Iterator[str]:
+    """Where vLLM's defaults would claim more cache than there is, and it would refuse to start."""
+    if not (serving.fits and serving.gpu and serving.cache and (room_bytes := serving.room_bytes)):
+        return
+    is_large = serving.gpu.memory_bytes >= _LARGE_CARD_BYTES
+    # Sliding windows hold on to the batches that are under way.
+    if is_large and (serving.cache_bytes(serving.context, _LARGE_BATCH_TOKENS) or 0) > room_bytes:
+        yield from ("--max-num-batched-tokens", str(BATCH_TOKENS))
+    # It wants a block for the recurrent state of every sequence that it may ever run.
+    blocks = room_bytes // max(1, serving.cache.block_bytes)
+    if serving.cache.has_states and blocks < (_LARGE_SEQUENCES if is_large else _USUAL_SEQUENCES):
+        yield from ("--max-num-seqs", str(room_bytes // serving.cache.sequence_bytes(1)))

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes.gpus import Gpu, gpu_name, native_capability
 from mqtui.runtimes.serving.weights import Written
+from mqtui.text import counted
 
 _FAST_GROUP_SIZES = (None, 32, 64, 128)
 """Marlin's. Only on Hopper does Humming take all the others; elsewhere some fall to Exllama or Triton."""
@@ -23,13 +23,20 @@ def check_speed(written: Sequence[Written], gpu: Gpu) -> Iterator[Problem]:
     for scheme, modules in by_scheme.items():
         if found := _shortfall(scheme, generation):
             code, fate, remedy = found
-            cause = (
-                f"On the {gpu.name}, {scheme.label} {fate}: {cohorts_text(own.modules for own in modules)}."
-            )
+            count = counted(sum(len(own.modules) for own in modules), "module")
+            cause = f"On the {gpu.name}, {scheme.label} ({count}) {fate}."
             yield Problem("warning", cause, remedy, code=code, module=modules[0].module.name)
 
 
+def lacks_usual_kernel(scheme: Scheme, generation: float | None) -> bool:
+    """vLLM picks CUTLASS for int8 activations, which has none for Blackwell and raises at the first token."""
+    return scheme.is_integer and scheme.bits == scheme.activation_bits == 8 and (generation or 0) >= 10.0
+
+
 def _shortfall(scheme: Scheme, generation: float) -> tuple[str, str, str] | None:
+    if lacks_usual_kernel(scheme, generation):
+        fate = "needs Triton's slower kernel, which the command to serve it selects"
+        return "slow-kernel", fate, "For this card, use FP8_DYNAMIC."
     if scheme.is_integer and scheme.activations and scheme.bits < 8:
         return "runs-weight-only", "mostly runs weight-only", "W4A16 is as small and as fast there."
     if generation < (native := native_capability(scheme)):
