@@ -1,11 +1,11 @@
 """Open a checkpoint: fold its tensors into modules, each with a role and a stored scheme."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class Checkpoint:
     tensors: dict[str, TensorInfo]
     modules: dict[str, Module]
     """As stored: an expert bank is one module, and a tied head is none."""
+    alike: list[Cohort]
+    """Those modules, with like experts together."""
     matching: Matching
     tied_head: Module | None
     file_problems: tuple[Problem, ...]
@@ -98,7 +100,7 @@ class Checkpoint:
 
     @cached_property
     def shards(self) -> list[str]:
-        return sorted({tensor.file for tensor in self.tensors.values()})
+        return sorted(set(map(attrgetter("file"), self.tensors.values())))
 
     @property
     def size_bytes(self) -> int:
@@ -110,9 +112,9 @@ class Checkpoint:
         text = text_config(self.config)
         named = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
         sizes = dict.fromkeys(FLOAT_DTYPES, 0)
-        for module in self.modules.values():
-            if not module.scheme and (weight := module.tensors.get("weight")) and weight.dtype in sizes:
-                sizes[weight.dtype] += weight.size_bytes
+        for own in self.alike:
+            if not own[0].scheme and (weight := own[0].tensors.get("weight")) and weight.dtype in sizes:
+                sizes[weight.dtype] += weight.size_bytes * len(own)
         return named.get(str(text.get("dtype") or text.get("torch_dtype"))) or max(
             sizes, key=sizes.__getitem__
         )
@@ -120,20 +122,10 @@ class Checkpoint:
     @cached_property
     def cohorts(self) -> list[Cohort]:
         """Everything a preset can decide on, in natural order: banks split, a tied head included."""
-        alike: dict[object, list[Module]] = defaultdict(list)
         cohorts: list[Cohort] = [(self.tied_head,)] if self.tied_head else []
-        for module in self.modules.values():
-            if module.is_bank:
-                cohorts += split_bank(module, self.modules, self.model_type) or [(module,)]
-            else:
-                dtypes = tuple(
-                    (parameter, tensor.dtype, tensor.shape) for parameter, tensor in module.tensors.items()
-                )
-                alike[without_expert(module.name), module.stored, dtypes].append(module)
-        # Alike names differ in one number, so the shorter is the smaller.
-        cohorts += (
-            tuple(sorted(like, key=lambda module: (len(module.name), module.name))) for like in alike.values()
-        )
+        for own in self.alike:
+            banks = split_bank(own[0], self.modules, self.model_type) if own[0].is_bank else []
+            cohorts += banks or [own]
         return sorted(cohorts, key=lambda cohort: natural_key(cohort[0].name))
 
     @cached_property
@@ -215,11 +207,11 @@ def _read(files: Source) -> Checkpoint:
     description, problems = find_description(files, config)
     declared = parse_declared(description)
     tensors, damage = read_tensors(files)
-    modules, matching, head = fold_modules(files, config, declared, tensors)
+    folded = fold_modules(files, config, declared, tensors)
     # A missing shard or an unknown format would be reported again, as all that follows from it.
     if not errors_in((*damage, *declared.problems)):
-        problems += (*check_strays(modules, declared), *check_sizes(config, modules.values()))
-    return Checkpoint(files, config, tensors, modules, matching, head, (*damage, *problems))
+        problems += (*check_strays(folded.alike, declared), *check_sizes(config, folded.alike))
+    return Checkpoint(files, config, tensors, *folded, (*damage, *problems))
 
 
 def _named_base(adapter: Source) -> Checkpoint:
@@ -249,8 +241,8 @@ def _merge(base: Checkpoint, source: Source, is_pinned: bool) -> Checkpoint:
     require_no_errors(base.file_problems)
     merged = lay_over(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
     tensors = base.tensors | merged.tensors
-    modules, matching, head = fold_modules(base.source, merged.config, base.declared, tensors)
+    folded = fold_modules(base.source, merged.config, base.declared, tensors)
     adapter = Adapter(source, source.name, merged.changes)
     adapter = replace(adapter, name=adapter.address) if is_pinned else adapter
     problems = (*base.file_problems, *merged.problems)
-    return Checkpoint(base.source, merged.config, tensors, modules, matching, head, problems, adapter)
+    return Checkpoint(base.source, merged.config, tensors, *folded, problems, adapter)

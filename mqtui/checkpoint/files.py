@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -23,6 +24,7 @@ MAX_CONFIG_BYTES = 50_000_000
 MAX_INDEX_BYTES = 500_000_000
 MAX_JSON_DEPTH = 32
 
+_NAME, _FILE, _SIZE = attrgetter("name"), attrgetter("file"), attrgetter("size_bytes")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -54,6 +56,8 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
 
 def _is_deeper(value: dict[str, Any] | list[Any], depth: int) -> bool:
     inner = value.values() if isinstance(value, dict) else value
+    if depth and not {dict, list} & set(map(type, inner)):  # as in an index, which is long
+        return False
     return depth == 0 or any(_is_deeper(part, depth - 1) for part in inner if isinstance(part, dict | list))
 
 
@@ -62,7 +66,7 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
     index = read_json(source, INDEX)
     listed = index.get("weight_map", {})
     if INDEX in source.files and not (
-        listed and isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())
+        listed and isinstance(listed, dict) and set(map(type, listed.values())) == {str}
     ):
         cause = f"{INDEX} in {source.name} has no usable weight_map."
         raise InputError(cause, DOWNLOAD_AGAIN, code="json-unusable", where=INDEX)
@@ -76,8 +80,9 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
             if isinstance(found, Problem):
                 problems.append(found)
                 continue
-            repeated += [tensor.name for tensor in found if tensor.name in tensors]
-            tensors.update((tensor.name, tensor) for tensor in found)
+            by_name = dict(zip(map(_NAME, found), found, strict=True))
+            repeated += sorted(by_name.keys() & tensors.keys())
+            tensors |= by_name
             if len(tensors) > MAX_TENSORS:
                 raise _too_many(source)
     if repeated:
@@ -152,23 +157,23 @@ def _read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
 
 def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: Source) -> list[Problem]:
     listed: dict[str, str] = index["weight_map"]
-    readable = {tensor.file for tensor in tensors.values()}
-    misplaced = defaultdict(list)
-    for name, file in listed.items():
-        if file in readable and (name not in tensors or tensors[name].file != file):
+    stored = dict(zip(tensors, map(_FILE, tensors.values()), strict=True))
+    readable, misplaced, is_true = set(stored.values()), defaultdict(list), stored == listed
+    for name, file in () if is_true else listed.items():
+        if file in readable and stored.get(name) != file:
             misplaced[file].append(name)
     problems = []
     for file, names in misplaced.items():
         cause = f"{INDEX} puts {names_text(names, 3)} in {one_line(file)}, which lacks it."
         problems.append(Problem("error", cause, "Download both again.", code="index-wrong", where=INDEX))
-    if unlisted := tensors.keys() - listed.keys():
+    if not is_true and (unlisted := tensors.keys() - listed.keys()):
         cause = f"{INDEX} does not list {names_text(sorted(unlisted), 3)}."
         problems.append(Problem("warning", cause, code="index-incomplete", where=INDEX))
     metadata = index.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
     # Writers disagree on whether total_size counts the headers, and on whether it is a number or its text.
     sizes = (
-        sum(tensor.size_bytes for tensor in tensors.values()),
+        sum(map(_SIZE, tensors.values())),
         sum(map(source.files.__getitem__, readable)),
     )
     agrees = total is None or total in sizes or str(total).strip() in map(str, sizes)

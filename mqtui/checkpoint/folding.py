@@ -1,8 +1,9 @@
 """Fold a checkpoint's tensors into modules, and work out how each is stored."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name
 from mqtui.checkpoint.declared import Declared
@@ -10,7 +11,15 @@ from mqtui.checkpoint.families import lacks_bias
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Family, Place, classify, text_config, without_expert
+from mqtui.checkpoint.roles import (
+    TOKEN_EMBEDDINGS,
+    Family,
+    Kind,
+    Place,
+    classify,
+    text_config,
+    without_expert,
+)
 from mqtui.checkpoint.sources import Source
 from mqtui.formats import bitsandbytes
 from mqtui.formats.compressed_tensors import as_declared, layout_fault
@@ -22,44 +31,76 @@ from mqtui.text import template
 Parameters = dict[str, TensorInfo]
 Signature = tuple[tuple[str, str, tuple[int, ...]], ...]
 """The name, dtype and shape of each parameter. Modules that share one are read once."""
+_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
+
+
+class Folded(NamedTuple):
+    modules: dict[str, Module]
+    alike: list[tuple[Module, ...]]
+    """The same modules, with the like experts of one projection together and in order."""
+    matching: Matching
+    """The declared groups, matched against them."""
+    tied_head: Module | None
+
+
+class _Like(NamedTuple):
+    """Modules that differ only in their expert's number. Whatever can be is worked out once for them all."""
+
+    names: list[str]
+    signature: Signature
+    inferred: Stored
+    place: Place
 
 
 def fold_modules(
     source: Source, config: dict[str, Any], declared: Declared, tensors: Mapping[str, TensorInfo]
-) -> tuple[dict[str, Module], Matching, Module | None]:
-    """The modules, the declared groups matched against them, and a head that is tied to the embedding."""
+) -> Folded:
     family = Family.of(config)
     grouped = _group_tensors(tensors, config)
-    signatures = {
-        name: tuple((parameter, tensor.dtype, tensor.shape) for parameter, tensor in own.items())
-        for name, own in grouped.items()
-    }
-    inferred = _infer(source, declared, grouped, signatures)
-    places = {name: _place(name, inferred[name].shape, family) for name in grouped}
-    head_name, embedding = _tied_head(config, places)
-    kinds = {name: place.kind for name, place in places.items()}
+    likes = list(_infer(source, declared, grouped, family))
+    head_name, embedding = _tied_head(config, {like.names[0]: like.place for like in likes})
+    kinds: dict[str, Kind] = {}
+    for like in likes:
+        kinds |= dict.fromkeys(like.names, like.place.kind)
     if embedding:
         kinds[head_name] = "linear"
     matching = Matching(declared, kinds, family.model_type)
 
-    modules = {}
-    readings: dict[object, Stored] = {}
-    for name, own in grouped.items():
-        stored = inferred[name]
-        if declared.groups and not declared.is_foreign:
-            groups = (hit.group.name for hit in matching.hits.get(name, ()))
-            key = (signatures[name], name in matching.ignored, *groups)
-            if key not in readings:
-                readings[key] = _as_declared(name, _specs(signatures[name]), stored, matching)
-            stored = readings[key]
-        if places[name].kind == "conv1d" and not stored.scheme:
-            stored = stored._replace(shape=stored.shape[::-1])
-        modules[name] = Module(name, own, stored, places[name])
+    alike, readings = [], dict[object, Stored]()
+    for like in likes:
+        for stored, names in _by_reading(like, matching, readings).items():
+            if like.place.kind == "conv1d" and not stored.scheme:
+                stored = stored._replace(shape=stored.shape[::-1])
+            alike.append(tuple([Module(name, grouped[name], stored, like.place) for name in names]))
+    by_name = {module.name: module for own in alike for module in own}
+    modules = dict(zip(grouped, map(by_name.__getitem__, grouped), strict=True))  # in the order of the files
     head = None
     if embedding:
         place = Place("lm_head", "linear", None, False)
         head = Module(head_name, grouped[embedding], modules[embedding].stored, place, tied=True)
-    return modules, matching, head
+    return Folded(modules, alike, matching, head)
+
+
+def _by_reading(like: _Like, matching: Matching, readings: dict[object, Stored]) -> dict[Stored, list[str]]:
+    """Targets may tell apart experts whose tensors are alike."""
+    if not matching.declared.groups or matching.declared.is_foreign:
+        return {like.inferred: like.names}
+    by_groups: dict[tuple[object, ...], list[str]] = defaultdict(list)
+    for name in like.names:
+        by_groups[name in matching.ignored, *[hit.group.name for hit in matching.hits.get(name, ())]].append(
+            name
+        )
+    found: dict[Stored, list[str]] = defaultdict(list)
+    for groups, names in by_groups.items():
+        if (key := (like.signature, groups)) not in readings:
+            readings[key] = _as_declared(names[0], _specs(like.signature), like.inferred, matching)
+        found[readings[key]] = _in_order([*found[readings[key]], *names])
+    return found
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """They differ in one number, so the shorter is the smaller."""
+    return sorted(sorted(names), key=len)
 
 
 def _specs(signature: Signature) -> dict[str, Spec]:
@@ -83,26 +124,29 @@ def _group_tensors(tensors: Mapping[str, TensorInfo], config: dict[str, Any]) ->
 
 
 def _infer(
-    source: Source, declared: Declared, grouped: dict[str, Parameters], signatures: dict[str, Signature]
-) -> dict[str, Stored]:
+    source: Source, declared: Declared, grouped: dict[str, Parameters], family: Family
+) -> Iterator[_Like]:
     """Each module as its tensors and another tool's settings describe it."""
     settings = declared.raw | ({"quant_method": declared.method} if declared.method else {})
     by_module = settings.get("quantized_layers")
     by_module = by_module if isinstance(by_module, dict) else {}
-    readings: dict[object, Stored] = {}
-    inferred = {}
+    alike: dict[tuple[object, ...], list[str]] = defaultdict(list)
     for name, own in grouped.items():
-        own_settings = by_module[name] if isinstance(by_module.get(name), dict) else {}
+        own_settings = str(by_module.get(name)) if by_module else ""
+        alike[without_expert(name), own_settings, *own, *map(_DTYPE_AND_SHAPE, own.values())].append(name)
+    readings: dict[object, Stored] = {}
+    for names in map(_in_order, alike.values()):
+        name, own = names[0], grouped[names[0]]
+        signature = tuple((parameter, tensor.dtype, tensor.shape) for parameter, tensor in own.items())
+        given = by_module[name] if isinstance(by_module.get(name), dict) else {}
         state = next(filter(None, map(own.get, bitsandbytes.STATES)), None)
         # A state lies in the data, so one is read for the same projection of all layers.
-        alike = (template(name), _without_states(signatures[name])) if state else signatures[name]
-        key = (alike, str(own_settings))
+        key = ((template(name), _without_states(signature)) if state else signature, str(given))
         if key not in readings:
             if state and state.size_bytes <= bitsandbytes.MAX_STATE_BYTES:
-                own_settings = {"quant_state": source.read(state.file, state.offset, state.size_bytes)}
-            readings[key] = as_stored(_specs(signatures[name]), settings | own_settings)
-        inferred[name] = readings[key]
-    return inferred
+                given = {"quant_state": source.read(state.file, state.offset, state.size_bytes)}
+            readings[key] = as_stored(_specs(signature), settings | given)
+        yield _Like(names, signature, readings[key], _place(name, readings[key].shape, family))
 
 
 def _without_states(signature: Signature) -> Signature:

@@ -2,8 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from mqtui.errors import InputError
 from mqtui.formats.tensors import tensor_bytes
@@ -15,6 +20,9 @@ MAX_AXES = 16
 MAX_AXIS_LENGTH = 2**48
 DOWNLOAD_AGAIN = "Download it again."
 
+Listed = tuple[str, str, tuple[int, ...]]
+"""A tensor's name, dtype and shape."""
+
 
 class TensorInfo(NamedTuple):
     name: str
@@ -24,6 +32,21 @@ class TensorInfo(NamedTuple):
     offset: int
     """From the start of the file."""
     size_bytes: int
+
+
+_Length = Annotated[int, msgspec.Meta(ge=0, lt=MAX_AXIS_LENGTH)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Length, ...], msgspec.Meta(max_length=MAX_AXES)]
+    data_offsets: tuple[_Length, _Length]
+
+
+# The largest models have 100,000 entries, of a few dozen shapes.
+_split_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_entry = msgspec.json.Decoder(_Entry).decode
+_size_bytes = lru_cache(maxsize=1024)(tensor_bytes)
 
 
 class ShardError(InputError):
@@ -54,12 +77,19 @@ def parse_header(header: bytes, file: str, file_size: int) -> list[TensorInfo]:
     """The file's tensors in stored order, checked to tile its data exactly."""
     data_start = 8 + len(header)
     try:
-        entries = json.loads(header.decode(), object_pairs_hook=_without_duplicates)
+        entries = _split_entries(header)
         entries.pop("__metadata__", None)
-        tensors = [_tensor(name, entry, file, data_start) for name, entry in entries.items()]
-    except (ValueError, TypeError, AttributeError, RecursionError):
+        if header.count(b'"data_offsets"') != len(entries):
+            json.loads(header, object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError, msgspec.DecodeError):
         raise ShardError("has a header that is not safetensors JSON") from None
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size_bytes))
+    if len(longest := max(entries, key=len, default="")) > MAX_NAME_LENGTH:
+        fault = (
+            f"has a tensor whose name, {longest[:40]}..., is over the limit of {MAX_NAME_LENGTH:,} characters"
+        )
+        raise ShardError(fault, "Rename it.", code="name-too-long")
+    tensors = [_tensor(name, entry, file, data_start) for name, entry in entries.items()]
+    tensors.sort(key=itemgetter(4, 5))  # by offset, then size
     position = data_start
     for tensor in tensors:
         if tensor.offset != position:
@@ -80,32 +110,33 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _tensor(name: str, entry: Any, file: str, data_start: int) -> TensorInfo:
-    name.encode()  # JSON admits lone surrogates, which no file or screen can hold
-    if len(name) > MAX_NAME_LENGTH:
-        fault = (
-            f"has a tensor whose name, {name[:40]}..., is over the limit of {MAX_NAME_LENGTH:,} characters"
-        )
-        raise ShardError(fault, "Rename it.", code="name-too-long")
+def _tensor(name: str, text: msgspec.Raw, file: str, data_start: int) -> TensorInfo:
     try:
-        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        numbers = (*shape, start, end)
-        whole = all(type(number) is int and 0 <= number < MAX_AXIS_LENGTH for number in numbers)
-        if whole and len(shape) <= MAX_AXES and tensor_bytes(dtype, shape) == end - start:
-            return TensorInfo(name, file, dtype, shape, data_start + start, end - start)
-    except (KeyError, TypeError, ValueError):
+        entry = _read_entry(text)
+        start, end = entry.data_offsets
+        if _size_bytes(entry.dtype, entry.shape) == end - start:
+            return tuple.__new__(
+                TensorInfo, (name, file, entry.dtype, entry.shape, data_start + start, end - start)
+            )
+    except (KeyError, ValueError, RecursionError, msgspec.DecodeError):
         pass
     raise ShardError(f"is damaged: the dtype, shape and offsets of {name} do not agree")
 
 
-def build_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
-    """Everything before the data, for (name, dtype, shape) in stored order."""
+def data_offsets(tensors: Sequence[Listed]) -> list[int]:
+    """Where each tensor starts within the data, and where the last one ends."""
+    return list(
+        accumulate(map(_size_bytes, map(itemgetter(1), tensors), map(itemgetter(2), tensors)), initial=0)
+    )
+
+
+def build_header(tensors: Sequence[Listed], offsets: Sequence[int] = ()) -> bytes:
+    """Everything before the data, for tensors in stored order. `offsets` spares working them out again."""
+    names, dtypes, shapes = (map(itemgetter(field), tensors) for field in range(3))
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    position = 0
-    for name, dtype, shape in tensors:
-        end = position + tensor_bytes(dtype, shape)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (position, end)}
-        position = end
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    entries.update(
+        zip(names, map(_Entry, dtypes, shapes, pairwise(offsets or data_offsets(tensors))), strict=True)
+    )
+    text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

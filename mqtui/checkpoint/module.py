@@ -23,8 +23,10 @@ class Slice(NamedTuple):
     """Whether the bank holds each expert as [in, out]."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Module:
+    """Never changed. It is not frozen only because that makes it four times as slow to build."""
+
     name: str
     tensors: dict[str, TensorInfo]
     """By the last part of their names. A slice has its bank's; a tied head, the embedding's."""
@@ -64,8 +66,8 @@ class Module:
     @property
     def holds_unknown_bank(self) -> bool:
         """Stacked experts under names that no rule knows."""
-        is_stack = self.role is None and any(len(tensor.shape) == 3 for tensor in self.tensors.values())
-        return is_stack and any(word in self.name for word in ("expert", "moe"))
+        is_candidate = self.place.role is None and ("expert" in self.name or "moe" in self.name)
+        return is_candidate and any(len(tensor.shape) == 3 for tensor in self.tensors.values())
 
     @property
     def is_foreign(self) -> bool:

@@ -73,7 +73,7 @@ _RULES: list[tuple[str, str | None, Kind]] = [
 ]
 _COMPILED = [(re.compile(rf"(?:^|\.)(?:{rule})$"), role, kind) for rule, role, kind in _RULES]
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+_EXPERT = re.compile(r"\.experts\.\d+(?=\.)")
 
 
 class Family(NamedTuple):
@@ -118,7 +118,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def without_expert(name: str) -> str:
     """The name that a projection has in expert 0, which stands for all the experts of its layer."""
-    return _EXPERT.sub("0", name)
+    return _EXPERT.sub(".experts.0", name)
 
 
 @lru_cache(maxsize=16384)

@@ -1,7 +1,7 @@
 """The sizes in `config.json`, held against the tensors. A runtime builds the model from the first."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -27,20 +27,22 @@ _RESIZES_HEADS = re.compile(r"\w_head_dim|heads_\w|^(?!num_attention_|num_key_va
 class _Stored:
     """The language model's matrices."""
 
-    def __init__(self, modules: Iterable[Module]) -> None:
+    def __init__(self, alike: Iterable[tuple[Module, ...]]) -> None:
         self.layers: set[int] = set()
-        self.experts: dict[int, set[int]] = defaultdict(set)
+        self.experts: dict[int, Counter[str]] = defaultdict(Counter)
+        """By layer, how many there are of each projection."""
         self.bank_lengths: set[int] = set()
         self.has_head = False
         self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-        for module in modules:
+        for own in alike:
+            module = own[0]
             self.has_head |= module.role == "lm_head" or "head" in module.name
             if module.place.mtp:
                 continue
             if found := _IN_LAYER.fullmatch(module.name):
                 self.layers.add(layer := int(found[1]))
                 if expert := _EXPERT.match(found[2] or ""):
-                    self.experts[layer].add(int(expert[1]))
+                    self.experts[layer][found[2][expert.end() :]] += len(own)
                     self._add(f"expert.{module.name.rpartition('.')[2]}", module)
                 elif module.is_bank:
                     self.bank_lengths.add(module.shape[0])
@@ -61,8 +63,8 @@ class _Stored:
         return {shape[1] for name in names for shape in self._shapes[name] if len(shape) == 2}
 
 
-def check_sizes(config: dict[str, Any], modules: Iterable[Module]) -> Iterator[Problem]:
-    stored, text = _Stored(modules), text_config(config)
+def check_sizes(config: dict[str, Any], alike: Iterable[tuple[Module, ...]]) -> Iterator[Problem]:
+    stored, text = _Stored(alike), text_config(config)
     sizes = {key: value for key, value in text.items() if type(value) is int and value > 0}
     contradictions = [*_experts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)]
     if not any(map(_RECOUNTS_LAYERS.search, text)):
@@ -86,7 +88,7 @@ def _layers(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
 
 
 def _experts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
-    counts = {len(experts) for experts in stored.experts.values()} | stored.bank_lengths
+    counts = {max(experts.values()) for experts in stored.experts.values()} | stored.bank_lengths
     yield from _compare(
         sizes, [key for key in _EXPERT_KEYS if key in sizes], counts, "a layer's experts number"
     )

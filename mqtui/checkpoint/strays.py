@@ -1,7 +1,7 @@
 """Tensors that may change what a weight means, and that no layout accounts for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from mqtui.checkpoint.declared import Declared
 from mqtui.checkpoint.module import Module
@@ -24,17 +24,18 @@ def modifiers(module: Module) -> list[str]:
     return [parameter for parameter in others if is_plain or _ACTS_ON_WEIGHT.search(parameter)]
 
 
-def check_strays(modules: Mapping[str, Module], declared: Declared) -> Iterator[Problem]:
-    quantized = {name for name, module in modules.items() if module.scheme and module.kind != "embedding"}
+def check_strays(alike: Sequence[tuple[Module, ...]], declared: Declared) -> Iterator[Problem]:
+    quantized = {
+        module.name for own in alike if own[0].scheme and own[0].kind != "embedding" for module in own
+    }
     strays: list[str] = []
-    of_like: dict[object, list[str]] = {}
-    for name, module in modules.items():
-        parent = name.rpartition(".")[0]
-        is_below = parent in quantized or parent.rpartition(".")[0] in quantized
-        key = (module.layout, module.kind, is_below, *module.tensors)
-        if key not in of_like:
-            of_like[key] = _strays(module, is_below, bool(quantized), declared)
-        strays += (module.tensors[parameter].name for parameter in of_like[key])
+    for own in alike:
+        # Any one of several unquantized modules may lie below a quantized one.
+        for like in [(module,) for module in own] if quantized and not own[0].scheme else [own]:
+            parent = like[0].name.rpartition(".")[0]
+            is_below = parent in quantized or parent.rpartition(".")[0] in quantized
+            for parameter in _strays(like[0], is_below, bool(quantized), declared):
+                strays += (module.tensors[parameter].name for module in like)
     if strays:
         yield Problem(
             "error",

@@ -7,25 +7,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli import (
-    clean,
-    compare,
-    completion,
-    doctor,
-    fit,
-    inspect,
-    plan,
-    presets,
-    publish,
-    quantize,
-    run,
-    smoke,
-    verify,
-)
-from mqtui.cli import list as list_command
 from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
@@ -33,22 +18,11 @@ from mqtui.jobs.redaction import without_secrets
 from mqtui.jobs.request import is_leader
 from mqtui.text import did_you_mean
 
-COMMANDS = {
-    "run": run,
-    "plan": plan,
-    "quantize": quantize,
-    "inspect": inspect,
-    "verify": verify,
-    "smoke": smoke,
-    "compare": compare,
-    "fit": fit,
-    "publish": publish,
-    "list": list_command,
-    "clean": clean,
-    "presets": presets,
-    "doctor": doctor,
-    "completion": completion,
-}
+COMMANDS = (
+    *("run", "plan", "quantize", "inspect", "verify", "smoke", "compare", "fit", "publish"),
+    *("list", "clean", "presets", "doctor", "completion"),
+)
+"""Each is a module of this package."""
 
 
 class _Interrupted(MqtuiError):
@@ -62,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(cause, f"`{self.prog} --help` explains the usage.", code="usage")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mqtui",
         usage="mqtui [SOURCE | PRESET]\n       mqtui COMMAND ...",
@@ -71,7 +45,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mqtui {version('mqtui')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog="mqtui", required=True)
-    for name, command in COMMANDS.items():
+    for name in names:
+        command = import_module(f"mqtui.cli.{name}")
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = commands.add_parser(
             name,
@@ -127,7 +102,8 @@ def _answer(words: list[str]) -> int:
 def _execute(words: list[str]) -> int:
     if not words or (len(words) == 1 and words[0] not in COMMANDS and not words[0].startswith("-")):
         return _open_app(*words)
-    arguments, unknown = build_parser().parse_known_args(words)
+    is_known = words[0] in COMMANDS and words[0] != "completion"  # which alone needs all the others imported
+    arguments, unknown = build_parser(words[:1] if is_known else COMMANDS).parse_known_args(words)
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     use_flags_of(arguments.parser)

@@ -63,7 +63,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def summary(plan: Plan) -> str:
     sizes = f"{size_text(plan.checkpoint.size_bytes)} → {size_text(plan.size_bytes)}"
-    tensors = counted(sum(len(shard.tensors) for shard in plan.shards), "tensor")
+    tensors = counted(sum(len(shard.listed) for shard in plan.shards), "tensor")
     shards = counted(len(plan.shards), "shard")
     return f"{sizes}, {plan.bits_per_weight:.2f} bits per weight, {tensors} in {shards}"
 

@@ -1,6 +1,7 @@
 """A scheme: a format, how far each scale reaches, and what becomes of the module's input."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd
 from typing import Literal, NamedTuple
 
@@ -103,16 +104,16 @@ class Scheme:
     def input_scale_name(self) -> str | None:
         return self.activations.scale_name if self.activations else None
 
-    @property
+    @cached_property
     def weights_only(self) -> "Scheme":
         return replace(self, activations=None)
 
-    @property
+    @cached_property
     def storage(self) -> str:
         """The compressed-tensors layout that mqtui writes this scheme in."""
         return (self.definition.activation_storage if self.activations else None) or self.definition.storage
 
-    @property
+    @cached_property
     def label(self) -> str:
         words = [] if self.format == f"int{self.bits}" else [self.format.upper()]
         words.append(f"W{self.bits}A{self.activation_bits}")
@@ -129,7 +130,7 @@ class Scheme:
         """The columns that one scale of the weight, or of the input, spans; 1 if there are no groups."""
         return self.group_size or (self.activations and self.activations.group_size) or 1
 
-    @property
+    @cached_property
     def word_width(self) -> int:
         """The fewest columns that fill whole packed words."""
         return 32 // gcd(32, self.bits) if self.storage == PACKED else 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
@@ -42,7 +43,7 @@ class Entry:
         """The first module, which stands for them all."""
         return self.modules[0]
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [module.name for module in self.modules]
 
@@ -55,7 +56,7 @@ class Entry:
     def method(self) -> str | None:
         return self.group.method if self.group and self.action == "quantize" else None
 
-    @property
+    @cached_property
     def rounding(self) -> str | None:
         """The method, less any transform that it stands for. A search of one scale is plain rounding."""
         if not (self.group and self.scheme and self.action == "quantize"):
@@ -96,11 +97,11 @@ class Entry:
     def label(self) -> str:
         return self.scheme.label if self.scheme else self.format.upper()
 
-    @property
+    @cached_property
     def source_bytes(self) -> int:
         return self.module.size_bytes * len(self.modules)
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         carried = sum(self.module.tensors[parameter].size_bytes for parameter in self.carried)
         return (carried + sum(spec.size_bytes for spec in self.outputs.values())) * len(self.modules)

@@ -80,7 +80,7 @@ def source_json(checkpoint: Checkpoint) -> Json:
 
 def output_json(plan: Plan) -> Json:
     return {
-        "tensors": sum(len(shard.tensors) for shard in plan.shards),
+        "tensors": sum(len(shard.listed) for shard in plan.shards),
         "shards": len(plan.shards),
         "size_bytes": plan.size_bytes,
         "bits_per_weight": round(plan.bits_per_weight, 3),

@@ -61,7 +61,5 @@ def check_source(checkpoint: Checkpoint, entries: Sequence[Entry]) -> Iterator[P
 
 def _is_in_mistral_layout(checkpoint: Checkpoint) -> bool:
     is_consolidated = all(file.startswith("consolidated") for file in checkpoint.shards)
-    has_own_names = any(name.endswith("tok_embeddings") for name in checkpoint.modules)
-    return (has_own_names and is_consolidated) or (
-        "params.json" in checkpoint.source.files and not checkpoint.config
-    )
+    has_own_names = is_consolidated and any(name.endswith("tok_embeddings") for name in checkpoint.modules)
+    return has_own_names or ("params.json" in checkpoint.source.files and not checkpoint.config)

@@ -216,7 +216,7 @@ def test_the_command_overrides_defaults_with_which_vllm_would_not_start(cli, qwe
     def command(*words):
         return cli(*words, "--json").json["serve"]["command"]
 
-    assert "--max-num-seqs 3" in command("inspect", qwen, "--gpu", "5090", "--context", "32k")
+    assert "--max-num-seqs 14" in command("inspect", qwen, "--gpu", "5090", "--context", "32k")
     assert "--max-num-seqs" not in command("inspect", qwen, "--gpu", "B200", "--context", "32k")
     windows = ("inspect", dense_twin(sliding_window=4096), "--gpu", "H100", "--context", "64k")
     assert "--max-num-batched-tokens 2048" in command(*windows, "--sequences", 32)
