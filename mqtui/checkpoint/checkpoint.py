@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,10 @@ class Checkpoint:
         return sorted(cohorts, key=lambda cohort: natural_key(cohort[0].name))
 
     @cached_property
+    def cohort_names(self) -> list[frozenset[str]]:
+        return [frozenset([module.name for module in cohort]) for cohort in self.cohorts]
+
+    @cached_property
     def layer_count(self) -> int:
         """Of the language model, without MTP blocks and towers."""
         modules = (cohort[0] for cohort in self.cohorts)
@@ -168,7 +172,10 @@ def cohort_name(cohort: Cohort) -> str:
 
 
 def cohorts_text(cohorts: Iterable[Cohort]) -> str:
-    return names_text(map(cohort_name, cohorts))
+    return _names_text(tuple(map(cohort_name, cohorts)))
+
+
+_names_text = lru_cache(maxsize=64)(names_text)  # an edit leaves most of a plan's problems as they were
 
 
 def open_checkpoint(

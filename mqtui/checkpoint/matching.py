@@ -97,7 +97,7 @@ class Matching:
         hits = self.hits.get(name)
         if not hits or name in self.ignored or self._kinds[name] == "other":
             return None
-        return min(hits, key=priority.key)
+        return hits[0] if len(hits) == 1 else min(hits, key=priority.key)
 
     def dissent(self, name: str) -> Hit | None:
         """The target that wins by file order, if it has another scheme than compressed-tensors' choice."""

@@ -143,6 +143,7 @@ def classify(name: str, is_matrix: bool, family: Family) -> Place:
     return Place(role, kind, layer, mtp)
 
 
+@lru_cache(maxsize=16384)
 def fused_siblings(name: str) -> tuple[str, ...]:
     """The names in this module's fused set, its own among them. Some may not exist."""
     parent, dot, leaf = name.rpartition(".")

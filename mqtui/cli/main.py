@@ -69,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
     atexit.register(_skip_last_collections)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
+    if sys.argv[1:2] in (["plan"], ["inspect"]) or "--dry-run" in sys.argv:
+        gc.disable()  # they end before garbage could matter
     stdout = guard_streams()
     code = _answer(sys.argv[1:])
     sys.stdout.flush()

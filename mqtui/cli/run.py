@@ -1,13 +1,12 @@
 """Run a preset: plan, quantize, verify and smoke-test."""
 
 import argparse
+from typing import Any
 
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
 from mqtui.cli.serving import print_command, print_serving
 from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
-from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.request import Result, is_leader
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import serve_json
 
@@ -35,6 +34,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
+    from mqtui.jobs.quantize import QuantizeRequest  # a tenth of a second, which a dry run is spared
+    from mqtui.jobs.request import is_leader
+
     request = QuantizeRequest.of(
         plan,
         arguments.output,
@@ -64,7 +66,7 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _kernels_text(result: Result) -> str:
+def _kernels_text(result: dict[str, Any]) -> str:
     backend = result["backend"]
     checked = backend != "reference" and backend in result["spot_check"]["passed"]
     return f"the {backend} kernels" + (", which passed their spot check" if checked else "")

@@ -70,6 +70,10 @@ class Scheme:
     activations: Activations | None = None
     block: tuple[int, int] | None = None
 
+    def __hash__(self) -> int:
+        """Plans look schemes up thousands of times, and the label tells nearly all apart."""
+        return hash(self.label)
+
     @property
     def definition(self) -> Format:
         return FORMATS[self.format]

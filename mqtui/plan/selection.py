@@ -1,6 +1,7 @@
 """Which group of a preset decides each module."""
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
@@ -53,18 +54,13 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
     choices = []
     for position, cohort in enumerate(checkpoint.cohorts):
         own = claims.get(position, [])
-        parts: dict[tuple[int | str, ...], list[Module]] = defaultdict(list)
         if all(names is None for _, names in own):
-            parts[tuple(claimant for claimant, _ in own)] = list(cohort)
-        else:
-            for module in cohort:
-                parts[tuple(who for who, names in own if names is None or module.name in names)].append(
-                    module
-                )
-        for claimants, modules in parts.items():
-            matched = tuple(dict.fromkeys(who for who in claimants if isinstance(who, int)))
-            excluded_by = next((who for who in claimants if isinstance(who, str)), None)
-            choices.append((tuple(modules), Choice(matched, excluded_by)))
+            choices.append((cohort, _choice(tuple(claimant for claimant, _ in own))))
+            continue
+        parts: dict[tuple[int | str, ...], list[Module]] = defaultdict(list)
+        for module in cohort:
+            parts[tuple(who for who, names in own if names is None or module.name in names)].append(module)
+        choices += ((tuple(modules), _choice(claimants)) for claimants, modules in parts.items())
 
     deciding = {choice.group for _, choice in choices}
     for index in sorted({index for _, choice in choices for index in choice.matched} - deciding):
@@ -75,6 +71,13 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
     return choices, problems
 
 
+@lru_cache(maxsize=1024)
+def _choice(claimants: tuple[int | str, ...]) -> Choice:
+    """From the groups, by index, and the excludes that take a module."""
+    matched = tuple(dict.fromkeys(who for who in claimants if isinstance(who, int)))
+    return Choice(matched, next((who for who in claimants if isinstance(who, str)), None))
+
+
 def _has_role(module: Module, selector: str) -> bool:
     if selector == "embedding":  # not those of positions or of patches
         return module.kind == "embedding" and module.name.rpartition(".")[2] in TOKEN_EMBEDDINGS
@@ -83,6 +86,7 @@ def _has_role(module: Module, selector: str) -> bool:
     return module.role in ROLES[selector]
 
 
+@lru_cache(maxsize=64)  # an edit leaves most selectors as they were
 def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
     cohorts = checkpoint.cohorts
     if selector in ROLES:
@@ -96,11 +100,9 @@ def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hi
     if not taken:
         return {}
     hits: Hits = {}
-    for position, cohort in enumerate(cohorts):
-        if excluding or cohort[0].kind != "other" or cohort[0].scheme:
-            names = frozenset(module.name for module in cohort if module.name in taken)
-            if names:
-                hits[position] = None if len(names) == len(cohort) else names
+    for position, (cohort, names) in enumerate(zip(cohorts, checkpoint.cohort_names, strict=True)):
+        if (excluding or cohort[0].kind != "other" or cohort[0].scheme) and not names.isdisjoint(taken):
+            hits[position] = None if names <= taken else names & taken
     if excluding:
         return hits
     # A broad pattern means the linear layers; an embedding has to be asked for on its own.

@@ -52,6 +52,7 @@ class TargetWriter:
         self._names = list(self._expert_counts)
         self._stacks = {found[1] for name in self._names if (found := _NUMBERED.fullmatch(name))}
         self._leaves_under = _by_parent(self._names)
+        self._tails: dict[tuple[str, ...], str] = {}
 
     def write(self, cohorts: Iterable[Sequence[str]]) -> list[str]:
         members: dict[str, list[str]] = defaultdict(list)
@@ -69,7 +70,12 @@ class TargetWriter:
             stack, layer, _ = _split(names[0])
             other_stack, other_layer, _ = _split(vllm_names(names[0], self._config)[-1])
             numbers = [r"\d+"] if self._is_draft else [layer, other_layer]
-            layers[stack, other_stack.rpartition(".")[2], self._tail(names, experts)] += numbers
+            # Most layers repeat an earlier one.
+            stored = self._leaves_under[names[0].rpartition(".")[0]]
+            key = (stack, experts, *(name[len(stack) + len(layer) + 2 :] for name in names), "", *stored)
+            if key not in self._tails:
+                self._tails[key] = self._tail(names, experts)
+            layers[stack, other_stack.rpartition(".")[2], self._tails[key]] += numbers
         for (stack, renamed, tail), numbers in layers.items():
             targets.append(rf"re:{self._stack(stack, renamed)}\.{_either(numbers)}\.{tail}$")
         return targets

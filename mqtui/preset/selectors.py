@@ -40,6 +40,7 @@ def clean_selector(selector: str) -> str:
     return selector
 
 
+@lru_cache(maxsize=256)
 def regex_fault(entry: str) -> str | None:
     """Why a `re:` entry does not compile. Runtimes use `re`; `regex` adds the time limit here."""
     try:

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +66,7 @@ def split_layer(name: str) -> tuple[str, str]:
     return (layer[0], name[layer.end() :]) if layer else ("", name)
 
 
+@lru_cache(maxsize=16384)
 def short_name(module: Module) -> str:
     """The same in every layer, and under any prefix."""
     if (kind := kind_of(module)) in (EXPERTS, HEAD):

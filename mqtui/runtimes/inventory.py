@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
@@ -13,29 +13,18 @@ from mqtui.errors import errors_in
 from mqtui.formats.schemes import Scheme
 
 
-class WeightSet(NamedTuple):
+class WeightSet:
     """Like matrices with the scheme that their tensors have, whatever the config declares."""
 
-    modules: Cohort
-    scheme: Scheme | None
-    storage: str | None
+    __slots__ = ("is_routed", "is_split_expert", "module", "modules", "name", "scheme", "storage")
 
-    @property
-    def module(self) -> Module:
-        return self.modules[0]
-
-    @property
-    def name(self) -> str:
-        return self.modules[0].name
-
-    @property
-    def is_routed(self) -> bool:
-        return self.modules[0].role == "moe.routed"
-
-    @property
-    def is_split_expert(self) -> bool:
+    def __init__(self, modules: Cohort, scheme: Scheme | None, storage: str | None) -> None:
+        self.modules, self.scheme, self.storage = modules, scheme, storage
+        # Every check of every runtime reads these.
+        self.module, self.name = modules[0], modules[0].name
+        self.is_routed = self.module.role == "moe.routed"
+        self.is_split_expert = self.is_routed and not self.module.is_bank
         """Stored an expert at a time, and not as a bank."""
-        return self.is_routed and not self.modules[0].is_bank
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +95,21 @@ class Inventory:
 
     def in_mixed_bank(self, weights: WeightSet) -> bool:
         return weights.is_routed and len(self._bank_schemes[weights.name.rpartition(".experts.")[0]]) > 1
+
+    def all_misread(self, priority: Priority) -> list[WeightSet]:
+        """Several runtimes share a priority, and all agree unless targets overlap."""
+        key = priority if self._has_overlaps else SORTED
+        if key not in self._misread:
+            self._misread[key] = [weights for weights in self.weights if self.misread(weights, key)]
+        return self._misread[key]
+
+    @cached_property
+    def _misread(self) -> dict[Priority, list[WeightSet]]:
+        return {}
+
+    @cached_property
+    def _has_overlaps(self) -> bool:
+        return any(len(hits) > 1 for hits in self.matching.hits.values())
 
     def misread(self, weights: WeightSet, priority: Priority = SORTED) -> bool:
         """Whether matching by this priority gives the modules another scheme than their tensors have."""

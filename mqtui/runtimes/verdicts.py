@@ -166,7 +166,7 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
         reason = "its quantization_config has settings or transforms that were never tried"
         yield Finding("unknown", reason, "Try it in the runtime itself")
     yield from about(
-        (weights for weights in inventory.weights if inventory.misread(weights, runtime.priority)),
+        inventory.all_misread(runtime.priority),
         "loads wrong",
         f"are stored in another scheme than it picks ({runtime.priority.text})",
         "Make the targets in config.json disjoint and true to the tensors",

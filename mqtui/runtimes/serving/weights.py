@@ -63,7 +63,6 @@ def stored(checkpoint: Checkpoint) -> list[Written]:
     ]
 
 
-@lru_cache(maxsize=16384)
 def _cut(name: str, place: Place, family: str) -> Cut | None:
     leaf = name.rpartition(".")[2]
     if family in _EXCEPTIONS and re.search(_EXCEPTIONS[family][0], name):
@@ -88,6 +87,7 @@ def _cut(name: str, place: Place, family: str) -> Cut | None:
     return "outputs"
 
 
+@lru_cache(maxsize=16384)
 def cut_of(module: Module, family: str) -> Cut | None:
     """None for a module that every rank holds whole."""
     return "outputs" if module.holds_unknown_bank else _cut(module.name, module.place, family)
@@ -96,9 +96,10 @@ def cut_of(module: Module, family: str) -> Cut | None:
 class Sharding:
     def __init__(self, checkpoint: Checkpoint, ranks: int) -> None:
         self._checkpoint, self._model, self.ranks = checkpoint, architecture(checkpoint), ranks
+        self._family = checkpoint.model_type
 
     def cut(self, module: Module) -> Cut | None:
-        return cut_of(module, self._checkpoint.model_type)
+        return cut_of(module, self._family)
 
     def share(self, module: Module) -> float:
         """The part of the module's weight that a rank holds."""
@@ -143,18 +144,29 @@ class Sharding:
         return True
 
     def _module_bytes(self, written: Written) -> float:
-        share, by_inputs = self.share(written.module), self.cut(written.module) == "inputs"
-        scheme, total = written.scheme, 0.0
-        for name, spec in written.tensors.items():
-            size_bytes = spec.size_bytes
-            if spec.dtype in FLOAT_DTYPES:
-                size_bytes = prod(spec.shape) * self._float_bytes(name, spec, scheme)
-            per_output = name == "bias" or (spec.shape[-1:] == (1,) and name != "weight")
-            total += size_bytes if prod(spec.shape) <= 2 or (by_inputs and per_output) else size_bytes * share
-        return total
+        by_inputs, is_fp32 = self.cut(written.module) == "inputs", self._checkpoint.float_dtype == "F32"
+        whole, shared = _held_bytes(tuple(written.tensors.items()), written.scheme, by_inputs, is_fp32)
+        return whole + shared * self.share(written.module)
 
-    def _float_bytes(self, name: str, spec: Spec, scheme: Scheme | None) -> int:
-        """An FP32 model runs in 16 bits. So do the scales of packed integers, while others are widened."""
-        if scheme and "scale" in name:
-            return 2 if scheme.storage == PACKED else 4
-        return 4 if spec.dtype == "F32" != self._checkpoint.float_dtype else 2
+
+@lru_cache(maxsize=1024)
+def _held_bytes(
+    tensors: tuple[tuple[str, Spec], ...], scheme: Scheme | None, by_inputs: bool, is_fp32: bool
+) -> tuple[int, int]:
+    """What every rank holds of a module, and what they share.
+
+    An FP32 model runs in 16 bits. So do the scales of packed integers, while other scales are widened.
+    """
+    whole = shared = 0
+    for name, spec in tensors:
+        size_bytes, values = spec.size_bytes, prod(spec.shape)
+        if spec.dtype in FLOAT_DTYPES and scheme and "scale" in name:
+            size_bytes = values * (2 if scheme.storage == PACKED else 4)
+        elif spec.dtype == "F32" and is_fp32:
+            size_bytes //= 2
+        per_output = name == "bias" or (spec.shape[-1:] == (1,) and name != "weight")
+        if values <= 2 or (by_inputs and per_output):
+            whole += size_bytes
+        else:
+            shared += size_bytes
+    return whole, shared
