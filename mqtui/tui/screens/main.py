@@ -48,7 +48,10 @@ _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
 
 
 class MainScreen(Screen[None]):
-    HELP = "Give modules a scheme (a, p or f), run the preset (^r), then try the result (t)."
+    HELP = (
+        "Say where it must run (w), give modules a scheme (p, f or a) and run the preset (^r). Then try the "
+        "result (t), compare it with others (C) and publish the winner (P)."
+    )
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
         Binding("w", "target", "GPU", tooltip="Choose the GPU that will serve it"),
