@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from mqtui.checkpoint.addresses import PLUS
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.side_files import require_cached
 from mqtui.comparison.options import CompareOptions
@@ -70,8 +71,11 @@ class CompareRequest(Request, CompareOptions, frozen=True):
         from mqtui.engine.evaluation.compare import compare
 
         original = self._original
-        candidates = dict(zip(_short_names(self._candidates), self._candidates, strict=True))
-        comparison = compare((_short_names([original])[0], original), candidates, self, emit)
+        (name,), names = _short_names([original]), _short_names(self._candidates)
+        # Outputs are named after their model by default, and only the rest tells them apart.
+        rests = [candidate.removeprefix(f"{name}-") or candidate for candidate in names]
+        candidates = dict(zip(rests if len({*rests}) == len(names) else names, self._candidates, strict=True))
+        comparison = compare((name, original), candidates, self, emit)
         for path in self.reports:
             try:
                 write_report(comparison, path)
@@ -90,8 +94,10 @@ def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """The least of the end of each address that tells it from the others."""
 
     def endings(checkpoint: Checkpoint) -> list[str]:
-        parts = checkpoint.name.split("/")
-        return [*("/".join(parts[-count:]) for count in range(1, len(parts) + 1)), _address(checkpoint)]
+        paths = [name.split("/") for name in checkpoint.name.split(PLUS, bool(checkpoint.adapter))]
+        counts = range(1, max(map(len, paths)) + 1)
+        shortened = (PLUS.join("/".join(parts[-count:]) for parts in paths) for count in counts)
+        return [*shortened, _address(checkpoint)]
 
     names = []
     for checkpoint in checkpoints:

@@ -62,8 +62,7 @@ def table_lines(table: wording.Table, width: int) -> list[Content]:
         widths[widest] -= 1
     return [
         Content(" " * _GAP).join(
-            looks.cell(columns[heading][row] if heading in names else columns[heading][row].rjust(room), room)
-            for heading, room in widths.items()
+            _fitted(columns[heading][row], room, heading in names) for heading, room in widths.items()
         )
         for row in range(len(rows))
     ]
@@ -110,6 +109,13 @@ def layer_line(layer: Layer, largest: float, width: int) -> Content:
     room, level = max(4, width - 10 - len(facts)), layer.error / largest if largest else 0.0
     bar = looks.cell("━" * round(level * room), room, looks.HEAT.get_color(level).hex)
     return Content.assemble(looks.cell(layer.name.rjust(9), 10), bar, facts)
+
+
+def _fitted(cell: str, width: int, is_name: bool) -> Content:
+    """A name loses its middle, since like names differ at their ends."""
+    if is_name and len(cell) > width:
+        cell = f"{cell[: width // 4]}…{cell[width // 4 + 1 - width :]}"
+    return looks.cell(cell if is_name else cell.rjust(width), width)
 
 
 def _marked(passage: Passage) -> Content:
