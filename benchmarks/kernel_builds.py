@@ -113,16 +113,12 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
 
 
 def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
-    import numba
-
     from mqtui_kernels.cpu import backend as cpu
-    from mqtui_kernels.cpu import jit as cpu_jit
+    from mqtui_kernels.cpu import native
 
-    body, variant, *arguments = intercept(
-        cpu.NumbaBackend(), "mqtui_kernels.cpu.backend.launch", format_name, operation
-    )
-    kernel = cpu_jit.build(body, variant, numba.typeof(tuple(arguments)), cached=False)
-    code = kernel.inspect_llvm(kernel.signatures[0])  # after optimisation, and the same on x86 and Arm
+    launcher = f"mqtui_kernels.cpu.{'backend' if operation in ('decode', 'sweep') else 'matrices'}.launch"
+    body, variant, *arguments = intercept(cpu.NumbaBackend(), launcher, format_name, operation)
+    code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
     types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
     return CpuBuild(len(types) - types.count("float"), types.count("float"))
 

@@ -1,16 +1,19 @@
 """The interface that the three back ends share."""
 
+from __future__ import annotations
+
 import hashlib
 import importlib
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
-from mqtui_kernels.codec import Codec, Encoded, Quantized
-from mqtui_kernels.sweep import Panel, Swept
+    from mqtui_kernels.codec import Codec, Encoded, Quantized
+    from mqtui_kernels.sweep import Panel, Swept
 
 _CLASSES = {
     "reference": ("reference", "ReferenceBackend"),

@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from mqtui_kernels.codec import FLOAT_TYPES, Codec, Quantized
+from mqtui_kernels.codec import Codec, Quantized, ScaleType
+
+FLOAT_TYPES: dict[torch.dtype, ScaleType] = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+}
 
 
 def check_weight(weight: Tensor) -> None:

@@ -1,11 +1,19 @@
-"""What a quantized matrix is: its format, its tensors, and the limits that every back end shares."""
+"""What a quantized matrix is: its format, its tensors, and the limits that every back end shares.
+
+Importing this does not import torch.
+"""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Element = Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "e4m3", "e2m1"]
 ScaleType = Literal["bf16", "fp16", "fp32", "e4m3", "e8m0"]
@@ -60,16 +68,12 @@ GRIDS: dict[Element, Grid] = {
     "e2m1": Grid(4, -6.0, 6.0, mantissa_bits=1, min_exponent=0),
 }
 
-FLOAT_TYPES: dict[torch.dtype, ScaleType] = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-}
-
-SCALE_DTYPES: dict[ScaleType, torch.dtype] = {
-    **{name: dtype for dtype, name in FLOAT_TYPES.items()},
-    "e4m3": torch.float8_e4m3fn,
-    "e8m0": torch.uint8,
+_SCALE_DTYPES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "e4m3": "float8_e4m3fn",
+    "e8m0": "uint8",
 }
 
 
@@ -124,12 +128,12 @@ class Codec:
     @property
     def codes_dtype(self) -> torch.dtype:
         if self.grid.is_integer:
-            return torch.int32 if self.packed else torch.int8
-        return torch.float8_e4m3fn if self.element == "e4m3" else torch.uint8
+            return _torch_dtype("int32" if self.packed else "int8")
+        return _torch_dtype("float8_e4m3fn" if self.element == "e4m3" else "uint8")
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return SCALE_DTYPES[self.scale_type]
+        return _torch_dtype(_SCALE_DTYPES[self.scale_type])
 
     @property
     def min_scale(self) -> float:
@@ -174,3 +178,18 @@ class NonFiniteError(ValueError):
 
     def __init__(self, message: str = "a weight is NaN or infinite") -> None:
         super().__init__(message)
+
+
+def nvfp4_global_scale(amax: float) -> float:
+    """The fp32 global scale that puts `amax` at the largest element under the largest group scale."""
+    if amax == 0:
+        return 1.0
+    # The ceiling keeps the smallest group scale, 2^-9, a normal fp32 number once it is divided by this.
+    return float(np.float32(min(GRIDS["e4m3"].highest * GRIDS["e2m1"].highest / amax, 2.0**117)))
+
+
+def _torch_dtype(name: str) -> torch.dtype:
+    import torch
+
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.checks import check_decode, check_encode, check_weight
 from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, NonFiniteError, Quantized
+from mqtui_kernels.codec import nvfp4_global_scale as nvfp4_global_scale
 from mqtui_kernels.search import Search, plan_search
 from mqtui_kernels.sweep import Panel, Swept
 
@@ -110,14 +111,6 @@ def scale_values(scale: Tensor, codec: Codec, global_scale: float = 1.0) -> Tens
     if codec.scale_type == "e8m0":
         scale = (scale.int() << 23).view(torch.float32).clamp(min=2.0**-127)
     return _divide(scale.float(), global_scale)
-
-
-def nvfp4_global_scale(amax: float) -> float:
-    """The fp32 global scale that puts `amax` at the largest element under the largest group scale."""
-    if amax == 0:
-        return 1.0
-    # The ceiling keeps the smallest group scale, 2^-9, a normal fp32 number once it is divided by this.
-    return torch.tensor(min(GRIDS["e4m3"].highest * GRIDS["e2m1"].highest / amax, 2.0**117)).item()
 
 
 def pack(values: Tensor, codec: Codec) -> Tensor:

@@ -6,8 +6,8 @@ The constants were fitted to the linear layers of SmolLM2-135M-Instruct, with an
 from dataclasses import dataclass
 from functools import cache
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from mqtui_kernels.codec import Codec
 
@@ -34,9 +34,9 @@ class Search:
     stepped: bool = False  # a move is added to the scale's fp32 bits; otherwise it multiplies the scale
     refit: bool = False  # each candidate is replaced by the least-squares scale for the codes it gave
 
-    def table(self) -> Tensor:
+    def table(self) -> NDArray[np.int32 | np.float32]:
         """The moves as a kernel reads them: 32 bits each, after a placeholder for the plain scale's turn."""
-        return torch.tensor((0, *self.moves), dtype=torch.int32 if self.stepped else torch.float32)
+        return np.array((0, *self.moves), np.int32 if self.stepped else np.float32)
 
 
 @cache

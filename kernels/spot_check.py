@@ -8,20 +8,16 @@ import math
 import torch
 from torch import Tensor
 
+from mqtui_kernels.array_check import SEARCH_TOLERANCE, SUM_TOLERANCE, corner_shape
 from mqtui_kernels.codec import Codec, Encoded, Quantized
 from mqtui_kernels.reference import ReferenceBackend, codes_under
-
-_ROWS, _COLUMNS = 8, 512
-# A search may settle a near tie otherwise than the reference. Measured differences are below a thousandth.
-_SEARCH_TOLERANCE = 1.02
-_SUM_TOLERANCE = 1e-3
 
 _reference = ReferenceBackend()
 
 
 def sample_weight(codec: Codec, dtype: torch.dtype) -> Tensor:
     """A matrix no larger than the check: heavy-tailed, with rows that differ in size, as real ones do."""
-    noise = torch.randn(3, *_corner_shape(codec), generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(3, *corner_shape(codec), generator=torch.Generator().manual_seed(0))
     return (0.02 * noise[0] * (0.3 * noise[1] + 0.5 * noise[2, :, :1]).exp()).to(dtype)
 
 
@@ -36,7 +32,7 @@ def encoding_fault(
     tensor_scale: float | None = None,
 ) -> str | None:
     """What is wrong with the result of `Backend.encode` for these arguments."""
-    rows, columns = map(min, weight.shape, _corner_shape(codec))
+    rows, columns = map(min, weight.shape, corner_shape(codec))
     corner, found = weight[:rows, :columns].cpu(), _corner(encoded.quantized, codec, rows, columns)
     importance = None if importance is None else importance[:columns].cpu()
     expected = _reference.encode(
@@ -57,26 +53,20 @@ def encoding_fault(
     if n_candidates == 1 or tensor_scale:
         if not (_same_bytes(found.scale, expected.scale) and _same_bytes(found.codes, expected.codes)):
             return "wrong scales"
-    elif not error(found, importance) <= _SEARCH_TOLERANCE * error(expected, importance):
+    elif not error(found, importance) <= SEARCH_TOLERANCE * error(expected, importance):
         return "worse scales"
     if corner.shape == weight.shape:
         sums = (encoded.squared_error, error(found)), (encoded.squared_norm, corner.double().square().sum())
-        if not all(math.isclose(*pair, rel_tol=_SUM_TOLERANCE) for pair in sums):
+        if not all(math.isclose(*pair, rel_tol=SUM_TOLERANCE) for pair in sums):
             return "a wrong measure of the error"
     return None
 
 
 def decoding_fault(decoded: Tensor, quantized: Quantized, codec: Codec) -> str | None:
-    rows, columns = map(min, decoded.shape, _corner_shape(codec))
+    rows, columns = map(min, decoded.shape, corner_shape(codec))
     expected = _reference.decode(_corner(quantized, codec, rows, columns), codec, columns, decoded.dtype)
     agrees = torch.allclose(decoded[:rows, :columns].cpu(), expected, rtol=0, atol=0, equal_nan=True)
     return None if agrees else "wrong decoded weights"
-
-
-def _corner_shape(codec: Codec) -> tuple[int, int]:
-    """Whole groups, whose codes fill whole words."""
-    unit = math.lcm(codec.group_size, 32)
-    return max(_ROWS, codec.block_rows), math.ceil(_COLUMNS / unit) * unit
 
 
 def _corner(quantized: Quantized, codec: Codec, rows: int, columns: int) -> Quantized:

@@ -1,31 +1,22 @@
 """The Numba back end. A call runs on one thread and releases the GIL, so callers choose the parallelism."""
 
 import math
-from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mqtui_kernels.checks import check_decode, check_encode, check_weight
-from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized
+from mqtui_kernels.checks import FLOAT_TYPES, check_decode, check_encode, check_weight
+from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
 from mqtui_kernels.cpu import kernels
-from mqtui_kernels.cpu.jit import launch
-from mqtui_kernels.cpu.kernels import Variant
+from mqtui_kernels.cpu.matrices import encode_matrices, groups_per_tile, variant_of
+from mqtui_kernels.cpu.native import launch
 from mqtui_kernels.cpu.simd import LANES
 from mqtui_kernels.cpu.sweep import sweep_on_cpu
 from mqtui_kernels.padding import Padding
-from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.search import plan_search
 from mqtui_kernels.sweep import Panel, Swept
-
-# As fp32, a tile of this many weights stays in a 32 KiB first-level cache while its scales are searched.
-_TILE_WEIGHTS = 8192
-# Loops over groups this short are unrolled. Longer groups share one kernel, whatever their size.
-_UNROLLED_GROUP_SIZE = 128
-
-_move_table = cache(Search.table)
 
 
 class NumbaBackend:
@@ -50,19 +41,16 @@ class NumbaBackend:
         codes = padding.empty_codes(weight.device)
         scale = weight.new_empty(padding.scale_shape, dtype=codec.scale_dtype)
         zero_point = None if codec.symmetric else torch.empty_like(scale, dtype=torch.int8)
-        n_groups, per_tile, columns, group_size = _geometry(padding)
-        scratch = weight.new_empty(per_tile * padding.codec.group_length, dtype=torch.float32)
-        sums = np.empty((2, LANES))
-        moves = _move_table(search)  # named, since the cache may keep another thread's table instead
-        launch(
-            kernels.encode,
-            _variant(padding.codec, weight.dtype, search, importance is not None),
-            *map(_address, (weight, importance, moves, scratch, codes, scale, zero_point)),
-            sums.ctypes.data,
-            *(n_groups, per_tile, columns, group_size, len(search.moves)),
-            *(float(global_scale), float(tensor_scale or 0)),
+        sums = encode_matrices(
+            padding.codec,
+            FLOAT_TYPES[weight.dtype],
+            search,
+            np.array([[*map(_address, (weight, codes, scale, zero_point)), *padding.shape]]),
+            np.array([global_scale]),
+            importance_address=_address(importance),
+            tensor_scale=tensor_scale or 0.0,
         )
-        squared_error, squared_norm = sums.sum(1).tolist()
+        squared_error, squared_norm = sums[0].tolist()
         if not math.isfinite(squared_norm):
             raise NonFiniteError
         quantized = Quantized(padding.crop_codes(codes), scale, zero_point, global_scale)
@@ -76,9 +64,10 @@ class NumbaBackend:
         weight = codes.new_empty(padding.shape, dtype=dtype)
         launch(
             kernels.decode,
-            _variant(padding.codec, dtype),
+            variant_of(padding.codec, FLOAT_TYPES[dtype]),
             *map(_address, (codes, scale, zero_point, weight)),
-            *_geometry(padding),
+            *(math.prod(padding.scale_shape), groups_per_tile(padding.codec)),
+            *(padding.shape[1], padding.codec.group_size),
             float(quantized.global_scale),
         )
         return padding.crop_weight(weight)
@@ -96,28 +85,6 @@ class NumbaBackend:
         if not np.isfinite(lanes).all():
             raise NonFiniteError
         return float(lanes.max())
-
-
-@cache
-def _variant(
-    codec: Codec, dtype: torch.dtype, search: Search | None = None, weighted: bool = False
-) -> Variant:
-    """Drops what is passed at run time, so that as few kernels as possible are compiled."""
-    fixed_size = codec.group_size <= _UNROLLED_GROUP_SIZE
-    return Variant(
-        codec if fixed_size else replace(codec, group_size=1),
-        fixed_size,
-        FLOAT_TYPES[dtype],
-        replace(search, moves=()) if search and search.moves else None,
-        weighted,
-    )
-
-
-def _geometry(padding: Padding) -> tuple[int, int, int, int]:
-    """The number of groups, the groups in a tile, the columns and the group size."""
-    codec = padding.codec
-    per_tile = min(max(_TILE_WEIGHTS // codec.group_length, 1), LANES)
-    return math.prod(padding.scale_shape), per_tile, padding.shape[1], codec.group_size
 
 
 def _address(tensor: Tensor | None) -> int:

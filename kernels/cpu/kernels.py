@@ -22,6 +22,8 @@ from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, 
 from mqtui_kernels.cpu.tiles import PerGroup, Place, Tile, tiles
 from mqtui_kernels.search import Search
 
+TABLE_WIDTH = 6
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -39,43 +41,44 @@ class Variant:
 
 def encode(
     variant: Variant,
-    weight_address: Value,
-    importance_address: Value,
+    table_address: Value,
+    global_scales_address: Value,
     moves_address: Value,
     scratch_address: Value,
-    codes_address: Value,
-    scale_address: Value,
-    zero_address: Value,
     sums_address: Value,
-    n_groups: Value,
+    importance_address: Value,
+    count: Value,
     per_tile: Value,
-    columns: Value,
     group_size: Value,
     n_moves: Value,
-    global_scale: Value,
     tensor_scale: Value,
 ) -> None:
-    """Quantize a matrix. The sums are float64 [2, LANES]; a weight that is not finite makes them NaN."""
-    codec = variant.codec
-    sums = [Variable(full(0.0, F64)) for _ in range(2)]
-    for tile in tiles(n_groups, per_tile, columns, variant.group_size(group_size), codec.block_rows):
-        weight = Array(weight_address, STORAGE[variant.float_type])
-        encoder = _TileEncoder(variant, tile, weight, Array(scratch_address, F32), global_scale.to(F32))
-        scale, zero = encoder.plain_scale()
-        if variant.search:
-            moves = Array(moves_address, F32)
-            scale, zero = encoder.search(variant.search, Array(importance_address, F32), moves, n_moves)
-        scale = encoder.signed(tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale))
+    """Quantize the matrices of `encode_matrices`' table. The sums are float64 [count, 2, LANES]."""
+    codec, table, group_size = variant.codec, Array(table_address, I64), variant.group_size(group_size)
+    importance, moves, scratch = (
+        Array(at, F32) for at in (importance_address, moves_address, scratch_address)
+    )
+    for matrix in loop(count):
+        *addresses, rows, columns = (table[matrix * TABLE_WIDTH + field] for field in range(TABLE_WIDTH))
+        kinds = STORAGE[variant.float_type], I8, STORAGE[codec.scale_type], I8
+        weight, codes, scales, zeros = map(Array, addresses, kinds)
+        global_scale = Array(global_scales_address, F64)[matrix].to(F32)
+        n_groups = rows // codec.block_rows * (columns // group_size)
+        sums = [Variable(full(0.0, F64)) for _ in range(2)]
+        for tile in tiles(n_groups, per_tile, columns, group_size, codec.block_rows):
+            encoder = _TileEncoder(variant, tile, weight, scratch, global_scale)
+            scale, zero = encoder.plain_scale()
+            if variant.search:
+                scale, zero = encoder.search(variant.search, importance, moves, n_moves)
+            scale = encoder.signed(tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale))
 
-        tile_sums = encoder.write_codes(Array(codes_address, I8), scale, zero)
-        for total, tile_sum in zip(sums, tile_sums, strict=True):
-            total.value += tile_sum
-        scales = Array(scale_address, STORAGE[codec.scale_type])
-        scales.store_first(tile.first, narrow(scale, codec.scale_type), tile.count)
-        if not codec.symmetric:
-            Array(zero_address, I8).store_first(tile.first, integer_bits(zero).to(I8), tile.count)
-    for index, total in enumerate(sums):
-        Array(sums_address, F64).store(index * LANES, total.value)
+            for total, tile_sum in zip(sums, encoder.write_codes(codes, scale, zero), strict=True):
+                total.value += tile_sum
+            scales.store_first(tile.first, narrow(scale, codec.scale_type), tile.count)
+            if not codec.symmetric:
+                zeros.store_first(tile.first, integer_bits(zero).to(I8), tile.count)
+        for index, total in enumerate(sums):
+            Array(sums_address, F64).store((matrix * 2 + index) * LANES, total.value)
 
 
 def decode(

@@ -1,4 +1,4 @@
-"""Explicit SIMD for Numba: run a Python function once to write a kernel's LLVM code.
+"""Explicit SIMD: run a Python function once to write a kernel's LLVM code.
 
 LLVM's own vectoriser gives up on loops that round, pack and reduce together, so the CPU kernels say what goes
 in each lane. As in Triton, a `Value` stands for a number or a vector that exists when the kernel runs, and
@@ -13,7 +13,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba.core import cgutils
 
 LANES = 16
 
@@ -129,7 +128,7 @@ class Value:
     def _call(self, name: str, *others: Value) -> Value:
         builder, arguments = _builder.get(), [value.code for value in (self, *others)]
         signature = ir.FunctionType(self.code.type, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{self.lanes}f32")
+        function = builder.module.declare_intrinsic(f"llvm.{name}.v{self.lanes}f32", (), signature)
         return Value(builder.call(function, arguments))
 
 
@@ -137,7 +136,7 @@ class Variable:
     """A value that changes from one turn of a `loop` to the next."""
 
     def __init__(self, initial: Value) -> None:
-        self._slot = cgutils.alloca_once(_builder.get(), initial.code.type)
+        self._slot = _stack_slot(initial.code.type)
         self.value = initial
 
     @property
@@ -159,7 +158,7 @@ class Array:
     @classmethod
     def on_stack(cls, element: Type, length: int) -> Array:
         builder = _builder.get()
-        slot = cgutils.alloca_once(builder, ir.ArrayType(element, length))  # zeroed once, on entry
+        slot = _stack_slot(ir.ArrayType(element, length))
         slot.align = 64
         return cls(Value(builder.ptrtoint(slot, I64)), element)
 
@@ -185,10 +184,11 @@ class Array:
 
     def _copy(self, source: Any, destination: Any, count: Value) -> None:
         builder, size_bytes = _builder.get(), _bits(self.element) // 8
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [destination.type, source.type, I64])
         with builder.if_else(count.equals(LANES).code, likely=True) as branches:
             for branch, length in zip(branches, (_index(LANES), count), strict=True):
                 with branch:  # a constant length compiles to one vector move
-                    cgutils.raw_memcpy(builder, destination, source, length.code, size_bytes)
+                    builder.call(memcpy, [destination, source, (length * size_bytes).code, ir.IntType(1)(0)])
 
     def _pointer(self, index: Value | int, pointee: Type) -> Any:
         builder = _builder.get()
@@ -209,8 +209,17 @@ def lane_indices() -> Value:
 
 def loop(stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     """`range(0, stop, step)` in the kernel. Python runs the body once, to write it."""
-    with cgutils.for_range_slice(_builder.get(), I64(0), _index(stop).code, _index(step).code) as (index, _):
-        yield Value(index)
+    builder, index = _builder.get(), Variable(_index(0))
+    test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    current = index.value
+    builder.cbranch((current < stop).code, body, end)
+    builder.position_at_end(body)
+    yield current
+    index.value = Value(builder.add(current.code, _index(step).code, flags=["nsw"]))
+    builder.branch(test)
+    builder.position_at_end(end)
 
 
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -237,10 +246,24 @@ def _bits(element: Type) -> int:
     return int(element.width if isinstance(element, ir.IntType) else {F16: 16, F32: 32, F64: 64}[element])
 
 
-def emit(builder: Any, body: Callable[..., None], arguments: Sequence[Any]) -> None:
-    """Write `body`'s code at the builder's position."""
+def _stack_slot(kind: Type) -> Any:
+    """Made and zeroed once, on entry."""
+    builder = _builder.get()
+    with builder.goto_entry_block():
+        slot = builder.alloca(kind)
+        builder.store(kind(None), slot)
+    return slot
+
+
+def emit(function: Any, body: Callable[..., None]) -> None:
+    """Write `body`'s code into an empty LLVM function."""
+    builder = ir.IRBuilder(function.append_basic_block("entry"))
+    start = builder.append_basic_block("start")
+    builder.branch(start)
+    builder.position_at_end(start)
     token = _builder.set(builder)
     try:
-        body(*map(Value, arguments))
+        body(*map(Value, function.args))
     finally:
         _builder.reset(token)
+    builder.ret_void()

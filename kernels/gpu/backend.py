@@ -13,8 +13,8 @@ import triton
 from torch import Tensor
 
 from mqtui_kernels.backends import source_digest
-from mqtui_kernels.checks import check_decode, check_encode, check_weight
-from mqtui_kernels.codec import FLOAT_TYPES, Codec, Encoded, NonFiniteError, Quantized, ScaleType
+from mqtui_kernels.checks import FLOAT_TYPES, check_decode, check_encode, check_weight
+from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized, ScaleType
 from mqtui_kernels.gpu import kernels
 from mqtui_kernels.gpu.sweep import sweep_on_gpu
 from mqtui_kernels.padding import Padding
@@ -172,7 +172,7 @@ def launch_options(variant: Variant) -> dict[str, Any]:
 
 @cache
 def _move_table(search: Search, device: torch.device) -> Tensor:
-    return search.table().to(device)
+    return torch.from_numpy(search.table()).to(device)
 
 
 def _raw(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Loading, compiling and caching, and what the kernels compile to."""
 
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -15,8 +14,7 @@ import torch
 
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
-from mqtui_kernels.cpu import backend as cpu
-from mqtui_kernels.cpu import jit, kernels
+from mqtui_kernels.cpu import jit, kernels, matrices, native
 from mqtui_kernels.cpu.simd import LANES
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
@@ -42,12 +40,12 @@ def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(numba
         tables.append(weakref.ref(table))
         return table
 
-    def launch(*arguments, real=cpu.launch):
+    def launch(*arguments, real=matrices.launch):
         alive.append(tables[-1]() is not None)
         real(*arguments)
 
-    monkeypatch.setattr(cpu, "_move_table", uncached)
-    monkeypatch.setattr(cpu, "launch", launch)
+    monkeypatch.setattr(matrices, "_move_table", uncached)
+    monkeypatch.setattr(matrices, "launch", launch)
     numba.encode(make_weight(16, 64), Codec("int4", "bf16", 32), n_candidates=8)
     assert alive == [True]
 
@@ -65,40 +63,46 @@ def test_threads_that_need_new_kernels_at_once_get_the_right_ones(numba, referen
             assert codes.equal(reference.encode(weight, codec).quantized.codes)
 
 
-def test_a_second_process_loads_the_kernel_from_disk(numba, make_weight):
+def largest_by(kernel):
+    weight, lanes = torch.full((LANES,), -3.0), torch.empty(LANES)
+    kernel(weight.data_ptr(), lanes.data_ptr(), LANES)
+    return lanes.max()
+
+
+def test_a_second_process_loads_the_kernel_from_disk_without_numba_or_torch(numba, make_weight):
     numba.amax(make_weight())
     script = (
-        "import torch; from mqtui_kernels.cpu.backend import NumbaBackend;"
-        "print(NumbaBackend().amax(torch.full((4, 4), -3.0).bfloat16()))"
+        "import sys; from mqtui_kernels.cpu import kernels, native; native.optimised = None;"
+        "native.load(kernels.amax, 'bf16', (0, 0, 0)); print({'numba', 'torch'} & sys.modules.keys())"
     )
-    environment = {**os.environ, "NUMBA_DEBUG_CACHE": "1"}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert "data loaded" in output and "data saved" not in output and output.endswith("3.0\n")
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc", "sha256"])
-def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch, suffix):
+def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    native.load(kernels.amax, "fp32", (0, 0, 0))
+    (path,) = tmp_path.iterdir()
+    intact, content = path.read_bytes(), bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3 and path.read_bytes() == intact
+
+
+def test_kernels_compile_where_nothing_can_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
+
+
+def test_a_damaged_cache_of_numba_is_made_again(tmp_path, monkeypatch):
     def build():
-        return jit.build(kernels.amax, "bf16", numba_library.typeof((0, 0, 0))).stats
+        return jit.compile_function(lambda x: x + 1, "successor", (numba_library.int64,)).stats
 
     monkeypatch.setattr(numba_library.config, "CACHE_DIR", str(tmp_path))
     build()
-    (path,) = tmp_path.rglob(f"*.{suffix}")
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+    (path,) = tmp_path.rglob("*.nbc")
+    path.write_bytes(path.read_bytes()[::-1])
     assert build().cache_misses and build().cache_hits
-
-
-def test_kernels_compile_where_nothing_can_be_written(monkeypatch):
-    def refuse(locator):
-        raise PermissionError
-
-    monkeypatch.setattr(numba_library.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    weight, lanes = torch.full((LANES,), -3.0), torch.empty(LANES)
-    addresses = weight.data_ptr(), lanes.data_ptr(), LANES
-    jit.build(kernels.amax, "fp32", numba_library.typeof(addresses))(addresses)
-    assert lanes.max() == 3
 
 
 def test_kernels_build_vectorised_and_without_spills():
