@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     import torch
@@ -147,6 +148,11 @@ class Codec:
         limit = 2.0 ** (128 - int(largest_code).bit_length())
         return {"fp16": 65504.0, "e4m3": 448.0}.get(self.scale_type, limit)
 
+    def needs_padding(self, rows: int, columns: int) -> bool:
+        """Whether groups are partial or no multiple of 16 wide, or a row's packed codes end within a word."""
+        is_ragged = self.group_size % 16 or rows % self.block_rows or columns % self.group_size
+        return bool(is_ragged or (self.code_offset and columns * self.code_bits % 32))
+
     def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))
 
@@ -186,6 +192,12 @@ def nvfp4_global_scale(amax: float) -> float:
         return 1.0
     # The ceiling keeps the smallest group scale, 2^-9, a normal fp32 number once it is divided by this.
     return float(np.float32(min(GRIDS["e4m3"].highest * GRIDS["e2m1"].highest / amax, 2.0**117)))
+
+
+def aligned_bytes(size_bytes: int) -> NDArray[np.uint8]:
+    """Memory in which no vector straddles two cache lines."""
+    spare = np.empty(size_bytes + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size_bytes]
 
 
 def _torch_dtype(name: str) -> torch.dtype:

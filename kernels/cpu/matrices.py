@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from mqtui_kernels.codec import Codec, ScaleType
+from mqtui_kernels.codec import Codec, ScaleType, aligned_bytes
 from mqtui_kernels.cpu import kernels
 from mqtui_kernels.cpu.kernels import Variant
 from mqtui_kernels.cpu.native import launch
@@ -17,7 +17,6 @@ from mqtui_kernels.search import Search
 _TILE_WEIGHTS = 8192
 # Loops over groups this short are unrolled. Longer groups share one kernel, whatever their size.
 _UNROLLED_GROUP_SIZE = 128
-_LINE_BYTES = 64
 
 _move_table = cache(Search.table)
 
@@ -54,21 +53,6 @@ def encode_matrices(
     )
     totals: NDArray[np.float64] = sums.sum(2)
     return totals
-
-
-def needs_padding(codec: Codec, rows: int, columns: int) -> bool:
-    """Whether a matrix's groups are partial or narrow, or its rows of codes end within a word."""
-    fills_words = not codec.code_offset or columns * codec.code_bits % 32 == 0
-    return (
-        bool(codec.group_size % LANES or rows % codec.block_rows or columns % codec.group_size)
-        or not fills_words
-    )
-
-
-def aligned_bytes(size_bytes: int) -> NDArray[np.uint8]:
-    """Memory in which no vector straddles two cache lines."""
-    spare = np.empty(size_bytes + _LINE_BYTES, np.uint8)
-    return spare[-spare.ctypes.data % _LINE_BYTES :][:size_bytes]
 
 
 @cache

@@ -15,8 +15,8 @@ from mqtui.checkpoint.digests import Reading, compare_with_now, digests_of
 from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.side_files import side_files
 from mqtui.checkpoint.sources import Source
+from mqtui.engine.io.files import make_durable
 from mqtui.engine.io.local_paths import copy_without_local_paths, without_local_paths
-from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
 from mqtui.events import Emit, Note, Stage
 from mqtui.plan.plan import Plan

@@ -27,9 +27,8 @@ from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
-from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.workspace import Workspace
-from mqtui.engine.quantize.quantizer import DamagedWeights
+from mqtui.engine.quantize.damage import DamagedWeights
 from mqtui.engine.resume import pending_batches, recover
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import share
@@ -209,6 +208,7 @@ class _Job:
 
     def _calibrate(self, downloads: Downloads, output: Output, ranks: Ranks) -> None:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
+        from mqtui.engine.io.reader import Reader
 
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)
@@ -272,7 +272,7 @@ class _Job:
             "source": source_json(plan.checkpoint),
             "output": {"path": str(self._workspace.output)} | output_json(plan),
             "backend": self._hardware.backend.name,
-            "devices": [str(device) for device in self._hardware.devices],
+            "devices": list(self._hardware.device_names),
             "ranks": self._ranks.count,
             "elapsed_s": round(time.monotonic() - self._started, 2),
             "runtimes": verdicts_json(plan.verdicts),

@@ -1,12 +1,14 @@
 """Which of an interrupted job's work still stands: its bytes are as written, and its source is as read."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from mqtui.checkpoint.digests import Comparison, compare_with_now
+from mqtui.engine.io.files import Span, checksum, read_spans
 from mqtui.engine.io.journal import CALIBRATION, Extent, Record, Work, read_journals, replace_journals
 from mqtui.engine.io.output import prepare_shards
-from mqtui.engine.io.tensor_files import checksum, read_bytes
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.tasks import Batch, Copy, make_batches
 from mqtui.events import Emit, Note, Progress
@@ -38,8 +40,8 @@ def pending_batches(plan: Plan, done: dict[str, Record]) -> tuple[list[Batch], i
 def _repaired(plan: Plan, workspace: Workspace, work: Work, source: Comparison, emit: Emit) -> Work:
     emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
     prepare_shards(plan, workspace.checkpoint)
-    sound = dict(_sound_extents(plan, workspace.checkpoint, work.written, emit))
-    damaged = {name for extent in work.written.keys() - sound.keys() for name in extent.tensors}
+    sound = dict(_sound_extents(workspace.checkpoint, work.written, emit))
+    damaged = {name for extent in work.written.keys() - sound.keys() for name in _tensors_in(plan, extent)}
     if damaged:
         message = f"Finished work is damaged, so it is done again: {names_text(sorted(damaged))}."
         emit(Note(message=message, severity="warning"))
@@ -48,14 +50,18 @@ def _repaired(plan: Plan, workspace: Workspace, work: Work, source: Comparison, 
     return work
 
 
-def _sound_extents(
-    plan: Plan, folder: Path, written: dict[Extent, int], emit: Emit
-) -> Iterator[tuple[Extent, int]]:
-    total_bytes, done_bytes = sum(len(extent.tensors) * extent.size_bytes for extent in written), 0
+def _tensors_in(plan: Plan, extent: Extent) -> list[str]:
+    (tensors,) = (shard.tensors for shard in plan.shards if shard.file == extent.file)
+    first = bisect_right(tensors, extent.offset, key=attrgetter("offset")) - 1
+    stop = bisect_left(tensors, extent.offset + extent.size_bytes, key=attrgetter("offset"))
+    return [tensor.name for tensor in tensors[first:stop] if tensor.size_bytes]
+
+
+def _sound_extents(folder: Path, written: dict[Extent, int], emit: Emit) -> Iterator[tuple[Extent, int]]:
+    total_bytes, done_bytes = sum(extent.size_bytes for extent in written), 0
     for extent, expected in written.items():
-        tensors = [plan.tensors[name] for name in extent.tensors]
-        offsets = [tensor.offset + extent.start_byte for tensor in tensors]
-        data = read_bytes(folder / tensors[0].file, offsets, extent.size_bytes)
+        data = memoryview(bytearray(extent.size_bytes))
+        read_spans(folder / extent.file, [Span(extent.offset, extent.size_bytes)], data)
         if checksum(data) == expected:
             yield extent, expected
         reported, done_bytes = done_bytes, done_bytes + len(data)

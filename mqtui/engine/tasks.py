@@ -3,7 +3,7 @@
 The cut depends on the plan alone, so any number of threads, ranks and restarts gives the same bytes.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import lcm, prod
 from typing import NamedTuple
@@ -64,6 +64,28 @@ def row_ranges(entry: Entry) -> list[range]:
     return [range(start, min(start + step, height)) for start in range(0, height, step)]
 
 
+def sharing_a_global_scale(plan: Plan, module: Module) -> list[Module]:
+    """Servers keep one for a whole fused set, and decode wrongly if its parts differ."""
+    entries, siblings = plan.entry_of, plan.checkpoint.fused_set(module)
+    return [other for other in siblings if entries[other.name].format == entries[module.name].format]
+
+
+def runs_of(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    """Neighbours that together are no larger than a task may be. A module's second part starts a run."""
+    run: list[Task] = []
+    run_bytes = 0
+    for task in tasks:
+        if run and (
+            run_bytes + task.size_bytes > TASK_BYTES or (isinstance(task, Compute) and task.rows.start)
+        ):
+            yield run
+            run, run_bytes = [], 0
+        run.append(task)
+        run_bytes += task.size_bytes
+    if run:
+        yield run
+
+
 def make_batches(plan: Plan, written: Collection[str]) -> list[Batch]:
     """Everything that is not `written` yet, in the order of the source's bytes."""
     batches: list[Batch] = []
@@ -89,6 +111,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
     for entry in plan.entries:
         cuts = row_ranges(entry) if entry.outputs else []
         main = "weight_packed" if "weight_packed" in entry.outputs else "weight"
+        size_bytes = entry.module.size_bytes or entry.module.main_tensor.size_bytes
         for module in entry.modules:
             for tensor in map(module.tensors.__getitem__, entry.carried):
                 if tensor.name not in written:
@@ -99,9 +122,8 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
                     yield tensor.file, tensor.offset, copies, {tensor.file}
             if not cuts:
                 continue
-            size_bytes = module.size_bytes or module.main_tensor.size_bytes
             own = cuts
-            if output_name(module, main) in written:
+            if written and output_name(module, main) in written:
                 needs_bias = "bias" in entry.outputs and output_name(module, "bias") not in written
                 own = [range(0)] if needs_bias else []
             tasks: list[Task] = [

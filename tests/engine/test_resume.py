@@ -13,6 +13,7 @@ from support import tiny
 from support.commands import digests, group, write_preset
 
 from mqtui.engine.io import output as output_module
+from mqtui.engine.io.journal import Work, read_journals
 from mqtui.engine.stream import Streamer
 
 MORTAL = Path(__file__).parents[1] / "support" / "mortal_run.py"
@@ -50,14 +51,14 @@ def job(tmp_path, llama, cli):
 
 
 def fill_the_disk(patch, after_writes):
-    write, calls = output_module.write_bytes, itertools.count()
+    write, calls = output_module.write_spans, itertools.count()
 
     def failing(path, offset, data):
         if next(calls) >= after_writes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
         return write(path, offset, data)
 
-    patch.setattr(output_module, "write_bytes", failing)
+    patch.setattr(output_module, "write_spans", failing)
 
 
 def interrupt(job, monkeypatch):
@@ -81,7 +82,7 @@ def interrupt(job, monkeypatch):
         ("SIGKILL", "mqtui.engine.finish:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", "pathlib:Path.rename", 2, -signal.SIGKILL),
         ("SIGINT", COMMIT, 2, 130),
-        ("SIGTERM", "mqtui.engine.io.output:write_bytes", 60, 130),
+        ("SIGTERM", "mqtui.engine.io.output:write_spans", 40, 130),
     ],
     ids=["creating", "streaming", "finishing", "between the renames", "ctrl-c", "terminated"],
 )
@@ -104,7 +105,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(job, signal_name, target, call, 
     job.finishes_like_an_unbroken_run()
 
 
-@pytest.mark.parametrize("after_writes", [0, 100])
+@pytest.mark.parametrize("after_writes", [0, 40])
 def test_a_full_disk_spares_the_earlier_output(job, monkeypatch, after_writes):
     with monkeypatch.context() as patch:
         fill_the_disk(patch, after_writes)
@@ -130,6 +131,14 @@ def test_a_resume_redoes_only_what_was_not_durable(job, monkeypatch):
     assert "Resuming" in job.finishes_like_an_unbroken_run().err
     resumed, unbroken = keys
     assert committed > 1 and resumed == unbroken[committed - 1 :]
+
+
+def test_a_journal_of_another_version_is_not_believed(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("mqtui.engine.io.journal._VERSION", 1)
+        interrupt(job, monkeypatch)
+    assert read_journals(job.folder / "out.mqtui-partial") == Work()
+    job.finishes_like_an_unbroken_run()
 
 
 @pytest.mark.parametrize("change", ["preset", "source", "version"])

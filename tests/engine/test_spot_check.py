@@ -1,4 +1,4 @@
-"""Jobs whose fast kernels are wrong, or will not compile."""
+"""Jobs whose fast kernels are wrong, or will not compile. `test_direct.py` has those without torch."""
 
 import json
 from dataclasses import replace
@@ -7,10 +7,9 @@ import pytest
 import torch
 from support.commands import digests, group, write_preset
 
-from mqtui.engine.hardware import devices
 from mqtui.engine.io.reader import Reader
 from mqtui_kernels.codec import NonFiniteError
-from mqtui_kernels.cpu import backend as numba_backend
+from mqtui_kernels.cpu import matrices
 from mqtui_kernels.cpu.backend import NumbaBackend
 
 GROUPS = group("mlp", "W4A16_ASYM"), group("attention", "FP8_BLOCK", method="rtn")
@@ -45,7 +44,9 @@ def spoil(monkeypatch, fault):
 
 
 @pytest.fixture
-def run(tmp_path, cli, llama):
+def run(tmp_path, cli, llama, through_torch):
+    through_torch()
+
     def run(output, *flags, groups=GROUPS, model=llama):
         preset = write_preset(tmp_path / "p.toml", *groups, model=str(model), runtimes=[])
         return cli(
@@ -99,7 +100,7 @@ def refuse_to_compile(*_):
 
 
 def test_kernels_that_do_not_compile_are_replaced(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(numba_backend, "launch", refuse_to_compile)
+    monkeypatch.setattr(matrices, "launch", refuse_to_compile)
     assert_fell_back(run, tmp_path, "kernel-unavailable")
 
 
@@ -120,7 +121,7 @@ def test_the_host_running_out_of_memory_names_the_remedy(run, monkeypatch):
 
 @pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "NVFP4A16"])
 def test_eight_bit_floats_never_reach_an_apple_gpu(run, monkeypatch, scheme):
-    monkeypatch.setattr(devices.torch.mps, "is_available", lambda: True)
-    monkeypatch.setattr(devices.torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
     outcome = run("out", "--device", "mps", groups=[group("mlp", scheme)])
     assert outcome.json["devices"] == ["cpu"] and "no 8-bit floats on mps" in outcome.err

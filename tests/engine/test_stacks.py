@@ -8,16 +8,17 @@ from support import tiny
 from support.commands import digests, group, quantize
 
 import mqtui
-from mqtui.engine import stream, tasks
-from mqtui.engine.quantize import stacks
+from mqtui.engine import tasks
+from mqtui.engine.quantize import stacks, worker
 
 EXPERT_BYTES = 128 * 128 * 2
 
 
 @pytest.fixture
-def stack_sizes(monkeypatch):
+def stack_sizes(monkeypatch, through_torch):
     """Call it to turn stacking on. It returns a list that will hold each stack's size."""
     sizes = []
+    through_torch()
     monkeypatch.setattr(tasks, "TASK_BYTES", EXPERT_BYTES)
     monkeypatch.setitem(stacks.STACK_BYTES, "cpu", 0)
 
@@ -27,7 +28,7 @@ def stack_sizes(monkeypatch):
 
     def start():
         monkeypatch.setitem(stacks.STACK_BYTES, "cpu", 3 * EXPERT_BYTES)
-        monkeypatch.setattr(stream, "encode_stack", encode_stack)
+        monkeypatch.setattr(worker, "encode_stack", encode_stack)
         return sizes
 
     return start

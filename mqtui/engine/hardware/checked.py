@@ -1,24 +1,28 @@
-"""Kernels that earn their trust: a back end's first result of each kind is held against the reference."""
+"""Kernels that earn their trust: a back end's first result of each kind is held against the reference.
+
+Only the methods that take tensors import torch.
+"""
+
+from __future__ import annotations
 
 import os
 import shutil
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
-
-from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.errors import JobError, Problem
 from mqtui.events import Emit, Note
 from mqtui.text import error_text
 from mqtui_kernels.backends import Backend, load_backend
 from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
-from mqtui_kernels.reference import ReferenceBackend
-from mqtui_kernels.spot_check import decoding_fault, encoding_fault, sample_weight
-from mqtui_kernels.sweep import Panel, Swept
-from mqtui_kernels.sweep_check import sweeping_fault
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from mqtui_kernels.sweep import Panel, Swept
 
 T = TypeVar("T")
 
@@ -33,7 +37,7 @@ class Rejection(NamedTuple):
 class CheckedBackend:
     """Stands for the first of several back ends that has not failed. When the last one does, it raises."""
 
-    def __init__(self, names: Sequence[str], device: torch.device, emit: Emit) -> None:
+    def __init__(self, names: Sequence[str], device: str, emit: Emit) -> None:
         self._names, self._device, self._emit = list(names), device, emit
         self._loaded: dict[str, Backend] = {}
         self._passed: set[tuple[str, Hashable]] = set()
@@ -42,6 +46,8 @@ class CheckedBackend:
         self.rejections: list[Rejection] = []
 
     def encode(self, weight: Tensor, codec: Codec, **options: Any) -> Encoded:
+        from mqtui_kernels.spot_check import encoding_fault
+
         searches = options.get("n_candidates", 1), options.get("tensor_scale") is None
         return self._call(
             (codec, weight.dtype, weight.device, searches, options.get("importance") is None),
@@ -51,6 +57,8 @@ class CheckedBackend:
         )
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
+        from mqtui_kernels.spot_check import decoding_fault
+
         return self._call(
             (codec, dtype, quantized.codes.device),
             lambda backend: backend.decode(quantized, codec, columns, dtype),
@@ -58,6 +66,8 @@ class CheckedBackend:
         )
 
     def sweep(self, panel: Panel) -> Swept:
+        from mqtui_kernels.sweep_check import sweeping_fault
+
         return self._call(
             (Panel, panel.element, panel.weights.device),
             lambda backend: backend.sweep(panel),
@@ -68,7 +78,7 @@ class CheckedBackend:
         return self._call(
             (weight.dtype, weight.device),
             lambda backend: backend.amax(weight),
-            lambda largest: None if largest == ReferenceBackend().amax(weight) else "a wrong maximum",
+            lambda largest: None if largest == self._load("reference").amax(weight) else "a wrong maximum",
             weight,
         )
 
@@ -76,9 +86,49 @@ class CheckedBackend:
         self, codec: Codec, dtype: torch.dtype, device: torch.device, weighted: bool = False, **options: Any
     ) -> None:
         """Compile and check a kernel on made-up rows, before there are real ones. Those are checked too."""
+        from mqtui_kernels.spot_check import sample_weight
+
         weight = sample_weight(codec, dtype).to(device)
         self.encode(weight, codec, importance=weight[0].float().square() if weighted else None, **options)
+        self.forget()
+
+    def forget(self) -> None:
+        """Every kind of result is checked once more."""
         self._passed.clear()
+
+    def attempt(
+        self,
+        name: str,
+        kind: Hashable,
+        run: Callable[[], T],
+        fault_in: Callable[[T], str | None],
+        weight: Tensor | None = None,
+    ) -> T | None:
+        """What `run` gives with the kernels of this name; or nothing if they are, or have been, rejected."""
+        if name != self.name:
+            return None
+        try:
+            result = run()
+            if (name, kind) in self._passed or not (fault := fault_in(result)):
+                self._passed.add((name, kind))
+                return result
+            self._reject(name, _mismatch(name, self._device, fault))
+        except NonFiniteError:
+            if weight is None or not weight.isfinite().all():
+                raise
+            self._reject(name, _mismatch(name, self._device, "NaN for finite weights"))
+        except Exception as error:
+            from mqtui.engine.hardware.memory import is_out_of_memory
+
+            if isinstance(error, JobError) or is_out_of_memory(error):
+                raise
+            self._reject(name, _failure(name, self._device, error))
+        return None
+
+    def _load(self, name: str) -> Backend:
+        if name not in self._loaded:
+            self._loaded[name] = load_backend(name)
+        return self._loaded[name]
 
     def _call(
         self,
@@ -87,32 +137,21 @@ class CheckedBackend:
         fault_in: Callable[[T], str | None],
         weight: Tensor | None = None,
     ) -> T:
+        def run_on(name: str) -> T:
+            return run(self._load(name))
+
         while True:
             name = self.name
-            if name == "reference" and self._device.type == "cpu":
-                return run(ReferenceBackend())
-            try:
-                if name not in self._loaded:
-                    self._loaded[name] = load_backend(name)
-                result = run(self._loaded[name])
-                if (name, kind) in self._passed or not (fault := fault_in(result)):
-                    self._passed.add((name, kind))
-                    return result
-                self._reject(name, _mismatch(name, self._device, fault))
-            except NonFiniteError:
-                if weight is None or not weight.isfinite().all():
-                    raise
-                self._reject(name, _mismatch(name, self._device, "NaN for finite weights"))
-            except Exception as error:
-                if isinstance(error, JobError) or is_out_of_memory(error):
-                    raise
-                self._reject(name, _failure(name, self._device, error))
+            if name == "reference" and self._device == "cpu":
+                return run_on(name)
+            if (result := self.attempt(name, kind, partial(run_on, name), fault_in, weight)) is not None:
+                return result
 
     def _reject(self, name: str, problem: Problem) -> None:
         with self._lock:
             if name != self.name:  # another thread was first
                 return
-            self.rejections.append(Rejection(name, str(self._device), problem.code))
+            self.rejections.append(Rejection(name, self._device, problem.code))
             if name == self._names[-1]:
                 other = "device" if name == "reference" else "backend"
                 raise JobError(
@@ -134,17 +173,17 @@ def c_compiler() -> str | None:
     )
 
 
-def _mismatch(name: str, device: torch.device, fault: str) -> Problem:
+def _mismatch(name: str, device: str, fault: str) -> Problem:
     return Problem(
         "error",
         f"The {name} kernels failed their spot check on {device}: they gave {fault}.",
         "Please report this, with the output of `mqtui doctor`.",
         code="kernel-mismatch",
-        where=str(device),
+        where=device,
     )
 
 
-def _failure(name: str, device: torch.device, error: Exception) -> Problem:
+def _failure(name: str, device: str, error: Exception) -> Problem:
     if isinstance(error, ImportError):
         remedy = f"Install {name}, in a version that mqtui asks for."
     elif name == "triton" and not c_compiler():
@@ -154,4 +193,4 @@ def _failure(name: str, device: torch.device, error: Exception) -> Problem:
     else:
         remedy = "Install mqtui and torch again in a fresh environment."
     cause = f"The {name} kernels do not compile or run on {device} ({error_text(error)})."
-    return Problem("error", cause, remedy, code="kernel-unavailable", where=str(device))
+    return Problem("error", cause, remedy, code="kernel-unavailable", where=device)

@@ -1,28 +1,44 @@
-"""Which devices a job runs on, and which kernels run there. Nothing falls back silently."""
+"""Which devices a job runs on, and which kernels run there. Nothing falls back silently.
+
+torch is imported only where it has to be asked, so that a job on the CPU can do without it.
+"""
+
+from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
-
-import torch
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from mqtui.engine.hardware.checked import CheckedBackend
-from mqtui.engine.hardware.memory import is_out_of_memory, release_memory
 from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, discard
 from mqtui.text import counted, error_text
 from mqtui_kernels.codec import Codec
 
+if TYPE_CHECKING:
+    import torch
+
 FAST_BACKENDS = {"cpu": "numba", "cuda": "triton"}
 """By kind of device."""
 _ALIASES = {**FAST_BACKENDS, "torch": "reference"}
 _PROBE = Codec("int4", "bf16", 32)
+# NVIDIA's driver, AMD's, and theirs under WSL and on Jetson.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 class Hardware(NamedTuple):
-    devices: tuple[torch.device, ...]
+    device_names: tuple[str, ...]
     backend: CheckedBackend
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        import torch
+
+        return tuple(map(torch.device, self.device_names))
 
     @property
     def device(self) -> torch.device:
@@ -31,15 +47,20 @@ class Hardware(NamedTuple):
 
     @property
     def description(self) -> str:
-        return f"{self.backend.name} kernels on {', '.join(map(str, self.devices))}"
+        return f"{self.backend.name} kernels on {', '.join(self.device_names)}"
 
     @contextmanager
     def in_use(self, remedy: str, *options: str) -> Iterator[None]:
         """Work on this hardware, and leave its memory free. `remedy` says how that work can take less."""
+        is_gpu = self.device_names[0].startswith("cuda")
         try:
-            with selected(self.device):
+            with selected(self.device) if is_gpu else nullcontext():
                 yield
         except (MemoryError, RuntimeError) as error:
+            import torch
+
+            from mqtui.engine.hardware.memory import is_out_of_memory
+
             if is_out_of_memory(error):
                 # The CPU's allocator says "allocate"; the host can run out while a GPU does the work.
                 where = str(self.device) if "out of memory" in str(error).lower() else "the host"
@@ -54,13 +75,17 @@ class Hardware(NamedTuple):
                     options=("device",),
                 ) from None
             raise
-        if self.device.type == "cuda":
+        if is_gpu:
+            from mqtui.engine.hardware.memory import release_memory
+
             release_memory(self.device)
 
 
 @contextmanager
 def selected(device: torch.device) -> Iterator[None]:
     """Whatever names no GPU, as pinned memory and libraries' handles do not, goes to this one."""
+    import torch
+
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         yield
 
@@ -79,20 +104,21 @@ def choose_hardware(
     """
     backend = _ALIASES.get(backend, backend)
     devices = _devices(device.strip().lower(), backend, local_rank)
-    first, fast = devices[0], FAST_BACKENDS.get(devices[0].type)
+    first, kind = devices[0], devices[0].partition(":")[0]
+    fast = FAST_BACKENDS.get(kind)
     if backend not in ("auto", "reference", fast):
         raise InputError(
-            f"The {backend} kernels do not run on {first.type}.",
+            f"The {backend} kernels do not run on {kind}.",
             "Leave either the back end or the device to mqtui.",
             code="backend-device-conflict",
             options=("backend", "device"),
         )
-    if fp8 and first.type == "mps":
+    if fp8 and kind == "mps":
         emit(Note(message=f"torch has no 8-bit floats on {first}, so this job runs on the CPU."))
         return choose_hardware("cpu", backend, emit)
     names = [*filter(None, [fast]), "reference"] if backend == "auto" else [backend]
     hardware = Hardware(devices, CheckedBackend(names, first, emit))
-    if first.type != "cuda":
+    if kind != "cuda":
         return hardware
     try:
         _probe(hardware)
@@ -108,8 +134,12 @@ def choose_hardware(
 
 def _probe(hardware: Hardware) -> None:
     """Run one kernel on each GPU, to learn at once whether it and its compiler work at all."""
+    import torch
+
     for device in hardware.devices:
-        with hardware._replace(devices=(device,)).in_use("Stop the programs that hold it.", "device"):
+        with hardware._replace(device_names=(str(device),)).in_use(
+            "Stop the programs that hold it.", "device"
+        ):
             hardware.backend.rehearse(_PROBE, torch.bfloat16, device, n_candidates=8)
     if hardware.backend.name != "triton":
         os.environ.setdefault("CT_ENFORCE_EAGER", "1")  # compressed-tensors has Triton kernels of its own
@@ -117,6 +147,8 @@ def _probe(hardware: Hardware) -> None:
 
 def describe_devices() -> dict[str, str]:
     """What a user can choose as `device` here, the default first."""
+    import torch
+
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     devices = {f"cuda:{at}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for at, gpu in enumerate(gpus)}
     if len(gpus) > 1:
@@ -124,8 +156,8 @@ def describe_devices() -> dict[str, str]:
     return devices | {"cpu": "this machine's processor" + ("" if gpus else "; torch finds no GPU")}
 
 
-def _devices(names: str, backend: str, local_rank: int | None) -> tuple[torch.device, ...]:
-    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+def _devices(names: str, backend: str, local_rank: int | None) -> tuple[str, ...]:
+    gpu_count = 0 if names == "cpu" else _gpu_count()
     if names == "auto":
         names = "cuda" if backend == "triton" or (gpu_count and backend != "numba") else "cpu"
     if names in ("all", "cuda") and gpu_count and local_rank is not None:
@@ -133,12 +165,26 @@ def _devices(names: str, backend: str, local_rank: int | None) -> tuple[torch.de
     if names == "all":
         names = ",".join(f"cuda:{index}" for index in range(gpu_count)) or "cpu"
     devices = tuple(dict.fromkeys(_device(name.strip()) for name in names.split(",")))
-    if len({device.type for device in devices}) > 1:
+    if len({device.partition(":")[0] for device in devices}) > 1:
         raise _unusable(f"{names} mixes kinds of device.", "Name GPUs only, or cpu.")
     return devices
 
 
-def _device(name: str) -> torch.device:
+def _gpu_count() -> int:
+    if "torch" not in sys.modules:
+        has_no_driver = sys.platform != "win32" and not any(Path(path).exists() for path in _GPU_DRIVERS)
+        if has_no_driver or version("torch").endswith("+cpu"):
+            return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _device(name: str) -> str:
+    if name == "cpu":
+        return name
+    import torch
+
     try:
         device = torch.device(name)
         module = torch.get_device_module(device)
@@ -148,7 +194,7 @@ def _device(name: str) -> torch.device:
     if (device.index or 0) >= count:
         found = counted(count, "such device")
         raise _unusable(f"The device {name} is not available: torch finds {found} here.", "Use cpu.")
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    return {"cuda": f"cuda:{device.index or 0}", "cpu": "cpu"}.get(device.type, str(device))
 
 
 def _unusable(cause: str, remedy: str) -> InputError:

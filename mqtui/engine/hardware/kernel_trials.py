@@ -27,7 +27,7 @@ _N_CANDIDATES = Group.model_fields["n_candidates"].default
 def try_format(format: Format, backend: str, device: torch.device) -> tuple[dict[str, Any], list[Problem]]:
     """Rates are gigabytes of BF16 weights a second: with the default method, and for a mere copy."""
     row = {"backend": backend, "device": str(device), "format": format.name}
-    hardware = Hardware((device,), CheckedBackend([backend], device, discard))
+    hardware = Hardware((str(device),), CheckedBackend([backend], str(device), discard))
     quantizers = [
         Quantizer.trial(scheme, (_ROWS[backend], _COLUMNS), "BF16", _N_CANDIDATES, hardware.backend)
         for scheme in _schemes(format)

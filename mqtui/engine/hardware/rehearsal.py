@@ -1,48 +1,24 @@
 """Try a plan on its hardware before any weight is downloaded."""
 
-from functools import partial
-
-import torch
-from torch import Tensor
-
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.hardware.devices import Hardware, selected
-from mqtui.engine.hardware.memory import memory_of
-from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
-from mqtui.errors import require_no_errors
+from mqtui.engine.direct.encoder import BACKEND, Encoder
+from mqtui.engine.hardware.devices import Hardware
 from mqtui.formats.schemes import Scheme
-from mqtui.plan.entries import Entry
-from mqtui.plan.memory import check_self_sampling, samples_itself
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import SWEEPING_METHODS
-from mqtui_kernels.spot_check import sample_weight
-
-_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def rehearse(plan: Plan, hardware: Hardware) -> None:
-    """Check that the device has room, then compile and check the kernel of each scheme."""
-    if samples_itself(plan):
-        total_bytes = memory_of(hardware.device).total_bytes
-        require_no_errors(check_self_sampling(plan.checkpoint, str(hardware.device), total_bytes))
-    kernels = dict.fromkeys(
-        (
-            Quantizer.planned(entry, hardware.backend),
-            _encoded_dtype(entry),
-            is_weighted(entry),
-        )
-        for entry in plan.entries
-        if entry.action == "quantize" and not entry.transcoded
-    )
-    with selected(hardware.device):
-        for quantizer, dtype, weighted in kernels:
-            scales = quantizer.matrix_scales(partial(_made_up, quantizer, dtype, hardware.device))
-            options = {"n_candidates": quantizer.n_candidates, **scales._asdict()}
-            hardware.backend.rehearse(quantizer.codec, dtype, hardware.device, weighted, **options)
+    """Compile and check the kernel of each scheme."""
+    entries = [entry for entry in plan.entries if entry.action == "quantize" and not entry.transcoded]
+    if hardware.backend.name == BACKEND and not (plan.needs_calibration or plan.checkpoint.adapter):
+        encoders = {entry: Encoder.of(entry) for entry in entries}
+        for encoder in dict.fromkeys(filter(None, encoders.values())):
+            encoder.rehearse(hardware.backend)
+        entries = [entry for entry in entries if not encoders[entry]]
+    if entries:
+        from mqtui.engine.hardware.tensor_rehearsal import rehearse_with_tensors
 
-
-def _made_up(quantizer: Quantizer, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    return [sample_weight(quantizer.codec, dtype).to(device)]
+        rehearse_with_tensors(entries, hardware)
 
 
 def reads_fp8(checkpoint: Checkpoint) -> bool:
@@ -60,9 +36,3 @@ def _is_float(scheme: Scheme | None) -> bool:
     if scheme is None:
         return False
     return not scheme.is_integer or bool(scheme.activations and scheme.activations.type == "float")
-
-
-def _encoded_dtype(entry: Entry) -> torch.dtype:
-    if entry.module.scheme or entry.rounding in SWEEPING_METHODS:
-        return torch.float32
-    return _HALF_DTYPES.get(entry.module.main_tensor.dtype, torch.float32)

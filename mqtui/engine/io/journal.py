@@ -12,18 +12,21 @@ from typing import NamedTuple
 
 from mqtui.atomic import sealed, unsealed, write_atomically
 from mqtui.checkpoint.digests import Reading
-from mqtui.engine.io.tensor_files import make_durable
+from mqtui.engine.io.files import make_durable
 
 CALIBRATION = "calibration"
 """The key of the finished calibration, and the start of its steps' keys."""
+_VERSION = 2  # a line of another version is not believed, so its work is done again
+
+Errors = dict[str, tuple[float, float]]
+"""By module, the squared error and the squared norm of the rows that were quantized."""
 
 
 @dataclass
 class Record:
     """One finished piece of work."""
 
-    errors: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """By module: the squared error and the squared norm of the rows that this piece of work covered."""
+    errors: Errors = field(default_factory=dict)
     tensors: list[str] = field(default_factory=list)
     """The tensors that calibration wrote, which streaming must leave alone."""
 
@@ -33,10 +36,10 @@ class Record:
 
 
 class Extent(NamedTuple):
-    """The same run of bytes in each of some tensors of one shard."""
+    """A run of bytes in an output shard."""
 
-    tensors: tuple[str, ...]
-    start_byte: int
+    file: str
+    offset: int
     size_bytes: int
 
 
@@ -65,11 +68,10 @@ def read_journals(folder: Path) -> Work:
     for path in sorted(folder.glob("journal-*")):
         for number, line in enumerate(path.read_bytes().split(b"\n")):
             content = json.loads(unsealed(line) or "{}")
-            if content.get("line") != number:
+            if (content.get("version"), content.get("line")) != (_VERSION, number):
                 break
             work.done |= {key: Record(**record) for key, record in content["done"].items()}
-            for (tensors, start_byte, size_bytes), checksum in content["written"]:
-                work.written[Extent(tuple(tensors), start_byte, size_bytes)] = checksum
+            work.written |= {Extent(*extent): checksum for extent, checksum in content["written"]}
             work.read += map(Reading._make, content["read"])
     return work
 
@@ -100,5 +102,6 @@ def _path(folder: Path, rank: int) -> Path:
 
 def _line(number: int, work: Work) -> bytes:
     done = {key: vars(record) for key, record in work.done.items()}
-    content = {"line": number, "done": done, "written": list(work.written.items()), "read": work.read}
+    content = {"version": _VERSION, "line": number, "done": done}
+    content |= {"written": list(work.written.items()), "read": work.read}
     return sealed(json.dumps(content).encode()) + b"\n"

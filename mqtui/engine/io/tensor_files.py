@@ -1,6 +1,5 @@
-"""Parts of tensors, read from and written to their places in safetensors files."""
+"""Parts of tensors, read from their places in safetensors files and made ready for them."""
 
-import os
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
@@ -8,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.errors import JobError
+from mqtui.engine.io.files import Span, read_spans
+from mqtui.plan.entries import Entry
+from mqtui_kernels.codec import Quantized
+from mqtui_kernels.reference import pack_zero_points
 
 DTYPES = {
     "F64": torch.float64,
@@ -33,16 +34,7 @@ DTYPES = {
 def read_bytes(path: Path, offsets: Sequence[int], size_bytes: int, pinned: bool = False) -> Tensor:
     """`size_bytes` from each offset, end to end."""
     data = torch.empty(len(offsets) * size_bytes, dtype=torch.uint8, pin_memory=pinned)
-    with path.open("rb") as stream:
-        for offset, part in zip(offsets, data.numpy().reshape(len(offsets), -1), strict=True):
-            stream.seek(offset)
-            if stream.readinto(part.data) != size_bytes:
-                raise JobError(
-                    f"{path} has become shorter since it was opened.",
-                    "Restore it and run again.",
-                    code="source-changed",
-                    where=str(path),
-                )
+    read_spans(path, [Span(offset, size_bytes) for offset in offsets], data.numpy().data)
     return data
 
 
@@ -65,29 +57,27 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
     return torch.from_numpy(np.array(mapped[cuts], order="C")).view(DTYPES[tensor.dtype])
 
 
-def write_bytes(path: Path, offsets: Sequence[int], data: Tensor) -> int:
-    """An equal part of the data at each offset. Returns its checksum."""
-    data = data.contiguous().reshape(-1).view(torch.uint8)
+def host_bytes(data: Tensor, dtype: str) -> memoryview:
+    """What a file holds of the data, in one of its dtypes."""
+    data = data.to(DTYPES[dtype]).contiguous().reshape(-1).view(torch.uint8)
     if data.is_cuda:  # into pageable memory, the driver would stage every stream's copy in turn
         data = torch.empty(len(data), dtype=torch.uint8, pin_memory=True).copy_(data)
-    data = data.cpu()
-    content = data.numpy()
-    with path.open("r+b") as stream:
-        for offset, part in zip(offsets, content.reshape(len(offsets), -1), strict=True):
-            stream.seek(offset)
-            stream.write(part.data)
-    return checksum(data)
+    return data.cpu().numpy().data
 
 
-def checksum(data: Tensor) -> int:
-    """Of bytes on the CPU."""
-    return xxh3_64_intdigest(data.numpy().data)
-
-
-def make_durable(path: Path) -> None:
-    """Wait until a file's data, or a folder's entries, would survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[str, tuple[Tensor, int]]:
+    """Each parameter's share of some rows of a module, with the row of its own at which that starts."""
+    assert entry.scheme
+    tensors = {"weight" if "weight" in entry.outputs else "weight_packed": (quantized.codes, first_row)}
+    if entry.scheme.strategy != "tensor":
+        tensors["weight_scale"] = quantized.scale, first_row // entry.scheme.tile(*entry.module.shape)[0]
+    elif first_row == 0:
+        tensors["weight_scale"] = quantized.scale[0], 0
+    if quantized.zero_point is not None:
+        bits = entry.scheme.bits
+        tensors["weight_zero_point"] = pack_zero_points(quantized.zero_point, bits), first_row * bits // 32
+    if first_row == 0 and "weight_shape" in entry.outputs:
+        tensors["weight_shape"] = torch.tensor(entry.module.shape), 0
+    if first_row == 0 and "weight_global_scale" in entry.outputs:
+        tensors["weight_global_scale"] = torch.tensor([quantized.global_scale], dtype=torch.float32), 0
+    return tensors

@@ -8,8 +8,8 @@ from torch import Tensor
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.source_formats import Codes, StoredRows, unusable
-from mqtui.engine.io.tensor_files import DTYPES
-from mqtui.engine.quantize.codecs import codec_of, stored_tensors
+from mqtui.engine.io.tensor_files import DTYPES, stored_tensors
+from mqtui.engine.quantize.codecs import codec_of
 from mqtui.formats.format import PACKED
 from mqtui.plan.entries import Entry
 from mqtui_kernels.bit_fields import pack_fields, unpack_fields

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mqtui.engine.io.files import make_durable
 from mqtui.engine.io.output import prepare_shards
-from mqtui.engine.io.tensor_files import make_durable
 from mqtui.errors import InputError, require_no_errors
 from mqtui.plan.destination import check_replaceable, draft_path, lock_path, output_taken, work_path
 from mqtui.plan.plan import Plan

@@ -1,24 +1,21 @@
 """The module quantizer: how streaming, calibration and `fit` all turn a matrix into codes and scales."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from mqtui.checkpoint.module import Module
 from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
-from mqtui.errors import InputError
+from mqtui.engine.quantize.damage import naming_non_finite as naming_non_finite
 from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
-from mqtui_kernels.reference import nvfp4_global_scale
+from mqtui_kernels.codec import Codec, Encoded, Quantized, nvfp4_global_scale
 
 Parts = Callable[[], Iterable[Tensor]]
 """Yields a matrix, some rows at a time. It is called once for each pass."""
@@ -99,21 +96,3 @@ class Quantizer:
 def is_weighted(entry: Entry) -> bool:
     """Whether the search for its scales goes by the importance of each column."""
     return entry.rounding is not None and METHODS[entry.rounding].search == "imatrix"
-
-
-class DamagedWeights(InputError):
-    """Only another source can help, so no work is worth keeping."""
-
-
-@contextmanager
-def naming_non_finite(module: Module) -> Iterator[None]:
-    try:
-        yield
-    except NonFiniteError:
-        tensor = module.main_tensor
-        raise DamagedWeights(
-            f"{tensor.name} in {tensor.file} holds NaN or infinity.",
-            "Use an intact copy of the model.",
-            code="weights-not-finite",
-            module=module.name,
-        ) from None

@@ -10,9 +10,9 @@ from torch import Tensor
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
-from mqtui.engine.tasks import row_ranges
+from mqtui.engine.tasks import row_ranges, sharing_a_global_scale
 from mqtui.plan.plan import Plan
-from mqtui_kernels.reference import nvfp4_global_scale
+from mqtui_kernels.codec import nvfp4_global_scale
 
 
 class SharedScales:
@@ -26,7 +26,7 @@ class SharedScales:
     def of(self, reader: Reader, module: Module, importance: Tensor | None = None) -> MatrixScales:
         quantizer = Quantizer.planned(self._plan.entry_of[module.name], reader.backend)
         if quantizer.codec.has_global_scale:
-            siblings = self._sharing_a_global_scale(module)
+            siblings = sharing_a_global_scale(self._plan, module)
             return self._once(siblings[0].name, partial(self._global_scale, reader, siblings))
         if quantizer.per_tensor:
             parts = partial(self._parts, reader, module)
@@ -39,7 +39,7 @@ class SharedScales:
         if scheme and scheme.input_scale_name == "input_scale":
             return float(reader.tensor(module.tensors["input_scale"].name).item())
         scales = []
-        for sibling in self._sharing_a_global_scale(module):
+        for sibling in sharing_a_global_scale(self._plan, module):
             if tensor := sibling.tensors.get("input_global_scale"):
                 scales.append(reader.tensor(tensor.name).item())
             elif tensor := sibling.tensors.get("input_scale"):  # ModelOpt stores the reciprocal
@@ -51,12 +51,6 @@ class SharedScales:
             if key not in self._known:
                 self._known[key] = compute()
             return self._known[key]
-
-    def _sharing_a_global_scale(self, module: Module) -> list[Module]:
-        """Servers keep one for a whole fused set, and decode wrongly if its parts differ."""
-        entries = self._plan.entry_of
-        siblings = self._plan.checkpoint.fused_set(module)
-        return [other for other in siblings if entries[other.name].format == entries[module.name].format]
 
     def _global_scale(self, reader: Reader, siblings: list[Module]) -> MatrixScales:
         entries = [self._plan.entry_of[sibling.name] for sibling in siblings]
