@@ -1,6 +1,14 @@
-"""The part of verification that reads data: scales, stored shapes and checksums."""
+"""The part of verification that reads data: scales, stored shapes and checksums.
 
-from collections.abc import Iterator
+Like tensors are read together, since a model of small experts has tens of thousands of each kind.
+"""
+
+import io
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import numpy.typing as npt
@@ -8,14 +16,17 @@ import numpy.typing as npt
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem
 from mqtui.text import names_text
 from mqtui.verification.manifest import file_sha256, read_manifest
 
-_PIECE_BYTES = 1 << 24
+_PIECE_BYTES = 1 << 20
 _SCALES = ("weight_scale", "weight_global_scale", "input_scale", "input_global_scale", "weight_scale_2")
 _FOREIGN_SCALES = ("weight_scale_inv", "scale", "scales", "SCB", "weight.absmax", "weight.nested_absmax")
+_CACHE_SCALES = ("k_scale", "v_scale")
+_GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
+_SHAPE_FORMATS = {"I64": "<2q", "I32": "<2i"}
+_ANY_SCALES = frozenset(_SCALES + _FOREIGN_SCALES + _CACHE_SCALES)
 
 # Sign aside, floats order as their bits do. Per dtype: those bits, the least usable and the first non-finite.
 _BIT_RANGES: dict[str, tuple[npt.DTypeLike, int, int]] = {
@@ -29,19 +40,7 @@ _BIT_RANGES: dict[str, tuple[npt.DTypeLike, int, int]] = {
 
 
 def check_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
-    unusable, misshapen, unshared = [], [], []
-    for module in checkpoint.modules.values():
-        parameters = (*(_SCALES + _FOREIGN_SCALES if module.scheme else ()), "k_scale", "v_scale")
-        for tensor in filter(None, map(module.tensors.get, parameters)):
-            if not _is_usable(checkpoint, tensor, module):
-                unusable.append(tensor.name)
-        if not _shape_agrees(checkpoint, module):
-            misshapen.append(module.name)
-        for parameter in ("weight_global_scale", "input_global_scale"):
-            if parameter in module.tensors:
-                tensors = (sibling.tensors.get(parameter) for sibling in checkpoint.fused_set(module))
-                if len({b"".join(_pieces(checkpoint, tensor)) for tensor in tensors if tensor}) > 1:
-                    unshared.append(f"{module.name}.{parameter}")
+    unusable, misshapen, unshared = _unusable(checkpoint), _misshapen(checkpoint), _unshared(checkpoint)
     for names, code, fault in (
         (unusable, "scale-unusable", "holds a scale that is infinite, NaN, zero or negative"),
         (misshapen, "weight-shape-wrong", "has a weight_shape that is not the shape of its packed weight"),
@@ -68,36 +67,85 @@ def check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
                 yield Problem("error", cause, "Copy or quantize it again.", code="checksum-wrong", where=file)
 
 
-def _pieces(checkpoint: Checkpoint, tensor: TensorInfo) -> Iterator[bytes]:
-    with checkpoint.source.fetch(tensor.file).open("rb") as stream:
-        stream.seek(tensor.offset)
-        for start in range(0, tensor.size_bytes, _PIECE_BYTES):
-            yield stream.read(min(_PIECE_BYTES, tensor.size_bytes - start))
+def _pieces(checkpoint: Checkpoint, tensors: list[TensorInfo]) -> Iterator[bytes]:
+    """The data of some tensors of one file, end to end. Neighbours are read at once."""
+    spans: list[list[int]] = []
+    for tensor in tensors:
+        if spans and spans[-1][1] == tensor.offset:
+            spans[-1][1] += tensor.size_bytes
+        else:
+            spans.append([tensor.offset, tensor.offset + tensor.size_bytes])
+    with checkpoint.source.fetch(tensors[0].file).open("rb") as stream:
+        for start, stop in spans:
+            stream.seek(start)
+            for at in range(start, stop, _PIECE_BYTES):
+                yield stream.read(min(_PIECE_BYTES, stop - at))
 
 
-def _is_usable(checkpoint: Checkpoint, tensor: TensorInfo, module: Module) -> bool:
+def _contents(checkpoint: Checkpoint, tensors: Iterable[TensorInfo]) -> dict[str, bytes]:
+    """Of small tensors, by name."""
+    contents = {}
+    for _, of_file in groupby(sorted(tensors, key=attrgetter("file", "offset")), attrgetter("file")):
+        own = list(of_file)
+        stream = io.BytesIO(b"".join(_pieces(checkpoint, own)))
+        contents |= {tensor.name: stream.read(tensor.size_bytes) for tensor in own}
+    return contents
+
+
+def _unusable(checkpoint: Checkpoint) -> list[str]:
     """Kernels for weight-only integers take negative scales, and other tools' loaders take zeros too."""
-    scheme = module.scheme
-    signed = module.is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
-    if tensor.name.endswith(".absmax") and tensor.dtype == "U8":
-        return True  # indices into a table
-    if tensor.dtype not in _BIT_RANGES:
+    alike: dict[tuple[str, str, bool, bool], list[TensorInfo]] = defaultdict(list)
+    for module in checkpoint.modules.values():
+        scheme, is_foreign = module.scheme, module.is_foreign
+        signed = is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
+        for parameter, tensor in module.tensors.items():
+            is_index = parameter == "weight.absmax" and tensor.dtype == "U8"  # into a table
+            if parameter in (_ANY_SCALES if scheme else _CACHE_SCALES) and not is_index:
+                alike[tensor.file, tensor.dtype, signed, is_foreign].append(tensor)
+    return [
+        tensor.name
+        for (_, _, *allowed), tensors in alike.items()
+        if not _are_usable(checkpoint, sorted(tensors, key=attrgetter("offset")), *allowed)
+        for tensor in tensors
+        if not _are_usable(checkpoint, [tensor], *allowed)
+    ]
+
+
+def _are_usable(checkpoint: Checkpoint, tensors: list[TensorInfo], signed: bool, may_be_zero: bool) -> bool:
+    if tensors[0].dtype not in _BIT_RANGES:
         return False
-    unsigned, least, limit = _BIT_RANGES[tensor.dtype]
-    for piece in _pieces(checkpoint, tensor):
+    unsigned, least, limit = _BIT_RANGES[tensors[0].dtype]
+    for piece in _pieces(checkpoint, tensors):
         bits = np.frombuffer(piece, unsigned)
         if signed and bits.itemsize > 1:
-            bits, least = bits << 1 >> 1, 0 if module.is_foreign else least
+            bits, least = bits & (1 << 8 * bits.itemsize - 1) - 1, 0 if may_be_zero else least
         if bits.min() < least or bits.max() >= limit:
             return False
     return True
 
 
-def _shape_agrees(checkpoint: Checkpoint, module: Module) -> bool:
-    tensor = module.tensors.get("weight_shape")
-    if not tensor or not module.scheme or tensor.shape != (2,) or tensor.dtype not in ("I64", "I32"):
-        return True
-    dtype = np.int64 if tensor.dtype == "I64" else np.int32
-    rows, columns = np.frombuffer(b"".join(_pieces(checkpoint, tensor)), dtype).tolist()
-    padding = module.shape[1] - columns
-    return bool(rows == module.shape[0] and 0 <= padding * module.scheme.bits < 32)
+def _misshapen(checkpoint: Checkpoint) -> list[str]:
+    shapes = [
+        (module, scheme.bits, tensor)
+        for module in checkpoint.modules.values()
+        if (tensor := module.tensors.get("weight_shape")) and (scheme := module.scheme)
+        if tensor.shape == (2,) and tensor.dtype in _SHAPE_FORMATS
+    ]
+    contents, misshapen = _contents(checkpoint, (tensor for _, _, tensor in shapes)), []
+    for module, bits, tensor in shapes:
+        rows, columns = struct.unpack(_SHAPE_FORMATS[tensor.dtype], contents[tensor.name])
+        if rows != module.shape[0] or not 0 <= (module.shape[1] - columns) * bits < 32:
+            misshapen.append(module.name)
+    return misshapen
+
+
+def _unshared(checkpoint: Checkpoint) -> list[str]:
+    unshared = []
+    for parameter in _GLOBAL_SCALES:
+        owners = [module for module in checkpoint.modules.values() if parameter in module.tensors]
+        contents = _contents(checkpoint, (module.tensors[parameter] for module in owners))
+        for module in owners:
+            tensors = (sibling.tensors.get(parameter) for sibling in checkpoint.fused_set(module))
+            if len({contents[tensor.name] for tensor in tensors if tensor}) > 1:
+                unshared.append(f"{module.name}.{parameter}")
+    return unshared

@@ -26,7 +26,7 @@ def manifest(folder):
 
 
 def errors(folder):
-    return {module["name"]: module["relative_error"] for module in manifest(folder)["modules"]}
+    return {module["name"]: module["relative_error"] or 0 for module in manifest(folder)["modules"]}
 
 
 @pytest.fixture(scope="module")
