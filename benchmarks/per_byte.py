@@ -38,6 +38,7 @@ class Bench:
         self.source = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
         self.work, self.programs = arguments.work / Path(arguments.model).name, arguments.llama_cpp
         self.peer_python, self.effort = arguments.peer_python, arguments.effort
+        self.text = {"samples": arguments.samples} if arguments.samples else {}
         self.work.mkdir(parents=True, exist_ok=True)
         text = arguments.text.read_text(encoding="utf-8")
         self.calibration, self.prose = self.work / "calibration.txt", text[len(text) // 2 :]
@@ -81,7 +82,8 @@ class Bench:
         if case.startswith("fit:"):
             source = mqtui.open_checkpoint(self.source)
             budget = self.result(case.removeprefix("fit:"))["size_bytes"] - _matrix_bytes(source)
-            (base := self.work / "base.toml").write_text('exclude = ["embedding", "lm_head"]')
+            settings = {"exclude": ["embedding", "lm_head"], "calibration": self.text}
+            (base := self.work / "base.toml").write_text(tomli_w.dumps(settings))
             flags = ["--effort", self.effort, "--base", base, "--save", preset, "--force"]
             rival = self.work / case.removeprefix("fit:")  # our own outputs give their exact size
             size_bytes = (
@@ -96,6 +98,7 @@ class Bench:
                 for group in (int4, int8)
             ]
             text = {"samples": 32, "sequence_length": 128} if self.effort == "quick" else {}
+            text |= self.text
             preset.write_text(tomli_w.dumps({"group": groups, "calibration": text}))
         else:
             method, _, signed = case.partition("+")
@@ -140,6 +143,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", nargs="+", default=CASES)
     parser.add_argument("--effort", choices=EFFORTS, default="best", help="of the fits")
+    parser.add_argument("--samples", type=int, help="rows of text for the fits and the recipe")
     parser.add_argument("--plot", type=Path, help="draw the cases into this file; needs matplotlib")
     arguments = parser.parse_args()
     bench = Bench(arguments)
