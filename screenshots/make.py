@@ -1,11 +1,13 @@
 """Make every picture in this folder, by pressing keys in the running app.
 
-    python screenshots/make.py
+    python screenshots/make.py [--in FOLDER] [SCENE...]
 
-It quantizes, tries, compares and measures SmolLM2-135M-Instruct for real, which takes ten minutes on a CPU.
+It quantizes, compares, tries and measures SmolLM2-135M-Instruct for real, which takes ten minutes on a CPU.
+With a folder of its own, the results stay there, and later scenes can be taken again alone.
 The pictures are set in DejaVu Sans Mono.
 """
 
+import argparse
 import asyncio
 import os
 import re
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import resvg_py
 from textual.pilot import Pilot
+from textual.widgets import Input
 
 from mqtui.tui.app import MqtuiApp
 
@@ -37,6 +40,10 @@ class Camera:
     async def type(self, text: str) -> None:
         await self._pilot.press(*text)
 
+    async def open_model(self, target: str = MODEL) -> None:
+        self._app.screen.query_one(Input).value = target
+        await self.press("enter", "Modules")
+
     async def shoot(self, name: str, size: tuple[int, int], settling_s: float = 1) -> None:
         await self._pilot.resize_terminal(*size)
         self._app.clear_notifications()
@@ -53,10 +60,9 @@ class Camera:
                 await asyncio.sleep(0.3)
 
 
-async def tour(camera: Camera) -> None:
+async def editing(camera: Camera) -> None:
     await camera.shoot("open", SMALL)
-    await camera.type(MODEL)
-    await camera.press("enter", "Modules")
+    await camera.open_model()
     await camera.press("w 4 0 9 0 down down 8 k", "tokens fit")
     await camera.press("enter", "unsaved")
     await camera.press("j j j a", "90 modules")
@@ -64,28 +70,44 @@ async def tour(camera: Camera) -> None:
     await camera.shoot("group", SMALL)
     await camera.press("enter ctrl+s m i x e d enter", "mixed.toml")
     await camera.shoot("small", SMALL)
-    await camera.press("ctrl+r", "processor")
-    await camera.press("enter", "Done in")
+
+
+async def rivals(camera: Camera) -> None:
+    await camera.open_model()
+    for keys, scheme in (("k k k k k", "W4A16 g32"), ("k k", "W8A16")):
+        await camera.press(f"p G {keys} enter", scheme)
+        await camera.press("ctrl+r", "Free disk")
+        await camera.press("enter", "Done in")
+
+
+async def running(camera: Camera) -> None:
+    await camera.open_model("mixed.toml")
+    await camera.press("ctrl+r", "Free disk")
+    await camera.press("enter ctrl+l 2", "MB/s")
+    await camera.shoot("jobs", SMALL, settling_s=0)
+    await camera.press("", "Done in")
+
+
+async def choosing(camera: Camera) -> None:
+    await camera.press("ctrl+l space space", "2 marked")
+    await camera.shoot("library", SMALL)
+    await camera.press("a C down 1 5 0 0 enter", "is better than")
+    await camera.shoot("compare", SMALL)
+    await camera.press("P down down down right", "once verified")
+    await camera.shoot("publish", SMALL)
+
+
+async def trying(camera: Camera) -> None:
+    await camera.open_model("mixed.toml")
     await camera.press("t")
     await camera.type("Why is the sky blue?")
     await camera.press("enter", "top-1 agreement")
     await camera.shoot("smoke", SMALL)
-    await camera.press("escape p G k k k k k enter", "Replace the open preset")
-    await camera.press("enter ctrl+r", "processor")
-    await camera.press("enter p G k k enter", "W8A16")
-    await camera.press("ctrl+r", "processor")
-    await camera.press("enter ctrl+l 2", "Quantizing with")
-    await camera.shoot("jobs", SMALL, settling_s=0.3)
-    await camera.press("1", "3 results")
-    await camera.press("a", "3 marked")
-    await camera.shoot("library", SMALL)
-    await camera.press("C", "Candidates")
-    await camera.press("enter", "is better than")
-    await camera.shoot("compare", SMALL)
-    await camera.press("escape a G P down down down right", "once verified")
-    await camera.shoot("publish", SMALL)
-    await camera.press("escape escape u u", "mixed.toml")
-    await camera.press("f", "Fit a size")
+
+
+async def fitting(camera: Camera) -> None:
+    await camera.open_model("mixed.toml")
+    await camera.press("w backspace enter f", "Measure")  # for a size, not for a GPU
     await camera.press("enter", "this fit")
     await camera.shoot("fit", LARGE)
     await camera.press("enter", "Groups")
@@ -93,13 +115,22 @@ async def tour(camera: Camera) -> None:
     await camera.shoot("main", LARGE)
     await camera.press("ctrl+t 3 m m")
     await camera.shoot("sensitivity", SMALL)
+    await camera.press("ctrl+t")
+
+
+SCENES = {scene.__name__: scene for scene in (editing, rivals, running, choosing, trying, fitting)}
 
 
 async def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["XDG_DATA_HOME"] = str(Path(folder, ".data"))  # none of your own history in the pictures
-        async with MqtuiApp().run_test(size=SMALL) as pilot:
-            await tour(Camera(pilot))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenes", nargs="*", metavar="SCENE", help=f"default: {' '.join(SCENES)}")
+    parser.add_argument("--in", dest="folder", type=Path, help="default: a temporary one")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary, chdir(arguments.folder or temporary):
+        os.environ["XDG_DATA_HOME"] = str(Path(".data").absolute())  # not your own history
+        for name in arguments.scenes or SCENES:
+            async with MqtuiApp().run_test(size=SMALL) as pilot:
+                await SCENES[name](Camera(pilot))
 
 
 if __name__ == "__main__":

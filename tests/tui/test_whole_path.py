@@ -30,7 +30,7 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         await user.sees("Original", "Quantized", "top-1 agreement")
         assert all(page.query_one("Static").content.plain for page in user.app.screen.query("Page"))
 
-        await user.press("escape 2 enter down down down down down right enter s")
+        await user.press("escape 2 enter down down down down down down right enter s")
         await user.press("down down down down down down down down")
         await user.fill(100_000)
         await user.press("enter")
