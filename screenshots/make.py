@@ -78,12 +78,14 @@ async def rivals(camera: Camera) -> None:
         await camera.press(f"p G {keys} enter", scheme)
         await camera.press("ctrl+r", "Free disk")
         await camera.press("enter", "Done in")
+    await camera.press("C", "2 marked")
+    await camera.press("C down 1 5 0 0 enter", "is better than")
 
 
 async def running(camera: Camera) -> None:
     await camera.open_model("mixed.toml")
     await camera.press("ctrl+r", "Free disk")
-    await camera.press("enter ctrl+l 2", "MB/s")
+    await camera.press("enter ctrl+l 2", "Quantizing with")
     await camera.shoot("jobs", SMALL, settling_s=0)
     await camera.press("", "Done in")
 
@@ -91,7 +93,7 @@ async def running(camera: Camera) -> None:
 async def choosing(camera: Camera) -> None:
     await camera.press("ctrl+l space space", "2 marked")
     await camera.shoot("library", SMALL)
-    await camera.press("a C down 1 5 0 0 enter", "is better than")
+    await camera.press("2 j o", "is better than")
     await camera.shoot("compare", SMALL)
     await camera.press("P down down down right", "once verified")
     await camera.shoot("publish", SMALL)

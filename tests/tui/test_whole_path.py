@@ -55,7 +55,7 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
     assert cli("run", "mix.toml", "--output", "headless", "--no-smoke").code == 0
     headless, from_app = digests(tmp_path / "headless"), digests(tmp_path / "llama-mix")
     differing = {file for file, _ in headless.items() ^ from_app.items()}
-    assert differing == {"mqtui-manifest.json"}  # which records the smoke test
+    assert differing == {"mqtui-manifest.json", "README.md"}  # which record the smoke test
 
 
 async def test_the_next_start_offers_a_job_whose_processes_died(start, llama, tmp_path, no_device_search):
