@@ -19,9 +19,9 @@ def add_to_bits(x: Value, amount: Value | int) -> Value:
     return (x.view(I32) + amount).view(F32)
 
 
-def round_to_grid(x: Value, grid: Grid) -> Value:
+def round_to_grid(x: Value, grid: Grid, *, is_magnitude: bool = False) -> Value:
     """The nearest value of the grid, clamped, ties to even. A zero may lose its sign."""
-    x = x.clamp(grid.lowest, grid.highest)
+    x = x.min(grid.highest) if is_magnitude else x.clamp(grid.lowest, grid.highest)
     if grid.is_integer:
         return x.round()
     # Beside a number 2^23 grid spacings large, fp32 addition itself does the rounding.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import add
 
 from mqtui_kernels.codec import Codec, ScaleType
@@ -19,10 +20,12 @@ from mqtui_kernels.cpu.elements import (
     widen,
 )
 from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, Variable, constant, full, loop
-from mqtui_kernels.cpu.tiles import PerGroup, Place, Tile, tiles
+from mqtui_kernels.cpu.tiles import Crosswise, PerGroup, Place, Tile, tiles
 from mqtui_kernels.search import Search
 
 TABLE_WIDTH = 6
+_TURNS = 8  # the candidates that are under way together
+_CROSSWISE_GROUP_SIZE = 32  # in longer groups, adding up the lanes is a small part of the search
 
 
 @dataclass(frozen=True)
@@ -125,13 +128,19 @@ class _TileEncoder:
     ) -> None:
         self.codec, self.grid, self.weighted = variant.codec, variant.codec.grid, variant.weighted
         self.tile, self.x, self.global_scale = tile, scratch, global_scale
+        # A float grid mirrors at zero, so the scratch holds magnitudes, which need no lower clamp.
+        self.weight, self.float_type, self.unsigned = weight, variant.float_type, not self.grid.is_integer
 
         def read(group: Value, place: Place, bounds: Sequence[Value]) -> list[Value]:
             x = widen(weight.load(place.in_matrix), variant.float_type)
-            scratch.store(place.in_tile, x)
+            scratch.store(place.in_tile, abs(x) if self.unsigned else x)
             return [bounds[0].min(x), bounds[1].max(x)]
 
         self.low, self.high = tile.reduce(read, [Value.min, Value.max])
+        self.crosswise = None
+        is_short = variant.fixed_size and self.codec.group_length <= _CROSSWISE_GROUP_SIZE
+        if variant.search and is_short and self.codec.block_rows == 1 and not self.weighted:
+            self.crosswise = Crosswise(scratch, self.codec.group_size)
 
     def signed(self, magnitude: Value) -> Value:
         """Negative for the groups whose largest weight is positive, if the codec allows."""
@@ -154,46 +163,64 @@ class _TileEncoder:
         plain, plain_zero = self.plain_scale()
         best_scale, best_zero, best_error = Variable(plain), Variable(plain_zero), Variable(full(math.inf))
         middle = (self.low + self.high) * 0.5
-        for turn in loop(n_moves + 1):
-            move = moves[turn]
-            moved = add_to_bits(plain, move.view(I32)) if search.stepped else plain * move
-            scale, zero = round_scale(moved, self.codec).where(turn > 0, plain), plain_zero
-            inverse = scale.like(self.global_scale) / scale
-            if not self.codec.symmetric:
-                zero = round_to_grid(full(-0.5) - middle * inverse, self.grid).where(turn > 0, zero)
-
-            fitted, error = self._attempt(scale, self.signed(inverse), zero, importance, search.refit)
-            relative = scale / plain
-            error *= relative * relative
-            better = error < best_error.value
-            for best, value in ((best_scale, fitted), (best_zero, zero), (best_error, error)):
-                best.value = value.where(better, best.value)
+        count = 3 if search.refit else 1
+        scales, inverses, zeros, *sums = (Array.on_stack(F32, _TURNS * LANES) for _ in range(3 + count))
+        # Three loops, so that one candidate's divisions need not wait for those of the one before.
+        for first in loop(n_moves + 1, _TURNS):
+            turns = (n_moves + 1 - first).min(_TURNS)
+            for index in loop(turns):
+                move, is_moved = moves[first + index], first + index > 0
+                moved = add_to_bits(plain, move.view(I32)) if search.stepped else plain * move
+                scale, zero = round_scale(moved, self.codec).where(is_moved, plain), plain_zero
+                inverse = scale.like(self.global_scale) / scale
+                if not self.codec.symmetric:
+                    zero = round_to_grid(full(-0.5) - middle * inverse, self.grid).where(is_moved, zero)
+                for array, value in ((scales, scale), (inverses, self.signed(inverse)), (zeros, zero)):
+                    array.store(index * LANES, value)
+            for at in loop(turns * LANES, LANES):
+                totals = self._measure(inverses.load(at), zeros.load(at), importance, count)
+                for array, total in zip(sums, totals, strict=True):
+                    array.store(at, total)
+            for at in loop(turns * LANES, LANES):
+                scale, totals = scales.load(at), [array.load(at) for array in sums]
+                fitted, error = self._refit(scale, *totals) if search.refit else (scale, totals[0])
+                relative = scale / plain
+                error *= relative * relative
+                better = error < best_error.value
+                for best, value in ((best_scale, fitted), (best_zero, zeros.load(at)), (best_error, error)):
+                    best.value = value.where(better, best.value)
         return best_scale.value, best_zero.value
 
-    def _attempt(
-        self, scale: Value, inverse: Value, zero: Value, importance: Array, refit: bool
-    ) -> tuple[Value, Value]:
-        """The scale, refitted or not, and its error in squared steps."""
-        inverses, zeros = PerGroup(inverse), PerGroup(zero)
+    def _measure(self, inverse: Value, zero: Value, importance: Array, count: int) -> list[Value]:
+        """The first `count` of each group's Σ miss², Σ values × miss and Σ values², all in steps."""
 
-        def measure(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
-            x = self.x.load(place.in_tile)
+        def measure(
+            x: Value, totals: Sequence[Value], inverse: Value, zero: Value, weights: Value | None = None
+        ) -> list[Value]:
             if self.codec.symmetric:
-                target = x * inverses[group]
-                values = round_to_grid(target, self.grid)
+                target = x * inverse
+                values = round_to_grid(target, self.grid, is_magnitude=self.unsigned)
                 miss = target - values
             else:
-                target = x.multiply_add(inverses[group], zeros[group])
+                target = x.multiply_add(inverse, zero)
                 codes = round_to_grid(target, self.grid)
-                miss, values = target - codes, codes - zeros[group]
+                miss, values = target - codes, codes - zero
             products = [(miss, miss), (values, miss), (values, values)][: len(totals)]
-            if self.weighted:
-                products = [(a * importance.load(place.column), b) for a, b in products]
+            if weights is not None:
+                products = [(a * weights, b) for a, b in products]
             return [a.multiply_add(b, total) for (a, b), total in zip(products, totals, strict=True)]
 
-        if not refit:
-            return scale, self.tile.reduce(measure, [add])[0]
-        error, overlap, energy = self.tile.reduce(measure, [add] * 3)
+        def measure_at(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
+            weights = importance.load(place.column) if self.weighted else None
+            return measure(self.x.load(place.in_tile), totals, inverses[group], zeros[group], weights)
+
+        if self.crosswise:
+            return self.crosswise.sums(partial(measure, inverse=inverse, zero=zero), count)
+        inverses, zeros = PerGroup(inverse), PerGroup(zero)
+        return self.tile.reduce(measure_at, [add] * count)
+
+    def _refit(self, scale: Value, error: Value, overlap: Value, energy: Value) -> tuple[Value, Value]:
+        """The least-squares scale for the codes that `scale` gave, and its error in squared steps."""
         fitted = round_scale(scale + scale * (overlap / energy.max(2.0**-126)), self.codec)
         change = (fitted - scale) / scale
         return fitted, error + change * (change * energy - 2 * overlap)  # Σ (miss − change × values)²
@@ -207,8 +234,11 @@ class _TileEncoder:
         def write(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
             x = self.x.load(place.in_tile)
             target = x / steps[group]
-            values = round_to_grid(target if self.codec.symmetric else target + zeros[group], self.grid)
-            store_codes(codes, place.in_matrix, values, x, self.codec)
+            if not self.codec.symmetric:
+                target += zeros[group]
+            values = round_to_grid(target, self.grid, is_magnitude=self.unsigned)
+            signs = widen(self.weight.load(place.in_matrix), self.float_type)
+            store_codes(codes, place.in_matrix, values, signs, self.codec)
             if not self.codec.symmetric:
                 values -= zeros[group]
             miss, x = (x - values * steps[group]) * per_unit[group], x * per_unit[group]

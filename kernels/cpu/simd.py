@@ -226,12 +226,25 @@ def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Valu
     """One vector whose lane i combines all lanes of `vectors[i]`: 15 steps for all 16, not 4 for each."""
     # The step with the most pairs joins halves, which takes no shuffle where a vector is two registers.
     while span := len(vectors) // 2:
-        # Neighbouring runs of `span` lanes meet; the left vector's results take the even runs.
-        left = [lane + (LANES - span if lane & span else 0) for lane in range(LANES)]
-        right = [lane + span for lane in left]
         pairs = zip(vectors[:span], vectors[span:], strict=True)
-        vectors = [combine(a.shuffle(left, b), a.shuffle(right, b)) for a, b in pairs]
+        vectors = [combine(*_exchange(a, b, span)) for a, b in pairs]
     return vectors[0]
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Lane j of vector i becomes lane i of vector j."""
+    vectors = list(vectors)
+    for span in (8, 4, 2, 1):
+        for index in range(LANES):
+            if not index & span:
+                vectors[index], vectors[index + span] = _exchange(vectors[index], vectors[index + span], span)
+    return vectors
+
+
+def _exchange(a: Value, b: Value, span: int) -> tuple[Value, Value]:
+    """The odd runs of `span` lanes in `a` change places with the even ones in `b`."""
+    left = [lane + (LANES - span if lane & span else 0) for lane in range(LANES)]
+    return a.shuffle(left, b), a.shuffle([lane + span for lane in left], b)
 
 
 def _index(index: Value | int) -> Value:

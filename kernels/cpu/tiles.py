@@ -19,6 +19,7 @@ from mqtui_kernels.cpu.simd import (
     lane_indices,
     loop,
     reduce_each,
+    transposed,
 )
 
 
@@ -72,6 +73,31 @@ class Tile:
             reduce_each([partial.load(group * LANES) for group in range(LANES)], combine)
             for partial, combine in zip(partials, combiners, strict=True)
         ]
+
+
+class Crosswise:
+    """A tile of short groups turned over: a vector is one column of all 16, so sums need no shuffles."""
+
+    def __init__(self, tile: Array, group_size: int) -> None:
+        self._columns, self._group_size = Array.on_stack(F32, group_size * LANES), group_size
+        for start in range(0, group_size, LANES):
+            rows = [tile.load(group * group_size + start) for group in range(LANES)]
+            for index, column in enumerate(transposed(rows), start):
+                self._columns.store(index * LANES, column)
+
+    def sums(self, step: Callable[[Value, Sequence[Value]], Sequence[Value]], count: int) -> list[Value]:
+        """Fold `step(column, totals)` from zero. It adds in the order of `Tile.reduce`, for the same bits."""
+
+        def over(first: int, stride: int) -> list[Value]:
+            if stride < LANES:
+                halves = over(first, 2 * stride), over(first + stride, 2 * stride)
+                return [a + b for a, b in zip(*halves, strict=True)]
+            totals = [full(0.0)] * count
+            for index in range(first, self._group_size, LANES):
+                totals = list(step(self._columns.load(index * LANES), totals))
+            return totals
+
+        return over(0, 1)
 
 
 class PerGroup:
