@@ -28,6 +28,7 @@ from mqtui.verification.card_metadata import ADAPTER_CARD, CARD, kept_name
 from mqtui.verification.checks import verify
 from mqtui.verification.manifest import (
     Manifest,
+    SmokeRecord,
     file_sha256,
     fingerprint,
     list_files,
@@ -69,15 +70,24 @@ def write_side_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manif
         _keep_card(adapter.source, folder / ADAPTER_CARD)
     texts = {
         CONFIG: without_local_paths(json.dumps(plan.config, indent=2).encode()).decode() + "\n",
-        INDEX: json.dumps(shard_index(plan.shards), indent=2) + "\n",
+        INDEX: _index_text(plan),
         PRESET_AS_RUN: preset_text(preset_as_run(plan)),
     }
     for file, text in texts.items():
         (folder / file).write_text(text, encoding="utf-8")
+    card = card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder)
+    (folder / CARD).write_bytes(card.encode())
     files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
     (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
     for path in (*folder.rglob("*"), folder):
         make_durable(path)
+
+
+def _index_text(plan: Plan) -> str:
+    """As with `indent=2`, which before Python 3.14 takes the slow encoder through every tensor."""
+    index = shard_index(plan.shards)
+    names = json.dumps(index["weight_map"], separators=(",\n    ", ": "))[1:-1]
+    return json.dumps(index | {"weight_map": {}}, indent=2).replace("{}", f"{{\n    {names}\n  }}") + "\n"
 
 
 def _keep_card(adapter: Source, copy: Path) -> None:

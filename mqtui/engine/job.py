@@ -248,8 +248,8 @@ class _Job:
         kept = (
             f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job publishes it."
         )
-        smoke = self._smoke(written, kept)
-        write_card(plan, workspace.checkpoint)
+        if smoke := self._smoke(written, kept):
+            write_card(plan, workspace.checkpoint)
         workspace.require_replaceable(plan, self._options.force)
         workspace.publish()
         worst = max(errors, key=errors.__getitem__, default=None)
