@@ -2,13 +2,15 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from typing import NamedTuple
 
-MQTUI = [sys.executable, "-m", "mqtui"]
+MQTUI = [sys.executable, "-P", "-m", "mqtui"]
 LLAMA_8B = {
     "self_attn.q_proj": (4096, 4096),
     "self_attn.k_proj": (1024, 4096),
@@ -30,21 +32,29 @@ class Timing(NamedTuple):
     elapsed_s: float
     cpu_s: float
     peak_bytes: int
+    stopped: bool = False
+    """It ran into its time limit."""
 
 
-def measure(command, **environment):
+def measure(command, *, limit_s=None, **environment):
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment
         )
+        limit = threading.Timer(limit_s or 0, os.kill, (process.pid, signal.SIGKILL))
+        limit.daemon = True
+        if limit_s:
+            limit.start()
         _, status, usage = os.wait4(process.pid, 0)
+        limit.cancel()
         elapsed_s = time.perf_counter() - started
         process.returncode = status
-        if status:
+        stopped = bool(limit_s) and elapsed_s >= limit_s and status == signal.SIGKILL
+        if status and not stopped:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-3000:].decode()}")
-    return Timing(elapsed_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    return Timing(elapsed_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, stopped)
 
 
 def median(timings):
@@ -82,7 +92,7 @@ def _write(folder, kind, layers):
     weight_map = {}
     for layer in range(layers):
         file = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
-        tensors = {f"model.layers.{layer}.{name}.weight": each for name, each in weights.items()}
+        tensors = {f"model.layers.{layer}.{name}.weight": weight for name, weight in weights.items()}
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(

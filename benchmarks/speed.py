@@ -1,14 +1,13 @@
 """Whole-process time and peak memory of mqtui, llm-compressor's `model_free_ptq` and a durable copy.
 
-Prints Markdown tables. The source is in the page cache for all three. mqtui's time includes verifying,
-checksums and syncing its output; the peer's includes none of those.
+Prints the tables of docs/speed.md, each under its heading. The source is in the page cache for all three.
+mqtui's time includes verifying, checksums and syncing its output; the peer's includes none of those.
 """
 
 import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,189 +16,154 @@ import tomli_w
 from processes import MQTUI, measure, median, size_bytes, synthetic, warm
 
 PEER = Path(__file__).with_name("speed_peer.py")
-SCHEMES = (
-    "FP8_DYNAMIC",
-    "NVFP4A16",
-    "W4A16",
-    "W4A16_ASYM",
-    "W8A16",
-    "W8A8",
-    "W4A8",
-    "FP8_BLOCK",
-    "MXFP4A16",
-    "MXFP8",
-)
+INT4 = {"scheme": "W4A16", "group_size": 32}
+MIXED = [{"select": "mlp", **INT4}, {"select": "attention", "scheme": "W8A8"}]
 RECIPES = {
-    "int4+W8A8": [
-        {"select": "mlp", "scheme": "W4A16", "group_size": 32},
-        {"select": "attention", "scheme": "W8A8"},
-    ],
-    **{scheme: [{"select": "linear", "scheme": scheme}] for scheme in SCHEMES},
+    "MLP int4 g32, attention W8A8": MIXED,
+    **{scheme: [{"select": "linear", "scheme": scheme}] for scheme in ("FP8_DYNAMIC", "NVFP4A16")},
 }
-INT4 = [{"select": "linear", "scheme": "W4A16", "group_size": 32}]
-ERROR_SCRIPT = """
-import sys, mqtui
-from mqtui.engine.io.reader import Reader
-from mqtui_kernels.backends import load_backend
-source, output = (Reader(mqtui.open_checkpoint(each), load_backend("numba")) for each in sys.argv[1:])
-pairs = [[each.weight(each.checkpoint.modules[name]).float() for each in (source, output)]
-         for name in source.checkpoint.modules if name.endswith(("k_proj", "down_proj")) and ".0." in name]
-print((sum((a - b).square().sum() for a, b in pairs) / sum(a.square().sum() for a, _ in pairs)).sqrt().item())
+OTHER_SCHEMES = ("W4A16", "W4A16_ASYM", "FP8_BLOCK", "MXFP4A16")
+# The command line, with a clock around the rehearsal and around each check of real rows.
+TIMED_CHECKS = """
+import atexit, os, threading, time
+from pathlib import Path
+from mqtui.cli.main import main
+from mqtui.engine.direct.encoder import Encoder
+spent = []
+def timed(work, on_main_thread):
+    def run(*arguments):
+        started, result = time.perf_counter(), work(*arguments)
+        if (threading.current_thread() is threading.main_thread()) == on_main_thread:
+            spent.append(time.perf_counter() - started)
+        return result
+    return run
+Encoder.rehearse, Encoder._fault = timed(Encoder.rehearse, True), timed(Encoder._fault, False)
+atexit.register(lambda: Path(os.environ["SPENT"]).write_text(str(sum(spent))))
+raise SystemExit(main())
 """
 
 
 class Bench:
     def __init__(self, arguments):
-        self.work, self.peer_python, self.repeats = arguments.work, arguments.peer_python, arguments.repeats
-        self.layers, self.recipes = arguments.layers, arguments.recipes
-        self.output = self.work / "output"
+        self.arguments, self.work, self.output = arguments, arguments.work, arguments.work / "output"
+        self.earlier = arguments.earlier_python and [arguments.earlier_python, *MQTUI[1:]]
 
-    def fresh(self, source, command, **environment):
+    def source(self, kind="llama", layers=None):
+        return synthetic(self.work, kind, layers or self.arguments.layers)
+
+    def fresh(self, source, command, **options):
         shutil.rmtree(self.output, ignore_errors=True)
         os.sync()
         warm(source)
-        return measure(command, **environment)
+        return measure(command, **options)
 
-    def command(self, source, groups, **settings):
+    def job(self, source, groups, program=MQTUI, **environment):
         preset = self.work / "preset.toml"
-        preset.write_text(tomli_w.dumps({"runtimes": [], "group": [each | settings for each in groups]}))
-        return [
-            *MQTUI,
-            "run",
-            preset,
-            "--model",
-            source,
-            "--output",
-            self.output,
-            "--device=cpu",
-            "--no-smoke",
-        ]
+        preset.write_text(tomli_w.dumps({"runtimes": [], "group": groups}))
+        options = ["--model", source, "--output", self.output, "--device=cpu", "--no-smoke"]
+        return self.fresh(source, [*program, "run", preset, *options], **environment)
 
-    def ours(self, source, groups, **settings):
-        """The median; with three runs or more, that leaves out one that compiles kernels."""
-        return median(
-            [self.fresh(source, self.command(source, groups, **settings)) for _ in range(self.repeats)]
-        )
-
-    def peer(self, source, groups, *observer):
-        return self.peer_python and self.fresh(
-            source, [self.peer_python, PEER, source, self.output, json.dumps(groups), *observer]
-        )
+    def compiled(self, groups, program=MQTUI):
+        """Run the recipe on one layer, so that its kernels are in the cache."""
+        self.job(self.source(layers=1), groups, program)
 
     def copy(self, source):
-        command = ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', source, self.output]
-        return median([self.fresh(source, command) for _ in range(self.repeats)])
+        return self.fresh(source, ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', source, self.output])
 
     def compare(self, source, recipes):
-        copy = self.copy(source)
-        print(f"\n{source.name}: {size_bytes(source) / 1e9:.2f} GB; durable copy {seconds(copy)}\n")
-        row(
-            "Recipe",
-            "`mse`",
-            "`rtn`",
-            "`rtn` ÷ copy",
-            "Peak",
-            "llm-compressor",
-            "Its peak",
-            "Speed-up of `mse`",
-        )
-        row(*["---"] * 8)
+        """mqtui and the copy take turns, since a disk's speed drifts."""
+        arguments, rows, copies = self.arguments, [], []
         for name, groups in recipes.items():
-            searched, plain, peer = (
-                self.ours(source, groups),
-                self.ours(source, groups, method="rtn"),
-                self.peer(source, groups),
-            )
-            theirs = (
-                (seconds(peer), gigabytes(peer), f"{peer.elapsed_s / searched.elapsed_s:.1f}×")
-                if peer
-                else "–––"
-            )
-            row(
-                name,
-                seconds(searched),
-                seconds(plain),
-                f"{plain.elapsed_s / copy.elapsed_s:.2f}",
-                gigabytes(searched),
-                *theirs,
-            )
+            self.compiled([group | {"select": "linear"} for group in groups] if len(groups) == 1 else groups)
+            runs = [self.job(source, groups)]
+            for _ in range(max(1, arguments.repeats // len(recipes))):
+                copies.append(self.copy(source))
+            runs += [self.job(source, groups) for _ in range(arguments.repeats - 1)]
+            ours, more = median(runs), []
+            if arguments.peer_python:
+                command = [arguments.peer_python, PEER, source, self.output, json.dumps(groups)]
+                peer = self.fresh(source, command, limit_s=arguments.peer_limit_s)
+                figures = seconds(peer), gigabytes(peer), f"{peer.elapsed_s / ours.elapsed_s:.1f}×"
+                more += [f"over {figure}" if peer.stopped else figure for figure in figures]
+            if self.earlier:
+                more.append(seconds(self.job(source, groups, self.earlier)))
+            rows.append((name, ours, more))
+        copy = median(copies)
+        print(f"{size_bytes(source) / 1e9:.2f} GB, which take {seconds(copy)} to copy durably.\n")
+        others = ["llm-compressor", "Its peak", "Speed-up"] if arguments.peer_python else []
+        head("Recipe", "Time", "÷ copy", "Peak", *others, *["Earlier mqtui"] * bool(self.earlier))
+        for name, ours, more in rows:
+            row(name, seconds(ours), f"{ours.elapsed_s / copy.elapsed_s:.2f}", gigabytes(ours), *more)
 
-    def formats(self):
-        self.compare(
-            synthetic(self.work, "llama", self.layers), {name: RECIPES[name] for name in self.recipes}
-        )
+    def large_tensors(self):
+        self.compare(self.source(), RECIPES)
 
-    def experts(self):
-        self.compare(
-            synthetic(self.work, "experts", self.layers), {"int4 g32": [INT4[0] | {"select": "moe"}]}
-        )
+    def small_experts(self):
+        self.compare(self.source("experts"), {"int4 g32": [{"select": "moe", **INT4}]})
 
-    def quantized(self):
-        print()
-        row("Source", "Size", "Durable copy", "To int4 g32", "To BF16", "Peak")
-        row(*["---"] * 6)
-        dense, source = synthetic(self.work, "llama", self.layers), self.work / "quantized"
-        for scheme in ("FP8_BLOCK", "MXFP4A16", "NVFP4A16", "W4A16_ASYM"):
-            self.fresh(dense, self.command(dense, RECIPES[scheme]))
-            shutil.rmtree(source, ignore_errors=True)
-            self.output.rename(source)
-            int4, plain = self.ours(source, INT4), self.ours(source, [{"select": "linear", "format": "bf16"}])
-            row(
-                scheme,
-                f"{size_bytes(source) / 1e9:.2f} GB",
-                seconds(self.copy(source)),
-                seconds(int4),
-                seconds(plain),
-                gigabytes(int4),
-            )
-
-    def observer(self):
-        source = synthetic(self.work, "llama", self.layers)
-        print()
-        row("int4 g32", "Time", "Relative weight error")
-        row(*["---"] * 3)
-        for name, run in (
-            ("mqtui `mse`", self.ours),
-            ("llm-compressor's MSE observer", lambda *job: self.peer(*job, "memoryless_mse")),
-        ):
-            if timing := run(source, INT4):
-                error = subprocess.check_output([sys.executable, "-c", ERROR_SCRIPT, source, self.output])
-                row(name, seconds(timing), f"{float(error):.4f}")
-
-    def compilation(self):
-        source = synthetic(self.work, "llama", 1)
-        command = self.command(source, RECIPES["int4+W8A8"])
-        with tempfile.TemporaryDirectory() as cache:
-            first, second = (self.fresh(source, command, NUMBA_CACHE_DIR=cache) for _ in range(2))
-        print(f"\nOne layer: {seconds(first)} on the first run, {seconds(second)} with cached kernels")
+    def other_jobs(self):
+        head("Job", "Time", "Peak")
+        jobs = {"The first recipe with `rtn`": [group | {"method": "rtn"} for group in MIXED]}
+        jobs |= {scheme: [{"select": "linear", "scheme": scheme}] for scheme in OTHER_SCHEMES}
+        quantized = self.work / "quantized"
+        for name, groups in jobs.items():
+            self.compiled(groups)
+            timing = self.job(self.source(), groups)
+            row(name, seconds(timing), gigabytes(timing))
+            if name == "FP8_BLOCK":
+                shutil.rmtree(quantized, ignore_errors=True)
+                self.output.rename(quantized)
+        timing = self.job(quantized, [{"select": "linear", **INT4}])
+        row("From FP8_BLOCK to int4 g32", seconds(timing), gigabytes(timing))
+        shutil.rmtree(quantized)
 
     def scaling(self):
-        print()
-        row("Input", "Time", "Per GB", "Peak")
-        row(*["---"] * 4)
-        for layers in (5, 23, 46):
-            source = synthetic(self.work, "llama", layers)
-            timing, size = self.ours(source, RECIPES["int4+W8A8"]), size_bytes(source) / 1e9
-            row(f"{size:.1f} GB", seconds(timing), f"{timing.elapsed_s / size:.2f} s", gigabytes(timing))
-            shutil.rmtree(source)
+        head("Input", "Time", "Peak")
+        self.compiled(MIXED)
+        for layers in self.arguments.scaling_layers:
+            source = self.source(layers=layers)
+            timing = self.job(source, MIXED)
+            row(f"{size_bytes(source) / 1e9:.1f} GB", seconds(timing), gigabytes(timing))
+
+    def the_first_run(self):
+        head("One layer", "First run", "With cached kernels")
+        for name, program in (("mqtui", MQTUI), ("Earlier mqtui", self.earlier))[: 1 + bool(self.earlier)]:
+            with tempfile.TemporaryDirectory() as cache:
+                runs = [
+                    self.job(self.source(layers=1), MIXED, program, NUMBA_CACHE_DIR=cache) for _ in range(2)
+                ]
+            row(name, *map(seconds, runs))
+
+    def the_spot_check(self):
+        head("Job", "Spot check", "Share")
+        self.compiled(MIXED)
+        with tempfile.NamedTemporaryFile("r") as spent:
+            timing = self.job(
+                self.source(), MIXED, [sys.executable, "-P", "-c", TIMED_CHECKS], SPENT=spent.name
+            )
+            spent_s = float(spent.read())
+        row(seconds(timing), f"{spent_s * 1000:.0f} ms", f"{spent_s / timing.elapsed_s:.1%}")
 
     def planning(self):
         sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
         from support.twins import deepseek_v4_flash
 
-        twin = deepseek_v4_flash(self.work / "deepseek")
-        moe = ["--select", "moe=int4", "activation-bits=16", "strategy=group", "group-size=32"]
-        attention = [
-            "--select",
-            "attention=int8",
-            "activation-bits=8",
-            "strategy=channel",
-            "scale-dtype=fp32",
-        ]
-        print()
-        for words in (["quantize", "--input", twin, *moe, *attention, "--dry-run"], ["inspect", twin]):
-            timing = median([measure([*MQTUI, *words]) for _ in range(5)])
-            print(f"`{words[0]}` on the DeepSeek-V4-Flash twin: {timing.elapsed_s:.2f} s")
+        with tempfile.TemporaryDirectory(dir=self.work) as folder:
+            twin = deepseek_v4_flash(Path(folder, "deepseek"))
+            moe = "--select moe=int4 activation-bits=16 strategy=group group-size=32"
+            attention = "--select attention=int8 activation-bits=8 strategy=channel scale-dtype=fp32"
+            head("Command", "Time")
+            for name, words in (
+                ("quantize --dry-run", ["--input", twin, *moe.split(), *attention.split()]),
+                ("inspect", [twin]),
+            ):
+                timing = median([measure([*MQTUI, *name.split(), *words]) for _ in range(3)])
+                row(f"`mqtui {name}`", f"{timing.elapsed_s:.2f} s")
+
+    def warm_up(self):
+        """Let the earlier mqtui compile its kernels."""
+        for groups in RECIPES.values() if self.earlier else ():
+            self.compiled(groups, self.earlier)
 
 
 def seconds(timing):
@@ -214,19 +178,32 @@ def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def head(*cells):
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
 def main():
-    parts = ("formats", "experts", "quantized", "observer", "compilation", "scaling", "planning")
+    parts = ["large_tensors", "small_experts", "other_jobs", "scaling", "the_first_run", "the_spot_check"]
+    parts.append("planning")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a scratch folder; `scaling` needs 30 GB")
+    parser.add_argument("work", type=Path, help="a scratch folder for 25 GB; it keeps the sources")
     parser.add_argument("--peer-python", help="an interpreter that has llmcompressor")
+    parser.add_argument("--peer-limit-s", type=float, help="stop the peer then, and print lower bounds")
+    parser.add_argument("--earlier-python", help="an interpreter that has another mqtui")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--layers", type=int, default=10, help="of 436 MB each")
-    parser.add_argument("--repeats", type=int, default=3, help="of mqtui and the copy; the peer runs once")
+    parser.add_argument("--layers", type=int, default=10, help="of 436 MB each; of experts, 302 MB")
+    parser.add_argument("--scaling-layers", nargs="+", type=int, default=[1, 10, 23])
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="of mqtui and the copy, in the first two parts"
+    )
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     bench = Bench(arguments)
+    bench.warm_up()
     for part in arguments.parts:
+        print(f"\n## {part.replace('_', ' ').capitalize()}\n", flush=True)
         getattr(bench, part)()
     shutil.rmtree(bench.output, ignore_errors=True)
 

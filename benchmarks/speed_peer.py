@@ -1,6 +1,6 @@
 """llm-compressor's side of the speed benchmark. Runs in an environment that has `llmcompressor`.
 
-python speed_peer.py SOURCE OUTPUT GROUPS_JSON [OBSERVER]
+python speed_peer.py SOURCE OUTPUT GROUPS_JSON
 """
 
 import json
@@ -16,12 +16,10 @@ TARGETS = {
     "linear": r"re:.*_proj$",
 }
 
-source, output, groups, *observer = sys.argv[1:]
+source, output, groups = sys.argv[1:]
 schemes = {}
 for index, group in enumerate(json.loads(groups)):
     scheme = schemes[f"group_{index}"] = preset_name_to_scheme(group["scheme"], [TARGETS[group["select"]]])
     scheme.weights.group_size = group.get("group_size", scheme.weights.group_size)
-    if observer:
-        scheme.weights.observer = observer[0]
 ignore = ["lm_head", "re:.*embed_tokens", "re:.*norm"]
 model_free_ptq(source, output, config=QuantizationConfig(config_groups=schemes), ignore=ignore, device="cpu")
