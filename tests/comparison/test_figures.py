@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from support import tiny
+from support import adapters, foreign, tiny
 from support.commands import group, quantize
 from torch.nn.functional import kl_div, nll_loss
 
@@ -93,6 +93,23 @@ def test_other_families_are_compared_whole(compare, tmp_path, family):
     (candidate,) = outcome.json["candidates"]
     assert 0 < candidate["kl"] < 0.01 and len(candidate["answers"]) == 2
     assert {"0", "1"} <= {layer["name"] for layer in candidate["layers"] if 0 < layer["error"] < 0.1}
+
+
+def test_another_tools_checkpoint_is_scored_as_its_writer_meant(compare, llama, tmp_path, tokens):
+    description = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    theirs, meant = foreign.save(llama, tmp_path / "theirs", foreign.bitsandbytes_4, description)
+    weights = tiny.tensors(llama) | {f"{name}.weight": weight.float() for name, weight in meant.items()}
+    dense = tiny.rewrite(llama, tmp_path / "dense", weights)
+    found, expected = compare(theirs, dense, *tokens).json["candidates"]
+    assert found["kl"] == pytest.approx(expected["kl"], rel=0.01) != 0
+
+
+def test_the_original_of_a_tuned_model_has_its_adapter(compare, llama, tmp_path, tokens):
+    adapter = adapters.save_adapter(llama, tmp_path / "adapter")
+    merged = adapters.save_merged(llama, adapter, tmp_path / "merged")
+    result = compare(merged, llama, *tokens, against=f"{llama} + {adapter}").json
+    tuned, bare = (candidate["kl"] for candidate in result["candidates"])
+    assert tuned < bare / 100 and result["original"]["name"] == "llama + adapter"
 
 
 def test_memory_holds_one_block_one_batch_and_a_few_logits(compare, made, monkeypatch):
@@ -207,4 +224,9 @@ def test_the_original_comes_from_the_manifest_and_like_names_are_told_apart(cli,
     twins = first, shutil.copytree(first, tmp_path / "b/out")
     outcome = cli("compare", *twins, twins[0], "--tokens", 200, "--max-new-tokens", 0)
     assert "Against llama" in outcome.out and "a/out and b/out give the same results" in outcome.out
+    named = shutil.copytree(first, tmp_path / "llama-w8")
+    assert (
+        cli("compare", named, "--tokens", 40, "--max-new-tokens", 0, "--json").json["candidates"][0]["name"]
+        == "w8"
+    )
     assert json.loads(cli("compare", llama, "--json").out)["problems"][0]["code"] == "no-original"

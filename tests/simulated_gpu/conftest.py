@@ -37,9 +37,11 @@ def cards(_installed):
 
 
 @pytest.fixture
-def run(tmp_path, cli, llama):
+def run(tmp_path, cli, llama, monkeypatch):
     """Run groups as a job, by default on the second card, with a short smoke test."""
     from support.commands import write_preset
+
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 8)
 
     def run(*groups, flags=(), model=llama, output="out", device="cuda:1", **keys):
         keys = {"model": str(model), "runtimes": [], "smoke": {"max_new_tokens": 3}} | keys

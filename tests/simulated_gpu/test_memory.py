@@ -47,7 +47,8 @@ def test_an_original_too_large_for_the_card_is_compared_on_the_cpu(run, cards):
     cards[1].capacity = 700_000
     outcome = run(group("linear", "W4A16", method="rtn", chunk_size=8), flags=REFERENCE)
     assert "original model does not fit cuda:1" in outcome.err
-    assert outcome.json["smoke"]["loader"] == "mqtui" and 0 < outcome.json["smoke"]["kl"] < 0.05
+    assert outcome.json["smoke"]["loader"] == "mqtui", outcome.err
+    assert 0 < outcome.json["smoke"]["kl"] < 0.05
 
 
 @pytest.mark.parametrize("fault", FAULTS[1:], ids=type)

@@ -20,7 +20,8 @@ from mqtui.engine.model.products import fast_products
 from mqtui.errors import JobError
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # the weights are read once a batch
-_LOGITS_AT_ONCE = 1 << 23
+# Over 32 MiB in fp32, from where glibc gives each block back when it is freed instead of fragmenting.
+_LOGITS_AT_ONCE = 9_000_000
 
 
 @contextmanager
