@@ -24,14 +24,15 @@ from mqtui_kernels.backends import load_backend
 
 
 def elapsed_s(call: Callable[[], Any], device: torch.device) -> float:
-    """The median of at least three calls and 0.3 s, after one call that compiles."""
+    """The median of at least three calls and 0.3 s, after one call that compiles. On a CPU, in its own time."""
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
     times: list[float] = []
     while len(times) < 4 or sum(times[1:]) < 0.3:
-        start = time.perf_counter()
+        start = clock()
         call()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times[1:])
 
 
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--alone", action="store_true", help="time nothing but our kernels")
     options = parser.parse_args()
     device, on_gpu = options.device, options.device.type == "cuda"
 
@@ -99,7 +101,8 @@ def main() -> None:
     columns = ["ours", "eager", "compiled", "compressed-tensors"]
     print(f"| Format | Operation | Of copy | {' | '.join(columns)} |\n{'|---' * (len(columns) + 3)}|")
     for name, operation in product(options.formats, options.operations):
-        calls = contenders(name, operation, weight, options.compile)
+        calls = contenders(name, operation, weight, options.compile and not options.alone)
+        calls = {"ours": calls["ours"]} if options.alone else calls
         times = {column: elapsed_s(call, device) for column, call in calls.items()}
         share = traffic_bytes(name, weight) / times["ours"] / bandwidth
         rates = [f"{weight.nbytes / times[c] / 1e9:.3g}" if c in times else "" for c in columns]

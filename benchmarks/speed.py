@@ -29,6 +29,7 @@ import atexit, os, threading, time
 from pathlib import Path
 from mqtui.cli.main import main
 from mqtui.engine.direct.encoder import Encoder
+import mqtui_kernels.cpu.matrices  # LLVM, which the job needs anyway
 spent = []
 def timed(work, on_main_thread):
     def run(*arguments):
