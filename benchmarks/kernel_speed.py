@@ -24,7 +24,7 @@ from mqtui_kernels.backends import load_backend
 
 
 def elapsed_s(call: Callable[[], Any], device: torch.device) -> float:
-    """The median of at least three calls and 0.3 s, after one call that compiles. On a CPU, in its own time."""
+    """The median of at least three calls and 0.3 s, after one that compiles. A CPU counts its own time."""
     clock = time.thread_time if device.type == "cpu" else time.perf_counter
     times: list[float] = []
     while len(times) < 4 or sum(times[1:]) < 0.3:
