@@ -73,7 +73,7 @@ class Choices:
     def menus(self) -> list[list[Assignment]]:
         """A plan takes one entry of each. A tied pair shares a menu, and is untied only to save bytes."""
         pair = [unit for unit in self.allowed if unit.is_embedding and self.checkpoint.tied_head]
-        menus = [
+        menus: list[list[Assignment]] = [
             [{unit: candidate} for candidate in own] for unit, own in self.allowed.items() if unit not in pair
         ]
         if pair:

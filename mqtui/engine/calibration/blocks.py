@@ -111,7 +111,8 @@ class Step:
         if linear not in self._endings:
             return
         part, extras = self._endings[linear]
-        waiting, finished, dtype = dict(enumerate(inputs)), {}, inputs[0].dtype
+        waiting, dtype = dict(enumerate(inputs)), inputs[0].dtype
+        finished: dict[int, Tensor] = {}
 
         def shortcut(batch: int, /, *_: Any, **__: Any) -> Any:
             if batch in finished:

@@ -55,7 +55,8 @@ class Guide:
 
 
 def _in_blocks(matrix: Tensor) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % BLOCK_ROWS)).unflatten(1, (-1, BLOCK_ROWS)).transpose(0, 1)
+    padded = pad(matrix, (0, -matrix.shape[1] % BLOCK_ROWS))
+    return torch.unflatten(padded, 1, (-1, BLOCK_ROWS)).transpose(0, 1)
 
 
 def token_weights(guides: Iterable[Guide]) -> Tensor:

@@ -44,8 +44,11 @@ class CompareDialog(Form[CompareRequest]):
             yield row("Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted"))
             yield Static(looks.muted(_OUTLOOK), id="outcome")
 
+    def action_accept(self) -> None:
+        self._check()
+
     @work(exclusive=True)
-    async def action_accept(self) -> None:
+    async def _check(self) -> None:
         outcome = self.query_one("#outcome", Static)
         try:
             request = self._request()
