@@ -35,7 +35,7 @@ Cohort = tuple[Module, ...]
 cohorts, which keeps it quick on tens of thousands of experts."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
     source: Source
     config: dict[str, Any]

@@ -30,7 +30,7 @@ CHANGES_NOTHING = Problem(
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)  # a large one takes a second to spell out
 class Plan:
     checkpoint: Checkpoint
     preset: Preset

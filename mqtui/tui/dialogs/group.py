@@ -28,6 +28,7 @@ from mqtui.tui.state.group_form import CHOICE_KEYS, Settled, Values, settle
 from mqtui.tui.widgets.controls import Choice, Field, row
 
 _BESIDE_TREE_COLUMNS = 140
+_PAUSE_S = 0.05
 _CAPTIONS = {
     "format": "Format",
     "activation_bits": "Activations",
@@ -152,8 +153,15 @@ class GroupEditor(Form[Plan]):
             self._widths = trial.widths
             self._show_choices()
         self._show_outcome(trial)
-        if trial.plan and self.is_active:
-            self._on_trial(trial.plan)
+        if trial.plan:
+            self._show_behind(trial.plan)
+
+    @work(exclusive=True, group="behind")
+    async def _show_behind(self, plan: Plan) -> None:
+        """Repainting the screen behind takes longer than planning, so it waits for a pause in the keys."""
+        await asyncio.sleep(_PAUSE_S)
+        if self.is_active:
+            self._on_trial(plan)
 
     def _trial(self, fields: Values, wanted: Values) -> Trial:
         if not fields["select"]:

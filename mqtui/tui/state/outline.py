@@ -45,10 +45,19 @@ def entry_for(plan: Plan, module: Module) -> Entry:
 
 
 def shares(plan: Plan, cohorts: Iterable[Cohort]) -> list[Share]:
-    return [share for cohort in cohorts for share in _cohort_shares(plan, cohort)]
+    whole, found = _whole_shares(plan), []
+    for cohort in cohorts:
+        share = whole.get(cohort[0])
+        found += [share] if share and share.entry.modules is cohort else _cohort_shares(plan, cohort)
+    return found
 
 
-@lru_cache(maxsize=4096)  # every row from the root down asks for the same cohorts
+@lru_cache(maxsize=8)  # every row from the root down asks for the same cohorts, and so does an undo
+def _whole_shares(plan: Plan) -> dict[Module, Share]:
+    return {entry.module: Share.of(entry, entry.module, len(entry.modules)) for entry in plan.entries}
+
+
+@lru_cache(maxsize=4096)
 def _cohort_shares(plan: Plan, cohort: Cohort) -> list[Share]:
     entry = entry_for(plan, cohort[0])
     if entry.modules == cohort or entry.module.is_bank:
