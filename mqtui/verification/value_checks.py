@@ -84,7 +84,7 @@ def _pieces(checkpoint: Checkpoint, tensors: list[TensorInfo]) -> Iterator[bytes
 
 def _contents(checkpoint: Checkpoint, tensors: Iterable[TensorInfo]) -> dict[str, bytes]:
     """Of small tensors, by name."""
-    contents = {}
+    contents: dict[str, bytes] = {}
     for _, of_file in groupby(sorted(tensors, key=attrgetter("file", "offset")), attrgetter("file")):
         own = list(of_file)
         stream = io.BytesIO(b"".join(_pieces(checkpoint, own)))

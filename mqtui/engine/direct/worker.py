@@ -132,7 +132,7 @@ class DirectWorker:
         if len(damaged := np.flatnonzero(~np.isfinite(sums).all(1))):
             raise damaged_weights(tasks[damaged[0]].module)
 
-        for index in np.flatnonzero(zero_sizes):
+        for index in np.flatnonzero(zero_sizes).tolist():
             cut = cuts[index]
             signed = zeros[zero_places[index] :][: cut.zero_bytes].view(np.int8).reshape(cut.shape[0], -1)
             packed = pack_zero_points(signed, cut.encoder.codec.grid.bits)
@@ -146,7 +146,8 @@ class DirectWorker:
                 rows = values[wanted].view(np.uint8)
                 data[places[wanted, part, None] + np.arange(rows.shape[1])] = rows
         self._output.write_spans(targets[0].file, spans, data.data)
-        return dict(zip((task.module.name for task in tasks), map(tuple, sums.tolist()), strict=True))
+        pairs = zip(tasks, sums.tolist(), strict=True)
+        return {task.module.name: (error, norm) for task, (error, norm) in pairs}
 
     def _new_cut(self, task: Compute) -> _Cut:
         encoder = self._encoders[task.entry]
