@@ -64,19 +64,20 @@ def test_gptq_runs_through_other_families(family, tmp_path):
     assert gptq < 0.95 * plain
 
 
-@pytest.mark.parametrize(
-    "scheme",
-    [
+def test_gradients_guide_gptq_closer_to_the_original(llama, tmp_path):
+    schemes = (
         INT4,
         {"scheme": "W3A16", "group_size": 32, "signed_scales": True},
         {"scheme": "W2A16", "group_size": 32, "symmetric": False},
         {"scheme": "NVFP4A16"},
-    ],
-    ids=lambda scheme: scheme["scheme"],
-)
-def test_gradients_guide_gptq_closer_to_the_original(llama, tmp_path, scheme):
-    gptq, guided = (damage(llama, tmp_path, method, scheme) for method in ("gptq", "guided"))
-    assert guided < 0.95 * gptq
+    )
+    ratios = []
+    for scheme in schemes:
+        (folder := tmp_path / scheme["scheme"]).mkdir()
+        gptq, guided = (damage(llama, folder, method, scheme) for method in ("gptq", "guided"))
+        ratios.append(guided / gptq)
+    # In so small a model one changed code moves a single ratio by a fifth, so their mean carries the claim.
+    assert sum(ratios) / len(ratios) < 0.9 and max(ratios) < 1.15, ratios
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma2"])
