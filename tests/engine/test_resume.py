@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,7 +99,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(job, signal_name, target, call, 
         "0",
         *job.words,
     ]
-    killed = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
+    killed = subprocess.run(command, capture_output=True, text=True, timeout=300, preexec_fn=heed_ctrl_c)
     assert killed.returncode == code and "Traceback" not in killed.stderr
     earlier = job.output if "rename" not in target else job.folder / "out.mqtui-partial" / "replaced"
     assert digests(earlier) == job.earlier and digests(job.source) == job.original
