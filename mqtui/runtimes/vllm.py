@@ -23,6 +23,8 @@ DRAFT_LAYER = "midlayer"
 _KDA = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
 """What Kimi Linear fuses, from the source of its model class."""
 
+_FIRST_FP8_GPU = 8.9
+
 _BERT = ((r"attention\.self\.(query|key|value)$", "attention.output.qkv_proj"),)
 _RENAMES = {
     "bert": _BERT,
@@ -161,6 +163,10 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
     )
 
 
+def _has_partial_blocks(weights: WeightSet, scheme: Scheme) -> bool:
+    return any(size % side for size, side in zip(weights.module.shape, scheme.block or (), strict=False))
+
+
 def _shapes(inventory: Inventory) -> Iterator[Finding]:
     """What the tables cannot show, since every width in them is a multiple of 128."""
     yield from about(
@@ -175,6 +181,14 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
         "refuses",
         "have zero points, and a vocabulary that does not fill their packed words",
         "Use W4A16 or W8A16 for them",
+    )
+    # Without FP8 instructions, Humming takes the scales, and it counts only whole blocks.
+    yield from about(
+        quantized(inventory, _has_partial_blocks),
+        "refuses",
+        "end in a partial block",
+        "Use FP8_DYNAMIC for them",
+        tuple(gpu for gpu in GENERATIONS if gpu < _FIRST_FP8_GPU),
     )
     hidden = text_config(inventory.config).get("hidden_size")
     experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_split_expert]

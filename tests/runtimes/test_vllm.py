@@ -74,6 +74,13 @@ def test_known_failures_are_foreseen(vllm, family, name, select, settings, statu
     assert place in answer.reason
 
 
+def test_a_partial_fp8_block_loads_only_where_there_are_fp8_instructions(vllm, family):
+    checkpoint = family("llama", hidden_size=192, num_attention_heads=6, head_dim=32)
+    plan = trials.plan(checkpoint, [{"select": "*.down_proj", "scheme": "FP8_BLOCK"}])
+    for gpu, status in ((8.0, "refuses"), (9.0, "loads")):
+        assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu] == status
+
+
 def test_a_broken_target_is_caught(vllm, family):
     plan = planned(family("llama"), "linear", "W4A16")
     targets = plan.quantization_config["config_groups"]["group_0"]["targets"]

@@ -124,7 +124,7 @@ async def test_a_preset_whose_model_has_moved_asks_where_it_is(start, llama, tmp
     async with start(preset, wait="Where is the model") as user:
         await user.fill(tmp_path / "wrong")
         await user.press("enter")
-        await user.sees("✗", "wrong")
+        await user.sees("✗", "exist.")  # a long path may wrap anywhere
         await user.fill(llama)
         await user.press("enter")
         await user.sees("p.toml*", "W8A8")
