@@ -1,6 +1,6 @@
 """Whole-process time and peak memory of mqtui, llm-compressor's `model_free_ptq` and a durable copy.
 
-Prints the tables of docs/speed.md, each under its heading. The source is in the page cache for all three.
+Prints the tables of docs/speed.md, each under its heading. The source is read once before each run.
 mqtui's time includes verifying, checksums and syncing its output; the peer's includes none of those.
 """
 
