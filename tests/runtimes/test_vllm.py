@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from support import tiny, trials
+from support import foreign, tiny, trials
 from support.commands import group, quantize
 
 import mqtui
@@ -79,6 +79,16 @@ def test_a_partial_fp8_block_loads_only_where_there_are_fp8_instructions(vllm, f
     plan = trials.plan(checkpoint, [{"select": "*.down_proj", "scheme": "FP8_BLOCK"}])
     for gpu, status in ((8.0, "refuses"), (9.0, "loads")):
         assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu] == status
+
+
+@pytest.mark.parametrize("name", foreign.REPACKABLE)
+def test_what_passes_through_loads(vllm, tmp_path, name):
+    dense = tiny.save("llama", tmp_path / "dense", num_key_value_heads=4)
+    source, _ = foreign.save(dense, tmp_path / "source", *foreign.REPACKABLE[name])
+    answer = vllm(9.0).ask(
+        Headers.stored(mqtui.open_checkpoint(quantize(source, tmp_path / "out", version=2)))
+    )
+    assert answer.status == "loads", answer.reason
 
 
 def test_a_broken_target_is_caught(vllm, family):
