@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from torch.distributed.rendezvous import rendezvous
-
 from mqtui.errors import JobError
 from mqtui.text import error_text
 
@@ -46,7 +44,7 @@ class Ranks:
         import torch.distributed as dist
 
         with _reporting("The ranks cannot reach each other", _CONNECTING, "ranks-unreachable"):
-            shared, _, _ = next(rendezvous("env://", timeout=_PATIENCE))
+            shared, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
             store = attempt_store(shared, self.rank, self.count)
             dist.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=self.count, timeout=_PATIENCE
