@@ -64,7 +64,7 @@ def test_no_mixed_recipe_is_falsely_said_to_load(vllm, family, seed):
         ("bloom", "attention", {"scheme": "W4A16"}, "refuses", "models/bloom.py"),
         ("mistral", "model.embed_tokens", {"scheme": "W8A16"}, "refuses", "embed_tokens.weight_packed"),
         ("qwen3_moe", "moe", {"scheme": "W4A16", "strategy": "channel"}, "refuses", "moe_wna16.py"),
-        ("t5", "linear", {"scheme": "W8A8"}, "refuses", "T5ForConditionalGeneration"),
+        ("t5", "linear", {"scheme": "W8A8"}, "refuses", "modeling_t5.T5Stack"),
     ],
 )
 def test_known_failures_are_foreseen(vllm, family, name, select, settings, status, place):

@@ -119,8 +119,10 @@ def _untracked(loader: Any, model: Any, loaded: set[str] | None) -> set[str]:
 
 def _is_needed(model: Any, name: str) -> bool:
     """NVFP4 experts with 16-bit activations have input scales that nothing reads."""
+    if not name.endswith("input_global_scale"):  # vLLM's check also names parts of parameters
+        return True
     method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
-    return not (name.endswith("input_global_scale") and getattr(method, "use_a16", False))
+    return not getattr(method, "use_a16", False)
 
 
 def _layers(model: Any) -> dict[str, list[str]]:
