@@ -76,7 +76,8 @@ def test_public_configs_are_recognised(prefix, method, labels):
     if not CONFIGS.exists():
         pytest.skip("the public configs are not beside the checkout")
     config = json.loads(next(CONFIGS.glob(f"{prefix}-*")).read_text())
-    declared = parse_declared(config if "quant_method" in config else next(nested_descriptions(config))[1])
+    description = next((found for _, found in nested_descriptions(config)), None)
+    declared = parse_declared(config if "quant_method" in config else description)
     assert (declared.method, [group.scheme.label for group in declared.groups]) == (method, labels)
 
 
