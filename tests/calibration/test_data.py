@@ -133,12 +133,21 @@ def test_a_datasets_release_that_would_hang_is_never_called(reader, monkeypatch)
 
 @torch.no_grad()
 def test_self_sampled_text_follows_the_models_distribution(reader):
-    sampled = tokens(reader, samples=70, sequence_length=24)
-    assert sampled.shape == (70, 24) and len(sampled.unique(dim=0)) == 70
-    predicted = stock(reader.checkpoint.name)(sampled).logits[:, :-1].log_softmax(-1)
-    surprise = -predicted.gather(2, sampled[:, 1:, None]).mean()
+    """Every sixth row has only its first token given, and no opening is longer than 48."""
+    sampled = tokens(reader, samples=70, sequence_length=128)
+    assert sampled.shape == (70, 128) and len(sampled.unique(dim=0)) == 70
+    drawn = torch.zeros_like(sampled, dtype=torch.bool)
+    drawn[::6, 1:] = drawn[2::6, 48:] = True
+    predicted = stock(reader.checkpoint.name)(sampled).logits[:, :-1].log_softmax(-1)[drawn[:, 1:]]
+    surprise = -predicted.gather(1, sampled[drawn][:, None]).mean()
     entropy = -(predicted.exp() * predicted).sum(-1).mean()
     assert float(surprise) == pytest.approx(float(entropy), rel=0.05)
+
+
+def test_self_sampled_text_holds_chats_and_code(reader):
+    _, chat, code = byte_tokenizer().batch_decode(tokens(reader, samples=3, sequence_length=64))
+    assert chat.startswith("<user>Explain ") and "<assistant>" in chat
+    assert code.startswith("import os\n")
 
 
 def test_self_sampled_text_is_seeded_and_cached(reader, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from mqtui.preset.model import Calibration, expand
 
 _CPU_SHAPE = (64, 256)
 _GPU_SHAPE = (128, 1024)
+_SAMPLING_VERSION = 2  # in the cache's key; raise it whenever the same settings would give other text
 
 
 def calibration_tokens(
@@ -122,7 +123,9 @@ def _self_sampled(
 ) -> Tensor:
     source = checkpoint.source
     identity = [source.name, [source.stamp(file) for file in checkpoint.shards], checkpoint.config]
-    key = hashlib.sha256(json.dumps([identity, shape, seed, device.type]).encode()).hexdigest()
+    key = hashlib.sha256(
+        json.dumps([_SAMPLING_VERSION, identity, shape, seed, device.type]).encode()
+    ).hexdigest()
     path = cache_folder() / "calibration" / f"{key}.tokens"
     if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]

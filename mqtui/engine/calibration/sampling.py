@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from mqtui.engine.calibration.blocks import Blocks
+from mqtui.engine.calibration.scripts import Script, write_scripts
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.growing_cache import growing_in_place
 from mqtui.engine.model.loader import load_model
 from mqtui.engine.model.products import fast_products, slow_dtypes
 from mqtui.engine.model.streamed import StreamedModel
@@ -38,9 +40,9 @@ def sample_rows(
 ) -> Tensor:
     """Token ids [samples, sequence_length], drawn from the model's own distribution. Each rank draws some.
 
-    Each row opens with a random token, which spreads the rows over topics. The end-of-text token does not
-    stop a row: the model goes on with a new document. A model that does not fit is read once for each
-    position, so it writes many short passages side by side, and those are joined into rows.
+    Each row follows a script. The end-of-text token does not stop a row: the model goes on with a new
+    document. A model that does not fit is read once for each position, so it writes many short passages side
+    by side, and those are joined into rows.
     """
     checkpoint, (samples, length) = reader.checkpoint, shape
     footprint, tokenizer = Footprint.of(checkpoint), load_tokenizer(checkpoint, trust_remote_code)
@@ -62,13 +64,14 @@ def sample_rows(
             # Widening the weights for every token would take as long as the products.
             model, row_bytes = model.float(), 2 * row_bytes
 
-        generator = torch.Generator().manual_seed(seed)
-        prompts = ranks.share(_prompts(model, tokenizer, count, generator))
-        draws = ranks.share(torch.rand(count, row_length, generator=generator))
+        vocabulary = model.config.get_text_config().vocab_size
+        scripts = write_scripts(tokenizer, vocabulary, (count, row_length), seed)
+        scripts = [scripts[row] for row in ranks.share(torch.arange(count)).tolist()]
+        draws = ranks.share(torch.rand(count, row_length, generator=torch.Generator().manual_seed(seed)))
         visiting_bytes = footprint.block_bytes if shortages else 0
         room_bytes = _MEMORY_SHARE * (memory_of(device).free_bytes // sharers - visiting_bytes)
         batch_rows = int(max(min(room_bytes // row_bytes, count if shortages else _MOST_ROWS), 1))
-        rows = _continued(model, prompts, draws.to(device), batch_rows, emit)
+        rows = _continued(model, scripts, draws.to(device), batch_rows, emit)
     return torch.cat(ranks.gather(rows)).view(samples, -1)[:, :length].contiguous()
 
 
@@ -91,39 +94,35 @@ def _paged(streamed: StreamedModel, resident: int) -> Iterator[PreTrainedModel]:
         yield streamed.model
 
 
-def _prompts(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, generator: torch.Generator
+def _continued(
+    model: PreTrainedModel, scripts: list[Script], draws: Tensor, batch_rows: int, emit: Emit
 ) -> Tensor:
-    ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
-    vocabulary = model.config.get_text_config().vocab_size
-    ordinary = [token for token in ordinary if token < vocabulary]
-    lead = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    openers = torch.tensor(ordinary)[torch.randint(len(ordinary), (count, 1), generator=generator)]
-    return torch.cat([torch.tensor(lead, dtype=torch.long).expand(count, -1), openers], 1)
-
-
-def _continued(model: PreTrainedModel, prompts: Tensor, draws: Tensor, batch_rows: int, emit: Emit) -> Tensor:
-    """The prompts, continued to the shape of `draws`, which holds a uniform random number for each token."""
+    """Rows of the shape of `draws`, which holds a uniform random number for each token."""
     (count, length), device = draws.shape, draws.device
 
-    def choose(first_row: int, tokens: Tensor, logits: Tensor) -> Tensor:
-        """Leave greedy decoding only the token that we drew."""
+    def choose(first_row: int, readers: list[Callable[[int], int]], tokens: Tensor, logits: Tensor) -> Tensor:
+        """Leave greedy decoding only the token that we drew, or the script's."""
         rows, position = tokens.shape
         done = first_row * length + rows * (position + 1)
         emit(Progress(label="Sampling text", done=done, total=count * length, unit="tokens"))
-        drawn = _draw(logits, draws[first_row : first_row + rows, position, None])
-        return logits.zero_().scatter_(1, drawn, 1.0)
+        drawn = _draw(logits, draws[first_row : first_row + rows, position, None]).flatten().tolist()
+        chosen = tokens.new_tensor([[read(token)] for read, token in zip(readers, drawn, strict=True)])
+        return logits.zero_().scatter_(1, chosen, 1.0)
 
-    if prompts.shape[1] >= length:
-        return prompts[:, :length]
     model.generation_config = GenerationConfig(max_length=length)  # no penalties, and nothing ends a row
-    batches, batch_rows = [prompts.new_empty(0, length)], min(batch_rows, count)
+    batches, batch_rows = [torch.empty(0, length, dtype=torch.long)], min(batch_rows, count)
     generate: Any = model.generate
     while (first_row := sum(map(len, batches))) < count:
-        prompt = prompts[first_row : first_row + batch_rows].to(device)
-        processors = LogitsProcessorList([partial(choose, first_row)])
-        with fast_products(device, model.dtype), Attempt(last=batch_rows == 1) as attempt:
-            rows = generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
+        readers = [script.reader() for script in scripts[first_row : first_row + batch_rows]]
+        rows = torch.tensor([[read(0)] for read in readers], device=device)  # no script starts with a draw
+        processors = LogitsProcessorList([partial(choose, first_row, readers)])
+        with (
+            fast_products(device, model.dtype),
+            growing_in_place(model, length),
+            Attempt(last=batch_rows == 1) as attempt,
+        ):
+            if length > 1:
+                rows = generate(rows, attention_mask=torch.ones_like(rows), logits_processor=processors)
             batches.append(rows.cpu())
         if attempt.ran_out:
             release_memory(device)

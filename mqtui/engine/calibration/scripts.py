@@ -1,0 +1,145 @@
+"""What we write into each row of self-sampled text, so that the rows cover what a model is used for.
+
+Left to itself a model seldom writes code, and never the start of its own chat template. Yet a model can be
+ten times as sensitive there.
+"""
+
+import random
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+# Each {} takes a random word of the vocabulary, which spreads the rows over topics.
+_REQUESTS = (
+    "Explain {}",
+    "Write a function that {}",
+    "How do I {}",
+    "Write a story about {}",
+    "Solve this problem. A {}",
+    "Summarize this: {}",
+    "I need advice on {}",
+    "What is the difference between {}",
+)
+_CODE = (
+    "import os\nimport re\n\n\nclass {}",
+    "#include <stdio.h>\n\nstatic int {}",
+    'def {}(self, value):\n        """',
+    "export function {}",
+    "# Copyright 2019. All rights reserved.\n\nfrom {}",
+    "public class {}",
+)
+_DOCUMENTS = ("{} was", "The {}", "# {}\n\n", "In 19", "Abstract: {}", '"{}')
+_REQUEST_TOKENS, _ANSWER_TOKENS = 32, 160
+_MARK = "\ue000"  # of private use, so that no template holds it
+# Some templates state the date, which would change the text from day to day.
+_TODAY, _DAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)"""), date(2026, 1, 1)
+
+
+class Turn(NamedTuple):
+    given: Sequence[int]
+    most: int
+    """How many tokens the model may then write."""
+
+
+@dataclass(frozen=True)
+class Script:
+    turns: Sequence[Turn]
+    endings: frozenset[int] = frozenset()
+    """Tokens with which the model ends its turn. It goes on freely after the last turn."""
+
+    def reader(self) -> Callable[[int], int]:
+        """Takes the model's draw for each position in turn, and gives the token that stands there."""
+        turns, given, room = deque(self.turns), deque[int](), 0
+
+        def token(drawn: int) -> int:
+            nonlocal room
+            if not given and turns and (room == 0 or drawn in self.endings):
+                given.extend(turns[0].given)
+                room = turns.popleft().most
+            if given:
+                return given.popleft()
+            room -= 1
+            return drawn
+
+        return token
+
+
+def write_scripts(
+    tokenizer: PreTrainedTokenizerBase, vocabulary: int, shape: tuple[int, int], seed: int
+) -> list[Script]:
+    """The kinds of row take turns, so that any part of the text is as mixed as the whole."""
+    writer = _Writer(tokenizer, vocabulary, shape[1], seed)
+    anything, chats = writer.anything(), writer.chats()
+    kinds = (anything, chats, writer.texts(_CODE), writer.texts(_DOCUMENTS), chats, anything)
+    return [next(kind, None) or next(anything) for kind in islice(cycle(kinds), shape[0])]
+
+
+class _Writer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, length: int, seed: int) -> None:
+        self._tokenizer, self._vocabulary, self._length = tokenizer, vocabulary, length
+        self._random = random.Random(seed)
+        added = tokenizer.added_tokens_decoder
+        self._special = frozenset((*tokenizer.all_special_ids, *(at for at in added if added[at].special)))
+        self._ordinary = sorted(
+            at for at in {*tokenizer.get_vocab().values()} - self._special if at < vocabulary
+        )
+        self._lead = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+    def anything(self) -> Iterator[Script]:
+        while True:
+            yield Script([Turn([*self._lead, self._random.choice(self._ordinary)], self._length)])
+
+    def texts(self, openings: Sequence[str]) -> Iterator[Script]:
+        for opening in cycle(openings):
+            if given := self._tokens(opening.format(self._word())):
+                yield Script([Turn([*self._lead, *given], self._length)])
+            else:
+                return
+
+    def chats(self) -> Iterator[Script]:
+        """None without a template, or if that would take up most of a row."""
+        if not (frame := self._frame()) or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length:
+            return
+        start, to_answer, to_request = frame
+        for request in cycle(_REQUESTS):
+            exchange = (
+                Turn(self._tokens(to_answer), _ANSWER_TOKENS),
+                Turn(self._tokens(to_request), _REQUEST_TOKENS),
+            )
+            first = Turn(self._tokens(start + request.format(self._word())), _REQUEST_TOKENS)
+            yield Script([first, *islice(cycle(exchange), self._length)], self._special)
+
+    def _frame(self) -> list[str] | None:
+        """The template's text before the first request, before an answer, and before a later request."""
+        if not self._tokenizer.chat_template:
+            return None
+        chat = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
+        try:
+            template = self._tokenizer.get_chat_template()
+            template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
+            text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        except (TemplateError, TypeError, ValueError):  # it wants another kind of chat
+            return None
+        parts = str(text).split(_MARK)
+        return parts[:-1] if len(parts) == len(chat) + 1 else None
+
+    def _word(self) -> str:
+        """Half of a large vocabulary is pieces of words and other alphabets, so a few draws are made."""
+        drawn = self._tokenizer.batch_decode(
+            [[token] for token in self._random.choices(self._ordinary, k=16)]
+        )
+        return next((word for word in drawn if word[:1] == " " and word[1:].isalpha()), drawn[0]).strip()
+
+    def _tokens(self, text: str) -> list[int]:
+        return [
+            token
+            for token in self._tokenizer.encode(text, add_special_tokens=False)
+            if token < self._vocabulary
+        ]

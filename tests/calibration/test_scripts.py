@@ -1,0 +1,54 @@
+"""What mqtui writes into self-sampled text."""
+
+import pytest
+from model.families import VOCABULARY, byte_tokenizer
+
+from mqtui.engine.calibration.scripts import write_scripts
+
+
+def texts(tokenizer, draws, vocabulary=VOCABULARY):
+    """Six rows from a model that always draws these tokens."""
+    readers = [script.reader() for script in write_scripts(tokenizer, vocabulary, (6, len(draws)), 0)]
+    return tokenizer.batch_decode([[read(drawn) for drawn in draws] for read in readers])
+
+
+def test_a_turn_that_the_model_ends_is_followed_by_the_templates_next():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    draws = tokenizer.encode("xxxxx<end>" * 20)
+    chat = texts(tokenizer, draws, VOCABULARY + 1)[1]
+    roles = [part.partition(">")[0] for part in chat.split("<")[1:5]]
+    assert roles == ["user", "assistant", "user", "assistant"] and "<end>" not in chat
+
+
+def test_a_request_that_the_model_never_ends_is_cut_short():
+    tokenizer = byte_tokenizer()
+    assert "x" * 32 + "<assistant>xxx" in texts(tokenizer, tokenizer.encode("x" * 80))[1]
+
+
+def test_a_template_that_states_the_date_gives_the_same_text_every_day():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tokenizer.chat_template
+    assert texts(tokenizer, [0] * 64)[1].startswith("01 Jan 2026<user>")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        None,
+        "{{ raise_exception('a system prompt must come first') }}",
+        "{{ messages[0].content[0].text + 1 }}",
+        "{{ messages[-1].content }}",
+        "{{ 'A long system prompt. ' * 9 }}{% for message in messages %}{{ message.content }}{% endfor %}",
+    ],
+    ids=["none", "refuses", "wants parts", "drops turns", "fills the row"],
+)
+def test_without_a_usable_template_the_model_writes_those_rows_itself(template):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    assert texts(tokenizer, tokenizer.encode("x" * 40))[1][1:] == "x" * 39
+
+
+def test_no_token_lies_beyond_the_models_embedding():
+    for script in write_scripts(byte_tokenizer(), 70, (24, 64), 0):
+        assert max(map(script.reader(), [0] * 64)) < 70
