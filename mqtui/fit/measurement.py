@@ -19,7 +19,7 @@ from mqtui.preset.methods import CALIBRATED_METHODS, SWEEPING_METHODS, Search
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 
-MEASUREMENT_VERSION = 2
+MEASUREMENT_VERSION = 3
 """Raise it whenever the same inputs would give other costs."""
 
 _REFINEMENTS = {"signed_scales", "n_candidates", "scale_dtype"}

@@ -42,7 +42,7 @@ def test_panels_give_the_codes_of_the_papers_column_by_column_update():
     ids=["no input", "rank one", "indefinite"],
 )
 def test_dampening_recovers_from_a_singular_hessian(hessian):
-    assert gptq.factor(hessian).upper.isfinite().all()
+    assert gptq.factor(hessian).solve(torch.eye(32)).isfinite().all()
 
 
 def test_a_hessian_beyond_repair_is_an_error():
@@ -66,7 +66,6 @@ def test_a_factor_gives_the_inverse_that_the_paper_works_with():
     factored = gptq.factor(hessian := x.T @ x)
     dampened = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(40))[factored.order][:, factored.order]
     upper = torch.linalg.cholesky(dampened.double().inverse(), upper=True).float()
-    torch.testing.assert_close(factored.upper, upper)
     torch.testing.assert_close(factored.shares(), (upper / upper.diagonal()[:, None]).T)
     torch.testing.assert_close(
         factored.unexplained[factored.order], upper.diagonal() ** -2, rtol=1e-4, atol=0

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mqtui.atomic import read_cache, write_cache
 from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.quantize.guided import Guide
+from mqtui.engine.quantize.guided import Guide, block_rows
 from mqtui.errors import JobError
 from mqtui.events import Emit
 
@@ -26,7 +26,8 @@ def take_guides(
     if kept := read_cache(path):
         stored = torch.load(io.BytesIO(kept), weights_only=True)
         return {name: Guide(**parts) for name, parts in stored.items()}, []
-    guides = {name: Guide.empty() for name in linears}
+    rows = block_rows([linear.out_features for linear in linears.values()])
+    guides = {name: Guide.empty(linear.out_features, rows) for name, linear in linears.items()}
     observers = {linear: partial(_add, guides[name]) for name, linear in linears.items()}
     at_input = backpropagate(blocks, batches, observers, seed, emit)
     count = sum(batch.numel() for batch in batches)
@@ -38,6 +39,8 @@ def take_guides(
             code="activations-not-finite",
             module=name,
         )
+    for guide in guides.values():
+        guide.products = guide.products.bfloat16()
     torch.save({name: vars(guide) for name, guide in guides.items()}, content := io.BytesIO())
     write_cache(path, content.getvalue())
     return guides, at_input

@@ -27,12 +27,14 @@ class Fisher:
         """The KL from rounding the layer's input, for each scheme that does."""
         self.remaining = 1.0
         """The share of the weights' cost that the method leaves."""
+        self.swept: Scheme | None = None
+        """The scheme on which that share was found, if the method sweeps."""
 
-    def weight_cost(self, error: Tensor, rows: range) -> float:
-        """The KL from an fp32 error in some rows of the weight. Overwrites `error`."""
+    def weight_costs(self, error: Tensor, rows: range) -> tuple[float, float]:
+        """The KL from an fp32 error in some rows of the weight, and the same if all columns counted alike."""
+        weighed = self.rows[rows.start : rows.stop] @ error.square_()
         total = float(self.columns.sum())
-        cost = total and float(self.rows[rows.start : rows.stop] @ (error.square_() @ (self.columns / total)))
-        return self.remaining * cost
+        return total and float(weighed @ (self.columns / total)), float(weighed.mean())
 
 
 class EmbeddingFisher(Fisher):

@@ -55,7 +55,8 @@ def take_fishers(
         fishers[module.name] = fisher = LinearFisher(module.name, linear, fitting, tokens.numel(), device)
         observers[linear] = fisher.observe
         if rounding.sweep and fitting:
-            quantizer = trial_quantizer(reader, module, min(fitting, key=_oddness), rounding)
+            fisher.swept = min(fitting, key=_oddness)
+            quantizer = trial_quantizer(reader, module, fisher.swept, rounding)
             is_guided = rounding.sweep == "guided" and module.role not in ("moe.routed", "lm_head")
             sweeps[module.name] = SweepTrial(linear, quantizer, is_guided)
             observers[linear] = partial(_observe_both, fisher, sweeps[module.name])

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.quantize import gptq, guided
-from mqtui.engine.quantize.guided import BLOCK_ROWS, Guide
+from mqtui.engine.quantize.guided import Guide
 from mqtui.engine.quantize.quantizer import Quantizer
 
-_ROWS = 2 * BLOCK_ROWS
+_ROWS = 512
 _HELD_OUT_SHARE = 0.25
 _FEWEST_TOKENS = 16
 
@@ -24,19 +24,22 @@ class SweepTrial:
     def __init__(self, linear: nn.Linear, quantizer: Quantizer, is_guided: bool) -> None:
         self._linear, self._quantizer, self._is_guided = linear, quantizer, is_guided
         self._inputs: list[Tensor] = []
-        self._guide: Guide | None = Guide.empty()
+        self._guide: Guide | None = None
+        self._is_done = False
         self.remaining = 1.0
         """The cost after the sweep, over that after the weighted search alone."""
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
-        if self._guide:
+        if not self._is_done:
+            self._guide = self._guide or Guide.empty(min(_ROWS, gradient.shape[1]), _ROWS)
             self._inputs.append(x.to("cpu", self._linear.weight.dtype))
             self._guide.add(gradient[:, :_ROWS])
 
     def conclude(self) -> None:
         """The first trip through the model that reaches the module decides."""
-        if not (self._guide and self._inputs):
+        if not self._guide:
             return
+        self._is_done = True
         guide, x, self._guide, self._inputs = self._guide, torch.cat(self._inputs), None, []
         if len(x) < _FEWEST_TOKENS or not guide.products.isfinite().all():
             return

@@ -27,10 +27,16 @@ def divergences(
     if not fisher.columns.any():  # as in an expert that the text never chose
         return costs
     importance = fisher.inputs.importance() if rounding.search == "imatrix" and fisher.inputs.tokens else None
+    own, even = dict.fromkeys(schemes, 0.0), dict.fromkeys(schemes, 0.0)
     for scheme, quantizer, rows, weight, encoded in _trials(reader, module, schemes, rounding, importance):
         error = quantizer.decode(encoded.quantized, module.shape[1]).sub_(weight)
-        costs[scheme] += fisher.weight_cost(error, rows)
-    return costs
+        own_part, even_part = fisher.weight_costs(error, rows)
+        own[scheme] += own_part
+        even[scheme] += even_part
+    if fisher.swept and even[fisher.swept]:
+        # A search spares the few dear columns best on a coarse grid. A sweep spares them on any.
+        own = {scheme: own[fisher.swept] * even[scheme] / even[fisher.swept] for scheme in schemes}
+    return {scheme: costs[scheme] + fisher.remaining * own[scheme] for scheme in schemes}
 
 
 def relative_errors(

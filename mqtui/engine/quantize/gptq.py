@@ -64,11 +64,6 @@ class Factored:
         """[K] in the original order: what a column's error still costs once later columns have corrected."""
         return self.pivots[self.order.argsort()]
 
-    @cached_property
-    def upper(self) -> Tensor:
-        """[K, K]: U, where H⁻¹ = UᵀU."""
-        return (self.shares() * self.pivots.rsqrt()).T
-
     def shares(self) -> Tensor:
         """[K, K]: at [j, p], the share that column j takes on of column p's distance from its target."""
         return self._inverse

@@ -5,7 +5,7 @@ gradient, after Kim et al. (GuidedQuant), and a row's error is also moved into t
 it, after Tseng et al. (YAQA). The constants were chosen on SmolLM2-135M-Instruct's own text.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,12 +17,13 @@ from mqtui.engine.quantize import gptq
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui_kernels.codec import Codec, Encoded, Quantized
 
-BLOCK_ROWS = 256
-"""Outputs make up for each other only within blocks of this many. Whole matrices did no better."""
+# Outputs make up for each other only within a block of rows. Larger ones are better, and take more memory.
+_BLOCK_ROWS = (1536, 1024, 512, 256)
+_MOST_PRODUCTS = 2**28
 # A few tokens have most of the gradient, and alone they would say too little about the inputs.
-_GRADIENT_SHARE = 0.3
+_GRADIENT_SHARE = 0.5
 # Likewise, the outputs' correlations are believed only in part.
-_DIAGONAL_BOOST = 1.5
+_DIAGONAL_BOOST = 1.25
 # Weak correlations between inputs are mostly noise. The mean would follow the few huge inputs.
 _MEDIAN_DAMPENING = 0.2
 _PANEL = 32
@@ -33,30 +34,43 @@ class Guide:
     """The gradient at one module's output, over the calibration text."""
 
     token_energy: Tensor  # [tokens], its squared norm
-    products: Tensor  # [blocks, BLOCK_ROWS, BLOCK_ROWS], the diagonal blocks of GᵀG
+    products: Tensor  # [blocks, B, B], the diagonal blocks of GᵀG, where each token's G has a norm of 1
 
     @classmethod
-    def empty(cls) -> Self:
-        return cls(torch.zeros(0), torch.zeros(()))
+    def empty(cls, outputs: int, most_rows: int) -> Self:
+        count = -(-outputs // most_rows)
+        size = -(-outputs // count)
+        return cls(torch.zeros(0), torch.zeros(count, size, size))
 
     def add(self, gradient: Tensor) -> None:
-        """Take in one batch [tokens, outputs]."""
-        if gradient.dtype == torch.float16:  # it lacks the range for squares
-            gradient = gradient.float()
-        energy = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
-        self.token_energy = torch.cat([self.token_energy, energy.cpu()])
-        blocks = _in_blocks(gradient)
-        self.products = (blocks.mT @ blocks).cpu().float().add_(self.products)
+        """Take in one batch [tokens, outputs]. Left at their own sizes, a few tokens would drown the rest."""
+        norms = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32)
+        self.token_energy = torch.cat([self.token_energy, norms.square().cpu()])
+        blocks = self._in_blocks(gradient / norms.where(norms != 0, 1.0)[:, None])
+        if blocks.is_cpu:
+            self.products.baddbmm_(blocks.mT, blocks)
+        else:
+            self.products += (blocks.mT @ blocks).cpu()
 
     def cost(self, errors: Tensor) -> float:
         """Of errors [tokens, outputs] in the module's output, in no particular unit."""
-        blocks = _in_blocks(errors)
+        blocks = self._in_blocks(errors)
         return float((blocks @ self.products).mul_(blocks).sum())
 
+    def _in_blocks(self, matrix: Tensor) -> Tensor:
+        count, size, _ = self.products.shape
+        padded = pad(matrix, (0, count * size - matrix.shape[1]))
+        return torch.unflatten(padded, 1, (count, size)).transpose(0, 1)
 
-def _in_blocks(matrix: Tensor) -> Tensor:
-    padded = pad(matrix, (0, -matrix.shape[1] % BLOCK_ROWS))
-    return torch.unflatten(padded, 1, (-1, BLOCK_ROWS)).transpose(0, 1)
+
+def block_rows(heights: Collection[int]) -> int:
+    """For modules with so many rows each, whose guides are all held at once."""
+    fitting = (
+        rows
+        for rows in _BLOCK_ROWS
+        if sum(height * min(height, rows) for height in heights) <= _MOST_PRODUCTS
+    )
+    return next(fitting, _BLOCK_ROWS[-1])
 
 
 def token_weights(guides: Iterable[Guide]) -> Tensor:
@@ -103,11 +117,12 @@ def _round(weight: Tensor, start: Quantized, codec: Codec, factored: gptq.Factor
 
 
 def _row_feedback(guide: Guide, height: int) -> tuple[Tensor, Tensor]:
-    """The order in which rows are rounded, and the shares [N, BLOCK_ROWS] of each one's error."""
-    orders, down = [], torch.zeros(height, BLOCK_ROWS)
-    for first, products in zip(range(0, height, BLOCK_ROWS), guide.products, strict=True):
-        size = min(BLOCK_ROWS, height - first)
-        block = products[:size, :size].clone()
+    """The order in which rows are rounded, and the shares [N, B] of each one's error."""
+    step = guide.products.shape[1]
+    orders, down = [], torch.zeros(height, step)
+    for first, products in zip(range(0, height, step), guide.products, strict=True):
+        size = min(step, height - first)
+        block = products[:size, :size].to(torch.float32, copy=True)
         block.diagonal().mul_(_DIAGONAL_BOOST)
         factored = gptq.factor(block)
         orders.append(first + factored.order)
