@@ -28,3 +28,26 @@ def test_a_block_run_in_fp32_leaves_everything_in_the_models_dtype(family, tmp_p
     assert {name: tensor.dtype for name, tensor in streamed.model.state_dict().items()} == before
     narrow, wide = (result.float() for result in results)
     assert ((wide - narrow).norm(dim=-1) / narrow.norm(dim=-1)).median() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "gains"),
+    [
+        ("llama", {}, {"o_proj": 1, "down_proj": 1}),
+        ("granitemoe", {"residual_multiplier": 0.22}, {"o_proj": 0.22}),
+        ("qwen3_5_text", {}, {"out_proj": 1, "down_proj": 1}),
+        ("gemma2", {}, {}),  # a norm stands between each part and the stream
+        ("olmo2", {}, {}),
+        ("cohere", {}, {}),  # attention and the MLP are added at once
+    ],
+)
+@torch.no_grad()
+def test_the_layers_that_add_to_the_residual_stream_are_found(family, settings, gains, tmp_path):
+    reader = open_reader(save_model(family, tmp_path, torch.bfloat16, **settings))
+    streamed = StreamedModel(reader.checkpoint, reader, "cpu")
+    walk = blocks.Blocks(streamed)
+    streamed.load()
+    leaves = {linear: name.rpartition(".")[2] for name, linear in streamed.linears().items()}
+    endings = walk.step(0, [TOKENS], None).endings
+    found = {leaves[layer]: ending.stream.gain for layer, ending in endings.items() if ending.stream}
+    assert found == pytest.approx(gains, rel=0.01)

@@ -1,8 +1,10 @@
 """imatrix, GPTQ and AWQ, through whole jobs on tiny models."""
 
+import json
+
 import pytest
 import torch
-from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock
+from model.families import INT4, TOKENS, distance, execute, make_plan, ours, quantize, save_model, stock
 from safetensors.torch import save_file
 from support.tiny import tensors
 
@@ -85,6 +87,20 @@ def test_guided_rounding_runs_through_other_families(family, tmp_path):
     source = save_model(family, tmp_path / "source")
     plain, guided = (damage(source, tmp_path, method, load=ours) for method in ("mse", "guided"))
     assert guided < 0.9 * plain
+
+
+def test_a_layer_that_adds_to_the_stream_puts_back_what_earlier_ones_lost(tmp_path):
+    """On the calibration text itself, since a random model's errors have little that carries over."""
+    source = save_model("llama", tmp_path / "source", intermediate_size=512)
+    (tmp_path / "text.json").write_text(json.dumps([{"input_ids": row} for row in TOKENS.tolist()]))
+    coarse = {"select": "attention", "method": "gptq", "scheme": "W2A16", "group_size": 32}
+    fine = {"select": "*.down_proj", "method": "gptq", **FINE}
+    text = {"data": str(tmp_path / "text.json"), "samples": 4, "sequence_length": 48}
+    with_streams = stock(quantize(source, tmp_path / "with", coarse, fine, calibration=text))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mqtui.engine.calibration.survey._stream", lambda *_: None)
+        without = stock(quantize(source, tmp_path / "without", coarse, fine, calibration=text))
+    assert distance(with_streams, stock(source)) < 0.8 * distance(without, stock(source))
 
 
 def test_gptq_quantizes_a_tied_head_and_leaves_the_embedding(llama, tmp_path):

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.engine.calibration.survey import Ending, survey
 from mqtui.engine.model.architecture import model_faults
 from mqtui.engine.model.products import fast_products, slow_dtypes
 from mqtui.engine.model.streamed import StreamedModel
@@ -108,9 +109,9 @@ class Step:
     def shorten(self, linear: nn.Module, inputs: list[Tensor]) -> None:
         """Take a layer's inputs [tokens, K] and its weight as final. If it ends a part of the block, as
         `o_proj` ends attention, later runs skip that part; this halves the forward passes of GPTQ."""
-        if linear not in self._endings:
+        if linear not in self.endings:
             return
-        part, extras = self._endings[linear]
+        part, extras, _ = self.endings[linear]
         waiting, dtype = dict(enumerate(inputs)), inputs[0].dtype
         finished: dict[int, Tensor] = {}
 
@@ -126,27 +127,19 @@ class Step:
         self._shortcuts[part] = shortcut
 
     @cached_property
-    def _endings(self) -> dict[nn.Module, tuple[nn.Module, tuple[None, ...] | None]]:
-        """The layers whose output their part returns untouched, each with that part and its other results."""
-        if isinstance(self.module, nn.Linear):
+    def endings(self) -> dict[nn.Module, Ending]:
+        if isinstance(self.module, nn.Linear) or not self.calls:
             return {}
-        parts = {linear: part for part in self.module.children() for linear in part.children()}
-        results: dict[nn.Module, Any] = {}
-        with ExitStack() as hooks, self._widened():
-            for module in {*parts, *parts.values()}:
-                hook = module.register_forward_hook(lambda part, _, result: results.update({part: result}))
-                hooks.enter_context(hook)
-            _, shared = self._run(0)
-        if shared:  # a part that is skipped would leave nothing for later blocks
-            return {}
-        endings = {}
-        for linear, part in parts.items():
-            output, result = results.get(linear), results.get(part)
-            first, extras = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
-            is_whole = isinstance(output, Tensor) and output.shape[:-1] == self.calls[0][0][0].shape[:2]
-            if output is first and is_whole and all(extra is None for extra in extras or ()):
-                endings[linear] = part, extras
-        return endings
+        left: Shared = {}
+
+        def run() -> Tensor:
+            output, shared = self._run(0)
+            left.update(shared)
+            return hidden_in(output)
+
+        with self._widened():
+            endings = survey(self.module, self.calls[0][0][0].shape, run)
+        return {} if left else endings  # a part that is skipped would leave nothing for later blocks
 
     def outputs(self) -> States:
         """A block that text skips, such as one that attends to an image, changes nothing."""

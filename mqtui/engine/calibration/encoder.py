@@ -10,6 +10,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.blocks import Step
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
+from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize import gptq, guided
@@ -70,7 +71,13 @@ class Encoder:
         else:
             self.search(name, seen.importance())
 
-    def gptq(self, names: Collection[str], original: Mapping[str, LayerInput], step: Step) -> None:
+    def gptq(
+        self,
+        names: Collection[str],
+        original: Mapping[str, LayerInput],
+        step: Step,
+        streams: Mapping[str, Stream],
+    ) -> None:
         """Quantize modules in the order they run, each on the inputs that those before it now give."""
         stages: dict[LayerInput | None, list[str]] = {}
         for name, seen in original.items():
@@ -79,12 +86,14 @@ class Encoder:
                 stages.setdefault(None if is_expert(self._plan, name) else seen, []).append(name)
         for before, members in stages.items():
             watched = {name: self._linears[name] for name in members}
-            with observing(watched, watched, before is not None, measure=False, ranks=self._ranks) as now:
+            with observing(
+                watched, watched, before is not None, streams=streams, measure=False, ranks=self._ranks
+            ) as now:
                 step.run_until_stopped()
             if before:
                 self._round([(members, now[members[0]])], before)
                 step.shorten(watched[members[0]], now[members[0]].batches)
-                before.batches, before.outputs = [], []
+                before.batches, before.outputs, before.stream = [], [], []
                 continue
             for wave in self._waves([*dict.fromkeys(now.values())]):
                 self._round([(seen.readers, seen) for seen in wave], None)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.blocks import Stop
+from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.model.products import slow_dtypes
 from mqtui.engine.quantize.gptq import Drift, OutputDrift
@@ -33,6 +34,9 @@ class LayerInput:
     """[tokens, K] each, on the CPU, if they were asked for."""
     outputs: list[Tensor] = field(default_factory=list)
     """[tokens, N] each, what its one reader made of it before adding a bias, if that was asked for."""
+    stream: list[Tensor] = field(default_factory=list)
+    """[tokens, N] each, the residual stream that those are added to, if that was asked for."""
+    stream_gain: float = 1.0
     ranks: Ranks = ALONE
     """Those whose tokens the figures cover. The batches are this rank's own, and may be none."""
 
@@ -73,7 +77,8 @@ class LayerInput:
     ) -> tuple[Tensor, Drift | None]:
         """The Hessian, and the drift from the `original` model's input, over all the ranks.
 
-        If only the original's outputs were kept, `weight` is the matrix that gave them.
+        If only the original's outputs were kept, `weight` is the matrix that gave them. What the residual
+        stream has lost so far is then added to them, so that the layer can put some of it back.
         """
         columns = len(self.energy)
         sources = (original.outputs or original.batches) if original else []
@@ -86,7 +91,11 @@ class LayerInput:
             factor = factors[index] if factors else None
             _add_gram(gram, x := _operand(batch, device, factor))
             if original and original.outputs:
-                _add_product(cross, _operand(sources[index], device, factor), x)
+                wanted = sources[index].to(device)
+                if self.stream:
+                    lost = original.stream[index].to(device, torch.float32) - self.stream[index].to(device)
+                    wanted = lost.div_(self.stream_gain).add_(wanted).to(x.dtype)
+                _add_product(cross, _operand(wanted, device, factor), x)
             elif original:
                 _add_product(cross, _operand(sources[index], device, factor) - x, x, rough=True)
         gram = _mirrored(self.ranks.sum(gram))
@@ -111,6 +120,7 @@ def observing(
     stop: bool = False,
     *,
     keep_outputs: Collection[str] = (),
+    streams: Mapping[str, Stream] | None = None,
     measure: bool = True,
     ranks: Ranks = ALONE,
 ) -> Iterator[dict[str, LayerInput]]:
@@ -144,14 +154,25 @@ def observing(
             product = output if linear.bias is None else output - linear.bias
             seen[name].outputs.append(product.flatten(0, -2).to("cpu", dtype, copy=True))
 
+    def record_stream(name: str, dtype: torch.dtype, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        readings[name].append(args[0].flatten(0, -2).to("cpu", dtype, copy=True))
+
+    streams = {name: stream for name, stream in (streams or {}).items() if name in linears}
+    readings: dict[str, list[Tensor]] = {name: [] for name in streams}
     with ExitStack() as hooks:
         for name, linear in linears.items():
             dtype = next(linear.parameters()).dtype
+            if name in streams:
+                hooks.enter_context(
+                    streams[name].reader.register_forward_pre_hook(partial(record_stream, name, dtype))
+                )
             hooks.enter_context(linear.register_forward_pre_hook(partial(record, name, dtype)))
             if name in keep_outputs:
                 hooks.enter_context(linear.register_forward_hook(partial(record_output, name, dtype)))
         yield seen
     pool(seen, ranks, next((linear.get_parameter("weight").device for linear in linears.values()), None))
+    for name in streams.keys() & seen.keys():
+        seen[name].stream, seen[name].stream_gain = readings[name], streams[name].gain
 
 
 def pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None) -> None:

@@ -18,6 +18,7 @@ from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.journal import CALIBRATION
@@ -156,7 +157,7 @@ class _Pass:
             reached = ranks.gather(set(own))
             self._guides = {name: own[name] for name in own if all(name in names for names in reached)}
             for guide in self._guides.values():
-                guide.products = ranks.sum(guide.products)
+                guide.products = ranks.sum(guide.products.float()).bfloat16()
         for name in wanted:
             at_input = at_input or backpropagate(self.blocks, batches, {}, seed, emit)
             self._embedding_inputs[name] = as_input(name, at_input, ranks, self._reader.device)
@@ -189,7 +190,8 @@ class _Pass:
                     self._reader.backend.amax(linear.weight)
             step = self.blocks.step(index, state.batches, state.original)
             rescaled = self._smooth(step, linears, state)
-            seen = self._measure(index, step, state)
+            streams = self._streams(step, linears)
+            seen = self._measure(index, step, state, streams)
             state.idle += tuple(
                 name for name in linears if plan.entry_of[name].needs_calibration and name not in seen
             )
@@ -203,13 +205,16 @@ class _Pass:
                 if name not in by_gptq and (name in calibrated or name in rescaled):
                     weighted = is_weighted(plan.entry_of[name]) and name in seen
                     encoder.search(name, seen[name].importance() if weighted else None)
+            first_step = step
             if embeds := index == 0 and bool(self._embedding):
                 step = self._embed(state)
             if index > self._last_gptq or not (calibrated or rescaled or state.quantized or embeds):
                 return
             if state.quantized:
                 step = self.blocks.step(index, state.batches, state.quantized)
-            encoder.gptq(by_gptq, seen, step)
+            if by_gptq:
+                step.endings = first_step.endings
+                encoder.gptq(by_gptq, seen, step, streams)
             state.quantized = step.outputs() if index < self._last_gptq else None
 
     def _embed(self, state: PassState) -> Step:
@@ -224,7 +229,16 @@ class _Pass:
         finally:
             embedding.weight = original
 
-    def _measure(self, index: int, step: Step, state: PassState) -> dict[str, LayerInput]:
+    def _streams(self, step: Step, linears: Mapping[str, nn.Linear]) -> dict[str, Stream]:
+        """Of the sweeping layers that, as every rank sees it, add their output to the residual stream."""
+        plain = [name for name in self._by_gptq(linears) if type(linears[name]) is nn.Linear]
+        endings = {name: step.endings.get(linears[name]) for name in plain}
+        own = {name: ending.stream for name, ending in endings.items() if ending and ending.stream}
+        return {name: own[name] for name in set(own).intersection(*self._ranks.gather(set(own)))}
+
+    def _measure(
+        self, index: int, step: Step, state: PassState, streams: Mapping[str, Stream]
+    ) -> dict[str, LayerInput]:
         """Run the step unquantized, and write the static scales that follow from that."""
         plan, linears, attention = self._plan, self._linears[index], self._attention[index]
         watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
@@ -234,8 +248,11 @@ class _Pass:
         width = getattr(self._streamed.model.config.get_text_config(), "hidden_size", None)
         plain = {name: linears[name] for name in keep if type(linears[name]) is nn.Linear}
         narrowing = {name for name, layer in plain.items() if layer.in_features > layer.out_features == width}
+        by_output = narrowing | streams.keys()
         with (
-            observing(watched, keep - narrowing, is_head, keep_outputs=narrowing, ranks=self._ranks) as seen,
+            observing(
+                watched, keep - by_output, is_head, keep_outputs=by_output, streams=streams, ranks=self._ranks
+            ) as seen,
             observing_caches(attention, self._streamed.model.config) as cached,
         ):
             if is_head:
