@@ -46,11 +46,8 @@ class Guide:
         """Take in one batch [tokens, outputs]. Left at their own sizes, a few tokens would drown the rest."""
         norms = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32)
         self.token_energy = torch.cat([self.token_energy, norms.square().cpu()])
-        blocks = self._in_blocks(gradient / norms.where(norms != 0, 1.0)[:, None])
-        if blocks.is_cpu:
-            self.products.baddbmm_(blocks.mT, blocks)
-        else:
-            self.products += (blocks.mT @ blocks).cpu()
+        blocks = self._in_blocks((gradient / norms.where(norms != 0, 1.0)[:, None]).to(gradient.dtype))
+        self.products += (blocks.mT @ blocks).cpu()
 
     def cost(self, errors: Tensor) -> float:
         """Of errors [tokens, outputs] in the module's output, in no particular unit."""
