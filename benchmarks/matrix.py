@@ -3,8 +3,8 @@
     python benchmarks/matrix.py vllm --with VLLM_PYTHON [FAMILY ...]
     python benchmarks/matrix.py transformers [FAMILY ...]
 
-Named families are merged into the table. Every answer is kept in the work folder, so a second run asks only
-about outputs that have changed. Delete the folder after changing the probe or the tiny models.
+Named families are merged into the table, whose other rows stay. Every answer is kept in the work folder, so a
+second run asks only about outputs that have changed. Delete it after changing the probe or the tiny models.
 """
 
 import argparse
@@ -326,7 +326,11 @@ def main():
         matrix = Matrix(runtime, arguments.work.absolute())
         file = TABLES / f"{runtime.name}.json"
         table = {key: getattr(runtime, key) for key in ("version", "gpus", "family_gpus", "schemes")}
-        table["kernels"] = {dtype: matrix.kernels(dtype) for dtype in runtime.dtypes}
+        old = json.loads(file.read_text()) if file.exists() else {}
+        if arguments.families and old.get("version") == runtime.version:
+            table["kernels"] = old["kernels"]
+        else:
+            table["kernels"] = {dtype: matrix.kernels(dtype) for dtype in runtime.dtypes}
         for family in arguments.families or sorted(zoo.CLASSES):
             try:
                 model_type = matrix.source(family).model_type

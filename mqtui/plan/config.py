@@ -44,7 +44,7 @@ def quantization_config(
     # transformers decodes all experts by the first group that mentions them, so routed ones lead.
     ordered = sorted(members, key=lambda key: key[0])
     groups = {
-        f"group_{index}": {"targets": writer.write(members[key])}
+        f"group_{index}": {"targets": writer.write_group(members[key])}
         | _declare(key[1], key[2], json.loads(key[3]))
         for index, key in enumerate(ordered)
     }

@@ -12,7 +12,7 @@ from typing import Any
 
 from mqtui.checkpoint.renames import WRAPPERS, part_alias
 from mqtui.checkpoint.roles import FUSED_SETS, without_expert
-from mqtui.runtimes.vllm import DRAFT_LAYER, is_draft, vllm_names
+from mqtui.runtimes.vllm import DRAFT_LAYER, is_draft, vllm_class, vllm_names
 from mqtui.text import natural_key
 
 _ANY_PREFIX = r"(.*\.)?"
@@ -79,6 +79,12 @@ class TargetWriter:
         for (stack, renamed, tail), numbers in layers.items():
             targets.append(rf"re:{self._stack(stack, renamed)}\.{_either(numbers)}\.{tail}$")
         return targets
+
+    def write_group(self, cohorts: Sequence[Sequence[str]]) -> list[str]:
+        """As `write`, and taking the classes of the layers that vLLM builds without a name."""
+        *targets, last = self.write(cohorts)
+        classes = {vllm_class(names[0], self._config) for names in cohorts}
+        return [*targets, last + "".join(f"|{name}$" for name in classes if name)]
 
     def _part(self, part: str) -> str:
         if part == DRAFT_LAYER:

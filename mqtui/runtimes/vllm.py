@@ -41,6 +41,8 @@ _RENAMES = {
     "xlm-roberta": _BERT,
 }
 """By family, the steps from a stored name to the one that vLLM looks up, where it needs our help."""
+_NAMELESS = {"minicpm3": (".q_a_proj", "ReplicatedLinear")}
+"""Layers that vLLM builds without a name, so that only their class can be a target."""
 
 
 class _ExpertLimit(NamedTuple):
@@ -76,6 +78,12 @@ def vllm_names(name: str, config: dict[str, Any]) -> list[str]:
             re.sub(r"layers\.(\d+)\.mamba", lambda found: f"{depth + int(found[1])}.mixer", names[-1])
         )
     return names
+
+
+def vllm_class(name: str, config: dict[str, Any]) -> str | None:
+    """What vLLM looks up in place of a name."""
+    ending, class_name = _NAMELESS.get(str(config.get("model_type")), ("", None))
+    return class_name if name.endswith(ending) else None
 
 
 def _model(inventory: Inventory) -> Iterator[Finding]:
@@ -128,6 +136,18 @@ def _names(inventory: Inventory) -> Iterator[Finding]:
     if missed:
         reason = f"are renamed, as in {own[missed[0].name]}, and no target has that name"
         yield from about(missed, "refuses", reason, "Write the checkpoint again with this mqtui")
+
+
+def _classes(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.model_type not in _NAMELESS:
+        return
+    ending, class_name = _NAMELESS[inventory.model_type]
+    matching = Matching(inventory.matching.declared, {class_name: "linear"}, model_type=None)
+    hit = matching.winner(class_name, FILE_ORDER)
+    nameless = [weights for weights in inventory.weights if weights.name.endswith(ending)]
+    if any(weights.scheme != (hit and hit.group.scheme) for weights in nameless):
+        reason = f"have no name in it, so all take the scheme of the first target that matches {class_name}"
+        yield from about(nameless, "refuses", reason, "Give them one scheme, or leave them all unquantized")
 
 
 def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
@@ -218,5 +238,5 @@ VLLM = Runtime(
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
     model_checks=(_model,),
-    quantization_checks=(_config, _names, _fused_layers, _shapes, EVIDENCE.check),
+    quantization_checks=(_config, _names, _classes, _fused_layers, _shapes, EVIDENCE.check),
 )

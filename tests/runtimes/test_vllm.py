@@ -15,7 +15,7 @@ from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.verification.installed import USUAL_GPUS, planned_headers
 
 COMMON = ["llama", "qwen3", "mixtral", "qwen3_next", "deepseek_v3", "granitemoe", "llava"]
-RENAMED = ["falcon_h1", "nemotron_h", "whisper", "bert", "gemma4_text"]
+RENAMED = ["falcon_h1", "nemotron_h", "whisper", "bert", "gemma4_text", "minicpm3"]
 
 
 def planned(checkpoint, select, scheme, **settings):
@@ -72,6 +72,21 @@ def test_known_failures_are_foreseen(vllm, family, name, select, settings, statu
     answer = vllm(9.0).ask(planned_headers(plan))
     assert answer.status == status and plan.verdicts["vllm"].gpus[9.0] in ("refuses", "loads wrong")
     assert place in answer.reason
+
+
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        (group("*.kv_a_proj_with_mqa", "W8A8"), "loads"),
+        ({"select": "*.kv_a_proj_with_mqa", "format": "keep"}, "loads"),
+        ({"select": "*.q_a_proj", "format": "keep"}, "loads"),
+        (group("attention", "W8A8", layers="1"), "refuses"),
+        ({"select": "attention", "format": "keep", "layers": "1"}, "refuses"),
+    ],
+)
+def test_layers_that_vllm_builds_without_a_name_load_only_in_one_scheme(vllm, family, other, status):
+    plan = trials.plan(family("minicpm3"), [group("linear", "W4A16"), other])
+    assert vllm(9.0).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[9.0] == status
 
 
 def test_a_partial_fp8_block_loads_only_where_there_are_fp8_instructions(vllm, family):
