@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
@@ -22,14 +23,10 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
     """A remark's cause has `{modules}` for all that it applies to, and may have `{size}` for their output."""
     concerned: dict[Problem, list[Entry]] = defaultdict(list)
     for entry in entries:
-        for remark in (
-            _about_quantizing(entry) if entry.action == "quantize" else _about_the_rest(entry, preset)
-        ):
+        for remark in _remarks(entry):
             concerned[remark].append(entry)
-        if fault := entry.module.storage_fault:
-            cause = f"mqtui cannot read {{modules}} of the source: {fault}."
-            remedy = "Use another copy of it, or the unquantized release."
-            concerned[Problem("error", cause, remedy, code="module-unreadable")].append(entry)
+        for remark in _about_the_rest(entry, preset) if entry.action != "quantize" else ():
+            concerned[remark].append(entry)
     source_bytes = sum(entry.source_bytes for entry in entries)
     total_bytes = sum(entry.size_bytes for entry in entries)
     for remark, own in concerned.items():
@@ -49,6 +46,16 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
         sizes = f"{size_text(total_bytes)} against {size_text(source_bytes)}"
         yield Problem("warning", f"The output is larger than its source: {sizes}.", code="output-larger")
     yield from check_source(checkpoint, entries)
+
+
+@lru_cache(maxsize=4096)  # an edit leaves most entries as they were
+def _remarks(entry: Entry) -> list[Problem]:
+    remarks = [*_about_quantizing(entry)] if entry.action == "quantize" else []
+    if fault := entry.module.storage_fault:
+        cause = f"mqtui cannot read {{modules}} of the source: {fault}."
+        remedy = "Use another copy of it, or the unquantized release."
+        remarks.append(Problem("error", cause, remedy, code="module-unreadable"))
+    return remarks
 
 
 def _about_quantizing(entry: Entry) -> Iterator[Problem]:

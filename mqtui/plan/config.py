@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from mqtui.checkpoint.banks import split_bank
@@ -13,7 +14,7 @@ from mqtui.checkpoint.roles import text_tables
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.plan.entries import Entry
-from mqtui.plan.targets import TargetWriter
+from mqtui.plan.targets import Names, TargetWriter
 
 FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 
@@ -22,11 +23,11 @@ def quantization_config(
     checkpoint: Checkpoint, entries: Sequence[Entry], kv_cache: Activations | None
 ) -> dict[str, Any] | None:
     """One group for each distinct scheme, with disjoint targets; `None` if nothing is quantized."""
-    dense: list[list[str]] = []
-    members: dict[tuple[bool, Scheme, str | None, str], list[list[str]]] = defaultdict(list)
+    dense: list[Names] = []
+    members: dict[tuple[bool, Scheme, str | None, str], list[Names]] = defaultdict(list)
     for entry in entries:
         if entry.scheme:
-            extras = json.dumps(_kept_extras(checkpoint, entry))
+            extras = json.dumps(kept) if (kept := _kept_extras(checkpoint, entry)) else "{}"
             members[entry.module.role != "moe.routed", entry.scheme, entry.storage, extras].append(
                 entry.names
             )
@@ -34,12 +35,12 @@ def quantization_config(
             dense.append(entry.names)
             if entry.module.is_bank:  # servers look a stacked bank up under its experts' names
                 projections = split_bank(entry.module, checkpoint.modules, checkpoint.model_type)
-                dense += ([module.name for module in experts] for experts in projections)
+                dense += (tuple(module.name for module in experts) for experts in projections)
     if not members and not kv_cache:
         return None
     embeddings = [entry.names for entry in entries if entry.module.kind == "embedding" and not entry.scheme]
     everything = [*dense, *embeddings, *(names for cohorts in members.values() for names in cohorts)]
-    writer = TargetWriter(everything, checkpoint.config)
+    writer = _writer(checkpoint, frozenset(everything))
 
     # transformers decodes all experts by the first group that mentions them, so routed ones lead.
     ordered = sorted(members, key=lambda key: key[0])
@@ -61,6 +62,11 @@ def quantization_config(
     if transforms := checkpoint.declared.raw.get("transform_config"):
         config["transform_config"] = transforms
     return config
+
+
+@lru_cache(maxsize=4)
+def _writer(checkpoint: Checkpoint, cohorts: frozenset[Names]) -> TargetWriter:
+    return TargetWriter(cohorts, checkpoint.config)
 
 
 def _kept_extras(checkpoint: Checkpoint, entry: Entry) -> dict[str, Any]:

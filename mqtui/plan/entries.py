@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
@@ -18,6 +18,7 @@ from mqtui.runtimes.serving.weights import Written
 Action = Literal["quantize", "decode", "keep"]
 
 _SCALES_OF_DENSE = {"weight_scale", "weight_zero_point", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS}
+_remembered = lru_cache(maxsize=4096)  # an edit leaves most entries as they were
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,8 @@ class Entry:
         return self.modules[0]
 
     @cached_property
-    def names(self) -> list[str]:
-        return [module.name for module in self.modules]
+    def names(self) -> tuple[str, ...]:
+        return tuple([module.name for module in self.modules])
 
     @property
     def repacked(self) -> bool:
@@ -195,6 +196,7 @@ def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
     return () if module.tied else rest, weight
 
 
+@_remembered
 def _quantized(checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group, scheme: Scheme) -> Entry:
     module = cohort[0]
     asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
@@ -221,6 +223,7 @@ def _scale_dtype(module: Module) -> str | None:
     return None
 
 
+@_remembered
 def _repacked(cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
     module = cohort[0]
     scheme = module.scheme
@@ -231,6 +234,7 @@ def _repacked(cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
     return Entry(cohort, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs))
 
 
+@_remembered
 def _unquantized(
     checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group | None, untie: bool
 ) -> Entry:

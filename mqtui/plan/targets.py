@@ -7,6 +7,7 @@ regex as a real name, because TensorRT-LLM rejects a target that matches nothing
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import dropwhile
 from typing import Any
 
@@ -14,6 +15,9 @@ from mqtui.checkpoint.renames import WRAPPERS, part_alias
 from mqtui.checkpoint.roles import FUSED_SETS, without_expert
 from mqtui.runtimes.vllm import DRAFT_LAYER, is_draft, vllm_class, vllm_names
 from mqtui.text import natural_key
+
+Names = tuple[str, ...]
+"""Of a cohort's modules."""
 
 _ANY_PREFIX = r"(.*\.)?"
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.(.+)", re.DOTALL)
@@ -41,7 +45,7 @@ def _by_parent(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 class TargetWriter:
-    def __init__(self, cohorts: Iterable[Sequence[str]], config: dict[str, Any]) -> None:
+    def __init__(self, cohorts: Iterable[Names], config: dict[str, Any]) -> None:
         """`cohorts` holds the name of every module that a target could wrongly take."""
         self._model_type = str(config.get("model_type", ""))
         self._config = config
@@ -53,11 +57,21 @@ class TargetWriter:
         self._stacks = {found[1] for name in self._names if (found := _NUMBERED.fullmatch(name))}
         self._leaves_under = _by_parent(self._names)
         self._tails: dict[tuple[str, ...], str] = {}
+        self._remembered = lru_cache(maxsize=16)(self._targets)  # an edit leaves most sets as they were
 
-    def write(self, cohorts: Iterable[Sequence[str]]) -> list[str]:
+    def write(self, cohorts: Iterable[Names]) -> list[str]:
+        return list(self._remembered(tuple(cohorts)))
+
+    def write_group(self, cohorts: Sequence[Names]) -> list[str]:
+        """As `write`, and taking the classes of the layers that vLLM builds without a name."""
+        *targets, last = self.write(cohorts)
+        classes = {vllm_class(names[0], self._config) for names in cohorts}
+        return [*targets, last + "".join(f"|{name}$" for name in classes if name)]
+
+    def _targets(self, cohorts: Sequence[Names]) -> list[str]:
         members: dict[str, list[str]] = defaultdict(list)
-        for names in cohorts:
-            members[without_expert(names[0])] += names
+        for cohort in cohorts:
+            members[without_expert(cohort[0])] += cohort
         targets = []
         siblings: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in sorted(members, key=natural_key):
@@ -79,12 +93,6 @@ class TargetWriter:
         for (stack, renamed, tail), numbers in layers.items():
             targets.append(rf"re:{self._stack(stack, renamed)}\.{_either(numbers)}\.{tail}$")
         return targets
-
-    def write_group(self, cohorts: Sequence[Sequence[str]]) -> list[str]:
-        """As `write`, and taking the classes of the layers that vLLM builds without a name."""
-        *targets, last = self.write(cohorts)
-        classes = {vllm_class(names[0], self._config) for names in cohorts}
-        return [*targets, last + "".join(f"|{name}$" for name in classes if name)]
 
     def _part(self, part: str) -> str:
         if part == DRAFT_LAYER:

@@ -79,7 +79,8 @@ def match_names(selector: str, names: frozenset[str]) -> set[str]:
     if selector.startswith(REGEX_PREFIX):
         return set(match_regex(selector, names))
     match = re.compile(fnmatch.translate(selector)).match
-    return set(filter(match, names))
+    literal = max(re.split(r"[*?]", selector.partition("[")[0]), key=len)  # far quicker to look for
+    return {name for name in names if literal in name and match(name)}
 
 
 def parse_layers(text: str, layer_count: int = 0) -> frozenset[int]:

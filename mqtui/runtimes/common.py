@@ -1,6 +1,7 @@
 """Checks that hold in more than one runtime."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui.runtimes.gpus import GENERATIONS
@@ -10,7 +11,12 @@ from mqtui.runtimes.runtime import Finding, about, quantized
 Siblings = Callable[[WeightSet], list[WeightSet]]
 
 
-def unloadable_anywhere(inventory: Inventory) -> Iterator[Finding]:
+@lru_cache(maxsize=1)  # every runtime asks
+def unloadable_anywhere(inventory: Inventory) -> tuple[Finding, ...]:
+    return tuple(_unloadable(inventory))
+
+
+def _unloadable(inventory: Inventory) -> Iterator[Finding]:
     yield from about(
         quantized(inventory, lambda weights, _: weights.module.kind == "conv1d"),
         "refuses",

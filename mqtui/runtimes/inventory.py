@@ -113,7 +113,7 @@ class Inventory:
 
     def misread(self, weights: WeightSet, priority: Priority = SORTED) -> bool:
         """Whether matching by this priority gives the modules another scheme than their tensors have."""
-        for module in (weights.modules[0], weights.modules[-1]):
+        for module in {weights.modules[0], weights.modules[-1]}:
             hit = self.matching.winner(module.name, priority)
             # A class target takes a router only where that is a linear layer, which headers do not show.
             unsure = module.tied or module.is_bank or module.kind in ("router", "unknown", "conv1d")

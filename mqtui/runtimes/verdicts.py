@@ -172,5 +172,6 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
         "Make the targets in config.json disjoint and true to the tensors",
     )
     if declared.groups or declared.kv_cache:
-        for check in (common.unloadable_anywhere, *runtime.quantization_checks):
+        yield from common.unloadable_anywhere(inventory)
+        for check in runtime.quantization_checks:
             yield from check(inventory)

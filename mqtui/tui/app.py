@@ -1,6 +1,7 @@
 """The application: its screens, its job queue, and the questions before anything is lost."""
 
 import asyncio
+import gc
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -72,6 +73,8 @@ class MqtuiApp(TypeAheadApp):
             return
         is_first, self.main = self.main is None, MainScreen(draft, self.queue, self._find_devices)
         await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
+        if not self.is_headless:  # else the process is someone else's
+            self.main.call_after_refresh(_spare_the_collector)
         if then_run and not is_blank(draft.plan):
             self.main.action_run()
         elif is_first and (stopped := self.queue.interrupted):
@@ -235,6 +238,14 @@ class MqtuiApp(TypeAheadApp):
         if self._devices:
             self._devices.cancel()
             await asyncio.wait([self._devices])
+
+
+def _spare_the_collector() -> None:
+    """Going through a large checkpoint's records would now and then hold a key up for a fifth of a second."""
+    gc.unfreeze()  # the checkpoint before
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(2_000, 10, 200)  # many short passes, and seldom a long one
 
 
 async def _devices() -> dict[str, str]:
