@@ -4,7 +4,7 @@ import argparse
 from collections import defaultdict
 from dataclasses import replace
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, open_checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
@@ -30,7 +30,8 @@ def execute(arguments: argparse.Namespace) -> int:
     target = chosen_target(arguments)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
-    modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)]
+    is_listed = arguments.json or arguments.module
+    modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)] if is_listed else []
     verification, serving = verify(checkpoint, values=False), None
     if target:
         serving, verdicts = judge_stored(checkpoint, target)
@@ -47,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
             _print_module(checkpoint, module)
         print_problems(serving.problems if serving else ())
     else:
-        _print_tree(checkpoint, modules)
+        _print_tree(checkpoint)
         print_verdicts(verification.verdicts, with_reasons=True)
         print_problems(verification.problems)
         print_serving(serving)
@@ -82,25 +83,27 @@ def _print_module(checkpoint: Checkpoint, module: Module) -> None:
     print_table(("Tensor", "Dtype", "Shape", "File"), rows)
 
 
-def _print_tree(checkpoint: Checkpoint, modules: list[Module]) -> None:
+def _print_tree(checkpoint: Checkpoint) -> None:
     tensors, shards = counted(len(checkpoint.tensors), "tensor"), counted(len(checkpoint.shards), "shard")
     facts = (checkpoint.model_type, checkpoint.declared.method, size_text(checkpoint.size_bytes))
     print_line(checkpoint.name, "bold")
     print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}")
     print()
-    folded: dict[tuple[str, ...], list[Module]] = defaultdict(list)
-    by_label: dict[str, list[Module]] = defaultdict(list)
-    for module in modules:
+    folded: dict[tuple[str, ...], list[Cohort]] = defaultdict(list)
+    by_label: dict[str, list[Cohort]] = defaultdict(list)
+    for cohort in sorted(checkpoint.alike, key=lambda cohort: natural_key(cohort[0].name)):
+        module = cohort[0]
         role = module.role or ("" if module.kind == "other" else f"({module.kind})")
-        folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(module)
-        by_label[module.label].append(module)
+        folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(cohort)
+        by_label[module.label].append(cohort)
     rows = [
-        (fold(module.name for module in own)[0], *labels, *_totals(own))
+        (fold(module.name for cohort in own for module in cohort)[0], *labels, *_totals(own))
         for (_, *labels), own in folded.items()
     ]
     print_table(("Modules", "Role", "Shape", "Stored", ">Count", ">Size"), rows)
     print_table(("Stored", ">Modules", ">Size"), [(label, *_totals(own)) for label, own in by_label.items()])
 
 
-def _totals(modules: list[Module]) -> tuple[str, str]:
-    return f"{len(modules):,}", size_text(sum(module.size_bytes for module in modules))
+def _totals(cohorts: list[Cohort]) -> tuple[str, str]:
+    size_bytes = sum(cohort[0].size_bytes * len(cohort) for cohort in cohorts)
+    return f"{sum(map(len, cohorts)):,}", size_text(size_bytes)

@@ -15,7 +15,6 @@ from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
 from mqtui.jobs.redaction import without_secrets
-from mqtui.jobs.request import is_leader
 from mqtui.text import did_you_mean
 
 COMMANDS = (
@@ -94,6 +93,8 @@ def _answer(words: list[str]) -> int:
         return int(stop.code or 0)
     except (Exception, KeyboardInterrupt) as error:
         failure = _explained(error)
+    from mqtui.jobs.request import is_leader  # with the history and the library, which a plan is spared
+
     report(failure.problems)
     # The words are searched as they are, since they may not parse. argparse takes `--js` for `--json`.
     if is_leader() and any(len(word) > 2 and "--json".startswith(word) for word in words):

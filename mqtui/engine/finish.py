@@ -49,7 +49,8 @@ def _error_limit(plan: Plan, name: str) -> float:
 
 
 def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
-    if ruined := [name for name, error in errors.items() if not error <= _error_limit(plan, name)]:
+    suspects = (name for name, error in errors.items() if not error <= _RUIN)
+    if ruined := [name for name in suspects if not errors[name] <= _error_limit(plan, name)]:
         raise JobError(
             f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
             "hold their values.",

@@ -95,13 +95,14 @@ def _contents(checkpoint: Checkpoint, tensors: Iterable[TensorInfo]) -> dict[str
 def _unusable(checkpoint: Checkpoint) -> list[str]:
     """Kernels for weight-only integers take negative scales, and other tools' loaders take zeros too."""
     alike: dict[tuple[str, str, bool, bool], list[TensorInfo]] = defaultdict(list)
-    for module in checkpoint.modules.values():
-        scheme, is_foreign = module.scheme, module.is_foreign
+    for cohort in checkpoint.alike:
+        scheme, is_foreign = cohort[0].scheme, cohort[0].is_foreign
         signed = is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
-        for parameter, tensor in module.tensors.items():
-            is_index = parameter == "weight.absmax" and tensor.dtype == "U8"  # into a table
+        for parameter, first in cohort[0].tensors.items():
+            is_index = parameter == "weight.absmax" and first.dtype == "U8"  # into a table
             if parameter in (_ANY_SCALES if scheme else _CACHE_SCALES) and not is_index:
-                alike[tensor.file, tensor.dtype, signed, is_foreign].append(tensor)
+                for tensor in [module.tensors[parameter] for module in cohort]:
+                    alike[tensor.file, tensor.dtype, signed, is_foreign].append(tensor)
     return [
         tensor.name
         for (_, _, *allowed), tensors in alike.items()
