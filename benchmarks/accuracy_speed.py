@@ -17,6 +17,8 @@ from accuracy import SMALL, bundled, on_file
 from accuracy_bench import WINDOW_TOKENS, WINDOWS, Bench, add_arguments
 from processes import measure
 
+from mqtui.engine.model.products import slow_dtypes
+
 HERE = Path(__file__).parent
 
 
@@ -51,14 +53,19 @@ def products(bench: Bench) -> None:
     hessians, drifts = (3 * hidden**2 + inner**2) // 2, 3 * hidden**2 + hidden * inner
     # The original model runs once, and so does the quantized one.
     operations = 2 * (2 * forward + hessians + drifts) * config["num_hidden_layers"] * WINDOWS * WINDOW_TOKENS
-    matrix, times = torch.randn(2048, 2048), []
+    dtypes = {torch.float32, torch.bfloat16} - slow_dtypes()
+    rate = max(map(best_rate, dtypes))
+    work = f"{operations / 1e12:.1f} TFLOP at {rate / 1e9:.0f} GFLOP/s"
+    row("Matrix products of mqtui's job", f"{operations / rate:.0f} s", work)
+
+
+def best_rate(dtype: torch.dtype) -> float:
+    matrix, times = torch.randn(2048, 2048, dtype=dtype), []
     for _ in range(10):
         started = time.process_time()
         matrix @ matrix.T
         times.append(time.process_time() - started)
-    rate = 2 * len(matrix) ** 3 / min(times)
-    work = f"{operations / 1e12:.1f} TFLOP at {rate / 1e9:.0f} GFLOP/s"
-    row("Matrix products of mqtui's job", f"{operations / rate:.0f} s", work)
+    return 2 * len(matrix) ** 3 / min(times)
 
 
 def row(*cells: str) -> None:

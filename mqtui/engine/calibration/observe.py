@@ -54,7 +54,7 @@ class LayerInput:
             )
         self.tokens += len(x)
         self.amax = max(self.amax, amax)
-        self.energy = self.energy + x.float().square().sum(0)
+        self.energy = self.energy + x.to(torch.float32, copy=True).square_().sum(0)
         if keep:
             self.batches.append(x.to("cpu", dtype))
 
