@@ -66,7 +66,7 @@ def print_memory(bench: Bench, method: str) -> None:
     output, preset = bench.folder / "memory", bench.folder / "memory.toml"
     preset.write_text(on_file(bundled("w4a16-gptq", method), bench.calibration_text))
     shutil.rmtree(output, ignore_errors=True)
-    _, cpu_s, peak_bytes = measure(bench.mqtui_command(preset, output))
+    _, cpu_s, peak_bytes, _ = measure(bench.mqtui_command(preset, output))
     size_bytes = sum(file.stat().st_size for file in bench.source.glob("*.safetensors"))
     print(
         f"{method}: peak {peak_bytes / 1e9:.2f} GB, checkpoint {size_bytes / 1e9:.2f} GB, CPU {cpu_s:.0f} s"

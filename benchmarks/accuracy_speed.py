@@ -6,7 +6,6 @@ python benchmarks/accuracy_speed.py --text wikitext2-valid.txt --work results --
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -15,7 +14,6 @@ from pathlib import Path
 import torch
 from accuracy import SMALL, bundled, on_file
 from accuracy_bench import WINDOW_TOKENS, WINDOWS, Bench, add_arguments
-from processes import measure
 
 from mqtui.engine.model.products import slow_dtypes
 
@@ -33,10 +31,8 @@ def solver(bench: Bench) -> None:
 
 
 def peer(bench: Bench) -> None:
-    output = bench.folder / "peer-timed"
-    shutil.rmtree(output, ignore_errors=True)
-    command = [bench.peer_python, HERE / "accuracy_peer.py", "gptq", bench.source, output, bench.calibration]
-    row("Job, llm-compressor", f"{measure(command).cpu_s:.0f} s", "")
+    result = bench.peer("gptq")
+    row("Job, llm-compressor", f"{result.cpu_s:.0f} s", f"KL {result.kl:.4f}")
 
 
 def job(bench: Bench, ranks: int = 1) -> None:

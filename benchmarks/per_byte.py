@@ -30,7 +30,8 @@ from mqtui_kernels.backends import load_backend
 
 TYPES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
 SCRIPTS = {"autoround": "per_byte_autoround.py", "llm-compressor": "accuracy_peer.py"}
-CASES = ("mse", "gptq", "guided+signed", *SCRIPTS, *TYPES, *(f"fit:{kind}" for kind in TYPES))
+METHODS = ("guided+signed", "gptq", "imatrix", "mse")
+CASES = (*(case for kind in TYPES for case in (kind, f"fit:{kind}")), *SCRIPTS, *METHODS)
 
 
 class Bench:

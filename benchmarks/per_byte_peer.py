@@ -22,7 +22,7 @@ class LlamaCpp:
         """The model with its matrices in this type and all else as it was, their bytes, and the timings."""
         self._convert()
         text = ["-f", self._text, "-c", 512, "--chunks", IMATRIX_WINDOWS, "--no-ppl", "-t", 1]
-        timings = self._imatrix.with_suffix(".json")
+        timings = self._imatrix.with_name("llama-imatrix.json")
         if not timings.exists():
             program = self._programs / "llama-imatrix"
             timings.write_text(json.dumps(measure([program, "-m", self._f16, "-o", self._imatrix, *text])))
