@@ -41,7 +41,7 @@ def job(bench: Bench, ranks: int = 1) -> None:
 
 
 def products(bench: Bench) -> None:
-    """The time of the job's matrix products alone, at the best rate that this core has for large ones."""
+    """The time of the matrix products alone, at the best rate that this core has for large ones."""
     config = json.loads((bench.source / "config.json").read_text())
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -51,8 +51,13 @@ def products(bench: Bench) -> None:
     operations = 2 * (2 * forward + hessians + drifts) * config["num_hidden_layers"] * WINDOWS * WINDOW_TOKENS
     dtypes = {torch.float32, torch.bfloat16} - slow_dtypes()
     rate = max(map(best_rate, dtypes))
-    work = f"{operations / 1e12:.1f} TFLOP at {rate / 1e9:.0f} GFLOP/s"
-    row("Matrix products of mqtui's job", f"{operations / rate:.0f} s", work)
+    # The solver factors the Hessian and passes each column's error to all later ones, in fp32.
+    for name, count, own_rate in (
+        ("solver", 4 / 3 * 4096**3, best_rate(torch.float32)),
+        ("job", operations, rate),
+    ):
+        work = f"{count / 1e9:,.0f} GFLOP at {own_rate / 1e9:.0f} a second"
+        row(f"Matrix products of mqtui's {name}", f"{count / own_rate:.2g} s", work)
 
 
 def best_rate(dtype: torch.dtype) -> float:
