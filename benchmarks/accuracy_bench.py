@@ -82,7 +82,7 @@ class Bench:
     def mqtui_command(self, preset: Path, output: Path, ranks: int = 1) -> list:
         options = ["--model", self.source, "--output", output, "--device", "cpu", "--no-smoke"]
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-        return [MQTUI[0], *(torchrun if ranks > 1 else []), *MQTUI[1:], "run", preset, *options]
+        return [*MQTUI[:-2], *(torchrun if ranks > 1 else []), *MQTUI[-2:], "run", preset, *options]
 
     def _measure(self, output: Path, command: list) -> Result:
         record = Path(f"{output}.json")
