@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import group, plan
-from support.jobs import keepers, serving, until, workers
+from support.jobs import keepers, serving, until, workers, workers_held
 
 from mqtui.errors import InputError, JobError
 from mqtui.jobs.devices import DevicesRequest
@@ -29,11 +29,12 @@ def order(llama, tmp_path):
 async def test_a_killed_worker_fails_its_job_and_the_queue_goes_on(order, tmp_path):
     gone = order.recipe.model_copy(update={"model": str(tmp_path / "gone")})
     async with serving() as queue:
-        killed, dropped = queue.submit(order), queue.submit(order)
-        refused = queue.submit(order.model_copy(update={"recipe": gone}))
-        (worker,) = await until(workers)
-        queue.cancel(dropped)
-        worker.send_signal(signal.SIGKILL)
+        with workers_held(tmp_path / "hold"):
+            killed, dropped = queue.submit(order), queue.submit(order)
+            refused = queue.submit(order.model_copy(update={"recipe": gone}))
+            (worker,) = await until(workers)
+            queue.cancel(dropped)
+            worker.send_signal(signal.SIGKILL)
         await until(lambda: not queue.active)
         assert [job.state for job in (killed, dropped, refused)] == ["failed", "cancelled", "failed"]
         assert "SIGKILL" in killed.cause

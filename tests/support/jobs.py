@@ -1,9 +1,10 @@
 """The processes of queued jobs, which are no children of the test that started them."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import psutil
+import pytest
 
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.store import Store
@@ -23,6 +24,23 @@ def workers(history=None):
         with suppress(psutil.Error):
             found += keeper.children()
     return found
+
+
+@contextmanager
+def workers_held(folder):
+    """They wait as they start. A tiny job could otherwise be over before a busy machine has shown it."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "while 'mqtui.jobs.worker' in sys.orig_argv and os.path.exists(__file__):\n"
+        "    time.sleep(0.05)\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=":")
+        try:
+            yield
+        finally:
+            (folder / "sitecustomize.py").unlink()
 
 
 def stop_jobs(history):

@@ -1,7 +1,7 @@
 """From an empty screen to a smoke-tested checkpoint, by keys at 80×24, with real workers."""
 
 from support.commands import digests, group, write_preset
-from support.jobs import workers
+from support.jobs import workers, workers_held
 
 
 async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cli):
@@ -61,11 +61,12 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
 async def test_the_next_start_offers_a_job_whose_processes_died(start, llama, tmp_path, no_device_search):
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama))
     async with start(preset) as user:
-        await user.press("ctrl+r down down left enter")
-        await user.until(workers)
-        (worker,) = workers()
-        worker.parent().kill()
-        worker.kill()
+        with workers_held(tmp_path / "hold"):
+            await user.press("ctrl+r down down left enter")
+            await user.until(workers)
+            (worker,) = workers()
+            worker.parent().kill()
+            worker.kill()
 
     async with start() as user:
         await user.sees("llama-p", "enter resumes it")
