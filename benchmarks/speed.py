@@ -157,6 +157,7 @@ class Bench:
             for name, words in (
                 ("quantize --dry-run", ["--input", twin, *moe.split(), *attention.split()]),
                 ("inspect", [twin]),
+                ("quantize --help", []),  # starting up, which both include
             ):
                 timing = median([measure([*MQTUI, *name.split(), *words]) for _ in range(3)])
                 row(f"`mqtui {name}`", f"{timing.elapsed_s:.2f} s")
