@@ -45,6 +45,9 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
     def predicts_kl(self) -> bool:
         return self.text_shape is not None
 
+    def untried(self, finalists: list[Plan]) -> list[Plan]:
+        return [plan for plan in finalists if fingerprint(plan) not in self.finalists]
+
     def kl_of(self, finalist: Plan) -> float:
         return self.finalists[fingerprint(finalist)]
 

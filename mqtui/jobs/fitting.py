@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mqtui.events import Emit
 from mqtui.fit.fitter import Fitter
-from mqtui.fit.measurement import Measurement, fingerprint
+from mqtui.fit.measurement import Measurement
 from mqtui.fit.serving import UNLIMITED_BYTES, fit_target, has_target, require_room_on_target
 from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.plan.plan import Plan
@@ -36,6 +36,6 @@ def run_fit(request: MeasureRequest, emit: Emit, remeasure: bool = False) -> Fit
     finalists = fitter.finalists(plan, request.size_bytes, request.bits)
     if len(finalists) == 1:
         return Fit(measurement, fitter, plan, [])
-    if untried := [plan for plan in finalists if fingerprint(plan) not in measurement.finalists]:
+    if untried := measurement.untried(finalists):
         measurement = Measurement.model_validate(FinalistsRequest.of(request, untried).run(emit))
     return Fit(measurement, fitter, min(finalists, key=measurement.kl_of), finalists)

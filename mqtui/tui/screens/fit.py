@@ -16,7 +16,7 @@ from textual.widgets import Footer, Static
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
 from mqtui.fit.fitter import Fitter, Point
-from mqtui.fit.measurement import Measurement, fingerprint
+from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import parse_size
 from mqtui.fit.prediction import predict
 from mqtui.fit.serving import Fitted, fit_target, has_target
@@ -246,9 +246,7 @@ class FitScreen(Screen[Plan | None]):
         if len(finalists) > 1:
             self._measuring = True
             try:
-                if untried := [
-                    own for own in finalists if fingerprint(own) not in self._measurement.finalists
-                ]:
+                if untried := self._measurement.untried(finalists):
                     self.remove_class("-ready")
                     request = FinalistsRequest.of(self._request, untried)
                     self._measurement = Measurement.model_validate(
