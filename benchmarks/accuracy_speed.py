@@ -57,7 +57,7 @@ def products(bench: Bench) -> None:
         ("job", operations, rate),
     ):
         work = f"{count / 1e9:,.0f} GFLOP at {own_rate / 1e9:.0f} a second"
-        row(f"Matrix products of mqtui's {name}", f"{count / own_rate:.2g} s", work)
+        row(f"Matrix products of mqtui's {name}", f"{count / own_rate:.3g} s", work)
 
 
 def best_rate(dtype: torch.dtype) -> float:
