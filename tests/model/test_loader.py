@@ -132,3 +132,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
         ours(source)
     assert os.environ["OWN_CODE"] == "did not run"
     torch.testing.assert_close(logits(ours(source, trust_remote_code=True)), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "llama4_text"])
+def test_a_config_too_large_for_any_memory_is_held_against_the_tensors(family, tmp_path):
+    source = tiny.rewrite(tiny.save(family, tmp_path / "tiny"), tmp_path / "huge", intermediate_size=2**42)
+    with pytest.raises(JobError, match=r"config\.json calls for \[.*4398046511104"):
+        ours(source)

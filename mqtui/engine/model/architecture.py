@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -31,6 +32,7 @@ from mqtui.text import error_text
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _CHANGED_BY_ADAPTERS = ("vocab_size", "tie_word_embeddings")
+_LEAST_WEIGHT_ELEMENTS: dict[Any, int] = {torch.empty: 2**20, torch.zeros: 2**26}
 _ADD_TOKENIZER = "Put the model's tokenizer files beside its weights."
 
 
@@ -54,6 +56,21 @@ def model_faults(
         raise JobError(cause, remedy, code="model-does-not-run", where=name) from error
 
 
+class _WithoutLargeTensors(TorchFunctionMode):
+    """accelerate empties a parameter only once it has been allocated, and one bank of experts may not fit.
+
+    Buffers must keep their values, so this goes by size. Tables of positions start as zeros, but are smaller.
+    """
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if least := _LEAST_WEIGHT_ELEMENTS.get(function):
+            placeholder = function(*args, **kwargs | {"device": "meta"})
+            if placeholder.numel() >= least:
+                return placeholder
+        return function(*args, **kwargs)
+
+
 def empty_model(
     checkpoint: Checkpoint,
     trust_remote_code: bool = False,
@@ -68,7 +85,7 @@ def empty_model(
     dtype = dtype or FLOAT_DTYPES[checkpoint.float_dtype]
     try:
         config, named = _config(checkpoint, trust_remote_code), named_class(checkpoint)
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _WithoutLargeTensors():
             model: PreTrainedModel
             if named and (named.can_generate() or not to_generate):
                 model = named._from_config(config, dtype=dtype)
