@@ -86,7 +86,7 @@ async def running(camera: Camera) -> None:
     await camera.open_model("mixed.toml")
     await camera.press("ctrl+r", "Free disk")
     await camera.press("enter ctrl+l 2", "Quantizing with")
-    await camera.shoot("jobs", SMALL, settling_s=0)
+    await camera.shoot("jobs", SMALL, settling_s=0.5)
     await camera.press("", "Done in")
 
 
