@@ -247,12 +247,15 @@ class MainScreen(Screen[None]):
         self._apply(self.draft.preset.model_copy(update={"exclude": tuple(new)}))
 
     def action_undo(self) -> None:
-        self._tell(f"Undid {self.draft.undo()}.")
-        self.show()
+        self._show_step(f"Undid {self.draft.undo()}.")
 
     def action_redo(self) -> None:
-        self._tell(f"Redid {self.draft.redo()}.")
+        self._show_step(f"Redid {self.draft.redo()}.")
+
+    def _show_step(self, message: str) -> None:
+        """The plan is painted first, since a toast lays the whole screen out again."""
         self.show()
+        self.call_after_refresh(self._tell, message)
 
     def _tell(self, message: str) -> None:
         """Of a run of steps, only the last stays on screen."""
