@@ -1,6 +1,6 @@
 """Measure what linear layers receive."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +19,8 @@ from mqtui.errors import JobError
 
 # XᵀX is symmetric, so each band of its rows is computed from the diagonal on.
 _HESSIAN_BANDS = 6
+# Of the residual stream at a token, over the median. Attention sinks reach a thousand.
+_MOST_USUAL_NORM = 3.0
 
 
 @dataclass(eq=False)
@@ -87,6 +89,7 @@ class LayerInput:
         gram = torch.zeros(columns, columns, device=device)
         cross = torch.zeros(sources[0].shape[1] if sources else 0, columns, device=device)
         factors = None if token_weights is None else token_weights.sqrt().split([*map(len, self.batches)])
+        shares = _shares_to_restore(original.stream) if original and self.stream else []
         for index, batch in enumerate(self.batches):
             factor = factors[index] if factors else None
             _add_gram(gram, x := _operand(batch, device, factor))
@@ -94,6 +97,7 @@ class LayerInput:
                 wanted = sources[index].to(device)
                 if self.stream:
                     lost = original.stream[index].to(device, torch.float32) - self.stream[index].to(device)
+                    lost *= shares[index].to(device)
                     wanted = lost.div_(self.stream_gain).add_(wanted).to(x.dtype)
                 _add_product(cross, _operand(wanted, device, factor), x)
             elif original:
@@ -200,6 +204,16 @@ def hessian(batches: list[Tensor], device: torch.device) -> Tensor:
     for batch in batches:
         _add_gram(gram, _operand(batch, device))
     return _shrunk(_mirrored(gram), sum(map(len, batches)))
+
+
+def _shares_to_restore(stream: list[Tensor]) -> Sequence[Tensor]:
+    """[tokens, 1] for each batch. Later layers read the stream through a norm, so only relative loss matters.
+
+    In full, a sink's loss would outweigh that of all other tokens, and the layer would spoil them to undo it.
+    """
+    norms = torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=torch.float32) for part in stream])
+    shares = (_MOST_USUAL_NORM * norms.median() / norms).nan_to_num(1.0).clamp(max=1).square()
+    return shares[:, None].split([*map(len, stream)])  # type: ignore[no-any-return]
 
 
 def _add_gram(total: Tensor, x: Tensor) -> None:
