@@ -4,7 +4,18 @@ import json
 
 import pytest
 import torch
-from model.families import INT4, TOKENS, distance, execute, make_plan, ours, quantize, save_model, stock
+from model.families import (
+    INT4,
+    TOKENS,
+    distance,
+    divergence,
+    execute,
+    make_plan,
+    ours,
+    quantize,
+    save_model,
+    stock,
+)
 from safetensors.torch import save_file
 from support.tiny import tensors
 
@@ -76,10 +87,13 @@ def test_gradients_guide_gptq_closer_to_the_original(llama, tmp_path):
     ratios = []
     for scheme in schemes:
         (folder := tmp_path / scheme["scheme"]).mkdir()
-        gptq, guided = (damage(llama, folder, method, scheme) for method in ("gptq", "guided"))
-        ratios.append(guided / gptq)
-    # In so small a model one changed code moves a single ratio by a fifth, so their mean carries the claim.
-    assert sum(ratios) / len(ratios) < 0.9 and max(ratios) < 1.15, ratios
+        gptq, guided = (
+            stock(quantize(llama, folder / method, {"select": "linear", "method": method, **scheme}))
+            for method in ("gptq", "guided")
+        )
+        ratios.append(divergence(guided, stock(llama)) / divergence(gptq, stock(llama)))
+    # In so small a model a few changed codes move a single ratio by a tenth, so their mean carries the claim.
+    assert sum(ratios) / len(ratios) < 0.9 and max(ratios) < 1, ratios
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma2"])

@@ -132,3 +132,11 @@ def distance(model, original):
     """The typical token's relative error, which a few rerouted tokens do not sway."""
     expected = logits(original)
     return float(((logits(model) - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+@torch.no_grad()
+def divergence(model, original):
+    """The mean KL from the original's predictions, on enough tokens to tell two good methods apart."""
+    tokens = torch.randint(VOCABULARY, (64, 32), generator=torch.Generator().manual_seed(2))
+    expected, found = (one(tokens).logits.float().log_softmax(-1) for one in (original, model))
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
