@@ -4,7 +4,9 @@ import threading
 
 import pytest
 import torch
+from support import tiny
 from support.commands import digests, group
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mqtui.engine.hardware import doctor
 from mqtui.engine.hardware.devices import choose_hardware
@@ -17,6 +19,16 @@ PLAIN = group("linear", "W4A16", group_size=32, method="rtn")
 
 def shard(folder):
     return digests(folder)["model.safetensors"]
+
+
+def test_a_stock_model_predicts_on_the_card_as_on_the_cpu(small):
+    built = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(small))
+    built.load_state_dict(tiny.tensors(small))
+    loaded = AutoModelForCausalLM.from_pretrained(small, device_map={"": "cuda:1"}, use_kernels=False)
+    assert torch.equal(loaded.model.rotary_emb.inv_freq.cpu(), built.model.rotary_emb.inv_freq)
+    ids = torch.arange(16)[None]
+    with torch.no_grad():
+        assert tiny.relative_error(loaded(ids.to("cuda:1")).logits.cpu(), built(ids).logits) < 0.01
 
 
 def test_a_calibrated_job_and_its_smoke_test_stay_on_the_named_card(run, cards, small):

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -232,6 +233,9 @@ def install():
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for operation in _FACTORIES:
         library.impl(operation, partial(_dispatch, operation), "CUDA")
+    # `with torch.device(...)` lists the factories once, and must list the real ones. If it misses them,
+    # transformers takes its meta model for a real one and leaves the rotary frequencies uninitialised.
+    _device_constructors()
     torch.empty = _empty
     torch.tensor, torch.as_tensor = partial(_from_data, torch.tensor), partial(_from_data, torch.as_tensor)
     vars(torch.cuda).update(
