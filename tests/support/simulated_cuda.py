@@ -2,7 +2,7 @@
 
 Beside values, the simulation keeps what goes wrong on real cards: each has a capacity and a caching
 allocator, each thread has a current device and stream, and whatever names no device lands on the current one.
-Triton kernels run in Triton's interpreter. There is no backward pass, and nothing is asynchronous.
+Triton kernels run in Triton's interpreter. Nothing is asynchronous.
 
 `install` changes torch for the rest of the process, which must have TRITON_INTERPRET=1 from its start.
 """
@@ -19,6 +19,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from support import simulated_backward
 
 aten = torch.ops.aten
 _FACTORIES = (aten.empty.memory_format, aten.empty_strided.default, aten.eye.default, aten.linspace.default)
@@ -76,6 +78,7 @@ def _card(device=None):
 
 class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    register_hook = simulated_backward.register_hook
 
     @staticmethod
     def __new__(cls, values, device):
@@ -146,17 +149,10 @@ def _dispatch(operation, *args, **kwargs):
         if (same := given.get(id(values))) is None:
             return DeviceTensor(values, target) if target.type == "cuda" else values
         if (same.shape, same.stride()) != (values.shape, values.stride()):
-            _follow(same, values)
+            same.data = DeviceTensor(values, same.device)  # after an operation such as `squeeze_`
         return same
 
     return tree_map_only(torch.Tensor, wrap, result)
-
-
-def _follow(wrapper, values):
-    """After an operation such as `unsqueeze_`, give the wrapper its values' new shape."""
-    with torch.utils._mode_utils.no_dispatch(), torch._C._PreserveDispatchKeyGuard():
-        torch._C._set_meta_in_tls_dispatch_include(True)
-        wrapper.resize_(values.shape).as_strided_(values.shape, values.stride(), values.storage_offset())
 
 
 def _count_transfer(*pair):
@@ -180,6 +176,10 @@ def _from_data(real, data, *args, device=None, pin_memory=False, **kwargs):
     if device is None or torch.device(device).type != "cuda":
         return real(data, *args, device=device, **kwargs)
     return real(_unwrapped(data), *args, **kwargs).to(device)
+
+
+def _grad(output, *args, real=torch.autograd.grad):
+    return (simulated_backward.grad if output.is_cuda else real)(output, *args)
 
 
 def _set_device(device):
@@ -236,7 +236,7 @@ def install():
     # `with torch.device(...)` lists the factories once, and must list the real ones. If it misses them,
     # transformers takes its meta model for a real one and leaves the rotary frequencies uninitialised.
     _device_constructors()
-    torch.empty = _empty
+    torch.empty, torch.autograd.grad = _empty, _grad
     torch.tensor, torch.as_tensor = partial(_from_data, torch.tensor), partial(_from_data, torch.as_tensor)
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
