@@ -1,7 +1,9 @@
 """`verify --with`, against this interpreter's transformers and against stand-in installations."""
 
+import importlib
 import sys
 import venv
+from unittest.mock import patch
 
 import pytest
 import transformers
@@ -10,6 +12,7 @@ from support.commands import group, quantize
 
 import mqtui
 from mqtui.runtimes.oracle import Headers, Oracle
+from mqtui.runtimes.probe.__main__ import describe
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +62,30 @@ def test_a_version_that_the_probe_cannot_drive_is_unknown(cli, llama, bare):
     verdict = outcome.json["runtimes"]["vllm"]
     assert (outcome.code, verdict["verdict"], verdict["version"]) == (0, "unknown", "9.9")
     assert [problem["code"] for problem in outcome.json["problems"]] == ["runtime-unknown"]
+
+
+@pytest.mark.parametrize("folder", ["env", "runtime", "throughput"])
+@pytest.mark.parametrize(
+    ("entered", "status", "where"),
+    [("runtime.models", "refuses", "runtime/models.py:2"), ("helper.ops", "unknown", "helper/ops.py:1")],
+)
+def test_a_fault_is_placed_whatever_the_environment_is_called(
+    tmp_path, monkeypatch, folder, entered, status, where
+):
+    for path, text in (
+        ("runtime/models.py", "from helper import ops\ndef load(): ops.load()\n"),
+        ("helper/ops.py", "def load(): raise ValueError('bad shape')\n"),
+    ):
+        (tmp_path / folder / path).parent.mkdir(parents=True)
+        (tmp_path / folder / path).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    with patch.dict(sys.modules), pytest.raises(ValueError) as caught:
+        importlib.import_module(entered).load()
+    assert describe(caught.value, "runtime") == {
+        "status": status,
+        "error": "ValueError: bad shape",
+        "where": where,
+    }
 
 
 def test_an_interpreter_without_a_runtime_is_bad_input(cli, llama, bare):

@@ -22,7 +22,11 @@ _OWN_SHORTFALL = re.compile(
 
 def describe(error: Exception, runtime: str) -> dict[str, Any]:
     frames = traceback.extract_tb(error.__traceback__)
-    inside = [frame for frame in frames if re.search(rf"/({runtime}|humming)/", frame.filename)]
+    # Name files from their package on: the folders above are the user's, and often called "vllm" too.
+    for frame, (running, _) in zip(frames, traceback.walk_tb(error.__traceback__), strict=True):
+        package = getattr(running.f_globals.get("__spec__"), "parent", "")
+        frame.filename = Path(*package.split("."), Path(frame.filename).name).as_posix()
+    inside = [frame for frame in frames if frame.filename.startswith((f"{runtime}/", "humming/"))]
     last, place = frames[-1], (inside or frames)[-1]
     is_ours = (
         isinstance(error, (ImportError, MemoryError))
@@ -33,7 +37,7 @@ def describe(error: Exception, runtime: str) -> dict[str, Any]:
     return {
         "status": "unknown" if is_ours else "refuses",
         "error": f"{type(error).__name__}: {error}",
-        "where": f"{place.filename.rpartition('-packages/')[2]}:{place.lineno}",
+        "where": f"{place.filename}:{place.lineno}",
     }
 
 
