@@ -183,25 +183,31 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
     )
 
 
+def _zero_points(inventory: Inventory) -> Iterator[Finding]:
+    """They are packed down the rows, and the kernels count only whole words."""
+    partial, straddling = [], []
+    for weights, scheme in inventory.quantized:
+        if scheme.symmetric or weights.is_routed or weights.module.kind == "embedding":
+            continue
+        fused_rows = sum(part.module.shape[0] for part in inventory.usual_siblings(weights) or [weights])
+        if fused_rows % scheme.word_width:
+            partial.append(weights)
+        elif weights.module.shape[0] % (scheme.word_width * inventory.ranks):
+            straddling.append(weights)
+    remedy = "Use a symmetric scheme, such as W4A16, for them"
+    yield from about(
+        partial, "refuses", "have zero points, and rows that do not fill their packed words", remedy
+    )
+    reason = "have zero points, which may be misplaced when fused or split within a packed word"
+    yield from about(straddling, "unknown", reason, remedy)
+
+
 def _has_partial_blocks(weights: WeightSet, scheme: Scheme) -> bool:
     return any(size % side for size, side in zip(weights.module.shape, scheme.block or (), strict=False))
 
 
 def _shapes(inventory: Inventory) -> Iterator[Finding]:
     """What the tables cannot show, since every width in them is a multiple of 128."""
-    yield from about(
-        quantized(
-            inventory,
-            lambda weights, scheme: (
-                weights.module.role == "lm_head"
-                and not scheme.symmetric
-                and weights.module.shape[0] % scheme.word_width
-            ),
-        ),
-        "refuses",
-        "have zero points, and a vocabulary that does not fill their packed words",
-        "Use W4A16 or W8A16 for them",
-    )
     # Without FP8 instructions, Humming takes the scales, and it counts only whole blocks.
     yield from about(
         quantized(inventory, _has_partial_blocks),
@@ -238,5 +244,5 @@ VLLM = Runtime(
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
     model_checks=(_model,),
-    quantization_checks=(_config, _names, _classes, _fused_layers, _shapes, EVIDENCE.check),
+    quantization_checks=(_config, _names, _classes, _fused_layers, _zero_points, _shapes, EVIDENCE.check),
 )

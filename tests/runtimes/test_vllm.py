@@ -96,6 +96,21 @@ def test_a_partial_fp8_block_loads_only_where_there_are_fp8_instructions(vllm, f
         assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu] == status
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "select", "bits", "status"),
+    [
+        ("falcon_h1", trials.AWKWARD_SIZES[0], "*.in_proj", 5, "refuses"),
+        ("falcon_h1", trials.AWKWARD_SIZES[0], "*.in_proj", 4, "loads"),
+        ("llama", {"intermediate_size": 258}, "re:.*(gate|up)_proj", 4, "refuses"),
+        ("llama", {"intermediate_size": 272}, "re:.*(gate|up)_proj", 2, "loads"),
+        ("llama", {"vocab_size": 1001}, "lm_head", 4, "refuses"),
+    ],
+)
+def test_zero_points_load_only_in_whole_words(vllm, family, name, sizes, select, bits, status):
+    plan = planned(family(name, **sizes), select, f"W{bits}A16", symmetric=False)
+    assert vllm(9.0).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[9.0] == status
+
+
 @pytest.mark.parametrize("name", foreign.REPACKABLE)
 def test_what_passes_through_loads(vllm, tmp_path, name):
     dense = tiny.save("llama", tmp_path / "dense", num_key_value_heads=4)
