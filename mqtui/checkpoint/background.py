@@ -3,12 +3,21 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_WAKE_EVERY_S = 0.2
+
+
+def first_result(*futures: Future[T]) -> T:
+    """A wait without a timeout would sleep through a Ctrl-C that another thread or a library took."""
+    while not any(future.done() for future in futures):
+        wait(futures, _WAKE_EVERY_S, FIRST_COMPLETED)
+    return next(future for future in futures if future.done()).result()
 
 
 class BackgroundPool(Executor):

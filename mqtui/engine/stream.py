@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from mqtui.checkpoint.background import first_result
 from mqtui.engine.direct.worker import DirectWorker
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.downloads import Downloads
@@ -49,7 +50,7 @@ class Streamer:
                 batch, results = under_way.popleft()
                 record = Record()
                 for tasks, result in results:
-                    for module, sums in result.result().items():
+                    for module, sums in first_result(result).items():
                         record.add_error(module, *sums)
                     done_bytes += sum(task.size_bytes for task in tasks)
                     emit(Progress(label=label, done=done_bytes, total=total_bytes))

@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 from support.hub import REPO, StandInHub
 
@@ -49,6 +51,20 @@ def test_ctrl_c_ends_a_stalled_transfer(llama, tmp_path, xet, stalls):
         with job(hub, tmp_path) as process:
             assert hub.stalled.wait(PATIENCE_S)
             process.send_signal(signal.SIGINT)
+            said = process.communicate(timeout=PATIENCE_S / 4)[1]
+    assert process.returncode == 130 and "Traceback" not in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="signals a thread by its id")
+def test_ctrl_c_is_heard_when_another_thread_takes_the_signal(llama, tmp_path):
+    with StandInHub(llama) as hub:
+        hub.fault = lambda method, path, ranged: (
+            "stall" if method == "GET" and path.endswith(".safetensors") and not ranged else None
+        )
+        with job(hub, tmp_path) as process:
+            assert hub.stalled.wait(PATIENCE_S)
+            time.sleep(1)  # for the main thread to fall asleep
+            os.kill(max(thread.id for thread in psutil.Process(process.pid).threads()), signal.SIGINT)
             said = process.communicate(timeout=PATIENCE_S / 4)[1]
     assert process.returncode == 130 and "Traceback" not in said
 

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from packaging.version import Version
 from transformers import PreTrainedTokenizerBase
 
-from mqtui.checkpoint.background import BackgroundPool
+from mqtui.checkpoint.background import BackgroundPool, first_result
 from mqtui.engine.calibration.text_files import Record, Records, is_turn
 from mqtui.errors import InputError
 
@@ -56,7 +56,7 @@ def hub_records(name: str, samples: int, prefer: tuple[str, ...] = ("train",)) -
         return list(islice(splits[split], samples * _HUB_RECORDS_PER_ROW))
 
     try:
-        records = BackgroundPool().submit(stream).result()  # Ctrl-C does not reach into Arrow's reads
+        records = first_result(BackgroundPool().submit(stream))  # Ctrl-C does not reach into Arrow's reads
     except Exception as error:  # from the Hub client, from `datasets` or from a file reader
         raise InputError(
             f"{name} is neither a file nor a Hub data set that loads: {str(error).partition(chr(10))[0]}",

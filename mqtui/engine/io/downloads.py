@@ -3,10 +3,10 @@
 import shutil
 import threading
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from pathlib import Path
 
-from mqtui.checkpoint.background import BackgroundPool
+from mqtui.checkpoint.background import BackgroundPool, first_result
 from mqtui.checkpoint.digests import SourceWatch
 from mqtui.checkpoint.sources import Source
 from mqtui.errors import JobError
@@ -41,11 +41,7 @@ class Downloads:
             self._watch.opening(file)
         if file in self._present:
             return self._present[file]
-        request = self._request(file)
-        wait([request, self._closed], return_when=FIRST_COMPLETED)
-        if not request.done():
-            raise CancelledError
-        return request.result()
+        return first_result(self._request(file), self._closed)
 
     def prefetch(self, files: Iterable[str]) -> None:
         for file in files:
