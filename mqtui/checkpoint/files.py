@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any
 
-from mqtui.checkpoint.background import BackgroundPool
+from mqtui.checkpoint.background import BackgroundPool, first_result
 from mqtui.checkpoint.headers import DOWNLOAD_AGAIN, MAX_TENSORS, ShardError, TensorInfo, parse_header
 from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
@@ -76,7 +76,7 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
     tensors: dict[str, TensorInfo] = {}
     repeated = []
     with BackgroundPool(16 if source.revision else 1) as pool:
-        for found in pool.map(lambda file: _read_shard(source, file), shards):
+        for found in map(first_result, [pool.submit(_read_shard, source, file) for file in shards]):
             if isinstance(found, Problem):
                 problems.append(found)
                 continue
