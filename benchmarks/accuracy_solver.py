@@ -27,14 +27,16 @@ def plain_scale(weight: torch.Tensor) -> torch.Tensor:
 
 def mqtui_solver(weight: torch.Tensor):
     from mqtui.engine.quantize import gptq
+    from mqtui.engine.quantize.cholesky import factor
     from mqtui_kernels.backends import load_backend
     from mqtui_kernels.codec import Codec
 
     backend, codec, scale = load_backend("numba"), Codec("int4", "bf16", 32), plain_scale(weight).float()
 
     def solve(hessian):
-        zeros, factors = torch.zeros_like(scale), [gptq.factor(hessian)]
-        values = gptq.round_columns(weight[None].float(), scale, zeros, factors, codec, backend)
+        columns, steps = weight.T.contiguous()[None].float(), scale.mT.contiguous()
+        gptq.round_columns(columns, steps, torch.zeros_like(steps), factor([hessian]), codec, backend)
+        values = columns[0].T.contiguous()[None]
         return values.unflatten(2, (-1, 32)).mul_(scale[..., None]).flatten(2).to(weight.dtype)
 
     return solve

@@ -1,13 +1,23 @@
-"""One measure for every tool: KL against the original on held-out prose, code and chat, in fp32."""
+"""One measure for every tool: KL against the original on held-out prose, code and chat, in fp32.
+
+python benchmarks/held_out.py MODEL TEXT OUTPUT...    # the prose is the text's second half
+"""
 
 import argparse
 import json
 import statistics
+import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import mqtui
+from mqtui.engine.io.reader import Reader
+from mqtui_kernels.backends import load_backend
 
 WINDOWS, WINDOW_TOKENS = 4, 512
 CHATS = Path(__file__).with_name("held_out_chats.jsonl")  # written by a language model
@@ -19,6 +29,27 @@ def load(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def load_output(original, output):
+    """transformers reads granite's experts only from stacked banks, so mqtui decodes them into those."""
+    source, quantized = mqtui.open_checkpoint(original), mqtui.open_checkpoint(output)
+    if not any(module.is_bank for module in source.modules.values()):
+        return load(output)
+    reader, weights = Reader(quantized, load_backend("numba")), {}
+    for file in source.shards:
+        weights |= load_file(source.source.fetch(file))
+    for name, module in quantized.modules.items():
+        if module.scheme:
+            stored = source.selectable[name]
+            target = weights[stored.main_tensor.name]
+            if place := stored.slice:
+                target = target[place.expert, place.rows.start : place.rows.stop]
+            target.copy_(reader.weight(module, dtype=target.dtype))
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as dense:
+        save_file(weights, Path(dense, "model.safetensors"), {"format": "pt"})
+        Path(dense, "config.json").write_text(json.dumps(source.config))
+        return load(dense)
 
 
 class Judge:
@@ -52,3 +83,10 @@ def _windows(tokenizer, text):
 @torch.no_grad()
 def _predict(model, row):
     return model(torch.tensor([row]), use_cache=False).logits[0].log_softmax(-1)
+
+
+if __name__ == "__main__":
+    model, text = sys.argv[1], Path(sys.argv[2]).read_text(encoding="utf-8")
+    judge = Judge(model, text[len(text) // 2 :])
+    for output in sys.argv[3:]:
+        print(json.dumps(judge.divergences(load_output(model, output))), flush=True)

@@ -3,7 +3,8 @@
     python benchmarks/kernel_builds.py [--targets sm_90 gfx942 cpu] [--formats nvfp4] [--json]
 
 Exits 1 if a GPU kernel spills registers or moves weights less than 128 bits at a time, or if a CPU kernel
-does any fp32 arithmetic outside vectors.
+does any fp32 arithmetic outside vectors. The two-sided sweep starts at any row and waits for arithmetic, not
+for memory, so its loads may be narrow.
 """
 
 import argparse
@@ -23,8 +24,9 @@ import torch
 from kernel_formats import FORMATS, OPERATIONS, prepare
 
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.sweep import PANEL, Panel
+from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel
 
+SWEEPS = ("sweep", "two-sided")
 GPU_TARGETS = {
     "sm_80": ("cuda", 80, 32),
     "sm_90": ("cuda", 90, 32),
@@ -38,10 +40,11 @@ class GpuBuild:
     registers: int
     spilled_bytes: int
     access_bits: int  # the widest load of an encoder, or store of a decoder
+    least_access_bits: int
 
     @property
     def ok(self) -> bool:
-        return self.spilled_bytes == 0 and self.access_bits == 128
+        return self.spilled_bytes == 0 and self.access_bits >= self.least_access_bits
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ class Intercepted(Exception):
 
 
 def intercept(backend: Backend, launcher: str, format_name: str, operation: str) -> tuple[Any, ...]:
-    if operation == "sweep":
-        tile, groups = torch.ones(1, PANEL, PANEL), torch.zeros(1, PANEL, dtype=torch.int64)
-        run = partial(
-            backend.sweep, Panel(FORMATS[format_name].element, tile, tile, tile, groups, tile, tile)
-        )
+    if operation in SWEEPS:
+        width = PANEL if operation == "sweep" else TWO_SIDED_PANEL
+        tile, groups = torch.ones(1, width, width), torch.zeros(1, width, dtype=torch.int64)
+        tensors = tile, tile, tile, groups, tile, tile, None if operation == "sweep" else tile
+        run = partial(backend.sweep, Panel(FORMATS[format_name].element, *tensors))
     else:
         run = prepare(backend, format_name, operation, torch.ones(128, 4096, dtype=torch.bfloat16))
 
@@ -96,12 +99,13 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     )
     with mock.patch("torch.version.hip", GPU_TARGETS[target][0] == "hip"):
         code = kernel.warmup(*arguments, variant, grid=grid, **gpu.launch_options(variant)).asm
+    least_bits = 32 if operation == "two-sided" else 128
     if "amdgcn" in code:
         access = "store" if operation == "decode" else "load"
         words = re.findall(rf"(?:global|buffer)_{access}_dwordx(\d)", code["amdgcn"])
         registers = number(r"\.vgpr_count:\s+(\d+)", code["amdgcn"])
         spilled_bytes = number(r"\.private_segment_fixed_size:\s+(\d+)", code["amdgcn"])
-        return GpuBuild(registers, spilled_bytes, 32 * max(map(int, words), default=1))
+        return GpuBuild(registers, spilled_bytes, 32 * max(map(int, words), default=1), least_bits)
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(code["cubin"])
@@ -109,14 +113,14 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     access = "st" if operation == "decode" else "ld"
     vectors = re.findall(rf"{access}\.global\S*\.v(\d)\.[bf](\d+)", code["ptx"])
     access_bits = max((int(count) * int(bits) for count, bits in vectors), default=32)
-    return GpuBuild(number(r"REG:(\d+)", usage), number(r"STACK:(\d+)", usage), access_bits)
+    return GpuBuild(number(r"REG:(\d+)", usage), number(r"STACK:(\d+)", usage), access_bits, least_bits)
 
 
 def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
     from mqtui_kernels.cpu import backend as cpu
     from mqtui_kernels.cpu import native
 
-    launcher = f"mqtui_kernels.cpu.{'backend' if operation in ('decode', 'sweep') else 'matrices'}.launch"
+    launcher = f"mqtui_kernels.cpu.{'backend' if operation in ('decode', *SWEEPS) else 'matrices'}.launch"
     body, variant, *arguments = intercept(cpu.NumbaBackend(), launcher, format_name, operation)
     code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
     types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
@@ -132,7 +136,7 @@ def main() -> int:
     targets = ["cpu", *GPU_TARGETS]
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    operations = [*OPERATIONS, "sweep"]
+    operations = [*OPERATIONS, *SWEEPS]
     parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     options = parser.parse_args()

@@ -2,7 +2,7 @@
 
     python benchmarks/kernel_speed.py [--device cpu] [--formats int4-g32 nvfp4] [--no-compile]
 
-Needs torch, and Triton for a GPU or Numba for a CPU (one thread). Rates are GB of bf16 weights a second, for
+Needs torch, and Triton (GPU) or llvmlite (CPU, one thread). Rates are GB of bf16 weights a second, for
 the whole call. "Of copy" is the bytes read and written a second, over the same for `Tensor.copy_`.
 Eager and compiled are the reference back end; compressed-tensors has no search and reports no error.
 """

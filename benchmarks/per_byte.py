@@ -11,22 +11,18 @@ Results are kept in the folder; delete a case's .json to measure it again.
 import argparse
 import json
 import sys
-import tempfile
 from functools import cached_property
 from pathlib import Path
 
 import tomli_w
-from held_out import Judge, load
+from held_out import Judge, load, load_output
 from huggingface_hub import snapshot_download
 from processes import MQTUI, measure
-from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import mqtui
-from mqtui.engine.io.reader import Reader
 from mqtui.fit.options import EFFORTS
 from mqtui.preset.selectors import ROLES
-from mqtui_kernels.backends import load_backend
 
 TYPES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
 SCRIPTS = {"autoround": "per_byte_autoround.py", "llm-compressor": "accuracy_peer.py"}
@@ -108,27 +104,7 @@ class Bench:
             )
         flags = ["--model", self.source, "--output", output, "--no-smoke", "--force"]
         timings.append(measure([*MQTUI, "run", preset, *flags]))
-        return self._loaded(output), _matrix_bytes(mqtui.open_checkpoint(output)), timings
-
-    def _loaded(self, output):
-        """transformers reads granite's experts only from stacked banks, so mqtui decodes them into those."""
-        source, quantized = mqtui.open_checkpoint(self.source), mqtui.open_checkpoint(output)
-        if not any(module.is_bank for module in source.modules.values()):
-            return load(output)
-        reader, weights = Reader(quantized, load_backend("numba")), {}
-        for file in source.shards:
-            weights |= load_file(self.source / file)
-        for name, module in quantized.modules.items():
-            if module.scheme:
-                original = source.selectable[name]
-                target = weights[original.main_tensor.name]
-                if place := original.slice:
-                    target = target[place.expert, place.rows.start : place.rows.stop]
-                target.copy_(reader.weight(module, dtype=target.dtype))
-        with tempfile.TemporaryDirectory(dir=self.work) as dense:
-            save_file(weights, Path(dense, "model.safetensors"), {"format": "pt"})
-            Path(dense, "config.json").write_text(json.dumps(source.config))
-            return load(dense)
+        return load_output(self.source, output), _matrix_bytes(mqtui.open_checkpoint(output)), timings
 
 
 def _matrix_bytes(checkpoint):

@@ -36,12 +36,16 @@ class Backend(Protocol):
         importance: Tensor | None = None,
         global_scale: float = 1.0,
         tensor_scale: float | None = None,
+        measure: bool = True,
     ) -> Encoded:
         """Quantize a bf16, fp16 or fp32 matrix [N, K]. Raises `NonFiniteError` on NaN or infinity.
 
         One candidate is plain rounding (`rtn`); more search for each group's best scale (`mse`), weighing
         the columns by `importance` (fp32 [K], the mean squared input). `tensor_scale`, a value that the
         codec can store, replaces every scale, and nothing is searched.
+
+        Without `measure`, the caller vouches for finite weights and does not read the sums, so a GPU back end
+        does not wait for its kernel.
         """
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:

@@ -34,6 +34,7 @@ class ReferenceBackend:
         importance: Tensor | None = None,
         global_scale: float = 1.0,
         tensor_scale: float | None = None,
+        measure: bool = True,
     ) -> Encoded:
         check_encode(weight, codec, importance, global_scale, tensor_scale)
         if not weight.isfinite().all():
@@ -70,6 +71,8 @@ class ReferenceBackend:
         return _join(values, len(quantized.codes), columns).to(dtype).contiguous()
 
     def sweep(self, panel: Panel) -> Swept:
+        if panel.row_shares is not None:
+            return _two_sided_sweep(panel, panel.row_shares)
         steps, zeros = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
         values, errors = torch.empty_like(steps), torch.empty_like(steps)
         targets = panel.weights + panel.carried
@@ -142,6 +145,31 @@ def pack_zero_points(zero_point: Tensor, bits: int) -> Tensor:
 def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack_zero_points`: int8 [rows, groups]."""
     return (unpack_fields(packed.T, bits, rows).int() - (1 << (bits - 1))).to(torch.int8).T.contiguous()
+
+
+def _two_sided_sweep(panel: Panel, row_shares: Tensor) -> Swept:
+    """A weight depends on those above it and to its left, so a block's anti-diagonals are rounded in turn."""
+    (_, width, height), block_rows = panel.weights.shape, row_shares.shape[2]
+
+    def in_blocks(tensor: Tensor) -> Tensor:
+        """[B, X, N] as [X, R, B, blocks]."""
+        padded = pad(tensor, (0, -height % block_rows), value=1.0)
+        return padded.unflatten(2, (-1, block_rows)).permute(1, 3, 0, 2)
+
+    grids = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
+    weights, carried, steps, zeros = map(in_blocks, (panel.weights, panel.carried, *grids))
+    down = in_blocks(row_shares.mT).permute(2, 3, 1, 0).tril(-1).permute(2, 3, 0, 1)  # [R, R, B, blocks]
+    across = panel.shares.tril(-1).permute(1, 2, 0)[..., None]  # [P, P, B, 1]
+    values, misses, errors = weights.new_zeros(3, *weights.shape)
+    for diagonal in range(width + block_rows - 1):
+        j = torch.arange(max(0, diagonal - block_rows + 1), min(diagonal + 1, width), device=weights.device)
+        i = diagonal - j
+        wanted = weights[j, i] + (down[i] * misses[j]).sum(1)
+        target = wanted + carried[j, i] + (across[j] * errors[:, i].transpose(0, 1)).sum(1)
+        values[j, i] = value = round_to_grid(target / steps[j, i] + zeros[j, i], panel.element)
+        stored = (value - zeros[j, i]) * steps[j, i]
+        misses[j, i], errors[j, i] = weights[j, i] - stored, wanted - stored
+    return Swept(*(part.permute(2, 0, 3, 1).flatten(2)[..., :height] for part in (values, errors)))
 
 
 def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -> tuple[Tensor, Tensor]:
@@ -227,7 +255,7 @@ def _sum_of_squares(x: Tensor) -> float:
 
 def _divide(x: Tensor, divisor: float) -> Tensor:
     """A true division. Given a Python number, torch on a GPU would multiply by its reciprocal."""
-    return x / x.new_tensor(divisor)
+    return x / x.new_full((), divisor)
 
 
 def _floor_power_of_two(x: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ def encoding_fault(
     importance: Tensor | None = None,
     global_scale: float = 1.0,
     tensor_scale: float | None = None,
+    measure: bool = True,
 ) -> str | None:
     """What is wrong with the result of `Backend.encode` for these arguments."""
     rows, columns = map(min, weight.shape, corner_shape(codec))
@@ -55,7 +56,7 @@ def encoding_fault(
             return "wrong scales"
     elif not error(found, importance) <= SEARCH_TOLERANCE * error(expected, importance):
         return "worse scales"
-    if corner.shape == weight.shape:
+    if measure and corner.shape == weight.shape:
         sums = (encoded.squared_error, error(found)), (encoded.squared_norm, corner.double().square().sum())
         if not all(math.isclose(*pair, rel_tol=SUM_TOLERANCE) for pair in sums):
             return "a wrong measure of the error"

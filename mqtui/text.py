@@ -43,6 +43,13 @@ def size_text(size_bytes: int) -> str:
     return decimal(size_bytes)
 
 
+def duration_text(elapsed_s: float) -> str:
+    """An estimate, no more exact than it is."""
+    if elapsed_s < 45:
+        return "under a minute"
+    return f"about {elapsed_s / 3600:.1f} h" if elapsed_s > 5400 else f"about {round(elapsed_s / 60)} min"
+
+
 def moment_text(seconds: float) -> str:
     """Twelve columns: the day, with its time in this year and otherwise with its year."""
     moment = time.localtime(seconds)

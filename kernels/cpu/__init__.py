@@ -1,1 +1,1 @@
-"""The Numba back end."""
+"""The CPU back end, which is called `numba`."""

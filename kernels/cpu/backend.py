@@ -1,4 +1,4 @@
-"""The Numba back end. A call runs on one thread and releases the GIL, so callers choose the parallelism."""
+"""The CPU back end. A call runs on one thread and releases the GIL, so callers choose the parallelism."""
 
 import math
 
@@ -31,6 +31,7 @@ class NumbaBackend:
         importance: Tensor | None = None,
         global_scale: float = 1.0,
         tensor_scale: float | None = None,
+        measure: bool = True,
     ) -> Encoded:
         check_encode(weight, codec, importance, global_scale, tensor_scale)
         search = plan_search(codec, 1 if tensor_scale else n_candidates, importance is not None)

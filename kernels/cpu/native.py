@@ -1,7 +1,7 @@
 """Compile a `simd` kernel to machine code: on first use, once for each variant, and cached on disk.
 
-It takes only Numba's LLVM, llvmlite, since Numba is slower to import than most kernels to compile.
-Numba's settings for the cache and the target still apply.
+The compiler is llvmlite, the LLVM that Numba uses. Numba's environment variables choose the cache and the
+target.
 """
 
 import ctypes

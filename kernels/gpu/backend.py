@@ -53,6 +53,10 @@ class Variant:
         return max(_SMALLEST_TILE // self.tile_width, 1)
 
     @property
+    def n_warps(self) -> int:
+        return self.tile_groups * self.tile_width // _WEIGHTS_PER_WARP
+
+    @property
     def n_chunks(self) -> int:
         return math.ceil(self.codec.group_length / self.tile_width)
 
@@ -73,6 +77,7 @@ class TritonBackend:
         importance: Tensor | None = None,
         global_scale: float = 1.0,
         tensor_scale: float | None = None,
+        measure: bool = True,
     ) -> Encoded:
         check_encode(weight, codec, importance, global_scale, tensor_scale)
         search = plan_search(codec, 1 if tensor_scale else n_candidates, importance is not None)
@@ -94,11 +99,13 @@ class TritonBackend:
             *(codes, _raw(scale), zero_point, sums),
             *(scale.numel(), padding.shape[1], float(global_scale), float(tensor_scale or 0)),
         )
+        quantized = Quantized(padding.crop_codes(codes), scale, zero_point, global_scale)
+        if not measure:
+            return Encoded(quantized, math.nan, math.nan)
         sums = sums.double()
         squared_error, squared_norm = (sums[:, :2] * sums[:, 2:].square()).sum(0).tolist()
         if not math.isfinite(squared_norm):
             raise NonFiniteError
-        quantized = Quantized(padding.crop_codes(codes), scale, zero_point, global_scale)
         return Encoded(quantized, squared_error, squared_norm)
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
@@ -161,7 +168,7 @@ def _spare_cache() -> TemporaryDirectory[str]:
 
 def launch_options(variant: Variant) -> dict[str, Any]:
     options = {
-        "num_warps": variant.tile_groups * variant.tile_width // _WEIGHTS_PER_WARP,
+        "num_warps": variant.n_warps,
         "num_stages": 1,
         "enable_fp_fusion": True,  # changes nothing that plain rounding or decoding stores
     }

@@ -13,7 +13,7 @@ import triton.language as tl
 from mqtui_kernels.backends import source_digest
 from mqtui_kernels.codec import GRIDS, Grid
 from mqtui_kernels.gpu.elements import round_to_grid
-from mqtui_kernels.sweep import PANEL, Panel, Swept
+from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel, Swept
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,22 @@ class Variant:
     grid: Grid
     tile_width: int = PANEL
     tile_groups: int = 16  # rows of the matrix; so few that 4,096 of them occupy every multiprocessor
+    n_warps: int = 4
     source: str = source_digest()
 
 
 def sweep_on_gpu(panel: Panel, launch: Callable[..., None]) -> Swept:
     count, width, height = panel.weights.shape
-    variant = Variant(GRIDS[panel.element])
     swept = Swept(torch.empty_like(panel.weights), torch.empty_like(panel.weights))
-    programs = triton.cdiv(height, variant.tile_groups), count
-    launch(sweep, variant, programs, *panel.tensors, *swept, width, height, panel.steps.shape[1])
+    tensors, sizes = (*panel.tensors, *swept), (width, height, panel.steps.shape[1])
+    if panel.row_shares is None:
+        variant = Variant(GRIDS[panel.element])
+        launch(sweep, variant, (triton.cdiv(height, variant.tile_groups), count), *tensors, *sizes)
+    else:
+        variant = Variant(GRIDS[panel.element], TWO_SIDED_PANEL, tile_groups=16, n_warps=8)
+        block_rows, misses = panel.row_shares.shape[2], torch.empty_like(panel.weights)
+        programs = triton.cdiv(height, block_rows), count
+        launch(two_sided_sweep, variant, programs, *tensors, misses, *sizes, block_rows)
     return swept
 
 
@@ -73,3 +80,87 @@ def sweep(
         shares = tl.load(shares_ptr + columns * width + j, (places > j) & (places < width), other=0.0)
         taken += shares[:, None] * error[None, :]
         j += 1
+
+
+@triton.jit(do_not_specialize=["width", "n_groups", "block_rows"])
+def two_sided_sweep(
+    weights_ptr,
+    carried_ptr,
+    shares_ptr,
+    groups_ptr,
+    steps_ptr,
+    zeros_ptr,
+    row_shares_ptr,
+    values_ptr,
+    errors_ptr,
+    misses_ptr,
+    width,
+    height,
+    n_groups,
+    block_rows,
+    V: tl.constexpr,
+):
+    """A program takes one block of rows, a tile at a time.
+
+    A weight depends on those above it and to its left, so a tile is rounded along its anti-diagonals. Earlier
+    tiles reach it by matrix products with their misses, W − Ŵ.
+    """
+    GRID: tl.constexpr = V.grid
+    ROWS: tl.constexpr = V.tile_groups
+    matrix = tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0) * block_rows
+    n_rows = tl.minimum(block_rows, height - block)
+    j = tl.arange(0, V.tile_width)[:, None]
+    i = tl.arange(0, ROWS)[None, :]
+    # With the block's start in the pointers, offsets fit 32 bits and take half the registers.
+    start = matrix * width * height + block
+    weights_ptr += start
+    carried_ptr += start
+    values_ptr += start
+    errors_ptr += start
+    misses_ptr += start
+    steps_ptr += matrix * n_groups * height + block
+    zeros_ptr += matrix * n_groups * height + block
+    columns = j * height
+    groups = tl.load(groups_ptr + matrix * width + j, j < width, other=0).to(tl.int32) * height
+    shares_ptr += matrix * width * width
+    row_shares_ptr += (matrix * height + block) * block_rows
+    first = 0
+    while first < n_rows:
+        rows = first + i
+        inside = (j < width) & (rows < n_rows)
+        weights = tl.load(weights_ptr + columns + rows, inside, other=0.0)
+        wanted = weights
+        earlier = 0
+        while earlier < first:
+            above = tl.load(misses_ptr + columns + earlier + i, j < width, other=0.0)
+            places = rows * block_rows + earlier + tl.arange(0, ROWS)[:, None]
+            down = tl.load(row_shares_ptr + places, rows < n_rows, other=0.0)
+            wanted += tl.dot(above, down, input_precision="ieee")
+            earlier += ROWS
+        carried = tl.load(carried_ptr + columns + rows, inside, other=0.0)
+        steps = tl.load(steps_ptr + groups + rows, inside, other=1.0)
+        zeros = tl.load(zeros_ptr + groups + rows, inside, other=0.0)
+        misses = tl.zeros_like(weights)
+        errors = tl.zeros_like(weights)
+        diagonal = 0
+        while diagonal < width + tl.minimum(ROWS, n_rows - first) - 1:
+            # On this diagonal, row i has its weight in column `diagonal - i`, and column j in row `own_row`.
+            own_column, own_row = diagonal - i, first + diagonal - j
+            is_left = (j < own_column) & (own_column < width)
+            across = tl.load(shares_ptr + own_column * width + j, is_left, other=0.0)
+            is_above = (rows < own_row) & (own_row < n_rows)
+            along = tl.load(row_shares_ptr + own_row * block_rows + rows, is_above, other=0.0)
+            with_rows = wanted + tl.sum(along * misses, 1, keep_dims=True)
+            targets = with_rows + carried + tl.sum(across * errors, 0, keep_dims=True)
+            values = round_to_grid(tl.div_rn(targets, steps) + zeros, GRID)
+            stored = (values - zeros) * steps
+            now = inside & (j == own_column)
+            misses = tl.where(now, weights - stored, misses)
+            errors = tl.where(now, with_rows - stored, errors)
+            tl.store(values_ptr + columns + rows, values, now)
+            diagonal += 1
+        tl.store(errors_ptr + columns + rows, errors, inside)
+        tl.store(misses_ptr + columns + rows, misses, inside)
+        tl.debug_barrier()  # other threads of this program read those misses
+        first += ROWS

@@ -24,8 +24,8 @@ from mqtui.fit.options import EFFORTS, FitOptions, parse_size
 from mqtui.fit.prediction import predict
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
+from mqtui.plan.cost import check_machine
 from mqtui.plan.destination import check_spelling
-from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import (

@@ -8,9 +8,9 @@ from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
 from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.plan.cost import check_machine, cost_of
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import Entry
-from mqtui.plan.memory import check_machine
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import load_preset
@@ -75,6 +75,8 @@ def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
     else:
         print_line(plan.checkpoint.name, "bold")
         print_line(summary(plan))
+        if not errors_in(plan.problems):
+            print_line(f"On this machine: {cost_of(plan).text}")
         print()
         print_table(("Modules", ">Count", "Stored", "Planned", "Group", ">Before", ">After"), _rows(plan))
         print_table(("Planned", ">Modules", ">Size"), _totals(plan))

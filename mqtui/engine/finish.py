@@ -111,6 +111,7 @@ def write_card(plan: Plan, folder: Path) -> None:
     recorded = next((own.sha256 for own in manifest.files or () if own.file == CARD), None)
     if recorded != (file_sha256(card) if card.is_file() else None) or not os.access(folder, os.W_OK):
         return
+    plan = plan.on_builtin_text() if manifest.builtin_text else plan
     write_atomically(card, card_text(plan, manifest.smoke, folder))
     record_file(folder, CARD)
     for path in (card, folder / MANIFEST, folder):

@@ -25,7 +25,7 @@ from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
-from mqtui.engine.io.journal import Journal, Record, relative_errors
+from mqtui.engine.io.journal import ON_BUILTIN_TEXT, Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.quantize.damage import DamagedWeights
@@ -34,8 +34,9 @@ from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import share
 from mqtui.errors import InputError, JobError, require_no_errors
 from mqtui.events import Emit, Note, Stage, discard
+from mqtui.plan.cost import check_machine, scratch_bytes
 from mqtui.plan.destination import check_disk, check_placement, output_path
-from mqtui.plan.memory import check_machine
+from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.text import counted
@@ -82,6 +83,7 @@ class _Written(NamedTuple):
     checksums: dict[str, str]
     readings: list[Reading]
     rejections: list[Rejection]
+    on_builtin_text: bool
 
 
 class _Job:
@@ -136,7 +138,8 @@ class _Job:
         """
         plan, workspace, options = self._plan, self._workspace, self._options
         workspace.require_replaceable(plan, options.force)
-        require_no_errors(check_machine(plan))
+        device = self._hardware.device_names[0]
+        require_no_errors(check_machine(plan, this_machine(device)))
         self._side_files, problems = fetch_side_files(plan.checkpoint)
         for problem in problems:
             self._emit(Note.of(problem))
@@ -153,7 +156,9 @@ class _Job:
             require_cached(
                 plan.checkpoint.source, sorted({file for batch in pending for file in batch.files})
             )
-        require_no_errors(check_disk(plan, workspace.output, options.drop_source))
+        require_no_errors(
+            check_disk(plan, workspace.output, options.drop_source, scratch_bytes(plan, device))
+        )
         if work is None:
             workspace.start(plan, self._fingerprint)
         return (work.done, work.read) if work else ({}, [])
@@ -171,6 +176,7 @@ class _Job:
                 self._checksums(output),
                 list(chain(*ranks.gather(watch.readings()))),
                 list(chain(*ranks.gather(self._hardware.backend.rejections))),
+                ON_BUILTIN_TEXT in done,
             )
 
     def _fill(self, output: Output, watch: SourceWatch) -> None:
@@ -236,6 +242,7 @@ class _Job:
         plan, workspace, errors = self._plan, self._workspace, filled.errors
         digests = unchanged_digests(plan, self._fingerprint, filled.readings)
         backend = self._hardware.backend.name
+        plan = plan.on_builtin_text() if filled.on_builtin_text else plan
         manifest = make_manifest(plan, self._fingerprint, backend, errors, filled.checksums, digests)
         spot_check = manifest["spot_check"] = self._spot_check(filled.rejections)
         write_side_files(plan, workspace.checkpoint, self._side_files, manifest)

@@ -10,7 +10,8 @@ from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, Result, is_leader
 from mqtui.plan import destination
-from mqtui.plan.memory import check_machine
+from mqtui.plan.cost import check_machine, scratch_bytes
+from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.verification.manifest import fingerprint, read_manifest
 from mqtui.verification.ownership import foreign_files
@@ -71,8 +72,8 @@ class QuantizeRequest(Request, frozen=True):
             return []
         return [
             *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),
-            *check_machine(plan),
-            *destination.check_disk(plan, output, self.drop_source),
+            *check_machine(plan, this_machine(self.device)),
+            *destination.check_disk(plan, output, self.drop_source, scratch_bytes(plan, self.device)),
         ]
 
     def _perform(self, emit: Emit) -> Result:

@@ -1,22 +1,13 @@
-"""The memory that running a model takes, estimated from headers, and what else a plan needs of a machine."""
+"""The memory that running a model takes, estimated from headers."""
 
+from collections import Counter
 from dataclasses import dataclass
-from math import prod
 from typing import Self
-
-import psutil
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
-from mqtui.errors import Problem
 from mqtui.formats.tensors import tensor_bytes
-from mqtui.plan.plan import Plan
-from mqtui.preset.files import CALIBRATION_SUFFIXES
-from mqtui.text import size_text
 
-STREAMING_MEMORY_BYTES = 1_000_000_000
-PAGED_TOKENS = 64
-"""The length of the passages that a model writes when it does not fit memory."""
 _LOADING = 1.3  # some weights exist twice while they are decoded
 
 
@@ -27,11 +18,16 @@ class Footprint:
     dense_bytes: int
     stored_bytes: int
     block_bytes: int
+    """Of the largest."""
+    embedding_bytes: int
+    token_bytes: int
+    """One token's hidden state."""
     cache_token_bytes: int
     """The keys and values of one token in all layers, with the copies that one layer makes of its own."""
     block_token_bytes: int
-    """What one token takes on its way through one block, with the fp32 copies that observers make."""
-    logits_bytes: int
+    """What one token takes on its way through one block and back."""
+    vocabulary: int
+    experts_per_token: int
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
@@ -41,63 +37,42 @@ class Footprint:
             value = config.get(key)
             return value if isinstance(value, int) and value > 0 else default
 
-        shapes = [module.shape for module in checkpoint.modules.values()]
-        widths = [shape[-1] for shape in shapes if len(shape) > 1] or [1]
-        hidden, layers = size("hidden_size", min(widths)), max(checkpoint.layer_count, 1)
-        heads = size("num_attention_heads", 1)
+        def dense(count: int) -> int:
+            return tensor_bytes(checkpoint.float_dtype, [count])
+
+        layers = Counter[int | None]()
+        for cohort in checkpoint.cohorts:
+            layers[cohort[0].layer] += cohort[0].weight_count * len(cohort)
+        matrices = [cohort[0] for cohort in checkpoint.cohorts if len(cohort[0].shape) > 1]
+        widths = [module.shape[-1] for module in matrices] or [1]
+        hidden, heads = size("hidden_size", min(widths)), size("num_attention_heads", 1)
         cached = 2 * size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
-        dense_bytes = tensor_bytes(checkpoint.float_dtype, [sum(map(prod, shapes))])
+        routed = [sum(module.shape[-2:]) for module in matrices if module.role == "moe.routed"]
+        chosen = size("num_experts_per_tok", 1)
         return cls(
-            dense_bytes=dense_bytes,
+            dense_bytes=dense(layers.total()),
             stored_bytes=checkpoint.size_bytes,
-            block_bytes=dense_bytes // layers,
-            cache_token_bytes=tensor_bytes(checkpoint.float_dtype, [(layers + 1) * cached + 2 * hidden]),
-            block_token_bytes=4 * (6 * hidden + 4 * max(widths)),
-            logits_bytes=4 * size("vocab_size", 1),
+            block_bytes=dense(
+                max((count for layer, count in layers.items() if layer is not None), default=0)
+            ),
+            embedding_bytes=dense(
+                sum(module.weight_count for module in matrices if module.kind == "embedding")
+            ),
+            token_bytes=dense(hidden),
+            cache_token_bytes=dense((max(checkpoint.layer_count, 1) + 1) * cached + 2 * hidden),
+            block_token_bytes=dense(16 * hidden + 7 * max(widths) + 6 * chosen * max(routed, default=0)),
+            vocabulary=size("vocab_size", 1),
+            experts_per_token=chosen,
         )
 
+    def resident_bytes(self, *, packed: bool = False) -> int:
+        """The weights of the whole model. `packed` ones stay as they are stored."""
+        return self.stored_bytes if packed else self.dense_bytes
+
     def running_bytes(self, *, packed: bool = False) -> int:
-        """The whole model on a short text. `packed` weights stay as they are stored."""
-        return int((self.stored_bytes if packed else self.dense_bytes) * _LOADING)
+        """The whole model on a short text."""
+        return int(self.resident_bytes(packed=packed) * _LOADING)
 
     def generated_row_bytes(self, length: int) -> int:
         """The cache of one sequence, its newest token, and its logits as they are drawn from."""
-        return length * self.cache_token_bytes + self.block_token_bytes + 4 * self.logits_bytes
-
-
-def samples_itself(plan: Plan) -> bool:
-    return plan.needs_calibration and plan.preset.calibration.is_sampled
-
-
-def check_self_sampling(checkpoint: Checkpoint, device: str, room_bytes: int) -> list[Problem]:
-    """Writing calibration text is quick with the whole model on one device; off the CPU, as it is stored."""
-    needed = Footprint.of(checkpoint).running_bytes(packed=device != "cpu")
-    if needed <= room_bytes:
-        return []
-    return [
-        Problem(
-            "warning",
-            f"The model needs {size_text(needed)} and {device} has {size_text(room_bytes)}. To sample its "
-            f"own calibration text there, most of it is read again {PAGED_TOKENS} times or more.",
-            'Give a file to save that time: [calibration] data = "text.txt".',
-            code="no-memory-to-sample",
-            where="calibration.data",
-        )
-    ]
-
-
-def check_machine(plan: Plan) -> list[Problem]:
-    """What a plan needs beside disk space. Only the engine knows a GPU's memory, and checks that itself."""
-    data = plan.preset.calibration.data
-    path = plan.preset.locate(data)
-    if plan.needs_calibration and data.lower().endswith(CALIBRATION_SUFFIXES) and not path.is_file():
-        cause, remedy = f"The calibration file {path} does not exist.", "Paths start at the preset's folder."
-        return [Problem("error", cause, remedy, code="calibration-file-missing", where=str(path))]
-    memory = psutil.virtual_memory()
-    if samples_itself(plan) and (short := check_self_sampling(plan.checkpoint, "cpu", memory.total)):
-        return short
-    if memory.available < STREAMING_MEMORY_BYTES:
-        needed, free = size_text(STREAMING_MEMORY_BYTES), size_text(memory.available)
-        cause = f"The job may need {needed} of memory and {free} is free."
-        return [Problem("warning", cause, "Close other programs.", code="little-memory")]
-    return []
+        return length * self.cache_token_bytes + self.block_token_bytes + 16 * self.vocabulary

@@ -99,6 +99,11 @@ class Plan:
             f" and overrides {', '.join(titles[:-1])}" if titles[:-1] else ""
         )
 
+    def on_builtin_text(self) -> "Plan":
+        """As it was run, if the model was too large to write its own calibration text."""
+        calibration = self.preset.calibration.on_builtin_text()
+        return replace(self, preset=self.preset.model_copy(update={"calibration": calibration}))
+
     def require_sound(self) -> None:
         require_no_errors(self.problems)
 

@@ -7,6 +7,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
+from mqtui.plan.cost import cost_of
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
@@ -103,5 +104,6 @@ def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
         "serve": serve_json(plan.serving, str(output_path(plan, output))),
+        "cost": cost_of(plan)._asdict(),
         "problems": problems_json(problems),
     }

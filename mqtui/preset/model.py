@@ -239,6 +239,14 @@ class Calibration(_Table):
         """Whether the model writes the text itself."""
         return self.data.strip().lower() == "self"
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is the text that ships with mqtui."""
+        return self.data.strip().lower() == "builtin"
+
+    def on_builtin_text(self) -> Self:
+        return self.model_copy(update={"data": "builtin"})
+
 
 class Smoke(_Table):
     prompts: Annotated[tuple[Text, ...], BeforeValidator(_listed), Field(min_length=1)] = (

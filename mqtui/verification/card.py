@@ -126,7 +126,8 @@ def _parts(plan: Plan) -> Iterator[str]:
         data = calibration.data
         if data.lower().endswith(CALIBRATION_SUFFIXES):
             data = Path(data).name
-        origin = "that the model wrote itself" if data == "self" else f"from {_plain(data)}"
+        origin = "that comes with mqtui" if calibration.is_builtin else f"from {_plain(data)}"
+        origin = "that the model wrote itself" if calibration.is_sampled else origin
         yield f"Calibrated on text {origin}."
 
 

@@ -102,6 +102,8 @@ class Manifest(BaseModel):
     files: list[_File] | None = None
     """Every file that mqtui wrote, but for the manifest. The first release did not list them."""
     smoke: SmokeRecord | None = None
+    builtin_text: bool = False
+    """Whether it was calibrated on the built-in text, which may have stood in for the model's own."""
     card: bool = False
     """Whether README.md is mqtui's. It used to be the source's."""
 
@@ -202,6 +204,7 @@ def make_manifest(
         ],
         "smoothed_tensors": list(plan.smoothing.touched),
         "smoke": _smoke_json(SmokeRecord.of("off", plan.preset.smoke, {})),
+        "builtin_text": plan.needs_calibration and plan.preset.calibration.is_builtin,
         "card": True,
         "modules": modules,
     }

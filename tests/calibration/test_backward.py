@@ -4,18 +4,20 @@ from model.families import open_reader, save_model, stock
 
 from mqtui.engine.calibration import backward
 from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.events import discard
+from mqtui.plan import workload
 
 NAME = "model.layers.0.self_attn.v_proj"
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-@pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["a trip a batch", "one trip"])
-def test_block_by_block_gives_the_gradient_of_the_whole_model(family, free_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(backward, "memory_of", lambda _: Memory(free_bytes, 2**40))
-    folder, tokens = save_model(family, tmp_path), torch.arange(4, 52).view(4, 12)
+@pytest.mark.parametrize("disk_bytes", [0, 2**40], ids=["inputs computed again", "inputs on disk"])
+def test_block_by_block_gives_the_gradient_of_the_whole_model(family, disk_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "_MOST_CHECKPOINT_DISK_BYTES", disk_bytes)
+    monkeypatch.setattr(workload, "CHECKPOINTS_IN_MEMORY", 2)
+    monkeypatch.setattr("mqtui.engine.calibration.blocks.logit_positions", lambda *_: 7)
+    folder, tokens = save_model(family, tmp_path, num_hidden_layers=4), torch.arange(4, 52).view(4, 12)
     reader, found = open_reader(folder), []
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
     blocks = Blocks(streamed)
@@ -23,11 +25,13 @@ def test_block_by_block_gives_the_gradient_of_the_whole_model(family, free_bytes
     observers = {streamed.linears()[NAME]: lambda x, gradient: found.append(gradient.T @ x)}
     loaded = []
 
-    def after_block():
+    def after_block(_):
         loaded.append([not next(module.parameters()).is_meta for module in blocks.modules].index(True))
 
-    at_input = backward.backpropagate(blocks, list(tokens.split(2)), observers, 0, discard, after_block)
-    assert loaded == [2, 1, 0] * (1 if free_bytes else 2)
+    at_input = backward.backpropagate(
+        blocks, list(tokens.split(2)), observers, 0, tmp_path / "work", discard, after_block
+    )
+    assert loaded == [4, 3, 2, 1, 0]
 
     model = stock(folder).requires_grad_()
     (embedded := model.get_input_embeddings()(tokens)).retain_grad()
@@ -37,3 +41,19 @@ def test_block_by_block_gives_the_gradient_of_the_whole_model(family, free_bytes
     torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
     torch.testing.assert_close(sum(found), model.get_submodule(NAME).weight.grad, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(torch.cat(at_input), embedded.grad, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("depth", "forward_steps"), [(1, 1), (8, 8), (32, 50), (80, 146), (200, 467)])
+def test_a_deep_model_keeps_few_inputs_and_runs_as_few_blocks_again_as_it_can(depth, forward_steps):
+    """Griewank and Walther's least count for n steps, s slots and r runs of each is r·n − C(s + r, s + 1)."""
+    kept, reversed_blocks, schedule = {0}, [], workload.backward_schedule(depth, state_bytes=10**10)
+    for run in schedule:
+        assert run.start in kept
+        if run:
+            kept.add(run.stop)
+        else:
+            kept.remove(run.start)
+            reversed_blocks.append(run.start)
+        assert len(kept - {0}) <= 14
+    assert reversed_blocks == list(range(depth, -1, -1))
+    assert sum(map(len, schedule)) == forward_steps

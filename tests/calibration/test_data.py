@@ -1,15 +1,17 @@
 import json
+import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from model.families import byte_tokenizer, open_reader, save_model, stock
 
+from mqtui.comparison import options
 from mqtui.engine.calibration import sampling
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.hardware.memory import Memory
-from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError
 from mqtui.preset.model import Calibration
 
@@ -167,19 +169,38 @@ def test_damaged_samples_are_drawn_again(reader, user_folders):
     assert torch.equal(tokens(reader, samples=2, sequence_length=8), first)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "granitemoe"])
-def test_a_model_larger_than_memory_writes_the_same_passages_a_block_at_a_time(family, tmp_path, monkeypatch):
-    reader = open_reader(save_model(family, tmp_path / "model", initializer_range=0.3))
-    whole, resident, events = tokens(reader, samples=4, sequence_length=5), set(), []
+@pytest.mark.parametrize("vocabulary", [1, 5, 64, 1000])
+def test_a_draw_is_the_inverse_of_the_cumulative_distribution(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(3, (500, vocabulary), generator=generator).float()
+    weights[:, vocabulary // 2] += 1
+    uniform = torch.rand(500, 1, generator=generator).index_fill_(0, torch.tensor(0), 1.0)
+    expected = torch.searchsorted(weights.cumsum(-1), uniform * weights.sum(-1, keepdim=True))
+    assert sampling.draw(weights, uniform).equal(expected)
 
-    def load(self, wanted, real=StreamedModel.load):
-        real(self, wanted)
-        resident.add(sum(not next(block.parameters()).is_meta for block in self.model.model.layers))
 
-    monkeypatch.setattr(StreamedModel, "load", load)
-    monkeypatch.setattr(sampling, "memory_of", lambda _: Memory(1000, 1000))
-    monkeypatch.setattr(sampling, "PAGED_TOKENS", 5)
-    joined = tokens(reader, events, samples=2, sequence_length=9)
-    assert torch.equal(joined, whole.view(2, 10)[:, :9])
-    assert max(resident) == 1
-    assert any("is read again" in event.message for event in events if event.kind == "note")
+def test_the_builtin_text_has_prose_code_and_chats(reader):
+    events = []
+    text = "".join(byte_tokenizer().batch_decode(tokens(reader, events, data="Builtin", samples=400)))
+    assert "<assistant>" in text and "    def " in text and "的" in text
+    assert not events
+
+
+def test_the_builtin_text_shares_no_sentence_with_the_text_that_scores_candidates():
+    def sentences(text):
+        return {sentence for sentence in re.split(r"[.\n]\s*", text) if len(sentence) > 50}
+
+    builtin = "\n".join(
+        path.read_text(encoding="utf-8") for path in Path(sampling.__file__).parent.glob("text/*")
+    )
+    scored = Path(options.__file__).with_name("default_text.toml").read_text(encoding="utf-8")
+    assert len(sentences(builtin)) > 1000
+    assert not sentences(builtin) & sentences(scored)
+
+
+def test_a_model_larger_than_memory_gets_the_builtin_text_whatever_is_cached(reader, monkeypatch):
+    size, events = {"samples": 2, "sequence_length": 9}, []
+    sampled, builtin = tokens(reader, **size), tokens(reader, data="builtin", **size)
+    monkeypatch.setattr("mqtui.engine.calibration.data.memory_of", lambda _: Memory(1000, 1000))
+    assert tokens(reader, events, **size).equal(builtin) and not builtin.equal(sampled)
+    assert "built-in text instead" in events[0].message

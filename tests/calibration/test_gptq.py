@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import observing
-from mqtui.engine.quantize import gptq
+from mqtui.engine.quantize import gptq, guided
+from mqtui.engine.quantize.cholesky import factor
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui.errors import JobError
 from mqtui_kernels.codec import Codec
@@ -21,9 +23,9 @@ def test_panels_give_the_codes_of_the_papers_column_by_column_update():
     hessian = x.T @ x
     start = ReferenceBackend().encode(weight, CODEC).quantized
     steps, zeros = gptq.grid_of(start, CODEC, len(weight))
-    (values,) = gptq.round_columns(
-        weight[None], steps[None], zeros[None], [gptq.factor(hessian)], CODEC, ReferenceBackend()
-    )
+    columns, *grid = (matrix.T.contiguous()[None] for matrix in (weight, steps, zeros))
+    gptq.round_columns(columns, *grid, factor([hessian.clone()]), CODEC, ReferenceBackend())
+    values = columns[0].T
 
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(352))
     rest, expected = weight.double(), torch.empty_like(weight)
@@ -42,12 +44,14 @@ def test_panels_give_the_codes_of_the_papers_column_by_column_update():
     ids=["no input", "rank one", "indefinite"],
 )
 def test_dampening_recovers_from_a_singular_hessian(hessian):
-    assert gptq.factor(hessian).solve(torch.eye(32)).isfinite().all()
+    sound, singular = factor([torch.eye(32), hessian.clone()])
+    assert singular.solve(torch.eye(32)).isfinite().all()
+    torch.testing.assert_close(sound.solve(torch.eye(32)), torch.eye(32) / 1.01)
 
 
 def test_a_hessian_beyond_repair_is_an_error():
     with pytest.raises(JobError, match="not finite"):
-        gptq.factor(torch.full((4, 4), torch.nan))
+        factor([torch.full((4, 4), torch.nan)])
 
 
 @pytest.mark.parametrize("rows", [8, 48])
@@ -55,7 +59,9 @@ def test_compensation_undoes_half_a_distortion_of_the_inputs(rows):
     torch.manual_seed(0)
     weight, original = torch.randn(rows, 32), correlated(500, 32)
     now = original @ (torch.eye(32) + 0.02 * torch.randn(32, 32))
-    fitted = gptq.compensate(weight, (original - now).T @ now, gptq.factor(now.T @ now))
+    (factored,) = factor([now.T @ now])
+    shift = gptq.Drift((original - now).T @ now).solved(factored)
+    fitted = gptq.Problem(None, weight, MatrixScales(), factored, factored.importance, shift).target()
     half_way = (original + now) / 2 @ weight.T
     assert (now @ fitted.T - half_way).norm() < 0.1 * (now @ weight.T - half_way).norm()
 
@@ -63,10 +69,10 @@ def test_compensation_undoes_half_a_distortion_of_the_inputs(rows):
 def test_a_factor_gives_the_inverse_that_the_paper_works_with():
     torch.manual_seed(0)
     x = correlated(500, 40)
-    factored = gptq.factor(hessian := x.T @ x)
+    (factored,), hessian = factor([x.T @ x]), x.T @ x
     dampened = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(40))[factored.order][:, factored.order]
     upper = torch.linalg.cholesky(dampened.double().inverse(), upper=True).float()
-    torch.testing.assert_close(factored.shares(), (upper / upper.diagonal()[:, None]).T)
+    torch.testing.assert_close(factored.feedback.inverse(), (upper / upper.diagonal()[:, None]).T)
     torch.testing.assert_close(
         factored.unexplained[factored.order], upper.diagonal() ** -2, rtol=1e-4, atol=0
     )
@@ -77,18 +83,18 @@ def test_a_layers_outputs_give_the_same_drift_as_its_inputs(token_weights):
     torch.manual_seed(0)
     layer, original = torch.nn.Linear(48, 16).requires_grad_(False), correlated(300, 48)
 
-    def seen(x, **options):
-        with observing({"layer": layer}, **options) as found:
-            for batch in x.split(200):
+    now, drifts = original + 0.1 * torch.randn(300, 48), []
+    for option in ("keep", "keep_outputs"):
+        with observing({"layer": layer}, **{option: ["layer"]}) as seen:
+            for batch in original.split(200):
                 layer(batch)
-        return found["layer"]
-
-    now = seen(original + 0.1 * torch.randn(300, 48), keep=["layer"])
-    (_, whole), (_, applied) = (
-        now.products(layer.weight.device, seen(original, **{option: ["layer"]}), layer.weight, token_weights)
-        for option in ("keep", "keep_outputs")
-    )
-    torch.testing.assert_close(applied.products, layer.weight @ whole, atol=1e-3, rtol=0)
+        hessian = HessianSum(48, layer.weight.device, seen["layer"], token_weights)
+        for batch in now.split(200):
+            hessian.add(batch, layer.weight)
+        drifts.append(hessian.total()[1].products)
+    weighed = now if token_weights is None else now * token_weights[:, None]
+    torch.testing.assert_close(drifts[0], (original - now).T @ weighed, atol=1e-3, rtol=0)
+    torch.testing.assert_close(drifts[1], layer.weight @ drifts[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -108,11 +114,42 @@ def test_experts_solved_together_get_the_codes_they_get_alone(codec):
         x = correlated(400, 160) * torch.rand(160)
         modules = [(quantizer, torch.randn(rows, 160), MatrixScales()) for rows in heights]
         experts.append(gptq.Siblings(modules, x.T @ x, None))
-    together = gptq.quantize_together(experts)
+    copies = [expert._replace(hessian=expert.hessian.clone()) for expert in experts]
+    together = iter(gptq.quantize(copies))
     assert sweeps == [3, 3, 1, 1]
-    for expert, results in zip(experts, together, strict=True):
-        for module, found in zip(expert.modules, results, strict=True):
-            (alone,) = gptq.quantize([module], expert.hessian, None)
-            assert found.quantized.codes.equal(alone.quantized.codes)
-            error = quantizer.decode(found.quantized, 160) - module[1]
-            assert found.squared_error == pytest.approx(float(error.square().sum()), rel=1e-4)
+    for expert in experts:
+        for module in expert.modules:
+            (alone,) = gptq.quantize([gptq.Siblings([module], expert.hessian.clone())])
+            assert next(together).codes.equal(alone.codes)
+
+
+@pytest.mark.parametrize("is_guided", [False, True])
+@pytest.mark.parametrize(
+    "codec", [Codec("int3", "bf16", 32, symmetric=False), Codec("e4m3", "fp32", 32, block_rows=8)], ids=repr
+)
+def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec, is_guided, monkeypatch):
+    torch.manual_seed(0)
+    x, weight, drift = (
+        correlated(400, 64),
+        torch.randn(70, 64),
+        gptq.Drift(torch.randn(70, 64), of_outputs=True),
+    )
+    guide, heights = guided.Guide.empty(70, 12, weight.device), []
+    guide.add(correlated(400, 70))
+
+    class Measuring(ReferenceBackend):
+        def sweep(self, panel):
+            heights.append(panel.weights.shape[2])
+            return super().sweep(panel)
+
+    def solved():
+        sets = [
+            gptq.Siblings([(Quantizer(Measuring(), codec, 2, False), weight, MatrixScales())], x.T @ x, drift)
+        ]
+        (quantized,) = guided.quantize(sets, [guide]) if is_guided else gptq.quantize(sets)
+        return ReferenceBackend().decode(quantized, codec, 64, torch.float32)
+
+    whole = solved()
+    monkeypatch.setattr(gptq, "SOLVED_WEIGHTS", 24 * 64)
+    assert solved().equal(whole)
+    assert (heights[0], max(heights[1:])) == (70, 24)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import LayerInput
-from mqtui.engine.quantize import gptq
+from mqtui.engine.quantize.cholesky import factor
 
 
 @pytest.mark.parametrize("sink_norm", [1, 1000])
@@ -15,12 +16,11 @@ def test_a_layer_restores_what_the_stream_lost_whatever_its_sinks_lost(sink_norm
     stream[is_sink] = sink_norm * stream[0]
     lost[is_sink] = 0.1 * sink_norm * torch.randn(32)
 
-    original = LayerInput(["o"], outputs=[*(x @ weight.T).split(1024)], stream=[*stream.split(1024)])
-    now = LayerInput(["o"], stream=[*(stream - lost).split(1024)])
-    for batch in x.split(1024):
-        now.store(batch, torch.float32)
-    hessian, drift = now.products(torch.device("cpu"), original, weight)
-    moved = gptq.compensate(weight, drift, gptq.factor(hessian)) - weight
+    original = LayerInput(["o"], outputs=[x @ weight.T], stream=[stream], stream_norms=[stream.norm(dim=1)])
+    sums = HessianSum(32, x.device, original)
+    sums.add(x, weight, stream - lost)
+    hessian, drift = sums.total()
+    moved = 0.5 * drift.solved(*factor([hessian])).products
 
     left = (lost - x @ moved.T)[~is_sink]
     assert left.norm() < 0.6 * lost[~is_sink].norm()

@@ -1,5 +1,7 @@
 """Static scales, streaming, resuming and the bundled presets."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from model.families import INT4, TOKENS, distance, execute, make_plan, quantize, save_model, stock
@@ -138,6 +140,6 @@ def test_skipping_finished_parts_of_a_block_changes_no_byte(family, known_tokens
         calibration=known_tokens,
     )
     execute(plan, tmp_path / "shortened")
-    monkeypatch.setattr("mqtui.engine.calibration.blocks.Step.shorten", lambda *_: None)
+    monkeypatch.setattr("mqtui.engine.calibration.blocks.Step.shortening", lambda *_: nullcontext())
     execute(plan, tmp_path / "whole")
     assert contents(tmp_path / "shortened") == contents(tmp_path / "whole")

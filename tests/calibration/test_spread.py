@@ -64,7 +64,7 @@ def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path, monkeypa
     source, preset = save_model("granitemoe", tmp_path / "source"), tmp_path / "preset.toml"
     preset.write_text(PRESET)
     words = ["run", preset, "--model", source, "--output", tmp_path / "two", "--no-smoke", "--json"]
-    death = [tmp_path / "killed", "SIGKILL", "mqtui.engine.calibration.state:PassState.save", "2", "1"]
+    death = [tmp_path / "killed", "SIGKILL", "mqtui.engine.calibration.state:PassState.save", "3", "1"]
     outcome = torchrun(MORTAL, *death, *words, "--device", "cpu", "--backend", "reference")
     assert outcome.returncode == 0, outcome.stderr
     assert json.loads(outcome.stdout.splitlines()[-1])["ranks"] == 2 and (tmp_path / "killed").exists()

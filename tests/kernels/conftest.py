@@ -1,4 +1,4 @@
-"""Back ends and formats for the kernel tests, which need only torch, Triton, Numba and pytest."""
+"""Back ends and formats for the kernel tests, which need only torch, Triton, llvmlite and pytest."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -42,6 +42,8 @@ class Proxy:
 def moved(value, device):
     if is_dataclass(value):
         return replace(value, **{f.name: moved(getattr(value, f.name), device) for f in fields(value)})
+    if isinstance(value, tuple):
+        return type(value)(*(moved(part, device) for part in value))
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 

@@ -8,13 +8,12 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numba as numba_library
 import pytest
 import torch
 
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
-from mqtui_kernels.cpu import jit, kernels, matrices, native
+from mqtui_kernels.cpu import kernels, matrices, native
 from mqtui_kernels.cpu.simd import LANES
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
@@ -69,11 +68,11 @@ def largest_by(kernel):
     return lanes.max()
 
 
-def test_a_second_process_loads_the_kernel_from_disk_without_numba_or_torch(numba, make_weight):
+def test_a_second_process_loads_the_kernel_from_disk_without_torch(numba, make_weight):
     numba.amax(make_weight())
     script = (
         "import sys; from mqtui_kernels.cpu import kernels, native; native.optimised = None;"
-        "native.load(kernels.amax, 'bf16', (0, 0, 0)); print({'numba', 'torch'} & sys.modules.keys())"
+        "native.load(kernels.amax, 'bf16', (0, 0, 0)); print({'torch'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
@@ -94,17 +93,6 @@ def test_kernels_compile_where_nothing_can_be_written(tmp_path, monkeypatch):
     assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
 
 
-def test_a_damaged_cache_of_numba_is_made_again(tmp_path, monkeypatch):
-    def build():
-        return jit.compile_function(lambda x: x + 1, "successor", (numba_library.int64,)).stats
-
-    monkeypatch.setattr(numba_library.config, "CACHE_DIR", str(tmp_path))
-    build()
-    (path,) = tmp_path.rglob("*.nbc")
-    path.write_bytes(path.read_bytes()[::-1])
-    assert build().cache_misses and build().cache_hits
-
-
 def test_kernels_build_vectorised_and_without_spills():
     pytest.importorskip("triton")
     command = [
@@ -117,6 +105,7 @@ def test_kernels_build_vectorised_and_without_spills():
         "mse",
         "decode",
         "sweep",
+        "two-sided",
     ]
     builds = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
     assert {build["target"] for build in builds} == {"cpu", "sm_80", "sm_90", "sm_100", "gfx942"}
@@ -124,4 +113,5 @@ def test_kernels_build_vectorised_and_without_spills():
         if build["target"] == "cpu":
             assert build["vector_instructions"] > build["scalar_instructions"] == 0
         else:
-            assert (build["spilled_bytes"], build["access_bits"]) == (0, 128)
+            assert build["spilled_bytes"] == 0
+            assert build["access_bits"] == 128 or build["operation"] == "two-sided"

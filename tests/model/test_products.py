@@ -3,8 +3,8 @@ import torch
 from model.families import TOKENS, ours, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mqtui.engine.calibration import observe
-from mqtui.engine.model import products
+from mqtui.engine.calibration.hessian import HessianSum
+from mqtui.engine.model import cpu_attention, products
 
 CPU = torch.device("cpu")
 
@@ -43,10 +43,41 @@ def test_widened_products_keep_a_models_results_and_dtype(dtype, tmp_path, monke
         assert (one - other).float().norm() < 0.03 * other.float().norm()
 
 
-@pytest.mark.parametrize("slow", [set(), {torch.bfloat16}])
-def test_the_hessian_is_the_inputs_product_on_either_kind_of_cpu(slow, monkeypatch):
-    monkeypatch.setattr(observe, "slow_dtypes", lambda: slow)
-    x = torch.randn(400, 50, generator=torch.Generator().manual_seed(0)).bfloat16()
-    expected = x.double().T @ x.double()
-    expected.diagonal().mul_(1 + 0.25 * 50 / 400)
-    torch.testing.assert_close(observe.hessian(list(x.split(150)), CPU).double(), expected, atol=0.01, rtol=0)
+@pytest.mark.parametrize(("slow", "tolerance"), [(set(), 2**-8), ({torch.bfloat16}, 1e-5)])
+def test_the_hessian_is_the_inputs_product_on_either_kind_of_cpu(slow, tolerance, monkeypatch):
+    monkeypatch.setattr(products, "slow_dtypes", lambda: slow)
+    x, sums = (
+        torch.randn(400, 600, generator=torch.Generator().manual_seed(0)).bfloat16(),
+        HessianSum(600, CPU),
+    )
+    for batch in x.split(150):
+        sums.add(batch)
+    found, expected = sums.total()[0].fill_diagonal_(0), (x.float().T @ x.float()).fill_diagonal_(0)
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+@torch.no_grad()
+def test_quick_decoding_gives_the_logits_of_stock_attention(family, tmp_path):
+    model = ours(save_model(family, tmp_path, sliding_window=8))
+    settings = {
+        "max_new_tokens": 6,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected = model.generate(TOKENS[:, :5], **settings).logits
+    with cpu_attention.fast_decoding(CPU):
+        torch.testing.assert_close(
+            model.generate(TOKENS[:, :5], **settings).logits, expected, atol=1e-4, rtol=0
+        )
+
+
+def test_rough_attention_gives_the_gradient_of_stock_attention(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "slow_dtypes", set)
+    model = ours(save_model("llama", tmp_path, torch.bfloat16))
+    expected = logits_and_gradient(model)
+    with cpu_attention.rough_attention(CPU, torch.bfloat16):
+        found = logits_and_gradient(model)
+    for one, other in zip(found, expected, strict=True):
+        assert 0 < (one - other).float().norm() < 0.05 * other.float().norm()

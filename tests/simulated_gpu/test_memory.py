@@ -79,7 +79,7 @@ def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatc
     )
 
 
-def test_a_model_larger_than_the_card_samples_its_text_all_the_same(llama, cards):
+def test_a_model_larger_than_the_card_gets_the_builtin_text(llama, cards):
     cards[1].capacity = 600_000
     checkpoint, events = open_checkpoint(llama), []
     reader = Reader(checkpoint, ReferenceBackend(), "cuda:1")
@@ -93,7 +93,7 @@ def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text,
     calm = run(recipe, calibration=text, output="calm", flags=NO_SMOKE).json
 
     def outputs(step, real=blocks.Step.outputs):
-        if step.module.self_attn.layer_idx == 1 and len(step.calls[0][0][0]) > 2:
+        if step.module.self_attn.layer_idx == 1 and len(step.batches[0]) > 2:
             raise FAULTS[0]
         return real(step)
 

@@ -2,7 +2,8 @@
 
 Beside values, the simulation keeps what goes wrong on real cards: each has a capacity and a caching
 allocator, each thread has a current device and stream, and whatever names no device lands on the current one.
-Triton kernels run in Triton's interpreter. Nothing is asynchronous.
+Triton kernels run in Triton's interpreter. Nothing is asynchronous. A card that is given `counts` holds no
+values, so that a model of any size runs on it.
 
 `install` changes torch for the rest of the process, which must have TRITON_INTERPRET=1 from its start.
 """
@@ -18,9 +19,8 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from support import simulated_backward
+from support import simulated_backward, valueless
 
 aten = torch.ops.aten
 _FACTORIES = (aten.empty.memory_format, aten.empty_strided.default, aten.eye.default, aten.linspace.default)
@@ -37,6 +37,8 @@ class Card:
     allocated: int = 0
     reserved: int = 0
     """What the allocator holds on to. It only shrinks on `empty_cache`."""
+    peak: int = 0
+    counts: valueless.Counts | None = None
     touched: bool = False
     launches: list = field(default_factory=list)
     """The stream of each kernel launch."""
@@ -54,6 +56,7 @@ class Card:
                 self.storages.add(storage)
                 self.allocated += storage.nbytes()
                 self.reserved = max(self.reserved, self.allocated)
+                self.peak = max(self.peak, self.allocated)
                 weakref.finalize(storage, self._free, storage.nbytes())
 
     def _free(self, size_bytes):
@@ -105,7 +108,8 @@ class DeviceTensor(torch.Tensor):
         return DeviceTensor(parts["on_host"], device)
 
     def tolist(self):
-        return self.on_host.tolist()
+        counts = _card(self.device).counts
+        return (counts.read(self.on_host) if counts else self.on_host).tolist()
 
     def new_tensor(self, data, dtype=None, **_):
         return torch.tensor(data, dtype=dtype or self.dtype).to(self.device)
@@ -122,12 +126,24 @@ def _without_lists(index):
     return torch.tensor(index, dtype=torch.long) if isinstance(index, list | range) else index
 
 
+def _mapped(function, value):
+    """Over the tensors in an operation's arguments or results. torch's own tree_map is ten times slower."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _mapped(function, part) for key, part in value.items()}
+    return (
+        type(value)([_mapped(function, part) for part in value]) if isinstance(value, list | tuple) else value
+    )
+
+
 def _unwrapped(tree):
-    return tree_map_only(DeviceTensor, lambda tensor: tensor.on_host, tree)
+    return _mapped(lambda tensor: getattr(tensor, "on_host", tensor), tree)
 
 
 def _dispatch(operation, *args, **kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    _mapped(tensors.append, (args, kwargs))
     if operation in _TAKE_HOST_INDICES:
         tensors = [tensor for tensor in tensors if tensor.is_cuda or not any(tensor is i for i in args[1])]
     places = {tensor.device for tensor in tensors if tensor.is_cuda or tensor.ndim}
@@ -136,9 +152,12 @@ def _dispatch(operation, *args, **kwargs):
     target = kwargs.get("device") or next(tensor.device for tensor in tensors if tensor.is_cuda)
     if target.type == "cuda":
         target = torch.device("cuda", _index(target))
-        kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
+    counts = cards[_index(target if target.type == "cuda" else tensors[0].device)].counts
+    if target.type == "cuda" and "device" in kwargs:
+        kwargs["device"] = torch.device("meta" if counts else "cpu")
     kwargs.pop("pin_memory", None)
-    result = operation(*_unwrapped(args), **_unwrapped(kwargs))
+    values = _unwrapped(args), _unwrapped(kwargs)
+    result = counts.run(operation, *values) if counts else operation(*values[0], **values[1])
     if operation is aten.copy_.default:
         _count_transfer(*args[:2])
     elif operation is aten._to_copy.default and target.type != "cuda":
@@ -152,7 +171,7 @@ def _dispatch(operation, *args, **kwargs):
             same.data = DeviceTensor(values, same.device)  # after an operation such as `squeeze_`
         return same
 
-    return tree_map_only(torch.Tensor, wrap, result)
+    return _mapped(wrap, result)
 
 
 def _count_transfer(*pair):
@@ -220,7 +239,10 @@ def _interpret_on_the_device():
             raise RuntimeError(f"A kernel launched on cuda:{_index()} cannot reach tensors on {places}")
         stream = getattr(_thread, "stream", None)
         _card().launches.append(stream if stream and stream.card is _card() else None)
-        real(executor, *_unwrapped(args), **kwargs)
+        if counts := _card().counts:
+            counts.launch(executor.fn.__name__, args)
+        else:
+            real(executor, *_unwrapped(args), **kwargs)
 
     GridExecutor.__call__ = launch
 

@@ -1,4 +1,4 @@
-"""Twins of two large public checkpoints: their real headers, over sparse files of zeros."""
+"""Twins of large public checkpoints: their real headers, over sparse files of zeros."""
 
 import json
 from math import prod
@@ -38,6 +38,73 @@ def under(prefix, tensors):
 
 def dense(**shapes):
     return {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()}
+
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+QWEN3_30B_A3B = LLAMA_8B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+
+def decoder_shards(config):
+    """Of a Llama or a Qwen3-MoE, with a shard for each block."""
+    hidden, vocabulary, head = config["hidden_size"], config["vocab_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+
+    def mlp(width):
+        return dense(gate_proj=[width, hidden], up_proj=[width, hidden], down_proj=[hidden, width])
+
+    attention = dense(
+        q_proj=[queries, hidden], k_proj=[keys, hidden], v_proj=[keys, hidden], o_proj=[hidden, queries]
+    )
+    if experts := config.get("num_experts"):
+        attention |= dense(q_norm=[head], k_norm=[head])
+        feed_forward = dense(gate=[experts, hidden])
+        for index in range(experts):
+            feed_forward |= under(f"experts.{index}", mlp(config["moe_intermediate_size"]))
+    else:
+        feed_forward = mlp(config["intermediate_size"])
+    block = dense(input_layernorm=[hidden], post_attention_layernorm=[hidden])
+    block |= under("self_attn", attention) | under("mlp", feed_forward)
+    shards = [
+        under("model", dense(embed_tokens=[vocabulary, hidden], norm=[hidden])),
+        *(under(f"model.layers.{layer}", block) for layer in range(config["num_hidden_layers"])),
+        dense(lm_head=[vocabulary, hidden]),
+    ]
+    return {
+        f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)
+    }
+
+
+def write_decoder(folder, config):
+    return write_twin(folder, config, decoder_shards(config))
 
 
 def deepseek_v4_shards(layers=43, experts=256, shrink=1):

@@ -4,21 +4,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.calibration.blocks import Blocks, States, hidden_in
-from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.calibration.sampling import draw
+from mqtui.engine.calibration.storage import Storage
+from mqtui.engine.model.cpu_attention import rough_attention
 from mqtui.errors import JobError
 from mqtui.events import Emit, Progress
+from mqtui.plan.workload import backward_schedule, checkpoints_go_to_disk
 
 Observer = Callable[[Tensor, Tensor], None]
 """Takes a layer's input [tokens, in] and the gradient at its output [tokens, out], batch after batch."""
 
-_HOST_SHARE = 0.3  # of the free memory, for the blocks' inputs, which wait there for the way back
-_SOFTMAX_ROWS = 32  # keeps the fp32 distributions in the CPU's cache
+_CPU_SOFTMAX_ROWS = 32  # keeps the fp32 distributions in the cache
 
 
 @torch.no_grad()
@@ -27,72 +31,57 @@ def backpropagate(
     batches: list[Tensor],
     observers: Mapping[nn.Linear, Observer],
     seed: int,
+    folder: Path,
     emit: Emit,
-    after_block: Callable[[], None] = lambda: None,
+    after_block: Callable[[int], None] = lambda _: None,
 ) -> list[Tensor]:
     """The loss is −log p of a token that the model draws itself, so squared gradients measure KL.
 
-    Text whose activations would not fit the host's memory takes several trips through the model. On each
-    way back, `after_block` is called when the head or a block has seen its batches and is still loaded.
+    Memory does not grow with depth: the blocks' inputs wait in `folder`, or most of them are computed again.
+    `after_block` is called when the head or a block has seen all the batches and is still loaded.
     Returns each batch's gradient at the first block's input, on the CPU.
     """
-    generator, depth = torch.Generator().manual_seed(seed), len(blocks.modules) - 1
-    batch_bytes = batches[0].numel() * depth * blocks.token_bytes
-    per_trip = max(1, int(_HOST_SHARE * memory_of(torch.device("cpu")).free_bytes // batch_bytes))
-    trips = [batches[first : first + per_trip] for first in range(0, len(batches), per_trip)]
-    done, total = count(1), len(trips) * (2 * depth + 1)
+    depth, input_bytes = len(blocks.modules) - 1, sum(map(torch.numel, batches)) * blocks.token_bytes
+    to_disk = checkpoints_go_to_disk(depth, input_bytes)
+    schedule, done = backward_schedule(depth, input_bytes), count(1)
+    total = sum(len(run) or 1 for run in schedule)
 
     def advance() -> None:
         emit(Progress(label="Taking gradients", done=next(done), total=total, unit="blocks"))
 
-    return [
-        gradient
-        for trip in trips
-        for gradient in _there_and_back(blocks, trip, observers, generator, advance, after_block)
-    ]
-
-
-def _there_and_back(
-    blocks: Blocks,
-    batches: list[Tensor],
-    observers: Mapping[nn.Linear, Observer],
-    generator: torch.Generator,
-    advance: Callable[[], None],
-    after_block: Callable[[], None],
-) -> list[Tensor]:
-    depth = len(blocks.modules) - 1
-    inputs: list[States] = [None]
-    for index in range(depth):
-        with blocks.loaded(index):
-            inputs.append(blocks.step(index, batches, inputs[-1]).outputs())
-            _require_finite(blocks, index, inputs[-1])
-        advance()
+    checkpoints: dict[int, States] = {0: None}
+    latest: dict[int, States] = {}  # the last forward step's own copy, so that the one on disk stays unread
     gradients: list[Tensor] = []
-    with blocks.loaded(depth):
-        with _observing(observers):
-            for tokens, (last, _) in zip(batches, inputs.pop() or (), strict=True):
-                hidden = hidden_in(last).requires_grad_()
-                with blocks.predicting(tokens, last) as logits:
-                    draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-                    gradients += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws))
-        after_block()
-    advance()
-    for index in reversed(range(depth)):
-        with blocks.loaded(index):
-            step = blocks.step(index, batches, inputs.pop())
-            with _observing(observers):
-                for batch in range(len(step.calls)):
-                    gradients[batch] = step.backward(batch, gradients[batch])
-            after_block()
-        advance()
+    with rough_attention(blocks.device, blocks.dtype):
+        for run in schedule:
+            for index in run:
+                latest = {index + 1: _forward(blocks, index, batches, (checkpoints | latest)[index])}
+                advance()
+            if run:
+                checkpoints[run.stop] = (
+                    Storage(folder).keep_all(latest[run.stop]) if to_disk else latest[run.stop]
+                )
+                continue
+            index, latest = run.start, {}
+            with blocks.loaded(index):
+                with _observing(observers, blocks.modules[index]):
+                    if index == depth:
+                        gradients = _from_the_head(blocks, batches, checkpoints.pop(index), seed)
+                    else:
+                        blocks.step(index, batches, checkpoints.pop(index)).backward(gradients)
+                after_block(index)
+            advance()
     return gradients
 
 
-def _require_finite(blocks: Blocks, index: int, states: States) -> None:
-    if all(hidden_in(output).isfinite().all() for output, _ in states or ()):
-        return
-    weights = blocks.modules[index].named_parameters(blocks.prefixes[index].removesuffix("."))
-    damaged = next((name for name, weight in weights if not weight.isfinite().all()), None)
+def _forward(blocks: Blocks, index: int, batches: list[Tensor], states: States) -> States:
+    with blocks.loaded(index):
+        step = blocks.step(index, batches, states)
+        outputs = step.outputs()
+        if step.is_finite:
+            return outputs
+        weights = blocks.modules[index].named_parameters(blocks.prefixes[index].removesuffix("."))
+        damaged = next((name for name, weight in weights if not weight.isfinite().all()), None)
     raise JobError(
         f"{damaged or f'The output of block {index}'} is not finite.",
         "Use an intact copy of the model."
@@ -103,26 +92,39 @@ def _require_finite(blocks: Blocks, index: int, states: States) -> None:
     )
 
 
+def _from_the_head(blocks: Blocks, batches: list[Tensor], states: States, seed: int) -> list[Tensor]:
+    generator, gradients = torch.Generator().manual_seed(seed), []
+    for tokens, (stored, _) in zip(batches, states or (), strict=True):
+        last = tree_map_only(Tensor, lambda tensor: tensor.to(blocks.device, copy=True), stored)
+        hidden, total = hidden_in(last).requires_grad_(), torch.zeros_like(hidden_in(last))
+        draws = torch.rand(tokens.numel(), 1, generator=generator).to(blocks.device)
+        for positions in blocks.logit_chunks(tokens):
+            with blocks.predicting(tokens, last, positions) as logits:
+                total += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws[positions]))[0]
+        gradients.append(blocks.storage.keep(total))
+    return gradients
+
+
 @contextmanager
-def _observing(observers: Mapping[nn.Linear, Observer]) -> Iterator[None]:
+def _observing(observers: Mapping[nn.Linear, Observer], block: nn.Module) -> Iterator[None]:
     def watch(observer: Observer, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         x = args[0].detach().flatten(0, -2)
         if len(x) and output.requires_grad:
             output.register_hook(lambda gradient: observer(x, gradient.flatten(0, -2)))
 
     with ExitStack() as hooks, torch.enable_grad():
-        for layer, observer in observers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(watch, observer)))
+        for layer in block.modules():
+            if layer in observers:
+                hooks.enter_context(layer.register_forward_hook(partial(watch, observers[layer])))
         yield
 
 
 def _score(logits: Tensor, draws: Tensor) -> Tensor:
     """The gradient of −log p(token) at the logits [positions, vocabulary], for one drawn token a position."""
-    gradient = torch.empty_like(logits)
-    for start in range(0, len(logits), _SOFTMAX_ROWS):
-        part = slice(start, start + _SOFTMAX_ROWS)
-        p = logits[part].float().softmax(-1)
-        cumulative = p.cumsum(-1)
-        drawn = torch.searchsorted(cumulative, draws[part] * cumulative[:, -1:]).clamp(max=p.shape[1] - 1)
+    gradient, step = torch.empty_like(logits), _CPU_SOFTMAX_ROWS if logits.is_cpu else len(logits)
+    for start in range(0, len(logits), step):
+        part = slice(start, start + step)
+        p = logits[part].softmax(-1, dtype=torch.float32)
+        drawn = draw(p, draws[part])
         gradient[part] = p.scatter_(1, drawn, p.gather(1, drawn) - 1)
     return gradient

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,8 +14,9 @@ from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
-from mqtui.engine.calibration.text_files import MAX_RECORDS, file_records
-from mqtui.engine.calibration.texts import hub_records, token_rows
+from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
+from mqtui.engine.calibration.texts import builtin_records, hub_records, token_rows
+from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer, named_class
@@ -22,11 +24,11 @@ from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.locations import cache_folder
+from mqtui.plan.memory import Footprint
+from mqtui.plan.workload import check_self_sampling, text_shape
 from mqtui.preset.model import Calibration, expand
 
-_CPU_SHAPE = (64, 256)
-_GPU_SHAPE = (128, 1024)
-_SAMPLING_VERSION = 2  # in the cache's key; raise it whenever the same settings would give other text
+_SAMPLING_VERSION = 3  # in the cache's key; raise it whenever the same settings would give other text
 
 
 def calibration_tokens(
@@ -45,7 +47,8 @@ def calibration_tokens(
     All the `ranks` must ask, and all get every row.
     """
     device = torch.device(device)
-    shape = text_shape(checkpoint, settings, device)
+    settings = affordable(checkpoint, settings, device, ranks, emit)
+    shape = text_shape(checkpoint, settings, device.type == "cpu")
     if settings.is_sampled:
         return _self_sampled(checkpoint, reader, device, shape, settings.seed, ranks, emit, trust_remote_code)
     return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
@@ -61,8 +64,13 @@ def _from_text(
 ) -> Tensor:
     samples, length = shape
     path = expand(settings.data, folder)
-    is_file = path.exists() or not _looks_like_data_set(settings.data)
-    records = file_records(path, length) if is_file else hub_records(settings.data, samples)
+    records: Records
+    if settings.is_builtin:
+        records = builtin_records()
+    elif path.exists() or not _looks_like_data_set(settings.data):
+        records = file_records(path, length)
+    else:
+        records = hub_records(settings.data, samples)
     if len(records) == MAX_RECORDS:
         emit(Note(message=f"The samples come from the first {MAX_RECORDS:,} records of {settings.data}."))
     rows = token_rows(records, load_tokenizer(checkpoint, trust_remote_code), samples, length, settings.seed)
@@ -82,7 +90,7 @@ def _from_text(
             where=settings.data,
         )
     tokens = torch.tensor(rows)
-    if tokens.numel() < samples * length:
+    if tokens.numel() < samples * length and (settings.samples or not settings.is_builtin):
         message = (
             f"{settings.data} holds {tokens.numel():,} usable tokens of the {samples * length:,} wanted."
         )
@@ -90,19 +98,20 @@ def _from_text(
     return tokens
 
 
-def text_shape(checkpoint: Checkpoint, settings: Calibration, device: torch.device) -> tuple[int, int]:
-    samples, length = _CPU_SHAPE if device.type == "cpu" else _GPU_SHAPE
-    text = text_config(checkpoint.config)
-    context = text.get("max_position_embeddings") or text.get("n_positions")
-    if context and (settings.sequence_length or 0) > context:
-        raise InputError(
-            f"sequence_length = {settings.sequence_length} is past the model's {context:,} positions.",
-            "Lower it.",
-            code="sequence-too-long",
-            where="calibration.sequence_length",
-            options=("sequence_length",),
-        )
-    return settings.samples or samples, settings.sequence_length or min(length, context or length)
+def affordable(
+    checkpoint: Checkpoint, settings: Calibration, device: torch.device, ranks: Ranks, emit: Emit
+) -> Calibration:
+    """With the built-in text, if the model is too large to write its own. All the `ranks` must ask."""
+    if not settings.is_sampled:
+        return settings
+    on_cpu = device.type == "cpu"
+    total_bytes = memory_of(device).total_bytes // (ranks.local_count if on_cpu else 1)
+    shape = text_shape(checkpoint, settings, on_cpu)
+    own = check_self_sampling(Footprint.of(checkpoint), shape, str(device), total_bytes)
+    if not (shortage := next(chain(*ranks.gather(own)), None)):
+        return settings
+    emit(Note.of(shortage))
+    return settings.on_builtin_text()
 
 
 def _looks_like_data_set(name: str) -> bool:
@@ -132,6 +141,7 @@ def _self_sampled(
     _require_writer(checkpoint, reader, trust_remote_code)
     emit(Stage(message="Sampling calibration text from the model"))
     tokens = sample_rows(reader, device, shape, seed, ranks, emit, trust_remote_code)
+    release_memory(device)
     if ranks.leads:
         write_cache(path, save({"tokens": tokens}))
     return tokens

@@ -7,7 +7,8 @@ gradient at its output is, so that gradient takes the inputs' place, in the impo
 import torch
 from torch import Tensor, nn
 
-from mqtui.engine.calibration.observe import LayerInput, pool
+from mqtui.engine.calibration.observe import LayerInput, pool, require_finite
+from mqtui.engine.calibration.storage import Storage
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import is_weighted
@@ -31,13 +32,17 @@ def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Em
     }
 
 
-def as_input(name: str, gradients: list[Tensor], ranks: Ranks, device: torch.device) -> LayerInput:
+def as_input(
+    name: str, gradients: list[Tensor], ranks: Ranks, device: torch.device, storage: Storage
+) -> LayerInput:
     """The gradients at the first block's input, in the part of a layer's inputs."""
     seen = {name: LayerInput([name])}
     for gradient in gradients:
         rows = gradient.flatten(0, -2).to(device, torch.float32)
         # A hundredth of the tokens has a hundred times the median's energy, and would hide the rest.
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-        seen[name].add(rows / lengths.sqrt().clamp(min=1e-15), keep=True)
+        seen[name].add(rows := rows / lengths.sqrt().clamp(min=1e-15))
+        seen[name].batches.append(storage.keep(rows))
+    require_finite(seen, {name: torch.float32})
     pool(seen, ranks, device)
     return seen[name]

@@ -1,37 +1,39 @@
 """The calibration pass: one walk through the model serves every group of the plan."""
 
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.calibration.blocks import Blocks, Step, cannot_calibrate
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import affordable, calibration_tokens
 from mqtui.engine.calibration.embedding import as_input, calibrated_embedding
-from mqtui.engine.calibration.encoder import Encoder, is_expert
-from mqtui.engine.calibration.guides import take_guides
+from mqtui.engine.calibration.encoder import Encoder, is_expert, require_finite_weights
+from mqtui.engine.calibration.guides import Guides
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.calibration.storage import choose_storage
 from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.hardware.ranks import ALONE, Ranks
-from mqtui.engine.io.journal import CALIBRATION
+from mqtui.engine.io.journal import CALIBRATION, ON_BUILTIN_TEXT
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import attention_module
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize import awq
-from mqtui.engine.quantize.guided import Guide
-from mqtui.engine.quantize.quantizer import Quantizer, is_weighted, naming_non_finite
+from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
+from mqtui.plan.workload import gradient_rows, saving_interval
 from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui.text import counted, names_text
 
@@ -55,52 +57,74 @@ def calibrate(
     """
     if CALIBRATION in output.done:
         return
-    sink = Sink(output, ranks)
-    calibration = _Pass(plan, reader, sink, trust_remote_code)
-    total = calibration.step_count
-    start = next((index for index in range(total) if _key(index) not in output.done), total)
     if ranks.count > 1:
         work_folder = work_folder.with_name(f"{work_folder.name}-rank-{ranks.rank}-of-{ranks.count}")
-    state = PassState.load(_state_path(work_folder, start)) if start else None
-    if not all(ranks.gather(state is not None)) or state is None:
-        if start:
-            cause = "The calibration's saved state is damaged, or is for another number of ranks"
-            emit(Note(message=f"{cause}, so it starts again from the first block.", severity="warning"))
-        settings, folder = plan.preset.calibration, plan.preset.folder
-        tokens = calibration_tokens(
-            plan.checkpoint,
-            reader,
-            reader.device,
-            settings,
-            folder=folder,
-            emit=emit,
-            trust_remote_code=trust_remote_code,
-            ranks=ranks,
+    sink = Sink(output, ranks)
+    with closing(_Pass(plan, reader, sink, work_folder, trust_remote_code)) as calibration:
+        total = calibration.step_count
+        finished = next((index for index in range(total) if _key(index) not in output.done), total)
+        start = max(
+            (index for index in range(finished + 1) if _state_path(work_folder, index).exists()), default=0
         )
-        # With more ranks than rows, some rows count twice.
-        own = ranks.share(tokens[torch.arange(max(len(tokens), ranks.count)) % len(tokens)])
-        start, state = 0, PassState.start(own, Footprint.of(plan.checkpoint), reader.device)
+        state = PassState.load(_state_path(work_folder, start))
+        if set(ranks.gather(state and start)) != {start} or state is None:
+            if finished:
+                cause = "The calibration's saved state is damaged, or is for another number of ranks"
+                emit(Note(message=f"{cause}, so it starts again from the first block.", severity="warning"))
+            shutil.rmtree(work_folder, ignore_errors=True)
+            start, state = 0, _first_state(plan, reader, sink, output, emit, trust_remote_code)
+            state.save(_state_path(work_folder, 0))
 
-    token_count = sum(ranks.gather(sum(batch.numel() for batch in state.batches)))
-    spread = f", over {ranks.count} ranks" if ranks.count > 1 else ""
-    emit(Stage(message=f"Calibrating on {counted(token_count, 'token')}{spread}"))
-    calibration.blocks.load_stem()
-    calibration.take_gradients(state, start, work_folder / "guides", emit)
-    for index in range(start, total):
-        emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
-        state = calibration.run_step(index, state, emit)
-        # The state is durable before the journal points at it, and the one before outlives that.
-        state.save(_state_path(work_folder, index + 1))
-        sink.commit(_key(index))
-        _state_path(work_folder, index).unlink(missing_ok=True)
-    emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
-    _report(state, calibration.unreached, emit)
+        token_counts = ranks.gather(sum(batch.numel() for batch in state.batches))
+        spread = f", over {ranks.count} ranks" if ranks.count > 1 else ""
+        emit(Stage(message=f"Calibrating on {counted(sum(token_counts), 'token')}{spread}"))
+        interval = saving_interval(
+            total, sum(token_counts) * calibration.blocks.token_bytes, plan.tensor_bytes
+        )
+        state, saved = calibration.prepare(state, start, emit), start
+        for index in range(start, total):
+            emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
+            state = calibration.run_step(index, state, emit)
+            # The state is durable before the journal points at it, and the one before outlives that.
+            if saves := (index + 1) % interval == 0 and index + 1 < total:
+                state.save(_state_path(work_folder, index + 1))
+            sink.commit(_key(index))
+            if saves:
+                _state_path(work_folder, saved).unlink()
+                saved = index + 1
+        emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
+        _report(state, calibration.unreached, emit)
     sink.commit(CALIBRATION)
-    _state_path(work_folder, total).unlink(missing_ok=True)
+    shutil.rmtree(work_folder, ignore_errors=True)
+
+
+def _first_state(
+    plan: Plan, reader: Reader, sink: Sink, output: Output, emit: Emit, trust_remote_code: bool
+) -> PassState:
+    checkpoint, settings, ranks = plan.checkpoint, plan.preset.calibration, sink.ranks
+    if ON_BUILTIN_TEXT in output.done:
+        settings = settings.on_builtin_text()
+    settings = affordable(checkpoint, settings, reader.device, ranks, emit)
+    if settings.is_builtin:
+        sink.commit(ON_BUILTIN_TEXT)
+    tokens = calibration_tokens(
+        checkpoint,
+        reader,
+        reader.device,
+        settings,
+        folder=plan.preset.folder,
+        emit=emit,
+        trust_remote_code=trust_remote_code,
+        ranks=ranks,
+    )
+    # With more ranks than rows, some rows count twice.
+    own = ranks.share(tokens[torch.arange(max(len(tokens), ranks.count)) % len(tokens)])
+    return PassState.start(own, Footprint.of(checkpoint), reader.device)
 
 
 class _Pass:
-    def __init__(self, plan: Plan, reader: Reader, sink: Sink, trust_remote_code: bool) -> None:
+    def __init__(self, plan: Plan, reader: Reader, sink: Sink, folder: Path, trust_remote_code: bool) -> None:
+        self._folder = folder
         self._plan, self._reader, self._sink, self._ranks = plan, reader, sink, sink.ranks
         self._streamed = StreamedModel(
             plan.checkpoint, reader, reader.device, trust_remote_code, to_generate=False
@@ -136,31 +160,48 @@ class _Pass:
         self.step_count = max(busy, default=0 if self._embedding else -1) + 1
         self._last_gptq = max((index for index, step in steps if self._by_gptq(step)), default=-1)
         # Experts get other tokens once the model is quantized, and the head's gradient is known already.
-        self._guided = {
-            name: linear
+        guided = [
+            {
+                name: linear
+                for name, linear in step.items()
+                if entries[name].rounding == "guided" and not is_expert(plan, name)
+            }
             for step in self._linears[:-1]
-            for name, linear in step.items()
-            if entries[name].rounding == "guided" and not is_expert(plan, name)
-        }
-        self._guides: dict[str, Guide] = {}
-        if self._guided and self.blocks.head is None:
+        ]
+        self._guides = Guides([*guided, {}], folder, self._ranks)
+        if any(guided) and self.blocks.head is None:
             reason = "predicts no tokens whose gradient could guide the rounding"
             raise cannot_calibrate(plan.checkpoint, reason, 'Use method = "gptq".')
 
-    def take_gradients(self, state: PassState, start: int, path: Path, emit: Emit) -> None:
-        ranks, wanted = self._ranks, self._embedding if start == 0 else {}
-        # A backward pass keeps a block's activations, so it takes smaller batches.
-        batches, seed = state.halved().batches, self._plan.preset.calibration.seed + ranks.rank
-        at_input: list[Tensor] = []
-        if self._guided:
-            own, at_input = take_guides(self.blocks, self._guided, batches, seed, path, emit)
-            reached = ranks.gather(set(own))
-            self._guides = {name: own[name] for name in own if all(name in names for names in reached)}
-            for guide in self._guides.values():
-                guide.products = ranks.sum(guide.products.float()).bfloat16()
-        for name in wanted:
-            at_input = at_input or backpropagate(self.blocks, batches, {}, seed, emit)
-            self._embedding_inputs[name] = as_input(name, at_input, ranks, self._reader.device)
+    def close(self) -> None:
+        self._streamed.release()
+
+    def prepare(self, state: PassState, start: int, emit: Emit) -> PassState:
+        """Make ready for the steps from `start` on. That includes the backward pass, if they need one."""
+        ranks, blocks = self._ranks, self.blocks
+        token_count = sum(batch.numel() for batch in state.batches)
+        blocks.storage = choose_storage(self._plan.checkpoint, token_count, self._folder, ranks, emit)
+        blocks.load_stem()
+        embeddings = self._embedding if start == 0 else {}
+        if not (embeddings or self._guides.are_missing(range(start, self.step_count))):
+            return state
+        seed = self._plan.preset.calibration.seed + ranks.rank
+        tokens = torch.cat(state.batches)
+        tokens = tokens[: gradient_rows(len(tokens), tokens.shape[1], ranks.count)]
+        while True:
+            with Attempt(last=state.batch_rows == 1):
+                at_input = self._guides.take(blocks, list(tokens.split(state.batch_rows)), seed, emit)
+                break
+            state = self._halved(state, emit)
+        for name in embeddings:
+            self._embedding_inputs[name] = as_input(name, at_input, ranks, blocks.device, blocks.storage)
+        return state
+
+    def _halved(self, state: PassState, emit: Emit) -> PassState:
+        release_memory(self._reader.device)
+        state = state.halved()
+        emit(Note(message=f"Memory ran out, so calibration goes on in batches of {state.batch_rows}."))
+        return state
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
         inside = set(self.blocks.modules[index].modules())
@@ -178,16 +219,12 @@ class _Pass:
                 self._advance(index, state)
                 return state
             self._sink.abandon()
-            release_memory(self._reader.device)
-            before = before.halved()
-            emit(Note(message=f"Memory ran out, so calibration goes on in batches of {before.batch_rows}."))
+            before = self._halved(before, emit)
 
     def _advance(self, index: int, state: PassState) -> None:
         plan, linears = self._plan, self._linears[index]
-        with self.blocks.loaded(index):
-            for name, linear in linears.items():
-                with naming_non_finite(plan.checkpoint.selectable[name]):
-                    self._reader.backend.amax(linear.weight)
+        with self.blocks.loaded(index), ExitStack() as stack:
+            require_finite_weights(plan.checkpoint, linears)
             step = self.blocks.step(index, state.batches, state.original)
             rescaled = self._smooth(step, linears, state)
             streams = self._streams(step, linears)
@@ -196,38 +233,43 @@ class _Pass:
                 name for name in linears if plan.entry_of[name].needs_calibration and name not in seen
             )
 
-            encoder = Encoder(
-                plan, self._reader, self._sink, linears, rescaled, self._guides, index <= self._last_gptq
-            )
+            guides, installs = self._guides.of_block(index), index <= self._last_gptq
+            encoder = Encoder(plan, self._reader, self._sink, linears, rescaled, guides, installs)
             by_gptq = {name for name in self._by_gptq(linears) if name in seen}
             calibrated = {name for name in linears if plan.entry_of[name].is_calibrated}
-            for name in linears:
-                if name not in by_gptq and (name in calibrated or name in rescaled):
-                    weighted = is_weighted(plan.entry_of[name]) and name in seen
-                    encoder.search(name, seen[name].importance() if weighted else None)
-            first_step = step
+            encoder.search(
+                {
+                    name: seen[name].importance()
+                    if is_weighted(plan.entry_of[name]) and name in seen
+                    else None
+                    for name in linears
+                    if name not in by_gptq and (name in calibrated or name in rescaled)
+                }
+            )
             if embeds := index == 0 and bool(self._embedding):
-                step = self._embed(state)
+                stack.enter_context(self._embedding_quantized())
             if index > self._last_gptq or not (calibrated or rescaled or state.quantized or embeds):
                 return
             if state.quantized:
-                step = self.blocks.step(index, state.batches, state.quantized)
+                first_step, step = step, self.blocks.step(index, state.batches, state.quantized)
+                step.endings = first_step.endings if by_gptq else {}
             if by_gptq:
-                step.endings = first_step.endings
                 encoder.gptq(by_gptq, seen, step, streams)
             state.quantized = step.outputs() if index < self._last_gptq else None
 
-    def _embed(self, state: PassState) -> Step:
-        """Quantize the embedding. Returns the first step as it then runs, so that GPTQ can make up for it."""
+    @contextmanager
+    def _embedding_quantized(self) -> Iterator[None]:
+        """Meanwhile the first block runs on the quantized embedding, so that GPTQ can make up for it."""
         ((name, embedding),) = self._embedding.items()
         original = embedding.weight  # a tied head still needs it
+        require_finite_weights(self._plan.checkpoint, self._embedding)
         encoder = Encoder(self._plan, self._reader, self._sink, self._embedding, (), {}, self._last_gptq >= 0)
         try:
-            with naming_non_finite(self._plan.checkpoint.selectable[name]):
-                encoder.alone(name, self._embedding_inputs[name])
-            return self.blocks.step(0, state.batches, None)
+            encoder.alone(name, self._embedding_inputs[name])
+            yield
         finally:
             embedding.weight = original
+        self._embedding_inputs.clear()
 
     def _streams(self, step: Step, linears: Mapping[str, nn.Linear]) -> dict[str, Stream]:
         """Of the sweeping layers that, as every rank sees it, add their output to the residual stream."""
@@ -251,7 +293,13 @@ class _Pass:
         by_output = narrowing | streams.keys()
         with (
             observing(
-                watched, keep - by_output, is_head, keep_outputs=by_output, streams=streams, ranks=self._ranks
+                watched,
+                keep - by_output,
+                is_head,
+                keep_outputs=by_output,
+                streams=streams,
+                storage=step.storage,
+                ranks=self._ranks,
             ) as seen,
             observing_caches(attention, self._streamed.model.config) as cached,
         ):
@@ -275,7 +323,7 @@ class _Pass:
         planned = [
             pair for pair in plan.smoothing.pairs if any(module.name in linears for module in pair.consumers)
         ]
-        if not planned or not step.calls:
+        if not planned or not step.call(0):
             return set()
         passed = self._ranks.by_leader(lambda: [*map(planned.index, awq.foldable(planned, streamed, step))])
         pairs = [planned[index] for index in passed]
@@ -287,7 +335,7 @@ class _Pass:
             for module in pair.consumers
             if module.name in quantized
         }
-        with observing(watched, keep=watched, ranks=self._ranks) as seen:
+        with observing(watched, keep=watched, storage=step.storage, ranks=self._ranks) as seen:
             step.run_until_stopped()
         pairs = [pair for pair in pairs if any(module.name in seen for module in pair.consumers)]
         quantizers = {name: Quantizer.planned(plan.entry_of[name], self._reader.backend) for name in watched}

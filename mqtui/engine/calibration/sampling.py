@@ -1,31 +1,27 @@
 """Calibration text that the model writes itself."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from math import isqrt
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from mqtui.engine.calibration.blocks import Blocks
 from mqtui.engine.calibration.scripts import Script, write_scripts
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.cpu_attention import fast_decoding
 from mqtui.engine.model.growing_cache import growing_in_place
 from mqtui.engine.model.loader import load_model
 from mqtui.engine.model.products import fast_products, slow_dtypes
-from mqtui.engine.model.streamed import StreamedModel
 from mqtui.events import Emit, Note, Progress
-from mqtui.plan.memory import PAGED_TOKENS, Footprint, check_self_sampling
-
-_MOST_ROWS = 64
-_MEMORY_SHARE = 0.7  # of what the weights leave free; a growing cache fragments the rest
-_RESIDENT_SHARE = 0.4  # of the free memory, for the blocks of a paged model that stay; the rest is its cache
+from mqtui.plan.memory import Footprint
+from mqtui.plan.workload import sampled_rows, samples_in_fp32
 
 
 @torch.no_grad()
@@ -41,57 +37,22 @@ def sample_rows(
     """Token ids [samples, sequence_length], drawn from the model's own distribution. Each rank draws some.
 
     Each row follows a script. The end-of-text token does not stop a row: the model goes on with a new
-    document. A model that does not fit is read once for each position, so it writes many short passages side
-    by side, and those are joined into rows.
+    document.
     """
-    checkpoint, (samples, length) = reader.checkpoint, shape
+    checkpoint, on_cpu = reader.checkpoint, device.type == "cpu"
     footprint, tokenizer = Footprint.of(checkpoint), load_tokenizer(checkpoint, trust_remote_code)
-    sharers = ranks.local_count if device.type == "cpu" else 1
-    free_bytes = memory_of(device).free_bytes // sharers
-    shortages = [*chain(*ranks.gather(check_self_sampling(checkpoint, str(device), free_bytes)))]
-    with ExitStack() as stack:
-        if shortages:
-            emit(Note.of(shortages[0]))
-            streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
-            resident = int(_RESIDENT_SHARE * free_bytes // footprint.block_bytes)
-            model = stack.enter_context(_paged(streamed, resident))
-        else:
-            model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
-        row_length = min(length, PAGED_TOKENS) if shortages else length
-        count, row_bytes = samples * -(-length // row_length), footprint.generated_row_bytes(row_length)
-        narrow_bytes = footprint.dense_bytes + min(count, _MOST_ROWS) * row_bytes
-        if device.type == "cpu" and model.dtype in slow_dtypes() and 3 * narrow_bytes < free_bytes:
-            # Widening the weights for every token would take as long as the products.
-            model, row_bytes = model.float(), 2 * row_bytes
+    sharers = ranks.local_count if on_cpu else 1
+    widens = on_cpu and samples_in_fp32(footprint, shape, memory_of(device).total_bytes // sharers)
+    model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
+    row_bytes = footprint.generated_row_bytes(shape[1])
+    if widens and model.dtype in slow_dtypes():
+        model, row_bytes = model.float(), 2 * row_bytes
 
-        vocabulary = model.config.get_text_config().vocab_size
-        scripts = write_scripts(tokenizer, vocabulary, (count, row_length), seed)
-        scripts = [scripts[row] for row in ranks.share(torch.arange(count)).tolist()]
-        draws = ranks.share(torch.rand(count, row_length, generator=torch.Generator().manual_seed(seed)))
-        visiting_bytes = footprint.block_bytes if shortages else 0
-        room_bytes = _MEMORY_SHARE * (memory_of(device).free_bytes // sharers - visiting_bytes)
-        batch_rows = int(max(min(room_bytes // row_bytes, count if shortages else _MOST_ROWS), 1))
-        rows = _continued(model, scripts, draws.to(device), batch_rows, emit)
-    return torch.cat(ranks.gather(rows)).view(samples, -1)[:, :length].contiguous()
-
-
-@contextmanager
-def _paged(streamed: StreamedModel, resident: int) -> Iterator[PreTrainedModel]:
-    """The model with its head and so many blocks in memory. The others are read whenever they run."""
-    blocks = Blocks(streamed)
-    blocks.load_stem()
-
-    def run(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with blocks.loaded(index):
-            return forward(*args, **kwargs)
-
-    with ExitStack() as stack:
-        for index, module in enumerate(blocks.modules):
-            if index < resident or module is blocks.head:
-                stack.enter_context(blocks.loaded(index))
-            else:
-                module.forward = partial(run, index, module.forward)
-        yield streamed.model
+    scripts = write_scripts(tokenizer, model.config.get_text_config().vocab_size, shape, seed)
+    scripts = [scripts[row] for row in ranks.share(torch.arange(shape[0])).tolist()]
+    draws = ranks.share(torch.rand(shape, generator=torch.Generator().manual_seed(seed)))
+    batch_rows = sampled_rows(row_bytes, memory_of(device).free_bytes // sharers, on_cpu)
+    return torch.cat(ranks.gather(_continued(model, scripts, draws.to(device), batch_rows, emit)))
 
 
 def _continued(
@@ -105,7 +66,11 @@ def _continued(
         rows, position = tokens.shape
         done = first_row * length + rows * (position + 1)
         emit(Progress(label="Sampling text", done=done, total=count * length, unit="tokens"))
-        drawn = _draw(logits, draws[first_row : first_row + rows, position, None]).flatten().tolist()
+        drawn = (
+            draw(logits.softmax(-1, dtype=torch.float32), draws[first_row : first_row + rows, position, None])
+            .flatten()
+            .tolist()
+        )
         chosen = tokens.new_tensor([[read(token)] for read, token in zip(readers, drawn, strict=True)])
         return logits.zero_().scatter_(1, chosen, 1.0)
 
@@ -118,6 +83,7 @@ def _continued(
         processors = LogitsProcessorList([partial(choose, first_row, readers)])
         with (
             fast_products(device, model.dtype),
+            fast_decoding(device),
             growing_in_place(model, length),
             Attempt(last=batch_rows == 1) as attempt,
         ):
@@ -131,7 +97,19 @@ def _continued(
     return torch.cat(batches)
 
 
-def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
-    """One token a row by inverse transform, which needs one random number a row, not one a token."""
-    cumulative = logits.float().softmax(-1).cumsum(-1)
-    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """One token a row [rows, 1] by inverse transform, which needs one random number a row, not one a token.
+
+    A running sum is slow, so it first finds a run of tokens, and then the token in that run.
+    """
+    rows, vocabulary = probabilities.shape
+    width = 1 << isqrt(vocabulary).bit_length()
+    padded = pad(probabilities, (0, -vocabulary % width)) if vocabulary % width else probabilities
+    runs = padded.view(rows, -1, width)
+    bounds = pad(runs.sum(-1).cumsum(-1), (1, 0))
+    mass = uniform * bounds[:, -1:]
+    run = (bounds[:, 1:-1] < mass).sum(-1, keepdim=True)
+    within = runs.gather(1, run[..., None].expand(-1, 1, width))[:, 0].cumsum(-1)
+    # Rounding must not lead past the run's last possible token.
+    rest = (mass - bounds.gather(1, run)).minimum(within[:, -1:])
+    return run * width + (within < rest).sum(-1, keepdim=True)

@@ -14,10 +14,7 @@ from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.files import make_durable
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
-
-_MOST_CPU_TOKENS = 1024  # small batches keep a block's temporaries in the cache
-_MOST_GPU_TOKENS = 8192
-_MEMORY_SHARE = 0.5  # of what a block's weights leave free; the rest is for Hessians and fp32 weights
+from mqtui.plan.workload import batch_rows
 
 
 @dataclass
@@ -33,10 +30,8 @@ class PassState:
 
     @classmethod
     def start(cls, tokens: Tensor, footprint: Footprint, device: torch.device) -> Self:
-        room_bytes = _MEMORY_SHARE * (memory_of(device).free_bytes - footprint.block_bytes)
-        most = _MOST_CPU_TOKENS if device.type == "cpu" else _MOST_GPU_TOKENS
-        batch_tokens = min(most, int(room_bytes // footprint.block_token_bytes))
-        return cls(list(tokens.split(max(1, batch_tokens // tokens.shape[1]))))
+        rows = batch_rows(footprint, tokens.shape[1], memory_of(device).free_bytes, device.type == "cpu")
+        return cls([batch.clone() for batch in tokens.split(rows)])
 
     @property
     def batch_rows(self) -> int:
@@ -67,7 +62,7 @@ class PassState:
             with ZipFile(path) as archive:
                 if archive.testzip():
                     return None
-            return cls(**torch.load(path, weights_only=True))
+            return cls(**torch.load(path, weights_only=True, mmap=True))
         except Exception as error:  # a damaged archive fails in many ways
             if is_out_of_memory(error):
                 raise

@@ -1,9 +1,11 @@
 """Documents from a file or a Hub data set, cut into rows of tokens."""
 
 import random
+import tomllib
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -28,6 +30,19 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 _HUB_RECORDS_PER_ROW = 64
 _LAST_HANGING_DATASETS = Version("4.8.5")
 _SPARE_TOKENS = 1024  # a text that is cut short ends in other tokens than the whole one has there
+
+
+def builtin_records() -> list[Record]:
+    """Prose, code, other languages and chats that ship with mqtui. A language model wrote them for it."""
+    records: list[Record] = []
+    for path in sorted(Path(__file__).with_name("text").glob("*.toml")):
+        table = tomllib.loads(path.read_text(encoding="utf-8"))
+        chats = [
+            [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
+            for turns in table.get("chats", ())
+        ]
+        records += [("The built-in text", record) for record in (*table.get("texts", ()), *chats)]
+    return records
 
 
 def hub_records(name: str, samples: int, prefer: tuple[str, ...] = ("train",)) -> list[Record]:

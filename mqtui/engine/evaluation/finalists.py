@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.blocks import Blocks, States
+from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.evaluation.fisher import rounded_input
 from mqtui.engine.model.streamed import StreamedModel
@@ -26,7 +27,6 @@ from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Quantized
 
 _BATCH_TOKENS = 1024
-_LOGIT_TOKENS = 256
 
 
 @torch.no_grad()
@@ -61,11 +61,13 @@ def run_finalists(
                     tuned = step.outputs()
             rounder = _Rounder(own, seen, backend)
             if block is blocks.head:
-                return _divergences(blocks, rounder, entries, scored, states)
+                kls = _divergences(blocks, rounder, entries, scored, states)
+                break
             for at, found in enumerate(entries):
                 with rounder.installed(found):
                     states[at] = blocks.step(index, scored, states[at]).outputs()
-    raise AssertionError("a model that was measured has a head")
+    streamed.release()
+    return kls
 
 
 def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str, Entry]:
@@ -105,7 +107,7 @@ class _Rounder:
     def _round(weight: Tensor, quantizer: Quantizer, entry: Entry, seen: LayerInput | None) -> Quantized:
         if seen and entry.rounding in SWEEPING_METHODS:
             modules = [(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))]
-            return next(gptq.quantize(modules, *seen.products(weight.device))).quantized
+            return gptq.quantize([gptq.Siblings(modules, hessian_of(seen, weight.device))])[0]
         return quantizer.encode(weight, seen.importance() if seen and is_weighted(entry) else None).quantized
 
 
@@ -118,20 +120,20 @@ def _divergences(
 ) -> list[float]:
     totals = [0.0] * (len(entries) - 1)
     for batch, tokens in enumerate(batches):
-        predictions = (
-            _logits(blocks, rounder, found, tokens, lasts[batch][0])
-            for found, lasts in zip(entries, filter(None, states), strict=True)
-        )
-        expected = next(predictions).split(_LOGIT_TOKENS)
-        for at, logits in enumerate(predictions):
-            for original, own in zip(expected, logits.split(_LOGIT_TOKENS), strict=True):
-                p, q = original.float().log_softmax(-1), own.float().log_softmax(-1)
-                totals[at] += float((p.exp() * (p - q)).sum())
+        lasts = [own[batch][0] for own in states if own]
+        for positions in blocks.logit_chunks(tokens):
+            predictions = (
+                _log_probabilities(blocks, rounder, found, tokens, last, positions)
+                for found, last in zip(entries, lasts, strict=True)
+            )
+            p = next(predictions)
+            for at, q in enumerate(predictions):
+                totals[at] += float(q.neg_().add_(p).mul_(p.exp()).sum())
     return [total / sum(batch.numel() for batch in batches) for total in totals]
 
 
-def _logits(
-    blocks: Blocks, rounder: _Rounder, entries: dict[str, Entry], tokens: Tensor, last: Any
+def _log_probabilities(
+    blocks: Blocks, rounder: _Rounder, entries: dict[str, Entry], tokens: Tensor, last: Any, positions: slice
 ) -> Tensor:
-    with rounder.installed(entries), blocks.predicting(tokens, last) as logits:
-        return logits
+    with rounder.installed(entries), blocks.predicting(tokens, last, positions) as logits:
+        return logits.log_softmax(-1, dtype=torch.float32)

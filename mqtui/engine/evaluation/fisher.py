@@ -55,7 +55,7 @@ class LinearFisher(Fisher):
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
         """`x` is [tokens, in] and `gradient` [tokens, out]."""
-        self.inputs.add(x, keep=False)
+        self.inputs.add(x)
         dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 lacks the range for squares
         gradient = gradient.to(dtype)
         squares = (gradient.T @ x.to(dtype)).square_()

@@ -14,11 +14,10 @@ from torch import Tensor
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.calibration.data import calibration_tokens, text_shape
-from mqtui.engine.evaluation.duration import duration_text, estimate_s
+from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.evaluation.finalists import run_finalists
 from mqtui.engine.evaluation.fisher import Fisher
-from mqtui.engine.evaluation.sensitivity import take_fishers
+from mqtui.engine.evaluation.sensitivity import BATCH_TOKENS, take_fishers
 from mqtui.engine.evaluation.trials import divergences, relative_errors
 from mqtui.engine.hardware.devices import Hardware, choose_hardware
 from mqtui.engine.hardware.rehearsal import reads_fp8
@@ -40,9 +39,12 @@ from mqtui.fit.measurement import (
 )
 from mqtui.fit.options import FitOptions, divides
 from mqtui.formats.schemes import Scheme
+from mqtui.plan.duration import Workloads, searching
+from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
+from mqtui.plan.workload import text_shape
 from mqtui.preset.model import Calibration, Preset
-from mqtui.text import counted
+from mqtui.text import counted, duration_text
 
 # Less text than a job takes by default: ranking modules needs less than GPTQ does.
 _CPU_SHAPE = (32, 128)
@@ -147,11 +149,13 @@ def _prepared(
         Blocks(streamed)  # refuses a model that cannot be run, before any text is sampled
         # A sweep's job samples its longer text anyway, so measuring takes half of that.
         settings = base.calibration if rounding.sweep else _settings(base.calibration, checkpoint, device)
-        samples, length = text_shape(checkpoint, settings, device)
+        samples, length = text_shape(checkpoint, settings, device.type == "cpu")
         rows = -(-samples // 2) if rounding.sweep else samples
         if trials:
             passes = _SAMPLING_PASSES * settings.is_sampled + _PASSES[bool(rounding.sweep)] * rows / samples
-            elapsed_s = estimate_s(checkpoint, passes, samples * length, trials, device)
+            machine = this_machine(str(device))
+            forward = Workloads(checkpoint, machine).forward(samples * length, length, BATCH_TOKENS)
+            elapsed_s = (forward * passes + searching(trials)).elapsed_s(machine.speed())
             emit(Note(message=f"Measuring will take {duration_text(elapsed_s)}, beside any download."))
         tokens = calibration_tokens(
             checkpoint,

@@ -24,7 +24,12 @@ _NOT_LETTERS = re.compile(r"[\W_]+")
 def calibration_data(checkpoint: Checkpoint) -> str | None:
     """The file or Hub data set, for one of mqtui's outputs that used any."""
     preset = preset_of(checkpoint)
-    if preset is None or preset.calibration.is_sampled or not _is_calibrated(preset):
+    if (
+        preset is None
+        or preset.calibration.is_sampled
+        or preset.calibration.is_builtin
+        or not _is_calibrated(preset)
+    ):
         return None
     return preset.calibration.data
 

@@ -11,9 +11,11 @@ from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
 from mqtui.engine.calibration.blocks import Blocks
+from mqtui.engine.calibration.storage import choose_storage, scratch_folder
 from mqtui.engine.evaluation.fisher import EmbeddingFisher, Fisher, LinearFisher
 from mqtui.engine.evaluation.sweep_gains import SweepTrial, conclude
 from mqtui.engine.evaluation.trials import trial_quantizer
+from mqtui.engine.hardware.ranks import ALONE
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError
@@ -23,7 +25,7 @@ from mqtui.fit.options import divides
 from mqtui.formats.schemes import Scheme
 from mqtui.text import names_text
 
-_BATCH_TOKENS = 512
+BATCH_TOKENS = 512
 
 
 def take_fishers(
@@ -62,8 +64,10 @@ def take_fishers(
             observers[linear] = partial(_observe_both, fisher, sweeps[module.name])
     blocks.load_stem()
     # Gradients of different rows are independent with mean zero, so a batch's sum may be squared as one.
-    batches = list(tokens.split(max(1, _BATCH_TOKENS // tokens.shape[1])))
-    gradients = backpropagate(blocks, batches, observers, seed, emit, partial(conclude, sweeps))
+    batches = list(tokens.split(max(1, BATCH_TOKENS // tokens.shape[1])))
+    with scratch_folder() as folder:
+        blocks.storage = choose_storage(reader.checkpoint, tokens.numel(), folder, ALONE, emit)
+        gradients = backpropagate(blocks, batches, observers, seed, folder, emit, lambda _: conclude(sweeps))
     for name, sweep in sweeps.items():
         fishers[name].remaining = sweep.remaining
     for module in (first for first, *_ in cohorts if first.kind == "embedding"):
@@ -90,7 +94,9 @@ def _observe_both(fisher: LinearFisher, sweep: SweepTrial, x: Tensor, gradient: 
 def _embedding_multiplier(streamed: StreamedModel, blocks: Blocks, module: Module, tokens: Tensor) -> float:
     """Some families scale the rows that they look up before the first block gets them."""
     rows = streamed.parameter(f"{module.name}.weight")[tokens.to(streamed.device)].float()
-    (hidden, *_), _ = blocks.step(0, [tokens], None).calls[0]
+    call = blocks.arguments(0, tokens, None)
+    assert call
+    hidden = call[0][0]
     if hidden.numel() % rows.numel():
         raise InputError(
             f"{module.name} is projected before the first block, so its effect cannot be measured.",

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.guided import Guide
@@ -25,39 +26,40 @@ class SweepTrial:
         self._linear, self._quantizer, self._is_guided = linear, quantizer, is_guided
         self._inputs: list[Tensor] = []
         self._guide: Guide | None = None
-        self._is_done = False
         self.remaining = 1.0
         """The cost after the sweep, over that after the weighted search alone."""
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
-        if not self._is_done:
-            self._guide = self._guide or Guide.empty(min(_ROWS, gradient.shape[1]), _ROWS)
-            self._inputs.append(x.to("cpu", self._linear.weight.dtype))
-            self._guide.add(gradient[:, :_ROWS])
+        self._guide = self._guide or Guide.empty(min(_ROWS, gradient.shape[1]), _ROWS, x.device)
+        self._inputs.append(x.to("cpu", self._linear.weight.dtype))
+        self._guide.add(gradient[:, :_ROWS])
 
     def conclude(self) -> None:
-        """The first trip through the model that reaches the module decides."""
         if not self._guide:
             return
-        self._is_done = True
         guide, x, self._guide, self._inputs = self._guide, torch.cat(self._inputs), None, []
         if len(x) < _FEWEST_TOKENS or not guide.products.isfinite().all():
             return
         cut = round(len(x) * (1 - _HELD_OUT_SHARE))
         weight, quantizer, seen = self._linear.weight[:_ROWS].float(), self._quantizer, LayerInput([""])
-        seen.add(x[:cut].to(weight.device), keep=True)
-        modules = [(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))]
-        if self._is_guided:
-            products = seen.products(weight.device, token_weights=guided.token_weights([guide])[:cut])
-            (swept,) = guided.quantize(modules, [guide], *products)
-        else:
-            (swept,) = gptq.quantize(modules, *seen.products(weight.device))
-        held_out = x[cut:].to(weight) * guide.token_energy[cut:, None].sqrt().to(weight)
+        seen.add(inputs := x[:cut].to(weight.device))
+        hessian = HessianSum(
+            x.shape[1],
+            weight.device,
+            None,
+            guided.token_weights([guide], len(x))[:cut] if self._is_guided else None,
+        )
+        hessian.add(inputs)
+        sets = [
+            gptq.Siblings([(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))], *hessian.total())
+        ]
+        (swept,) = guided.quantize(sets, [guide]) if self._is_guided else gptq.quantize(sets)
+        held_out = x[cut:].to(weight) * guide.token_energy[cut:, None].sqrt()
         before, after = (
-            guide.cost((held_out @ (rounded - weight).T).cpu())
+            guide.cost(held_out @ (rounded - weight).T)
             for rounded in (
-                quantizer.round_trip(weight, seen.importance().to(weight.device)),
-                quantizer.decode(swept.quantized, weight.shape[1]),
+                quantizer.round_trip(weight, seen.importance()),
+                quantizer.decode(swept, weight.shape[1]),
             )
         )
         self.remaining = min(1.0, after / before) if before else 1.0

@@ -69,7 +69,7 @@ class CheckedBackend:
         from mqtui_kernels.sweep_check import sweeping_fault
 
         return self._call(
-            ("sweep", panel.element, panel.weights.device),
+            ("sweep", panel.element, panel.row_shares is None, panel.weights.device),
             lambda backend: backend.sweep(panel),
             lambda swept: sweeping_fault(swept, panel),
         )

@@ -27,7 +27,6 @@ _PACKAGES = (
     "mqtui",
     "torch",
     "triton",
-    "numba",
     "llvmlite",
     "transformers",
     "compressed-tensors",

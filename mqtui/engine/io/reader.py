@@ -40,7 +40,9 @@ class Reader:
         tensor = self.checkpoint.tensors[name]
         if merger := self._merger_of(tensor):
             return merger.rows(name)
-        return read_rows(self.path_of(tensor.file), tensor).to(self.device)
+        return read_rows(self.path_of(tensor.file), tensor).to(
+            self.device, non_blocking=self.device.type == "cuda"
+        )
 
     def span(self, tensor: TensorInfo, start_byte: int, size_bytes: int) -> Tensor:
         """Some bytes of `tensor`, on the CPU."""

@@ -57,21 +57,24 @@ class Experts(nn.ModuleList):
         """`hidden` is [tokens, H]; `chosen` and `weights` are [tokens, top_k]."""
         if chosen is None or weights is None:
             return self._forward_premultiplied(hidden)
-        output = torch.zeros_like(hidden)
-        for index in chosen.unique().tolist():
-            tokens, ranks = torch.where(chosen == index)
-            result = self._run(self[index], hidden[tokens]) * weights[tokens, ranks, None]
-            output.index_add_(0, tokens, result.to(output.dtype))
-        return output
+        order = chosen.flatten().argsort(stable=True)
+        counts = torch.bincount(chosen.flatten(), minlength=len(self))
+        results = self._run_sorted(hidden.index_select(0, order // chosen.shape[1]), counts)
+        by_token = results.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
     def _forward_premultiplied(self, hidden: Tensor) -> Tensor:
         """Llama 4 passes [experts × tokens, H], with zeros where a token did not choose an expert."""
-        inputs = hidden.unflatten(0, (len(self), -1))
-        output = torch.zeros_like(inputs)
-        for index, (expert, rows) in enumerate(zip(self, inputs, strict=True)):
-            if (routed := rows.any(-1)).any():
-                output[index, routed] = self._run(expert, rows[routed])
-        return output.flatten(0, 1)
+        (routed,) = hidden.any(-1).nonzero(as_tuple=True)
+        if not len(routed):
+            return torch.zeros_like(hidden)
+        counts = torch.bincount(routed // (len(hidden) // len(self)), minlength=len(self))
+        return torch.zeros_like(hidden).index_copy(0, routed, self._run_sorted(hidden[routed], counts))
+
+    def _run_sorted(self, inputs: Tensor, counts: Tensor) -> Tensor:
+        """Rows in order of their expert. The host waits for a GPU once, to learn how many each one has."""
+        parts = zip(self, inputs.split(counts.tolist()), strict=True)
+        return torch.cat([self._run(expert, x) for expert, x in parts if len(x)])
 
     def _run(self, expert: Any, x: Tensor) -> Tensor:
         (bank,) = self._bank

@@ -38,6 +38,15 @@ def slow_dtypes() -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, is_tuned in tuned.items() if not is_tuned)
 
 
+def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """For products of a model's activations with themselves, which would overflow float16."""
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        has_bf16 = device.type == "cpu" and torch.bfloat16 not in slow_dtypes()
+    return torch.bfloat16 if has_bf16 and dtype.itemsize == 2 else torch.float32
+
+
 def fast_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Wrap the forward and backward passes of a model of this dtype."""
     return _Widening(dtype) if device.type == "cpu" and dtype in slow_dtypes() else nullcontext()

@@ -98,10 +98,8 @@ class StreamedModel:
             self.check_shape(binding.sources[0].key, name, tuple(tensor.shape))
             keep_fp32 = tensor.is_floating_point() and any(part in name for part in self._in_fp32)
             dtype = torch.float32 if keep_fp32 else self._empty[name].dtype
-            # A copy, since the reader may return a read-only view of its file.
-            self._assign(
-                name, tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
-            )
+            # A converter may give views of one tensor, which dropping some of them would not free.
+            self._assign(name, tensor.to(self.device, dtype, copy=bool(binding.convert)).contiguous())
             self._loaded.add(name)
 
     def check_shape(self, key: str, name: str, shape: tuple[int, ...]) -> None:

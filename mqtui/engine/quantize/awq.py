@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mqtui.engine.calibration.blocks import Step, hidden_in
+from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import Quantizer
@@ -29,8 +30,10 @@ def foldable(pairs: list[Pair], streamed: StreamedModel, step: Step) -> list[Pai
     Each kind is tried with scales far apart. They are powers of two, so a true pair changes next to nothing.
     """
     pairs = [pair for pair in pairs if all(tensor in streamed.targets for tensor in pair.tensors)]
+    if not (call := step.call(0)):
+        return []
     before = hidden_in(step.run(0)).float()
-    update = (before - step.calls[0][0][0].to(before)).norm(dim=-1).median()
+    update = (before - call[0][0].to(before)).norm(dim=-1).median()
     passed = set()
     for kind, group in groupby(sorted(pairs, key=lambda pair: pair.kind), key=lambda pair: pair.kind):
         alike = list(group)
@@ -56,7 +59,7 @@ def search(
 
     losses = torch.zeros(len(candidates), device=streamed.device)
     for source in inputs:
-        products, importance = source.hessian(streamed.device), source.importance()
+        products, importance = hessian_of(source, streamed.device), source.importance()
         for name in source.readers:
             weight = streamed.parameter(f"{name}.weight").float()
             for index, scales in enumerate(candidates):

@@ -1,201 +1,207 @@
 """GPTQ: round a matrix column by column, moving each column's error into the columns still to come.
 
 Frantar et al., arXiv:2210.17323. Scales come first, from the weighted search, and stay with their
-columns, so rounding in order of input energy needs no permutation in the checkpoint.
+columns, so rounding by falling Hessian diagonal (act-order) needs no permutation in the checkpoint.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from math import lcm
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mqtui.engine.quantize.cholesky import Factored, factor
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
-from mqtui.errors import JobError
-from mqtui_kernels.backends import Backend, load_backend
-from mqtui_kernels.codec import Codec, Encoded, Quantized
+from mqtui.plan.workload import SOLVED_WEIGHTS
+from mqtui_kernels.backends import Backend
+from mqtui_kernels.codec import Codec, Quantized
 from mqtui_kernels.reference import scale_values
-from mqtui_kernels.sweep import PANEL, Panel
+from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel
 
-# Fractions of the Hessian's mean diagonal, tried in turn until it can be factored.
-_DAMPENINGS = (0.01, 0.1, 1.0, 10.0)
 # The share of the earlier modules' error that a module tries to undo.
 _COMPENSATION = 0.5
 # Earlier errors reach this many columns in one product. For each panel, a CPU would wait for its memory.
 _SPAN = 4 * PANEL
+# In the weights and factors of one batch of experts. More would not stay in a CPU's cache.
+_MOST_CPU_NUMBERS = 2**21
 
 
-class OutputDrift(NamedTuple):
-    """The drift with one weight already applied, which takes fewer products where that has few rows."""
+class Drift(NamedTuple):
+    """How the quantized model's inputs X differ from the original model's, X₀."""
 
-    products: Tensor  # [N, K], W (X₀ − X)ᵀX
+    products: Tensor
+    """(X₀ − X)ᵀX [K, K]."""
+    of_outputs: bool = False
+    """The one weight is already applied, W (X₀ − X)ᵀX [N, K], which is smaller where that has few rows."""
 
-
-Drift = Tensor | OutputDrift
-"""(X₀ − X)ᵀX [K, K], for the original model's inputs X₀ and the quantized model's X."""
+    def solved(self, factored: Factored) -> "Drift":
+        return self._replace(products=factored.solve(self.products))
 
 
 class Siblings(NamedTuple):
-    """Weights that share their input."""
+    """Weights that share their input. Solving them overwrites the Hessian."""
 
     modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]]
     hessian: Tensor
-    drift: Drift | None
+    drift: Drift | None = None
 
 
-@dataclass(frozen=True)
-class Factored:
-    """A dampened Hessian H, in rounding order, as H = FᵀDF.
+class RowFeedback(NamedTuple):
+    """How errors pass between a weight's rows, which come in blocks of R."""
 
-    With F, a column can correct for the distance of those before it from their original weights. That gives
-    GPTQ's codes without inverting anything (LDLQ: Chee et al., arXiv:2307.13304).
-    """
-
-    order: Tensor  # [K], columns by falling input energy
-    feedback: Tensor  # [K, K], F: lower triangular, with ones on its diagonal
-    pivots: Tensor  # [K], D's diagonal
-    importance: Tensor  # [K], H's diagonal in the original order
-
-    @property
-    def unexplained(self) -> Tensor:
-        """[K] in the original order: what a column's error still costs once later columns have corrected."""
-        return self.pivots[self.order.argsort()]
-
-    def shares(self) -> Tensor:
-        """[K, K]: at [j, p], the share that column j takes on of column p's distance from its target."""
-        return self._inverse
-
-    @cached_property
-    def _inverse(self) -> Tensor:
-        identity = torch.eye(len(self.order), device=self.order.device)
-        return _divided(identity, self.feedback, upper=False).contiguous()
-
-    def solve(self, matrix: Tensor) -> Tensor:
-        """matrix H⁻¹, both [N, K] in the original order."""
-        half = _divided(matrix.index_select(1, self.order), self.feedback, upper=False).div_(self.pivots)
-        return _divided(half, self.feedback.T, upper=True).index_select(1, self.order.argsort())
+    order: Tensor  # [N], in which they are rounded; each stays in its block
+    shares: Tensor  # [N, R] in that order, as `Panel.row_shares`
 
 
-def factor(hessian: Tensor) -> Factored:
-    """Factor XᵀX [K, K]. A singular one, from dead inputs or few tokens, is dampened until it factors."""
-    energy = hessian.diagonal()
-    level = float(energy.mean()) or 1.0
-    order = energy.argsort(descending=True, stable=True)
-    backwards = order.flip(0)  # Cholesky's factorization runs from the last column to be rounded
-    for dampening in _DAMPENINGS:
-        dampened = _permuted(hessian, backwards)
-        dampened.diagonal().add_(dampening * level)
-        # LAPACK stores columns together, so it can factor the transpose in place.
-        lower, failed = dampened.T, order.new_empty((), dtype=torch.int32)
-        torch.linalg.cholesky_ex(lower, out=(lower, failed))
-        if not failed:
-            root = lower.diagonal().clone()
-            feedback = lower.div_(root).T.flip(0, 1)
-            return Factored(order, feedback, root.flip(0).square(), energy + dampening * level)
-    raise JobError(
-        "A layer's inputs on the calibration text are not finite.",
-        "Check the source model.",
-        code="activations-not-finite",
-    )
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One weight, with all that rounding it takes."""
 
-
-def quantize(
-    modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]], hessian: Tensor, drift: Drift | None
-) -> Iterator[Encoded]:
-    """Round weights that share their input."""
-    return iter(quantize_together([Siblings(modules, hessian, drift)])[0])
-
-
-def quantize_together(sets: Sequence[Siblings]) -> list[list[Encoded]]:
-    """Siblings of one codec are rounded as one matrix, and matrices of one shape in one sweep."""
-    batches: dict[Hashable, list[_Stack]] = defaultdict(list)
-    members: list[list[_Member]] = []
-    for modules, hessian, drift in sets:
-        factored = factor(hessian)
-        members.append([_Member(*module, drift, factored) for module in modules])
-        for codec in dict.fromkeys(member.codec for member in members[-1]):
-            stack = _Stack([member for member in members[-1] if member.codec == codec], factored)
-            batches[codec, sum(stack.heights), len(hessian)].append(stack)
-    results = {member: encoded for batch in batches.values() for member, encoded in _round(batch)}
-    return [[results[member] for member in siblings] for siblings in members]
-
-
-def compensate(weight: Tensor, drift: Drift | None, factored: Factored) -> Tensor:
-    """The matrix whose outputs on the quantized model's inputs X best match the original's on its own, X₀.
-
-    This lets a module undo error that the modules before it have added.
-    """
-    if drift is None:
-        return weight
-    if isinstance(drift, OutputDrift):
-        return weight.add(factored.solve(drift.products), alpha=_COMPENSATION)
-    if len(weight) < len(drift):
-        return compensate(weight, OutputDrift(weight @ drift), factored)
-    return weight.addmm(weight, factored.solve(drift), alpha=_COMPENSATION)
-
-
-class _Member:
-    """One weight, with the matrix that is rounded in its place and the scales for that."""
-
-    def __init__(
-        self,
-        quantizer: Quantizer,
-        weight: Tensor,
-        scales: MatrixScales,
-        drift: Drift | None,
-        factored: Factored,
-    ) -> None:
-        self.backend, self.codec, self.weight = quantizer.backend, quantizer.codec, weight.float()
-        self.target = compensate(self.weight, drift, factored)
-        self.start = quantizer.encode(self.target, factored.importance, scales).quantized
-
-
-class _Stack(NamedTuple):
-    """Siblings of one codec, one below the other."""
-
-    members: list[_Member]
+    quantizer: Quantizer
+    weight: Tensor
+    scales: MatrixScales
     factored: Factored
+    importance: Tensor
+    shift: Drift | None
+    """The drift, solved."""
+    rows: RowFeedback | None = None
 
     @property
-    def heights(self) -> list[int]:
-        return [len(member.weight) for member in self.members]
+    def block_rows(self) -> int:
+        return self.rows.shares.shape[1] if self.rows else 1
+
+    def target(self) -> Tensor:
+        """The weight in fp32, moved towards the least-squares fit of the original model's outputs.
+
+        This lets a module undo error that the modules before it have added.
+        """
+        weight = self.weight.float()
+        if self.shift is None:
+            return weight
+        if self.shift.of_outputs:
+            return weight.add(self.shift.products, alpha=_COMPENSATION)
+        return weight.addmm(weight, self.shift.products, alpha=_COMPENSATION)
+
+    def parts(self) -> Iterator["Problem"]:
+        """Runs of rows that share no scale and pass no error to each other, each small enough to solve."""
+        (height, width), unit = self.weight.shape, lcm(self.quantizer.codec.block_rows, self.block_rows)
+        step = max(1, SOLVED_WEIGHTS // width // unit) * unit
+        for first in range(0, height, step):
+            own, shift, rows = slice(first, first + step), self.shift, self.rows
+            if shift and shift.of_outputs:
+                shift = shift._replace(products=shift.products[own])
+            if rows:
+                rows = RowFeedback(rows.order[own] - first, rows.shares[own])
+            yield replace(self, weight=self.weight[own], shift=shift, rows=rows)
 
 
-def _round(batch: list[_Stack]) -> Iterator[tuple[_Member, Encoded]]:
-    backend, codec = batch[0].members[0].backend, batch[0].members[0].codec
-    grids = [
-        [grid_of(member.start, codec, len(member.weight)) for member in stack.members] for stack in batch
-    ]
-    values = round_columns(
-        _stacked([_joined([member.target for member in stack.members]) for stack in batch]),
-        _stacked([_joined([steps for steps, _ in parts]) for parts in grids]),
-        _stacked([_joined([zeros for _, zeros in parts]) for parts in grids]),
-        [stack.factored for stack in batch],
-        codec,
-        backend,
+def quantize(sets: Sequence[Siblings]) -> list[Quantized]:
+    """The modules of all the sets, in order."""
+    problems = []
+    for (modules, _, drift), factored in zip(sets, factor([one.hessian for one in sets]), strict=True):
+        shift = drift and drift.solved(factored)
+        problems += [Problem(*module, factored, factored.importance, shift) for module in modules]
+    return solve(problems)
+
+
+def solve(problems: Sequence[Problem]) -> list[Quantized]:
+    """Nothing here waits for the device."""
+    parts = [list(problem.parts()) for problem in problems]
+    solved: dict[Problem, Quantized] = {}
+    for batch in _batches([part for own in parts for part in own]):
+        solved.update(_round(batch))
+    return [_below_each_other([solved[part] for part in own]) for own in parts]
+
+
+def _batches(problems: list[Problem]) -> Iterator[list[list[Problem]]]:
+    """Siblings of one codec are stacked into one matrix, and stacks of one shape are rounded side by side."""
+    siblings: dict[Hashable, list[list[Problem]]] = defaultdict(list)
+    for problem in problems:
+        stacks = siblings[problem.factored, problem.quantizer.codec, problem.block_rows]
+        ends_a_block = stacks and _height(stacks[-1]) % problem.block_rows == 0
+        if ends_a_block and _height([*stacks[-1], problem]) * problem.weight.shape[1] <= SOLVED_WEIGHTS:
+            stacks[-1].append(problem)
+        else:
+            stacks.append([problem])
+    alike: dict[tuple[Codec, int, int, int], list[list[Problem]]] = defaultdict(list)
+    for stack in (stack for stacks in siblings.values() for stack in stacks):
+        first = stack[0]
+        alike[first.quantizer.codec, first.block_rows, _height(stack), first.weight.shape[1]].append(stack)
+    for (*_, height, width), stacks in alike.items():
+        most = _MOST_CPU_NUMBERS if stacks[0][0].weight.is_cpu else SOLVED_WEIGHTS
+        size = max(1, most // ((height + width) * width))
+        yield from (stacks[first : first + size] for first in range(0, len(stacks), size))
+
+
+def _height(stack: list[Problem]) -> int:
+    return sum(len(problem.weight) for problem in stack)
+
+
+def _round(batch: list[list[Problem]]) -> Iterator[tuple[Problem, Quantized]]:
+    first = batch[0][0]
+    backend, codec, width = first.quantizer.backend, first.quantizer.codec, first.weight.shape[1]
+    # Everything is transposed, so that a column is contiguous.
+    columns, steps, zeros = (
+        first.weight.new_empty(len(batch), size, _height(batch[0]), dtype=torch.float32)
+        for size in (width, *[codec.scale_shape(1, width)[1]] * 2)
     )
-    for stack, stacked in zip(batch, values, strict=True):
-        for member, own in zip(stack.members, stacked.split(stack.heights), strict=True):
-            yield member, as_encoded(member.weight, own, member.start, codec, backend)
+    places: dict[Problem, tuple[int, slice, slice]] = {}
+    for index, stack in enumerate(batch):
+        for at, problem in enumerate(stack):
+            places[problem] = index, slice(None), slice(_height(stack[:at]), _height(stack[: at + 1]))
+    starts = {
+        problem: _search_scales(problem, columns[place], steps[place], zeros[place])
+        for problem, place in places.items()
+    }
+    row_shares = None
+    if first.rows:
+        shares = [problem.rows.shares for problem in places if problem.rows]
+        row_shares = torch.cat(shares).view(len(batch), -1, first.block_rows)
+    round_columns(columns, steps, zeros, [stack[0].factored for stack in batch], codec, backend, row_shares)
+    # Under a scale of 1, values on the grid are their own codes.
+    unscaled = replace(codec, symmetric=True, signed_scales=False)
+    for problem, place in places.items():
+        values = columns[place].contiguous().T.contiguous()
+        codes = backend.encode(values, unscaled, tensor_scale=1.0, measure=False).quantized.codes
+        if problem.rows:
+            codes = codes.view(torch.uint8).index_select(0, problem.rows.order.argsort()).view(codes.dtype)
+        yield problem, replace(starts[problem], codes=codes)
+
+
+def _search_scales(problem: Problem, *transposed: Tensor) -> Quantized:
+    """Fill in a weight's columns, steps and zero points, with its rows in the order they are rounded."""
+    target = problem.target()
+    start = problem.quantizer.codes(target, problem.importance, problem.scales)
+    grid = grid_of(start, problem.quantizer.codec, len(target))
+    for source, destination in zip((target, *grid), transposed, strict=True):
+        ordered = source.index_select(0, problem.rows.order) if problem.rows else source
+        # torch transposes in tiles that fit the cache only into a contiguous matrix.
+        destination.copy_(ordered.T if destination.is_contiguous() else ordered.T.contiguous())
+    return start
 
 
 def round_columns(
-    weights: Tensor, steps: Tensor, zeros: Tensor, factors: list[Factored], codec: Codec, backend: Backend
-) -> Tensor:
-    """Grid values for fp32 matrices [B, N, K], each with its own factor, steps and zeros [B, N, groups]."""
+    columns: Tensor,
+    steps: Tensor,
+    zeros: Tensor,
+    factors: list[Factored],
+    codec: Codec,
+    backend: Backend,
+    row_shares: Tensor | None = None,
+) -> None:
+    """Turn transposed fp32 matrices [B, K, N] into grid values. Steps and zeros are [B, groups, N]."""
     orders = _stacked([factored.order for factored in factors])
     feedback = _stacked([factored.feedback for factored in factors])
-    # Everything is transposed, so that a column is contiguous. Once it is rounded, its values replace it.
-    columns, steps, zeros = map(_transposed, (weights, steps, zeros))
     count, width, height = columns.shape
     places = orders + width * torch.arange(count, device=orders.device)[:, None]
-    # Before that, a column's place in `errors` holds what it takes on from earlier spans.
+    groups, panel_width = orders // codec.group_size, PANEL if row_shares is None else TWO_SIDED_PANEL
+    # Until a column is rounded, its place in `errors` holds what it takes on from earlier spans.
     errors, lines = torch.empty_like(columns), columns.view(-1, height)
-    for first in range(0, width, PANEL):
-        here, start = slice(first, first + PANEL), first - first % _SPAN
+    for first in range(0, width, panel_width):
+        here, start = slice(first, first + panel_width), first - first % _SPAN
         if first == start:
             span = slice(start, start + _SPAN)
             errors[:, span].baddbmm_(feedback[:, span, :start], errors[:, :start], beta=0)
@@ -205,25 +211,13 @@ def round_columns(
             weights=lines.index_select(0, places[:, here].flatten()).view(count, -1, height),
             carried=errors[:, here].contiguous(),
             shares=feedback[:, here, here].contiguous(),
-            groups=orders[:, here] // codec.group_size,
+            groups=groups[:, here].contiguous(),
             steps=steps,
             zeros=zeros,
+            row_shares=row_shares,
         )
         values, errors[:, here] = backend.sweep(panel)
         lines.index_copy_(0, places[:, here].flatten(), values.flatten(0, 1))
-    return _transposed(columns, errors.view(weights.shape))
-
-
-def as_encoded(
-    original: Tensor, values: Tensor, start: Quantized, codec: Codec, backend: Backend | None = None
-) -> Encoded:
-    """Pack grid values under `start`'s scales, with their error against the original weights."""
-    backend = backend or load_backend("reference")
-    # Under a scale of 1, values on the grid are their own codes.
-    unscaled = replace(codec, symmetric=True, signed_scales=False)
-    quantized = replace(start, codes=backend.encode(values, unscaled, tensor_scale=1.0).quantized.codes)
-    error = backend.decode(quantized, codec, values.shape[1], torch.float32).sub_(original)
-    return Encoded(quantized, _sum_of_squares(error), _sum_of_squares(original.float()))
 
 
 def grid_of(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
@@ -234,37 +228,16 @@ def grid_of(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
     return steps[blocks], zeros[blocks]
 
 
-def _permuted(matrix: Tensor, order: Tensor) -> Tensor:
-    """Rows and columns alike, some rows at a time, so that no second copy is made."""
-    result = torch.empty_like(matrix, memory_format=torch.contiguous_format)
-    for rows, part in zip(order.split(PANEL), result.split(PANEL), strict=True):
-        torch.index_select(matrix.index_select(0, rows), 1, order, out=part)
-    return result
-
-
-def _divided(matrix: Tensor, triangle: Tensor, *, upper: bool) -> Tensor:
-    """matrix triangle⁻¹, where the triangle has ones on its diagonal."""
-    result: Tensor = torch.linalg.solve_triangular(
-        triangle, matrix, upper=upper, left=False, unitriangular=True
-    )
-    return result
-
-
-def _sum_of_squares(matrix: Tensor) -> float:
-    return float(torch.linalg.vector_norm(matrix, dim=1).square().sum())
-
-
-def _transposed(matrices: Tensor, out: Tensor | None = None) -> Tensor:
-    """One at a time, since torch transposes only single matrices in tiles that fit the cache."""
-    out = matrices.new_empty(matrices.mT.shape) if out is None else out
-    for source, destination in zip(matrices, out, strict=True):
-        destination.copy_(source.T)
-    return out
+def _below_each_other(parts: list[Quantized]) -> Quantized:
+    if len(parts) == 1:
+        return parts[0]
+    tensors = {
+        name: torch.cat([getattr(part, name) for part in parts])
+        for name in ("codes", "scale", "zero_point")
+        if getattr(parts[0], name) is not None
+    }
+    return Quantized(**tensors, global_scale=parts[0].global_scale)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

@@ -5,7 +5,7 @@ gradient, after Kim et al. (GuidedQuant), and a row's error is also moved into t
 it, after Tseng et al. (YAQA). The constants were chosen on SmolLM2-135M-Instruct's own text.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,20 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mqtui.engine.model.products import product_dtype
 from mqtui.engine.quantize import gptq
-from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
-from mqtui_kernels.codec import Codec, Encoded, Quantized
+from mqtui.engine.quantize.cholesky import add_gram, factor, mirrored
+from mqtui.plan.workload import row_blocks
+from mqtui_kernels.codec import Quantized
 
-# Outputs make up for each other only within a block of rows. Larger ones are better, and take more memory.
-_BLOCK_ROWS = (1536, 1024, 512, 256)
-_MOST_PRODUCTS = 2**28
 # A few tokens have most of the gradient, and alone they would say too little about the inputs.
 _GRADIENT_SHARE = 0.5
-# Likewise, the outputs' correlations are believed only in part.
-_DIAGONAL_BOOST = 1.25
+# Likewise, the outputs' correlations are believed only in part, and less after few tokens: their diagonal is
+# raised by a share that is 0.25 after 20,000 tokens or more, and 0.6 after about 8,000 or fewer.
+_BOOST_TOKENS, _LEAST_BOOST, _MOST_BOOST = 5000, 0.25, 0.6
 # Weak correlations between inputs are mostly noise. The mean would follow the few huge inputs.
 _MEDIAN_DAMPENING = 0.2
-_PANEL = 32
 
 
 @dataclass
@@ -34,94 +33,66 @@ class Guide:
     """The gradient at one module's output, over the calibration text."""
 
     token_energy: Tensor  # [tokens], its squared norm
-    products: Tensor  # [blocks, B, B], the diagonal blocks of GᵀG, where each token's G has a norm of 1
+    products: Tensor
+    """[blocks, R, R], the upper triangles of GᵀG's diagonal blocks, where each token's G has a norm of 1."""
 
     @classmethod
-    def empty(cls, outputs: int, most_rows: int) -> Self:
-        count = -(-outputs // most_rows)
-        size = -(-outputs // count)
-        return cls(torch.zeros(0), torch.zeros(count, size, size))
+    def empty(cls, outputs: int, most_rows: int, device: torch.device) -> Self:
+        count, size = row_blocks(outputs, most_rows)
+        return cls(torch.zeros(0, device=device), torch.zeros(count, size, size, device=device))
 
     def add(self, gradient: Tensor) -> None:
         """Take in one batch [tokens, outputs]. Left at their own sizes, a few tokens would drown the rest."""
-        norms = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32)
-        self.token_energy = torch.cat([self.token_energy, norms.square().cpu()])
-        blocks = self._in_blocks((gradient / norms.where(norms != 0, 1.0)[:, None]).to(gradient.dtype))
-        self.products += (blocks.mT @ blocks).cpu()
+        gradient = gradient.to(product_dtype(gradient.device, gradient.dtype))
+        norms = torch.linalg.vector_norm(gradient, dim=1)
+        self.token_energy = torch.cat([self.token_energy, norms.float().square()])
+        directions = gradient / norms.where(norms != 0, 1.0)[:, None]
+        for total, block in zip(self.products, directions.split(self.products.shape[1], 1), strict=True):
+            add_gram(total[: block.shape[1], : block.shape[1]], block)
 
     def cost(self, errors: Tensor) -> float:
         """Of errors [tokens, outputs] in the module's output, in no particular unit."""
-        blocks = self._in_blocks(errors)
-        return float((blocks @ self.products).mul_(blocks).sum())
-
-    def _in_blocks(self, matrix: Tensor) -> Tensor:
         count, size, _ = self.products.shape
-        padded = pad(matrix, (0, count * size - matrix.shape[1]))
-        return torch.unflatten(padded, 1, (count, size)).transpose(0, 1)
+        blocks = pad(errors, (0, count * size - errors.shape[1])).view(-1, count, size).transpose(0, 1)
+        return float((blocks @ mirrored(self.products.clone())).mul_(blocks).sum())
 
 
-def block_rows(heights: Collection[int]) -> int:
-    """For modules with so many rows each, whose guides are all held at once."""
-    fitting = (
-        rows
-        for rows in _BLOCK_ROWS
-        if sum(height * min(height, rows) for height in heights) <= _MOST_PRODUCTS
-    )
-    return next(fitting, _BLOCK_ROWS[-1])
-
-
-def token_weights(guides: Iterable[Guide]) -> Tensor:
-    """[tokens] with a mean of 1, for modules that share their input."""
+def token_weights(guides: Iterable[Guide], count: int) -> Tensor:
+    """[count] with a mean of 1, for modules that share their input. Tokens past the gradient's get 1."""
     shares = [(guide.token_energy / guide.token_energy.mean()).nan_to_num(1.0) for guide in guides]
-    return 1 - _GRADIENT_SHARE + _GRADIENT_SHARE * torch.stack(shares).mean(0)
+    weights = 1 - _GRADIENT_SHARE + _GRADIENT_SHARE * torch.stack(shares).mean(0)
+    return pad(weights, (0, count - len(weights)), value=1.0)
 
 
-def quantize(
-    modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]],
-    guides: Sequence[Guide],
-    hessian: Tensor,
-    drift: gptq.Drift | None,
-) -> Iterator[Encoded]:
-    """As `gptq.quantize`, with the inputs in `hessian` and `drift` weighed by `token_weights`."""
-    energy = hessian.diagonal()
-    factored = gptq.factor(hessian.diagonal_scatter(energy + _MEDIAN_DAMPENING * energy.median()))
-    # Clipping costs a column's whole energy; rounding, only what later columns cannot make up for.
-    unexplained = factored.unexplained
-    importance = (factored.importance / factored.importance.mean() * unexplained / unexplained.mean()).sqrt()
-    for (quantizer, weight, scales), guide in zip(modules, guides, strict=True):
-        target = gptq.compensate(weight.float(), drift, factored)
-        start = quantizer.encode(target, importance, scales).quantized
-        values = _round(target, start, quantizer.codec, factored, guide)
-        yield gptq.as_encoded(weight.float(), values, start, quantizer.codec, quantizer.backend)
+def quantize(sets: Sequence[gptq.Siblings], guides: Sequence[Guide]) -> list[Quantized]:
+    """As `gptq.quantize`, with a guide for each module. The inputs were weighed by `token_weights`."""
+    for one in sets:
+        one.hessian.diagonal().add_(_MEDIAN_DAMPENING * one.hessian.diagonal().median())
+    factors = factor([one.hessian for one in sets])
+    rows = iter(_row_feedback(guides, [weight for one in sets for _, weight, _ in one.modules]))
+    problems = []
+    for (modules, _, drift), factored in zip(sets, factors, strict=True):
+        # Clipping costs a column's whole diagonal; rounding, only what later columns cannot make up for.
+        whole, unexplained = factored.importance, factored.unexplained
+        importance = (whole / whole.mean() * unexplained / unexplained.mean()).sqrt()
+        shift = drift and drift.solved(factored)
+        problems += [gptq.Problem(*module, factored, importance, shift, next(rows)) for module in modules]
+    return gptq.solve(problems)
 
 
-def _round(weight: Tensor, start: Quantized, codec: Codec, factored: gptq.Factored, guide: Guide) -> Tensor:
-    from mqtui_kernels.cpu.feedback import round_panel  # imports Numba, which a job on a GPU seldom needs
-
-    rows, down = _row_feedback(guide, len(weight))
-    steps, zeros = (part.cpu()[rows].T.contiguous() for part in gptq.grid_of(start, codec, len(weight)))
-    columns = weight[rows.to(weight.device)].T[factored.order].contiguous()
-    groups, across, values = factored.order.cpu() // codec.group_size, factored.shares(), []
-    for first in range(0, len(columns), _PANEL):
-        panel = slice(first, first + _PANEL)
-        errors = columns[panel].addmm(across[panel, :first], columns[:first], alpha=-1).cpu()
-        within = across[panel, panel].cpu().contiguous()
-        values.append(
-            round_panel(errors, steps[groups[panel]], zeros[groups[panel]], within, down, codec.grid)
-        )
-        columns[panel] = errors.to(columns.device)
-    return torch.cat(values)[factored.order.argsort().cpu()].T[rows.argsort()].to(weight.device)
-
-
-def _row_feedback(guide: Guide, height: int) -> tuple[Tensor, Tensor]:
-    """The order in which rows are rounded, and the shares [N, B] of each one's error."""
-    step = guide.products.shape[1]
-    orders, down = [], torch.zeros(height, step)
-    for first, products in zip(range(0, height, step), guide.products, strict=True):
-        size = min(step, height - first)
-        block = products[:size, :size].to(torch.float32, copy=True)
-        block.diagonal().mul_(_DIAGONAL_BOOST)
-        factored = gptq.factor(block)
-        orders.append(first + factored.order)
-        down[first : first + size, :size] = factored.shares().T
-    return torch.cat(orders), down
+def _row_feedback(guides: Sequence[Guide], weights: Sequence[Tensor]) -> list[gptq.RowFeedback]:
+    blocks = []
+    for guide, weight in zip(guides, weights, strict=True):
+        products = guide.products.to(weight.device, non_blocking=weight.is_cuda)
+        boost = min(max(_BOOST_TOKENS / len(guide.token_energy), _LEAST_BOOST), _MOST_BOOST)
+        for block, rows in zip(products, weight.split(products.shape[1]), strict=True):
+            blocks.append(mirrored(block[: len(rows), : len(rows)].to(torch.float32, copy=True).contiguous()))
+            blocks[-1].diagonal().mul_(1 + boost)
+    factors, found = iter(factor(blocks)), []
+    for guide in guides:
+        count, size, _ = guide.products.shape
+        own = [next(factors) for _ in range(count)]
+        order = torch.cat([index * size + factored.order for index, factored in enumerate(own)])
+        shares = torch.cat([pad(factored.feedback, (0, size - len(factored.order))) for factored in own])
+        found.append(gptq.RowFeedback(order, shares))
+    return found

@@ -67,6 +67,11 @@ class Quantizer:
             weight, self.codec, n_candidates=self.n_candidates, importance=importance, **scales._asdict()
         )
 
+    def codes(self, weight: Tensor, importance: Tensor | None, scales: MatrixScales) -> Quantized:
+        """As `encode`, for weights that are known to be finite. It does not wait for a GPU."""
+        options = {"n_candidates": self.n_candidates, "importance": importance, **scales._asdict()}
+        return self.backend.encode(weight, self.codec, measure=False, **options).quantized
+
     def decode(self, quantized: Quantized, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.backend.decode(quantized, self.codec, columns, dtype)
 

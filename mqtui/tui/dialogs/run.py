@@ -12,6 +12,8 @@ from mqtui.errors import Problem, errors_in
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.locations import short_path
 from mqtui.plan import destination
+from mqtui.plan.cost import Cost, cost_of
+from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
@@ -50,10 +52,10 @@ class RunDialog(Form[QuantizeRequest]):
             yield row("Recipe", Static(looks.plain(one_line(looks.recipe_text(plan.preset)))))
             yield row("Download", Static(download))
             yield row("Output size", Static(looks.totals(plan)))
+            yield row("Estimate", Static(id="cost"))
             yield row("Free disk", Static(id="free"))
             if plan.needs_calibration:
-                data = plan.preset.calibration.data
-                yield row("Calibration", Static(looks.plain("on its own text" if data == "self" else data)))
+                yield row("Calibration", Static(id="calibration"))
             yield row(
                 "Output",
                 Field(
@@ -115,6 +117,15 @@ class RunDialog(Form[QuantizeRequest]):
             else request.preflight()
         )
 
+    def _cost(self, request: QuantizeRequest) -> Cost:
+        return cost_of(self._plan, this_machine(request.device), smoke=request.smoke)
+
+    def _calibration_text(self) -> str:
+        settings = self._plan.preset.calibration
+        if settings.is_builtin or any(problem.code == "no-memory-to-sample" for problem in self.problems):
+            return "on the built-in text"
+        return "on its own text" if settings.is_sampled else settings.data
+
     @work(exclusive=True, group="review")
     async def _review(self) -> None:
         device = self._devices.get(self.query_one("#device", Choice).value, "a GPU if there is one; looking…")
@@ -125,4 +136,8 @@ class RunDialog(Form[QuantizeRequest]):
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
         self.query_one("#outcome", Static).update(looks.lines(lines))
+        cost = await in_thread(self._cost, request)
+        self.query_one("#cost", Static).update(cost.text)
+        for caption in self.query("#calibration").results(Static):
+            caption.update(looks.plain(self._calibration_text()))
         self.query_one("#free", Static).update(size_text(destination.free_bytes(request.output)))

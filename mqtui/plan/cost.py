@@ -1,0 +1,326 @@
+"""What a plan will take of this machine, from its headers, and whether the machine has that."""
+
+from collections.abc import Collection
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from mqtui.checkpoint.checkpoint import Cohort
+from mqtui.errors import InputError, Problem
+from mqtui.plan import workload
+from mqtui.plan.destination import missing_shards
+from mqtui.plan.duration import Work, Workloads, runs_on_text, searching
+from mqtui.plan.machine import Machine, has_bf16_products, this_machine
+from mqtui.plan.plan import Plan
+from mqtui.preset.files import CALIBRATION_SUFFIXES
+from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.text import duration_text, size_text
+
+# Of a process with no model in it: without torch, with torch and transformers, and with CUDA's libraries too.
+_BARE_BYTES, _TORCH_BYTES, _CUDA_BYTES = 200_000_000, 600_000_000, 2_500_000_000
+_BARE_START_S, _TORCH_START_S = 1.0, 6.0
+_STREAMING_DEVICE_BYTES = 500_000_000
+_FRAGMENTATION = 1.15
+_SMOKE_TOKENS, _SMOKE_LENGTH = 2048, 128
+
+
+class Cost(NamedTuple):
+    """Estimates for this machine. The bytes are peaks, and the time leaves out any download."""
+
+    elapsed_s: float
+    host_bytes: int
+    device_bytes: int
+    """Of the GPU; zero without one."""
+    disk_bytes: int
+    """The output, what is still to be downloaded, and calibration's own files."""
+
+    @property
+    def text(self) -> str:
+        on_gpu = f", {size_text(self.device_bytes)} on the GPU" if self.device_bytes else ""
+        memory, disk = size_text(self.host_bytes), size_text(self.disk_bytes)
+        return f"{duration_text(self.elapsed_s)}, {memory} of memory{on_gpu}, {disk} of disk"
+
+
+class _Peak(NamedTuple):
+    host_bytes: int
+    device_bytes: int
+
+
+def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -> Cost:
+    job = _Job(plan, machine or this_machine())
+    smoke = smoke and job.smoke_fits
+    peaks = [job.streaming_peak(), *([job.smoke_peak()] if smoke else [])]
+    if plan.needs_calibration:
+        peaks += [job.calibration_peak(), *([job.sampling_peak()] if job.samples else [])]
+    start_s = _TORCH_START_S if smoke or plan.needs_calibration or job.machine.gpu else _BARE_START_S
+    return Cost(
+        elapsed_s=round(start_s + job.work(smoke).elapsed_s(job.machine.speed()), 1),
+        host_bytes=max(peak.host_bytes for peak in peaks),
+        device_bytes=max(peak.device_bytes for peak in peaks),
+        disk_bytes=plan.tensor_bytes + sum(missing_shards(plan).values()) + job.scratch_bytes(),
+    )
+
+
+def scratch_bytes(plan: Plan, device: str = "auto") -> int:
+    """What calibration keeps beside the output while it runs."""
+    return _Job(plan, this_machine(device)).scratch_bytes()
+
+
+def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
+    """What a plan needs beside disk space. Only what cannot be made smaller counts."""
+    machine = machine or this_machine()
+    needed, problems = _BARE_BYTES, []
+    if plan.needs_calibration:
+        data = plan.preset.calibration.data
+        if data.lower().endswith(CALIBRATION_SUFFIXES) and not (path := plan.preset.locate(data)).is_file():
+            cause, remedy = (
+                f"The calibration file {path} does not exist.",
+                "Paths start at the preset's folder.",
+            )
+            return [Problem("error", cause, remedy, code="calibration-file-missing", where=str(path))]
+        try:
+            workload.text_shape(plan.checkpoint, plan.preset.calibration, not machine.gpu)
+        except InputError as error:
+            return list(error.problems)
+        job = _Job(plan, machine)
+        if not job.has_room():
+            return [job.refusal()]
+        needed, problems = job.calibration_peak().host_bytes, job.sampling_problems
+        if job.samples and not machine.gpu:
+            needed = max(needed, job.sampling_peak().host_bytes)
+    if needed > machine.free_bytes:
+        cause = f"The job may need {size_text(needed)} of memory and {size_text(machine.free_bytes)} is free."
+        return [*problems, Problem("warning", cause, "Close other programs.", code="little-memory")]
+    return problems
+
+
+class _Job:
+    def __init__(self, plan: Plan, machine: Machine) -> None:
+        self._plan, self.machine, self._on_cpu = plan, machine, not machine.gpu
+        self._workloads = Workloads(plan.checkpoint, machine)
+        self._footprint, self._depth = self._workloads.footprint, self._workloads.depth
+        on_text = [entry for entry in plan.entries if runs_on_text(entry.modules)]
+        self._solved = [entry.modules for entry in on_text if entry.rounding in SWEEPING_METHODS]
+        self._smoothed = [entry.modules for entry in on_text if entry.transform]
+        self._guided_heights = [
+            entry.module.shape[0]
+            for entry in on_text
+            if entry.rounding == "guided" and entry.module.role not in ("moe.routed", "lm_head")
+        ]
+        self._takes_gradients = bool(self._guided_heights) or any(
+            entry.is_calibrated for entry in plan.entries if entry.module.kind == "embedding"
+        )
+
+    @cached_property
+    def _wanted_shape(self) -> tuple[int, int]:
+        settings = self._plan.preset.calibration
+        try:
+            return workload.text_shape(self._plan.checkpoint, settings, self._on_cpu)
+        except InputError:  # `check_machine` reports it
+            return settings.samples or 1, settings.sequence_length or 1
+
+    @cached_property
+    def sampling_problems(self) -> list[Problem]:
+        if not self._plan.preset.calibration.is_sampled:
+            return []
+        name, total_bytes = self.machine.device_name, self.machine.device_total_bytes
+        return workload.check_self_sampling(self._footprint, self._wanted_shape, name, total_bytes)
+
+    @property
+    def samples(self) -> bool:
+        return self._plan.preset.calibration.is_sampled and not self.sampling_problems
+
+    @cached_property
+    def _tokens(self) -> int:
+        is_builtin = self._plan.preset.calibration.is_builtin or self.sampling_problems
+        return (
+            min(prod(self._wanted_shape), workload.BUILTIN_TOKENS) if is_builtin else prod(self._wanted_shape)
+        )
+
+    @cached_property
+    def _batch_tokens(self) -> int:
+        length, free_bytes = self._wanted_shape[1], self.machine.device_free_bytes
+        return min(
+            self._tokens, length * workload.batch_rows(self._footprint, length, free_bytes, self._on_cpu)
+        )
+
+    @cached_property
+    def _sampled_rows(self) -> int:
+        (samples, length), footprint = self._wanted_shape, self._footprint
+        room_bytes = self.machine.device_free_bytes - footprint.resident_bytes(packed=not self._on_cpu)
+        return min(
+            samples, workload.sampled_rows(footprint.generated_row_bytes(length), room_bytes, self._on_cpu)
+        )
+
+    @property
+    def _state_bytes(self) -> int:
+        return self._tokens * self._footprint.token_bytes
+
+    @property
+    def _gradient_tokens(self) -> int:
+        length = self._wanted_shape[1]
+        return length * workload.gradient_rows(-(-self._tokens // length), length)
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return self._gradient_tokens * self._footprint.token_bytes
+
+    @property
+    def _spills(self) -> bool:
+        return workload.spills(self._footprint, self._tokens, self.machine.free_bytes)
+
+    @property
+    def smoke_fits(self) -> bool:
+        return self._footprint.running_bytes() <= max(self.machine.device_free_bytes, self.machine.free_bytes)
+
+    def _peak(self, on_device: float, on_host: float = 0) -> _Peak:
+        if self._on_cpu:
+            return _Peak(int(_TORCH_BYTES + _FRAGMENTATION * (on_device + on_host)), 0)
+        # A tensor passes through the host's memory as it is read.
+        on_host += self._footprint.embedding_bytes
+        return _Peak(int(_CUDA_BYTES + _FRAGMENTATION * on_host), int(_FRAGMENTATION * on_device))
+
+    def streaming_peak(self) -> _Peak:
+        return _Peak(_BARE_BYTES, 0) if self._on_cpu else _Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES)
+
+    def sampling_peak(self) -> _Peak:
+        footprint, shape = self._footprint, self._wanted_shape
+        size_bytes = footprint.resident_bytes(packed=not self._on_cpu)
+        size_bytes += self._sampled_rows * footprint.generated_row_bytes(shape[1])
+        widens = self._on_cpu and not has_bf16_products()
+        widens = widens and workload.samples_in_fp32(footprint, shape, self.machine.total_bytes)
+        return self._peak(size_bytes * (2 if widens else 1) / _FRAGMENTATION)
+
+    def smoke_peak(self) -> _Peak:
+        """transformers holds the output both packed and decoded."""
+        footprint = self._footprint
+        model_bytes, logits_bytes = (
+            footprint.dense_bytes + self._plan.tensor_bytes,
+            _SMOKE_TOKENS * 3 * footprint.vocabulary,
+        )
+        if footprint.running_bytes() <= self.machine.device_free_bytes:
+            return self._peak(model_bytes / _FRAGMENTATION, logits_bytes)
+        return self._peak(self._plan.tensor_bytes, footprint.dense_bytes / _FRAGMENTATION + logits_bytes)
+
+    def calibration_peak(self, solves: bool = True) -> _Peak:
+        """Without `solves`, as it would be with `imatrix` for `gptq` and `guided`."""
+        footprint, solved = self._footprint, self._solved if solves else []
+        batch_bytes = self._batch_tokens * footprint.block_token_bytes
+        head_bytes = footprint.vocabulary * footprint.token_bytes
+        working = [
+            batch_bytes,
+            *(self._solver_bytes(cohort, batch_bytes) for cohort in (*solved, *self._smoothed)),
+        ]
+        on_device = footprint.block_bytes + max(working) + self._expert_hessian_bytes(solved)
+        if self._takes_gradients and solves:
+            logits = workload.logit_positions(footprint.vocabulary, self._on_cpu) * footprint.vocabulary
+            guide_bytes = 4 * self._guide_numbers() // self._depth
+            on_device = max(
+                on_device, head_bytes + 12 * logits, footprint.block_bytes + batch_bytes + guide_bytes
+            )
+        held_bytes = 0 if self._spills else self._held_bytes(solved)
+        return self._peak(footprint.embedding_bytes + on_device, held_bytes)
+
+    def _held_bytes(self, solved: Collection[Cohort]) -> int:
+        """Of activations. AWQ keeps its layers' inputs, and GPTQ on a CPU keeps the widest."""
+        kept = [*self._smoothed, *(solved if self._on_cpu else ())]
+        widest = max((own[0].shape[1] * self._workloads.active(own) for own in kept), default=0)
+        return (
+            workload.HELD_STATES if solved or self._smoothed else 2
+        ) * self._state_bytes + 2 * widest * self._tokens
+
+    def _solver_bytes(self, cohort: Cohort, batch_bytes: int) -> int:
+        """A Hessian and its drift, with the most that summing, factoring, solving or rounding adds."""
+        rows, columns = cohort[0].shape
+        hessian, drift = 4 * columns**2, 4 * min(rows, columns) * columns
+        rounding = drift + 16 * min(2 * rows * columns * len(cohort), workload.SOLVED_WEIGHTS)
+        whole_head = 8 * rows * columns if cohort[0].layer is None else 0
+        return hessian + drift + max(batch_bytes, hessian, 3 * drift, rounding, whole_head)
+
+    @staticmethod
+    def _expert_hessian_bytes(solved: Collection[Cohort]) -> int:
+        """Gate and up share theirs, so each of a layer's projections counts once for its width."""
+        sizes = {own[0].shape[1]: len(own) for own in solved if own[0].role == "moe.routed"}
+        return 2 * min(
+            sum(4 * columns**2 * count for columns, count in sizes.items()), workload.EXPERT_HESSIAN_BYTES
+        )
+
+    def _guide_numbers(self) -> int:
+        return workload.guide_numbers(self._guided_heights, workload.guide_rows(self._guided_heights))
+
+    def scratch_bytes(self) -> int:
+        if not self._plan.needs_calibration:
+            return 0
+        activations = (4 if self._solved else 2) * self._state_bytes  # the saved state, and the one before it
+        if self._spills:
+            activations += self._held_bytes(self._solved)
+        if self._takes_gradients and workload.checkpoints_go_to_disk(self._depth, self._checkpoint_bytes):
+            activations = max(activations, self._depth * self._checkpoint_bytes)
+        return activations + 2 * self._guide_numbers()
+
+    def work(self, smoke: bool) -> Work:
+        plan, workloads = self._plan, self._workloads
+        searched = (entry for entry in plan.entries if entry.action == "quantize")
+        total = workloads.reading() + Work(disk_bytes=2 * plan.tensor_bytes)
+        total += searching(sum(prod(entry.module.shape) * len(entry.modules) for entry in searched))
+        if smoke:
+            answers = workloads.generating(
+                len(plan.preset.smoke.prompts), plan.preset.smoke.max_new_tokens, 1
+            )
+            scoring = workloads.forward(_SMOKE_TOKENS, _SMOKE_LENGTH, _SMOKE_LENGTH) + workloads.head(
+                _SMOKE_TOKENS
+            )
+            total += (workloads.reading() * 2 + answers + scoring) * 2
+        return total + self._calibration_work() if plan.needs_calibration else total
+
+    def _calibration_work(self) -> Work:
+        workloads, tokens, (samples, length) = self._workloads, self._tokens, self._wanted_shape
+        forward, moving = (
+            workloads.forward(tokens, length, self._batch_tokens),
+            workloads.moving_states(tokens),
+        )
+        total = forward + moving * 2
+        if self.samples:
+            total += workloads.reading() + workloads.generating(samples, length, self._sampled_rows)
+        if self._smoothed:
+            total += forward + moving * 8 + workloads.solving(self._smoothed, tokens) * 4
+        if self._solved:
+            # Only a CPU skips the finished parts of a block.
+            total += (
+                forward * (1 if self._on_cpu else 3) + moving * 18 + workloads.solving(self._solved, tokens)
+            )
+        if self._takes_gradients:
+            runs = (
+                sum(map(len, workload.backward_schedule(self._depth, self._checkpoint_bytes))) / self._depth
+            )
+            backward = forward * (runs + 2.2) + moving * 2 * (runs + 1) + workloads.head(tokens) * 2
+            backward += Work(flops=1.2 * tokens * self._guide_numbers())
+            total += backward * (self._gradient_tokens / tokens) + workloads.reading() * (runs + 1)
+        return total
+
+    def has_room(self, solves: bool = True) -> bool:
+        peak = self.calibration_peak(solves)
+        return (
+            peak.host_bytes <= self.machine.total_bytes
+            and peak.device_bytes <= self.machine.device_free_bytes
+        )
+
+    def refusal(self) -> Problem:
+        machine, peak = self.machine, self.calibration_peak()
+        needed, where, total_bytes = peak.host_bytes, "this machine", machine.total_bytes
+        if peak.device_bytes > machine.device_free_bytes:
+            needed, where, total_bytes = peak.device_bytes, machine.device_name, machine.device_free_bytes
+        remedy = (
+            'Use method = "imatrix".'
+            if self.has_room(solves=False)
+            else 'Use method = "mse", with no static scales.'
+        )
+        on_cpu = bool(machine.gpu) and _Job(self._plan, machine._replace(gpu=None)).has_room()
+        return Problem(
+            "error",
+            f"Calibration needs {size_text(needed)} of memory, and {where} has {size_text(total_bytes)}.",
+            f"{remedy} Or calibrate on the CPU, which has the room but is far slower." if on_cpu else remedy,
+            code="no-memory-to-calibrate",
+            where=where,
+            options=("device",) if on_cpu else (),
+        )

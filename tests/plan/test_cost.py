@@ -1,0 +1,106 @@
+"""What a plan says it will take of a machine, for twins of real models."""
+
+import pytest
+from support import twins
+
+from mqtui import load_preset, open_checkpoint, resolve
+from mqtui.plan import machine as machines
+from mqtui.plan.cost import check_machine, cost_of
+from mqtui.plan.machine import Machine, this_machine
+from mqtui.preset.model import Calibration
+from mqtui.runtimes.gpus import GIB, find_gpu
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    configs = {"8b": twins.LLAMA_8B, "70b": twins.LLAMA_70B, "moe": twins.QWEN3_30B_A3B}
+    return {
+        name: twins.write_decoder(tmp_path_factory.mktemp(name), config) for name, config in configs.items()
+    }
+
+
+def machine(host_gib, card=None):
+    return Machine(int(0.9 * host_gib * GIB), host_gib * GIB, card and find_gpu(card))
+
+
+def planned(folder, preset="int4", **calibration):
+    changes = {"calibration": Calibration(**calibration)}
+    return resolve(open_checkpoint(folder), load_preset(preset).model_copy(update=changes))
+
+
+def codes(plan, on):
+    return [problem.code for problem in check_machine(plan, on)]
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "host_gib"), [("8b", "4080", 32), ("70b", "4090", 64), ("moe", "4090", 64)]
+)
+def test_a_model_larger_than_the_card_is_calibrated_on_the_builtin_text(folders, model, card, host_gib):
+    plan, on = planned(folders[model]), machine(host_gib, card)
+    assert codes(plan, on) == ["no-memory-to-sample"]
+    cost = cost_of(plan, on)
+    assert 0 < cost.device_bytes <= on.device_free_bytes
+    assert cost.host_bytes <= on.total_bytes
+    assert plan.tensor_bytes < cost.disk_bytes < 3 * plan.tensor_bytes
+
+
+def test_a_model_that_fits_the_card_writes_its_own_text_whatever_the_host_has(folders):
+    assert codes(planned(folders["8b"]), machine(24, "H100")) == []
+
+
+def test_activations_move_from_memory_to_disk_on_a_small_host(folders):
+    plan = planned(folders["70b"], data="org/text")
+    roomy, small = (cost_of(plan, machine(host_gib, "4090"), smoke=False) for host_gib in (64, 16))
+    assert codes(plan, machine(16, "4090")) == []
+    assert roomy.host_bytes > 16 * GIB > small.host_bytes
+    assert small.disk_bytes > roomy.disk_bytes + 16 * GIB
+
+
+@pytest.mark.parametrize(
+    ("on", "remedy", "working"),
+    [
+        (machine(64, "3060"), 'Use method = "imatrix". Or calibrate on the CPU', "w4a16-imatrix"),
+        (machine(8), 'Use method = "imatrix".', "w4a16-imatrix"),
+        (machine(4), 'Use method = "mse"', "w4a16"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_refused_with_what_would(folders, on, remedy, working):
+    (problem,) = check_machine(planned(folders["70b"]), on)
+    assert (problem.severity, problem.code) == ("error", "no-memory-to-calibrate")
+    assert problem.remedy.startswith(remedy)
+    assert "no-memory-to-calibrate" not in codes(planned(folders["70b"], working), on)
+
+
+def test_plan_and_run_both_refuse_before_anything_is_written(folders, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "psutil.virtual_memory", lambda: type("Memory", (), {"available": GIB, "total": 2 * GIB})
+    )
+    for words in (["plan"], ["run", "--output", tmp_path / "out"]):
+        outcome = cli(*words, "int4", "--model", folders["8b"], "--json")
+        assert outcome.code == 2
+        assert "no-memory-to-calibrate" in [problem["code"] for problem in outcome.json["problems"]]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_shows_a_cost_that_follows_the_method(folders, cli):
+    plain, guided = (
+        cli("plan", name, "--model", folders["8b"], "--json").json["cost"] for name in ("w4a16", "int4")
+    )
+    assert plain.keys() == {"elapsed_s", "host_bytes", "device_bytes", "disk_bytes"}
+    assert guided["elapsed_s"] > plain["elapsed_s"] > 0 and guided["disk_bytes"] > plain["disk_bytes"]
+    assert "On this machine: about" in cli("plan", "int4", "--model", folders["8b"]).out
+
+
+@pytest.mark.parametrize(
+    ("device", "build", "card"),
+    [
+        ("auto", "2.13.0", "RTX 3060"),
+        ("cuda:1", "2.13.0", "H100"),
+        ("cpu", "2.13.0", None),
+        ("auto", "2.13.0+cpu", None),
+    ],
+)
+def test_the_machine_has_the_card_that_the_job_would_use(device, build, card, monkeypatch):
+    monkeypatch.setattr(machines, "installed_gpus", lambda: (find_gpu("3060"), find_gpu("H100")))
+    monkeypatch.setattr(machines, "version", lambda _: build)
+    assert this_machine(device).gpu == (card and find_gpu(card))
