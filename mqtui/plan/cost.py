@@ -144,9 +144,18 @@ class _Job:
             self._tokens, length * workload.batch_rows(self._footprint, length, free_bytes, self._on_cpu)
         )
 
+    @property
+    def _sampled_shape(self) -> tuple[int, int]:
+        samples, length = self._wanted_shape
+        return (
+            (samples, length)
+            if self._plan.preset.calibration.sequence_length
+            else (2 * samples, -(-length // 2))
+        )
+
     @cached_property
     def _sampled_rows(self) -> int:
-        (samples, length), footprint = self._wanted_shape, self._footprint
+        (samples, length), footprint = self._sampled_shape, self._footprint
         room_bytes = self.machine.device_free_bytes - footprint.resident_bytes(packed=not self._on_cpu)
         return min(
             samples, workload.sampled_rows(footprint.generated_row_bytes(length), room_bytes, self._on_cpu)
@@ -184,7 +193,7 @@ class _Job:
         return _Peak(_BARE_BYTES, 0) if self._on_cpu else _Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES)
 
     def sampling_peak(self) -> _Peak:
-        footprint, shape = self._footprint, self._wanted_shape
+        footprint, shape = self._footprint, self._sampled_shape
         size_bytes = footprint.resident_bytes(packed=not self._on_cpu)
         size_bytes += self._sampled_rows * footprint.generated_row_bytes(shape[1])
         widens = self._on_cpu and not has_bf16_products()
@@ -274,14 +283,14 @@ class _Job:
         return total + self._calibration_work() if plan.needs_calibration else total
 
     def _calibration_work(self) -> Work:
-        workloads, tokens, (samples, length) = self._workloads, self._tokens, self._wanted_shape
+        workloads, tokens, length = self._workloads, self._tokens, self._wanted_shape[1]
         forward, moving = (
             workloads.forward(tokens, length, self._batch_tokens),
             workloads.moving_states(tokens),
         )
         total = forward + moving * 2
         if self.samples:
-            total += workloads.reading() + workloads.generating(samples, length, self._sampled_rows)
+            total += workloads.reading() + workloads.generating(*self._sampled_shape, self._sampled_rows)
         if self._smoothed:
             total += forward + moving * 8 + workloads.solving(self._smoothed, tokens) * 4
         if self._solved:

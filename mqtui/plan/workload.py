@@ -26,7 +26,7 @@ BUILTIN_TOKENS = 80_000
 _TEXT_SHAPES = {True: (64, 256), False: (128, 1024)}
 _MOST_BATCH_TOKENS = {True: 2048, False: 8192}
 _MOST_LOGITS = {True: 2**23, False: 2**27}
-_MOST_SAMPLED_ROWS = {True: 64, False: 128}
+_MOST_SAMPLED_ROWS = {True: 128, False: 256}
 _SAMPLING_SHARE = {True: 0.7, False: 0.9}  # of all the device's memory
 
 _BATCH_SHARE = 0.3  # of what the weights leave free; the rest is for Hessians and the solver

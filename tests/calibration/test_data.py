@@ -152,6 +152,18 @@ def test_self_sampled_text_holds_chats_and_code(reader):
     assert code.startswith("import os\n")
 
 
+def test_rows_of_the_default_length_are_two_passages_each(reader):
+    assert tokens(reader, samples=2).equal(tokens(reader, samples=4, sequence_length=128).view(2, 256))
+
+
+def test_a_long_system_prompt_keeps_rows_whole(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "You are a model with a long system prompt." + tokenizer.chat_template
+    tokenizer.save_pretrained(save_model("llama", tmp_path))
+    reader = open_reader(tmp_path)
+    assert tokens(reader, samples=2).equal(tokens(reader, samples=2, sequence_length=256))
+
+
 def test_self_sampled_text_is_seeded_and_cached(reader, tmp_path, monkeypatch):
     size, first_events, later_events = {"samples": 2, "sequence_length": 8}, [], []
     first = tokens(reader, first_events, **size)

@@ -4,7 +4,7 @@ from model.families import TOKENS, ours, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mqtui.engine.calibration.hessian import HessianSum
-from mqtui.engine.model import cpu_attention, products
+from mqtui.engine.model import decoding, products
 
 CPU = torch.device("cpu")
 
@@ -67,17 +67,7 @@ def test_quick_decoding_gives_the_logits_of_stock_attention(family, tmp_path):
         "return_dict_in_generate": True,
     }
     expected = model.generate(TOKENS[:, :5], **settings).logits
-    with cpu_attention.fast_decoding(CPU):
+    with decoding.packing_queries():
         torch.testing.assert_close(
             model.generate(TOKENS[:, :5], **settings).logits, expected, atol=1e-4, rtol=0
         )
-
-
-def test_rough_attention_gives_the_gradient_of_stock_attention(tmp_path, monkeypatch):
-    monkeypatch.setattr(products, "slow_dtypes", set)
-    model = ours(save_model("llama", tmp_path, torch.bfloat16))
-    expected = logits_and_gradient(model)
-    with cpu_attention.rough_attention(CPU, torch.bfloat16):
-        found = logits_and_gradient(model)
-    for one, other in zip(found, expected, strict=True):
-        assert 0 < (one - other).float().norm() < 0.05 * other.float().norm()

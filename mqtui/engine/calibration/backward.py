@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 from mqtui.engine.calibration.blocks import Blocks, States, hidden_in
 from mqtui.engine.calibration.sampling import draw
 from mqtui.engine.calibration.storage import Storage
-from mqtui.engine.model.cpu_attention import rough_attention
 from mqtui.errors import JobError
 from mqtui.events import Emit, Progress
 from mqtui.plan.workload import backward_schedule, checkpoints_go_to_disk
@@ -52,25 +51,24 @@ def backpropagate(
     checkpoints: dict[int, States] = {0: None}
     latest: dict[int, States] = {}  # the last forward step's own copy, so that the one on disk stays unread
     gradients: list[Tensor] = []
-    with rough_attention(blocks.device, blocks.dtype):
-        for run in schedule:
-            for index in run:
-                latest = {index + 1: _forward(blocks, index, batches, (checkpoints | latest)[index])}
-                advance()
-            if run:
-                checkpoints[run.stop] = (
-                    Storage(folder).keep_all(latest[run.stop]) if to_disk else latest[run.stop]
-                )
-                continue
-            index, latest = run.start, {}
-            with blocks.loaded(index):
-                with _observing(observers, blocks.modules[index]):
-                    if index == depth:
-                        gradients = _from_the_head(blocks, batches, checkpoints.pop(index), seed)
-                    else:
-                        blocks.step(index, batches, checkpoints.pop(index)).backward(gradients)
-                after_block(index)
+    for run in schedule:
+        for index in run:
+            latest = {index + 1: _forward(blocks, index, batches, (checkpoints | latest)[index])}
             advance()
+        if run:
+            checkpoints[run.stop] = (
+                Storage(folder).keep_all(latest[run.stop]) if to_disk else latest[run.stop]
+            )
+            continue
+        index, latest = run.start, {}
+        with blocks.loaded(index):
+            with _observing(observers, blocks.modules[index]):
+                if index == depth:
+                    gradients = _from_the_head(blocks, batches, checkpoints.pop(index), seed)
+                else:
+                    blocks.step(index, batches, checkpoints.pop(index)).backward(gradients)
+            after_block(index)
+        advance()
     return gradients
 
 

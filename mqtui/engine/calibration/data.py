@@ -50,7 +50,7 @@ def calibration_tokens(
     settings = affordable(checkpoint, settings, device, ranks, emit)
     shape = text_shape(checkpoint, settings, device.type == "cpu")
     if settings.is_sampled:
-        return _self_sampled(checkpoint, reader, device, shape, settings.seed, ranks, emit, trust_remote_code)
+        return _self_sampled(checkpoint, reader, device, shape, settings, ranks, emit, trust_remote_code)
     return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
 
 
@@ -125,22 +125,23 @@ def _self_sampled(
     reader: Reader,
     device: torch.device,
     shape: tuple[int, int],
-    seed: int,
+    settings: Calibration,
     ranks: Ranks,
     emit: Emit,
     trust_remote_code: bool,
 ) -> Tensor:
-    source = checkpoint.source
+    source, seed = checkpoint.source, settings.seed
+    may_join = settings.sequence_length is None  # a length that the user asked for is written in one piece
     identity = [source.name, [source.stamp(file) for file in checkpoint.shards], checkpoint.config]
     key = hashlib.sha256(
-        json.dumps([_SAMPLING_VERSION, identity, shape, seed, device.type]).encode()
+        json.dumps([_SAMPLING_VERSION, identity, shape, may_join, seed, device.type]).encode()
     ).hexdigest()
     path = cache_folder() / "calibration" / f"{key}.tokens"
     if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]
     _require_writer(checkpoint, reader, trust_remote_code)
     emit(Stage(message="Sampling calibration text from the model"))
-    tokens = sample_rows(reader, device, shape, seed, ranks, emit, trust_remote_code)
+    tokens = sample_rows(reader, device, shape, may_join, seed, ranks, emit, trust_remote_code)
     release_memory(device)
     if ranks.leads:
         write_cache(path, save({"tokens": tokens}))

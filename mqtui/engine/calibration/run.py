@@ -96,6 +96,8 @@ def calibrate(
         _report(state, calibration.unreached, emit)
     sink.commit(CALIBRATION)
     shutil.rmtree(work_folder, ignore_errors=True)
+    del state
+    release_memory(reader.device)
 
 
 def _first_state(

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from mqtui.engine.calibration.scripts import Script, write_scripts
+from mqtui.engine.calibration.scripts import Script, chat_opening_tokens, write_scripts
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
-from mqtui.engine.model.cpu_attention import fast_decoding
+from mqtui.engine.model.decoding import packing_queries
 from mqtui.engine.model.growing_cache import growing_in_place
 from mqtui.engine.model.loader import load_model
 from mqtui.engine.model.products import fast_products, slow_dtypes
@@ -23,12 +23,15 @@ from mqtui.events import Emit, Note, Progress
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import sampled_rows, samples_in_fp32
 
+_LEAST_OPENINGS = 3  # a passage is at least so many times as long as what a chat template puts first
+
 
 @torch.no_grad()
 def sample_rows(
     reader: Reader,
     device: torch.device,
     shape: tuple[int, int],
+    may_join: bool,
     seed: int,
     ranks: Ranks,
     emit: Emit,
@@ -37,10 +40,13 @@ def sample_rows(
     """Token ids [samples, sequence_length], drawn from the model's own distribution. Each rank draws some.
 
     Each row follows a script. The end-of-text token does not stop a row: the model goes on with a new
-    document.
+    document. With `may_join`, a row may be two passages, which take 0.6 times as long to write side by side.
     """
     checkpoint, on_cpu = reader.checkpoint, device.type == "cpu"
     footprint, tokenizer = Footprint.of(checkpoint), load_tokenizer(checkpoint, trust_remote_code)
+    samples, length = shape
+    if may_join and length % 2 == 0 and _LEAST_OPENINGS * chat_opening_tokens(tokenizer) <= length // 2:
+        shape = 2 * samples, length // 2
     sharers = ranks.local_count if on_cpu else 1
     widens = on_cpu and samples_in_fp32(footprint, shape, memory_of(device).total_bytes // sharers)
     model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
@@ -52,7 +58,8 @@ def sample_rows(
     scripts = [scripts[row] for row in ranks.share(torch.arange(shape[0])).tolist()]
     draws = ranks.share(torch.rand(shape, generator=torch.Generator().manual_seed(seed)))
     batch_rows = sampled_rows(row_bytes, memory_of(device).free_bytes // sharers, on_cpu)
-    return torch.cat(ranks.gather(_continued(model, scripts, draws.to(device), batch_rows, emit)))
+    passages = _continued(model, scripts, draws.to(device), batch_rows, emit)
+    return torch.cat(ranks.gather(passages)).view(samples, length)
 
 
 def _continued(
@@ -83,7 +90,7 @@ def _continued(
         processors = LogitsProcessorList([partial(choose, first_row, readers)])
         with (
             fast_products(device, model.dtype),
-            fast_decoding(device),
+            packing_queries(),
             growing_in_place(model, length),
             Attempt(last=batch_rows == 1) as attempt,
         ):

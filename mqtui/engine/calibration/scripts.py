@@ -81,6 +81,27 @@ def write_scripts(
     return [next(kind, None) or next(anything) for kind in islice(cycle(kinds), shape[0])]
 
 
+def chat_opening_tokens(tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many tokens the chat template puts before the first request."""
+    frame = _frame(tokenizer)
+    return len(tokenizer.encode(frame[0], add_special_tokens=False)) if frame else 0
+
+
+def _frame(tokenizer: PreTrainedTokenizerBase) -> list[str] | None:
+    """The template's text before the first request, before an answer, and before a later request."""
+    if not tokenizer.chat_template:
+        return None
+    chat = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
+    try:
+        template = tokenizer.get_chat_template()
+        template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
+        text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+    except (TemplateError, TypeError, ValueError):  # it wants another kind of chat
+        return None
+    parts = str(text).split(_MARK)
+    return parts[:-1] if len(parts) == len(chat) + 1 else None
+
+
 class _Writer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, length: int, seed: int) -> None:
         self._tokenizer, self._vocabulary, self._length = tokenizer, vocabulary, length
@@ -105,7 +126,10 @@ class _Writer:
 
     def chats(self) -> Iterator[Script]:
         """None without a template, or if that would take up most of a row."""
-        if not (frame := self._frame()) or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length:
+        if (
+            not (frame := _frame(self._tokenizer))
+            or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length
+        ):
             return
         start, to_answer, to_request = frame
         for request in cycle(_REQUESTS):
@@ -115,20 +139,6 @@ class _Writer:
             )
             first = Turn(self._tokens(start + request.format(self._word())), _REQUEST_TOKENS)
             yield Script([first, *islice(cycle(exchange), self._length)], self._special)
-
-    def _frame(self) -> list[str] | None:
-        """The template's text before the first request, before an answer, and before a later request."""
-        if not self._tokenizer.chat_template:
-            return None
-        chat = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
-        try:
-            template = self._tokenizer.get_chat_template()
-            template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
-            text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
-        except (TemplateError, TypeError, ValueError):  # it wants another kind of chat
-            return None
-        parts = str(text).split(_MARK)
-        return parts[:-1] if len(parts) == len(chat) + 1 else None
 
     def _word(self) -> str:
         """Half of a large vocabulary is pieces of words and other alphabets, so a few draws are made."""

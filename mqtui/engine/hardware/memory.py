@@ -1,5 +1,6 @@
 """The memory of the device in use, and what to do when it runs out."""
 
+import ctypes
 import gc
 import re
 from typing import NamedTuple, Self
@@ -27,6 +28,10 @@ def memory_of(device: torch.device) -> Memory:
 
 def release_memory(device: torch.device) -> None:
     gc.collect()  # a model's hooks refer to it, so only the collector frees it
+    if trim := getattr(
+        ctypes.CDLL(None), "malloc_trim", None
+    ):  # glibc keeps freed memory between live blocks
+        trim(0)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
