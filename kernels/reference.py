@@ -154,7 +154,8 @@ def _two_sided_sweep(panel: Panel, row_shares: Tensor) -> Swept:
     def in_blocks(tensor: Tensor) -> Tensor:
         """[B, X, N] as [X, R, B, blocks]."""
         padded = pad(tensor, (0, -height % block_rows), value=1.0)
-        return padded.unflatten(2, (-1, block_rows)).permute(1, 3, 0, 2)
+        result: Tensor = padded.unflatten(2, (-1, block_rows)).permute(1, 3, 0, 2)
+        return result
 
     grids = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
     weights, carried, steps, zeros = map(in_blocks, (panel.weights, panel.carried, *grids))

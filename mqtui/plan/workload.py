@@ -44,7 +44,8 @@ _MOST_GUIDE_NUMBERS = 2**32
 def text_shape(checkpoint: Checkpoint, settings: Calibration, on_cpu: bool) -> tuple[int, int]:
     samples, length = _TEXT_SHAPES[on_cpu]
     text = text_config(checkpoint.config)
-    context = text.get("max_position_embeddings") or text.get("n_positions")
+    stated = text.get("max_position_embeddings") or text.get("n_positions")
+    context = stated if isinstance(stated, int) and stated > 0 else None
     if context and (settings.sequence_length or 0) > context:
         raise InputError(
             f"sequence_length = {settings.sequence_length} is past the model's {context:,} positions.",

@@ -68,6 +68,7 @@ def test_a_smoke_test_that_runs_out_of_memory_moves_to_the_cpu(run, small, monke
 @pytest.mark.parametrize("knows_its_memory", [True, False])
 def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatch, knows_its_memory):
     cards[1].capacity = 1_100_000  # the model takes two thirds, and the cache of all the rows a third
+    monkeypatch.setattr("mqtui.engine.calibration.data.check_self_sampling", lambda *_: [])
     if not knows_its_memory:
         monkeypatch.setattr(sampling, "memory_of", lambda _: Memory(2**40, 2**40))
     checkpoint, events = open_checkpoint(llama), []

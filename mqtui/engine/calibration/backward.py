@@ -112,7 +112,7 @@ def _observing(observers: Mapping[nn.Linear, Observer], block: nn.Module) -> Ite
 
     with ExitStack() as hooks, torch.enable_grad():
         for layer in block.modules():
-            if layer in observers:
+            if isinstance(layer, nn.Linear) and layer in observers:
                 hooks.enter_context(layer.register_forward_hook(partial(watch, observers[layer])))
         yield
 

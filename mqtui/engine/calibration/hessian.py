@@ -65,7 +65,7 @@ class HessianSum:
         gram = mirrored(ranks.sum(self._gram))
         # The fewer tokens there are per column, the less the entries off the diagonal are believed.
         gram.diagonal().mul_(1 + 0.25 * len(gram) / sum(ranks.gather(self.tokens)))
-        return gram, self._original and Drift(ranks.sum(self._cross), bool(self._original.outputs))
+        return gram, Drift(ranks.sum(self._cross), bool(self._original.outputs)) if self._original else None
 
 
 def hessian_of(seen: LayerInput, device: torch.device, token_weights: Tensor | None = None) -> Tensor:

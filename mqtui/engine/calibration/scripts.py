@@ -76,8 +76,8 @@ def write_scripts(
 ) -> list[Script]:
     """The kinds of row take turns, so that any part of the text is as mixed as the whole."""
     writer = _Writer(tokenizer, vocabulary, shape[1], seed)
-    anything, chats = writer.anything(), writer.chats()
-    kinds = (anything, chats, writer.texts(_CODE), writer.texts(_DOCUMENTS), chats, anything)
+    anything, chats, documents = writer.anything(), writer.chats(), writer.texts(_DOCUMENTS)
+    kinds = (anything, chats, writer.texts(_CODE), documents, chats, anything, documents)
     return [next(kind, None) or next(anything) for kind in islice(cycle(kinds), shape[0])]
 
 

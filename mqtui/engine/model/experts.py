@@ -61,7 +61,8 @@ class Experts(nn.ModuleList):
         counts = torch.bincount(chosen.flatten(), minlength=len(self))
         results = self._run_sorted(hidden.index_select(0, order // chosen.shape[1]), counts)
         by_token = results.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+        result: Tensor = (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+        return result
 
     def _forward_premultiplied(self, hidden: Tensor) -> Tensor:
         """Llama 4 passes [experts × tokens, H], with zeros where a token did not choose an expert."""

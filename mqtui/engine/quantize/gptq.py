@@ -57,7 +57,7 @@ class RowFeedback(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class LayerProblem:
     """One weight, with all that rounding it takes."""
 
     quantizer: Quantizer
@@ -85,7 +85,7 @@ class Problem:
             return weight.add(self.shift.products, alpha=_COMPENSATION)
         return weight.addmm(weight, self.shift.products, alpha=_COMPENSATION)
 
-    def parts(self) -> Iterator["Problem"]:
+    def parts(self) -> Iterator["LayerProblem"]:
         """Runs of rows that share no scale and pass no error to each other, each small enough to solve."""
         (height, width), unit = self.weight.shape, lcm(self.quantizer.codec.block_rows, self.block_rows)
         step = max(1, SOLVED_WEIGHTS // width // unit) * unit
@@ -103,22 +103,22 @@ def quantize(sets: Sequence[Siblings]) -> list[Quantized]:
     problems = []
     for (modules, _, drift), factored in zip(sets, factor([one.hessian for one in sets]), strict=True):
         shift = drift and drift.solved(factored)
-        problems += [Problem(*module, factored, factored.importance, shift) for module in modules]
+        problems += [LayerProblem(*module, factored, factored.importance, shift) for module in modules]
     return solve(problems)
 
 
-def solve(problems: Sequence[Problem]) -> list[Quantized]:
+def solve(problems: Sequence[LayerProblem]) -> list[Quantized]:
     """Nothing here waits for the device."""
     parts = [list(problem.parts()) for problem in problems]
-    solved: dict[Problem, Quantized] = {}
+    solved: dict[LayerProblem, Quantized] = {}
     for batch in _batches([part for own in parts for part in own]):
         solved.update(_round(batch))
     return [_below_each_other([solved[part] for part in own]) for own in parts]
 
 
-def _batches(problems: list[Problem]) -> Iterator[list[list[Problem]]]:
+def _batches(problems: list[LayerProblem]) -> Iterator[list[list[LayerProblem]]]:
     """Siblings of one codec are stacked into one matrix, and stacks of one shape are rounded side by side."""
-    siblings: dict[Hashable, list[list[Problem]]] = defaultdict(list)
+    siblings: dict[Hashable, list[list[LayerProblem]]] = defaultdict(list)
     for problem in problems:
         stacks = siblings[problem.factored, problem.quantizer.codec, problem.block_rows]
         ends_a_block = stacks and _height(stacks[-1]) % problem.block_rows == 0
@@ -126,7 +126,7 @@ def _batches(problems: list[Problem]) -> Iterator[list[list[Problem]]]:
             stacks[-1].append(problem)
         else:
             stacks.append([problem])
-    alike: dict[tuple[Codec, int, int, int], list[list[Problem]]] = defaultdict(list)
+    alike: dict[tuple[Codec, int, int, int], list[list[LayerProblem]]] = defaultdict(list)
     for stack in (stack for stacks in siblings.values() for stack in stacks):
         first = stack[0]
         alike[first.quantizer.codec, first.block_rows, _height(stack), first.weight.shape[1]].append(stack)
@@ -136,11 +136,11 @@ def _batches(problems: list[Problem]) -> Iterator[list[list[Problem]]]:
         yield from (stacks[first : first + size] for first in range(0, len(stacks), size))
 
 
-def _height(stack: list[Problem]) -> int:
+def _height(stack: list[LayerProblem]) -> int:
     return sum(len(problem.weight) for problem in stack)
 
 
-def _round(batch: list[list[Problem]]) -> Iterator[tuple[Problem, Quantized]]:
+def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quantized]]:
     first = batch[0][0]
     backend, codec, width = first.quantizer.backend, first.quantizer.codec, first.weight.shape[1]
     # Everything is transposed, so that a column is contiguous.
@@ -148,7 +148,7 @@ def _round(batch: list[list[Problem]]) -> Iterator[tuple[Problem, Quantized]]:
         first.weight.new_empty(len(batch), size, _height(batch[0]), dtype=torch.float32)
         for size in (width, *[codec.scale_shape(1, width)[1]] * 2)
     )
-    places: dict[Problem, tuple[int, slice, slice]] = {}
+    places: dict[LayerProblem, tuple[int, slice, slice]] = {}
     for index, stack in enumerate(batch):
         for at, problem in enumerate(stack):
             places[problem] = index, slice(None), slice(_height(stack[:at]), _height(stack[: at + 1]))
@@ -171,7 +171,7 @@ def _round(batch: list[list[Problem]]) -> Iterator[tuple[Problem, Quantized]]:
         yield problem, replace(starts[problem], codes=codes)
 
 
-def _search_scales(problem: Problem, *transposed: Tensor) -> Quantized:
+def _search_scales(problem: LayerProblem, *transposed: Tensor) -> Quantized:
     """Fill in a weight's columns, steps and zero points, with its rows in the order they are rounded."""
     target = problem.target()
     start = problem.quantizer.codes(target, problem.importance, problem.scales)

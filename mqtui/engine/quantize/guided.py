@@ -76,7 +76,9 @@ def quantize(sets: Sequence[gptq.Siblings], guides: Sequence[Guide]) -> list[Qua
         whole, unexplained = factored.importance, factored.unexplained
         importance = (whole / whole.mean() * unexplained / unexplained.mean()).sqrt()
         shift = drift and drift.solved(factored)
-        problems += [gptq.Problem(*module, factored, importance, shift, next(rows)) for module in modules]
+        problems += [
+            gptq.LayerProblem(*module, factored, importance, shift, next(rows)) for module in modules
+        ]
     return gptq.solve(problems)
 
 
