@@ -30,7 +30,11 @@ def steps(device, work):
     rates = "--alone", "--device", device, "--formats", "int4-signed", "fp8-channel", "nvfp4"
     blocks = work, "blocks", "--device", device, "--samples", samples
     yield "The machine", 0.2, [*MQTUI, "doctor"]
-    yield "Two calibrated blocks of Llama-8B's shape", 0.5, [python, "benchmarks/calibration_cost.py", *blocks]
+    yield (
+        "Two calibrated blocks of Llama-8B's shape",
+        0.5,
+        [python, "benchmarks/calibration_cost.py", *blocks],
+    )
     yield "Kernel rates", 0.3, [python, "benchmarks/kernel_speed.py", *rates]
     tests = "-m", "gpu", "-n", "4", "-q", "--tb=short", "tests/kernels", "tests/engine/test_gpu.py"
     yield "GPU tests", 1.0, [python, "-m", "pytest", *tests]

@@ -7,10 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG, AdapterSettings, unsupported
+from mqtui.checkpoint.allowed import model_files
 from mqtui.checkpoint.digests import digests_of
 from mqtui.checkpoint.files import CONFIG
 from mqtui.checkpoint.headers import ShardError, TensorInfo, parse_header
@@ -27,10 +29,6 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 _FACTOR = re.compile(
     r"(.+)\.lora_(?:(?:embedding_)?(A|B)(?:\.weight)?|(B)\.(bias)|magnitude_vector(?:\.weight)?)"
-)
-_OWN_FILES = re.compile(
-    r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template|generation_config|\w*processor_config)"
-    r"[\w.]*\.(json|txt|jinja|model)|\w+\.(model|tiktoken)"
 )
 
 
@@ -72,10 +70,10 @@ class Adapter:
         """Opens this very commit again."""
         return "@".join(filter(None, (self.source.name, self.source.revision)))
 
-    @property
+    @cached_property
     def side_files(self) -> list[str]:
         """The tokenizer, chat template and settings that it was trained with. They replace the base's."""
-        return sorted(filter(_OWN_FILES.fullmatch, self.source.files))
+        return sorted(model_files(self.source))
 
     def digests(self) -> dict[str, str]:
         return digests_of(self.source, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *self.side_files))
@@ -101,7 +99,7 @@ class Merged(NamedTuple):
 
 
 def is_adapter(source: Source) -> bool:
-    """A model that merely has an adapter lying beside its weights is still that model."""
+    """A model with an adapter beside its weights opens as that model, and its plan asks which is meant."""
     weights = (file for file in source.files if file.endswith(".safetensors") and "/" not in file)
     is_model = CONFIG in source.files and any(not file.startswith("adapter") for file in weights)
     return ADAPTER_CONFIG in source.files and not is_model

@@ -9,6 +9,7 @@ from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError
 from mqtui.locations import PATH_ALIAS
 from mqtui.preset.model import expand
+from mqtui.text import excerpt
 
 PLUS = " + "
 """Joins a base and its adapter into one address."""
@@ -40,6 +41,8 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
         )
     path = expand(text, folder)
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
+        if revision and revision != "main":
+            raise _unused_revision(revision, f"{text} is on this disk, where it has no revisions")
         is_adapter = (
             path.name == "adapter_model.safetensors" and path.with_name("adapter_config.json").exists()
         )
@@ -55,10 +58,17 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
             options=("model",),
         )
     repo, named_revision = _parse_hub_address(text, path)
+    if revision and named_revision not in (None, revision):
+        raise _unused_revision(revision, f"{text} names another")
 
     from mqtui.checkpoint.hub import open_hub  # the Hub client is slow to import
 
     return open_hub(repo, named_revision or revision)
+
+
+def _unused_revision(revision: str, reason: str) -> InputError:
+    cause = f"The revision {excerpt(revision)} cannot be used: {reason}."
+    return InputError(cause, "Leave it out.", code="revision-unused", where="revision", options=("revision",))
 
 
 def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:

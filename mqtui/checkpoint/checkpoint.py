@@ -228,8 +228,9 @@ def _named_base(adapter: Source) -> Checkpoint:
     starts = (Path(), *Path(adapter.name).parents) if adapter.revision is None else ()
     folder = next((start for start in starts if os.path.isfile(expand(named, start) / CONFIG)), Path())  # noqa: PTH113
     fault = "names no base"
+    revision = None if os.path.exists(expand(named, folder)) else settings.revision  # noqa: PTH110
     try:
-        if named and not is_adapter(base := open_source(named, settings.revision, folder)):
+        if named and not is_adapter(base := open_source(named, revision, folder)):
             return _read(base)
     except InputError as error:
         if error.code != "source-not-found":

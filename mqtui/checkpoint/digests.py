@@ -1,20 +1,24 @@
 """Whether a local source still holds the bytes that a job read, whatever its times and permissions say."""
 
+import hashlib
 import mmap
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_128
 
+from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.background import BackgroundPool
-from mqtui.checkpoint.sources import Source
+from mqtui.checkpoint.sources import Source, file_stamp
+from mqtui.locations import cache_folder
 
 _WINDOW_BYTES = 16 << 20
+_LEAST_RECALLED_BYTES = 64 << 20
 
 
 class Reading(NamedTuple):
@@ -38,9 +42,26 @@ def content_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def recalled(digest: Callable[[Path], str], path: Path, known: str | None = None) -> str:
+    """A large file is read again only once its size or times have changed. `known` spares a reading."""
+    if path.stat().st_size < _LEAST_RECALLED_BYTES:
+        return known or digest(path)
+    key = os.fsencode(f"{digest.__name__} {file_stamp(path)} {path.resolve()}")
+    kept = cache_folder() / "digests" / hashlib.sha256(key).hexdigest()
+    if not known and (content := read_cache(kept)):
+        return content.decode()
+    write_cache(kept, (known := known or digest(path)).encode())
+    return known
+
+
 def digests_of(source: Source, files: Iterable[str]) -> dict[str, str]:
     """Empty for a Hub source, whose commit says it all."""
-    return {} if source.revision else {file: content_digest(source.fetch(file)) for file in files}
+    return {} if source.revision else {file: recalled(content_digest, source.fetch(file)) for file in files}
 
 
 class SourceWatch:

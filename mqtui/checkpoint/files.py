@@ -19,6 +19,8 @@ INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 MANIFEST = "mqtui-manifest.json"
 PRESET_AS_RUN = "mqtui.toml"
+CARD, SOURCE_CARD, ADAPTER_CARD = "README.md", "README.source.md", "README.adapter.md"
+KEPT_CARD = re.compile(r"readme((?:\.source|\.adapter)*)\.md", re.IGNORECASE)
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 MAX_CONFIG_BYTES = 50_000_000
 MAX_INDEX_BYTES = 500_000_000
@@ -26,6 +28,12 @@ MAX_JSON_DEPTH = 32
 
 _NAME, _FILE, _SIZE = attrgetter("name"), attrgetter("file"), attrgetter("size_bytes")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def kept_name(file: str) -> str:
+    """What a source's file is called in the output. Its card, and any that it kept in turn, make way."""
+    found = KEPT_CARD.fullmatch(file)
+    return f"README.source{found[1]}.md" if found else file
 
 
 def read_json(source: Source, file: str) -> dict[str, Any]:

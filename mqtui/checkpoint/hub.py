@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, wait
@@ -34,6 +35,7 @@ from mqtui.checkpoint.headers import header_length
 from mqtui.checkpoint.sources import LocalSource, OnBytes, Source, read_header, read_span
 from mqtui.errors import InputError, JobError
 from mqtui.locations import cache_folder
+from mqtui.text import one_line
 
 TIMEOUT_S = 20
 _FIRST_REQUEST_BYTES = 262_144  # holds the header of a shard with some 2,000 tensors
@@ -55,6 +57,12 @@ def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
         raise _advice(cause or error, repo, revision) from None
 
 
+def hub_reason(refusal: errors.HfHubHTTPError) -> str:
+    """A sentence to append, or nothing. URLs lose their queries, which may be signatures."""
+    said = re.sub(r"(?<=\w)\?\S+", "", one_line(refusal.server_message or ""))
+    return f" The Hub says: {said[:300].rstrip('.')}." if said else ""
+
+
 def _advice(error: BaseException, repo: str, revision: str | None) -> BaseException:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
@@ -74,16 +82,20 @@ def _advice(error: BaseException, repo: str, revision: str | None) -> BaseExcept
             code="hub-file-not-found",
             where=repo,
         )
+    said = hub_reason(error) if isinstance(error, errors.HfHubHTTPError) else ""
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return InputError(
-            f"{repo} is not a folder here, and the Hub has no such model that you may read.",
+            f"{repo} is not a folder here, and the Hub has no such model that you may read.{said}",
             "Check the spelling; for a private or gated model, run `hf auth login`.",
             code="source-not-found",
             where=repo,
         )
     if status:
         return HubUnreachable(
-            f"The Hub answered {status} for {repo}.", "Wait, then try again.", code="hub-failed", where=repo
+            f"The Hub answered {status} for {repo}.{said}",
+            "Wait, then try again.",
+            code="hub-failed",
+            where=repo,
         )
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return error  # the local disk, not the Hub

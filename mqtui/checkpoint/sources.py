@@ -68,8 +68,12 @@ class LocalSource:
         return self.folder / file
 
     def stamp(self, file: str) -> str:
-        status = (self.folder / file).stat()
-        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return file_stamp(self.folder / file)
+
+
+def file_stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def read_header(path: Path) -> bytes:
@@ -89,7 +93,7 @@ def _list_files(folder: Path, nested: bool = True) -> dict[str, int]:
     So are linked ones, which may lead anywhere, unless they look like a sentence-transformers model's stages.
     """
     sizes = {}
-    nested = nested and (folder / "config.json").exists()
+    nested = nested and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if nested and not name.startswith((".", "__")))
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith("._")):

@@ -3,10 +3,13 @@
 import hashlib
 import io
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import httpx2
 from huggingface_hub import (
@@ -14,20 +17,44 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
+    ModelInfo,
     errors,
     get_session,
 )
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     are_progress_bars_disabled,
+    build_hf_headers,
     disable_progress_bars,
     enable_progress_bars,
+    hf_raise_for_status,
 )
+from huggingface_hub.utils._runtime import is_xet_available
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from mqtui.checkpoint.files import CARD
+from mqtui.checkpoint.hub import hub_reason
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.text import one_line
 
 _TIMEOUT_S = 120  # the Hub checks every file of a commit before it answers
+_COMMIT_ATTEMPTS, _MOST_COMMITS = 6, 200
 _AGAIN = "Publish again: shards that have arrived are not sent twice."
+
+
+class Stored(NamedTuple):
+    """One version of a file in a repository."""
+
+    id: str | None
+    """Its SHA-256 if it is large, and otherwise its id in Git."""
+    is_large: bool
+    size_bytes: int
+
+    def holds(self, content: bytes) -> bool:
+        blob = content if self.is_large else b"blob %d\0%b" % (len(content), content)
+        return any(
+            hashlib.new(kind, blob, usedforsecurity=False).hexdigest() == self.id
+            for kind in ("sha1", "sha256")
+        )
 
 
 class Holdings(NamedTuple):
@@ -35,13 +62,7 @@ class Holdings(NamedTuple):
 
     commit: str | None
     is_public: bool
-    files: dict[str, str | None]
-    """Each with its SHA-256 if it is large, and otherwise with its id in Git."""
-
-    def has_other(self, file: str, content: bytes) -> bool:
-        """Whether a small file is there, with another content."""
-        own = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
-        return self.files.get(file, own) != own
+    files: dict[str, Stored]
 
 
 class WatchedFile(io.BufferedReader):
@@ -83,10 +104,45 @@ class Repository:
                     return None
                 raise self._forbidden(f"Its owner is not in {self.name.partition('/')[0]}.") from None
             self._api.auth_check(self.name, write=True)
-        files = {
-            file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()
-        }
-        return Holdings(info.sha, not info.private, files)
+        return Holdings(info.sha, not info.private, _files(info))
+
+    def history(self) -> set[tuple[str, Stored]]:
+        """Every version of every file, in any commit of any branch, tag or pull request."""
+        with self._talking():
+            refs = self._api.list_repo_refs(self.name, include_pull_requests=True)
+            heads = (*refs.branches, *refs.tags, *refs.converts, *(refs.pull_requests or ()))
+            commits = {
+                commit.commit_id
+                for head in {head.target_commit for head in heads}
+                for commit in self._api.list_repo_commits(self.name, revision=head)
+            }
+            if len(commits) > _MOST_COMMITS:
+                raise JobError(
+                    f"It has over {_MOST_COMMITS} commits.", "Look through them.", code="history-too-long"
+                )
+            infos = (
+                self._api.model_info(self.name, revision=commit, files_metadata=True) for commit in commits
+            )
+            return {version for info in infos for version in _files(info).items()}
+
+    def read(self, file: str, commit: str | None) -> bytes:
+        url = f"{self.url}/resolve/{commit}/{quote(file)}"
+        with self._talking():
+            response = get_session().get(url, headers=build_hf_headers(token=True), follow_redirects=True)
+            hf_raise_for_status(response)
+            return response.content
+
+    def check_card(self, card: str) -> None:
+        """The client asks only as it commits, which is after the weights have been sent."""
+        asked = {"content": card, "repoType": "model"}
+        with self._talking():
+            url = f"{self._api.endpoint}/api/validate-yaml"
+            response = get_session().post(url, json=asked, headers=build_hf_headers(token=True))
+            if response.status_code == HTTPStatus.BAD_REQUEST:
+                faults = " ".join(str(fault.get("message")) for fault in response.json().get("errors", ()))
+                cause = f"The Hub refuses the metadata at the top of {CARD}: {one_line(faults).rstrip('.')}."
+                raise InputError(cause, "Correct it there.", code="card-invalid", where=CARD)
+            hf_raise_for_status(response)
 
     def create(self, is_public: bool) -> None:
         with self._talking():
@@ -94,8 +150,14 @@ class Repository:
 
     def send(self, addition: CommitOperationAdd) -> None:
         """Ahead of the commit, and unseen until then. The Hub declines what it has already."""
-        with self._talking():
-            self._api.preupload_lfs_files(self.name, [addition], free_memory=False)
+        with self._talking(may_write=True):
+            try:
+                self._api.preupload_lfs_files(self.name, [addition], free_memory=False)
+            except (ConnectionError, RuntimeError):
+                if is_xet_available():  # Xet drops the Hub's reason for a refusal, so the Hub is asked again
+                    url = f"{self._api.endpoint}/api/models/{self.name}/xet-write-token/main"
+                    hf_raise_for_status(get_session().get(url, headers=build_hf_headers(token=True)))
+                raise
 
     def commit(
         self,
@@ -107,9 +169,15 @@ class Repository:
         """All or nothing, and nothing if someone else has committed since `parent`."""
         operations: list[CommitOperation] = [*additions]
         operations += (CommitOperationDelete(file, is_folder=False) for file in deleted)
-        with self._talking():
-            return self._api.create_commit(
-                self.name, operations, commit_message=message, parent_commit=parent
+        retrying = Retrying(
+            retry=retry_if_exception(_is_passing),
+            stop=stop_after_attempt(_COMMIT_ATTEMPTS),
+            wait=wait_exponential(2),
+            reraise=True,
+        )
+        with self._talking(may_write=True):
+            return retrying(
+                self._api.create_commit, self.name, operations, commit_message=message, parent_commit=parent
             ).oid
 
     def make_public(self) -> None:
@@ -117,8 +185,11 @@ class Repository:
             self._api.update_repo_settings(self.name, private=False)
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
-        """The client's bars, logs and messages are held back: they hold signed URLs."""
+    def _talking(self, may_write: bool = False) -> Iterator[None]:
+        """The client's bars, logs and messages are held back: they hold signed URLs.
+
+        Once it is known that the token `may_write`, a refusal has another cause, such as a full account.
+        """
         get_session().timeout = _TIMEOUT_S
         log, had_bars = logging.getLogger("huggingface_hub"), not are_progress_bars_disabled()
         level = log.level
@@ -126,31 +197,32 @@ class Repository:
         disable_progress_bars()
         try:
             yield
-        except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-            raise self._advice(error) from None
+        except (httpx2.HTTPError, OSError, RuntimeError, ValueError, LookupError) as error:
+            raise self._advice(error, may_write) from None
         finally:
             log.setLevel(level)
             if had_bars:
                 enable_progress_bars()
 
-    def _advice(self, error: BaseException) -> MqtuiError:
-        is_transfer = isinstance(error, RuntimeError)  # its cause comes from the storage, not from the Hub
-        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        if is_transfer or not isinstance(refusal, errors.HfHubHTTPError):
-            kind = type(error.__cause__ or error).__name__
+    def _advice(self, error: BaseException, may_write: bool) -> MqtuiError:
+        if not (refusal := _refusal(error)):
+            status = re.search(r"HTTP status \w+ error \(([^)]+)\)", str(error))
+            kind = status[1] if status else type(error.__cause__ or error).__name__
             cause = f"The Hub cannot be reached, or the upload to {self.name} was cut off ({kind})."
             remedy = f"Check the network and HF_HUB_OFFLINE. {_AGAIN}"
+            if may_write and is_xet_available():
+                remedy += " If a proxy blocks the Hub's Xet storage, set HF_HUB_DISABLE_XET=1."
             return JobError(cause, remedy, code="hub-unreachable", where=self.name)
-        status = refusal.response.status_code
-        said = refusal.server_message or (str(error) if error is not refusal else "")
-        said = f"The Hub says: {one_line(said)[:300].rstrip('.')}." if said else ""
-        if status == 401:
+        code, said = refusal.response.status_code, hub_reason(refusal)
+        if code == HTTPStatus.UNAUTHORIZED:
             remedy = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
-            return InputError("The Hub does not accept the token.", remedy, code="hub-token-invalid")
-        if status == 403:
-            return self._forbidden(said)
-        cause = f"The Hub answered {status} for {self.name}. {said}".rstrip()
-        return JobError(cause, _AGAIN, code="hub-failed", where=self.name)
+            return InputError(f"The Hub does not accept the token.{said}", remedy, code="hub-token-invalid")
+        if code == HTTPStatus.FORBIDDEN and not may_write:
+            return self._forbidden(said.lstrip())
+        cause = f"The Hub answered {code} for {self.name}.{said}"
+        if _is_passing(refusal) or code == HTTPStatus.PRECONDITION_FAILED:
+            return JobError(cause, _AGAIN, code="hub-failed", where=self.name)
+        return JobError(cause, f"See to that first. {_AGAIN}", code="hub-refused", where=self.name)
 
     def _forbidden(self, reason: str) -> InputError:
         return InputError(
@@ -160,3 +232,19 @@ class Repository:
             where=self.name,
             options=("repo",),
         )
+
+
+def _files(info: ModelInfo) -> dict[str, Stored]:
+    return {
+        file.rfilename: Stored(file.lfs.sha256 if file.lfs else file.blob_id, bool(file.lfs), file.size or 0)
+        for file in info.siblings or ()
+    }
+
+
+def _refusal(error: BaseException) -> errors.HfHubHTTPError | None:
+    return next((own for own in (error, error.__cause__) if isinstance(own, errors.HfHubHTTPError)), None)
+
+
+def _is_passing(error: BaseException) -> bool:
+    status = refusal.response.status_code if (refusal := _refusal(error)) else 0
+    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR

@@ -1,7 +1,7 @@
 """Show and free unfinished work and mqtui's caches.
 
-Results, downloaded models and whatever a job is using stay. At a terminal it asks first; in a script it goes
-ahead.
+Results, downloaded models and whatever a job is using stay. At a terminal it asks first; in a script it
+deletes only with --yes.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 
 from rich.prompt import Confirm
 
-from mqtui.cli.console import messages, print_json, print_line, print_table, report
+from mqtui.cli.console import messages, print_json, print_line, print_table, report, say
 from mqtui.errors import InputError, JobError
 from mqtui.jobs.cleaning import Leftover, find_leftovers, free
 from mqtui.jobs.record import current_folder
@@ -71,7 +71,8 @@ def _row(leftover: Leftover) -> tuple[str, ...]:
 
 def _agrees(spare: list[Leftover]) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
-        return True
+        say("warning", "There is no terminal to ask at, so nothing is deleted. Add --yes.")
+        return False
     loss = (
         " Stopped jobs then start afresh." if any(leftover.kind == "unfinished" for leftover in spare) else ""
     )

@@ -161,7 +161,7 @@ def progress_display() -> Iterator[Emit]:
     def advance(event: Progress) -> None:
         if event.label not in tasks:
             tasks[event.label] = bars.add_task(
-                event.label, completed=event.done, total=event.total, unit=event.unit
+                one_line(event.label), completed=event.done, total=event.total, unit=event.unit
             )
             logged[event.label] = time.monotonic()
         task = bars.tasks[tasks[event.label]]
@@ -170,7 +170,8 @@ def progress_display() -> Iterator[Emit]:
         if bars.disable and (just_finished or time.monotonic() - logged[event.label] > LOG_INTERVAL_S):
             logged[event.label] = time.monotonic()
             console.print(
-                f"{event.label}: {amount.render(task)}, {time_left.render(task)} left", soft_wrap=True
+                f"{one_line(event.label)}: {amount.render(task)}, {time_left.render(task)} left",
+                soft_wrap=True,
             )
 
     with bars, redirect_stdout(sys.stderr):  # what a library or a model's code prints is no result

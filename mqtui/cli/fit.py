@@ -103,7 +103,8 @@ def execute(arguments: argparse.Namespace) -> int:
     has_budget = size_bytes is not None or arguments.bits is not None
     if not (has_budget or has_target(base)):
         arguments.parser.error("one of the arguments --gpu --size --bits is required")
-    checkpoint = open_checkpoint(arguments.source, arguments.revision).adapted(base.adapter, base.folder)
+    revision = arguments.revision or (base.revision if base.model == arguments.source else None)
+    checkpoint = open_checkpoint(arguments.source, revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
     base = base.model_copy(update=checkpoint.preset_keys)
     request = MeasureRequest(
@@ -164,6 +165,8 @@ def _base(arguments: argparse.Namespace) -> Preset:
 
 def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> tuple[Problem, ...]:
     problems = [problem for problem in plan.problems if problem.severity != "note"]
+    if measurement.predicts_kl:  # which has read the text
+        problems = [problem for problem in problems if problem.code != "calibration-unused"]
     # The preset may be meant for another machine.
     problems += [replace(problem, severity="warning") for problem in check_machine(plan)]
     if measurement.caveat:

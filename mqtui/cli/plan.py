@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
+from mqtui.checkpoint.side_files import SideFiles
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
 from mqtui.errors import InputError, errors_in, worst_first
@@ -14,8 +15,8 @@ from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import load_preset
-from mqtui.preset.model import Preset
-from mqtui.preset.overrides import overridden
+from mqtui.preset.model import Preset, Serve
+from mqtui.preset.overrides import key_of, overridden
 from mqtui.text import counted, fold, size_text, template
 
 
@@ -37,23 +38,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_preset(arguments: argparse.Namespace) -> Preset:
-    preset = overridden(load_preset(arguments.preset), arguments.set, arguments.exclude)
+    keys = set(map(key_of, arguments.set))
+    for key in keys & {"model", "revision", "output", *(f"serve.{key}" for key in Serve.model_fields)}:
+        if getattr(arguments, flag := key.removeprefix("serve."), None) is not None:
+            raise InputError(f"Both --set {key} and --{flag} are given.", "Leave one out.", code="usage")
+    preset = load_preset(arguments.preset)
+    if arguments.model not in (None, preset.model):
+        preset = preset.model_copy(update={"revision": None})  # it belongs to the preset's own model
+    preset = overridden(preset, arguments.set, arguments.exclude)
     return preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
 
 
 def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
-    """A model from the command line takes neither the preset's folder nor its revision."""
-    if model is not None and model != preset.model:
-        checkpoint = open_checkpoint(model, revision)
-    elif preset.model is None:
+    """A model from the command line starts at the current folder."""
+    if (source := preset.model if model is None else model) is None:
         raise InputError(
             "The preset names no model.",
             'Add --model SOURCE, or model = "org/name" at its top.',
             code="no-model",
         )
-    else:
-        folder = preset.folder if model is None else Path()
-        checkpoint = open_checkpoint(preset.model, revision or preset.revision, folder=folder)
+    folder = preset.folder if model is None else Path()
+    checkpoint = open_checkpoint(source, revision or preset.revision, folder=folder)
     return resolve(checkpoint.adapted(preset.adapter, preset.folder), preset)
 
 
@@ -69,7 +74,8 @@ def summary(plan: Plan) -> str:
 
 
 def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
-    problems = worst_first([*plan.problems, *check_machine(plan)])
+    files = SideFiles(plan.checkpoint, plan.preset.extra_files)
+    problems = worst_first([*plan.problems, *files.problems(), *check_machine(plan)])
     if as_json:
         print_json(plan_json(plan, problems, output))
     else:

@@ -15,20 +15,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="a finished checkpoint")
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME, or NAME in your own account")
     parser.add_argument("--public", action="store_true", help="let anyone see and download it")
-    parser.add_argument("--dry-run", action="store_true", help="check everything, and send nothing")
+    parser.add_argument("--dry-run", action="store_true", help="check it all, and send no weights")
     parser.add_argument("--replace", action="store_true", help="replace another model in the repository")
+    parser.add_argument(
+        "--expose-all",
+        action="store_true",
+        help="with --public, open the repository's other files and history too",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    options = {key: getattr(arguments, key) for key in ("repo", "public", "dry_run", "replace")}
+    options = {key: getattr(arguments, key) for key in ("repo", "public", "dry_run", "replace", "expose_all")}
     with progress_display() as emit:
         result = PublishRequest(folder=expand(arguments.folder), **options).run(emit)
     if arguments.json:
         print_json(result)
         return 0
-    if arguments.dry_run:
-        rows = [(file["file"], size_text(file["size_bytes"])) for file in result["files"]]
-        print_table(("File", ">Size"), [*rows, *((file, "deleted") for file in result["deleted"])])
+    rows = [(file["file"], size_text(file["size_bytes"])) for file in result["files"]]
+    print_table(("File", ">Size"), [*rows, *((file, "deleted") for file in result["deleted"])])
     verb = "Would publish" if arguments.dry_run else result["status"].capitalize()
     amount = f"{counted(len(result['files']), 'file')}, {size_text(result['size_bytes'])}"
     print_line(f"{verb} {amount}, in {'private' if result['private'] else 'public'}: {result['url']}", "bold")

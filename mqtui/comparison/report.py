@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+from xxhash import xxh3_64_hexdigest
+
 from mqtui.atomic import write_atomically
+from mqtui.checkpoint.local_paths import cut_paths
 from mqtui.comparison import wording
 from mqtui.comparison.plot import plot_svg
 from mqtui.comparison.result import Candidate, Comparison, Passage
-from mqtui.errors import Problem
+from mqtui.errors import Problem, require_no_errors
 from mqtui.text import one_line, printable
 
 _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
@@ -28,18 +31,40 @@ def check_report_path(path: Path) -> Iterator[Problem]:
             f"No report can be written to {path}.",
             "Name a file in a folder that you may write to.",
         )
+    elif foreign := [file for file in _files(path) if not _is_replaceable(file)]:
+        cause = f"{foreign[0]} exists, and is no report as mqtui wrote it, so it is never replaced."
+        remedy = "Move it away, or choose another name."
     else:
         return
     yield Problem("error", cause, remedy, code="report-unusable", where=str(path), options=("reports",))
 
 
 def write_report(comparison: Comparison, path: Path) -> None:
+    require_no_errors(check_report_path(path))
+    problems = [{"message": cut_paths(problem["message"])} for problem in comparison.problems]
+    comparison, files = comparison.model_copy(update={"problems": problems}), _files(path)
     if path.suffix.lower() in _HTML:
-        write_atomically(path, html_report(comparison))
+        texts = [html_report(comparison)]
     else:
-        plot = path.with_suffix(".plot.svg")
-        write_atomically(plot, plot_svg(comparison))
-        write_atomically(path, "\n\n".join(_markdown(comparison, plot.name)) + "\n")
+        texts = [plot_svg(comparison), "\n\n".join(_markdown(comparison, files[0].name))]
+    for file, text in zip(files, texts, strict=True):
+        content = f"{text}\n\n".encode()
+        write_atomically(file, content + _signature(content))
+
+
+def _files(path: Path) -> list[Path]:
+    return [path] if path.suffix.lower() in _HTML else [path.with_suffix(".plot.svg"), path]
+
+
+def _signature(content: bytes) -> bytes:
+    """A comment in HTML, Markdown and SVG alike, by which an unedited report is known."""
+    return f"<!-- mqtui {xxh3_64_hexdigest(content)} -->\n".encode()
+
+
+def _is_replaceable(file: Path) -> bool:
+    stored = file.read_bytes() if file.is_file() else b""
+    content = stored[: -len(_signature(b""))]
+    return not stored or stored == content + _signature(content)
 
 
 def html_report(comparison: Comparison) -> str:

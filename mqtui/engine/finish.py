@@ -1,41 +1,26 @@
 """From filled shards to a checkpoint that is what the plan said."""
 
-import json
 import math
-import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from mqtui.atomic import write_atomically
-from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.checkpoint.digests import Reading, compare_with_now, digests_of
-from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
-from mqtui.checkpoint.side_files import side_files
-from mqtui.checkpoint.sources import Source
-from mqtui.engine.io.files import make_durable
-from mqtui.engine.io.local_paths import copy_without_local_paths, without_local_paths
+from mqtui.checkpoint.digests import (
+    Reading,
+    compare_with_now,
+    content_digest,
+    digests_of,
+    file_sha256,
+    recalled,
+)
+from mqtui.checkpoint.files import CONFIG, INDEX
+from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
 from mqtui.events import Emit, Note, Stage
 from mqtui.plan.plan import Plan
-from mqtui.plan.shards import shard_index
-from mqtui.preset.files import preset_text
 from mqtui.text import names_text
-from mqtui.verification.card import card_text
-from mqtui.verification.card_metadata import ADAPTER_CARD, CARD, kept_name
 from mqtui.verification.checks import verify
-from mqtui.verification.manifest import (
-    Manifest,
-    SmokeRecord,
-    file_sha256,
-    fingerprint,
-    list_files,
-    preset_as_run,
-    read_manifest,
-    record_file,
-)
+from mqtui.verification.manifest import Manifest, fingerprint, read_manifest
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
 # Narrower formats may lose four times what is typical of them, but never all.
@@ -63,61 +48,6 @@ def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
         emit(Note(message=f"{names_text(requantized)} were requantized: {reason}.", severity="warning"))
 
 
-def write_side_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: dict[str, Any]) -> None:
-    for file, path in copied.items():
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        copy_without_local_paths(path, folder / kept_name(file))
-    if adapter := plan.checkpoint.adapter:
-        _keep_card(adapter.source, folder / ADAPTER_CARD)
-    texts = {
-        CONFIG: without_local_paths(json.dumps(plan.config, indent=2).encode()).decode() + "\n",
-        INDEX: _index_text(plan),
-        PRESET_AS_RUN: preset_text(preset_as_run(plan)),
-    }
-    for file, text in texts.items():
-        (folder / file).write_text(text, encoding="utf-8")
-    card = card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder)
-    (folder / CARD).write_bytes(card.encode())
-    files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
-    for path in (*folder.rglob("*"), folder):
-        make_durable(path)
-
-
-def _index_text(plan: Plan) -> str:
-    """As with `indent=2`, which before Python 3.14 takes the slow encoder through every tensor."""
-    index = shard_index(plan.shards)
-    names = json.dumps(index["weight_map"], separators=(",\n    ", ": "))[1:-1]
-    return json.dumps(index | {"weight_map": {}}, indent=2).replace("{}", f"{{\n    {names}\n  }}") + "\n"
-
-
-def _keep_card(adapter: Source, copy: Path) -> None:
-    """PEFT writes the base's path into an adapter's card."""
-    if CARD in adapter.files:
-        with suppress(MqtuiError):
-            card, base = (
-                adapter.fetch(CARD).read_bytes(),
-                read_settings(adapter).base_model_name_or_path or "",
-            )
-            if base.startswith(("/", "~", ".")):
-                card = card.replace(base.encode(), Path(base).name.encode())
-            copy.write_bytes(card)
-
-
-def write_card(plan: Plan, folder: Path) -> None:
-    """With the manifest's smoke test. A card that the user has edited or deleted stays so."""
-    manifest, card = read_manifest(folder), folder / CARD
-    assert manifest
-    recorded = next((own.sha256 for own in manifest.files or () if own.file == CARD), None)
-    if recorded != (file_sha256(card) if card.is_file() else None) or not os.access(folder, os.W_OK):
-        return
-    plan = plan.on_builtin_text() if manifest.builtin_text else plan
-    write_atomically(card, card_text(plan, manifest.smoke, folder))
-    record_file(folder, CARD)
-    for path in (card, folder / MANIFEST, folder):
-        make_durable(path)
-
-
 def verify_against_plan(plan: Plan, folder: Path, checksums: bool = False) -> Checkpoint:
     """Read the folder back as a stranger would."""
     written = open_checkpoint(folder)
@@ -143,7 +73,9 @@ def unchanged_digests(plan: Plan, identity: str, readings: Iterable[Reading]) ->
             code="source-changed",
             where=source.name,
         )
-    digests = {file: str(reading.digest) for file, reading in now.same.items()}
+    digests = {
+        file: recalled(content_digest, source.fetch(file), own.digest) for file, own in now.same.items()
+    }
     digests |= digests_of(source, set(plan.checkpoint.shards) - digests.keys())
     return dict(sorted(digests.items()))
 
@@ -158,7 +90,7 @@ def finished_output(
     emit(Stage(message=f"Checking the existing {folder}"))
     if digests_of(plan.checkpoint.source, plan.checkpoint.shards) != manifest.source.digests:
         return None
-    needed = {CONFIG, INDEX, *side_files(plan.checkpoint).needed}
+    needed = {CONFIG, INDEX, *SideFiles(plan.checkpoint).needed}
     listed = {entry.file: entry.sha256 for entry in manifest.files or () if entry.file in needed}
     try:
         written = verify_against_plan(plan, folder, checksums=True)
@@ -174,7 +106,7 @@ def finished_output(
 def _damaged(folder: Path, fault: str) -> InputError:
     return InputError(
         f"{folder} came from this plan but is damaged. {fault}",
-        "Replace it.",
+        "Delete any shard that has changed, and replace the rest.",
         code="output-damaged",
         where=str(folder),
         options=("force",),

@@ -3,6 +3,7 @@
 transformers takes seconds to import, so a job without a smoke test never does.
 """
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,13 @@ from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.events import Emit, Event, Note
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
-from mqtui.verification.manifest import SmokeRecord, is_gate, record_smoke
+from mqtui.verification.manifest import (
+    SmokeRecord,
+    is_gate,
+    read_manifest,
+    record_smoke,
+    require_within_max_kl,
+)
 
 if TYPE_CHECKING:
     from mqtui.engine.hardware.devices import Hardware
@@ -52,37 +59,61 @@ class Gate:
             message = f"The smoke test is off, so max_kl = {self._settings.max_kl:g} is not checked."
             self._emit(Note(message=message, severity="warning", options=("smoke",)))
 
-    def is_passed(self, record: SmokeRecord | None) -> bool:
-        """Whether an earlier run made the same test, with a result that today's max_kl allows."""
-        settings = self._settings
-        if record is None or record.kl is None:
-            return record is not None and record.status == "passed" and not is_gate(settings)
-        same = (record.prompts, record.max_new_tokens) == (settings.prompts, settings.max_new_tokens)
-        return same and record.kl <= settings.max_kl
+    def test(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> dict[str, Any]:
+        """Judge the checkpoint, and record that in its manifest. `remedy` is added to any failure's.
 
-    def test(self, written: Checkpoint, remedy: str) -> dict[str, Any]:
-        """Run the test, and record it in the checkpoint's manifest. `remedy` is added to any failure's."""
-        from mqtui.engine.evaluation.smoke import smoke_test
-
-        plan, settings = self._plan, self._settings
-        original = plan.checkpoint if is_gate(settings) or not missing_shards(plan) else None
+        `earlier` is the record of these very weights. What it has measured is not measured again.
+        """
         try:
-            result = smoke_test(written, original, settings, self._hardware, self._tell, None, self._trusted)
+            result = earlier.result() if earlier and self.is_answered_by(earlier) else self._run(written)
+            require_within_max_kl(self._settings, result)
         except MqtuiError as error:
-            self._record(written, "failed", error.result)
+            self._record_failure(written, earlier, error)
             *others, last = error.problems
             last = replace(last, remedy=f"{last.remedy} {remedy}".lstrip(), options=(*last.options, "smoke"))
             raise JobError.of([*others, last], {"smoke": error.result or None}) from None
         is_compared = any(result.get(key) is not None for key in ("kl", "cosine", "rank_agreement"))
         status = "skipped" if result["skipped"] else "passed" if is_compared else "not compared"
-        self._record(written, status, result)
+        _record(written, SmokeRecord.of(status, self._settings, result))
         return result
 
-    def _record(self, written: Checkpoint, status: str, result: dict[str, Any]) -> None:
-        if os.access(written.name, os.W_OK):  # a finished output may have been made read-only
-            record_smoke(Path(written.name), SmokeRecord.of(status, self._settings, result))
-            make_durable(Path(written.name, MANIFEST))
+    def is_answered_by(self, record: SmokeRecord) -> bool:
+        """Whether an earlier run made today's test, whatever its max_kl was."""
+        settings = self._settings
+        if record.kl is None:
+            return record.status == "passed" and not is_gate(settings)
+        return (record.prompts, record.max_new_tokens) == (settings.prompts, settings.max_new_tokens)
+
+    def _run(self, written: Checkpoint) -> dict[str, Any]:
+        from mqtui.engine.evaluation.smoke import smoke_test
+
+        plan, settings = self._plan, self._settings
+        original = plan.checkpoint if is_gate(settings) or not missing_shards(plan) else None
+        return smoke_test(written, original, settings, self._hardware, self._tell, None, self._trusted)
+
+    def _record_failure(self, written: Checkpoint, earlier: SmokeRecord | None, error: MqtuiError) -> None:
+        """A stricter max_kl, or a test that could not be made, takes nothing from a good result."""
+        record = SmokeRecord.of("failed", self._settings, error.result)
+        if (
+            earlier
+            and record.kl is not None
+            and record.kl <= (math.inf if earlier.max_kl is None else earlier.max_kl)
+        ):
+            record = record.model_copy(update={"status": "passed", "max_kl": earlier.max_kl})
+        is_untested = error.code == "kl-not-checked" or (earlier and earlier.status == "passed")
+        if record.kl is not None or not is_untested:
+            _record(written, record)
 
     def _tell(self, event: Event) -> None:
         if event not in self._said:
             self._emit(event)
+
+
+def _record(written: Checkpoint, record: SmokeRecord) -> None:
+    folder = Path(written.name)
+    manifest = read_manifest(folder)
+    if (
+        manifest and manifest.smoke != record and os.access(folder, os.W_OK)
+    ):  # it may have been made read-only
+        record_smoke(folder, record)
+        make_durable(folder / MANIFEST)

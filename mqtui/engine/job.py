@@ -9,16 +9,10 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.digests import Reading, SourceWatch
-from mqtui.checkpoint.side_files import fetch_side_files, require_cached
-from mqtui.engine.finish import (
-    check_errors,
-    finished_output,
-    unchanged_digests,
-    verify_against_plan,
-    write_card,
-    write_side_files,
-)
+from mqtui.checkpoint.digests import Reading, SourceWatch, file_sha256, recalled
+from mqtui.checkpoint.local_paths import cut_paths_in
+from mqtui.checkpoint.side_files import SideFiles, require_cached
+from mqtui.engine.finish import check_errors, finished_output, unchanged_digests, verify_against_plan
 from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
 from mqtui.engine.hardware.devices import choose_hardware
@@ -27,6 +21,7 @@ from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import ON_BUILTIN_TEXT, Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
+from mqtui.engine.io.small_files import update_small_files, write_small_files
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.quantize.damage import DamagedWeights
 from mqtui.engine.resume import pending_batches, recover
@@ -40,7 +35,7 @@ from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.text import counted
-from mqtui.verification.manifest import Manifest, fingerprint, make_manifest
+from mqtui.verification.manifest import Manifest, SmokeRecord, fingerprint, make_manifest, read_manifest
 
 _LESS_MEMORY = (
     "Lower the calibration's samples or sequence_length, close other programs, or choose another device; "
@@ -100,6 +95,8 @@ class _Job:
         self._fingerprint = fingerprint(plan)
         self._gate = Gate(plan, self._hardware, self._emit, trust_remote_code=options.trust_remote_code)
         self._side_files: dict[str, Path] = {}
+        self._unfinished: Manifest | None = None
+        """Of an earlier attempt that got as far as the smoke test."""
         require_no_errors(check_placement(plan, self._workspace.output))
 
     def run(self) -> dict[str, Any]:
@@ -124,12 +121,18 @@ class _Job:
     def _confirm(self, written: Checkpoint, manifest: Manifest) -> dict[str, Any]:
         """An output that is already there must still pass today's gate."""
         self._workspace.discard()
-        if self._options.smoke and self._gate.is_passed(manifest.smoke):
-            return self._result("already done")
-        smoke = self._smoke(written, "The output is left as it is.")
-        if smoke and manifest.card:
-            write_card(self._plan, self._workspace.output)
-        return self._result("already done") | {"smoke": smoke}
+        self._fetch_side_files()
+        smoke = self._smoke(written, manifest.smoke, "The output is left as it is.")
+        update_small_files(self._plan, self._workspace.output, self._side_files, self._emit)
+        is_known = manifest.smoke and self._gate.is_answered_by(manifest.smoke)
+        return self._result("already done") | {"smoke": None if is_known else smoke}
+
+    def _fetch_side_files(self) -> None:
+        files = SideFiles(self._plan.checkpoint, self._plan.preset.extra_files)
+        require_no_errors(files.problems())
+        self._side_files, problems = files.fetch()
+        for problem in problems:
+            self._emit(Note.of(problem))
 
     def _prepare(self) -> tuple[dict[str, Record], list[Reading]]:
         """Find whatever would stop the job later, and make the work folder ready.
@@ -140,9 +143,7 @@ class _Job:
         workspace.require_replaceable(plan, options.force)
         device = self._hardware.device_names[0]
         require_no_errors(check_machine(plan, this_machine(device)))
-        self._side_files, problems = fetch_side_files(plan.checkpoint)
-        for problem in problems:
-            self._emit(Note.of(problem))
+        self._fetch_side_files()
         if options.smoke:
             self._gate.announce(options.drop_source)
         if adapter := plan.checkpoint.adapter:
@@ -150,6 +151,7 @@ class _Job:
                 Stage(message=f"Merging {adapter.name} into {counted(len(adapter.changes), 'tensor')}")
             )
             adapter.source.fetch(ADAPTER_WEIGHTS)
+        self._unfinished = read_manifest(workspace.checkpoint)
         work = recover(plan, workspace, self._fingerprint, self._emit)
         if plan.checkpoint.source.offline:
             pending, _ = pending_batches(plan, work.done if work else {})
@@ -244,8 +246,9 @@ class _Job:
         backend = self._hardware.backend.name
         plan = plan.on_builtin_text() if filled.on_builtin_text else plan
         manifest = make_manifest(plan, self._fingerprint, backend, errors, filled.checksums, digests)
-        spot_check = manifest["spot_check"] = self._spot_check(filled.rejections)
-        write_side_files(plan, workspace.checkpoint, self._side_files, manifest)
+        spot_check = self._spot_check(filled.rejections)
+        manifest["spot_check"] = cut_paths_in(spot_check)
+        write_small_files(plan, workspace.checkpoint, self._side_files, manifest)
         try:
             check_errors(plan, errors, self._emit)
             written = verify_against_plan(plan, workspace.checkpoint)
@@ -255,20 +258,29 @@ class _Job:
         kept = (
             f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job publishes it."
         )
-        if smoke := self._smoke(written, kept):
-            write_card(plan, workspace.checkpoint)
+        if smoke := self._smoke(written, self._earlier_smoke(filled.checksums, digests), kept):
+            update_small_files(plan, workspace.checkpoint, self._side_files, self._emit)
         workspace.require_replaceable(plan, self._options.force)
         workspace.publish()
+        for file, checksum in filled.checksums.items():
+            recalled(file_sha256, workspace.output / file, checksum)
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
         return self._result("done") | {"worst_error": worst_error, "smoke": smoke, "spot_check": spot_check}
 
-    def _smoke(self, written: Checkpoint, remedy: str) -> dict[str, Any] | None:
+    def _earlier_smoke(self, checksums: dict[str, str], digests: dict[str, str]) -> SmokeRecord | None:
+        if not (earlier := self._unfinished):
+            return None
+        then = earlier.fingerprint, earlier.source.digests, {own.file: own.sha256 for own in earlier.shards}
+        is_measured = earlier.smoke and earlier.smoke.kl is not None
+        return earlier.smoke if is_measured and then == (self._fingerprint, digests, checksums) else None
+
+    def _smoke(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> dict[str, Any] | None:
         if not self._options.smoke:
             self._gate.waive()
             return None
         try:
-            return self._gate.test(written, remedy)
+            return self._gate.test(written, earlier, remedy)
         except JobError as error:
             raise JobError.of(error.problems, self._result("failed") | error.result) from None
 

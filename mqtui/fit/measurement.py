@@ -1,7 +1,5 @@
 """What each scheme costs each module, and the cache that keeps it between budgets."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
@@ -9,15 +7,17 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mqtui.atomic import read_cache, sealed, write_atomically
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.identity import cache_key, cache_path, digest_of
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.errors import InputError, require_no_errors
 from mqtui.fit.options import EFFORTS, FitOptions
-from mqtui.locations import cache_folder
+from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import CALIBRATED_METHODS, SWEEPING_METHODS, Search
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
+from mqtui.verification.manifest import calibration_facts
 
 MEASUREMENT_VERSION = 3
 """Raise it whenever the same inputs would give other costs."""
@@ -83,7 +83,7 @@ def fingerprint(plan: Plan) -> str:
         for entry in plan.entries
         if entry.action == "quantize" and entry.scheme and entry.group
     ]
-    return hashlib.sha256(json.dumps(ways).encode()).hexdigest()
+    return digest_of(ways)
 
 
 def is_token_embedding(module: Module) -> bool:
@@ -116,42 +116,25 @@ def fittable_cohorts(checkpoint: Checkpoint, embeddings: bool = False) -> list[C
     return cohorts
 
 
-def cache_path(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> Path:
+def measurement_path(checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str) -> Path:
     """Named after all that the costs depend on. Budgets, runtimes and pinned groups are not part of it."""
-    source, runs = checkpoint.source, not options.weights_only
-    identity = [MEASUREMENT_VERSION, checkpoint.config, [source.stamp(file) for file in checkpoint.shards]]
-    identity += [source.name, Rounding.of(options, runs), options.fits_embeddings]
-    identity += [checkpoint.adapter.identity()] if checkpoint.adapter else []
-    if runs:
-        identity.append(base.calibration.model_dump(exclude={"data"}))
-        identity.append(_text_identity(base))
-    key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return cache_folder() / "fit" / f"{key}.json"
+    runs = not options.weights_only
+    candidates = sorted(scheme.label for scheme in options.candidates())
+    facts = MEASUREMENT_VERSION, Rounding.of(options, runs), options.fits_embeddings, candidates
+    text = (calibration_facts(base), bool(this_machine(device).gpu)) if runs else None
+    return cache_path("fit", cache_key(checkpoint), facts, text)
 
 
-def _text_identity(base: Preset) -> str:
+def load_measurement(
+    checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str = "auto"
+) -> Measurement | None:
+    fittable_cohorts(checkpoint, options.fits_embeddings)  # refuses what cannot be measured
     try:
-        with base.locate(base.calibration.data).open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError:  # `self`, a data set, or a missing file that measuring will report
-        return base.calibration.data
-
-
-def read_cached(path: Path) -> Measurement | None:
-    try:
-        return Measurement.model_validate_json(read_cache(path) or b"")
+        return Measurement.model_validate_json(
+            read_cache(measurement_path(checkpoint, base, options, device)) or b""
+        )
     except ValidationError:
         return None
-
-
-def load_measurement(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> Measurement | None:
-    """The cached measurement, if there is one that covers these candidates."""
-    wanted = options.candidates().keys()
-    cached = read_cached(cache_path(checkpoint, base, options))
-    cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
-    if cached is None or cached.costs.keys() != {cohort[0].name for cohort in cohorts}:
-        return None
-    return cached if wanted <= FitOptions(schemes=cached.schemes).candidates().keys() else None
 
 
 def save_measurement(measurement: Measurement, path: Path) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mqtui.atomic import is_cached
 from mqtui.errors import InputError, MqtuiError, Problem, from_os_error
 from mqtui.jobs.history import active_jobs, load_jobs
 from mqtui.jobs.library import load_entries
@@ -22,6 +23,7 @@ _CACHES = {
     "calibration": "calibration text",
     "fit": "measurements for fit",
     "compare": "originals' results for compare",
+    "digests": "checksums of local weights",
 }
 
 
@@ -48,7 +50,12 @@ def find_leftovers(folders: Iterable[Path] = ()) -> list[Leftover]:
     taken = {output for job, output in writers if job.is_active}
     parents = {output.parent for output in (*outputs, *(entry.path for entry in load_entries()))}
     found = [
-        Leftover("unfinished", work, _disk_bytes(work), output in taken or _is_locked(output))
+        Leftover(
+            "unfinished",
+            work,
+            _disk_bytes(filter(Path.is_file, work.rglob("*"))),
+            output in taken or _is_locked(output),
+        )
         for parent in sorted(parents | {Path(os.path.realpath(folder)) for folder in folders})
         for work, output in _work_folders(parent)
         if output in outputs or (work / "fingerprint").is_file()
@@ -56,7 +63,7 @@ def find_leftovers(folders: Iterable[Path] = ()) -> list[Leftover]:
     is_busy = any(job.state == "running" for job in jobs)
     caches = (cache_folder() / name for name in _CACHES)
     found += (
-        Leftover("cache", cache, _disk_bytes(cache), is_busy) for cache in caches if _holds_files(cache)
+        Leftover("cache", cache, _disk_bytes(own), is_busy) for cache in caches if (own := _cached(cache))
     )
     return found
 
@@ -88,18 +95,18 @@ def _is_locked(output: Path) -> bool:
         return True
 
 
-def _holds_files(folder: Path) -> bool:
-    return any(files for _, _, files in os.walk(folder))
+def _cached(cache: Path) -> list[Path]:
+    """The folder may be a link to a larger disk, and hold the user's files too."""
+    return list(filter(is_cached, cache.glob("*")))
 
 
-def _disk_bytes(folder: Path) -> int:
+def _disk_bytes(files: Iterable[Path]) -> int:
     """Unfinished shards have their full length, but take room only where they are written."""
     size_bytes = 0
-    for parent, _, files in os.walk(folder):
-        for file in files:
-            with suppress(OSError):
-                status = Path(parent, file).lstat()
-                size_bytes += min(status.st_size, status.st_blocks * 512)
+    for path in files:
+        with suppress(OSError):
+            status = path.lstat()
+            size_bytes += min(status.st_size, status.st_blocks * 512)
     return size_bytes
 
 
@@ -113,15 +120,11 @@ def _discard_work(work: Path) -> None:
 
 
 def _empty_cache(cache: Path) -> None:
-    """The folder itself stays: it may be the user's link to a larger disk."""
     if any(job.state == "running" for job in active_jobs()):
         cause = f"A job has started, which may need {cache}."
         raise InputError(cause, "Clean when it has ended.", code="cache-in-use", where=str(cache))
     try:
-        for path in cache.iterdir():
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        for path in _cached(cache):
+            path.unlink(missing_ok=True)
     except OSError as error:
         raise from_os_error(error) from None

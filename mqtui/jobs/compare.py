@@ -1,6 +1,7 @@
 """The job that holds candidates against their original."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -12,13 +13,13 @@ from mqtui.comparison.options import CompareOptions
 from mqtui.comparison.report import check_report_path, write_report
 from mqtui.comparison.result import Comparison
 from mqtui.comparison.wording import error_text
-from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error
+from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, require_no_errors
 from mqtui.events import Emit
 from mqtui.jobs.request import Request, Result
 from mqtui.plan.destination import check_spelling
 from mqtui.text import names_text
 from mqtui.verification.checks import verify
-from mqtui.verification.manifest import read_manifest, recorded_source
+from mqtui.verification.original import mismatch, recorded_original
 
 
 class CompareRequest(Request, CompareOptions, frozen=True):
@@ -66,6 +67,13 @@ class CompareRequest(Request, CompareOptions, frozen=True):
         for checkpoint in (*self._candidates, self._original):
             yield from check_spelling(checkpoint.name)
             yield from _faults(checkpoint)
+        yield from self._mismatches
+
+    @cached_property
+    def _mismatches(self) -> list[Problem]:
+        """Whoever names the original may mean another model."""
+        found = (mismatch(candidate, self._original) for candidate in self._candidates if self.against)
+        return [replace(problem, remedy="", options=()) for problem in found if problem]
 
     def _perform(self, emit: Emit) -> Result:
         from mqtui.engine.evaluation.compare import compare
@@ -76,6 +84,8 @@ class CompareRequest(Request, CompareOptions, frozen=True):
         rests = [candidate.removeprefix(f"{name}-") or candidate for candidate in names]
         candidates = dict(zip(rests if len({*rests}) == len(names) else names, self._candidates, strict=True))
         comparison = compare((name, original), candidates, self, emit)
+        problems = [*(problem.json() for problem in self._mismatches), *comparison.problems]
+        comparison = comparison.model_copy(update={"problems": problems})
         for path in self.reports:
             try:
                 write_report(comparison, path)
@@ -112,14 +122,16 @@ def _common_source(candidates: Sequence[Checkpoint]) -> Checkpoint:
     """Candidates that name none, as other tools' do not, are taken to have the others'."""
     found: dict[str, Checkpoint] = {}
     for candidate in candidates:
-        manifest = read_manifest(Path(candidate.name))
-        original = recorded_source(candidate)
-        if original is None and manifest and manifest.source.revision:
-            original = open_checkpoint(manifest.source.address, manifest.source.revision)
+        original = recorded_original(candidate)
+        if isinstance(original, Problem):
+            raise InputError.of([replace(original, severity="error")])
         if original:
             found[_address(original)] = original
     if len(found) == 1:
-        return found.popitem()[1]
+        (original,) = found.values()
+        mismatches = filter(None, (mismatch(candidate, original) for candidate in candidates))
+        require_no_errors(replace(problem, severity="error") for problem in mismatches)
+        return original
     cause = f"The candidates were made from different models: {names_text(found)}."
     raise InputError(
         cause if found else "No candidate names an original that is at hand.",

@@ -1,6 +1,6 @@
 """Every checkpoint that mqtui has written for this user, a small file each.
 
-An entry holds all that a list shows, so that listing reads nothing of the checkpoints themselves.
+An entry holds all that a list shows, so that listing reads a checkpoint's manifest only if that has changed.
 """
 
 import hashlib
@@ -36,6 +36,11 @@ class Entry(BaseModel):
     created_at: Moment = Field(default_factory=time.time)
     options: dict[str, Any] = {}
     """What it takes to run the model."""
+    stamp: str | None = None
+    """Of the manifest, when it was last read."""
+    fingerprint: str | None = None
+    original: str | None = None
+    """The identity of the model that it was made from."""
 
     @property
     def model(self) -> str:
@@ -60,7 +65,7 @@ def _quality(entry: Entry) -> tuple[object, ...]:
     """Best first, among the results of one model that were measured on one text."""
     outcome = entry.outcome
     text = outcome.text_id or f"unknown, so its own: {entry.path}"
-    return outcome.loss is None, entry.model, text, outcome.loss or 0
+    return outcome.loss is None, entry.model, entry.original or "", text, outcome.loss or 0
 
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {
@@ -94,7 +99,7 @@ def _entry_path(output: Path) -> Path:
 
 def _read(path: Path) -> Entry | None:
     try:
-        return Entry.model_validate(json.loads(path.read_bytes()))
+        return _up_to_date(Entry.model_validate(json.loads(path.read_bytes())))
     except (OSError, ValueError, RecursionError):  # damaged, or of a later release: left alone
         return None
 
@@ -142,13 +147,51 @@ def shelve(request: Mapping[str, Any], outcome: Outcome, is_new: bool) -> None:
             figures = outcome.model_dump(exclude={"elapsed_s"}, exclude_none=True)
             entry.created_at, entry.outcome = known.created_at, known.outcome.model_copy(update=figures)
     save_entry(entry)
+    _up_to_date(entry)
 
 
 def adopt(folder: Path) -> Entry:
     """Enter an output that the library may not know: one moved, copied, or made by an old release."""
     folder = Path(os.path.realpath(folder))
-    if entry := read_entry(folder):
+    if not (entry := read_entry(folder)):
+        save_entry(entry := _found_in(folder))
+    return entry
+
+
+def _stamp(folder: Path) -> str | None:
+    try:
+        status = os.stat(os.path.join(folder, MANIFEST))  # noqa: PTH116, PTH118  (quicker, for thousands)
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def _up_to_date(entry: Entry) -> Entry:
+    """Another result may have taken the folder's name, or its smoke test may have run since."""
+    if _stamp(entry.path) in (None, entry.stamp):
         return entry
+    try:
+        found = _found_in(entry.path)
+        is_same = _marks(entry, bool(entry.fingerprint)) == _marks(found, bool(entry.fingerprint))
+    except (InputError, OSError):
+        return entry
+    if is_same:
+        outcome = entry.outcome.model_copy(update=found.outcome.model_dump(exclude_none=True))
+        news = found.model_dump(include={"stamp", "fingerprint", "original"})
+        found = entry.model_copy(update=news | {"outcome": outcome})
+    save_entry(found)
+    return found
+
+
+def _marks(entry: Entry, has_fingerprint: bool) -> tuple[object, ...]:
+    """An entry of an earlier release has no fingerprint, nor has one that a job has just made."""
+    if has_fingerprint:
+        return entry.fingerprint, entry.original
+    return entry.outcome.size_bytes, entry.recipe.preset.groups
+
+
+def _found_in(folder: Path) -> Entry:
+    stamp = _stamp(folder)
     manifest = read_manifest(folder)
     if manifest is None or not (folder / PRESET_AS_RUN).is_file():
         raise InputError(
@@ -169,10 +212,18 @@ def adopt(folder: Path) -> Entry:
         label=label,
         folder=folder.parent,
     )
-    size_bytes = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+    size_bytes = sum(
+        path.stat().st_size for shard in manifest.shards if (path := folder / shard.file).is_file()
+    )
     figures = manifest.smoke.model_dump() if manifest.smoke else {}
     outcome = Outcome.model_validate(figures | {"size_bytes": size_bytes})
     created_at = (folder / MANIFEST).stat().st_mtime
-    entry = Entry(path=folder, recipe=recipe, outcome=outcome, created_at=max(0, created_at))
-    save_entry(entry)
-    return entry
+    return Entry(
+        path=folder,
+        recipe=recipe,
+        outcome=outcome,
+        created_at=max(0, created_at),
+        stamp=stamp,
+        fingerprint=manifest.fingerprint,
+        original=source.identity,
+    )

@@ -42,7 +42,7 @@ class MeasureRequest(Request, frozen=True):
 
     def cached(self) -> Measurement | None:
         """An earlier result, which makes the job needless."""
-        return load_measurement(self.recipe.checkpoint, self.recipe.preset, self.options)
+        return load_measurement(self.recipe.checkpoint, self.recipe.preset, self.options, self.device)
 
     def _check(self) -> Iterable[Problem]:
         from mqtui.fit.fitter import Choices, require_room  # imports NumPy

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from mqtui.checkpoint.files import CONFIG
-from mqtui.checkpoint.side_files import is_weights
-from mqtui.errors import InputError, JobError, Problem, errors_in
+from mqtui.checkpoint.allowed import is_weights
+from mqtui.checkpoint.files import CARD
+from mqtui.errors import JobError, Problem, errors_in, require_no_errors
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.jobs.request import Request, Result
 from mqtui.text import counted, excerpt, names_text, size_text
-from mqtui.verification.card_metadata import CARD
 from mqtui.verification.checks import verify
 from mqtui.verification.release import Release
 
@@ -36,6 +35,8 @@ class PublishRequest(Request, frozen=True):
     public: bool = False
     replace: bool = False
     """Whether another model in the repository may go."""
+    expose_all: bool = False
+    """Whether a private repository may be made public with other files in it, or in its history."""
     dry_run: bool = False
 
     @property
@@ -74,6 +75,7 @@ class PublishRequest(Request, frozen=True):
         from huggingface_hub import CommitOperationAdd, constants, get_token
 
         from mqtui.checkpoint.upload import Repository
+        from mqtui.jobs.publish_checks import Update
 
         release = self.release
         with ExitStack() as stack:
@@ -81,12 +83,18 @@ class PublishRequest(Request, frozen=True):
             repository = Repository(self.repo) if get_token() else None
             name = repository.name if repository else self.repo
             holdings = repository.holdings() if repository else None
-            deleted, warnings = self._make_way(name, holdings, large)
+            checksums = _checksums(large)
+            changed, deleted, warnings = release.addressed_to(name, checksums), [], []
+            if repository and holdings:
+                update = Update(repository, holdings, release, checksums, changed)
+                require_no_errors(warnings := [*update.problems(self.public, self.replace, self.expose_all)])
+                deleted = update.deleted
+            if repository and CARD in changed:
+                warnings += self._card_problems(repository, changed[CARD])
             for warning in warnings:
                 emit(Note.of(warning))
             status, commit = "dry run", None
             if repository and not self.dry_run:
-                changed = release.addressed_to(name)
                 small = [
                     CommitOperationAdd(file, changed.get(file) or release.folder / file)
                     for file in release.files
@@ -137,36 +145,21 @@ class PublishRequest(Request, frozen=True):
             failed = Problem("error", cause, code="verification-failed", where=str(self.folder))
             raise JobError.of([failed, *faults])
 
-    def _make_way(
-        self, name: str, holdings: "Holdings | None", large: Mapping[str, "CommitOperationAdd"]
-    ) -> tuple[list[str], list[Problem]]:
-        """The files to delete, and what the user should know of those that are overwritten."""
-        if holdings is None:
-            return [], []
-        if holdings.is_public and not self.public:
-            cause, remedy = f"{name} exists and is public.", "Ask to publish in public, or name another."
-            raise InputError(cause, remedy, code="repository-public", where=name, options=("public",))
-        theirs = {file: digest for file, digest in holdings.files.items() if is_weights(file)}
-        ours = _checksums(large)
-        is_same = all(theirs.get(shard) == ours[shard] for shard in self.release.checkpoint.shards)
-        if is_same or not (theirs or CONFIG in holdings.files):
-            card = self.release.addressed_to(name).get(CARD)
-            cause = f"The {CARD} in {name} is replaced; the repository's history keeps it."
-            is_replaced = card is not None and holdings.has_other(CARD, card)
-            return [], [Problem("warning", cause, code="card-replaced", where=name)] if is_replaced else []
-        if not self.replace:
-            raise InputError(
-                f"{name} already holds another model ({names_text(sorted(theirs) or [CONFIG], 3)}).",
-                "Name another repository, or replace all that this one holds.",
-                code="repository-taken",
-                where=name,
-                options=("replace",),
-            )
-        # Loaders would mix the other model's shards, tokenizer and settings with this one's.
-        deleted = sorted(holdings.files.keys() - self.release.files.keys() - {".gitattributes"})
-        gone = f", and loses {names_text(deleted, 5)}" if deleted else ""
-        cause = f"{name} gets another model{gone}; its history keeps the old one."
-        return deleted, [Problem("warning", cause, code="model-replaced", where=name)]
+    def _card_problems(self, repository: "Repository", card: bytes) -> list[Problem]:
+        try:
+            repository.check_card(card.decode("utf-8-sig"))
+        except JobError as error:
+            if not self.dry_run:
+                raise
+            return [
+                Problem(
+                    "warning",
+                    f"The card could not be checked. {error.problems[0].cause}",
+                    code="card-unchecked",
+                    where=CARD,
+                )
+            ]
+        return []
 
     def _upload(
         self,
@@ -180,15 +173,21 @@ class PublishRequest(Request, frozen=True):
         files, audience = self.release.files, "public" if self.public else "private"
         amount = f"{counted(len(files), 'file')}, {size_text(self.release.size_bytes)}"
         emit(Stage(message=f"Uploading {amount}, to {repository.url} ({audience})"))
+        emit(Note(message=f"The files are {names_text(files, len(files))}."))
         if holdings is None:
             repository.create(self.public)
             holdings = repository.holdings()
         for file, report in _reporters("Uploading", {file: files[file] for file in large}, emit).items():
-            streams[file].on_position = report
+            streams[file].on_position = partial(_short_of_the_end, report, files[file])
             repository.send(large[file])
             report(files[file])
             streams[file].on_position = lambda position: None
         return holdings.commit if holdings else None
+
+
+def _short_of_the_end(report: Callable[[int], None], size_bytes: int, position: int) -> None:
+    """Xet reads ahead of what it has sent."""
+    report(min(position, size_bytes * 9 // 10))
 
 
 def _checksums(additions: Mapping[str, "CommitOperationAdd"]) -> dict[str, str]:

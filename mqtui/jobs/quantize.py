@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from mqtui.errors import Problem, errors_in
+from mqtui.checkpoint.side_files import SideFiles
+from mqtui.errors import Problem, errors_in, require_no_errors
 from mqtui.events import Emit
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, Result, is_leader
+from mqtui.jobs.usage import in_use, users_of
 from mqtui.plan import destination
 from mqtui.plan.cost import check_machine, scratch_bytes
 from mqtui.plan.machine import this_machine
@@ -60,6 +62,7 @@ class QuantizeRequest(Request, frozen=True):
         }
         yield from (problem for problem in plan.problems if problem not in unasked)
         if not errors_in(plan.problems):
+            yield from SideFiles(plan.checkpoint, plan.preset.extra_files).problems()
             yield from self._check_output(plan)
 
     def _check_output(self, plan: Plan) -> list[Problem]:
@@ -79,4 +82,7 @@ class QuantizeRequest(Request, frozen=True):
     def _perform(self, emit: Emit) -> Result:
         from mqtui.engine.job import Options, run_job
 
+        if self.force and is_leader():  # only now, since a queued job's turn comes after those that run
+            others = (own for own in users_of(self.output) if own.request.get("output") != str(self.output))
+            require_no_errors(in_use(self.output, own.id[:8]) for own in others if own.state == "running")
         return run_job(self.recipe.plan, Options(**self.model_dump(exclude={"kind", "recipe"})), emit)

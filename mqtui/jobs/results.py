@@ -11,8 +11,10 @@ from filelock import FileLock, Timeout
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
-from mqtui.jobs.history import active_jobs
+from mqtui.jobs.history import read_job
 from mqtui.jobs.library import Entry, drop_entry, save_entry
+from mqtui.jobs.store import Store
+from mqtui.jobs.usage import in_use, users_of
 from mqtui.plan.destination import check_spelling, lock_path, output_taken
 from mqtui.preset.model import expand
 from mqtui.verification.manifest import read_manifest
@@ -31,11 +33,9 @@ class Removal(NamedTuple):
 @contextmanager
 def undisturbed(output: Path) -> Iterator[None]:
     """Holds the lock that a job would take, and refuses what a job reads, writes or waits to."""
-    for job in active_jobs():
-        places = (expand(place, job.folder or Path()) for place in job.request.places)
-        if any(Path(os.path.realpath(place)).is_relative_to(output) for place in places):
-            cause = f"{output} is in use by the job {job.request.title}."
-            raise InputError(cause, "Wait for it, or cancel it.", code="result-in-use", where=str(output))
+    for record in users_of(output):
+        job = read_job(Store(), record.id)
+        raise InputError.of([in_use(output, job.request.title if job else record.id)])
     try:
         with FileLock(lock_path(output), blocking=False):
             try:

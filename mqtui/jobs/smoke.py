@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,7 @@ from mqtui.jobs.request import Request, Result
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Smoke
-from mqtui.verification.manifest import recorded_source
+from mqtui.verification.original import mismatch, recorded_original
 
 
 class SmokeRequest(Request, frozen=True):
@@ -52,9 +53,20 @@ class SmokeRequest(Request, frozen=True):
         return next(iter(smoke_phrases(result)), "no original").partition(" (")[0]
 
     @cached_property
-    def _checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
+    def _opened(self) -> tuple[Checkpoint, Checkpoint | None, Problem | None]:
+        """With the original, and what is amiss with that."""
         checkpoint = open_checkpoint(self.model, self.revision)
-        return checkpoint, open_checkpoint(self.against) if self.against else recorded_source(checkpoint)
+        if self.against:
+            problem = mismatch(checkpoint, named := open_checkpoint(self.against))
+            return checkpoint, named, problem and replace(problem, remedy="", options=())
+        if isinstance(original := recorded_original(checkpoint), Problem):
+            return checkpoint, None, original
+        is_here = original and all(map(original.source.local_path, original.shards))
+        return checkpoint, original if is_here else None, None
+
+    @property
+    def _checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
+        return self._opened[:2]
 
     def _settings(self) -> Smoke:
         given = self.model_dump(include={"prompts", "max_new_tokens", "max_kl"}, exclude_none=True)
@@ -73,6 +85,7 @@ class SmokeRequest(Request, frozen=True):
             )
         for checkpoint in filter(None, self._checkpoints):
             yield from check_spelling(checkpoint.name)
+        yield from filter(None, self._opened[2:])
 
     def _perform(self, emit: Emit) -> Result:
         from mqtui.engine.evaluation.smoke import TextSample, require_loadable, smoke_test
@@ -82,6 +95,7 @@ class SmokeRequest(Request, frozen=True):
         text = TextSample(self.text, self.text_tokens) if self.text else None
         hardware = choose_hardware(self.device, self.backend, emit)
         (checkpoint, original), trusted = self._checkpoints, self.trust_remote_code
-        return smoke_test(
+        result = smoke_test(
             checkpoint, original, self._settings(), hardware, emit, text, trusted, self.answers_only
         )
+        return result | {"problems": [problem.json() for problem in filter(None, self._opened[2:])]}

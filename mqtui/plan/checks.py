@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
 from mqtui.checkpoint.strays import modifiers
@@ -13,7 +15,7 @@ from mqtui.formats.schemes import GROUP_SIZES
 from mqtui.plan.entries import Entry, repacking_obstacle
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
-from mqtui.preset.model import Preset
+from mqtui.preset.model import Calibration, Group, Preset
 from mqtui.text import counted, one_line, size_text
 
 _NOTABLE_SHARE = 0.2  # of the source: more than this in matrices of no role is worth a warning
@@ -46,6 +48,36 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
         sizes = f"{size_text(total_bytes)} against {size_text(source_bytes)}"
         yield Problem("warning", f"The output is larger than its source: {sizes}.", code="output-larger")
     yield from check_source(checkpoint, entries)
+
+
+def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) -> Iterator[Problem]:
+    """Settings, and parts of the source, that would change nothing."""
+    if not is_calibrated and preset.calibration != Calibration():
+        # `fit` leaves the size of the text that it measured on.
+        yield Problem(
+            "note" if preset.calibration.is_sampled else "warning",
+            "The calibration settings are not used, since no module is calibrated.",
+            'To use them, give a group a method such as "guided".',
+            code="calibration-unused",
+            where="calibration",
+        )
+    for index, group in enumerate(preset.groups):
+        if group.rounding == "rtn" and group.n_candidates != Group.model_fields["n_candidates"].default:
+            cause = f"n_candidates is not used in {group_title(preset, index)}: rtn makes no search."
+            yield Problem(
+                "warning", cause, 'Use method = "mse".', code="setting-unused", where="n_candidates"
+            )
+    files = checkpoint.source.files.keys()
+    has_adapter = ADAPTER_CONFIG in files and files & {ADAPTER_WEIGHTS, "adapter_model.bin"}
+    if has_adapter and not (checkpoint.adapter or preset.adapter or preset.ignore_adapter):
+        yield Problem(
+            "error",
+            f"{checkpoint.name} holds an adapter beside its own weights, which may or may not include it.",
+            "To merge it, give that same source as the preset's adapter. If it is merged already, "
+            "or is not wanted, set ignore_adapter = true.",
+            code="adapter-beside-model",
+            where="adapter",
+        )
 
 
 @lru_cache(maxsize=4096)  # an edit leaves most entries as they were

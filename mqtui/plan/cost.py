@@ -1,5 +1,6 @@
 """What a plan will take of this machine, from its headers, and whether the machine has that."""
 
+import os
 from collections.abc import Collection
 from functools import cached_property
 from math import prod
@@ -12,7 +13,6 @@ from mqtui.plan.destination import missing_shards
 from mqtui.plan.duration import Work, Workloads, runs_on_text, searching
 from mqtui.plan.machine import Machine, has_bf16_products, this_machine
 from mqtui.plan.plan import Plan
-from mqtui.preset.files import CALIBRATION_SUFFIXES
 from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui.text import duration_text, size_text
 
@@ -71,12 +71,9 @@ def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
     machine = machine or this_machine()
     needed, problems = _BARE_BYTES, []
     if plan.needs_calibration:
-        data = plan.preset.calibration.data
-        if data.lower().endswith(CALIBRATION_SUFFIXES) and not (path := plan.preset.locate(data)).is_file():
-            cause, remedy = (
-                f"The calibration file {path} does not exist.",
-                "Paths start at the preset's folder.",
-            )
+        if (path := plan.preset.calibration_file) and not os.path.exists(path):  # noqa: PTH110
+            cause = f"The calibration file {path} does not exist."
+            remedy = "Paths start at the preset's folder."
             return [Problem("error", cause, remedy, code="calibration-file-missing", where=str(path))]
         try:
             workload.text_shape(plan.checkpoint, plan.preset.calibration, not machine.gpu)

@@ -11,7 +11,7 @@ from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS
-from mqtui.plan.checks import check_entries
+from mqtui.plan.checks import check_entries, check_unused
 from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
 from mqtui.plan.entries import Entry, make_entries
 from mqtui.plan.selection import choose, group_title
@@ -139,6 +139,8 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     problems += check_entries(checkpoint, preset, entries)
     smoothing = _smoothing(checkpoint, entries)
     problems += smoothing.problems
+    is_calibrated = bool(cached_attention) or any(entry.needs_calibration for entry in entries)
+    problems += check_unused(checkpoint, preset, is_calibrated)
     problems += serving.problems if serving else ()
     if preset.adapter and not checkpoint.adapter:
         cause = (

@@ -5,6 +5,7 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.cost import cost_of
@@ -95,6 +96,7 @@ def serve_json(serving: Serving | None, source: str, revision: str | None = None
 
 
 def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None) -> Json:
+    files = SideFiles(plan.checkpoint, plan.preset.extra_files)
     described = ((entry, entry_json(entry)) for entry in plan.entries if entry.tensor_count)
     return {
         "source": source_json(plan.checkpoint),
@@ -104,6 +106,7 @@ def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
         "serve": serve_json(plan.serving, str(output_path(plan, output))),
+        "files": {"copied": sorted(files.copied()), "left_out": files.left_out()},
         "cost": cost_of(plan)._asdict(),
         "problems": problems_json(problems),
     }

@@ -183,9 +183,8 @@ def rebased(preset: Preset, folder: Path) -> Preset:
             update[key] = str(preset.locate(source))
     if preset.output:
         update["output"] = str(preset.locate(preset.output))
-    if preset.calibration.data.lower().endswith(CALIBRATION_SUFFIXES):
-        data = str(preset.locate(preset.calibration.data))
-        update["calibration"] = preset.calibration.model_copy(update={"data": data})
+    if data := preset.calibration_file:
+        update["calibration"] = preset.calibration.model_copy(update={"data": str(data)})
     return preset.model_copy(update=update)
 
 

@@ -1,5 +1,6 @@
 """The preset as validated data. Spelling is forgiven where it is unambiguous; unknown keys are not."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -292,8 +293,12 @@ class Preset(_Table):
     revision: Text | None = None
     adapter: Text | None = None
     """A PEFT adapter, merged into `model` on the way: a Hub id, or a path that starts at `folder`."""
+    ignore_adapter: bool = False
+    """Leave out an adapter that lies beside the model's own weights."""
     output: Text | None = None
     exclude: Selectors = ()
+    extra_files: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    """Names, folders or globs within the source, to copy beside what the model needs."""
     runtimes: Annotated[tuple[Annotated[str, _one_of(RUNTIMES)], ...], BeforeValidator(_listed)] = ("vllm",)
     kv_cache: Annotated[str, _one_of(["fp8"])] | None = None
     groups: tuple[Group, ...] = Field(default=(), alias="group", max_length=MAX_GROUPS)
@@ -311,8 +316,23 @@ class Preset(_Table):
         """Whether another tool's modules pass through when no group changes them. Version 1 decodes them."""
         return self.version >= 2
 
+    @property
+    def calibration_file(self) -> Path | None:
+        """None for the model's own text, the built-in text and a data set on the Hub."""
+        calibration, path = self.calibration, self.locate(self.calibration.data)
+        if calibration.is_sampled or calibration.is_builtin:
+            return None
+        return None if names_data_set(calibration.data) and not os.path.exists(path) else path  # noqa: PTH110
+
     def locate(self, path: str) -> Path:
         return expand(path, self.folder)
+
+
+def names_data_set(text: str) -> bool:
+    """Whether it has the form of a data set's id on the Hub."""
+    owner, _, rest = text.partition("/")
+    is_file_name = Path(rest).suffix.lower() in (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz")
+    return owner[:1].isalnum() and bool(rest) and "/" not in rest and not is_file_name
 
 
 def expand(path: str | Path, folder: Path = Path()) -> Path:

@@ -26,12 +26,17 @@ _bad_setting = partial(InputError, code="bad-setting", options=("set",))
 def overridden(preset: Preset, settings: Iterable[str], exclude: Iterable[str] = ()) -> Preset:
     """The settings apply in order; an empty value removes its key. Paths start at the current folder."""
     table = preset_table(preset)
-    for setting in settings:
+    # Another model drops the preset's revision, and must not drop one that is set with it.
+    for setting in sorted(settings, key=lambda setting: key_of(setting) == "revision"):
         _apply(table, setting)
     changed = build_preset(table, "The preset as changed")
     exclude = build_preset({"exclude": list(exclude)}, "The preset as changed").exclude
     own = {"label": preset.label, "folder": preset.folder}
     return changed.model_copy(update=own | {"exclude": tuple(dict.fromkeys((*changed.exclude, *exclude)))})
+
+
+def key_of(setting: str) -> str:
+    return setting.partition("=")[0].strip().lower().replace("-", "_")
 
 
 def _apply(table: Table, setting: str) -> None:
@@ -96,7 +101,7 @@ def _value(key: str, text: str) -> object:
         if not isinstance(value, str):
             return value
         text = value
-    elif key in ("runtimes", "select", "exclude") and not text.startswith("re:"):
+    elif key in ("runtimes", "select", "exclude", "extra_files") and not text.startswith("re:"):
         return text.split(",")
     is_local = key in ("model", "adapter") and expand(text).exists()
     if is_local or key == "output" or (key == "data" and text.lower().endswith(CALIBRATION_SUFFIXES)):

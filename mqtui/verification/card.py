@@ -7,20 +7,13 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from mqtui.checkpoint.files import MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE_CARD
 from mqtui.checkpoint.sources import Source
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
-from mqtui.preset.files import CALIBRATION_SUFFIXES
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.text import counted, one_line, ranges_text, size_text
-from mqtui.verification.card_metadata import (
-    ADAPTER_CARD,
-    SOURCE_CARD,
-    front_matter,
-    hub_id,
-    read_metadata,
-)
+from mqtui.verification.card_metadata import front_matter, hub_id, read_metadata
 from mqtui.verification.manifest import SmokeRecord
 
 SIGNATURE = "Made by mqtui"
@@ -123,9 +116,7 @@ def _parts(plan: Plan) -> Iterator[str]:
         yield "The KV cache is quantized too."
     if plan.needs_calibration:
         calibration = plan.preset.calibration
-        data = calibration.data
-        if data.lower().endswith(CALIBRATION_SUFFIXES):
-            data = Path(data).name
+        data = file.name if (file := plan.preset.calibration_file) else calibration.data
         origin = "that comes with mqtui" if calibration.is_builtin else f"from {_plain(data)}"
         origin = "that the model wrote itself" if calibration.is_sampled else origin
         yield f"Calibrated on text {origin}."
@@ -191,8 +182,8 @@ def _serving(plan: Plan) -> str:
 
 
 def _reproduction(plan: Plan) -> Iterator[str]:
-    checkpoint, calibration = plan.checkpoint, plan.preset.calibration
-    is_own_text = plan.needs_calibration and calibration.data.lower().endswith(CALIBRATION_SUFFIXES)
+    checkpoint = plan.checkpoint
+    is_own_text = plan.needs_calibration and plan.preset.calibration_file
     local = {
         ("--model", "MODEL"): checkpoint.source.revision is None,
         ("--set", "adapter=ADAPTER"): checkpoint.adapter and checkpoint.adapter.source.revision is None,

@@ -6,12 +6,9 @@ from typing import Any
 
 import yaml
 
+from mqtui.checkpoint.local_paths import DATA_SUFFIX
 from mqtui.checkpoint.sources import Source
 from mqtui.plan.plan import Plan
-
-CARD = "README.md"
-SOURCE_CARD = "README.source.md"
-ADAPTER_CARD = "README.adapter.md"
 
 Metadata = dict[str, str | list[str]]
 
@@ -19,14 +16,8 @@ _LICENCE = ("license", "license_name", "license_link")
 _INHERITED = ("language", "pipeline_tag", "datasets")
 _MOST_BYTES = 200_000
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
-_KEPT_CARD = re.compile(r"readme((?:\.source|\.adapter)*)\.md", re.IGNORECASE)
+_DATA_SET = re.compile(rf"(?!.*(?:{DATA_SUFFIX}|\.json|\.txt)$)\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CACHED = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/[0-9a-f]{40}", re.ASCII)
-
-
-def kept_name(file: str) -> str:
-    """What a source's file is called in the output. Its card, and any that it kept in turn, make way."""
-    found = _KEPT_CARD.fullmatch(file)
-    return f"README.source{found[1]}.md" if found else file
 
 
 def hub_id(source: Source) -> str | None:
@@ -36,13 +27,17 @@ def hub_id(source: Source) -> str | None:
     return "/".join(found.groups()) if (found := _CACHED.fullmatch(source.name)) else None
 
 
+def parse_front_matter(card: str) -> object:
+    """Every scalar is read as text, so Norwegian's `no` stays a language."""
+    found = _FRONT_MATTER.match(card)
+    return yaml.load(found[1], yaml.BaseLoader) if found else None
+
+
 def read_metadata(card: Path) -> Metadata:
     """The texts and lists of texts. A card that is absent or broken has none."""
     try:
         with card.open("rb") as stream:
-            found = _FRONT_MATTER.match(stream.read(_MOST_BYTES).decode("utf-8-sig", "replace"))
-        # This loader reads every scalar as text, so Norwegian's `no` stays a language.
-        table = yaml.load(found[1], yaml.BaseLoader) if found else None
+            table = parse_front_matter(stream.read(_MOST_BYTES).decode("utf-8-sig", "replace"))
     except (OSError, yaml.YAMLError, RecursionError):
         return {}
     pairs = table.items() if isinstance(table, dict) else ()
@@ -55,7 +50,7 @@ def _is_text(value: object) -> bool:
 
 
 def front_matter(plan: Plan, source: Metadata, adapter: Metadata) -> str:
-    """The Hub takes only its own ids as `base_model`, so a local source is left out."""
+    """The Hub takes only its own ids for models and data sets, so local ones are left out."""
     checkpoint = plan.checkpoint
     origins = (checkpoint.source, *([checkpoint.adapter.source] if checkpoint.adapter else []))
     table: dict[str, Any] = {"base_model": list(filter(None, map(hub_id, origins)))}
@@ -68,6 +63,8 @@ def front_matter(plan: Plan, source: Metadata, adapter: Metadata) -> str:
     licensed = source if "license" in source else adapter
     table |= {key: licensed.get(key) for key in _LICENCE}
     table |= {key: adapter.get(key) or source.get(key) for key in _INHERITED}
+    named = table["datasets"] or []
+    table["datasets"] = list(filter(_DATA_SET.fullmatch, [named] if isinstance(named, str) else named))
     if plan.verdicts["transformers"].status == "loads":
         is_staged = source.get("library_name") == "sentence-transformers"
         table["library_name"] = "sentence-transformers" if is_staged else "transformers"

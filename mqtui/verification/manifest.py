@@ -1,11 +1,12 @@
 """The record that a finished output carries, and the fingerprint that ties it to its plan."""
 
-import hashlib
+import glob
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,16 +15,17 @@ from pydantic import BaseModel, ValidationError
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.adapter import Adapter
 from mqtui.checkpoint.addresses import PLUS
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.checkpoint.digests import digests_of
-from mqtui.checkpoint.files import CONFIG, MANIFEST
-from mqtui.checkpoint.side_files import side_files
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.digests import file_sha256
+from mqtui.checkpoint.files import MANIFEST
+from mqtui.checkpoint.identity import digest_of, file_digests, identity
+from mqtui.checkpoint.local_paths import cut_paths_in
+from mqtui.checkpoint.side_files import SideFiles
 from mqtui.checkpoint.sources import Source
-from mqtui.errors import MqtuiError
+from mqtui.errors import JobError
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import entry_json
-from mqtui.preset.files import CALIBRATION_SUFFIXES
 from mqtui.preset.model import Preset, Smoke
 
 MANIFEST_VERSION = 1
@@ -35,11 +37,13 @@ class _Adapter(BaseModel):
     identity: str
 
 
-class _Source(BaseModel):
+class SourceRecord(BaseModel):
     name: str
     revision: str | None
     digests: dict[str, str] = {}
     """Of a local source's shards."""
+    files: dict[str, str] | None = None
+    """The digests of its config, tokenizer and code. Earlier releases did not record them."""
     adapter: _Adapter | None = None
 
     @property
@@ -47,6 +51,11 @@ class _Source(BaseModel):
         """The Hub id or, where this user made the output, the source's path; then any adapter's."""
         names = (self.name, *([self.adapter.name] if self.adapter else []))
         return PLUS.join(str(aliased_path(name) or name) for name in names)
+
+    @property
+    def identity(self) -> str:
+        """The same for outputs of the very same model, wherever it lay."""
+        return digest_of(self.revision, self.digests, self.files, self.adapter and self.adapter.identity)
 
 
 class _Shard(BaseModel):
@@ -90,13 +99,22 @@ class SmokeRecord(BaseModel):
     def of(cls, status: str, settings: Smoke, result: Mapping[str, Any]) -> Self:
         return cls.model_validate({**result, **settings.model_dump(), "status": status})
 
+    def result(self) -> dict[str, Any]:
+        """As the test gave it, less the answers and the perplexity."""
+        figures = self.model_dump(exclude={"status", *Smoke.model_fields})
+        return (
+            figures
+            | dict.fromkeys(("perplexity", "original_perplexity", "loader_reason"))
+            | {"generations": []}
+        )
+
 
 class Manifest(BaseModel):
     """The parts of the file that mqtui reads back."""
 
     version: int
     fingerprint: str
-    source: _Source
+    source: SourceRecord
     shards: list[_Shard]
     modules: list[_Module]
     files: list[_File] | None = None
@@ -108,31 +126,28 @@ class Manifest(BaseModel):
     """Whether README.md is mqtui's. It used to be the source's."""
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 def is_gate(settings: Smoke) -> bool:
     """A max_kl that the user gave must be checked. The default applies only where it can be."""
     return "max_kl" in settings.model_fields_set and math.isfinite(settings.max_kl)
 
 
-def fingerprint(plan: Plan) -> str:
-    """Changes with anything that could change the output, but for the data in a local source's shards.
+def require_within_max_kl(settings: Smoke, result: Mapping[str, Any]) -> None:
+    if result.get("kl") is not None and not result["kl"] <= settings.max_kl:
+        answers = "".join(f" It answered {made['quantized']!r}." for made in result["generations"][:1])
+        raise JobError(
+            f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
+            f"{settings.max_kl:g}.{answers}",
+            "Use more bits or a calibrated method, or raise max_kl.",
+            code="kl-too-high",
+            where="smoke.max_kl",
+            result=result,
+        )
 
-    Reading those would delay every start, so their digests are taken during the job and kept apart.
-    """
-    checkpoint, preset = plan.checkpoint, plan.preset
-    source = checkpoint.source
-    facts: list[object] = [version("mqtui"), plan.config]
-    if source.revision:
-        facts += [source.name, source.revision]
-    else:
-        facts.append(digests_of(source, [*side_files(checkpoint).needed, *({CONFIG} & source.files.keys())]))
-        facts.append({file: hashlib.sha256(source.header(file)).hexdigest() for file in checkpoint.shards})
-    if checkpoint.adapter:
-        facts.append(checkpoint.adapter.identity())
+
+def fingerprint(plan: Plan) -> str:
+    """Changes with anything that could change the weights, but for the data in a local source's shards."""
+    preset = plan.preset
+    facts: list[object] = [version("mqtui"), plan.config, identity(plan.checkpoint)]
     for entry in plan.entries:
         tuning = entry.group and (
             entry.rounding,
@@ -143,10 +158,16 @@ def fingerprint(plan: Plan) -> str:
         )
         facts.append((entry.names, entry.action, entry.label, tuning, entry.carried, dict(entry.outputs)))
     if plan.needs_calibration:
-        data = preset.locate(preset.calibration.data)
-        is_file = preset.calibration.data.lower().endswith(CALIBRATION_SUFFIXES) and data.is_file()
-        facts.append(preset.calibration.model_dump() | ({"data": file_sha256(data)} if is_file else {}))
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        facts.append(calibration_facts(preset))
+    return digest_of(facts)
+
+
+def calibration_facts(preset: Preset) -> dict[str, Any]:
+    """The settings, with a file's content in place of its path."""
+    facts = preset.calibration.model_dump()
+    with suppress(OSError):  # reading the text will report it
+        facts |= {"data": file_sha256(file)} if (file := preset.calibration_file) else {}
+    return facts
 
 
 def _public_name(source: Source) -> str:
@@ -160,11 +181,12 @@ def _public_adapter(adapter: Adapter) -> str:
 def preset_as_run(plan: Plan) -> Preset:
     """The preset with its source pinned and no local path. It names no output, so that it can run again."""
     source, calibration = plan.checkpoint.source, plan.preset.calibration
-    if calibration.data.lower().endswith(CALIBRATION_SUFFIXES):
-        calibration = calibration.model_copy(
-            update={"data": path_alias(plan.preset.locate(calibration.data))}
-        )
-    pinned = {"model": _public_name(source), "revision": source.revision, "output": None}
+    if file := plan.preset.calibration_file:
+        calibration = calibration.model_copy(update={"data": path_alias(file)})
+    pinned: dict[str, Any] = {"model": _public_name(source), "revision": source.revision, "output": None}
+    # A glob would also take whatever is put into the output later.
+    extra = SideFiles(plan.checkpoint, plan.preset.extra_files).extra
+    pinned["extra_files"] = tuple(sorted(glob.escape(file) for _, file in extra.values()))
     if adapter := plan.checkpoint.adapter:
         pinned["adapter"] = _public_adapter(adapter)
     return plan.preset.model_copy(update=pinned | {"calibration": calibration})
@@ -172,7 +194,7 @@ def preset_as_run(plan: Plan) -> Preset:
 
 def make_manifest(
     plan: Plan,
-    identity: str,
+    plan_fingerprint: str,
     backend: str,
     errors: Mapping[str, float],
     checksums: Mapping[str, str],
@@ -184,6 +206,7 @@ def make_manifest(
         "name": _public_name(source),
         "revision": source.revision,
         "digests": source_digests,
+        "files": file_digests(plan.checkpoint),
     }
     if adapter := plan.checkpoint.adapter:
         origin["adapter"] = {"name": _public_adapter(adapter), "identity": adapter.identity()}
@@ -195,7 +218,7 @@ def make_manifest(
     return {
         "version": MANIFEST_VERSION,
         "mqtui": version("mqtui"),
-        "fingerprint": identity,
+        "fingerprint": plan_fingerprint,
         "source": origin,
         "backend": backend,
         "shards": [
@@ -212,12 +235,8 @@ def make_manifest(
 
 def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any]]:
     """The manifest's `files`. `checksums` are those that are already known."""
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return [
-        {"file": file, "size_bytes": path.stat().st_size, "sha256": checksums.get(file) or file_sha256(path)}
-        for file, path in sorted(paths.items())
-        if file != MANIFEST
-    ]
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return [_listing(folder, file, checksums.get(file)) for file in files if file != MANIFEST]
 
 
 def record_smoke(folder: Path, record: SmokeRecord) -> None:
@@ -225,17 +244,22 @@ def record_smoke(folder: Path, record: SmokeRecord) -> None:
     write_atomically(folder / MANIFEST, json.dumps(manifest | {"smoke": _smoke_json(record)}) + "\n")
 
 
-def record_file(folder: Path, file: str) -> None:
-    """List a file that was written, or written again, after the manifest."""
-    manifest, path = json.loads((folder / MANIFEST).read_bytes()), folder / file
-    files = {own["file"]: own for own in manifest["files"]}
-    files[file] = {"file": file, "size_bytes": path.stat().st_size, "sha256": file_sha256(path)}
-    listed = [files[name] for name in sorted(files)]
+def record_files(folder: Path, files: Collection[str]) -> None:
+    """List files that were written or deleted after the manifest."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    listed = [own for own in manifest["files"] if own["file"] not in files]
+    listed += (_listing(folder, file, None) for file in files if (folder / file).exists())
+    listed.sort(key=itemgetter("file"))
     write_atomically(folder / MANIFEST, json.dumps(manifest | {"files": listed}) + "\n")
 
 
+def _listing(folder: Path, file: str, checksum: str | None) -> dict[str, Any]:
+    path = folder / file
+    return {"file": file, "size_bytes": path.stat().st_size, "sha256": checksum or file_sha256(path)}
+
+
 def _smoke_json(record: SmokeRecord) -> Any:
-    return json.loads(record.model_dump_json())  # which writes null for infinity
+    return cut_paths_in(json.loads(record.model_dump_json()))  # which writes null for infinity
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -246,28 +270,8 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
 
 
-def recorded_source(checkpoint: Checkpoint) -> Checkpoint | None:
-    """The checkpoint that one of mqtui's local outputs was made from, if its weights need no download."""
-    path = checkpoint.source.local_path(MANIFEST) if checkpoint.source.revision is None else None
-    manifest = read_manifest(path.parent) if path else None
-    if manifest is None:
-        return None
-    source = manifest.source
-    with suppress(MqtuiError):
-        original = open_checkpoint(source.address, source.revision)
-        is_here = all(map(original.source.local_path, original.shards))
-        return original if is_here and _has_adapter(original, source.adapter) else None
-    # An alias means nothing to another user, but an original beside the output is known by its digests.
-    with suppress(MqtuiError, OSError):
-        if source.digests:
-            beside = Path(checkpoint.name).parent
-            adapter = beside / Path(source.adapter.name).name if source.adapter else None
-            original = open_checkpoint(beside / Path(source.name).name, adapter=adapter)
-            is_same = digests_of(original.source, original.shards) == source.digests
-            return original if is_same and _has_adapter(original, source.adapter) else None
-    return None
-
-
-def _has_adapter(checkpoint: Checkpoint, recorded: _Adapter | None) -> bool:
-    """Training goes on saving into the same folder, which then holds another original."""
-    return (checkpoint.adapter and checkpoint.adapter.identity()) == (recorded and recorded.identity)
+def manifest_of(checkpoint: Checkpoint) -> Manifest | None:
+    """Of a local output. The aliases in one on the Hub are someone else's."""
+    source = checkpoint.source
+    is_own = MANIFEST in source.files and not (source.revision or checkpoint.adapter)
+    return read_manifest(source.fetch(MANIFEST).parent) if is_own else None

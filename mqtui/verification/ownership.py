@@ -5,11 +5,12 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
-from mqtui.checkpoint.sources import Source
+from mqtui.checkpoint.digests import file_sha256, recalled
+from mqtui.checkpoint.files import ADAPTER_CARD, CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, kept_name
+from mqtui.checkpoint.headers import ShardError, parse_header
+from mqtui.checkpoint.sources import Source, read_header
 from mqtui.verification.card import SIGNATURE
-from mqtui.verification.card_metadata import ADAPTER_CARD, CARD, kept_name
-from mqtui.verification.manifest import Manifest, file_sha256, read_manifest
+from mqtui.verification.manifest import Manifest, read_manifest
 
 _LITTER = (".DS_Store", "__pycache__")
 """Left by merely looking at a folder, or by loading the model in it."""
@@ -40,15 +41,15 @@ def _foreign_in(folder: Path, prefix: str, is_own: Callable[[str], bool]) -> Ite
 
 
 def _is_own(folder: Path, file: str, manifest: Manifest | None, source: Source) -> bool:
-    """Damage does not make a file someone else's: replacing the folder is how it is repaired."""
+    """A file that no longer parses is nobody's work, and replacing the folder is how it is repaired."""
     path = folder / file
     if file == MANIFEST or (file in (CONFIG, INDEX) and not _is_json(path)):
         return True
     if manifest is None:
         if path.parent == folder and any(map(path.match, _SHARD_NAMES)):
             return True
-    elif any(shard.file == file for shard in manifest.shards):
-        return True
+    elif checksums := [shard.sha256 for shard in manifest.shards if shard.file == file]:
+        return not _is_shard(path) or recalled(file_sha256, path) in checksums
     elif manifest.files is not None:
         recorded = {(own.size_bytes, own.sha256) for own in manifest.files if own.file == file}
         return any(size == path.stat().st_size and digest == file_sha256(path) for size, digest in recorded)
@@ -68,6 +69,14 @@ def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: S
         original.is_file() and not original.samefile(path) and filecmp.cmp(original, path, shallow=False)
         for original in filter(None, originals)
     )
+
+
+def _is_shard(path: Path) -> bool:
+    try:
+        parse_header(read_header(path), path.name, path.stat().st_size)
+    except ShardError:
+        return False
+    return True
 
 
 def _is_json(path: Path) -> bool:

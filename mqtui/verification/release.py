@@ -2,32 +2,36 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.checkpoint.files import CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, QUANTIZATION_FILES
-from mqtui.checkpoint.side_files import side_files
-from mqtui.errors import InputError, Problem
-from mqtui.text import names_text
-from mqtui.verification.card import for_repository
-from mqtui.verification.card_metadata import CARD
-from mqtui.verification.manifest import Manifest, read_manifest
+import yaml
 
-_DESCRIPTIONS = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *QUANTIZATION_FILES}
-_TERMS = re.compile(r"readme\.md|(licen[cs]e|notice|use_policy)[\w.-]*", re.IGNORECASE)
+from mqtui.checkpoint import allowed
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.digests import file_sha256
+from mqtui.checkpoint.files import CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.local_paths import may_hold_paths, without_local_paths
+from mqtui.checkpoint.side_files import files_text
+from mqtui.errors import InputError, Problem
+from mqtui.preset.files import load_preset
+from mqtui.preset.model import Preset
+from mqtui.text import error_text, names_text
+from mqtui.verification.card import for_repository
+from mqtui.verification.card_metadata import parse_front_matter
+from mqtui.verification.manifest import Manifest, read_manifest
 
 
 @dataclass(frozen=True)
 class Release:
     folder: Path
     checkpoint: Checkpoint
-    manifest: Manifest | None
-    files: dict[str, int]
-    """With their sizes. Notes or keys that were merely left in an output are not among them."""
+    manifest: Manifest
+    preset: Preset
+    """As it was run."""
 
     @classmethod
     def of(cls, folder: Path) -> Self:
@@ -35,21 +39,31 @@ class Release:
             fault = f"has no {CONFIG}" if folder.is_dir() else "is no folder"
             remedy = "Name the folder of a finished checkpoint."
             raise InputError(f"{folder} {fault}.", remedy, code="not-a-checkpoint", where=str(folder))
-        checkpoint, manifest = open_checkpoint(folder.absolute()), read_manifest(folder)
-        if checkpoint.adapter:
-            cause, remedy = f"{folder} holds an adapter.", "Quantize it, and publish the result."
-            raise InputError(cause, remedy, code="not-a-checkpoint", where=str(folder))
-        present, side = checkpoint.source.files, side_files(checkpoint)
-        chosen = {*checkpoint.shards, *_DESCRIPTIONS, *side.needed}
-        if manifest and manifest.files is not None:
-            card = (folder / CARD).read_text("utf-8", "replace") if CARD in present else ""
-            chosen |= {own.file for own in manifest.files}
-            chosen |= {file for file in side.optional if _TERMS.fullmatch(file) or _is_linked(file, card)}
-        else:
-            chosen |= set(side.optional)
-        return cls(
-            folder, checkpoint, manifest, {file: present[file] for file in sorted(chosen & present.keys())}
+        if not (manifest := read_manifest(folder)):
+            raise InputError(
+                f"{folder} has no sound {MANIFEST}, so its files cannot be checked.",
+                "Copy or quantize it again. Another tool's checkpoint goes up with `hf upload`.",
+                code="manifest-unusable",
+                where=str(folder),
+            )
+        preset = load_preset(folder / PRESET_AS_RUN) if (folder / PRESET_AS_RUN).is_file() else Preset()
+        return cls(folder, open_checkpoint(folder.absolute()), manifest, preset)
+
+    @cached_property
+    def files(self) -> dict[str, int]:
+        """With their sizes. The rule is a job's, since earlier releases copied more than it allows."""
+        source = self.checkpoint.source
+        chosen = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *self._needed, *allowed.paper_files(source)}
+        chosen = {file for file in chosen & source.files.keys() if not allowed.leads_out(source, file)}
+        chosen = chosen.union(
+            self.checkpoint.shards,
+            *(allowed.matching_files(source, name) for name in self.preset.extra_files),
         )
+        return {file: source.files[file] for file in sorted(chosen)}
+
+    @cached_property
+    def _needed(self) -> set[str]:
+        return allowed.model_files(self.checkpoint.source)
 
     @property
     def size_bytes(self) -> int:
@@ -57,46 +71,85 @@ class Release:
 
     def problems(self) -> Iterator[Problem]:
         """Those that need no reading of the weights."""
-        if left := [
-            file for file in self.checkpoint.source.files if file not in self.files and file[0] != "."
-        ]:
-            cause = f"Not published, as no part of the checkpoint: {names_text(left, 5)}."
-            remedy = f"A small file goes along if {CARD} links to it."
+        present = self.checkpoint.source.files
+        if linked := sorted(
+            (self._needed | ({CONFIG, INDEX, MANIFEST} & present.keys())) - self.files.keys()
+        ):
+            cause = f"The model needs {names_text(linked)}, but a link there leads out of its folder."
+            yield Problem("error", cause, "Put a copy in its place.", code="link-leads-out", where=linked[0])
+        if left := [file for file in present if file not in self.files]:
+            cause = f"Not published, as the model does not need them: {files_text(left, self.files)}."
+            remedy = f"To include one, name it in extra_files at the top of {PRESET_AS_RUN}."
             yield Problem("warning", cause, remedy, code="files-not-published", where=left[0])
+        if self._cut:
+            cause = f"Local paths are cut to their last part in the published {names_text(self._cut)}."
+            yield Problem("note", cause, code="paths-cut", where=next(iter(self._cut)))
         if CARD not in self.files:
             yield Problem("warning", "There is no model card.", f"Add a {CARD}.", code="no-card", where=CARD)
+            return
+        try:
+            parse_front_matter(self._content(CARD).decode("utf-8-sig"))
+        except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+            cause = f"{CARD} is not UTF-8 text with valid YAML at its top ({error_text(error)})."
+            yield Problem("error", cause, "Correct it.", code="card-invalid", where=CARD)
 
     def faults(self) -> Iterator[Problem]:
         """What the manifest knows, beyond what `verify` finds."""
-        if not self.manifest:
-            return
-        if self.manifest.smoke and self.manifest.smoke.status == "failed":
-            cause, remedy = "It failed its smoke test.", "Quantize it again, with a preset that passes."
-            yield Problem("error", cause, remedy, code="smoke-failed", where=MANIFEST)
+        smoke, remedy = self.manifest.smoke, "Copy or quantize it again."
+        if (
+            smoke
+            and smoke.status == "failed"
+            and not (smoke.kl is not None and smoke.kl <= self.preset.smoke.max_kl)
+        ):
+            again = "Quantize it with more bits, or run its job again with a max_kl that it passes."
+            yield Problem("error", "It failed its smoke test.", again, code="smoke-failed", where=MANIFEST)
         listed = (own.file for own in self.manifest.files or ())
-        if lost := [file for file in listed if file not in self.files and file.endswith((".json", ".jinja"))]:
-            cause, remedy = f"It has lost {names_text(lost)}.", "Copy or quantize it again."
-            yield Problem("error", cause, remedy, code="output-damaged", where=lost[0])
+        if lost := [file for file in listed if allowed.is_read_by_loaders(file) and file not in self.files]:
+            yield Problem(
+                "error", f"It has lost {names_text(lost)}.", remedy, code="output-damaged", where=lost[0]
+            )
+        if added := sorted(set(self.checkpoint.shards) - {shard.file for shard in self.manifest.shards}):
+            cause = f"{MANIFEST} does not list the weights in {names_text(added)}."
+            yield Problem("error", cause, "Move them away.", code="shard-unlisted", where=added[0])
 
     def wrong_checksums(self, checksums: Mapping[str, str]) -> Iterator[Problem]:
-        for shard in self.manifest.shards if self.manifest else ():
+        for shard in self.manifest.shards:
             if checksums.get(shard.file) != shard.sha256:
                 cause = f"{shard.file} no longer has the checksum in {MANIFEST}."
                 remedy = "Copy or quantize it again."
                 yield Problem("error", cause, remedy, code="checksum-wrong", where=shard.file)
 
-    def addressed_to(self, repo: str) -> dict[str, bytes]:
-        """The files that differ in the repository: the card names it, and the manifest lists that card."""
-        if CARD not in self.files:
-            return {}
-        card = for_repository((self.folder / CARD).read_bytes(), repo)
-        if not (self.manifest and self.manifest.files):
-            return {CARD: card}
-        manifest = json.loads((self.folder / MANIFEST).read_bytes())
-        listing = {"size_bytes": len(card), "sha256": hashlib.sha256(card).hexdigest()}
-        manifest["files"] = [own | listing if own["file"] == CARD else own for own in manifest["files"]]
-        return {CARD: card, MANIFEST: (json.dumps(manifest) + "\n").encode()}
+    def addressed_to(self, repo: str, checksums: Mapping[str, str]) -> dict[str, bytes]:
+        """The files that differ in the repository: the card names it, and the manifest lists what is there.
 
+        `checksums` are those that are already known.
+        """
+        changed = self._cut | (
+            {CARD: for_repository(self._content(CARD), repo)} if CARD in self.files else {}
+        )
+        listed = [
+            {
+                "file": file,
+                "size_bytes": len(changed[file]),
+                "sha256": hashlib.sha256(changed[file]).hexdigest(),
+            }
+            if file in changed
+            else {
+                "file": file,
+                "size_bytes": size,
+                "sha256": checksums.get(file) or file_sha256(self.folder / file),
+            }
+            for file, size in self.files.items()
+            if file != MANIFEST
+        ]
+        manifest = json.loads(self._content(MANIFEST)) | {"files": listed}
+        return changed | {MANIFEST: (json.dumps(manifest) + "\n").encode()}
 
-def _is_linked(file: str, card: str) -> bool:
-    return bool(re.search(rf"""(\]\(|(src|href)=["'])(\./)?{re.escape(file)}[)"' ]""", card))
+    @cached_property
+    def _cut(self) -> dict[str, bytes]:
+        contents = {file: (self.folder / file).read_bytes() for file in filter(may_hold_paths, self.files)}
+        cut = {file: without_local_paths(file, content) for file, content in contents.items()}
+        return {file: content for file, content in cut.items() if content != contents[file]}
+
+    def _content(self, file: str) -> bytes:
+        return self._cut.get(file) or (self.folder / file).read_bytes()

@@ -14,11 +14,12 @@ import numpy as np
 import numpy.typing as npt
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.errors import Problem
 from mqtui.text import names_text
-from mqtui.verification.manifest import file_sha256, read_manifest
+from mqtui.verification.manifest import read_manifest
 
 _PIECE_BYTES = 1 << 20
 _SCALES = ("weight_scale", "weight_global_scale", "input_scale", "input_global_scale", "weight_scale_2")

@@ -135,11 +135,11 @@ def test_a_datasets_release_that_would_hang_is_never_called(reader, monkeypatch)
 
 @torch.no_grad()
 def test_self_sampled_text_follows_the_models_distribution(reader):
-    """Every sixth row has only its first token given, and no opening is longer than 48."""
+    """Every seventh row has only its first token given, and no opening is longer than 48."""
     sampled = tokens(reader, samples=70, sequence_length=128)
     assert sampled.shape == (70, 128) and len(sampled.unique(dim=0)) == 70
     drawn = torch.zeros_like(sampled, dtype=torch.bool)
-    drawn[::6, 1:] = drawn[2::6, 48:] = True
+    drawn[::7, 1:] = drawn[2::7, 48:] = True
     predicted = stock(reader.checkpoint.name)(sampled).logits[:, :-1].log_softmax(-1)[drawn[:, 1:]]
     surprise = -predicted.gather(1, sampled[drawn][:, None]).mean()
     entropy = -(predicted.exp() * predicted).sum(-1).mean()
@@ -169,7 +169,7 @@ def test_self_sampled_text_is_seeded_and_cached(reader, tmp_path, monkeypatch):
     first = tokens(reader, first_events, **size)
     assert torch.equal(tokens(reader, later_events, **size), first)
     assert first_events and not later_events
-    monkeypatch.setattr("mqtui.engine.calibration.data.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("mqtui.checkpoint.identity.cache_folder", lambda: tmp_path)
     assert torch.equal(tokens(reader, **size), first)
     assert not torch.equal(tokens(reader, seed=1, **size), first)
 

@@ -61,7 +61,7 @@ def test_compensation_undoes_half_a_distortion_of_the_inputs(rows):
     now = original @ (torch.eye(32) + 0.02 * torch.randn(32, 32))
     (factored,) = factor([now.T @ now])
     shift = gptq.Drift((original - now).T @ now).solved(factored)
-    fitted = gptq.Problem(None, weight, MatrixScales(), factored, factored.importance, shift).target()
+    fitted = gptq.LayerProblem(None, weight, MatrixScales(), factored, factored.importance, shift).target()
     half_way = (original + now) / 2 @ weight.T
     assert (now @ fitted.T - half_way).norm() < 0.1 * (now @ weight.T - half_way).norm()
 

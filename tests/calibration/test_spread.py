@@ -59,19 +59,18 @@ def torchrun(*arguments):
     )
 
 
-def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path, monkeypatch):
+def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path):
     """With so few tokens, some experts get theirs on one rank only."""
     source, preset = save_model("granitemoe", tmp_path / "source"), tmp_path / "preset.toml"
     preset.write_text(PRESET)
     words = ["run", preset, "--model", source, "--output", tmp_path / "two", "--no-smoke", "--json"]
-    death = [tmp_path / "killed", "SIGKILL", "mqtui.engine.calibration.state:PassState.save", "3", "1"]
+    death = [tmp_path / "killed", "SIGKILL", "mqtui.engine.calibration.state:PassState.save", "2", "1"]
     outcome = torchrun(MORTAL, *death, *words, "--device", "cpu", "--backend", "reference")
     assert outcome.returncode == 0, outcome.stderr
     assert json.loads(outcome.stdout.splitlines()[-1])["ranks"] == 2 and (tmp_path / "killed").exists()
     assert outcome.stderr.count("Calibrating on 15 tokens, over 2 ranks") == 2
     assert "starts again" not in outcome.stderr
 
-    monkeypatch.setattr("mqtui.engine.calibration.data.cache_folder", lambda: tmp_path)
     options = Options(output=tmp_path / "one", device="cpu", backend="reference", smoke=False)
     run_job(resolve(open_checkpoint(source), load_preset(preset)), options)
     one, two = tensors(tmp_path / "one"), tensors(tmp_path / "two")

@@ -209,3 +209,8 @@ def test_an_adapter_on_the_hub_is_pinned_and_downloaded_only_by_the_job(hub, lla
     assert tomllib.loads((output / "mqtui.toml").read_text())["adapter"] == f"{REPO}@{COMMIT}"
     assert f"base_model: {REPO}\n" in (output / "README.md").read_text()
     assert shards(output) == shards(quantize(hub.folder, tmp_path / "local", group("linear", "W8A8")))
+
+
+@pytest.mark.parametrize("model", [("--model", REPO), ("--set", f"model={REPO}")])
+def test_a_revision_that_is_set_is_used_however_the_model_is_named(hub, cli, model):
+    assert "no revision 'nope'" in cli("plan", "w8a8", "--set", "revision=nope", *model).err

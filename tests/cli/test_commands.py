@@ -183,3 +183,19 @@ def test_nothing_is_printed_at_exit_once_triton_is_loaded(llama):
     script = "import triton; from mqtui.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", llama], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (("--revision", "v2"), "no revisions"),
+        (("--set", "model=org/other"), "Both --set model and --model"),
+        (("--set", "serve.gpu=4090", "--gpu", "H100"), "Both --set serve.gpu and --gpu"),
+        (("--set", "calibration.data=mine.txt"), "calibration settings are not used"),
+        (("--set", "calibration.samples=9"), "calibration settings are not used"),
+        (("--set", "group.method=rtn", "--set", "group.n_candidates=20"), "n_candidates is not used"),
+    ],
+)
+def test_no_setting_is_dropped_without_a_word(cli, llama, flags, said):
+    outcome = cli("plan", "w8a8", "--model", llama, *flags)
+    assert said in outcome.out + outcome.err

@@ -175,7 +175,7 @@ def test_nothing_stale_or_damaged_is_taken_from_the_cache(compare, made, llama, 
 def test_a_cache_that_cannot_be_written_costs_only_time(compare, made, tokens, monkeypatch, tmp_path):
     expected = compare(made["int4"], *tokens).json
     (tmp_path / "file").touch()
-    monkeypatch.setattr(contestant, "cache_folder", lambda: tmp_path / "file")
+    monkeypatch.setattr("mqtui.checkpoint.identity.cache_folder", lambda: tmp_path / "file")
     assert compare(made["int4"], *tokens).json == expected
 
 

@@ -73,3 +73,21 @@ def test_the_markdown_has_the_same_table_and_its_plot_beside_it(outcome, tmp_pat
     int8, int4 = ({key: float(dot.get(key)) for key in ("cx", "cy")} for dot in plot.iterfind("{*}circle"))
     assert int8["cx"] > int4["cx"] and int8["cy"] > int4["cy"]  # larger, and lower on the page
     assert NAME in [text.text for text in plot.iterfind("{*}text")]
+
+
+def test_only_an_unedited_report_is_replaced(cli, made, llama, tmp_path):
+    words = (
+        "compare",
+        made["int8"],
+        "--against",
+        llama,
+        "--tokens",
+        32,
+        "--max-new-tokens",
+        0,
+        "--report",
+        (report := tmp_path / "r.md"),
+    )
+    assert cli(*words).code == cli(*words).code == 0
+    report.write_text(edited := "My remarks\n" + report.read_text())
+    assert "never replaced" in cli(*words).err and report.read_text() == edited

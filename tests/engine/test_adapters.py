@@ -13,7 +13,7 @@ from support.commands import group, plan, quantize
 import mqtui
 from mqtui.engine.io import merging
 from mqtui.engine.stream import Streamer
-from mqtui.verification.manifest import recorded_source
+from mqtui.verification.original import recorded_original
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -214,10 +214,10 @@ def test_retraining_in_place_is_noticed(llama, tmp_path, monkeypatch):
         output, quantize(save_merged(llama, adapter, tmp_path / "m"), tmp_path / "q", MLP)
     )
     assert mqtui.run(plan(adapter, MLP, runtimes=[]), output, smoke=False)["status"] == "already done"
-    assert recorded_source(mqtui.open_checkpoint(output)).name == f"{llama} + {adapter}"
+    assert recorded_original(mqtui.open_checkpoint(output)).name == f"{llama} + {adapter}"
     assert str(tmp_path) not in "".join(path.read_text() for path in output.glob("mqtui*"))
 
     save_adapter(llama, adapter, seed=3)
-    assert recorded_source(mqtui.open_checkpoint(output)) is None
+    assert recorded_original(mqtui.open_checkpoint(output)).code == "original-changed"
     with pytest.raises(mqtui.InputError):
         quantize(adapter, output, MLP)

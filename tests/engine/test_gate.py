@@ -29,13 +29,22 @@ def code(outcome):
     return outcome.code, outcome.json["problems"][0]["code"]
 
 
-def test_the_manifest_records_the_result_and_a_rerun_goes_by_it(run, tmp_path):
+def test_the_manifest_records_the_result_and_a_rerun_goes_by_it(run, cli, tmp_path):
     kl = run().json["smoke"]["kl"]
     assert recorded(tmp_path).items() >= {"status": "passed", "kl": kl, "max_kl": 1.0}.items()
     again = run(max_kl=kl)
     assert again.json["status"] == "already done" and "Smoke test" not in again.err
-    assert run(prompts=["Another"]).json["smoke"]["kl"] != kl
-    assert code(run(max_kl=kl / 2)) == (1, "kl-too-high") and recorded(tmp_path)["status"] == "failed"
+    stricter = run(max_kl=kl / 2)
+    assert code(stricter) == (1, "kl-too-high") and "Smoke test" not in stricter.err
+    assert cli("publish", tmp_path / "out", "ada/x", "--dry-run").code == 0
+    assert recorded(tmp_path)["status"] == "passed" and run(prompts=["Another"]).json["smoke"]["kl"] != kl
+
+
+def test_a_job_that_failed_its_gate_finishes_under_a_higher_one_without_measuring_again(run, tmp_path):
+    kl = run(max_kl=1e-12).json["smoke"]["kl"]
+    again = run(max_kl=kl)
+    assert (again.json["status"], again.json["smoke"]["kl"]) == ("done", kl) and "Smoke test" not in again.err
+    assert f"{kl:.3g}" in (tmp_path / "out/README.md").read_text()
 
 
 def test_turning_the_test_off_warns_and_does_not_open_the_gate_for_later(run, tmp_path):

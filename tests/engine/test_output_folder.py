@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import subprocess
 
 import pytest
 from filelock import FileLock
@@ -41,13 +42,13 @@ def test_a_folder_that_the_sources_links_point_into_is_never_an_output(run, sour
 
 
 def test_force_replaces_a_checkpoint_and_leaves_nothing_stale(run, source, tmp_path):
-    (source / "stale.md").write_text("stale")
+    (source / "NOTICE").write_text("stale")
     assert run(preset="w8a8").code == 0
-    (source / "stale.md").unlink()
+    (source / "NOTICE").unlink()
     before = digests(tmp_path / "out")
     refused = run()
     assert refused.code == 2 and "--force" in refused.err and digests(tmp_path / "out") == before
-    assert run("--force").code == 0 and "stale.md" not in digests(tmp_path / "out")
+    assert run("--force").code == 0 and "NOTICE" not in digests(tmp_path / "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["models", "out"]
 
 
@@ -57,6 +58,46 @@ def test_force_never_replaces_other_files(run, tmp_path):
     assert "thesis.txt" in run("--force").err
     assert "is a file" in run("--force", output=tmp_path / "out" / "thesis.txt").err
     assert (tmp_path / "out" / "thesis.txt").read_text() == "years of work"
+
+
+def test_force_replaces_a_shard_that_was_cut_but_not_one_that_was_edited(run, tmp_path):
+    run()
+    shard = tmp_path / "out/model.safetensors"
+    edited = shard.read_bytes()[:-1] + b"\x55"
+    shard.write_bytes(edited)
+    assert "model.safetensors" in run("--force").err and shard.read_bytes() == edited
+    shard.write_bytes(edited[:-9])
+    assert run("--force").code == 0
+
+
+def test_replacing_an_output_or_its_card_opens_nothing_to_others(run, source, tmp_path):
+    def modes():
+        return {path.stat().st_mode & 0o777 for path in (output, *output.iterdir())}
+
+    run()
+    for path in (output := tmp_path / "out", *output.iterdir()):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    (source / "LICENSE").write_text("New terms")
+    assert run("--force").code == 0 and (output / "LICENSE").exists() and modes() == {0o700, 0o600}
+    assert run("--gpu", "4090").code == 0 and modes() == {0o700, 0o600}
+
+
+def test_a_finished_outputs_card_follows_the_target_and_the_source_unless_it_is_edited(run, source, tmp_path):
+    card = tmp_path / "out/README.md"
+    assert run("--gpu", "2x4090").code == 0 and "--tensor-parallel-size 2" in card.read_text()
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    assert "already" in run("--gpu", "4090").out
+    assert "tensor-parallel" not in card.read_text() and "license: mit" in card.read_text()
+    assert run("--force", "--gpu", "4090").code == 0
+    card.write_text("Mine")
+    assert "README.md" in run("--gpu", "2x4090").err and card.read_text() == "Mine"
+
+
+def test_a_control_character_in_its_name_reaches_the_shell_but_not_the_terminal(run, tmp_path):
+    outcome = run(output=(output := tmp_path / "o'é\x1b[31m"))
+    echo = outcome.out.splitlines()[-1].replace("vllm serve", "printf %s")
+    assert "\x1b" not in outcome.out + outcome.err
+    assert subprocess.check_output(["bash", "-c", echo], text=True) == str(output)
 
 
 def test_the_same_plan_onto_its_own_output_says_so_unless_that_is_damaged(run, tmp_path):
@@ -89,7 +130,6 @@ def test_side_files_arrive_and_old_weights_do_not(run, source, tmp_path):
         "chat_template.jinja",
         "additional_chat_templates/tools.jinja",
         "LICENSE",
-        "modeling_x.py",
         "tokenizer.model",
     ]
     stale = [

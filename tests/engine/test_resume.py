@@ -80,7 +80,7 @@ def interrupt(job, monkeypatch):
     [
         ("SIGKILL", "mqtui.engine.io.output:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", COMMIT, 3, -signal.SIGKILL),
-        ("SIGKILL", "mqtui.engine.finish:make_durable", 1, -signal.SIGKILL),
+        ("SIGKILL", "mqtui.engine.io.small_files:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", "pathlib:Path.rename", 2, -signal.SIGKILL),
         ("SIGINT", COMMIT, 2, 130),
         ("SIGTERM", "mqtui.engine.io.output:write_spans", 40, 130),

@@ -14,7 +14,7 @@ from mqtui.engine.evaluation.measure import measure, measure_finalists
 from mqtui.engine.io.reader import Reader
 from mqtui.errors import InputError, MqtuiError
 from mqtui.fit.fitter import Fitter
-from mqtui.fit.measurement import cache_path, fittable_cohorts, load_measurement
+from mqtui.fit.measurement import fittable_cohorts, load_measurement, measurement_path
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import predict, typical_error
 from mqtui.preset.files import build_preset
@@ -172,7 +172,7 @@ def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
     assert cached(options=FitOptions(schemes=INT4.schemes, method="rtn")) is None
     assert cached(options=int8) is None
     run(folder, int8, preset)
-    assert cached() == cached(options=int8) is not None
+    assert cached() == measurement != cached(options=int8) is not None
 
     content = text.read_text()
     text.write_text(content.upper())
@@ -188,7 +188,7 @@ def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
 )
 def test_a_damaged_cache_file_is_a_miss(llama, content):
     run(llama)
-    cache_path(open_checkpoint(llama), base(), INT4).write_text(content)
+    measurement_path(open_checkpoint(llama), base(), INT4, "auto").write_text(content)
     assert load_measurement(open_checkpoint(llama), base(), INT4) is None
 
 

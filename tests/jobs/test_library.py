@@ -10,13 +10,17 @@ import pytest
 from filelock import FileLock
 from support.commands import digests, group, plan, quantize
 
+from mqtui.atomic import write_cache
 from mqtui.errors import InputError, JobError
 from mqtui.events import Progress, Stage
+from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.history import Job, load_jobs
 from mqtui.jobs.library import ORDERS, Entry, adopt, load_entries, read_entry
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
+from mqtui.jobs.record import Record
+from mqtui.jobs.recorder import recording
 from mqtui.jobs.results import delete_result, plan_removal, rename_result
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.jobs.store import Store
@@ -154,22 +158,36 @@ def test_renaming_replaces_nothing(result, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("role", ["candidate", "original"])
+def test_a_result_that_is_being_compared_is_neither_deleted_nor_replaced(role, llama, result, tmp_path):
+    later = quantize(result.path, tmp_path / "later", group("attention", "W8A8"))
+    request = CompareRequest(candidates=[str(result.path if role == "candidate" else later)])
+    with recording(Record(request=request.model_dump()), lambda event: None):
+        with pytest.raises(InputError, match="in use by the job Comparison"):
+            delete_result(result)
+        with pytest.raises(InputError, match="in use"):
+            QuantizeRequest.of(plan(llama, group("mlp", "W8A16")), result.path, force=True).run()
+
+
 def test_clean_frees_unfinished_work_and_caches_and_nothing_else(
     cli, llama, result, tmp_path, tmp_path_factory
 ):
     work = stop_midway(llama, tmp_path_factory.mktemp("elsewhere") / "stopped")
-    for file in ("thesis.mqtui-partial/draft", cache_folder() / "mine/file", cache_folder() / "fit/a.json"):
-        Path(file).parent.mkdir(parents=True)
+    mine = {"mine/file", "fit/a.json", f"fit/{'b' * 64}", "fit/deep/notes.txt"}
+    for file in ("thesis.mqtui-partial/draft", *(cache_folder() / name for name in mine)):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
         Path(file).write_text("1234")
+    write_cache(cache_folder() / "fit" / ("a" * 64), b"1234")
     Path("link.mqtui-partial").symlink_to(work)
     before = digests(result.path)
 
     shown = cli("clean", "--dry-run", "--json").json
     assert [leftover["path"] for leftover in shown["leftovers"]] == [str(work), str(cache_folder() / "fit")]
     assert work.exists() and shown["freed_bytes"] == 0 and shown["freeable_bytes"] > 4
-    assert cli("clean", "--only", "cache", "--json").json["freed_bytes"] == 4 and work.exists()
-    assert "Freed" in cli("clean").out and not list(work.parent.iterdir())
-    assert digests(result.path) == before and set(digests(cache_folder())) == {"mine/file"}
+    assert "--yes" in cli("clean").err and work.exists()
+    assert cli("clean", "--only", "cache", "--yes", "--json").json["freed_bytes"] == 20 and work.exists()
+    assert "Freed" in cli("clean", "--yes").out and not list(work.parent.iterdir())
+    assert digests(result.path) == before and set(digests(cache_folder())) == mine
     assert Path("thesis.mqtui-partial/draft").exists() and "nothing to free" in cli("clean").out
 
 
@@ -184,9 +202,9 @@ def test_clean_asks_at_a_terminal(cli, llama, tmp_path, monkeypatch, typed, stay
 def test_clean_spares_work_in_use_and_restores_an_output_that_was_being_replaced(cli, llama, result):
     before, work = digests(result.path), stop_midway(llama, result.path.with_name("new"))
     with FileLock(lock_path(work.with_suffix(""))):
-        assert "in use" in cli("clean").out and work.exists()
+        assert "in use" in cli("clean", "--yes").out and work.exists()
     result.path.rename(work / "replaced")
-    assert cli("clean").code == 0
+    assert cli("clean", "--yes").code == 0
     assert digests(work.with_suffix("")) == before and not work.exists()
 
 

@@ -2,13 +2,14 @@
 
 import json
 import shutil
-import time
 
 import pytest
+import torch
 from huggingface_hub import ModelCard, constants
+from safetensors.torch import save_file
 from support import tiny
 from support.commands import group, quantize
-from support.writable_hub import READ_TOKEN, SIGNATURE, WRITE_TOKEN, Repo, WritableHub
+from support.writable_hub import READ_TOKEN, SIGNATURE, WRITE_TOKEN, Repo
 
 from mqtui.events import Progress
 from mqtui.jobs.publish import PublishRequest
@@ -16,6 +17,7 @@ from mqtui.verification.manifest import read_manifest
 from mqtui.verification.ownership import foreign_files
 
 REPO = "ada/tiny-int8"
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +33,8 @@ def output(made, tmp_path):
     return shutil.copytree(made, tmp_path / "output")
 
 
-@pytest.fixture(autouse=True)
-def hub(monkeypatch):
-    with WritableHub() as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
-        monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
-        yield server
-
-
 def writes(hub):
-    return [request for request in hub.requests if request[0] != "GET"]
+    return [request for request in hub.requests if request[0] != "GET" and "validate" not in request[1]]
 
 
 def codes(outcome):
@@ -79,7 +69,7 @@ def test_publishing_again_changes_only_what_differs(cli, hub, output):
     edited = cli("publish", output, REPO, "--public", "--json")
     repo = hub.repos[REPO]
     assert (repo.files["README.md"], repo.private, repo.commits) == (b"My own words", False, 3)
-    assert hub.received == received and codes(edited) == ["card-replaced"]
+    assert hub.received == received and codes(edited) == ["exposes-history", "card-replaced"]
 
 
 def test_an_upload_that_is_cut_off_resumes(cli, hub, output):
@@ -163,7 +153,7 @@ def flip_a_bit(output):
 
 def fail_the_smoke_test(output):
     manifest = json.loads((output / "mqtui-manifest.json").read_text())
-    manifest["smoke"]["status"] = "failed"
+    manifest["smoke"] |= {"status": "failed", "kl": 2.0}
     (output / "mqtui-manifest.json").write_text(json.dumps(manifest))
 
 
@@ -174,6 +164,7 @@ def fail_the_smoke_test(output):
         (fail_the_smoke_test, "smoke-failed"),
         (lambda output: max(output.glob("*.safetensors")).unlink(), "shard-missing"),
         (lambda output: (output / "tokenizer.json").unlink(), "output-damaged"),
+        (lambda output: save_file({"mtp.w": torch.ones(1)}, output / "mtp.safetensors"), "shard-unlisted"),
     ],
 )
 def test_a_damaged_checkpoint_never_reaches_the_hub(damage, code, cli, hub, output):
@@ -185,3 +176,67 @@ def test_a_damaged_checkpoint_never_reaches_the_hub(damage, code, cli, hub, outp
 def test_a_hub_id_is_no_folder(cli, hub):
     outcome = cli("publish", "ada/elsewhere", REPO, "--json")
     assert (outcome.code, codes(outcome), hub.requests) == (2, ["not-a-checkpoint"], [])
+
+
+@pytest.mark.parametrize("content", [None, "{", "{}"])
+def test_without_a_sound_manifest_nothing_is_published(content, cli, hub, output):
+    manifest = output / "mqtui-manifest.json"
+    manifest.write_text(content) if content else manifest.unlink()
+    outcome = cli("publish", output, REPO, "--json")
+    assert (outcome.code, codes(outcome), hub.requests) == (2, ["manifest-unusable"], [])
+
+
+@pytest.mark.parametrize("flags", [(), ("--dry-run",)])
+@pytest.mark.parametrize(("metadata", "said"), [("license: mine", "must be one of"), ("tags: [", "YAML")])
+def test_a_faulty_card_is_refused_before_any_weights(metadata, said, flags, cli, hub, output):
+    (output / "README.md").write_text(f"---\n{metadata}\n---\n")
+    outcome = cli("publish", output, REPO, *flags)
+    assert (outcome.code, writes(hub)) == (2, []) and said in outcome.err
+
+
+@pytest.mark.parametrize("place", ["files", "history", "branches"])
+def test_opening_a_repository_names_whatever_else_it_holds(place, cli, hub, output):
+    cli("publish", output, REPO)
+    repo, private = hub.repos[REPO], {"customers.csv": b"Ada"}
+    getattr(repo, place).update(private if place == "files" else {"f" * 40: private})
+    refused = cli("publish", output, REPO, "--public", "--json")
+    assert (refused.code, codes(refused), repo.private) == (2, ["exposes-other-files"], True)
+    allowed = cli("publish", output, REPO, "--public", "--expose-all")
+    assert not repo.private and "customers.csv" in refused.err and "customers.csv" in allowed.err
+
+
+def test_a_replaced_model_or_an_unreadable_history_keeps_a_repository_private(cli, hub, output):
+    hub.repos[REPO] = Repo(files={max(output.glob("*.safetensors")).name: b"a private model"})
+    assert "earlier versions of model-" in cli("publish", output, REPO, "--replace", "--public").err
+    hub.repos[REPO] = Repo()
+    hub.fault = lambda method, path: 404 if "commits" in path else None
+    assert "cannot be checked" in cli("publish", output, REPO, "--public").err and hub.repos[REPO].private
+
+
+def test_publishing_again_removes_only_what_mqtui_put_there_and_nobody_changed(cli, hub, output):
+    for name in ("LICENSE", "NOTICE"):
+        (output / name).write_text("Terms")
+    cli("publish", output, REPO)
+    repo = hub.repos[REPO]
+    repo.files |= {"NOTICE": b"Edited on the Hub", "results.json": b"{}"}
+    for name in ("LICENSE", "NOTICE"):
+        (output / name).unlink()
+    assert cli("publish", output, REPO, "--json").json["deleted"] == ["LICENSE"]
+    assert repo.files.keys() & {"LICENSE", "NOTICE", "results.json"} == {"NOTICE", "results.json"}
+
+
+@pytest.mark.parametrize(("statuses", "code"), [([429, 500, 503], 0), ([400], 1), ([502] * 9, 1)])
+def test_the_commit_is_tried_again_only_while_that_may_help(statuses, code, cli, hub, output):
+    answers = iter(statuses)
+    hub.fault = lambda method, path: next(answers, None) if "/commit/" in path else None
+    outcome = cli("publish", output, REPO)
+    assert outcome.code == code and ("Out of order" in outcome.err) == bool(code)
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_the_hubs_reason_for_refusing_weights_reaches_the_user(xet, cli, hub, output, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", not xet)
+    hub.fault = lambda method, path: 403 if "xet-write-token" in path or "objects/batch" in path else None
+    outcome = cli("publish", output, REPO, "--json")
+    assert codes(outcome) == ["hub-refused"] and "Out of order" in outcome.err and "login" not in outcome.err
+    assert any("xet" in path for _, path in hub.requests) == xet

@@ -20,6 +20,10 @@ class Repo:
     writable: bool = True
     files: dict = field(default_factory=lambda: {".gitattributes": b"*.safetensors filter=lfs\n"})
     commits: int = 1
+    history: dict = field(default_factory=dict)
+    """The files of earlier commits, by their ids."""
+    branches: dict = field(default_factory=dict)
+    """The same, of commits that main does not lead to."""
 
     @property
     def sha(self):
@@ -65,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "cut":
             return
         status, content, *headers = (fault, {"error": "Out of order"}) if fault else self.route(path)
-        body = json.dumps(content).encode()
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for key, value in (("Content-Length", len(body)), ("Content-Type", "application/json"), *headers):
             self.send_header(key, value)
@@ -87,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             role = "write" if self.token == WRITE_TOKEN else "read"
             return 200, {"name": USER, "orgs": [{"name": "lab"}], "auth": {"accessToken": {"role": role}}}
         if path == "/api/validate-yaml":
+            if "license: mine" in json.loads(self.body)["content"]:
+                return 400, {"errors": [{"message": '"license" must be one of [mit, other]'}]}
             return 200, {"errors": [], "warnings": []}
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
@@ -95,12 +101,21 @@ class _Handler(BaseHTTPRequestHandler):
         ).groups()
         if not (repo := hub.repos.get(name)):
             return 404, {"error": "Repository not found"}, ("X-Error-Code", "RepoNotFound")
+        last = path.rpartition("/")[2]
+        if action == "resolve":
+            return 200, repo.files[path.partition(f"{repo.sha}/")[2]]
+        if action == "refs":
+            refs = [{"name": sha, "ref": sha, "targetCommit": sha} for sha in (repo.sha, *repo.branches)]
+            return 200, {"branches": refs, "tags": [], "converts": [], "pullRequests": []}
+        if action == "commits":
+            about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
+            return 200, [{"id": sha} | about for sha in (last, *repo.history)]
         if action in (None, "revision"):
             return 200, {
                 "id": name,
                 "sha": repo.sha,
                 "private": repo.private,
-                "siblings": self.siblings(repo),
+                "siblings": self.siblings((repo.history | repo.branches).get(last, repo.files)),
             }
         if not repo.writable:
             return 403, {"error": "You have read access but not the required permissions"}
@@ -119,7 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.repos[name] = Repo(private=asked.get("private") or asked.get("visibility") == "private")
         return 200, {"url": f"{self.server.url}/{name}"}
 
-    def siblings(self, repo):
+    def siblings(self, files):
         return [
             {"rfilename": file, "size": len(content)}
             | (
@@ -127,7 +142,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if is_large(file)
                 else {"blobId": object_id(file, content)}
             )
-            for file, content in repo.files.items()
+            for file, content in files.items()
         ]
 
     def modes(self, name, repo):
@@ -150,6 +165,7 @@ class _Handler(BaseHTTPRequestHandler):
         header, *changes = map(json.loads, self.body.splitlines())
         if header["value"].get("parentCommit", repo.sha) != repo.sha:
             return 412, {"error": "A commit has happened since"}
+        repo.history[repo.sha] = dict(repo.files)
         for change in changes:
             kind, value = change["key"], change["value"]
             if kind == "deletedFile":

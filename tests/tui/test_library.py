@@ -3,6 +3,7 @@ import shutil
 import pytest
 from support.commands import group, plan, quantize
 
+from mqtui.atomic import write_cache
 from mqtui.jobs.history import Job, load_jobs
 from mqtui.jobs.library import load_entries, save_entry
 from mqtui.jobs.quantize import QuantizeRequest
@@ -66,13 +67,12 @@ async def test_a_result_that_is_gone_runs_again_in_its_place(start, made, tmp_pa
 
 
 async def test_the_disk_is_freed_after_a_question(start):
-    (cache_folder() / "fit").mkdir(parents=True)
-    (cache_folder() / "fit/a.json").write_text("1234")
+    write_cache(cache_folder() / "fit" / ("a" * 64), b"1234")
     async with start() as user:
         await user.press("ctrl+l X")
-        await user.sees("4 bytes  measurements for fit")
+        await user.sees("20 bytes  measurements for fit")
         await user.press("right enter")
-        await user.until(lambda: "Freed 4 bytes" in user.notices)
+        await user.until(lambda: "Freed 20 bytes" in user.notices)
     assert not any((cache_folder() / "fit").iterdir())
 
 
@@ -104,7 +104,7 @@ async def test_a_thousand_results_are_all_listed(start, made, tmp_path):
 async def test_a_result_is_published_as_a_job(start, made):
     async with start() as user:
         await user.press("ctrl+l j P")
-        await user.sees("Publish to the Hub", "./wide", "no token")
+        await user.sees("Publish to the Hub", "./wide", "no token", "tokenizer.json")
         await user.press("down down down right enter")
         await user.sees("Dry run of publishing wide", "Done: dry run")
 

@@ -1,7 +1,5 @@
 """The tokens that calibration runs on."""
 
-import hashlib
-import json
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.identity import cache_key, cache_path
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
@@ -23,10 +22,9 @@ from mqtui.engine.model.architecture import load_tokenizer, named_class
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import Emit, Note, Stage, discard
-from mqtui.locations import cache_folder
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import check_self_sampling, text_shape
-from mqtui.preset.model import Calibration, expand
+from mqtui.preset.model import Calibration, expand, names_data_set
 
 _SAMPLING_VERSION = 3  # in the cache's key; raise it whenever the same settings would give other text
 
@@ -67,7 +65,7 @@ def _from_text(
     records: Records
     if settings.is_builtin:
         records = builtin_records()
-    elif path.exists() or not _looks_like_data_set(settings.data):
+    elif path.exists() or not names_data_set(settings.data):
         records = file_records(path, length)
     else:
         records = hub_records(settings.data, samples)
@@ -114,12 +112,6 @@ def affordable(
     return settings.on_builtin_text()
 
 
-def _looks_like_data_set(name: str) -> bool:
-    owner, _, rest = name.partition("/")
-    is_file_name = Path(rest).suffix.lower() in (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz")
-    return owner[:1].isalnum() and bool(rest) and "/" not in rest and not is_file_name
-
-
 def _self_sampled(
     checkpoint: Checkpoint,
     reader: Reader,
@@ -130,13 +122,10 @@ def _self_sampled(
     emit: Emit,
     trust_remote_code: bool,
 ) -> Tensor:
-    source, seed = checkpoint.source, settings.seed
+    seed = settings.seed
     may_join = settings.sequence_length is None  # a length that the user asked for is written in one piece
-    identity = [source.name, [source.stamp(file) for file in checkpoint.shards], checkpoint.config]
-    key = hashlib.sha256(
-        json.dumps([_SAMPLING_VERSION, identity, shape, may_join, seed, device.type]).encode()
-    ).hexdigest()
-    path = cache_folder() / "calibration" / f"{key}.tokens"
+    facts = _SAMPLING_VERSION, shape, may_join, seed, device.type, ranks.count
+    path = ranks.by_leader(lambda: cache_path("calibration", cache_key(checkpoint), facts))
     if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]
     _require_writer(checkpoint, reader, trust_remote_code)

@@ -222,7 +222,7 @@ class _Contest:
         with running(model.checkpoint):
             prompts = [prompt_tokens(self._tokenizer, prompt) for prompt in self._prompts]
         question = ["answers", prompts, self._options.max_new_tokens]
-        if self._options.prompts or model.cache_path(question).exists() or model.fits_in_memory():
+        if self._options.prompts or model.fits_in_memory():
             with Attempt(last=False):
                 answers = model.remembered_json(question, partial(self._generate, model, prompts))
                 return [str(self._tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]

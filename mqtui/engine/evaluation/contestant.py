@@ -1,13 +1,10 @@
 """One model of a comparison, and what is remembered of it from earlier ones."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch import Tensor
 
 from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.identity import cache_key, cache_path, digest_of
 from mqtui.comparison.options import CompareOptions
 from mqtui.comparison.result import Purpose
 from mqtui.engine.evaluation.scoring import running
@@ -25,7 +23,6 @@ from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.lazy import LazyModel
 from mqtui.events import Emit
-from mqtui.locations import cache_folder
 from mqtui.plan.memory import Footprint
 
 _CACHE_VERSION = 1
@@ -82,7 +79,7 @@ class Contestant:
         return json.loads(self._stored(question, lambda: json.dumps(compute()).encode()))
 
     def _stored(self, question: object, compute: Callable[[], bytes]) -> bytes:
-        path = self.cache_path(question)
+        path = cache_path("compare", self.identity, question)
         if (content := read_cache(path)) is None:
             self.has_run, content = True, compute()
             write_cache(path, content)
@@ -90,26 +87,9 @@ class Contestant:
             os.utime(path)  # so that cleaning up can go by the last use
         return content
 
-    def cache_path(self, question: object) -> Path:
-        key = hashlib.sha256(json.dumps([self.identity, question], default=str).encode()).hexdigest()
-        return cache_folder() / "compare" / key[:40]
-
     @cached_property
     def identity(self) -> str:
-        checkpoint, source = self.checkpoint, self.checkpoint.source
-        files = {
-            *checkpoint.shards,
-            *(file for file in source.files if file.endswith(("config.json", ".py"))),
-        }
-        facts = [
-            _CACHE_VERSION,
-            [version(package) for package in ("mqtui", "torch", "transformers")],
-            self._device.type,
-            source.name,
-            {file: source.stamp(file) for file in sorted(files)},
-            checkpoint.adapter and checkpoint.adapter.identity(),
-        ]
-        return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
+        return digest_of(_CACHE_VERSION, cache_key(self.checkpoint), self._purpose, self._device.type)
 
     def rest(self) -> None:
         """Give back the memory that scoring took."""

@@ -30,11 +30,10 @@ from mqtui.fit.measurement import (
     Costs,
     Measurement,
     Rounding,
-    cache_path,
     fingerprint,
     fittable_cohorts,
     load_measurement,
-    read_cached,
+    measurement_path,
     save_measurement,
 )
 from mqtui.fit.options import FitOptions, divides
@@ -64,12 +63,10 @@ def measure(
     backend: str = "auto",
     trust_remote_code: bool = False,
 ) -> Measurement:
-    """Measure afresh and cache the result. Candidates of an earlier measurement are measured again too."""
+    """Measure afresh and cache the result."""
     cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
-    path = cache_path(checkpoint, base, options)
-    earlier = read_cached(path)
-    texts = tuple(dict.fromkeys((*options.scheme_names, *(earlier.schemes if earlier else ()))))
-    schemes = FitOptions(schemes=texts).candidates().keys()
+    path = measurement_path(checkpoint, base, options, device)
+    texts, schemes = tuple(options.scheme_names), options.candidates().keys()
     fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
     hardware = choose_hardware(device, backend, emit, fp8=fp8)
     rounding = Rounding.of(options, model_runs=not options.weights_only)
@@ -104,7 +101,10 @@ def measure_finalists(
 ) -> Measurement:
     """The measurement, with the KL of these plans on its text."""
     checkpoint, machine = plans[0].checkpoint, (device, backend, trust_remote_code)
-    known = load_measurement(checkpoint, base, options) or measure(checkpoint, base, options, emit, *machine)
+    path = measurement_path(checkpoint, base, options, device)
+    known = load_measurement(checkpoint, base, options, device) or measure(
+        checkpoint, base, options, emit, *machine
+    )
     schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
     fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
     with _reading(checkpoint, choose_hardware(device, backend, emit, fp8=fp8), emit) as reader:
@@ -116,7 +116,7 @@ def measure_finalists(
         for plan, kl in zip(plans, kls, strict=True)
     }
     measurement = known.model_copy(update={"finalists": known.finalists | found})
-    return _kept(measurement, cache_path(checkpoint, base, options), emit)
+    return _kept(measurement, path, emit)
 
 
 @contextmanager

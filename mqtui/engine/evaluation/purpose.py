@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
+from mqtui.checkpoint.allowed import MODULE_LIST
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import read_json
-from mqtui.checkpoint.side_files import MODULE_LIST
 from mqtui.comparison.result import Purpose
 from mqtui.engine.model.architecture import architecture_name, named_class
 

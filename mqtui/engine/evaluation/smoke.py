@@ -25,7 +25,7 @@ from mqtui.events import Emit, Note
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Smoke
 from mqtui.verification.checks import verify
-from mqtui.verification.manifest import is_gate
+from mqtui.verification.manifest import is_gate, require_within_max_kl
 
 _TOKENS, _SEQUENCE_TOKENS = 2048, 192  # of the default text
 _LARGE_BYTES = 4e9  # on a CPU, a larger model gets half as many tokens
@@ -76,16 +76,7 @@ def smoke_test(
     )
     with hardware.in_use("Close other programs, use shorter prompts or choose another device.", "device"):
         result = test.of_generator(answers_only) if test.purpose == "generator" else test.of_outputs()
-    if result.get("kl") is not None and not result["kl"] <= settings.max_kl:
-        answers = "".join(f" It answered {made['quantized']!r}." for made in result["generations"][:1])
-        raise JobError(
-            f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
-            f"{settings.max_kl:g}.{answers}",
-            "Use more bits or a calibrated method, or raise max_kl.",
-            code="kl-too-high",
-            where="smoke.max_kl",
-            result=result,
-        )
+    require_within_max_kl(settings, result)
     return result
 
 

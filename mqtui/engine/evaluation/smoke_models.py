@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
@@ -63,6 +64,8 @@ def shortage(checkpoint: Checkpoint, device: torch.device) -> str:
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
     if checkpoint.adapter:
         return OWN, "its adapter is merged as it is read"
+    if ADAPTER_CONFIG in checkpoint.source.files:
+        return OWN, "transformers would add the adapter that lies beside it"
     verdict = judge(Inventory.stored(checkpoint))["transformers"]
     if checkpoint.declared.is_foreign or verdict.status in ("refuses", "loads wrong"):
         return OWN, f"transformers {verdict.status}: {verdict.findings[0].reason}"

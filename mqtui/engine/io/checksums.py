@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from mqtui.verification.manifest import file_sha256
+from mqtui.checkpoint.digests import file_sha256
 
 
 class Checksums:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mqtui.atomic import copy_access
 from mqtui.engine.io.files import make_durable
 from mqtui.engine.io.output import prepare_shards
 from mqtui.errors import InputError, require_no_errors
@@ -56,6 +57,8 @@ class Workspace:
 
     def start(self, plan: Plan, fingerprint: str) -> None:
         self.folder.mkdir()
+        if self.output.exists():
+            copy_access(self.output, self.folder)
         prepare_shards(plan, self.checkpoint)
         self._fingerprint.write_text(fingerprint)
         make_durable(self._fingerprint)
@@ -68,6 +71,7 @@ class Workspace:
 
     def publish(self) -> None:
         if self.output.exists():
+            self._keep_access()
             self.output.rename(self._replaced)
         try:
             self.checkpoint.rename(self.output)
@@ -77,3 +81,12 @@ class Workspace:
             raise
         make_durable(self.output.parent)
         self.discard()
+
+    def _keep_access(self) -> None:
+        """A file without a predecessor is no more open than the least open of the old ones."""
+        old_files = [path for path in self.output.iterdir() if path.is_file()]
+        closed = min(old_files, key=lambda path: (path.stat().st_mode & 0o077).bit_count(), default=None)
+        for path in (*self.checkpoint.rglob("*"), self.checkpoint):
+            old = self.output / path.relative_to(self.checkpoint)
+            if model := old if old.exists() else closed if path.is_file() else self.output:
+                copy_access(model, path)

@@ -24,7 +24,7 @@ from transformers import (
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.files import CONFIG, read_json
-from mqtui.checkpoint.side_files import fetch_side_files, tokenizer_folder
+from mqtui.checkpoint.side_files import SideFiles, tokenizer_folder
 from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.engine.model.experts import Experts, is_bank
 from mqtui.errors import InputError, JobError, MqtuiError
@@ -173,7 +173,7 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig
 
 
 def _fetch_side_files(checkpoint: Checkpoint) -> Path:
-    fetch_side_files(checkpoint)
+    SideFiles(checkpoint).fetch()
     return checkpoint.source.fetch(CONFIG).parent
 
 

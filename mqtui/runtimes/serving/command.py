@@ -1,5 +1,6 @@
 """The command that serves a checkpoint."""
 
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -26,7 +27,21 @@ def serve_command(source: str, serving: Serving | None = None, revision: str | N
         words += _limits(serving)
         if serving.needs_triton_int8:
             words[:0] = _WITHOUT_CUTLASS_INT8
-    return shlex.join(words)
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """Control characters are spelled out, so that printing the command cannot drive the terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return (
+        "$'"
+        + "".join(
+            chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}"
+            for byte in os.fsencode(word)
+        )
+        + "'"
+    )
 
 
 def _limits(serving: Serving) -> Iterator[str]:

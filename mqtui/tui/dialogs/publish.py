@@ -7,6 +7,7 @@ from textual import work
 from textual.app import ComposeResult
 from textual.widgets import Static
 
+from mqtui.checkpoint.side_files import files_text
 from mqtui.errors import errors_in
 from mqtui.jobs.publish import PublishRequest
 from mqtui.text import counted, one_line, size_text
@@ -19,7 +20,8 @@ from mqtui.tui.widgets.controls import Choice, Field, row
 _SWITCHES = {
     "public": ("Public", "let anyone see and download it"),
     "replace": ("Replace", "replace another model in that repository"),
-    "dry_run": ("Dry run", "check everything, and send nothing"),
+    "dry_run": ("Dry run", "check it all, and send no weights"),
+    "expose_all": ("Expose all", "make its other files and history public too"),
 }
 
 
@@ -43,6 +45,7 @@ class PublishDialog(Form[PublishRequest]):
                 switch = Choice.yes_no(False, id=key)
                 switch.set_styles("width: auto; margin-right: 2;")
                 yield row(caption, switch, Static(looks.muted(meaning)))
+            yield Static(id="files")
             yield Static(id="outcome")
 
     def on_mount(self) -> None:
@@ -68,6 +71,7 @@ class PublishDialog(Form[PublishRequest]):
                 f"{size_text(release.size_bytes)} in {counted(len(release.files), 'file')}, once verified"
             )
             self.query_one("#amount", Static).update(amount)
+            self.query_one("#files", Static).update(looks.muted(f"Files: {files_text(release.files)}"))
         if accepting and errors_in(problems):
             self.app.bell()
         elif accepting:

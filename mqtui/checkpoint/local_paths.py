@@ -1,0 +1,80 @@
+"""Trainers and transformers note where things lay. What is shared keeps only each path's last part."""
+
+import json
+import re
+import tomllib
+from contextlib import suppress
+from typing import Any
+
+import tomli_w
+
+from mqtui.checkpoint.files import KEPT_CARD, MANIFEST, PRESET_AS_RUN
+
+NOTED_KEYS = re.compile(
+    r"_?name_or_path|cache_dir|(special_tokens_map|(full_)?tokenizer|vocab|merges)_file"
+    r"|(.*_)?(train|training|eval|validation|calibration|datasets?|output|logging|resume)(_.*)?|data_(dir|files?|path)"
+)
+"""Keys that say how a model was made or loaded. Nothing opens what they name."""
+TEXT_KEYS = re.compile(r"id2label|label2id|added_tokens_decoder|.*(tokens?|template)|prompts|select|exclude")
+"""Keys whose text may look like a path, and is none."""
+DATA_SUFFIX = r"\.(?:jsonl|csv|tsv|parquet|arrow)"
+
+_NAME = r"""[^\s/\\"'`<>|()\[\]{}*:;,]++"""
+_FOLDER = rf"(?:{_NAME}(?: (?![.~]+/){_NAME}){{0,2}}[/\\]++)"
+# transformers' Trainer makes a link of any base, and so puts a path behind the Hub's address.
+_URL = r"\b(?:https://huggingface\.co/(?=[/.~])|(?!file:)[a-z][a-z0-9]{1,9}://[^\s)]+)"
+_ON_ANY_MACHINE = r"/(?:v\d|api|dev|usr/bin|path/to)/|(?:~|/root)/\.cache/huggingface(?!/)"
+_ABSOLUTE = rf"(?!{_ON_ANY_MACHINE})(?:(?:file://)?/|(?:\.\.|[A-Za-z]:)[/\\]++){_FOLDER}+|(?!{_ON_ANY_MACHINE})~/{_FOLDER}*"
+# A link or picture of a card starts at its own folder, and must stay whole.
+_RELATIVE = (
+    rf"""(?<!\]\()(?<!\]: )(?<!src=["'])\./{_FOLDER}+|(?<!:)(?:[\w.-]++/)+(?=[\w.-]+{DATA_SUFFIX}\b)"""
+)
+_IN_VALUE, _IN_PROSE = (
+    re.compile(rf"(?P<url>{_URL})|(?:(?<![\w/\\.<~-])|(?<=huggingface\.co/))(?:{folders})(?P<last>{_NAME})/?")
+    for folders in (_ABSOLUTE, f"{_ABSOLUTE}|{_RELATIVE}")
+)
+_WHOLE_PATH = re.compile(r"(?:[/~\\]|\.\.?/|\w:[/\\]|[^/:]+/[^/]+/)(?:.*[/\\])?([^/\\]+)[/\\]*")
+
+
+def cut_paths(prose: str) -> str:
+    return _IN_PROSE.sub(_kept, prose)
+
+
+def cut_paths_in(value: Any, noted_only: bool = False, is_noted: bool = False) -> Any:
+    """In a JSON value. A model's own code may open a path under any key but the `NOTED_KEYS`."""
+    if isinstance(value, dict):
+        return {
+            key: inner
+            if TEXT_KEYS.fullmatch(key)
+            else cut_paths_in(inner, noted_only, is_noted or bool(NOTED_KEYS.fullmatch(key)))
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [cut_paths_in(inner, noted_only, is_noted) for inner in value]
+    if not isinstance(value, str) or not ("/" in value or "\\" in value):
+        return value
+    if is_noted:
+        return found[1] if (found := _WHOLE_PATH.fullmatch(value)) else cut_paths(value)
+    return value if noted_only else _IN_VALUE.sub(_kept, value)
+
+
+def may_hold_paths(file: str) -> bool:
+    return (
+        file.endswith("config.json") or file in (MANIFEST, PRESET_AS_RUN) or bool(KEPT_CARD.fullmatch(file))
+    )
+
+
+def without_local_paths(file: str, content: bytes, noted_only: bool = False) -> bytes:
+    """Of a file that `may_hold_paths`. One that holds none keeps its very bytes."""
+    with suppress(ValueError, RecursionError):
+        if file.endswith(".json"):
+            cut = cut_paths_in(table := json.loads(content), noted_only)
+            return content if cut == table else (json.dumps(cut, indent=2) + "\n").encode()
+        if file.endswith(".toml"):
+            cut = cut_paths_in(table := tomllib.loads(content.decode("utf-8-sig")))
+            return content if cut == table else tomli_w.dumps(cut).encode()
+    return cut_paths(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _kept(found: re.Match[str]) -> str:
+    return found["url"] or found["last"]

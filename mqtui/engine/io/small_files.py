@@ -1,0 +1,104 @@
+"""All of an output but its shards: the config, side files, the preset, the card and the manifest."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from mqtui.atomic import write_atomically
+from mqtui.checkpoint.digests import file_sha256
+from mqtui.checkpoint.files import CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.local_paths import cut_paths_in, may_hold_paths, without_local_paths
+from mqtui.checkpoint.side_files import SideFiles
+from mqtui.engine.io.files import make_durable
+from mqtui.events import Emit, Note
+from mqtui.plan.plan import Plan
+from mqtui.plan.shards import shard_index
+from mqtui.preset.files import preset_text
+from mqtui.text import names_text
+from mqtui.verification.card import card_text
+from mqtui.verification.manifest import SmokeRecord, list_files, preset_as_run, read_manifest, record_files
+
+
+def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: dict[str, Any]) -> None:
+    for file, path in copied.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        if may_hold_paths(file):
+            (folder / file).write_bytes(_shared(plan, file, path))
+        else:
+            shutil.copyfile(path, folder / file)
+    texts = {
+        CONFIG: json.dumps(cut_paths_in(plan.config, _has_code(plan)), indent=2) + "\n",
+        INDEX: _index_text(plan),
+        PRESET_AS_RUN: preset_text(preset_as_run(plan)),
+        CARD: card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder),
+    }
+    for file, text in texts.items():
+        (folder / file).write_bytes(text.encode())
+    files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
+    for path in (*folder.rglob("*"), folder):
+        make_durable(path)
+
+
+def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emit: Emit) -> None:
+    """Bring what changes no weight up to date with the plan and the manifest's smoke test.
+
+    A file that the user has edited or deleted stays so.
+    """
+    manifest = read_manifest(folder)
+    assert manifest
+    plan = plan.on_builtin_text() if manifest.builtin_text else plan
+    recorded = {own.file: own.sha256 for own in manifest.files or ()}
+    side_files, written, stale = SideFiles(plan.checkpoint, plan.preset.extra_files), [], []
+
+    def update(file: str, content: bytes | None) -> None:
+        path = folder / file
+        if recorded.get(file) == (None if content is None else sha256(content).hexdigest()):
+            return
+        if recorded.get(file) != (file_sha256(path) if path.is_file() else None) or not os.access(
+            folder, os.W_OK
+        ):
+            stale.append(file)
+            return
+        if content is None:
+            path.unlink()
+        else:
+            write_atomically(path, content)
+            make_durable(path)
+        written.append(file)
+
+    for file in sorted(copied.keys() - side_files.needed.keys()):
+        if recorded.get(file) != file_sha256(copied[file]):
+            update(file, _shared(plan, file, copied[file]))
+    own = {CONFIG, INDEX, PRESET_AS_RUN, CARD, *(shard.file for shard in manifest.shards)}
+    for file in sorted(recorded.keys() - side_files.copied().keys() - own):
+        update(file, None)
+    update(PRESET_AS_RUN, preset_text(preset_as_run(plan)).encode())
+    update(CARD, card_text(plan, manifest.smoke, folder).encode())
+    if written:
+        record_files(folder, written)
+        make_durable(folder / MANIFEST)
+        make_durable(folder)
+    if stale:
+        message = f"Out of date for this run, but edited or read-only and so left alone: {names_text(stale)}."
+        emit(Note(message=message, severity="warning"))
+
+
+def _has_code(plan: Plan) -> bool:
+    return "auto_map" in plan.config
+
+
+def _shared(plan: Plan, file: str, path: Path) -> bytes:
+    content = path.read_bytes()
+    return without_local_paths(file, content, _has_code(plan)) if may_hold_paths(file) else content
+
+
+def _index_text(plan: Plan) -> str:
+    """As with `indent=2`, which before Python 3.14 takes the slow encoder through every tensor."""
+    index = shard_index(plan.shards)
+    names = json.dumps(index["weight_map"], separators=(",\n    ", ": "))[1:-1]
+    return json.dumps(index | {"weight_map": {}}, indent=2).replace("{}", f"{{\n    {names}\n  }}") + "\n"

@@ -1,0 +1,137 @@
+"""What publishing would do to a repository that exists: what it replaces, deletes and shows to everyone."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from pydantic import ValidationError
+
+from mqtui.checkpoint.allowed import is_weights
+from mqtui.checkpoint.files import CARD, CONFIG, MANIFEST, MAX_INDEX_BYTES, PRESET_AS_RUN
+from mqtui.checkpoint.upload import Holdings, Repository, Stored
+from mqtui.errors import JobError, Problem, Severity
+from mqtui.text import names_text
+from mqtui.verification.manifest import Manifest
+from mqtui.verification.release import Release
+
+_HUBS_OWN = ".gitattributes"
+_MOST_NAMED = 50
+
+
+@dataclass(frozen=True)
+class Update:
+    repository: Repository
+    holdings: Holdings
+    release: Release
+    checksums: Mapping[str, str]
+    """Of the release's weights."""
+    changed: Mapping[str, bytes]
+    """The files that are not published as they lie in the folder."""
+
+    @cached_property
+    def holds_another_model(self) -> bool:
+        theirs = self.holdings.files
+        shards = self.release.checkpoint.shards
+        is_same = all(shard in theirs and self._is_ours(shard, theirs[shard]) for shard in shards)
+        return not is_same and (CONFIG in theirs or any(map(is_weights, theirs)))
+
+    @cached_property
+    def deleted(self) -> list[str]:
+        """Loaders would mix another model's files with this one's. Otherwise only mqtui's own go."""
+        others = self.holdings.files.keys() - self.release.files.keys() - {_HUBS_OWN}
+        if self.holds_another_model or not others:
+            return sorted(others)
+        return sorted(
+            file
+            for file, checksum in self._published_before()
+            if file in others and self._has(file, checksum)
+        )
+
+    def problems(self, public: bool, replace: bool, expose_all: bool) -> Iterator[Problem]:
+        name, theirs = self.repository.name, self.holdings.files
+        if self.holdings.is_public and not public:
+            cause, remedy = f"{name} exists and is public.", "Ask to publish in public, or name another."
+            yield Problem("error", cause, remedy, code="repository-public", where=name, options=("public",))
+            return
+        if self.holds_another_model and not replace:
+            weights = names_text(sorted(filter(is_weights, theirs)) or [CONFIG], 3)
+            cause = f"{name} already holds another model ({weights})."
+            remedy = "Name another repository, or replace all that this one holds."
+            yield Problem("error", cause, remedy, code="repository-taken", where=name, options=("replace",))
+            return
+        if public and not self.holdings.is_public:
+            yield from self._exposure("warning" if expose_all else "error")
+        gone = names_text(self.deleted, _MOST_NAMED)
+        if self.holds_another_model:
+            cause = (
+                f"{name} gets another model{gone and f', and loses {gone}'}; its history keeps the old one."
+            )
+            yield Problem("warning", cause, code="model-replaced", where=name)
+            return
+        if gone:
+            cause = f"{name} loses {gone}, which mqtui had published there. Its history keeps them."
+            remedy = "If one held a secret, change that secret, and delete the repository."
+            yield Problem("warning", cause, remedy, code="files-removed", where=name)
+        if CARD in theirs and CARD in self.release.files and not self._is_ours(CARD, theirs[CARD]):
+            cause = f"The {CARD} in {name} is replaced; the repository's history keeps it."
+            yield Problem("warning", cause, code="card-replaced", where=name)
+
+    def _exposure(self, severity: Severity) -> Iterator[Problem]:
+        """Making a repository public opens every commit of every branch."""
+        name, ours = self.repository.name, self.release.files
+        held, parts = set(self.holdings.files.items()), []
+        try:
+            held |= self.repository.history()
+        except JobError as error:
+            parts.append(f"a history that cannot be checked ({error.problems[0].cause.removesuffix('.')})")
+        strangers = {file for file, stored in held if not (file in ours and self._is_ours(file, stored))} - {
+            _HUBS_OWN
+        }
+        # These were made for sharing, and change whenever the card is edited.
+        described = (
+            strangers & {CARD, MANIFEST, PRESET_AS_RUN}
+            if any(file == MANIFEST for file, _ in held)
+            else set()
+        )
+        others = strangers - described - ours.keys()
+        for files, words in (
+            (strangers - described - others, "earlier versions of "),
+            (others - self.holdings.files.keys(), "in its history "),
+            (others & self.holdings.files.keys(), ""),
+        ):
+            parts[:0] = [words + names_text(sorted(files), _MOST_NAMED)] if files else []
+        if parts:
+            cause = f"Making {name} public would also show {'; and '.join(parts)}."
+            remedy = "Publish under a new name, or ask to expose all of it." if severity == "error" else ""
+            yield Problem(
+                severity,
+                cause,
+                remedy,
+                code="exposes-other-files",
+                where=name,
+                options=("expose_all",) * bool(remedy),
+            )
+        if described:
+            cause = f"The history of {name} also shows earlier versions of {names_text(sorted(described))}."
+            yield Problem("warning", cause, code="exposes-history", where=name)
+
+    def _is_ours(self, file: str, stored: Stored) -> bool:
+        if stored.is_large and file in self.checksums:
+            return stored.id == self.checksums[file]
+        is_alike = file in self.changed or stored.size_bytes == self.release.files[file]
+        return is_alike and stored.holds(self.changed.get(file) or (self.release.folder / file).read_bytes())
+
+    def _published_before(self) -> Iterator[tuple[str, str]]:
+        stored = self.holdings.files.get(MANIFEST)
+        if stored and stored.size_bytes <= MAX_INDEX_BYTES:
+            try:
+                manifest = Manifest.model_validate_json(self.repository.read(MANIFEST, self.holdings.commit))
+            except ValidationError:
+                return
+            yield from ((own.file, own.sha256) for own in manifest.files or ())
+
+    def _has(self, file: str, checksum: str) -> bool:
+        if (stored := self.holdings.files[file]).is_large:
+            return stored.id == checksum
+        return hashlib.sha256(self.repository.read(file, self.holdings.commit)).hexdigest() == checksum

@@ -1,0 +1,60 @@
+"""The original of one of mqtui's outputs: the very model that its job read."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.digests import digests_of
+from mqtui.checkpoint.identity import file_digests
+from mqtui.errors import MqtuiError, Problem
+from mqtui.text import names_text
+from mqtui.verification.manifest import SourceRecord, manifest_of
+
+
+def recorded_original(output: Checkpoint) -> Checkpoint | Problem | None:
+    """It may have yet to be downloaded. A problem says why what lies in its place does not count."""
+    if not (manifest := manifest_of(output)):
+        return None
+    record, doubt = manifest.source, None
+    # An alias means nothing to another user, but an original beside the output is known by its digests.
+    beside = Path(output.name).parent
+    adapter = beside / Path(record.adapter.name).name if record.adapter else None
+    places: list[tuple[str | Path, Path | None]] = [(record.address, None)]
+    places += [(beside / Path(record.name).name, adapter)] if record.digests else []
+    for address, adapter in places:
+        with suppress(MqtuiError, OSError):
+            original = open_checkpoint(address, record.revision, adapter=adapter)
+            if not (record.revision or record.digests):
+                cause = f"{output.name} is of a release that did not record its source's content."
+                remedy = "Name the model to hold it against."
+                return Problem("warning", cause, remedy, code="original-unknown", options=("against",))
+            if not (problem := mismatch(output, original)):
+                return original
+            doubt = doubt or problem
+    return doubt
+
+
+def mismatch(output: Checkpoint, model: Checkpoint) -> Problem | None:
+    """None too where it cannot be told, as between a commit on the Hub and a local copy."""
+    manifest = manifest_of(output)
+    if not (changed := _differences(manifest.source, model) if manifest else []):
+        return None
+    cause = f"{model.name} is not, or no longer, the model that {output.name} was made from."
+    cause += f" It differs in {names_text(changed, 5)}."
+    remedy = "Quantize it again, or name the model to hold it against."
+    return Problem("warning", cause, remedy, code="original-changed", where=model.name, options=("against",))
+
+
+def _differences(record: SourceRecord, model: Checkpoint) -> list[str]:
+    source, adapter = model.source, model.adapter
+    changed = []
+    if record.revision and record.name == source.name and record.revision != source.revision:
+        changed.append("its revision")
+    if record.digests and not source.revision:
+        then, now = record.digests, digests_of(source, model.shards)
+        if record.files is not None:
+            then, now = then | record.files, now | file_digests(model)
+        changed += sorted(file for file in then.keys() | now.keys() if then.get(file) != now.get(file))
+    if (adapter and adapter.identity()) != (record.adapter and record.adapter.identity):
+        changed.append("its adapter")
+    return changed
