@@ -29,9 +29,9 @@ HERE = Path(__file__).parent
 
 
 def run(*words, program=MQTUI):
-    """From an empty cache of mqtui's. The Hub's stays where it is."""
+    """From empty caches of text and of compiled kernels. The Hub's stays where it is."""
     with tempfile.TemporaryDirectory(dir=Path.home()) as cache:
-        return measure([*program, *words], XDG_CACHE_HOME=cache, HF_HOME=HF_HOME)
+        return measure([*program, *words], XDG_CACHE_HOME=cache, NUMBA_CACHE_DIR=cache, HF_HOME=HF_HOME)
 
 
 def planned(*words):

@@ -27,7 +27,9 @@ def write_twin(folder, config, shards, metadata=None):
     for file, tensors in shards.items():
         write_sparse(folder / file, tensors, (metadata or {}).get(file))
     weight_map = {name: file for file, tensors in shards.items() for name in tensors}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

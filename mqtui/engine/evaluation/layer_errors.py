@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,9 +40,17 @@ def layer_errors(
     question = ["layers", dtype, text_id(probe)]
 
     def measure() -> dict[str, float]:
-        states = original.remembered(question, partial(_states, original.lazy, purpose, probe))
+        computed = cache(lambda: _states(original.lazy, purpose, probe))
+
+        def state(index: int) -> Tensor:
+            """One at a time, since storing and reading make several copies."""
+            return original.remembered([*question, index], lambda: [computed()[index]])[0]
+
+        last = original.remembered_json([*question, "count"], lambda: len(computed())) - 1
         try:
-            return _errors(original.lazy, candidate.lazy, purpose, probe, states)
+            return _errors(
+                original.lazy, candidate.lazy, purpose, probe, map(state, range(last)), state(last)
+            )
         except _Unrelated:
             return {}
 
@@ -80,11 +88,14 @@ def _states(lazy: LazyModel, purpose: Purpose, probe: list[Sample]) -> list[Tens
 
 
 def _errors(
-    original: LazyModel, lazy: LazyModel, purpose: Purpose, probe: list[Sample], states: list[Tensor]
+    original: LazyModel,
+    lazy: LazyModel,
+    purpose: Purpose,
+    probe: list[Sample],
+    remaining: Iterator[Tensor],
+    last: Tensor,
 ) -> dict[str, float]:
     squares: dict[str, float] = defaultdict(float)
-    *between, last = states
-    remaining = iter(between)
 
     def replace(layer: str, hidden: Tensor) -> Tensor:
         expected = next(remaining, None)

@@ -26,12 +26,15 @@ def memory_of(device: torch.device) -> Memory:
     return Memory(*torch.cuda.mem_get_info(device))
 
 
+def trim_heap() -> None:
+    """glibc keeps what is freed between live allocations, which adds up from block to block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def release_memory(device: torch.device) -> None:
     gc.collect()  # a model's hooks refer to it, so only the collector frees it
-    if trim := getattr(
-        ctypes.CDLL(None), "malloc_trim", None
-    ):  # glibc keeps freed memory between live blocks
-        trim(0)
+    trim_heap()
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mqtui.engine.hardware.memory import trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.experts import Expert
 from mqtui.engine.model.loader import simulate_rounding
@@ -126,6 +127,8 @@ class LazyModel:
                 own -= (names := _names(linear, paths))
                 self._hook(linear, names, names)
         self._hook(block, own, inside)
+        if not self._keep:
+            block.register_forward_hook(lambda *_: trim_heap())
         return inside
 
     def _hook(self, module: nn.Module, before: set[str], after: set[str]) -> None:
