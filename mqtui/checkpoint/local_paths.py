@@ -1,4 +1,7 @@
-"""Trainers and transformers note where things lay. What is shared keeps only each path's last part."""
+"""Trainers and transformers note where things lay. What is shared keeps only each path's last part.
+
+It loses any token for the Hub too.
+"""
 
 import json
 import re
@@ -22,7 +25,7 @@ DATA_SUFFIX = r"\.(?:jsonl|csv|tsv|parquet|arrow)"
 _NAME = r"""[^\s/\\"'`<>|()\[\]{}*:;,]++"""
 _FOLDER = rf"(?:{_NAME}(?: (?![.~]+/){_NAME}){{0,2}}[/\\]++)"
 # transformers' Trainer makes a link of any base, and so puts a path behind the Hub's address.
-_URL = r"\b(?:https://huggingface\.co/(?=[/.~])|(?!file:)[a-z][a-z0-9]{1,9}://[^\s)]+)"
+_URL = r"\b(?:https://huggingface\.co/(?=[/.~])|(?:data:\w+/|(?!file:)[a-z][a-z0-9]{1,9}://)[^\s)]+)"
 _ON_ANY_MACHINE = r"/(?:v\d|api|dev|usr/bin|path/to)/|(?:~|/root)/\.cache/huggingface(?!/)"
 _ABSOLUTE = rf"(?!{_ON_ANY_MACHINE})(?:(?:file://)?/|(?:\.\.|[A-Za-z]:)[/\\]++){_FOLDER}+|(?!{_ON_ANY_MACHINE})~/{_FOLDER}*"
 # A link or picture of a card starts at its own folder, and must stay whole.
@@ -33,11 +36,13 @@ _IN_VALUE, _IN_PROSE = (
     re.compile(rf"(?P<url>{_URL})|(?:(?<![\w/\\.<~-])|(?<=huggingface\.co/))(?:{folders})(?P<last>{_NAME})/?")
     for folders in (_ABSOLUTE, f"{_ABSOLUTE}|{_RELATIVE}")
 )
+# transformers used to save the one that it was called with, and trainers paste their settings into cards.
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 _WHOLE_PATH = re.compile(r"(?:[/~\\]|\.\.?/|\w:[/\\]|[^/:]+/[^/]+/)(?:.*[/\\])?([^/\\]+)[/\\]*")
 
 
 def cut_paths(prose: str) -> str:
-    return _IN_PROSE.sub(_kept, prose)
+    return _IN_PROSE.sub(_kept, _HUB_TOKEN.sub("", prose))
 
 
 def cut_paths_in(value: Any, noted_only: bool = False, is_noted: bool = False) -> Any:
@@ -45,12 +50,14 @@ def cut_paths_in(value: Any, noted_only: bool = False, is_noted: bool = False) -
     if isinstance(value, dict):
         return {
             key: inner
-            if TEXT_KEYS.fullmatch(key)
+            if TEXT_KEYS.fullmatch(key) and not _is_token(inner)
             else cut_paths_in(inner, noted_only, is_noted or bool(NOTED_KEYS.fullmatch(key)))
             for key, inner in value.items()
         }
     if isinstance(value, list):
         return [cut_paths_in(inner, noted_only, is_noted) for inner in value]
+    if _is_token(value):
+        return None
     if not isinstance(value, str) or not ("/" in value or "\\" in value):
         return value
     if is_noted:
@@ -74,6 +81,10 @@ def without_local_paths(file: str, content: bytes, noted_only: bool = False) -> 
             cut = cut_paths_in(table := tomllib.loads(content.decode("utf-8-sig")))
             return content if cut == table else tomli_w.dumps(cut).encode()
     return cut_paths(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _is_token(value: object) -> bool:
+    return isinstance(value, str) and bool(_HUB_TOKEN.fullmatch(value))
 
 
 def _kept(found: re.Match[str]) -> str:

@@ -28,6 +28,7 @@ def test_a_path_keeps_only_its_last_part(text, cut):
         "https://example.org/data/train.jsonl and http://localhost:8000/v1/chat/completions",
         "POST /v1/chat/completions, with -v ~/.cache/huggingface:/root/.cache/huggingface",
         '![plot](./figures/plot.png) <img src="./figures/plot.png"> </td></tr>',
+        "![dot](data:image/png;base64,iVB+/Rw0/KGgo=)",
         "org/name, and/or 1/2/3, /think, 2 / 3 / 4",
         "mqtui run mqtui.toml --output ../reproduced",
     ],
@@ -45,6 +46,12 @@ def test_a_config_keeps_its_labels_tokens_and_very_bytes():
     }
     content = json.dumps(labels, indent=7).encode()
     assert without_local_paths("config.json", content) == content
+
+
+def test_a_token_for_the_hub_leaves_configs_and_cards():
+    content = json.dumps({"use_auth_token": "hf_" + "madeUp" * 6}).encode()
+    assert json.loads(without_local_paths("tokenizer_config.json", content)) == {"use_auth_token": None}
+    assert b"madeUp" not in without_local_paths("README.md", content)
 
 
 def test_a_path_that_the_models_code_may_open_can_be_spared():

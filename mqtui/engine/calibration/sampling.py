@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from mqtui.engine.calibration.scripts import Script, chat_opening_tokens, write_scripts
-from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory
+from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory, trim_heap
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
@@ -24,6 +24,7 @@ from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import sampled_rows, samples_in_fp32
 
 _LEAST_OPENINGS = 3  # a passage is at least so many times as long as what a chat template puts first
+_POSITIONS_A_TRIM = 8
 
 
 @torch.no_grad()
@@ -71,6 +72,8 @@ def _continued(
     def choose(first_row: int, readers: list[Callable[[int], int]], tokens: Tensor, logits: Tensor) -> Tensor:
         """Leave greedy decoding only the token that we drew, or the script's."""
         rows, position = tokens.shape
+        if position % _POSITIONS_A_TRIM == 0 and device.type == "cpu":
+            trim_heap()
         done = first_row * length + rows * (position + 1)
         emit(Progress(label="Sampling text", done=done, total=count * length, unit="tokens"))
         drawn = (

@@ -20,7 +20,7 @@ from mqtui.engine.evaluation.scoring import require_numbers, running, score_logi
 from mqtui.engine.evaluation.smoke_models import Placement, load, placements
 from mqtui.engine.evaluation.smoke_outputs import smoke_figures
 from mqtui.engine.hardware.devices import Hardware, choose_hardware
-from mqtui.engine.hardware.memory import Attempt, release_memory
+from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.model.products import fast_products
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, Progress, Stage, Token
@@ -128,6 +128,8 @@ class Trial:
                 logits = _predict(model, sample)
                 require_numbers(checkpoint, logits)
                 take(index, logits)
+                del logits
+                trim_heap()
                 if (total := len(self._samples)) > len(answers):
                     self._emit(
                         Progress(
