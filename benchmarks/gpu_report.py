@@ -43,7 +43,10 @@ def steps(device, work):
 def run(command, limit_s):
     """The outcome, and what was printed."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
+        environment = os.environ | {"PYTHONUNBUFFERED": "1"}  # a step that is killed keeps what it printed
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
         try:
             outcome = "failed" if process.wait(limit_s) else "passed"
         except subprocess.TimeoutExpired:

@@ -3,7 +3,6 @@
 transformers takes seconds to import, so a job without a smoke test never does.
 """
 
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -94,11 +93,7 @@ class Gate:
     def _record_failure(self, written: Checkpoint, earlier: SmokeRecord | None, error: MqtuiError) -> None:
         """A stricter max_kl, or a test that could not be made, takes nothing from a good result."""
         record = SmokeRecord.of("failed", self._settings, error.result)
-        if (
-            earlier
-            and record.kl is not None
-            and record.kl <= (math.inf if earlier.max_kl is None else earlier.max_kl)
-        ):
+        if earlier and record.kl is not None and (earlier.max_kl is None or record.kl <= earlier.max_kl):
             record = record.model_copy(update={"status": "passed", "max_kl": earlier.max_kl})
         is_untested = error.code == "kl-not-checked" or (earlier and earlier.status == "passed")
         if record.kl is not None or not is_untested:
@@ -110,10 +105,8 @@ class Gate:
 
 
 def _record(written: Checkpoint, record: SmokeRecord) -> None:
-    folder = Path(written.name)
-    manifest = read_manifest(folder)
-    if (
-        manifest and manifest.smoke != record and os.access(folder, os.W_OK)
-    ):  # it may have been made read-only
+    """A finished output may have been made read-only."""
+    manifest = read_manifest(folder := Path(written.name))
+    if manifest and manifest.smoke != record and os.access(folder, os.W_OK):
         record_smoke(folder, record)
         make_durable(folder / MANIFEST)

@@ -151,14 +151,8 @@ class PublishRequest(Request, frozen=True):
         except JobError as error:
             if not self.dry_run:
                 raise
-            return [
-                Problem(
-                    "warning",
-                    f"The card could not be checked. {error.problems[0].cause}",
-                    code="card-unchecked",
-                    where=CARD,
-                )
-            ]
+            cause = f"The card could not be checked. {error.problems[0].cause}"
+            return [Problem("warning", cause, code="card-unchecked", where=CARD)]
         return []
 
     def _upload(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pydantic import ValidationError
@@ -10,13 +10,15 @@ from pydantic import ValidationError
 from mqtui.checkpoint.allowed import is_weights
 from mqtui.checkpoint.files import CARD, CONFIG, MANIFEST, MAX_INDEX_BYTES, PRESET_AS_RUN
 from mqtui.checkpoint.upload import Holdings, Repository, Stored
-from mqtui.errors import JobError, Problem, Severity
+from mqtui.errors import JobError, Problem
 from mqtui.text import names_text
 from mqtui.verification.manifest import Manifest
 from mqtui.verification.release import Release
 
 _HUBS_OWN = ".gitattributes"
 _MOST_NAMED = 50
+_EARLIER = "earlier versions of "
+_EXPOSE_ALL = "Publish under a new name, or ask to expose all of it."
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,20 @@ class Update:
             if file in others and self._has(file, checksum)
         )
 
-    def problems(self, public: bool, replace: bool, expose_all: bool) -> Iterator[Problem]:
+    def problems(self, public: bool, may_replace: bool, expose_all: bool) -> Iterator[Problem]:
         name, theirs = self.repository.name, self.holdings.files
         if self.holdings.is_public and not public:
             cause, remedy = f"{name} exists and is public.", "Ask to publish in public, or name another."
             yield Problem("error", cause, remedy, code="repository-public", where=name, options=("public",))
             return
-        if self.holds_another_model and not replace:
+        if self.holds_another_model and not may_replace:
             weights = names_text(sorted(filter(is_weights, theirs)) or [CONFIG], 3)
             cause = f"{name} already holds another model ({weights})."
             remedy = "Name another repository, or replace all that this one holds."
             yield Problem("error", cause, remedy, code="repository-taken", where=name, options=("replace",))
             return
         if public and not self.holdings.is_public:
-            yield from self._exposure("warning" if expose_all else "error")
+            yield from self._exposure(expose_all)
         gone = names_text(self.deleted, _MOST_NAMED)
         if self.holds_another_model:
             cause = (
@@ -77,43 +79,27 @@ class Update:
             cause = f"The {CARD} in {name} is replaced; the repository's history keeps it."
             yield Problem("warning", cause, code="card-replaced", where=name)
 
-    def _exposure(self, severity: Severity) -> Iterator[Problem]:
+    def _exposure(self, is_allowed: bool) -> Iterator[Problem]:
         """Making a repository public opens every commit of every branch."""
-        name, ours = self.repository.name, self.release.files
-        held, parts = set(self.holdings.files.items()), []
+        name, ours, current = self.repository.name, self.release.files.keys(), self.holdings.files.keys()
+        held, unchecked = set(self.holdings.files.items()), []
         try:
             held |= self.repository.history()
         except JobError as error:
-            parts.append(f"a history that cannot be checked ({error.problems[0].cause.removesuffix('.')})")
-        strangers = {file for file, stored in held if not (file in ours and self._is_ours(file, stored))} - {
-            _HUBS_OWN
-        }
-        # These were made for sharing, and change whenever the card is edited.
-        described = (
-            strangers & {CARD, MANIFEST, PRESET_AS_RUN}
-            if any(file == MANIFEST for file, _ in held)
-            else set()
-        )
-        others = strangers - described - ours.keys()
-        for files, words in (
-            (strangers - described - others, "earlier versions of "),
-            (others - self.holdings.files.keys(), "in its history "),
-            (others & self.holdings.files.keys(), ""),
-        ):
-            parts[:0] = [words + names_text(sorted(files), _MOST_NAMED)] if files else []
-        if parts:
-            cause = f"Making {name} public would also show {'; and '.join(parts)}."
-            remedy = "Publish under a new name, or ask to expose all of it." if severity == "error" else ""
-            yield Problem(
-                severity,
-                cause,
-                remedy,
-                code="exposes-other-files",
-                where=name,
-                options=("expose_all",) * bool(remedy),
-            )
+            unchecked = [f"a history that cannot be checked ({error.problems[0].cause.removesuffix('.')})"]
+        others = {file for file, _ in held} - ours - {_HUBS_OWN}
+        earlier = {file for file, stored in held if file in ours and not self._is_ours(file, stored)}
+        # If mqtui published them, these were made for sharing. They change whenever the card is edited.
+        described = earlier & {CARD, MANIFEST, PRESET_AS_RUN} if MANIFEST in current else set()
+        kinds = {"": others & current, "in its history ": others - current, _EARLIER: earlier - described}
+        parts = [words + names_text(sorted(files), _MOST_NAMED) for words, files in kinds.items() if files]
+        if parts or unchecked:
+            cause = f"Making {name} public would also show {'; and '.join(parts + unchecked)}."
+            problem = Problem("warning", cause, code="exposes-other-files", where=name)
+            refusal = replace(problem, severity="error", remedy=_EXPOSE_ALL, options=("expose_all",))
+            yield problem if is_allowed else refusal
         if described:
-            cause = f"The history of {name} also shows earlier versions of {names_text(sorted(described))}."
+            cause = f"The history of {name} also shows {_EARLIER}{names_text(sorted(described))}."
             yield Problem("warning", cause, code="exposes-history", where=name)
 
     def _is_ours(self, file: str, stored: Stored) -> bool:

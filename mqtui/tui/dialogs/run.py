@@ -132,7 +132,8 @@ class RunDialog(Form[QuantizeRequest]):
         self.query_one("#device-name", Static).update(looks.muted(device))
         request = self._request()
         self.problems = await in_thread(self._problems, request)
-        lines = [looks.problem_line(problem) for problem in self.problems if problem.severity != "note"]
+        shown = (own for own in self.problems if own.severity != "note" or own.code == "files-left-out")
+        lines = list(map(looks.problem_line, shown))
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
         self.query_one("#outcome", Static).update(looks.lines(lines))
