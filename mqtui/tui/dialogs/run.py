@@ -131,14 +131,16 @@ class RunDialog(Form[QuantizeRequest]):
         device = self._devices.get(self.query_one("#device", Choice).value, "a GPU if there is one; looking…")
         self.query_one("#device-name", Static).update(looks.muted(device))
         request = self._request()
+        # They are looked up now, since the dialog may be closing by the time that an answer comes.
+        outcome, estimate, free = (self.query_one(f"#{id}", Static) for id in ("outcome", "cost", "free"))
         self.problems = await in_thread(self._problems, request)
         shown = (own for own in self.problems if own.severity != "note" or own.code == "files-left-out")
         lines = list(map(looks.problem_line, shown))
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
-        self.query_one("#outcome", Static).update(looks.lines(lines))
+        outcome.update(looks.lines(lines))
         cost = await in_thread(self._cost, request)
-        self.query_one("#cost", Static).update(cost.text)
+        estimate.update(cost.text)
         for caption in self.query("#calibration").results(Static):
             caption.update(looks.plain(self._calibration_text()))
-        self.query_one("#free", Static).update(size_text(destination.free_bytes(request.output)))
+        free.update(size_text(destination.free_bytes(request.output)))
