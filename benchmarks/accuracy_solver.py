@@ -31,7 +31,7 @@ def mqtui_solver(weight: torch.Tensor):
     from mqtui_kernels.backends import load_backend
     from mqtui_kernels.codec import Codec
 
-    backend, codec, scale = load_backend("numba"), Codec("int4", "bf16", 32), plain_scale(weight).float()
+    backend, codec, scale = load_backend("cpu"), Codec("int4", "bf16", 32), plain_scale(weight).float()
 
     def solve(hessian):
         columns, steps = weight.T.contiguous()[None].float(), scale.mT.contiguous()

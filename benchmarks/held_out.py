@@ -36,7 +36,7 @@ def load_output(original, output):
     source, quantized = mqtui.open_checkpoint(original), mqtui.open_checkpoint(output)
     if not any(module.is_bank for module in source.modules.values()):
         return load(output)
-    reader, weights = Reader(quantized, load_backend("numba")), {}
+    reader, weights = Reader(quantized, load_backend("cpu")), {}
     for file in source.shards:
         weights |= load_file(source.source.fetch(file))
     for name, module in quantized.modules.items():

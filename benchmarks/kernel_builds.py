@@ -121,7 +121,7 @@ def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
     from mqtui_kernels.cpu import native
 
     launcher = f"mqtui_kernels.cpu.{'backend' if operation in ('decode', *SWEEPS) else 'matrices'}.launch"
-    body, variant, *arguments = intercept(cpu.NumbaBackend(), launcher, format_name, operation)
+    body, variant, *arguments = intercept(cpu.CpuBackend(), launcher, format_name, operation)
     code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
     types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
     return CpuBuild(len(types) - types.count("float"), types.count("float"))

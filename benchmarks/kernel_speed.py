@@ -68,7 +68,7 @@ def prepare_peer(format_name: str, operation: str, weight: Tensor) -> Callable[[
 def contenders(
     format_name: str, operation: str, weight: Tensor, compiled: bool
 ) -> dict[str, Callable[[], Any]]:
-    backend = load_backend("triton" if weight.is_cuda else "numba")
+    backend = load_backend("triton" if weight.is_cuda else "cpu")
     eager = prepare(load_backend("reference"), format_name, operation, weight)
     calls = {"ours": prepare(backend, format_name, operation, weight), "eager": eager}
     if compiled:

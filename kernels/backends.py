@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _CLASSES = {
     "reference": ("reference", "ReferenceBackend"),
-    "numba": ("cpu.backend", "NumbaBackend"),
+    "cpu": ("cpu.backend", "CpuBackend"),
     "triton": ("gpu.backend", "TritonBackend"),
 }
 

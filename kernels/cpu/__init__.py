@@ -1,1 +1,1 @@
-"""The CPU back end, which is called `numba`."""
+"""The CPU back end: vector kernels that llvmlite compiles."""

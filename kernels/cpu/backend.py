@@ -19,8 +19,8 @@ from mqtui_kernels.search import plan_search
 from mqtui_kernels.sweep import Panel, Swept
 
 
-class NumbaBackend:
-    name = "numba"
+class CpuBackend:
+    name = "cpu"
 
     def encode(
         self,
@@ -92,5 +92,5 @@ def _address(tensor: Tensor | None) -> int:
     if tensor is None:
         return 0
     if not tensor.is_cpu:
-        raise ValueError(f"the numba back end needs tensors on the CPU, not on {tensor.device}")
+        raise ValueError(f"the cpu back end needs tensors on the CPU, not on {tensor.device}")
     return tensor.data_ptr()

@@ -20,7 +20,7 @@ _STRIP = _VECTORS * LANES
 
 def sweep_on_cpu(panel: Panel, launch: Callable[..., None]) -> Swept:
     if not panel.weights.is_cpu:
-        raise ValueError(f"the numba back end needs tensors on the CPU, not on {panel.weights.device}")
+        raise ValueError(f"the cpu back end needs tensors on the CPU, not on {panel.weights.device}")
     if panel.row_shares is not None:
         return _two_sided_on_cpu(panel, panel.row_shares, launch)
     if (height := panel.weights.shape[2]) < LANES:

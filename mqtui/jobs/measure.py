@@ -54,7 +54,7 @@ class MeasureRequest(Request, frozen=True):
         return check_spelling(self.recipe.model)
 
     def _perform(self, emit: Emit) -> Result:
-        from mqtui.engine.evaluation.measure import measure
+        from mqtui.engine.sensitivity.measure import measure
 
         recipe, machine = self.recipe, (self.device, self.backend, self.trust_remote_code)
         return measure(recipe.checkpoint, recipe.preset, self.options, emit, *machine).model_dump()
@@ -84,7 +84,7 @@ class FinalistsRequest(Request, frozen=True):
         return counted(len(self.recipes), "plan")
 
     def _perform(self, emit: Emit) -> Result:
-        from mqtui.engine.evaluation.measure import measure_finalists
+        from mqtui.engine.sensitivity.measure import measure_finalists
 
         first = self.measuring
         checkpoint, machine = first.recipe.checkpoint, (first.device, first.backend, first.trust_remote_code)

@@ -3,7 +3,7 @@ import torch
 from model.families import open_reader, save_model, stock
 
 from mqtui.engine.calibration import backward
-from mqtui.engine.calibration.blocks import Blocks
+from mqtui.engine.model.runner import Blocks
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.events import discard
 from mqtui.plan import workload
@@ -16,7 +16,7 @@ NAME = "model.layers.0.self_attn.v_proj"
 def test_block_by_block_gives_the_gradient_of_the_whole_model(family, disk_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(workload, "_MOST_CHECKPOINT_DISK_BYTES", disk_bytes)
     monkeypatch.setattr(workload, "CHECKPOINTS_IN_MEMORY", 2)
-    monkeypatch.setattr("mqtui.engine.calibration.blocks.logit_positions", lambda *_: 7)
+    monkeypatch.setattr("mqtui.engine.model.runner.logit_positions", lambda *_: 7)
     folder, tokens = save_model(family, tmp_path, num_hidden_layers=4), torch.arange(4, 52).view(4, 12)
     reader, found = open_reader(folder), []
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")

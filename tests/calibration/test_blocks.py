@@ -2,8 +2,8 @@ import pytest
 import torch
 from model.families import TOKENS, open_reader, save_model
 
-from mqtui.engine.calibration import blocks
 from mqtui.engine.calibration.observe import observing
+from mqtui.engine.model import runner
 from mqtui.engine.model.streamed import StreamedModel
 
 
@@ -12,17 +12,17 @@ from mqtui.engine.model.streamed import StreamedModel
 def test_a_block_run_in_fp32_leaves_everything_in_the_models_dtype(family, tmp_path, monkeypatch):
     reader, results = open_reader(save_model(family, tmp_path, torch.bfloat16)), []
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
-    walk = blocks.Blocks(streamed)
+    walk = runner.Blocks(streamed)
     streamed.load()
     before = {name: tensor.dtype for name, tensor in streamed.model.state_dict().items()}
     name, linear = next(item for item in streamed.linears().items() if ".layers.0." in item[0])
     received = []
     linear.register_forward_pre_hook(lambda _, args: received.append(args[0].dtype))
     for slow in (set(), {torch.bfloat16}):
-        monkeypatch.setattr(blocks, "slow_dtypes", lambda slow=slow: slow)
+        monkeypatch.setattr(runner, "slow_dtypes", lambda slow=slow: slow)
         with observing({name: linear}, keep=[name]) as seen:
             ((output, _),) = walk.step(0, [TOKENS], None).outputs()
-        results.append(blocks.hidden_in(output))
+        results.append(runner.hidden_in(output))
         assert results[-1].dtype == seen[name].batches[0].dtype == torch.bfloat16
     assert received == [torch.bfloat16, torch.float32]
     assert {name: tensor.dtype for name, tensor in streamed.model.state_dict().items()} == before
@@ -45,7 +45,7 @@ def test_a_block_run_in_fp32_leaves_everything_in_the_models_dtype(family, tmp_p
 def test_the_layers_that_add_to_the_residual_stream_are_found(family, settings, gains, tmp_path):
     reader = open_reader(save_model(family, tmp_path, torch.bfloat16, **settings))
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
-    walk = blocks.Blocks(streamed)
+    walk = runner.Blocks(streamed)
     streamed.load()
     leaves = {linear: name.rpartition(".")[2] for name, linear in streamed.linears().items()}
     endings = walk.step(0, [TOKENS], None).endings

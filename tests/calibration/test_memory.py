@@ -9,10 +9,10 @@ from model.families import INT4, execute, make_plan, save_model
 from support.commands import digests
 
 import mqtui
-from mqtui.engine.calibration import storage
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.output import Output
+from mqtui.engine.model import storage
 from mqtui.events import Note, Progress
 from mqtui.plan import workload
 

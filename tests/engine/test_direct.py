@@ -97,7 +97,7 @@ def test_a_job_without_calibration_or_smoke_test_imports_neither_torch_nor_numba
     script = f"""
 import sys
 from mqtui.cli.main import main
-sys.exit(repr([main({[*words, "--device", "cpu"]}), {{"torch", "numba"}} & sys.modules.keys()]))
+sys.exit(repr([main({[*words, "--device", "cpu"]}), {{"torch", "cpu"}} & sys.modules.keys()]))
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert said.splitlines()[-1] == "[0, set()]"
@@ -155,8 +155,8 @@ def test_wrong_kernels_are_replaced_and_the_bytes_are_right(tmp_path, cli, llama
     code = "kernel-unavailable" if fault is no_compiler else "kernel-mismatch"
     assert run("out").err.count("reference kernels take over") == 1
     assert manifest(tmp_path / "out")["spot_check"]["rejected"] == [
-        {"backend": "numba", "device": "cpu", "code": code}
+        {"backend": "cpu", "device": "cpu", "code": code}
     ]
     assert run("right", "--backend", "reference").code == 0
     assert digests(tmp_path / "out")["model.safetensors"] == digests(tmp_path / "right")["model.safetensors"]
-    assert run("named", "--backend", "numba").json["problems"][0]["code"] == code
+    assert run("named", "--backend", "cpu").json["problems"][0]["code"] == code

@@ -6,20 +6,20 @@ from huggingface_hub import constants
 
 from mqtui.engine.hardware import doctor
 from mqtui.formats.registry import written_formats
-from mqtui_kernels.cpu.backend import NumbaBackend
+from mqtui_kernels.cpu.backend import CpuBackend
 
 TOKEN = "hf_" + "s3cret" * 6
 
 
 def test_every_format_is_tried_on_every_back_end_and_a_wrong_one_is_singled_out(monkeypatch):
-    def decode(self, quantized, codec, *arguments, real=NumbaBackend.decode):
+    def decode(self, quantized, codec, *arguments, real=CpuBackend.decode):
         return real(self, quantized, codec, *arguments) * (2 if codec.block_rows > 1 else 1)
 
-    monkeypatch.setattr(NumbaBackend, "decode", decode)
+    monkeypatch.setattr(CpuBackend, "decode", decode)
     report = doctor.examine()
     rows = {(row["backend"], row["format"]): row for row in report["kernels"] if row["device"] == "cpu"}
-    assert rows.keys() == {(name, format) for name in ("numba", "reference") for format in written_formats()}
-    assert not rows.pop(("numba", "fp8"))["agrees"] and not report["ok"]
+    assert rows.keys() == {(name, format) for name in ("cpu", "reference") for format in written_formats()}
+    assert not rows.pop(("cpu", "fp8"))["agrees"] and not report["ok"]
     assert all(row["agrees"] and row["gb_per_s"] > 0 and row["copy_gb_per_s"] > 0 for row in rows.values())
     assert report["problems"][0]["code"] == "kernel-mismatch" and report["problems"][0]["remedy"]
 

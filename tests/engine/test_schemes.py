@@ -68,7 +68,7 @@ def test_a_scheme_loads_in_transformers_and_beats_plain_rounding(llama, tmp_path
 @each_scheme
 def test_rounding_depends_on_neither_the_back_end_nor_the_cut(llama, tmp_path, cli, settings):
     flags = [f"{key}={value}" for key, value in settings.items()]
-    for backend, chunk_size in (("numba", 1), ("reference", 1_000_000)):
+    for backend, chunk_size in (("cpu", 1), ("reference", 1_000_000)):
         clause = [
             flags[0].replace(flags[0].partition("=")[0], "mlp", 1),
             *flags[1:],
@@ -89,8 +89,7 @@ def test_rounding_depends_on_neither_the_back_end_nor_the_cut(llama, tmp_path, c
         )
         assert outcome.code == 0 and f"{backend} kernels" in outcome.out
     assert (
-        digests(tmp_path / "numba")["model.safetensors"]
-        == digests(tmp_path / "reference")["model.safetensors"]
+        digests(tmp_path / "cpu")["model.safetensors"] == digests(tmp_path / "reference")["model.safetensors"]
     )
 
 

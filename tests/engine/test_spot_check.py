@@ -10,7 +10,7 @@ from support.commands import digests, group, write_preset
 from mqtui.engine.io.reader import Reader
 from mqtui_kernels.codec import NonFiniteError
 from mqtui_kernels.cpu import matrices
-from mqtui_kernels.cpu.backend import NumbaBackend
+from mqtui_kernels.cpu.backend import CpuBackend
 
 GROUPS = group("mlp", "W4A16_ASYM"), group("attention", "FP8_BLOCK", method="rtn")
 
@@ -37,10 +37,10 @@ def false_alarm(encoded, weight):
 
 
 def spoil(monkeypatch, fault):
-    def encode(self, weight, *arguments, real=NumbaBackend.encode, **options):
+    def encode(self, weight, *arguments, real=CpuBackend.encode, **options):
         return fault(real(self, weight, *arguments, **options), weight)
 
-    monkeypatch.setattr(NumbaBackend, "encode", encode)
+    monkeypatch.setattr(CpuBackend, "encode", encode)
 
 
 @pytest.fixture
@@ -61,15 +61,15 @@ def assert_fell_back(run, tmp_path, code, **recipe):
     assert outcome.code == 0 and outcome.err.count("reference kernels take over") == 1
     manifest = json.loads((tmp_path / "out" / "mqtui-manifest.json").read_text())
     assert manifest["backend"] == outcome.json["backend"] == "reference"
-    assert manifest["spot_check"]["rejected"] == [{"backend": "numba", "device": "cpu", "code": code}]
+    assert manifest["spot_check"]["rejected"] == [{"backend": "cpu", "device": "cpu", "code": code}]
     run("right", "--backend", "reference", **recipe)
     assert digests(tmp_path / "out")["model.safetensors"] == digests(tmp_path / "right")["model.safetensors"]
 
 
 def test_sound_kernels_are_named_as_having_passed(run):
     outcome = run("out")
-    assert "numba kernels on cpu, which passed their spot check" in outcome.err
-    assert outcome.json["spot_check"] == {"passed": ["numba"], "rejected": []}
+    assert "cpu kernels on cpu, which passed their spot check" in outcome.err
+    assert outcome.json["spot_check"] == {"passed": ["cpu"], "rejected": []}
 
 
 @pytest.mark.parametrize(
@@ -81,16 +81,16 @@ def test_wrong_kernels_are_replaced_and_the_bytes_are_right(run, tmp_path, monke
 
 
 def test_a_search_that_finds_nothing_is_a_mismatch(run, tmp_path, monkeypatch):
-    def encode(self, weight, codec, real=NumbaBackend.encode, **options):
+    def encode(self, weight, codec, real=CpuBackend.encode, **options):
         return real(self, weight, codec, **options | {"n_candidates": 1})
 
-    monkeypatch.setattr(NumbaBackend, "encode", encode)
+    monkeypatch.setattr(CpuBackend, "encode", encode)
     assert_fell_back(run, tmp_path, "kernel-mismatch")
 
 
 def test_wrong_decoding_of_a_quantized_source_is_caught(run, tmp_path, monkeypatch):
     run("source")
-    monkeypatch.setattr(NumbaBackend, "decode", lambda *args, real=NumbaBackend.decode: -real(*args))
+    monkeypatch.setattr(CpuBackend, "decode", lambda *args, real=CpuBackend.decode: -real(*args))
     recipe = {"groups": [group("linear", format="bf16")], "model": tmp_path / "source"}
     assert_fell_back(run, tmp_path, "kernel-mismatch", **recipe)
 
@@ -108,7 +108,7 @@ def test_kernels_that_do_not_compile_are_replaced(run, tmp_path, monkeypatch):
 def test_a_named_back_end_fails_before_any_weight_is_read(run, tmp_path, monkeypatch, code):
     spoil(monkeypatch, one_wrong_code if code == "kernel-mismatch" else refuse_to_compile)
     monkeypatch.setattr(Reader, "__init__", lambda *_: pytest.fail("weights were read"))
-    outcome = run("out", "--backend", "numba")
+    outcome = run("out", "--backend", "cpu")
     assert outcome.code == 1 and outcome.json["problems"][0]["code"] == code
     assert not list(tmp_path.glob("out*"))
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.evaluation.measure import measure, measure_finalists
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.sensitivity.measure import measure, measure_finalists
 from mqtui.errors import InputError, MqtuiError
 from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import fittable_cohorts, load_measurement, measurement_path

@@ -9,11 +9,11 @@ from mqtui.jobs.redaction import without_secrets
 
 @pytest.fixture
 def failing_kernel(monkeypatch):
-    """Numba fails on int8, in words that quote a token. Nothing is compiled."""
+    """The CPU back end fails on int8, in words that quote a token. Nothing is compiled."""
 
     def try_format(format, backend, device):
         row = {"backend": backend, "device": str(device), "format": format.name}
-        if (backend, format.name) != ("numba", "int8"):
+        if (backend, format.name) != ("cpu", "int8"):
             return row | {"agrees": True, "gb_per_s": 1.25, "copy_gb_per_s": 9.5}, []
         problem = Problem("error", "It said made-up-token.", "Use other kernels.", code="kernel-mismatch")
         return row | {"agrees": False, "gb_per_s": None, "copy_gb_per_s": None}, [problem]
@@ -26,7 +26,7 @@ def test_a_failed_check_exits_1_with_its_remedy_and_without_the_token(cli, faili
     text, as_json = cli("doctor"), cli("doctor", "--json")
     assert text.code == as_json.code == 1 and "made-up-token" not in text.out + text.err + as_json.out
     rows = {tuple(line.split()[:2]): line.split()[2:] for line in text.out.splitlines()}
-    assert rows["cpu", "numba"][:3] == ["1.25", "FAILED", "1.25"] and rows["cpu", "numba"][-1] == "9.5"
+    assert rows["cpu", "cpu"][:3] == ["1.25", "FAILED", "1.25"] and rows["cpu", "cpu"][-1] == "9.5"
     assert "Use other kernels." in text.out and text.out.endswith("1 check failed\n")
     assert {"backend", "device", "format", "agrees", "gb_per_s"} <= as_json.json["kernels"][0].keys()
 

@@ -26,7 +26,7 @@ CODECS = {
     "mxfp4": Codec("e2m1", "e8m0", 32),
     "mxfp8": Codec("e4m3", "e8m0", 32),
 }
-COMPILED = ["numba", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+COMPILED = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 class Proxy:
@@ -53,8 +53,8 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def numba():
-    return load_backend("numba")
+def cpu():
+    return load_backend("cpu")
 
 
 @pytest.fixture(scope="session")

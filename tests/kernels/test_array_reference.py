@@ -46,10 +46,10 @@ def test_it_packs_zero_points_as_the_reference_does(bits, rows):
 
 
 @pytest.mark.parametrize("n_candidates", [1, 8])
-def test_the_check_passes_the_kernel_and_finds_each_fault(numba, encode, make_weight, codec, n_candidates):
+def test_the_check_passes_the_kernel_and_finds_each_fault(cpu, encode, make_weight, codec, n_candidates):
     weight, search = make_weight(8), plan_search(codec, n_candidates, False)
-    sound = stored(weight, encode(numba, weight, codec, n_candidates=n_candidates))
-    other = stored(weight, encode(numba, weight, codec, n_candidates=9 - n_candidates))
+    sound = stored(weight, encode(cpu, weight, codec, n_candidates=n_candidates))
+    other = stored(weight, encode(cpu, weight, codec, n_candidates=9 - n_candidates))
 
     def fault(matrix):
         return stored_fault(matrix, codec, "bf16", search)
@@ -63,11 +63,11 @@ def test_the_check_passes_the_kernel_and_finds_each_fault(numba, encode, make_we
         assert fault(other) == "worse scales"
 
 
-def test_matrices_in_one_call_get_the_bytes_and_sums_of_single_ones(numba, make_weight):
+def test_matrices_in_one_call_get_the_bytes_and_sums_of_single_ones(cpu, make_weight):
     codec, weights = Codec("e2m1", "e4m3", 16), [make_weight(3, 48), 5 * make_weight(20, 64)]
-    global_scales = [nvfp4_global_scale(numba.amax(weight)) for weight in weights]
+    global_scales = [nvfp4_global_scale(cpu.amax(weight)) for weight in weights]
     singles = [
-        stored(weight, numba.encode(weight, codec, n_candidates=8, global_scale=global_scale))
+        stored(weight, cpu.encode(weight, codec, n_candidates=8, global_scale=global_scale))
         for weight, global_scale in zip(weights, global_scales, strict=True)
     ]
     results = [(np.zeros_like(single.codes), np.zeros_like(single.scale)) for single in singles]

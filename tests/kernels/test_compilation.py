@@ -20,7 +20,7 @@ BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
 
 
 def test_an_unknown_back_end_is_refused_with_the_choices():
-    with pytest.raises(ValueError, match="reference, numba, triton"):
+    with pytest.raises(ValueError, match="reference, cpu, triton"):
         load_backend("cuda")
 
 
@@ -31,7 +31,7 @@ def test_triton_without_a_gpu_says_so(monkeypatch):
         load_backend("triton")
 
 
-def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(numba, make_weight, monkeypatch):
+def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(cpu, make_weight, monkeypatch):
     tables, alive = [], []
 
     def uncached(search):
@@ -45,17 +45,17 @@ def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(numba
 
     monkeypatch.setattr(matrices, "_move_table", uncached)
     monkeypatch.setattr(matrices, "launch", launch)
-    numba.encode(make_weight(16, 64), Codec("int4", "bf16", 32), n_candidates=8)
+    cpu.encode(make_weight(16, 64), Codec("int4", "bf16", 32), n_candidates=8)
     assert alive == [True]
 
 
-def test_threads_that_need_new_kernels_at_once_get_the_right_ones(numba, reference, make_weight):
+def test_threads_that_need_new_kernels_at_once_get_the_right_ones(cpu, reference, make_weight):
     codecs = [Codec("int4", "fp32", 48), Codec("int8", "fp32", 48)] * 2
     weight, barrier = make_weight(64, 480), threading.Barrier(len(codecs))
 
     def encode(codec):
         barrier.wait()
-        return numba.encode(weight, codec).quantized.codes
+        return cpu.encode(weight, codec).quantized.codes
 
     with ThreadPoolExecutor(len(codecs)) as pool:
         for codec, codes in zip(codecs, pool.map(encode, codecs), strict=True):
@@ -68,8 +68,8 @@ def largest_by(kernel):
     return lanes.max()
 
 
-def test_a_second_process_loads_the_kernel_from_disk_without_torch(numba, make_weight):
-    numba.amax(make_weight())
+def test_a_second_process_loads_the_kernel_from_disk_without_torch(cpu, make_weight):
+    cpu.amax(make_weight())
     script = (
         "import sys; from mqtui_kernels.cpu import kernels, native; native.optimised = None;"
         "native.load(kernels.amax, 'bf16', (0, 0, 0)); print({'torch'} & sys.modules.keys())"

@@ -31,11 +31,9 @@ def test_the_search_is_no_worse_than_rounding_in_any_group(backend, codec, make_
     assert searched.squared_norm == pytest.approx(float(weight.double().square().sum()), rel=1e-4)
 
 
-def test_more_candidates_lower_the_error(numba, codec, make_weight, encode):
+def test_more_candidates_lower_the_error(cpu, codec, make_weight, encode):
     weight = make_weight(64)
-    plain, default, thorough = (
-        encode(numba, weight, codec, n_candidates=n).squared_error for n in (1, 8, 300)
-    )
+    plain, default, thorough = (encode(cpu, weight, codec, n_candidates=n).squared_error for n in (1, 8, 300))
     if codec.scale_type != "e8m0":
         assert thorough < default < plain
     elif codec.element == "e2m1":

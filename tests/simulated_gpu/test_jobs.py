@@ -48,7 +48,7 @@ def test_a_calibrated_job_and_its_smoke_test_stay_on_the_named_card(run, cards, 
 
 def test_every_card_streams_through_pinned_memory_and_writes_what_the_cpu_does(run, cards, small, tmp_path):
     assert run(PLAIN, model=small, device="all", flags=NO_SMOKE).json["backend"] == "triton"
-    assert run(PLAIN, model=small, device="cpu", output="cpu", flags=NO_SMOKE).json["backend"] == "numba"
+    assert run(PLAIN, model=small, device="cpu", output="cpu", flags=NO_SMOKE).json["backend"] == "cpu"
     assert shard(tmp_path / "out") == shard(tmp_path / "cpu")
     streams = [set(card.launches) - {None} for card in cards]
     assert all(streams) and sum(map(len, streams)) > len(cards)

@@ -6,12 +6,13 @@ from support import tiny
 from support.commands import group
 
 from mqtui import open_checkpoint
-from mqtui.engine.calibration import blocks, sampling
 from mqtui.engine.calibration import run as calibration
+from mqtui.engine.calibration import sampling
 from mqtui.engine.calibration.data import calibration_tokens
 from mqtui.engine.evaluation import smoke_trial
 from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model import runner
 from mqtui.preset.model import Calibration
 from mqtui_kernels.reference import ReferenceBackend
 
@@ -93,12 +94,12 @@ def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text,
     recipe = group("*.q_proj", "W8A16", method="gptq", transform="awq", n_candidates=1)
     calm = run(recipe, calibration=text, output="calm", flags=NO_SMOKE).json
 
-    def outputs(step, real=blocks.Step.outputs):
+    def outputs(step, real=runner.Step.outputs):
         if step.module.self_attn.layer_idx == 1 and len(step.batches[0]) > 2:
             raise FAULTS[0]
         return real(step)
 
-    monkeypatch.setattr(blocks.Step, "outputs", outputs)
+    monkeypatch.setattr(runner.Step, "outputs", outputs)
     outcome = run(recipe, calibration=text, flags=NO_SMOKE)
     assert "batches of 3" in outcome.err and "batches of 2" in outcome.err
     errors = [result["worst_error"]["relative_error"] for result in (calm, outcome.json)]
@@ -109,13 +110,13 @@ def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text,
 
 
 def test_after_a_device_fault_the_job_resumes_on_the_cpu(run, text, monkeypatch):
-    def outputs(step, real=blocks.Step.outputs):
+    def outputs(step, real=runner.Step.outputs):
         if step.device.type == "cuda" and step.module.self_attn.layer_idx == 1:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nCompile with")
         return real(step)
 
-    monkeypatch.setattr(blocks.Step, "outputs", outputs)
+    monkeypatch.setattr(runner.Step, "outputs", outputs)
     failed = run(IMATRIX, calibration=text, flags=NO_SMOKE)
     assert failed.code == 1 and failed.json["problems"][0]["code"] == "device-fault"
     resumed = run(IMATRIX, calibration=text, device="cpu", flags=["--no-smoke"])
-    assert "Resuming" in resumed.err and resumed.json["spot_check"]["passed"] == ["numba", "reference"]
+    assert "Resuming" in resumed.err and resumed.json["spot_check"]["passed"] == ["cpu", "reference"]

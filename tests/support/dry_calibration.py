@@ -16,9 +16,10 @@ from model.families import byte_tokenizer
 from torch.utils._pytree import tree_leaves
 
 from mqtui import load_preset, open_checkpoint, resolve
-from mqtui.engine.calibration import guides, run, state, storage
+from mqtui.engine.calibration import guides, run, state
 from mqtui.engine.io import tensor_files
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model import storage
 from mqtui.events import discard
 from mqtui.preset.model import Calibration
 from mqtui_kernels.backends import load_backend

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mqtui.engine.calibration.blocks import Blocks, States, hidden_in
 from mqtui.engine.calibration.sampling import draw
-from mqtui.engine.calibration.storage import Storage
+from mqtui.engine.model.runner import Blocks, States, hidden_in
+from mqtui.engine.model.storage import Storage
 from mqtui.errors import JobError
 from mqtui.events import Emit, Progress
 from mqtui.plan.workload import backward_schedule, checkpoints_go_to_disk

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.observe import LayerInput, pool, require_finite
-from mqtui.engine.calibration.storage import Storage
 from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.model.storage import Storage
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import is_weighted
 from mqtui.plan.plan import Plan

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
-from mqtui.engine.calibration.blocks import Step
 from mqtui.engine.calibration.hessian import HessianSum, hessian_of, summing
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.calibration.sink import Sink
-from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
+from mqtui.engine.model.runner import Step
+from mqtui.engine.model.survey import Stream
 from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.damage import damaged_weights
 from mqtui.engine.quantize.gptq import Drift

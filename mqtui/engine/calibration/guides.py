@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mqtui.atomic import read_cache, sealed, write_atomically
 from mqtui.engine.calibration.backward import backpropagate
-from mqtui.engine.calibration.blocks import Blocks
 from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.model.runner import Blocks
 from mqtui.engine.quantize.guided import Guide
 from mqtui.errors import JobError
 from mqtui.events import Emit

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mqtui.engine.calibration.blocks import Stop
-from mqtui.engine.calibration.storage import IN_MEMORY, Storage
-from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.ranks import ALONE, Ranks
+from mqtui.engine.model.runner import Stop
+from mqtui.engine.model.storage import IN_MEMORY, Storage
+from mqtui.engine.model.survey import Stream
 from mqtui.errors import JobError
 
 

@@ -10,7 +10,6 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from mqtui.engine.calibration.blocks import Blocks, Step, cannot_calibrate
 from mqtui.engine.calibration.data import affordable, calibration_tokens
 from mqtui.engine.calibration.embedding import as_input, calibrated_embedding
 from mqtui.engine.calibration.encoder import Encoder, is_expert, require_finite_weights
@@ -19,15 +18,16 @@ from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
-from mqtui.engine.calibration.storage import choose_storage
-from mqtui.engine.calibration.survey import Stream
 from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.journal import CALIBRATION, ON_BUILTIN_TEXT
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.loader import attention_module
+from mqtui.engine.model.runner import Blocks, Step, cannot_calibrate
+from mqtui.engine.model.storage import choose_storage
 from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.model.survey import Stream
 from mqtui.engine.quantize import awq
 from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
 from mqtui.events import Emit, Note, Progress, Stage

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mqtui.engine.calibration.blocks import States
 from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.files import make_durable
+from mqtui.engine.model.runner import States
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import batch_rows

@@ -16,7 +16,7 @@ from mqtui_kernels.array_reference import Bytes, widen
 from mqtui_kernels.codec import Codec, ScaleType, nvfp4_global_scale
 from mqtui_kernels.search import Search, plan_search
 
-BACKEND = "numba"
+BACKEND = "cpu"
 FLOAT_TYPES: dict[str, ScaleType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e8m0": 1}
 

@@ -22,9 +22,9 @@ from mqtui_kernels.codec import Codec
 if TYPE_CHECKING:
     import torch
 
-FAST_BACKENDS = {"cpu": "numba", "cuda": "triton"}
+FAST_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 """By kind of device."""
-_ALIASES = {**FAST_BACKENDS, "torch": "reference"}
+_ALIASES = {"cuda": "triton", "numba": "cpu", "torch": "reference"}
 _PROBE = Codec("int4", "bf16", 32)
 # NVIDIA's driver, AMD's, and theirs under WSL and on Jetson.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
@@ -159,7 +159,7 @@ def describe_devices() -> dict[str, str]:
 def _devices(names: str, backend: str, local_rank: int | None) -> tuple[str, ...]:
     gpu_count = 0 if names == "cpu" else _gpu_count()
     if names == "auto":
-        names = "cuda" if backend == "triton" or (gpu_count and backend != "numba") else "cpu"
+        names = "cuda" if backend == "triton" or (gpu_count and backend != "cpu") else "cpu"
     if names in ("all", "cuda") and gpu_count and local_rank is not None:
         names = f"cuda:{local_rank % gpu_count}"
     if names == "all":

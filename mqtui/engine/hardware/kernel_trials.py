@@ -19,7 +19,7 @@ from mqtui.preset.model import Group
 from mqtui_kernels.spot_check import sample_weight
 
 _COLUMNS = 4096
-_ROWS = {"triton": 16384, "numba": 1024, "reference": 128}  # enough to outweigh a call's fixed cost
+_ROWS = {"triton": 16384, "cpu": 1024, "reference": 128}  # enough to outweigh a call's fixed cost
 _TIMED_S = 0.1
 _N_CANDIDATES = Group.model_fields["n_candidates"].default
 

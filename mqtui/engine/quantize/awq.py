@@ -10,9 +10,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from mqtui.engine.calibration.blocks import Step, hidden_in
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput
+from mqtui.engine.model.runner import Step, hidden_in
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.plan.smoothing import Pair

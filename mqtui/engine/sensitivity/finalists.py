@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mqtui.engine.calibration.blocks import Blocks, States
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
-from mqtui.engine.evaluation.fisher import rounded_input
+from mqtui.engine.model.runner import Blocks, States
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize import gptq
 from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
+from mqtui.engine.sensitivity.fisher import rounded_input
 from mqtui.events import Emit, Progress
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
-from mqtui.engine.calibration.blocks import Blocks
-from mqtui.engine.calibration.storage import choose_storage, scratch_folder
-from mqtui.engine.evaluation.fisher import EmbeddingFisher, Fisher, LinearFisher
-from mqtui.engine.evaluation.sweep_gains import SweepTrial, conclude
-from mqtui.engine.evaluation.trials import trial_quantizer
 from mqtui.engine.hardware.ranks import ALONE
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.runner import Blocks
+from mqtui.engine.model.storage import choose_storage, scratch_folder
 from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fisher, LinearFisher
+from mqtui.engine.sensitivity.sweep_gains import SweepTrial, conclude
+from mqtui.engine.sensitivity.trials import trial_quantizer
 from mqtui.errors import InputError
 from mqtui.events import Emit
 from mqtui.fit.measurement import Rounding

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.calibration.storage import IN_MEMORY, Storage
-from mqtui.engine.calibration.survey import Ending, survey
 from mqtui.engine.model.architecture import model_faults
 from mqtui.engine.model.products import fast_products, slow_dtypes
+from mqtui.engine.model.storage import IN_MEMORY, Storage
 from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.model.survey import Ending, survey
 from mqtui.errors import InputError
 from mqtui.plan.workload import logit_positions
 

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.roles import text_config
-from mqtui.engine.calibration.blocks import Blocks
 from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.evaluation.finalists import run_finalists
-from mqtui.engine.evaluation.fisher import Fisher
-from mqtui.engine.evaluation.sensitivity import BATCH_TOKENS, take_fishers
-from mqtui.engine.evaluation.trials import divergences, relative_errors
 from mqtui.engine.hardware.devices import Hardware, choose_hardware
 from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.runner import Blocks
 from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.sensitivity.finalists import run_finalists
+from mqtui.engine.sensitivity.fisher import Fisher
+from mqtui.engine.sensitivity.sensitivity import BATCH_TOKENS, take_fishers
+from mqtui.engine.sensitivity.trials import divergences, relative_errors
 from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, Progress, Stage, discard
 from mqtui.fit.measurement import (

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
-from mqtui.engine.evaluation.fisher import Fisher
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
+from mqtui.engine.sensitivity.fisher import Fisher
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import KEEP
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme

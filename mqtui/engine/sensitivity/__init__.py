@@ -1,0 +1,1 @@
+"""What each scheme costs each module in accuracy: the measurements behind `fit`."""
