@@ -6,13 +6,14 @@ transformers takes seconds to import, so a job without a smoke test never does.
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import MANIFEST
+from mqtui.engine.context import RunContext
 from mqtui.engine.io.files import make_durable
 from mqtui.errors import InputError, JobError, MqtuiError
-from mqtui.events import Emit, Event, Note
+from mqtui.events import Event, Note
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.verification.manifest import (
@@ -23,14 +24,11 @@ from mqtui.verification.manifest import (
     require_within_max_kl,
 )
 
-if TYPE_CHECKING:
-    from mqtui.engine.hardware.devices import Hardware
-
 
 class Gate:
-    def __init__(self, plan: Plan, hardware: "Hardware", emit: Emit, *, trust_remote_code: bool) -> None:
-        self._plan, self._hardware, self._emit = plan, hardware, emit
-        self._settings, self._trusted = plan.preset.smoke, trust_remote_code
+    def __init__(self, plan: Plan, context: RunContext) -> None:
+        self._plan, self._hardware, self._emit = plan, context.hardware, context.emit
+        self._settings, self._trusted = plan.preset.smoke, context.trust_remote_code
         self._said: set[Note] = set()
 
     def announce(self, drop_source: bool) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import Reading, SourceWatch, file_sha256, recalled
 from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.checkpoint.side_files import SideFiles, require_cached
+from mqtui.engine.context import RunContext
 from mqtui.engine.finish import check_errors, finished_output, unchanged_digests, verify_against_plan
 from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
@@ -93,7 +94,8 @@ class _Job:
         )
         self._workspace = Workspace(output_path(plan, options.output))
         self._fingerprint = fingerprint(plan)
-        self._gate = Gate(plan, self._hardware, self._emit, trust_remote_code=options.trust_remote_code)
+        self._context = RunContext(self._hardware, self._emit, self._ranks, options.trust_remote_code)
+        self._gate = Gate(plan, self._context)
         self._side_files: dict[str, Path] = {}
         self._unfinished: Manifest | None = None
         """Of an earlier attempt that got as far as the smoke test."""
@@ -221,8 +223,7 @@ class _Job:
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)
         folder = self._workspace.folder / "calibration"
-        trusted = self._options.trust_remote_code
-        calibrate(plan, reader, output, folder, self._emit, trust_remote_code=trusted, ranks=ranks)
+        calibrate(plan, reader, output, folder, replace(self._context, ranks=ranks))
 
     def _stream(self, downloads: Downloads, output: Output) -> None:
         ranks = self._ranks

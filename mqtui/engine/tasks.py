@@ -57,8 +57,6 @@ def row_ranges(entry: Entry) -> list[range]:
     module = entry.module
     height, width = module.shape[0], prod(module.shape[1:])
     wanted = TASK_BYTES // 2 // width
-    if entry.group and entry.group.chunk_size and entry.scheme:
-        wanted = entry.group.chunk_size * prod(entry.scheme.tile(1, width)) // width
     unit = 1 if module.is_bank else row_unit(module.scheme, entry.scheme)
     step = max(unit, wanted // unit * unit)
     return [range(start, min(start + step, height)) for start in range(0, height, step)]

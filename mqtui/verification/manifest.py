@@ -153,7 +153,6 @@ def fingerprint(plan: Plan) -> str:
             entry.rounding,
             entry.transform,
             entry.group.n_candidates,
-            entry.group.chunk_size,
             entry.group.signed_scales,
         )
         facts.append((entry.names, entry.action, entry.label, tuning, entry.carried, dict(entry.outputs)))

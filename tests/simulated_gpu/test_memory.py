@@ -48,7 +48,7 @@ def test_an_original_too_large_for_the_card_is_compared_on_the_cpu(run, cards, t
     # Deep, so that decoding one packed matrix takes little beside the 2.4 MB of all the original ones.
     deep = tiny.save("llama", tmp_path / "deep", num_hidden_layers=8)
     cards[1].capacity = 2_200_000
-    outcome = run(group("linear", "W4A16", method="rtn", chunk_size=8), model=deep, flags=REFERENCE)
+    outcome = run(group("linear", "W4A16", method="rtn"), model=deep, flags=REFERENCE)
     assert "original model does not fit cuda:1" in outcome.err
     assert outcome.json["smoke"]["loader"] == "mqtui", outcome.err
     assert 0 < outcome.json["smoke"]["kl"] < 0.05

@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from mqtui import load_preset, open_checkpoint, resolve
 from mqtui.engine.calibration import guides, run, state
+from mqtui.engine.context import RunContext
+from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io import tensor_files
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model import storage
@@ -92,7 +94,7 @@ def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):
             stack.enter_context(patch)
         gc.disable()
         stack.callback(gc.enable)
-        run.calibrate(
-            plan, Reader(plan.checkpoint, load_backend("triton"), "cuda:0"), files, folder / "work", emit
-        )
+        hardware = Hardware(("cuda:0",), load_backend("triton"))
+        reader = Reader(plan.checkpoint, hardware.backend, hardware.device)
+        run.calibrate(plan, reader, files, folder / "work", RunContext(hardware, emit))
     return card, files

@@ -18,8 +18,8 @@ from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
+from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import Attempt, release_memory
-from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.journal import CALIBRATION, ON_BUILTIN_TEXT
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
@@ -46,10 +46,7 @@ def calibrate(
     reader: Reader,
     output: Output,
     work_folder: Path,
-    emit: Emit,
-    *,
-    trust_remote_code: bool = False,
-    ranks: Ranks = ALONE,
+    context: RunContext,
 ) -> None:
     """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block.
 
@@ -57,6 +54,7 @@ def calibrate(
     """
     if CALIBRATION in output.done:
         return
+    emit, ranks, trust_remote_code = context.emit, context.ranks, context.trust_remote_code
     if ranks.count > 1:
         work_folder = work_folder.with_name(f"{work_folder.name}-rank-{ranks.rank}-of-{ranks.count}")
     sink = Sink(output, ranks)
