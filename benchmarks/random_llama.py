@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from model.families import byte_tokenizer
 from support import twins
+from support.tiny import byte_tokenizer
 
 
 def main(folder, changes):

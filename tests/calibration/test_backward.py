@@ -1,6 +1,7 @@
 import pytest
 import torch
-from model.families import open_reader, save_model, stock
+from support.predictions import open_reader, stock
+from support.tiny import save_narrow
 
 from mqtui.engine.calibration import backward
 from mqtui.engine.model.runner import Blocks
@@ -17,7 +18,7 @@ def test_block_by_block_gives_the_gradient_of_the_whole_model(family, disk_bytes
     monkeypatch.setattr(workload, "_MOST_CHECKPOINT_DISK_BYTES", disk_bytes)
     monkeypatch.setattr(workload, "CHECKPOINTS_IN_MEMORY", 2)
     monkeypatch.setattr("mqtui.engine.model.runner.logit_positions", lambda *_: 7)
-    folder, tokens = save_model(family, tmp_path, num_hidden_layers=4), torch.arange(4, 52).view(4, 12)
+    folder, tokens = save_narrow(family, tmp_path, num_hidden_layers=4), torch.arange(4, 52).view(4, 12)
     reader, found = open_reader(folder), []
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
     blocks = Blocks(streamed)

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from model.families import TOKENS, open_reader, save_model
+from support.predictions import TOKENS, open_reader
+from support.tiny import save_narrow
 
 from mqtui.engine.calibration.observe import observing
 from mqtui.engine.model import runner
@@ -10,7 +11,7 @@ from mqtui.engine.model.streamed import StreamedModel
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "deepseek_v4"])
 @torch.no_grad()
 def test_a_block_run_in_fp32_leaves_everything_in_the_models_dtype(family, tmp_path, monkeypatch):
-    reader, results = open_reader(save_model(family, tmp_path, torch.bfloat16)), []
+    reader, results = open_reader(save_narrow(family, tmp_path, torch.bfloat16)), []
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
     walk = runner.Blocks(streamed)
     streamed.load()
@@ -43,7 +44,7 @@ def test_a_block_run_in_fp32_leaves_everything_in_the_models_dtype(family, tmp_p
 )
 @torch.no_grad()
 def test_the_layers_that_add_to_the_residual_stream_are_found(family, settings, gains, tmp_path):
-    reader = open_reader(save_model(family, tmp_path, torch.bfloat16, **settings))
+    reader = open_reader(save_narrow(family, tmp_path, torch.bfloat16, **settings))
     streamed = StreamedModel(reader.checkpoint, reader, "cpu")
     walk = runner.Blocks(streamed)
     streamed.load()

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from model.families import byte_tokenizer, open_reader, save_model, stock
+from support.predictions import open_reader, stock
+from support.tiny import byte_tokenizer, save_narrow
 
 from mqtui.comparison import options
 from mqtui.engine.calibration import sampling
@@ -20,7 +21,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
-    return open_reader(save_model("llama", tmp_path_factory.mktemp("llama"), initializer_range=0.3))
+    return open_reader(save_narrow("llama", tmp_path_factory.mktemp("llama"), initializer_range=0.3))
 
 
 def tokens(reader, events=None, **settings):
@@ -159,7 +160,7 @@ def test_rows_of_the_default_length_are_two_passages_each(reader):
 def test_a_long_system_prompt_keeps_rows_whole(tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "You are a model with a long system prompt." + tokenizer.chat_template
-    tokenizer.save_pretrained(save_model("llama", tmp_path))
+    tokenizer.save_pretrained(save_narrow("llama", tmp_path))
     reader = open_reader(tmp_path)
     assert tokens(reader, samples=2).equal(tokens(reader, samples=2, sequence_length=256))
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from model.families import INT4, distance, execute, make_plan, ours, quantize, save_model, stock
-from support.tiny import tensors
+from support.commands import INT4, execute, make_plan, quantize
+from support.predictions import distance, ours, stock
+from support.tiny import save_narrow, tensors
 
 from mqtui.events import Note, Progress
 
@@ -10,7 +11,7 @@ EMBEDDING = {"select": "embedding", "scheme": "W3A16", "group_size": 32}
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"))
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"))
 
 
 def test_gradients_round_an_embedding_closer_to_the_original(llama, tmp_path):

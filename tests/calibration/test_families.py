@@ -3,9 +3,11 @@
 import pytest
 import torch
 import transformers
-from model.families import COMMON, INT4, TOKENS, byte_tokenizer, execute, make_plan
 from safetensors.torch import save_file
-from support.tiny import relative_error, tensors
+from support.commands import INT4, execute, make_plan
+from support.families import NARROW
+from support.predictions import TOKENS
+from support.tiny import byte_tokenizer, make, relative_error, tensors
 
 from mqtui.engine.calibration.state import PassState
 from mqtui.errors import InputError
@@ -34,11 +36,8 @@ LAST_PROJECTIONS = r"re:.*\.\d+\..*(down_proj|out_proj|output\.dense|lin2|fc2|wo
 
 
 def save(name, folder, **overrides):
-    model_class = getattr(transformers, name)
-    torch.manual_seed(0)
-    model = model_class(
-        model_class.config_class(**COMMON | (MODELS | SKIPPING | UNCALIBRATED)[name] | overrides)
-    ).eval()
+    settings = NARROW | (MODELS | SKIPPING | UNCALIBRATED)[name] | overrides
+    model = make(getattr(transformers, name), settings)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model

@@ -5,8 +5,8 @@ import json
 
 import pytest
 import torch
-from model.families import INT4, execute, make_plan, save_model
-from support.commands import digests
+from support.commands import INT4, digests, execute, make_plan
+from support.tiny import save_narrow
 
 import mqtui
 from mqtui.engine.calibration.state import PassState
@@ -23,7 +23,7 @@ SMALL_BYTES = 4096  # rotary frequencies and the like go with the model's own mo
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=5)
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=5)
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def garbage(monkeypatch):
     ],
 )
 def test_calibration_leaves_no_tensor_to_the_garbage_collector(family, group, tmp_path, request):
-    plan = make_plan(save_model(family, tmp_path / "source"), group, calibration=TEXT)
+    plan = make_plan(save_narrow(family, tmp_path / "source"), group, calibration=TEXT)
     garbage = request.getfixturevalue("garbage")
     execute(plan, tmp_path / "output")
     assert garbage() == []
@@ -59,7 +59,7 @@ def test_calibration_leaves_no_tensor_to_the_garbage_collector(family, group, tm
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_fit_and_compare_leave_no_tensor_to_the_garbage_collector(family, cli, tmp_path, request):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     execute(make_plan(source, GUIDED | {"method": "rtn"}), tmp_path / "output")
     garbage = request.getfixturevalue("garbage")
     flags = "--samples", 4, "--sequence-length", 32, "--schemes", "W4A16:32", "W8A16:32"
@@ -87,7 +87,7 @@ def test_activations_that_wait_on_disk_give_the_same_bytes_and_leave_no_file(lla
 
 
 def test_experts_in_several_waves_get_the_same_bytes(tmp_path, monkeypatch):
-    plan = make_plan(save_model("qwen3_moe", tmp_path / "source"), GUIDED, calibration=TEXT)
+    plan = make_plan(save_narrow("qwen3_moe", tmp_path / "source"), GUIDED, calibration=TEXT)
     execute(plan, tmp_path / "at-once")
     monkeypatch.setattr("mqtui.engine.calibration.encoder.EXPERT_HESSIAN_BYTES", 4 * (64**2 + 96**2))
     execute(plan, tmp_path / "in-waves")

@@ -4,20 +4,10 @@ import json
 
 import pytest
 import torch
-from model.families import (
-    INT4,
-    TOKENS,
-    distance,
-    divergence,
-    execute,
-    make_plan,
-    ours,
-    quantize,
-    save_model,
-    stock,
-)
 from safetensors.torch import save_file
-from support.tiny import tensors
+from support.commands import INT4, execute, make_plan, quantize
+from support.predictions import TOKENS, distance, divergence, ours, stock
+from support.tiny import save_narrow, tensors
 
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.errors import InputError
@@ -30,7 +20,7 @@ FINE = {"scheme": "W8A16", "group_size": 32}
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"), torch.bfloat16)
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"), torch.bfloat16)
 
 
 def damage(source, output, method, scheme=INT4, select="linear", load=stock):
@@ -65,14 +55,14 @@ def test_each_method_beats_the_plain_search_in_stock_transformers(llama, tmp_pat
     ids=lambda scheme: "-".join(map(str, scheme.values())),
 )
 def test_gptq_improves_every_kind_of_scale(scheme, tmp_path):
-    source = save_model("llama", tmp_path / "source", hidden_size=128, intermediate_size=128, head_dim=64)
+    source = save_narrow("llama", tmp_path / "source", hidden_size=128, intermediate_size=128, head_dim=64)
     plain, gptq = (damage(source, tmp_path, method, scheme, load=ours) for method in ("mse", "gptq"))
     assert gptq < 0.9 * plain
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text", "qwen3_5_text", "deepseek_v4"])
 def test_gptq_runs_through_other_families(family, tmp_path):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     plain, gptq = (damage(source, tmp_path, method, load=ours) for method in ("mse", "gptq"))
     assert gptq < 0.95 * plain
 
@@ -98,14 +88,14 @@ def test_gradients_guide_gptq_closer_to_the_original(llama, tmp_path):
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma2"])
 def test_guided_rounding_runs_through_other_families(family, tmp_path):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     plain, guided = (damage(source, tmp_path, method, load=ours) for method in ("mse", "guided"))
     assert guided < 0.9 * plain
 
 
 def test_a_layer_that_adds_to_the_stream_puts_back_what_earlier_ones_lost(tmp_path):
     """On the calibration text itself, since a random model's errors have little that carries over."""
-    source = save_model("llama", tmp_path / "source", intermediate_size=512)
+    source = save_narrow("llama", tmp_path / "source", intermediate_size=512)
     (tmp_path / "text.json").write_text(json.dumps([{"input_ids": row} for row in TOKENS.tolist()]))
     coarse = {"select": "attention", "method": "gptq", "scheme": "W2A16", "group_size": 32}
     fine = {"select": "*.down_proj", "method": "gptq", **FINE}
@@ -180,7 +170,7 @@ def test_methods_mix_and_leave_the_other_groups_bytes(llama, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "qwen3_5_text", "qwen3_moe", "gpt_oss"])
 def test_awq_keeps_the_function_of_modules_outside_its_group(family, tmp_path):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     plan = make_plan(source, {"select": r"re:.*\.(q|o|down|in)_proj(_qkv)?$", "method": "awq", **FINE})
     events = execute(plan, tmp_path / "output")
     before, after = tensors(source), tensors(tmp_path / "output")
@@ -191,7 +181,7 @@ def test_awq_keeps_the_function_of_modules_outside_its_group(family, tmp_path):
 
 
 def test_awq_rescales_the_router_with_the_experts(tmp_path):
-    source = save_model("mixtral", tmp_path / "source")
+    source = save_narrow("mixtral", tmp_path / "source")
     output = quantize(source, tmp_path / "output", {"select": "moe", "method": "awq", **FINE})
     router = "model.layers.0.block_sparse_moe.gate.weight"
     assert not torch.equal(tensors(source)[router], tensors(output)[router])
@@ -209,7 +199,7 @@ def test_awq_skips_a_pair_that_holds_a_quantized_module(llama, tmp_path):
 
 def test_awq_finds_out_when_a_fold_would_change_the_model(tmp_path):
     """OLMo clips its values before `o_proj`, which no tensor's name reveals."""
-    source = save_model("olmo", tmp_path / "source", clip_qkv=0.2, head_dim=16)
+    source = save_narrow("olmo", tmp_path / "source", clip_qkv=0.2, head_dim=16)
     events = execute(make_plan(source, {"select": "*.o_proj", "method": "awq", **FINE}), tmp_path / "output")
     assert "AWQ left model.layers.{0-1}.self_attn.v_proj" in warnings(events)
     assert distance(stock(tmp_path / "output"), stock(source)) < 0.02
@@ -217,7 +207,7 @@ def test_awq_finds_out_when_a_fold_would_change_the_model(tmp_path):
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq", "awq"])
 def test_experts_that_saw_no_token_are_reported_and_still_quantized(method, tmp_path):
-    source = save_model("granitemoe", tmp_path / "source")
+    source = save_narrow("granitemoe", tmp_path / "source")
     group = {"select": "moe", "method": method, "scheme": "W8A8", "dynamic": False}
     plan = make_plan(source, group, calibration={"samples": 1, "sequence_length": 1})
     assert "No calibration token reached" in warnings(execute(plan, tmp_path / "output"))
@@ -231,7 +221,7 @@ def test_experts_that_saw_no_token_are_reported_and_still_quantized(method, tmp_
 
 
 def test_a_nan_weight_is_refused_by_name(tmp_path):
-    weights = tensors(save_model("llama", tmp_path / "source"))
+    weights = tensors(save_narrow("llama", tmp_path / "source"))
     weights["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.nan
     save_file(weights, tmp_path / "source/model.safetensors")
     (tmp_path / "text.txt").write_text("Some text. " * 60)

@@ -4,8 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from model.families import INT4, TOKENS, distance, execute, make_plan, quantize, save_model, stock
-from support.tiny import tensors
+from support.commands import INT4, execute, make_plan, quantize
+from support.predictions import TOKENS, distance, stock
+from support.tiny import save_narrow, tensors
 from transformers import DynamicCache
 
 from mqtui import load_preset, open_checkpoint, resolve
@@ -22,7 +23,7 @@ MIXED = (
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=3)
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=3)
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_static_scales_are_the_largest_values_that_stock_transformers_sees(llama
 
 
 def test_an_all_zero_input_gets_finite_positive_scales(tmp_path):
-    model = stock(save_model("llama", tmp_path / "source"))
+    model = stock(save_narrow("llama", tmp_path / "source"))
     model.model.layers[0].post_attention_layernorm.weight.data.zero_()
     model.save_pretrained(tmp_path / "source")
     for scheme in ("FP8", "NVFP4"):
@@ -122,7 +123,9 @@ def test_an_interrupted_run_resumes_at_its_block_with_the_same_bytes(committed, 
 @pytest.mark.parametrize("name", ["awq-fp8", "nvfp4-fp8", "w4a16-gptq", "w4a16-imatrix"])
 def test_bundled_presets_load_in_stock_transformers_and_beat_plain_rounding(name, tmp_path):
     layers = {"num_hidden_layers": 6, "layer_types": ["linear_attention", "full_attention"] * 3}
-    source = save_model("qwen3_5_text", tmp_path / "source", torch.bfloat16, initializer_range=0.03, **layers)
+    source = save_narrow(
+        "qwen3_5_text", tmp_path / "source", torch.bfloat16, initializer_range=0.03, **layers
+    )
     changes = {"runtimes": ("transformers",), "calibration": Calibration(samples=16, sequence_length=32)}
     preset = load_preset(name).model_copy(update=changes)
     rounding = tuple(group.model_copy(update={"method": "rtn"}) for group in preset.groups)
@@ -135,7 +138,7 @@ def test_bundled_presets_load_in_stock_transformers_and_beat_plain_rounding(name
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
 def test_skipping_finished_parts_of_a_block_changes_no_byte(family, known_tokens, tmp_path, monkeypatch):
     plan = make_plan(
-        save_model(family, tmp_path / "source"),
+        save_narrow(family, tmp_path / "source"),
         {"select": "linear", "method": "gptq", **INT4},
         calibration=known_tokens,
     )

@@ -1,12 +1,13 @@
 """What mqtui writes into self-sampled text."""
 
 import pytest
-from model.families import VOCABULARY, byte_tokenizer
+from support.families import BYTE_VOCABULARY
+from support.tiny import byte_tokenizer
 
 from mqtui.engine.calibration.scripts import write_scripts
 
 
-def texts(tokenizer, draws, vocabulary=VOCABULARY):
+def texts(tokenizer, draws, vocabulary=BYTE_VOCABULARY):
     """Six rows from a model that always draws these tokens."""
     readers = [script.reader() for script in write_scripts(tokenizer, vocabulary, (6, len(draws)), 0)]
     return tokenizer.batch_decode([[read(drawn) for drawn in draws] for read in readers])
@@ -16,7 +17,7 @@ def test_a_turn_that_the_model_ends_is_followed_by_the_templates_next():
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<end>"})
     draws = tokenizer.encode("xxxxx<end>" * 20)
-    chat = texts(tokenizer, draws, VOCABULARY + 1)[1]
+    chat = texts(tokenizer, draws, BYTE_VOCABULARY + 1)[1]
     roles = [part.partition(">")[0] for part in chat.split("<")[1:5]]
     assert roles == ["user", "assistant", "user", "assistant"] and "<end>" not in chat
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from model.families import distance, ours, save_model, stock
-from support.tiny import tensors
+from support.predictions import distance, ours, stock
+from support.tiny import save_narrow, tensors
 
 from mqtui import load_preset, open_checkpoint, resolve
 from mqtui.engine.job import Options, run_job
@@ -61,7 +61,7 @@ def torchrun(*arguments):
 
 def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path):
     """With so few tokens, some experts get theirs on one rank only."""
-    source, preset = save_model("granitemoe", tmp_path / "source"), tmp_path / "preset.toml"
+    source, preset = save_narrow("granitemoe", tmp_path / "source"), tmp_path / "preset.toml"
     preset.write_text(PRESET)
     words = ["run", preset, "--model", source, "--output", tmp_path / "two", "--no-smoke", "--json"]
     death = [tmp_path / "killed", "SIGKILL", "mqtui.engine.calibration.state:PassState.save", "2", "1"]

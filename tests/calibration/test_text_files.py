@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from model.families import byte_tokenizer
+from support.tiny import byte_tokenizer
 
 from mqtui.engine.calibration import text_files
 from mqtui.engine.calibration.text_files import file_records

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import tiny
 from support.commands import group, messages, plan
+from support.families import FAMILIES
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
@@ -28,7 +29,7 @@ def role_by_class(model, name):
     return "moe.shared" if "moe" in type(chain[-3]).__name__.lower().removesuffix("block")[-3:] else "mlp"
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_roles_agree_with_the_real_module_classes(tmp_path, family):
     model = tiny.build(family)
     model.save_pretrained(tmp_path)

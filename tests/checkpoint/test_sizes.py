@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import outsiders, tiny
 from support.commands import group, messages, plan, quantize
+from support.families import TEXT
 
 import mqtui
 
@@ -42,9 +43,7 @@ def test_an_untied_head_must_be_stored(llama, tmp_path):
 
 
 def saved(folder, architecture, **settings):
-    model_class = getattr(transformers, architecture)
-    torch.manual_seed(0)
-    model_class(model_class.config_class(**settings)).bfloat16().save_pretrained(folder)
+    tiny.make(getattr(transformers, architecture), settings).bfloat16().save_pretrained(folder)
     return folder
 
 
@@ -67,7 +66,7 @@ SPEECH |= {"conv_dim": [32], "conv_kernel": [10], "conv_stride": [5]}
             SPEECH,
             {"q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense"},
         ),
-        ("BertForSequenceClassification", tiny.TEXT, {"query", "key", "value", "dense"}),
+        ("BertForSequenceClassification", TEXT, {"query", "key", "value", "dense"}),
     ],
 )
 def test_linear_takes_the_projections_of_every_kind_of_block(tmp_path, architecture, settings, leaves):

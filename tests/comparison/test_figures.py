@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import adapters, foreign, tiny
 from support.commands import group, quantize
+from support.families import FAMILIES, VOCABULARY
 from torch.nn.functional import kl_div, nll_loss
 
 from mqtui import open_checkpoint
@@ -71,7 +72,7 @@ def test_quantized_activations_and_cache_are_simulated(compare, llama, tmp_path,
     assert inputs > 1.3 * alone and cache > 1.3 * alone
 
 
-@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if "bert" not in name])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "bert" not in name])
 @torch.no_grad()
 def test_a_lazy_model_in_two_halves_predicts_as_the_whole_one(family, tmp_path):
     checkpoint = open_checkpoint(tiny.save(family, tmp_path, torch.float32))
@@ -131,7 +132,7 @@ def test_memory_holds_one_block_one_batch_and_a_few_logits(compare, made, monkey
     monkeypatch.setattr(StreamedModel, "load_names", load)
     monkeypatch.setattr(LazyModel, "hidden", hidden)
     monkeypatch.setattr(LazyModel, "logits", logits)
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 100 * tiny.VOCABULARY)
+    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 100 * VOCABULARY)
     assert compare(made["int4"], "--tokens", 4000).json["tokens"] == 4000
     assert seen["blocks"] == 1 and seen["batch"] <= 1024 and seen["logits"] == 100
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 from support import tiny
 from support.commands import group, quantize
+from support.families import TEXT
 
 TEXTS = [f"Text {number}: {'abcdefg'[number % 7] * (3 + 5 * number)}" for number in range(9)]
 
@@ -15,10 +16,7 @@ TEXTS = [f"Text {number}: {'abcdefg'[number % 7] * (3 + 5 * number)}" for number
 def pair(tmp_path, class_name, **settings):
     """An original whose outputs depend on the text, and its int4."""
     model_class, source = getattr(transformers, class_name), tmp_path / "source"
-    torch.manual_seed(0)
-    model_class(model_class.config_class(**tiny.TEXT, initializer_range=0.1, **settings)).save_pretrained(
-        source
-    )
+    tiny.make(model_class, TEXT | {"initializer_range": 0.1} | settings).save_pretrained(source)
     tiny.save_tokenizer(source)
     return source, quantize(source, tmp_path / "int4", group("linear", "W4A16", group_size=32))
 

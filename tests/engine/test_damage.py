@@ -4,8 +4,8 @@ import os
 import shutil
 
 import pytest
-from model.families import INT4, execute, make_plan, save_model
-from support.commands import digests
+from support.commands import INT4, digests, execute, make_plan
+from support.tiny import save_narrow
 
 from mqtui.checkpoint.digests import SourceWatch
 from mqtui.engine.io.output import Output
@@ -19,7 +19,7 @@ FIRST = "model.layers.0.mlp.down_proj.weight_packed"
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=8)
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"), num_hidden_layers=8)
 
 
 class Job:

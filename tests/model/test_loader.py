@@ -3,20 +3,12 @@ import os
 
 import pytest
 import torch
-from model.families import (
-    FAMILIES,
-    INT4,
-    TOKENS,
-    distance,
-    logits,
-    ours,
-    quantize,
-    save_model,
-    stock,
-)
 from safetensors.torch import save_file
 from support import tiny
-from support.tiny import tensors
+from support.commands import INT4, quantize
+from support.families import NARROW_FAMILIES
+from support.predictions import TOKENS, distance, ours, stock
+from support.tiny import save_narrow, tensors
 
 from mqtui.errors import InputError, JobError
 
@@ -25,7 +17,7 @@ MOE_FAMILIES = ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_moe", 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_model("llama", tmp_path_factory.mktemp("llama"), torch.bfloat16)
+    return save_narrow("llama", tmp_path_factory.mktemp("llama"), torch.bfloat16)
 
 
 def edit_config(folder, **changes):
@@ -33,10 +25,12 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", NARROW_FAMILIES)
 def test_an_unquantized_model_gives_the_logits_of_stock_transformers(family, tmp_path):
-    save_model(family, tmp_path)
-    torch.testing.assert_close(logits(ours(tmp_path)), logits(stock(tmp_path)), atol=1e-4, rtol=1e-4)
+    save_narrow(family, tmp_path)
+    torch.testing.assert_close(
+        tiny.logits(ours(tmp_path), TOKENS), tiny.logits(stock(tmp_path), TOKENS), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_5", "mixtral"])
@@ -47,7 +41,7 @@ def test_renamed_towers_and_unsplit_banks_load(family, tmp_path):
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_experts_of_mixed_widths_keep_the_models_function(family, tmp_path):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     output = quantize(
         source,
         tmp_path / "output",
@@ -58,7 +52,7 @@ def test_experts_of_mixed_widths_keep_the_models_function(family, tmp_path):
 
 
 def test_nvfp4_experts_keep_their_global_scale(tmp_path):
-    source = save_model("qwen3_moe", tmp_path / "source")
+    source = save_narrow("qwen3_moe", tmp_path / "source")
     output = quantize(source, tmp_path / "output", {"select": "moe", "scheme": "NVFP4A16"})
     decoded = quantize(output, tmp_path / "decoded", {"select": "moe", "format": "bf16"})
     assert distance(ours(output), stock(decoded)) < 0.005
@@ -83,11 +77,11 @@ def test_the_kv_cache_is_quantized_as_in_stock_transformers(llama, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v4"])
 def test_packed_weights_take_less_memory_and_generate_the_same(family, tmp_path):
-    source = save_model(family, tmp_path / "source")
+    source = save_narrow(family, tmp_path / "source")
     output = quantize(source, tmp_path / "output", {"select": ["linear", "lm_head"], **INT4})
     packed, dense = ours(output, packed=True), ours(output)
     assert packed.num_parameters() < 0.4 * dense.num_parameters()
-    assert torch.equal(logits(packed), logits(dense))
+    assert torch.equal(tiny.logits(packed, TOKENS), tiny.logits(dense, TOKENS))
     answers = [model.generate(TOKENS[:1, :8], max_new_tokens=4, do_sample=False) for model in (packed, dense)]
     assert torch.equal(*answers)
 
@@ -98,7 +92,7 @@ def test_a_tied_head_shares_the_embeddings_memory(llama):
 
 
 def test_missing_and_unexpected_weights_are_named_but_mtp_is_not(tmp_path):
-    weights = tensors(save_model("llama", tmp_path))
+    weights = tensors(save_narrow("llama", tmp_path))
     weights["mtp.fc.weight"] = torch.zeros(4, 4)
     save_file(weights, tmp_path / "model.safetensors")
     ours(tmp_path)
@@ -109,14 +103,14 @@ def test_missing_and_unexpected_weights_are_named_but_mtp_is_not(tmp_path):
 
 
 def test_a_weight_of_the_wrong_shape_is_named(tmp_path):
-    edit_config(save_model("llama", tmp_path), intermediate_size=128)
+    edit_config(save_narrow("llama", tmp_path), intermediate_size=128)
     with pytest.raises(JobError, match=r"gate_proj.weight .* is \[96, 64\].*\[128, 64\]"):
         ours(tmp_path)
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
-    source = save_model("llama", tmp_path / "source")
-    expected = logits(stock(source))
+    source = save_narrow("llama", tmp_path / "source")
+    expected = tiny.logits(stock(source), TOKENS)
     (source / "own.py").write_text(
         "import os\n"
         "from transformers import LlamaConfig, LlamaForCausalLM\n"
@@ -131,7 +125,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="choose to trust it"):
         ours(source)
     assert os.environ["OWN_CODE"] == "did not run"
-    torch.testing.assert_close(logits(ours(source, trust_remote_code=True)), expected)
+    torch.testing.assert_close(tiny.logits(ours(source, trust_remote_code=True), TOKENS), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "llama4_text"])

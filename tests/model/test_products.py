@@ -1,6 +1,7 @@
 import pytest
 import torch
-from model.families import TOKENS, ours, save_model
+from support.predictions import TOKENS, ours
+from support.tiny import save_narrow
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mqtui.engine.calibration.hessian import HessianSum
@@ -33,7 +34,7 @@ def logits_and_gradient(model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_widened_products_keep_a_models_results_and_dtype(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(products, "slow_dtypes", lambda: {dtype})
-    model = ours(save_model("llama", tmp_path, dtype))
+    model = ours(save_narrow("llama", tmp_path, dtype))
     expected = logits_and_gradient(model)
     with Recorder() as recorder, products.fast_products(CPU, dtype):
         found = logits_and_gradient(model)
@@ -59,7 +60,7 @@ def test_the_hessian_is_the_inputs_product_on_either_kind_of_cpu(slow, tolerance
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
 @torch.no_grad()
 def test_quick_decoding_gives_the_logits_of_stock_attention(family, tmp_path):
-    model = ours(save_model(family, tmp_path, sliding_window=8))
+    model = ours(save_narrow(family, tmp_path, sliding_window=8))
     settings = {
         "max_new_tokens": 6,
         "do_sample": False,

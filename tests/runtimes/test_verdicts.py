@@ -1,12 +1,13 @@
 import pytest
 from support import tiny, trials
 from support.commands import group, messages, plan, quantize
+from support.families import FAMILIES
 
 import mqtui
 
 ALL = [group("linear", "W8A16", group_size=32)]
 ATTENTION = [group("attention", "W8A16", group_size=32)]
-LOADED = [(family, ALL) for family in tiny.FAMILIES if family != "gpt2"]
+LOADED = [(family, ALL) for family in FAMILIES if family != "gpt2"]
 LOADED += [(family, ATTENTION) for family in ("qwen3_moe", "granitemoe", "llama4_text")]
 LOADED += [
     ("qwen3_moe", [group("moe", name)])

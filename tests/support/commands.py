@@ -9,6 +9,8 @@ import tomli_w
 import mqtui
 from mqtui.preset.files import build_preset
 
+INT4 = {"scheme": "W4A16", "group_size": 32}
+
 
 class Outcome(NamedTuple):
     code: int
@@ -28,9 +30,23 @@ def plan(source, *groups, **keys):
     return mqtui.resolve(mqtui.open_checkpoint(source), build_preset({"group": list(groups), **keys}))
 
 
+def make_plan(source, *groups, **keys):
+    """A plan for no runtime in particular, so that only the engine is under test, and with little text."""
+    planned = plan(source, *groups, **{"runtimes": []} | keys)
+    if planned.needs_calibration and "calibration" not in keys:
+        return make_plan(source, *groups, **keys, calibration={"samples": 16, "sequence_length": 32})
+    return planned
+
+
+def execute(planned, output, emit=None, device="cpu", smoke=False):
+    """Run a plan, and return its events unless `emit` takes them."""
+    events = []
+    mqtui.run(planned, output, device=device, smoke=smoke, progress=emit or events.append)
+    return events
+
+
 def quantize(source, output, *groups, smoke=False, **keys):
-    """Run for no runtime in particular, so that only the engine is under test."""
-    mqtui.run(plan(source, *groups, **{"runtimes": []} | keys), output, smoke=smoke)
+    execute(make_plan(source, *groups, **keys), output, device="auto", smoke=smoke)
     return output
 
 

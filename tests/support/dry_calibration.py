@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from model.families import byte_tokenizer
 from torch.utils._pytree import tree_leaves
 
 from mqtui import load_preset, open_checkpoint, resolve
@@ -26,6 +25,7 @@ from mqtui.events import discard
 from mqtui.preset.model import Calibration
 from mqtui_kernels.backends import load_backend
 from support import simulated_cuda, twins, valueless
+from support.tiny import byte_tokenizer
 
 
 @dataclass

@@ -4,6 +4,7 @@ Every width is a multiple of 128, so that no scheme fails on a shape.
 """
 
 import re
+from copy import deepcopy
 from types import NoneType
 
 import torch
@@ -137,13 +138,11 @@ def save(family, folder, dtype=torch.bfloat16, sizes=None, overrides=None):
     settings = _shrunk(
         model_class.config_class(), SMALL | (sizes or {}), OVERRIDES.get(family, {}) | (overrides or {})
     )
-    config = model_class.config_class(**settings)
+    config = model_class.config_class(**deepcopy(settings))
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in model_class(config).parameters()) > MAX_PARAMETERS:
             raise ValueError(f"{family} stays large: add its sizes to SMALL or OVERRIDES")
-    torch.manual_seed(0)
-    transformers.logging.disable_progress_bar()
-    model_class(config).to(dtype).save_pretrained(folder)
+    tiny.make(model_class, settings).to(dtype).save_pretrained(folder)
     tiny.save_tokenizer(folder)
     renames = _PUBLISHED_NAMES.get(family, {})
     if getattr(getattr(config, "vision_config", None), "model_type", None) in _NESTED_TOWERS:
