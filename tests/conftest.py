@@ -1,5 +1,8 @@
+import atexit
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,11 +12,31 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": _HOME.name, "HF_HUB_CACHE": f"{
 os.environ |= {f"XDG_{kind}_HOME": f"{_HOME.name}/{kind}" for kind in ("CONFIG", "DATA", "STATE")}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 os.environ.pop("HF_TOKEN", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every subprocess would compile mqtui again
+gc.set_threshold(100_000)  # as the command does
+atexit.register(gc.unfreeze)  # Triton reports objects that are never collected as leaks
+
+
+def pytest_collection_modifyitems(items):
+    """An idle xdist worker takes tests from the end of another's list, so the slow ones go to its start."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(autouse=True)
-def user_folders(tmp_path_factory, monkeypatch):
-    home = tmp_path_factory.mktemp("home")
+def quick_garbage_collection(monkeypatch):
+    """Let the collector scan only the objects that this test makes.
+
+    Jobs and the app ask for full collections, each of which would spend half a second on the objects of
+    torch, transformers and pytest.
+    """
+    gc.collect()
+    gc.freeze()
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def user_folders(monkeypatch):
+    home = Path(tempfile.mkdtemp(dir=_HOME.name, prefix="home"))
     for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
     yield home
