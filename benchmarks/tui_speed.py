@@ -145,7 +145,7 @@ def library_times(size: tuple[int, int], model: Path) -> dict[str, list[float]]:
     for number in range(1, 1000):
         output = model.with_name(f"result-{number}")
         shutil.copytree(first, output, copy_function=os.link)
-        library.save_entry(entry.model_copy(update={"path": output}))
+        library.save_entries(entry.model_copy(update={"path": output}))
         Store().save(job.model_copy(update={"id": f"{number:032x}"}))
     launches, openings, sorts = [], [], []
     for _ in range(5):

@@ -10,8 +10,8 @@ from typing import Any
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, results
 from mqtui.errors import InputError, Problem
 from mqtui.events import Note
-from mqtui.jobs.history import Job, catch_up, load_jobs
-from mqtui.jobs.library import ORDERS, Entry, adopt, load_entries, matching
+from mqtui.jobs.history import Job, load_jobs
+from mqtui.jobs.library import ORDERS, LibraryEntry, adopt, load_entries, matching
 from mqtui.locations import short_path
 from mqtui.preset.model import expand
 from mqtui.text import counted, moment_text, size_text
@@ -38,8 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     jobs = load_jobs()
-    for job in jobs:
-        catch_up(job)
     if arguments.log is not None:
         return _show_log(_job_named(arguments.log, jobs), arguments.json)
     for folder in arguments.add:
@@ -59,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_results(entries: list[Entry], is_filtered: bool) -> None:
+def _print_results(entries: list[LibraryEntry], is_filtered: bool) -> None:
     if not entries:
         print_line(
             "No result matches." if is_filtered else "No results yet. `mqtui run` or the app makes one."
@@ -75,7 +73,7 @@ def _print_results(entries: list[Entry], is_filtered: bool) -> None:
     print_line(f"{counted(len(there), 'result')}, {size}{gone}", "bold")
 
 
-def _result_row(entry: Entry) -> tuple[str, ...]:
+def _result_row(entry: LibraryEntry) -> tuple[str, ...]:
     size = size_text(entry.outcome.size_bytes) if entry.exists else "gone"
     names = short_path(entry.path), entry.model_name, entry.recipe.label
     return *names, size, entry.outcome.quality, moment_text(entry.created_at)

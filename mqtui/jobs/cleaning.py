@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from mqtui.atomic import is_cached
 from mqtui.errors import InputError, MqtuiError, Problem, from_os_error
-from mqtui.jobs.history import active_jobs, load_jobs
+from mqtui.jobs.history import load_jobs
 from mqtui.jobs.library import load_entries
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.results import undisturbed
+from mqtui.jobs.results import exclusive_access
+from mqtui.jobs.store import Store
 from mqtui.locations import cache_folder
 from mqtui.plan.destination import check_lock, work_path
 
@@ -112,7 +113,7 @@ def _disk_bytes(files: Iterable[Path]) -> int:
 
 def _discard_work(work: Path) -> None:
     output = work.with_suffix("")
-    with undisturbed(output):
+    with exclusive_access(output):
         if (work / "replaced").exists() and not output.exists():  # its job died between two renames
             (work / "replaced").rename(output)
         (work / "fingerprint").unlink(missing_ok=True)  # first, so that half of it is never resumed
@@ -120,7 +121,7 @@ def _discard_work(work: Path) -> None:
 
 
 def _empty_cache(cache: Path) -> None:
-    if any(job.state == "running" for job in active_jobs()):
+    if any(job.state == "running" for job in Store().live()):
         cause = f"A job has started, which may need {cache}."
         raise InputError(cause, "Clean when it has ended.", code="cache-in-use", where=str(cache))
     try:

@@ -1,9 +1,8 @@
-"""Every checkpoint that mqtui has written for this user, a small file each.
+"""Every checkpoint that mqtui has written for this user.
 
 An entry holds all that a list shows, so that listing reads a checkpoint's manifest only if that has changed.
 """
 
-import hashlib
 import json
 import os
 import time
@@ -11,33 +10,32 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from mqtui.atomic import write_atomically
 from mqtui.checkpoint.files import MANIFEST, PRESET_AS_RUN
 from mqtui.errors import InputError
+from mqtui.jobs.database import Database, DatabaseError
+from mqtui.jobs.migration import migrate
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.record import Moment, json_line
-from mqtui.locations import data_folder
 from mqtui.preset.files import load_preset, preset_text
 from mqtui.verification.manifest import read_manifest
 
 _KEPT_OPTIONS = ("device", "trust_remote_code")
 
 
-class Entry(BaseModel):
-    version: Literal[1] = 1
+class LibraryEntry(BaseModel):
     path: Path
     recipe: Recipe
     outcome: Outcome
     created_at: Moment = Field(default_factory=time.time)
     options: dict[str, Any] = {}
-    """What it takes to run the model."""
+    """The job's options that are needed to load the model again."""
     stamp: str | None = None
-    """Of the manifest, when it was last read."""
+    """The manifest's inode, size and time when it was last read."""
     fingerprint: str | None = None
     original: str | None = None
     """The identity of the model that it was made from."""
@@ -48,12 +46,12 @@ class Entry(BaseModel):
 
     @property
     def model_name(self) -> str:
-        """A fine-tune goes by its adapter's."""
+        """A fine-tune is named after its adapter."""
         return self.model.rpartition("/")[2].partition("@")[0]
 
     @cached_property
     def exists(self) -> bool:
-        """As of the first asking. Another tool's checkpoint in its place does not count."""
+        """Checked once. Another tool's checkpoint in its place does not count."""
         return os.path.isfile(os.path.join(self.path, MANIFEST))  # noqa: PTH113, PTH118  (never raises)
 
     def described(self) -> dict[str, Any]:
@@ -61,14 +59,14 @@ class Entry(BaseModel):
         return named | self.outcome.model_dump() | {"created_at": self.created_at, "exists": self.exists}
 
 
-def _quality(entry: Entry) -> tuple[object, ...]:
+def _quality(entry: LibraryEntry) -> tuple[object, ...]:
     """Best first, among the results of one model that were measured on one text."""
     outcome = entry.outcome
     text = outcome.text_id or f"unknown, so its own: {entry.path}"
     return outcome.loss is None, entry.model, entry.original or "", text, outcome.loss or 0
 
 
-ORDERS: dict[str, Callable[[Entry], Any]] = {
+ORDERS: dict[str, Callable[[LibraryEntry], Any]] = {
     "date": lambda entry: -entry.created_at,
     "name": lambda entry: entry.path.name.casefold(),
     "model": lambda entry: entry.model_name.casefold(),
@@ -78,83 +76,79 @@ ORDERS: dict[str, Callable[[Entry], Any]] = {
 }
 
 
-def matching(entries: Iterable[Entry], words: Iterable[str]) -> list[Entry]:
-    """Every word must be in the path, the model or the preset's name. `gone` is said of what is gone."""
+def matching(entries: Iterable[LibraryEntry], words: Iterable[str]) -> list[LibraryEntry]:
+    """Every word must be in the path, the model or the preset's name. `gone` matches a missing folder."""
     wanted = [word.casefold() for word in words]
 
-    def matches(entry: Entry) -> bool:
+    def matches(entry: LibraryEntry) -> bool:
         text = f"{entry.path} {entry.model} {entry.recipe.label} {'' if entry.exists else 'gone'}".casefold()
         return all(word in text for word in wanted)
 
     return list(filter(matches, entries) if wanted else entries)
 
 
-def _folder() -> Path:
-    return data_folder() / "library"
+def _load(query: str, *parameters: bytes) -> list[LibraryEntry]:
+    """The entries that the query selects, brought up to date with their folders."""
+    migrate(database := Database())
+    with database.transaction() as connection:
+        rows = connection.execute(query, parameters).fetchall()
+    stored = []
+    for (text,) in rows:
+        with suppress(ValueError):  # an unreadable row stays as it is
+            stored.append(LibraryEntry.model_validate(json.loads(text)))
+    entries = list(map(_up_to_date, stored))
+    if changed := [entry for entry, old in zip(entries, stored, strict=True) if entry is not old]:
+        save_entries(*changed)
+    return entries
 
 
-def _entry_path(output: Path) -> Path:
-    return _folder() / f"{hashlib.sha256(os.fsencode(output)).hexdigest()[:32]}.json"
-
-
-def _read(path: Path) -> Entry | None:
-    try:
-        return _up_to_date(Entry.model_validate(json.loads(path.read_bytes())))
-    except (OSError, ValueError, RecursionError):  # damaged, or of a later release: left alone
-        return None
-
-
-def read_entry(output: Path) -> Entry | None:
-    return _read(_entry_path(output))
-
-
-def load_entries() -> list[Entry]:
+def load_entries() -> list[LibraryEntry]:
     """Newest first."""
-    return sorted(filter(None, map(_read, _folder().glob("*.json"))), key=ORDERS["date"])
+    return sorted(_load("SELECT entry FROM library"), key=ORDERS["date"])
 
 
-def results_of(model: str) -> list[Entry]:
-    """Those that are still there, newest first."""
-    return [entry for entry in load_entries() if entry.model == model and entry.exists]
+def read_entry(output: Path) -> LibraryEntry | None:
+    with suppress(DatabaseError):
+        return next(iter(_load("SELECT entry FROM library WHERE path = ?", os.fsencode(output))), None)
+    return None
 
 
-def save_entry(entry: Entry) -> None:
-    with suppress(OSError):  # a full or read-only home must not fail a finished job
-        write_atomically(_entry_path(entry.path), json_line(entry))
+def results_of(model: str) -> list[LibraryEntry]:
+    """The model's results that still exist, newest first."""
+    with suppress(DatabaseError):
+        return [entry for entry in load_entries() if entry.model == model and entry.exists]
+    return []
 
 
-def drop_entry(entry: Entry) -> None:
-    _entry_path(entry.path).unlink(missing_ok=True)
+def save_entries(*entries: LibraryEntry) -> None:
+    rows = [(os.fsencode(entry.path), json_line(entry)) for entry in entries]
+    # A full or read-only home must not fail a finished job.
+    with suppress(DatabaseError), Database().transaction(write=True) as connection:
+        connection.executemany("REPLACE INTO library VALUES (?, ?)", rows)
 
 
-def entry_of(request: Mapping[str, Any], outcome: Outcome, created_at: float) -> Entry:
+def drop_entry(entry: LibraryEntry) -> None:
+    with Database().transaction(write=True) as connection:
+        connection.execute("DELETE FROM library WHERE path = ?", [os.fsencode(entry.path)])
+
+
+def register(request: Mapping[str, Any], outcome: Outcome, is_new: bool) -> None:
+    """Enter a job's output. One that was already done keeps its date and the figures not measured again."""
     options = {key: request[key] for key in _KEPT_OPTIONS if key in request}
-    return Entry(
-        path=request["output"],
-        recipe=request["recipe"],
-        outcome=outcome,
-        created_at=created_at,
-        options=options,
-    )
-
-
-def shelve(request: Mapping[str, Any], outcome: Outcome, is_new: bool) -> None:
-    """A job that found its output already done leaves it its date, and any figure that it did not measure."""
-    entry = entry_of(request, outcome, time.time())
+    entry = LibraryEntry(path=request["output"], recipe=request["recipe"], outcome=outcome, options=options)
     if not is_new:
         with suppress(InputError):
             known = adopt(entry.path)
             figures = outcome.model_dump(exclude={"elapsed_s"}, exclude_none=True)
             entry.created_at, entry.outcome = known.created_at, known.outcome.model_copy(update=figures)
-    save_entry(entry)
-    _up_to_date(entry)
+    save_entries(_up_to_date(entry))
 
 
-def adopt(folder: Path) -> Entry:
-    """Enter an output that the library may not know: one moved, copied, or made by an old release."""
+def adopt(folder: Path) -> LibraryEntry:
+    """Enter an output that the library may not know, such as one that was moved or copied."""
     folder = Path(os.path.realpath(folder))
     if not (entry := read_entry(folder)):
-        save_entry(entry := _found_in(folder))
+        save_entries(entry := _found_in(folder))
     return entry
 
 
@@ -166,31 +160,30 @@ def _stamp(folder: Path) -> str | None:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
 
 
-def _up_to_date(entry: Entry) -> Entry:
+def _up_to_date(entry: LibraryEntry) -> LibraryEntry:
     """Another result may have taken the folder's name, or its smoke test may have run since."""
     if _stamp(entry.path) in (None, entry.stamp):
         return entry
     try:
         found = _found_in(entry.path)
-        is_same = _marks(entry, bool(entry.fingerprint)) == _marks(found, bool(entry.fingerprint))
+        is_same = _identity(entry, bool(entry.fingerprint)) == _identity(found, bool(entry.fingerprint))
     except (InputError, OSError):
         return entry
     if is_same:
         outcome = entry.outcome.model_copy(update=found.outcome.model_dump(exclude_none=True))
         news = found.model_dump(include={"stamp", "fingerprint", "original"})
         found = entry.model_copy(update=news | {"outcome": outcome})
-    save_entry(found)
     return found
 
 
-def _marks(entry: Entry, has_fingerprint: bool) -> tuple[object, ...]:
-    """An entry of an earlier release has no fingerprint, nor has one that a job has just made."""
+def _identity(entry: LibraryEntry, has_fingerprint: bool) -> tuple[object, ...]:
+    """An entry has no fingerprint until its manifest has been read."""
     if has_fingerprint:
         return entry.fingerprint, entry.original
     return entry.outcome.size_bytes, entry.recipe.preset.groups
 
 
-def _found_in(folder: Path) -> Entry:
+def _found_in(folder: Path) -> LibraryEntry:
     stamp = _stamp(folder)
     manifest = read_manifest(folder)
     if manifest is None or not (folder / PRESET_AS_RUN).is_file():
@@ -218,7 +211,7 @@ def _found_in(folder: Path) -> Entry:
     figures = manifest.smoke.model_dump() if manifest.smoke else {}
     outcome = Outcome.model_validate(figures | {"size_bytes": size_bytes})
     created_at = (folder / MANIFEST).stat().st_mtime
-    return Entry(
+    return LibraryEntry(
         path=folder,
         recipe=recipe,
         outcome=outcome,

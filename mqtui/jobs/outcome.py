@@ -6,12 +6,12 @@ from mqtui.text import size_text
 
 
 class Outcome(BaseModel, frozen=True):
-    """From `kl` on they are its smoke test's."""
+    """The size and the time come from the job. `kl` and the fields after it come from its smoke test."""
 
     size_bytes: int
     bits_per_weight: float | None = None
     elapsed_s: float | None = None
-    """A checkpoint that was found, not seen being made, has neither of these two."""
+    """These two are unknown for a checkpoint that was added to the library afterwards."""
     kl: float | None = None
     kl_low: float | None = None
     kl_high: float | None = None
@@ -19,7 +19,7 @@ class Outcome(BaseModel, frozen=True):
     cosine: float | None = None
     rank_agreement: float | None = None
     label_agreement: float | None = None
-    """These three are of models that generate nothing."""
+    """These three are measured on models that generate no text."""
     tokens: int | None = None
     text_id: str | None = None
     """Figures can be ranked together only where this is the same."""

@@ -1,4 +1,4 @@
-"""The keeper's side of a worker: start it, hear it out, and explain its death if it leaves no word."""
+"""Start a worker process, relay its events, and explain its death if it sends no result."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ async def run_worker(request: Request, emit: Emit = discard) -> Result:
         cause = f"The worker could not start: {error.strerror}."
         raise JobError(cause, "Close other programs.", code="worker-not-started") from None
     assert process.stdin and process.stdout and process.stderr
-    last_words = asyncio.create_task(_tail(process.stderr))
+    stderr_tail = asyncio.create_task(_tail(process.stderr))
     try:
         process.stdin.write(json_line(request).encode())
         async for line in process.stdout:
@@ -49,10 +49,10 @@ async def run_worker(request: Request, emit: Emit = discard) -> Result:
                 raise reply.error()
             if reply:
                 emit(reply)
-        raise _cause_of_death(await process.wait(), await last_words)
+        raise _cause_of_death(await process.wait(), await stderr_tail)
     finally:
         await _stop(process)
-        last_words.cancel()
+        stderr_tail.cancel()
 
 
 def _reply(line: bytes) -> Reply | None:

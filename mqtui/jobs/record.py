@@ -19,19 +19,15 @@ Moment = Annotated[float, Field(ge=0, lt=2**35)]
 
 
 class Record(BaseModel):
-    version: Literal[3] = 3
-    """Versions 1 and 2 lie in another folder, and are migrated. A release skips what is newer."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^[0-9a-f]{32}$")
     request: Any
     state: State = "queued"
     attempt: int = 1
     submitted_at: Moment = Field(default_factory=time.time)
     turn: float = Field(default_factory=time.time)
-    """Of the jobs that wait, the lowest goes next."""
+    """The waiting job with the lowest turn runs next."""
     host: str = Field(default_factory=platform.node)
-    """Machines that share a home share the history, but each has its own turns."""
-    pid: int | None = None
-    """The process that answers for it."""
+    """Machines that share a home share the history, but each has its own queue."""
     folder: Path | None = None
     """Where the request's relative paths start."""
     is_queued_by_app: bool = False
@@ -41,7 +37,7 @@ class Record(BaseModel):
     log: list[Stage | Note] = []
     cause: str | None = None
     problems: tuple[Problem, ...] = ()
-    """The cause, with its codes. The first release kept only the words."""
+    """The cause, with its codes. A job migrated from history version 1 has only `cause`."""
     summary: str | None = None
     outcome: Outcome | None = None
 

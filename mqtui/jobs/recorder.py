@@ -1,6 +1,5 @@
-"""The side of the process that answers for a job: it feeds the events, and records the end."""
+"""The owner's side of a job: it logs the events, and records how the job ended."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -8,17 +7,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from io import FileIO
 
+from pydantic import BaseModel
+
 from mqtui.errors import JobError, MqtuiError, Problem
 from mqtui.events import Emit, Event, Note, Progress, Stage
+from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.record import Record, State, json_line
 from mqtui.jobs.redaction import without_secrets
 from mqtui.jobs.store import Store
 from mqtui.text import error_text
 
-LOOK_INTERVAL_S = 0.2
-_CRAWL_INTERVAL_S = 5.0
-"""For a bar that moves by less than a thousandth, which keeps the feed of a day's job to a few megabytes."""
+POLL_INTERVAL_S = 0.2
+_SLOW_INTERVAL_S = 5.0
+"""Progress of under a thousandth is logged this seldom, which keeps a day's log to a few megabytes."""
 
 
 class Cancelled(JobError):
@@ -30,49 +32,50 @@ def cancelled() -> JobError:
 
 
 class Recorder:
-    """A full or read-only home costs the record, never the job."""
+    """If the home is full or read-only, the job runs without being recorded."""
 
-    def __init__(self, store: Store, record: Record, feed: FileIO | None) -> None:
-        self._store, self._record, self._feed = store, record, feed
+    def __init__(self, store: Store, record: Record, log: FileIO | None) -> None:
+        self._store, self._record, self._log = store, record, log
         self._bars: dict[str, tuple[float, int]] = {}
 
     @property
     def must_stop(self) -> bool:
-        record = self._store.read(self._record.id)
-        return record is not None and record.must_stop
+        with suppress(DatabaseError):
+            return any(record.must_stop for record in self._store.records([self._record.id]))
+        return False
 
-    def hear(self, event: Event) -> None:
-        if isinstance(event, Progress) and not self._is_news(event):
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Progress) and not self._is_due(event):
             return
         if isinstance(event, Stage | Note):
             event = event.model_copy(update={"message": without_secrets(event.message)})
-        if self._feed:
+        if self._log:
             with suppress(OSError, ValueError):  # a download may report after the end
-                self._feed.write(json_line(event).encode())
+                self._log.write(json_line(event).encode())
 
-    def _is_news(self, bar: Progress) -> bool:
+    def _is_due(self, bar: Progress) -> bool:
         if bar.label in self._bars and bar.done < bar.total:
-            fed_at, fed = self._bars[bar.label]
-            crawls = 1000 * abs(bar.done - fed) < bar.total
-            if time.monotonic() - fed_at < (_CRAWL_INTERVAL_S if crawls else LOOK_INTERVAL_S):
+            logged_at, logged = self._bars[bar.label]
+            is_slow = 1000 * abs(bar.done - logged) < bar.total
+            if time.monotonic() - logged_at < (_SLOW_INTERVAL_S if is_slow else POLL_INTERVAL_S):
                 return False
         self._bars[bar.label] = time.monotonic(), bar.done
         return True
 
-    def succeed(self, summary: str, outcome: Outcome | None) -> None:
+    def succeed(self, summary: str, outcome: Outcome | None, result: BaseModel | None = None) -> None:
         self._record.summary, self._record.outcome = summary, outcome
-        self.end("done")
+        self.end("done", result)
 
-    def fail(self, error: MqtuiError) -> None:
+    def fail(self, error: MqtuiError, result: BaseModel | None = None) -> None:
         self._record.cause = without_secrets(str(error))
         self._record.problems = tuple(map(_without_secrets, error.problems))
-        self.end("failed")
+        self.end("failed", result)
 
-    def end(self, state: State) -> None:
+    def end(self, state: State, result: BaseModel | None = None) -> None:
         self._record.state = state
-        if self._feed:
-            with suppress(OSError), self._feed:
-                self._store.end(self._record)
+        if self._log:
+            with suppress(DatabaseError, OSError), self._log:
+                self._store.end(self._record, result)
 
 
 def _without_secrets(problem: Problem) -> Problem:
@@ -86,24 +89,26 @@ class _Stop(KeyboardInterrupt):
 @contextmanager
 def recording(record: Record, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
     """For a job that runs here and now, without waiting for a turn. An app can follow it, and cancel it."""
-    store, feed = Store(), None
-    record.state, record.pid = "running", os.getpid()
-    with suppress(OSError):
-        feed = store.begin(record)
-    recorder = Recorder(store, record, feed)
-    caller, looked_at = threading.current_thread(), 0.0
+    store, log = Store(), None
+    record.state = "running"
+    try:
+        log = store.begin(record)
+    except DatabaseError as error:
+        emit(Note(message=f"This job will not be recorded. {error}", severity="warning"))
+    recorder = Recorder(store, record, log)
+    caller, polled_at = threading.current_thread(), 0.0
 
-    def hear(event: Event) -> None:
-        nonlocal looked_at
-        recorder.hear(event)
+    def on_event(event: Event) -> None:
+        nonlocal polled_at
+        recorder.on_event(event)
         emit(event)
-        if threading.current_thread() is caller and time.monotonic() - looked_at > LOOK_INTERVAL_S:
-            looked_at = time.monotonic()
+        if threading.current_thread() is caller and time.monotonic() - polled_at > POLL_INTERVAL_S:
+            polled_at = time.monotonic()
             if recorder.must_stop:
                 raise _Stop
 
     try:
-        yield recorder, hear
+        yield recorder, on_event
     except _Stop:
         recorder.end("cancelled")
         raise cancelled() from None

@@ -63,13 +63,16 @@ class Request(BaseModel, frozen=True):
         warnings = self._passed_checks()
         if not is_leader():
             return self._finished(warnings, emit)
-        with recording(Record(request=self.model_dump(), folder=current_folder()), emit) as (recorder, hear):
-            result = self._finished(warnings, hear)
+        with recording(Record(request=self.model_dump(), folder=current_folder()), emit) as (
+            recorder,
+            on_event,
+        ):
+            result = self._finished(warnings, on_event)
             recorder.succeed(self.summary(result), self.outcome(result))
         return result
 
     def run_unrecorded(self, emit: Emit = discard) -> Result:
-        """For a worker, whose keeper does the recording."""
+        """For a worker, whose supervisor records the job."""
         return self._finished(self._passed_checks(), emit)
 
     def _passed_checks(self) -> tuple[Problem, ...]:
@@ -85,7 +88,7 @@ class Request(BaseModel, frozen=True):
                 emit(Note.of(problem))
             result = self._perform(emit)
         if is_leader() and (outcome := self.outcome(result)):
-            library.shelve(self.model_dump(), outcome, is_new=result["status"] == "done")
+            library.register(self.model_dump(), outcome, is_new=result["status"] == "done")
         return result
 
     def _check(self) -> Iterable[Problem]:

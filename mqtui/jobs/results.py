@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
-from mqtui.jobs.history import read_job
-from mqtui.jobs.library import Entry, drop_entry, save_entry
+from mqtui.jobs.history import read_jobs
+from mqtui.jobs.library import LibraryEntry, drop_entry, save_entries
 from mqtui.jobs.store import Store
 from mqtui.jobs.usage import in_use, users_of
 from mqtui.plan.destination import check_spelling, lock_path, output_taken
@@ -31,10 +31,10 @@ class Removal(NamedTuple):
 
 
 @contextmanager
-def undisturbed(output: Path) -> Iterator[None]:
-    """Holds the lock that a job would take, and refuses what a job reads, writes or waits to."""
+def exclusive_access(output: Path) -> Iterator[None]:
+    """Hold the output's lock. Refuse an output that a running or waiting job reads or writes."""
     for record in users_of(output):
-        job = read_job(Store(), record.id)
+        job = next(read_jobs(Store(), [record.id]), None)
         raise InputError.of([in_use(output, job.request.title if job else record.id)])
     try:
         with FileLock(lock_path(output), blocking=False):
@@ -48,13 +48,13 @@ def undisturbed(output: Path) -> Iterator[None]:
         raise from_os_error(error) from None
 
 
-def plan_removal(entry: Entry) -> Removal:
+def plan_removal(entry: LibraryEntry) -> Removal:
     folder = entry.path
     if not (folder / MANIFEST).is_file():
         return Removal([], 0, [])
     try:
         kept = foreign_files(folder, _original(entry))
-        # Only the first stranger in each subfolder is named, so such a folder is kept whole.
+        # Only the first foreign file of each subfolder is named, so such a folder is kept whole.
         spared = {Path(file).parts[0] for file in kept}
         own = [path for path in folder.iterdir() if path.name not in spared]
         paths = [path for top in own for path in (top, *([] if top.is_symlink() else top.rglob("*")))]
@@ -64,8 +64,8 @@ def plan_removal(entry: Entry) -> Removal:
         raise from_os_error(error) from None
 
 
-def _original(entry: Entry) -> Source:
-    """The first release listed only shards, so its side files are known by being the source's."""
+def _original(entry: LibraryEntry) -> Source:
+    """Where a manifest lists only shards, side files are recognised by comparing them with the source's."""
     manifest = read_manifest(entry.path)
     if manifest is None or manifest.files is None:
         with suppress(MqtuiError):
@@ -73,11 +73,11 @@ def _original(entry: Entry) -> Source:
     return LocalSource(entry.path)
 
 
-def delete_result(entry: Entry) -> Removal:
+def delete_result(entry: LibraryEntry) -> Removal:
     """The manifest goes last, so a deletion that was cut short can be finished."""
     removal = Removal([], 0, [])
     if (entry.path / MANIFEST).is_file():
-        with undisturbed(entry.path):
+        with exclusive_access(entry.path):
             removal = plan_removal(entry)
             for file in removal.files:
                 file.unlink(missing_ok=True)
@@ -85,14 +85,11 @@ def delete_result(entry: Entry) -> Removal:
             for folder in sorted(emptied - set(entry.path.parents), reverse=True):
                 with suppress(OSError):  # it holds something of the user's
                     folder.rmdir()
-    try:
-        drop_entry(entry)
-    except OSError as error:
-        raise from_os_error(error) from None
+    drop_entry(entry)
     return removal
 
 
-def rename_result(entry: Entry, name: str) -> Entry:
+def rename_result(entry: LibraryEntry, name: str) -> LibraryEntry:
     """`name` is a new name beside the old one, or a path on the same disk."""
     if "\0" in name:
         raise InputError("The name holds a NUL character.", "Choose another.", code="path-unusable")
@@ -104,9 +101,9 @@ def rename_result(entry: Entry, name: str) -> Entry:
         remedy = "If it was moved, open it where it is now."
         raise InputError(f"{entry.path} is gone.", remedy, code="result-gone", where=str(entry.path))
     if not os.path.isdir(target.parent) or target.is_relative_to(entry.path):  # noqa: PTH112  (never raises)
-        cause = f"{target.parent} is no folder that the result can move to."
+        cause = f"{target.parent} is not a folder that the result can move to."
         raise InputError(cause, "Choose another.", code="path-unusable", where=str(target))
-    with undisturbed(entry.path), undisturbed(target):
+    with exclusive_access(entry.path), exclusive_access(target):
         if os.path.lexists(target):
             cause = f"{target} already exists."
             raise InputError(cause, "Choose another name.", code="output-not-empty", where=str(target))
@@ -114,7 +111,7 @@ def rename_result(entry: Entry, name: str) -> Entry:
             remedy = "Move it yourself, then open it there."
             raise InputError(f"{target} is on another disk.", remedy, code="path-unusable", where=str(target))
         entry.path.rename(target)
-        renamed = Entry.model_validate(entry.model_dump() | {"path": target})
-        save_entry(renamed)
+        renamed = LibraryEntry.model_validate(entry.model_dump() | {"path": target})
+        save_entries(renamed)
         drop_entry(entry)
     return renamed

@@ -1,107 +1,110 @@
-"""The one history and queue of a user, on disk.
-
-ID.json                 a job's record, replaced whole, under the store's lock
-live/ID-ATTEMPT.events  the feed of a job that waits or runs
-results/ID.json         the whole ending, for a screen that waits for it or can show it again
-"""
+"""The queue and the job history: each job's record and, where a screen needs it, its whole result."""
 
 import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from filelock import FileLock
+from pydantic import BaseModel
 
-from mqtui.atomic import write_atomically
 from mqtui.errors import MqtuiError
-from mqtui.events import Note, Stage
 from mqtui.jobs import library
-from mqtui.jobs.feed import Feed, hold, is_held
+from mqtui.jobs.database import Database, DatabaseError
+from mqtui.jobs.event_log import LOG_FOLDER, is_locked, log_path, open_locked, read_log
 from mqtui.jobs.record import Record, json_line
-from mqtui.locations import data_folder
-
-_LOCK_PATIENCE_S = 10
-"""It is held for one small write, so only a suspended process makes anyone wait."""
 
 
-class Store:
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = (folder or data_folder() / "history").absolute()
-        self._live = self.folder / "live"
-        self._lock = FileLock(self._live / "lock", timeout=_LOCK_PATIENCE_S)
+class Store(Database):
+    def revisions(self) -> dict[str, int]:
+        """For each job's id, a number that changes whenever the job is saved."""
+        with self.transaction() as connection:
+            return dict(connection.execute("SELECT id, revision FROM jobs"))
 
-    def path(self, id: str) -> Path:
-        return self.folder / f"{id}.json"
-
-    def feed_path(self, record: Record) -> Path:
-        return self._live / f"{record.id}-{record.attempt}.events"
-
-    def ending_path(self, record: Record) -> Path:
-        return self.folder / "results" / f"{record.id}.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Around every change that depends on what was read."""
-        self._live.mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            yield
+    def records(self, ids: Iterable[str]) -> Iterator[Record]:
+        """Jobs that are unknown or unreadable are left out."""
+        with self.transaction() as connection:
+            rows = [
+                row for id in ids for row in connection.execute("SELECT record FROM jobs WHERE id = ?", [id])
+            ]
+        for (text,) in rows:
+            with suppress(ValueError):
+                if isinstance((record := Record.model_validate(json.loads(text))).request, dict):
+                    yield record
 
     def read(self, id: str) -> Record | None:
-        """None for a file that is gone, damaged or of a later release. Such a file is left alone."""
-        try:
-            record = Record.model_validate(json.loads(self.path(id).read_bytes()))
-        except (OSError, ValueError, RecursionError):
-            return None
-        return record if record.id == id and isinstance(record.request, dict) else None
+        return next(self.records([id]), None)
 
     def save(self, record: Record) -> None:
-        write_atomically(self.path(record.id), json_line(record))
+        with self.transaction(write=True) as connection:
+            connection.execute("REPLACE INTO jobs (id, record) VALUES (?, ?)", [record.id, json_line(record)])
 
     def begin(self, record: Record) -> FileIO:
-        """Returns its feed. The job is alive for as long as that is open."""
-        with self.locked():
-            feed = hold(self.feed_path(record))
+        """Save a new attempt, and return its event log. The job is alive for as long as that is open."""
+        with self.transaction(write=True):
+            log = open_locked(log_path(self.folder, record))
             self.save(record)
-        return feed
+        return log
 
-    def end(self, record: Record) -> None:
-        """Save its last state, with the log that its feed holds."""
-        with self.locked(), closing(Feed(self.feed_path(record))) as feed:
-            record.log += (event for event in feed.news() if isinstance(event, Stage | Note))
+    def end(self, record: Record, result: BaseModel | None = None) -> None:
+        """Save the job's final state, with the messages of its event log."""
+        path = log_path(self.folder, record)
+        with self.transaction(write=True) as connection:
+            record.log += read_log(path).messages
             self.save(record)
-            feed.path.unlink(missing_ok=True)
+            if result:
+                connection.execute("REPLACE INTO results VALUES (?, ?)", [record.id, json_line(result)])
+        with suppress(OSError):
+            path.unlink()
 
-    def delete(self, record: Record) -> None:
-        for path in (self.ending_path(record), self.path(record.id)):
-            path.unlink(missing_ok=True)
+    def has_result(self, id: str) -> bool:
+        with self.transaction() as connection:
+            return bool(connection.execute("SELECT 1 FROM results WHERE job_id = ?", [id]).fetchall())
 
-    def live_ids(self) -> set[str]:
-        return {feed.name.partition("-")[0] for feed in self._live.glob("*.events") if is_held(feed)}
+    def result(self, id: str) -> str:
+        """The JSON that `end` was given, or nothing."""
+        with self.transaction() as connection:
+            rows = connection.execute("SELECT result FROM results WHERE job_id = ?", [id]).fetchall()
+        return str(rows[0][0]) if rows else ""
 
-    def active(self) -> list[Record]:
-        """This machine's jobs that are alive: those that run, then the others in their turn."""
-        records = map(self.read, self.live_ids())
-        alive = [record for record in records if record and record.is_active and record.is_on_this_host]
-        return sorted(alive, key=in_turn)
+    def delete_result(self, id: str) -> None:
+        with self.transaction(write=True) as connection:
+            connection.execute("DELETE FROM results WHERE job_id = ?", [id])
+
+    def delete(self, id: str) -> None:
+        with self.transaction(write=True) as connection:
+            connection.execute("DELETE FROM jobs WHERE id = ?", [id])
+            self.delete_result(id)
+
+    def live(self) -> list[Record]:
+        """The jobs that run or wait, on any machine, in the order of the queue."""
+        logs = filter(is_locked, (self.folder / LOG_FOLDER).glob("*.events"))
+        ids = {log.name.partition("-")[0] for log in logs}
+        records = self.records(ids) if ids else ()
+        return sorted((record for record in records if record.is_active), key=queue_order)
+
+    def queue(self) -> list[Record]:
+        """The live jobs of this machine."""
+        return [record for record in self.live() if record.is_on_this_host]
 
     def settled(self, record: Record) -> Record:
-        """The record, marked as interrupted if whoever answered for it has died."""
-        if not record.is_active or is_held(self.feed_path(record)):
+        """The record, marked as interrupted if the process that owned it has died."""
+        if not record.is_active or is_locked(log_path(self.folder, record)):
             return record
         try:
-            with self.locked():
+            with self.transaction(write=True):
                 record = self.read(record.id) or record  # it may just have ended, or started again
-                if record.is_active and not is_held(self.feed_path(record)):
-                    record.state = "cancelled" if record.must_stop else "interrupted"
-                    self.end(record)
-                    if output := record.request.get("output"):
-                        with suppress(MqtuiError):  # it may have died between finishing and saying so
-                            library.adopt(Path(output))
-        except OSError:
+                if not record.is_active or is_locked(log_path(self.folder, record)):
+                    return record
+                record.state = "cancelled" if record.must_stop else "interrupted"
+                self.end(record)
+        except DatabaseError:
             record.state = "interrupted"
+        if output := record.request.get("output"):
+            with suppress(MqtuiError, OSError):  # it may have died after its output was complete
+                library.adopt(Path(output))
         return record
 
 
-def in_turn(record: Record) -> tuple[bool, float, str]:
+def queue_order(record: Record) -> tuple[bool, float, str]:
     return record.state != "running", record.turn, record.id

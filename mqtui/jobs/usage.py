@@ -1,4 +1,4 @@
-"""Which jobs a checkpoint must stay as it is for."""
+"""Find the jobs that use a checkpoint, which must not be changed while they do."""
 
 import os
 from collections.abc import Iterator
@@ -16,12 +16,8 @@ _READ = ("model", "candidates", "against", "folder", "data", "text")
 
 def users_of(output: Path) -> list[Record]:
     """The jobs that read or write in the folder, or wait to."""
-    store = Store()
-    records = (store.settled(record) for id in store.live_ids() if (record := store.read(id)))
     return [
-        record
-        for record in records
-        if record.is_active and any(path.is_relative_to(output) for path in _paths(record))
+        record for record in Store().live() if any(path.is_relative_to(output) for path in _paths(record))
     ]
 
 
@@ -31,7 +27,7 @@ def in_use(output: Path, job: str) -> Problem:
 
 
 def _paths(record: Record) -> Iterator[Path]:
-    """With the originals of the checkpoints that it reads."""
+    """The paths that the job reads and writes, and the originals of the checkpoints that it reads."""
     request = record.request.get("measuring", record.request)
     read = [request.get("recipe", {}).get("model"), *(request.get(key) for key in _READ)]
     addresses = [str(own) for value in read for own in (value if isinstance(value, list) else [value]) if own]

@@ -1,4 +1,4 @@
-"""Requests and replies as JSON. A worker reads one request, and writes events and then one ending."""
+"""Requests and replies as JSON. A worker reads one request, and writes events and then one result."""
 
 from typing import Annotated, Literal, Self
 

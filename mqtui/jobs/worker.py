@@ -1,7 +1,7 @@
 """The subprocess: one request from stdin, its events to stdout.
 
-Its keeper holds stdin open for as long as it wants the work. So closing it cancels, and a worker never
-outlives its keeper, however that one dies.
+The supervisor holds stdin open for as long as it wants the work. Closing it cancels the job, so a worker
+never outlives its supervisor, however that process dies.
 """
 
 import json
@@ -31,7 +31,7 @@ def main() -> int:
 
     try:
         request = REQUESTS.validate_python(json.loads(sys.stdin.buffer.readline()))
-        threading.Thread(target=_stop_with_the_keeper, daemon=True).start()
+        threading.Thread(target=_stop_with_the_supervisor, daemon=True).start()
         send(Finished(result=request.run_unrecorded(send)))
     except MqtuiError as error:
         send(Failed.of(error))
@@ -41,7 +41,7 @@ def main() -> int:
     return 0
 
 
-def _stop_with_the_keeper() -> None:
+def _stop_with_the_supervisor() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_S)

@@ -1,11 +1,9 @@
 """The library and the disk: `mqtui list`, `mqtui clean`, renaming and deleting."""
 
 import io
-import json
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
 from filelock import FileLock
 from support.commands import digests, group, plan, quantize
@@ -15,7 +13,7 @@ from mqtui.errors import InputError, JobError
 from mqtui.events import Progress, Stage
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.history import Job, load_jobs
-from mqtui.jobs.library import ORDERS, Entry, adopt, load_entries, read_entry
+from mqtui.jobs.library import ORDERS, LibraryEntry, adopt, load_entries, read_entry
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
@@ -24,7 +22,7 @@ from mqtui.jobs.recorder import recording
 from mqtui.jobs.results import delete_result, plan_removal, rename_result
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.jobs.store import Store
-from mqtui.locations import cache_folder, data_folder
+from mqtui.locations import cache_folder
 from mqtui.plan.destination import lock_path, work_path
 
 RELEASED = Path(__file__).parents[1] / "released/355ef14"
@@ -91,15 +89,15 @@ def test_a_moved_or_released_output_is_added_and_any_other_folder_refused(cli, l
 
 
 def test_damaged_entries_are_passed_over(cli, result):
-    for number, content in enumerate([b"", b"{", b"\xff", b"[]", b'{"version": 2}', b"[" * 10**5]):
-        (data_folder() / "library" / f"{number}.json").write_bytes(content)
+    with Store().transaction(write=True) as connection:
+        connection.executemany("INSERT INTO library VALUES (?, ?)", enumerate(["", "{", "[]", '{"path": 2}']))
     assert len(cli("list", "--json").json["results"]) == 1
 
 
 def test_figures_from_different_texts_are_not_ranked_together(result):
     figures = [("a", 0.3), ("b", 0.2), ("a", 0.1), ("a", None)]
     outcomes = [Outcome(size_bytes=1, kl=kl, text_id=text) for text, kl in figures]
-    entries = [Entry(path=result.path, recipe=result.recipe, outcome=outcome) for outcome in outcomes]
+    entries = [LibraryEntry(path=result.path, recipe=result.recipe, outcome=outcome) for outcome in outcomes]
     assert [entry.outcome.kl for entry in sorted(entries, key=ORDERS["quality"])] == [0.1, 0.3, 0.2, None]
 
 
@@ -209,7 +207,7 @@ def test_clean_spares_work_in_use_and_restores_an_output_that_was_being_replaced
 
 
 def test_an_app_follows_and_cancels_a_run_of_the_api_which_then_resumes(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("mqtui.jobs.recorder.LOOK_INTERVAL_S", 0)
+    monkeypatch.setattr("mqtui.jobs.recorder.POLL_INTERVAL_S", 0)
     queue, seen = JobQueue(), []
     request = QuantizeRequest.of(plan(llama, group("mlp", "W8A8")), tmp_path / "out", smoke=False)
 
@@ -228,20 +226,7 @@ def test_an_app_follows_and_cancels_a_run_of_the_api_which_then_resumes(llama, t
     assert any("Resuming" in event.message for event in load_jobs()[0].log)
 
 
-def test_an_earlier_apps_job_is_left_to_it_while_it_lives_and_stays_forgotten():
-    folder = shutil.copytree(RELEASED / "jobs", data_folder() / "jobs", copy_function=shutil.copyfile)
-    path = max(folder.iterdir())
-    running, me = json.loads(path.read_text()) | {"version": 2}, psutil.Process()
-    path.write_text(json.dumps(running | {"owner": {"pid": me.pid, "started_at": me.create_time()}}))
-    assert [job.state for job in load_jobs()] == ["failed", "done"]
-    path.write_text(json.dumps(running))
-    queue = JobQueue()
-    assert [job.request.title for job in queue.interrupted] == ["small-running"]
-    queue.forget(queue.jobs[0])
-    assert [job.state for job in load_jobs()] == ["failed", "done"]
-
-
 def test_another_machines_job_is_shown_but_takes_no_turn_here():
     store, elsewhere = Store(), Job(request=SmokeRequest(model="org/name"), state="running", host="elsewhere")
     with store.begin(elsewhere):
-        assert [job.state for job in load_jobs()] == ["running"] and not store.active()
+        assert [job.state for job in load_jobs()] == ["running"] and not store.queue()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import group, plan
-from support.jobs import keepers, serving, until, workers, workers_held
+from support.jobs import serving, supervisors, until, workers, workers_held
 
 from mqtui.errors import InputError, JobError
 from mqtui.jobs.devices import DevicesRequest
@@ -63,30 +63,29 @@ async def test_a_crash_is_explained_without_its_secrets(tmp_path, monkeypatch):
     assert "made-up-token" not in str(failure.value)
 
 
-def test_a_worker_stops_when_its_keeper_is_gone(order):
+def test_a_worker_stops_when_its_supervisor_is_gone(order):
     command = [sys.executable, "-P", "-m", "mqtui.jobs.worker"]
     finished = subprocess.run(command, input=order.model_dump_json() + "\n", text=True, capture_output=True)
     assert (finished.returncode, finished.stdout) == (130, "")
     assert not order.output.exists()
 
 
-def test_history_tells_a_dead_job_from_a_live_one_and_leaves_strange_files_alone(order):
+def test_history_tells_a_dead_job_from_a_live_one_and_leaves_strange_rows_alone(order):
     store, (dead, alive) = Store(), (Job(request=order, state="running") for _ in range(2))
     store.begin(dead).close()
-    changes = {"a": {"version": 99}, "b": {"request": {"kind": "of the future"}}, "c": {"submitted_at": 1e99}}
+    done = json.loads(dead.model_dump_json()) | {"state": "done"}
     strange = {
-        letter * 32: json.dumps(json.loads(dead.model_dump_json()) | {"id": letter * 32} | change)
-        for letter, change in changes.items()
-    } | {"d" * 32: "{"}
-    strange["b" * 32] = strange["b" * 32].replace("running", "done")
-    for id, text in strange.items():
-        store.path(id).write_text(text)
+        "a" * 32: json.dumps(done | {"id": "a" * 32, "request": {"kind": "of the future"}}),
+        "b" * 32: json.dumps(done | {"id": "b" * 32, "submitted_at": 1e99}),
+        "c" * 32: "{",
+    }
+    with store.transaction(write=True) as connection:
+        connection.executemany("INSERT INTO jobs (id, record) VALUES (?, ?)", strange.items())
     with store.begin(alive):
-        assert [(job.id, job.state) for job in load_jobs()] == [
-            (alive.id, "running"),
-            (dead.id, "interrupted"),
-        ]
-    assert all(store.path(id).read_text() == text for id, text in strange.items())
+        states = [(job.id, job.state) for job in load_jobs()]
+    assert states == [(alive.id, "running"), (dead.id, "interrupted")]
+    with store.transaction() as connection:
+        assert strange.items() <= set(connection.execute("SELECT id, record FROM jobs"))
 
 
 async def test_waiting_jobs_are_reordered_from_any_app_and_run_in_that_order(order, tmp_path):
@@ -104,9 +103,7 @@ async def test_waiting_jobs_are_reordered_from_any_app_and_run_in_that_order(ord
             assert not workers()
 
         def note_the_running():
-            running = [
-                record.request["model"][-1] for record in Store().active() if record.state == "running"
-            ]
+            running = [record.request["model"][-1] for record in Store().queue() if record.state == "running"]
             assert len(running) <= 1
             started.extend(running)
             return not one.active
@@ -127,9 +124,9 @@ async def test_any_kind_waits_its_turn_and_its_caller_gets_events_and_problems(o
     assert events[0].message == "Waiting for 1 earlier job"
     (problem,) = refusal.value.problems
     assert (problem.code, problem.options) == ("text-missing", ("text",)) and problem.remedy
-    assert [(job.version, job.request.kind, job.problems) for job in load_jobs()] == [
-        (3, "smoke", (problem,)),
-        (3, "quantize", first.problems),
+    assert [(job.request.kind, job.problems) for job in load_jobs()] == [
+        ("smoke", (problem,)),
+        ("quantize", first.problems),
     ]
 
 
@@ -143,7 +140,7 @@ async def test_a_caller_that_leaves_cancels_its_job_and_one_that_stays_hears_of_
         leaving.cancel()
         await until(lambda: not queue.active)
         assert [(job.state, job.can_resume) for job in queue.jobs] == [("cancelled", False)] * 2
-        await until(lambda: not keepers())
+        await until(lambda: not supervisors())
 
 
 async def test_a_home_that_cannot_be_written_costs_only_the_history(order, tmp_path, monkeypatch):

@@ -7,13 +7,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from released.matching import holds
 from support.commands import digests
 
 import mqtui
-from mqtui.jobs.history import load_jobs
-from mqtui.jobs.library import load_entries
-from mqtui.jobs.store import Store
-from mqtui.locations import data_folder
 from mqtui.preset.files import bundled_presets, preset_text
 from mqtui.verification.manifest import read_manifest
 
@@ -57,15 +54,6 @@ def key_paths(content, prefix=""):
         nested = (key_paths(value, f"{prefix}{key}.") for key, value in content.items())
         return {prefix + key for key in content}.union(*nested)
     return set()
-
-
-def holds(whole, part):
-    """Whether `whole` has all of `part`. A table may have gained keys."""
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
 
 
 def test_the_command_lines_below_use_every_flag():
@@ -155,21 +143,3 @@ def test_force_replaces_a_released_output_but_nothing_added_to_it_or_edited(cli,
         (here / "output" / file).unlink()
     shutil.copy(here / "source/generation_config.json", here / "output")
     assert cli(*words).code == 0
-
-
-def test_the_history_opens_whole_and_is_saved_whole():
-    folder = shutil.copytree(RELEASED / "jobs", data_folder() / "jobs", copy_function=shutil.copyfile)
-    jobs = load_jobs()
-    assert [job.state for job in jobs] == ["interrupted", "failed", "done"]
-    assert [job.can_resume for job in jobs] == [True, True, False]
-    for job in jobs:
-        assert [group.scheme for group in job.request.recipe.preset.groups] == ["W4A16", "W8A8"]
-        released = json.loads((RELEASED / "jobs" / f"{job.id}.json").read_text())
-        del released["owner"]
-        saved = json.loads(Store().path(job.id).read_text())
-        assert holds(saved, released | {"version": 3, "state": job.state})
-    assert digests(folder) == digests(RELEASED / "jobs")
-    assert load_jobs() == jobs
-    (entry,) = load_entries()
-    assert (str(entry.path), entry.model, entry.exists) == ("/models/small-done", "/models/source", False)
-    assert (entry.outcome.size_bytes, entry.created_at) == (28400, 1798000000)

@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 from mqtui.jobs.queue import JobQueue
-from mqtui.jobs.store import Store
+from mqtui.locations import data_folder
 
 
-def keepers(history=None):
-    """Those of this test's own history, whose path is on their command line."""
-    own = {"mqtui.jobs.keeper", str(Store(history).folder)}
+def supervisors(history=None):
+    """Those of this test's own data folder, whose path is on their command line."""
+    own = {"mqtui.jobs.supervisor", str(history.parent if history else data_folder())}
     return [
         process for process in psutil.process_iter(["cmdline"]) if own <= set(process.info["cmdline"] or ())
     ]
@@ -20,9 +20,9 @@ def keepers(history=None):
 
 def workers(history=None):
     found = []
-    for keeper in keepers(history):
+    for supervisor in supervisors(history):
         with suppress(psutil.Error):
-            found += keeper.children()
+            found += supervisor.children()
     return found
 
 
@@ -45,7 +45,7 @@ def workers_held(folder):
 
 def stop_jobs(history):
     if any((history / "live").glob("*.events")):
-        for process in [*keepers(history), *workers(history)]:
+        for process in [*supervisors(history), *workers(history)]:
             with suppress(psutil.Error):
                 process.kill()
 

@@ -5,7 +5,7 @@ from support.commands import group, plan, quantize
 
 from mqtui.atomic import write_cache
 from mqtui.jobs.history import Job, load_jobs
-from mqtui.jobs.library import load_entries, save_entry
+from mqtui.jobs.library import load_entries, save_entries
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.store import Store
 from mqtui.locations import cache_folder
@@ -94,8 +94,8 @@ async def test_waiting_jobs_are_reordered_cancelled_and_read(start, llama, tmp_p
 
 async def test_a_thousand_results_are_all_listed(start, made, tmp_path):
     entry = load_entries()[0]
-    for number in range(998):
-        save_entry(entry.model_copy(update={"path": tmp_path / f"old-{number}", "created_at": number}))
+    updates = ({"path": tmp_path / f"old-{number}", "created_at": number} for number in range(998))
+    save_entries(*(entry.model_copy(update=update) for update in updates))
     async with start() as user:
         await user.press("ctrl+l G")
         await user.sees("998 gone", "./old-0")

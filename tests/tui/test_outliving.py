@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from support.commands import group, write_preset
-from support.jobs import keepers, until, workers
+from support.jobs import supervisors, until, workers
 
 from mqtui.jobs.history import load_jobs
 from mqtui.jobs.library import load_entries
@@ -80,7 +80,7 @@ async def test_two_killed_apps_and_a_killed_command_lose_nothing(start, llama, t
     states = {job.request.title: job.state for job in load_jobs()}
     assert states == {"first": "done", "second": "done", "third": "interrupted"}
     assert {entry.path.name for entry in load_entries() if entry.exists} == states.keys()
-    await until(lambda: not keepers())
+    await until(lambda: not supervisors())
 
 
 WRITER = """
@@ -89,7 +89,7 @@ from mqtui.jobs.record import Record
 from mqtui.jobs.recorder import recording
 while True:
     record = Record(request={"kind": "doctor"})
-    with recording(record, print) as (recorder, hear):
+    with recording(record, print) as (recorder, _):
         recorder.succeed("fine", None)
     print(record.id, flush=True)
 """

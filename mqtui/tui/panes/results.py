@@ -13,7 +13,7 @@ from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
 from mqtui.errors import InputError
-from mqtui.jobs.library import ORDERS, Entry, matching
+from mqtui.jobs.library import ORDERS, LibraryEntry, matching
 from mqtui.locations import short_path
 from mqtui.text import counted, moment_text, one_line, size_text
 from mqtui.tui import looks
@@ -47,10 +47,10 @@ class ResultPane(Vertical):
 
     def __init__(self) -> None:
         super().__init__(id="results")
-        self.listed: list[Entry] = []
+        self.listed: list[LibraryEntry] = []
         self.marked: set[Path] = set()
         self.words = ""
-        self._entries: list[Entry] | None = None
+        self._entries: list[LibraryEntry] | None = None
         self._order, self._is_reversed = "date", False
         self._widths: dict[str, int] = {}
 
@@ -60,12 +60,12 @@ class ResultPane(Vertical):
         yield Static(id="about")
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> LibraryEntry | None:
         index = self.query_one(Listing).highlighted
         return None if index is None or index >= len(self.listed) else self.listed[index]
 
     @property
-    def chosen(self) -> list[Entry]:
+    def chosen(self) -> list[LibraryEntry]:
         """The marked ones among those listed, or else the highlighted one."""
         marked = [entry for entry in self.listed if entry.path in self.marked]
         return marked or list(filter(None, [self.entry]))
@@ -74,7 +74,7 @@ class ResultPane(Vertical):
         if self._widths != self._fitting_widths():
             self.show()
 
-    def show(self, entries: list[Entry] | None = None, cursor: Path | None = None) -> None:
+    def show(self, entries: list[LibraryEntry] | None = None, cursor: Path | None = None) -> None:
         """The cursor goes to the given path, or stays with its own."""
         self._entries = self._entries if entries is None else entries
         if self._entries is None or not self.size.width:
@@ -103,7 +103,7 @@ class ResultPane(Vertical):
             style = "bold $text-primary" if is_sorted else "$foreground-muted"
             yield looks.cell(text.rjust(width - 1) if key == "size" else text, width, style)
 
-    def _row(self, entry: Entry) -> Content:
+    def _row(self, entry: LibraryEntry) -> Content:
         """One styled piece, since a thousand are made at once."""
         size = size_text(entry.outcome.size_bytes) if entry.exists else "gone"
         widths = self._widths
@@ -164,7 +164,7 @@ def _fitted(name: str, width: int, kept_end: int = 0) -> str:
     return set_cell_size(text, width)
 
 
-def _about(entry: Entry) -> Iterator[Content]:
+def _about(entry: LibraryEntry) -> Iterator[Content]:
     gone = looks.plain("" if entry.exists else "  gone", "$text-warning")
     yield looks.plain(one_line(short_path(entry.path)), "bold") + gone
     yield looks.muted(one_line(f"{moment_text(entry.created_at)}, from {short_path(entry.model)}"))

@@ -14,7 +14,7 @@ from textual.widgets import Footer, Input
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import MqtuiError, Problem
 from mqtui.jobs.history import Job
-from mqtui.jobs.library import Entry, load_entries
+from mqtui.jobs.library import LibraryEntry, load_entries
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.results import Removal, delete_result, plan_removal, rename_result
 from mqtui.locations import short_path
@@ -63,7 +63,7 @@ class LibraryScreen(Screen[None]):
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
-        self.results.show(load_entries())
+        self.results.show(self._entries())
         self.show_job(self._first_job) if self._first_job else self.action_tab("results")
         self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
 
@@ -90,7 +90,14 @@ class LibraryScreen(Screen[None]):
 
     @work(exclusive=True, group="load")
     async def _reload(self, cursor: Path | None = None) -> None:
-        self.results.show(await in_thread(load_entries), cursor)
+        self.results.show(await in_thread(self._entries), cursor)
+
+    def _entries(self) -> list[LibraryEntry]:
+        try:
+            return load_entries()
+        except MqtuiError as error:
+            self.notify(looks.error_text(error), severity="error")
+            return []
 
     # Moving about
 
@@ -223,7 +230,7 @@ def _tab(name: str, key: str, is_current: bool) -> Content:
     return Content.from_markup(f"[@click=screen.tab('{name}')][{style}]{key}{name.capitalize()}")
 
 
-def _serve_command(entry: Entry) -> tuple[str, list[Problem]]:
+def _serve_command(entry: LibraryEntry) -> tuple[str, list[Problem]]:
     """For the GPU of its preset, or else the one last chosen; and what speaks against it there."""
     checkpoint = open_checkpoint(entry.path)
     target = with_remembered_target(checkpoint, entry.recipe.preset).serve
@@ -233,7 +240,7 @@ def _serve_command(entry: Entry) -> tuple[str, list[Problem]]:
     return serve_command(str(entry.path), serving if target else None), serious
 
 
-def _deletion_text(chosen: list[Entry], removals: list[Removal]) -> str:
+def _deletion_text(chosen: list[LibraryEntry], removals: list[Removal]) -> str:
     there = [entry for entry, removal in zip(chosen, removals, strict=True) if removal.files]
     lines = []
     if there:
