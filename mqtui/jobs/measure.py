@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
+from mqtui.formats.schemes import Scheme
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, Result
 from mqtui.plan.destination import check_spelling
 from mqtui.plan.plan import Plan, resolve
 from mqtui.text import counted
+
+if TYPE_CHECKING:
+    from mqtui.engine.context import RunContext
 
 
 class MeasureRequest(Request, frozen=True):
@@ -56,8 +60,19 @@ class MeasureRequest(Request, frozen=True):
     def _perform(self, emit: Emit) -> Result:
         from mqtui.engine.sensitivity.measure import measure
 
-        recipe, machine = self.recipe, (self.device, self.backend, self.trust_remote_code)
-        return measure(recipe.checkpoint, recipe.preset, self.options, emit, *machine).model_dump()
+        recipe, context = self.recipe, self.context(emit)
+        return measure(recipe.checkpoint, recipe.preset, self.options, context, self.device).model_dump()
+
+    def context(self, emit: Emit, other_schemes: Iterable[Scheme] = ()) -> "RunContext":
+        """On a device that can compute with the source and with all the schemes."""
+        from mqtui.engine.context import RunContext
+        from mqtui.engine.hardware.devices import choose_hardware
+        from mqtui.engine.hardware.rehearsal import reads_fp8
+
+        schemes = *self.options.candidates(), *other_schemes
+        fp8 = reads_fp8(self.recipe.checkpoint) or not all(scheme.is_integer for scheme in schemes)
+        hardware = choose_hardware(self.device, self.backend, emit, fp8=fp8)
+        return RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
 
 
 class FinalistsRequest(Request, frozen=True):
@@ -87,6 +102,9 @@ class FinalistsRequest(Request, frozen=True):
         from mqtui.engine.sensitivity.measure import measure_finalists
 
         first = self.measuring
-        checkpoint, machine = first.recipe.checkpoint, (first.device, first.backend, first.trust_remote_code)
-        plans = [resolve(checkpoint, recipe.preset) for recipe in self.recipes]
-        return measure_finalists(plans, first.recipe.preset, first.options, emit, *machine).model_dump()
+        plans = [resolve(first.recipe.checkpoint, recipe.preset) for recipe in self.recipes]
+        schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
+        context = first.context(emit, schemes)
+        return measure_finalists(
+            plans, first.recipe.preset, first.options, context, first.device
+        ).model_dump()

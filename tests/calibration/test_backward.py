@@ -4,8 +4,8 @@ from support.predictions import open_reader, stock
 from support.tiny import save_narrow
 
 from mqtui.engine.calibration import backward
-from mqtui.engine.model.runner import Blocks
-from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.model.blocks import text_batches
+from mqtui.engine.model.runner import Runner
 from mqtui.events import discard
 from mqtui.plan import workload
 
@@ -20,17 +20,16 @@ def test_block_by_block_gives_the_gradient_of_the_whole_model(family, disk_bytes
     monkeypatch.setattr("mqtui.engine.model.runner.logit_positions", lambda *_: 7)
     folder, tokens = save_narrow(family, tmp_path, num_hidden_layers=4), torch.arange(4, 52).view(4, 12)
     reader, found = open_reader(folder), []
-    streamed = StreamedModel(reader.checkpoint, reader, "cpu")
-    blocks = Blocks(streamed)
-    blocks.load_stem()
-    observers = {streamed.linears()[NAME]: lambda x, gradient: found.append(gradient.T @ x)}
+    runner = Runner.for_steps(reader)
+    runner.load_stem()
+    observers = {runner.weights.linears()[NAME]: lambda x, gradient: found.append(gradient.T @ x)}
     loaded = []
 
     def after_block(_):
-        loaded.append([not next(module.parameters()).is_meta for module in blocks.modules].index(True))
+        loaded.append([not next(module.parameters()).is_meta for module in runner.text_path].index(True))
 
     at_input = backward.backpropagate(
-        blocks, list(tokens.split(2)), observers, 0, tmp_path / "work", discard, after_block
+        runner, text_batches(tokens, 2), observers, 0, tmp_path / "work", discard, after_block
     )
     assert loaded == [4, 3, 2, 1, 0]
 

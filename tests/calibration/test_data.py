@@ -11,7 +11,9 @@ from support.tiny import byte_tokenizer, save_narrow
 
 from mqtui.comparison import options
 from mqtui.engine.calibration import sampling
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.context import RunContext
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Memory
 from mqtui.errors import InputError
 from mqtui.preset.model import Calibration
@@ -26,7 +28,7 @@ def reader(tmp_path_factory):
 
 def tokens(reader, events=None, **settings):
     emit = (events if events is not None else []).append
-    return calibration_tokens(reader.checkpoint, reader, "cpu", Calibration(**settings), emit=emit)
+    return load_tokens(reader, Calibration(**settings), RunContext(choose_hardware("cpu"), emit))
 
 
 def rows(reader, path, content, **settings):

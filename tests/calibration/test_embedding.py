@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support.commands import INT4, execute, make_plan, quantize
-from support.predictions import distance, ours, stock
-from support.tiny import save_narrow, tensors
+from support.commands import execute, make_plan, quantize
+from support.predictions import TOKENS, distance, ours, stock
+from support.tiny import relative_error, save_narrow, tensors
 
 from mqtui.events import Note, Progress
 
@@ -28,14 +28,28 @@ def test_a_tied_head_keeps_the_original_weights(llama, tmp_path):
     assert torch.equal(written["lm_head.weight"], tensors(llama)["model.embed_tokens.weight"])
 
 
+@torch.no_grad()
 def test_the_first_block_makes_up_for_the_embeddings_error(llama, tmp_path):
-    first = {"select": "attention", "layers": "0", "method": "gptq", **INT4}
-    aware, unaware = (
-        tensors(quantize(llama, tmp_path / method, EMBEDDING | {"method": method}, first))
-        for method in ("imatrix", "mse")
+    """With 8 bits, the block's own rounding is far smaller than the embedding's."""
+    (text := tmp_path / "tokens.jsonl").write_text(
+        "".join(f'{{"input_ids": {row}}}\n' for row in TOKENS.tolist())
     )
-    name = "model.layers.0.self_attn.v_proj.weight_packed"
-    assert not torch.equal(aware[name], unaware[name])
+    calibration = {"data": str(text), "samples": len(TOKENS), "sequence_length": TOKENS.shape[1]}
+    first = {"select": "attention", "layers": "0", "method": "gptq", "scheme": "W8A16", "group_size": 32}
+    output = quantize(
+        llama, tmp_path / "output", EMBEDDING | {"method": "imatrix"}, first, calibration=calibration
+    )
+    original, quantized = stock(llama).model, ours(output).model
+
+    def values(embedding_of, block_of):
+        block = block_of.layers[0]
+        return block.self_attn.v_proj(block.input_layernorm(embedding_of.embed_tokens(TOKENS)))
+
+    with_own_block, with_original_block = (
+        relative_error(values(quantized, block_of), values(original, original))
+        for block_of in (quantized, original)
+    )
+    assert with_own_block < 0.95 * with_original_block
 
 
 def test_one_backward_pass_serves_the_embedding_and_the_guides(llama, tmp_path):

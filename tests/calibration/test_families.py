@@ -147,7 +147,7 @@ def test_gptq_runs_a_bfloat16_models_blocks_in_fp32(name, known_tokens, tmp_path
     group = {"select": LAST_PROJECTIONS, "scheme": "FP8", "method": "gptq"}
     scales = []
     for slow in (set(), {torch.bfloat16}):
-        monkeypatch.setattr("mqtui.engine.model.runner.slow_dtypes", lambda slow=slow: slow)
+        monkeypatch.setattr("mqtui.engine.model.step.slow_dtypes", lambda slow=slow: slow)
         output = tmp_path / f"out-{len(slow)}"
         execute(make_plan(tmp_path / "source", group, calibration=known_tokens), output)
         scales.append([float(scale) for key, scale in tensors(output).items() if key.endswith("input_scale")])

@@ -102,7 +102,7 @@ def test_a_layer_that_adds_to_the_stream_puts_back_what_earlier_ones_lost(tmp_pa
     text = {"data": str(tmp_path / "text.json"), "samples": 4, "sequence_length": 48}
     with_streams = stock(quantize(source, tmp_path / "with", coarse, fine, calibration=text))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mqtui.engine.model.survey._stream", lambda *_: None)
+        patch.setattr("mqtui.engine.model.trace._residual", lambda *_: None)
         without = stock(quantize(source, tmp_path / "without", coarse, fine, calibration=text))
     assert distance(with_streams, stock(source)) < 0.8 * distance(without, stock(source))
 

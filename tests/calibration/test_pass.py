@@ -143,6 +143,6 @@ def test_skipping_finished_parts_of_a_block_changes_no_byte(family, known_tokens
         calibration=known_tokens,
     )
     execute(plan, tmp_path / "shortened")
-    monkeypatch.setattr("mqtui.engine.model.runner.Step.shortening", lambda *_: nullcontext())
+    monkeypatch.setattr("mqtui.engine.model.step.Step.caching_sublayer", lambda *_: nullcontext())
     execute(plan, tmp_path / "whole")
     assert contents(tmp_path / "shortened") == contents(tmp_path / "whole")

@@ -15,7 +15,7 @@ from torch.nn.functional import kl_div, nll_loss
 from mqtui import open_checkpoint
 from mqtui.engine.evaluation import contestant, scoring
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.locations import cache_folder
 from mqtui_kernels.reference import ReferenceBackend
@@ -74,15 +74,15 @@ def test_quantized_activations_and_cache_are_simulated(compare, llama, tmp_path,
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "bert" not in name])
 @torch.no_grad()
-def test_a_lazy_model_in_two_halves_predicts_as_the_whole_one(family, tmp_path):
+def test_a_streamed_model_in_two_halves_predicts_as_the_whole_one(family, tmp_path):
     checkpoint = open_checkpoint(tiny.save(family, tmp_path, torch.float32))
-    lazy, ids = LazyModel(Reader(checkpoint, ReferenceBackend())), torch.arange(4, 36)[None]
+    runner, ids = Runner(Reader(checkpoint, ReferenceBackend())), torch.arange(4, 36)[None]
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if family == "t5" else {})
-    hidden = lazy.hidden(**inputs)[0]
-    found = torch.cat([lazy.logits(part) for part in hidden.split(20)])
+    hidden = runner.hidden(inputs)[0]
+    found = torch.cat([runner.logits(part) for part in hidden.split(20)])
     assert tiny.relative_error(found, tiny.logits(tiny.build(family, torch.float32))[0]) < 1e-4
-    assert lazy.blocks and all(
-        weight.is_meta for block in lazy.blocks.values() for weight in block.parameters()
+    assert runner.blocks and all(
+        weight.is_meta for block in runner.blocks.values() for weight in block.parameters()
     )
 
 
@@ -116,22 +116,22 @@ def test_the_original_of_a_tuned_model_has_its_adapter(compare, llama, tmp_path,
 def test_memory_holds_one_block_one_batch_and_a_few_logits(compare, made, monkeypatch):
     seen = {"blocks": 0, "batch": 0, "logits": 0}
 
-    def load(self, names, real=StreamedModel.load_names):
+    def load(self, names, real=StreamedModel.load):
         real(self, names)
         loaded = sum(not block.mlp.up_proj.weight.is_meta for block in self.model.model.layers)
         seen["blocks"] = max(seen["blocks"], loaded)
 
-    def hidden(self, real=LazyModel.hidden, **inputs):
+    def hidden(self, inputs, real=Runner.hidden):
         seen["batch"] = max(seen["batch"], inputs["input_ids"].numel())
-        return real(self, **inputs)
+        return real(self, inputs)
 
-    def logits(self, rows, real=LazyModel.logits):
+    def logits(self, rows, real=Runner.logits):
         seen["logits"] = max(seen["logits"], len(rows))
         return real(self, rows)
 
-    monkeypatch.setattr(StreamedModel, "load_names", load)
-    monkeypatch.setattr(LazyModel, "hidden", hidden)
-    monkeypatch.setattr(LazyModel, "logits", logits)
+    monkeypatch.setattr(StreamedModel, "load", load)
+    monkeypatch.setattr(Runner, "hidden", hidden)
+    monkeypatch.setattr(Runner, "logits", logits)
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 100 * VOCABULARY)
     assert compare(made["int4"], "--tokens", 4000).json["tokens"] == 4000
     assert seen["blocks"] == 1 and seen["batch"] <= 1024 and seen["logits"] == 100
@@ -142,12 +142,12 @@ def runs(monkeypatch):
     """The folders of the models whose blocks have run."""
     names = set()
 
-    def watch(self, *arguments, real=LazyModel.__init__, **options):
+    def watch(self, *arguments, real=Runner.__init__, **options):
         real(self, *arguments, **options)
         for block in self.blocks.values():
             block.register_forward_hook(lambda *_: names.add(self.checkpoint.name.rpartition("/")[2]))
 
-    monkeypatch.setattr(LazyModel, "__init__", watch)
+    monkeypatch.setattr(Runner, "__init__", watch)
     return names
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mqtui.comparison import options
-from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.runner import Runner
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -68,7 +68,7 @@ def test_scores_are_the_harnesss_own_and_the_original_is_asked_once(compare, mad
     assert choose["recovery"] == choose["score"] / choose["original"]
     assert 0 <= choose["recovery_stderr"] < choose["stderr"] / choose["original"]
     assert roll["recovery"] == roll["original"] / roll["score"] and write["recovery"] is None
-    monkeypatch.setattr(LazyModel, "_drop", lambda *_: pytest.fail("A model ran."))
+    monkeypatch.setattr(Runner, "_drop", lambda *_: pytest.fail("A model ran."))
     assert compare(made["int4"], *words).json["candidates"] == [candidate]
 
 

@@ -9,10 +9,13 @@ from support.commands import group, plan, quantize
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.context import RunContext
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.sensitivity.measure import measure, measure_finalists
 from mqtui.errors import InputError, MqtuiError
+from mqtui.events import discard
 from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import fittable_cohorts, load_measurement, measurement_path
 from mqtui.fit.options import FitOptions
@@ -27,10 +30,12 @@ def base(**settings):
     return build_preset({"calibration": {"samples": 2, "sequence_length": 16} | settings})
 
 
-def run(folder, options=INT4, preset=None, **keys):
-    return measure(
-        open_checkpoint(folder), preset or base(), options, device="cpu", backend="reference", **keys
-    )
+def context(emit=discard):
+    return RunContext(choose_hardware("cpu"), emit)
+
+
+def run(folder, options=INT4, preset=None, emit=discard):
+    return measure(open_checkpoint(folder), preset or base(), options, context(emit), "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +49,7 @@ def sharp(tmp_path_factory):
 def shown_kl(source, output, preset, rows=slice(None)):
     checkpoint = open_checkpoint(source)
     reader = Reader(checkpoint, load_backend("reference"))
-    tokens = calibration_tokens(checkpoint, reader, "cpu", preset.calibration)[rows]
+    tokens = load_tokens(reader, preset.calibration, context())[rows]
     is_packed = "model.embed_tokens.weight_packed" in tiny.tensors(output)  # then it loads no other way
     decoding = CompressedTensorsConfig(dequantize=is_packed)
     models = tiny.load(source), AutoModelForCausalLM.from_pretrained(output, quantization_config=decoding)
@@ -90,7 +95,7 @@ def test_a_finalists_kl_is_what_transformers_then_shows(sharp, tmp_path):
         [group("embedding", "W3A16")],
     ]
     plans = [plan(sharp, *groups) for groups in recipes]
-    measurement = measure_finalists(plans, preset, INT4, device="cpu", backend="reference")
+    measurement = measure_finalists(plans, preset, INT4, context(), "cpu")
     for index, groups in enumerate(recipes):
         actual = shown_kl(sharp, quantize(sharp, tmp_path / str(index), *groups), preset, slice(4, None))
         assert measurement.kl_of(plans[index]) == pytest.approx(actual, rel=0.05)
@@ -151,9 +156,9 @@ def test_the_time_is_estimated_before_the_text_is_sampled(llama):
 def test_given_a_text_it_is_measured_block_by_block_all_the_same(llama, monkeypatch, tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
     preset = base(data=str(tmp_path / "text.txt"))
-    roomy = measure(open_checkpoint(llama), preset, INT4)
+    roomy = run(llama, INT4, preset)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
-    assert measure(open_checkpoint(llama), preset, INT4) == roomy and roomy.predicts_kl
+    assert run(llama, INT4, preset) == roomy and roomy.predicts_kl
 
 
 def test_the_cache_serves_only_what_was_measured(llama, tmp_path):

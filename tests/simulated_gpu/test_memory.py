@@ -8,11 +8,13 @@ from support.commands import group
 from mqtui import open_checkpoint
 from mqtui.engine.calibration import run as calibration
 from mqtui.engine.calibration import sampling
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation import smoke_trial
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model import runner
+from mqtui.engine.model.step import Step
 from mqtui.preset.model import Calibration
 from mqtui_kernels.reference import ReferenceBackend
 
@@ -72,10 +74,10 @@ def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatc
     monkeypatch.setattr("mqtui.engine.calibration.data.check_self_sampling", lambda *_: [])
     if not knows_its_memory:
         monkeypatch.setattr(sampling, "memory_of", lambda _: Memory(2**40, 2**40))
-    checkpoint, events = open_checkpoint(llama), []
-    reader = Reader(checkpoint, ReferenceBackend(), "cuda:1")
+    reader, events = Reader(open_checkpoint(llama), ReferenceBackend(), "cuda:1"), []
+    context = RunContext(choose_hardware("cuda:1", "reference"), events.append)
     settings = Calibration(samples=64, sequence_length=12)
-    assert calibration_tokens(checkpoint, reader, "cuda:1", settings, emit=events.append).shape == (64, 12)
+    assert load_tokens(reader, settings, context).shape == (64, 12)
     assert (
         any("Memory ran out" in event.message for event in events if event.kind == "note") != knows_its_memory
     )
@@ -83,10 +85,10 @@ def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatc
 
 def test_a_model_larger_than_the_card_gets_the_builtin_text(llama, cards):
     cards[1].capacity = 600_000
-    checkpoint, events = open_checkpoint(llama), []
-    reader = Reader(checkpoint, ReferenceBackend(), "cuda:1")
+    reader, events = Reader(open_checkpoint(llama), ReferenceBackend(), "cuda:1"), []
+    context = RunContext(choose_hardware("cuda:1", "reference"), events.append)
     settings = Calibration(samples=2, sequence_length=4)
-    assert calibration_tokens(checkpoint, reader, "cuda:1", settings, emit=events.append).shape == (2, 4)
+    assert load_tokens(reader, settings, context).shape == (2, 4)
     assert any("cuda:1 has 600.0 kB" in event.message for event in events if event.kind == "note")
 
 
@@ -94,12 +96,12 @@ def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text,
     recipe = group("*.q_proj", "W8A16", method="gptq", transform="awq", n_candidates=1)
     calm = run(recipe, calibration=text, output="calm", flags=NO_SMOKE).json
 
-    def outputs(step, real=runner.Step.outputs):
-        if step.module.self_attn.layer_idx == 1 and len(step.batches[0]) > 2:
+    def outputs(step, real=Step.outputs):
+        if step.module.self_attn.layer_idx == 1 and len(step.batches[0]["input_ids"]) > 2:
             raise FAULTS[0]
         return real(step)
 
-    monkeypatch.setattr(runner.Step, "outputs", outputs)
+    monkeypatch.setattr(Step, "outputs", outputs)
     outcome = run(recipe, calibration=text, flags=NO_SMOKE)
     assert "batches of 3" in outcome.err and "batches of 2" in outcome.err
     errors = [result["worst_error"]["relative_error"] for result in (calm, outcome.json)]
@@ -110,12 +112,12 @@ def test_a_block_that_runs_out_of_memory_is_redone_in_smaller_batches(run, text,
 
 
 def test_after_a_device_fault_the_job_resumes_on_the_cpu(run, text, monkeypatch):
-    def outputs(step, real=runner.Step.outputs):
+    def outputs(step, real=Step.outputs):
         if step.device.type == "cuda" and step.module.self_attn.layer_idx == 1:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nCompile with")
         return real(step)
 
-    monkeypatch.setattr(runner.Step, "outputs", outputs)
+    monkeypatch.setattr(Step, "outputs", outputs)
     failed = run(IMATRIX, calibration=text, flags=NO_SMOKE)
     assert failed.code == 1 and failed.json["problems"][0]["code"] == "device-fault"
     resumed = run(IMATRIX, calibration=text, device="cpu", flags=["--no-smoke"])

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.calibration.sampling import draw
-from mqtui.engine.model.runner import Blocks, States, hidden_in
+from mqtui.engine.model.blocks import Batch, hidden_in, token_count
+from mqtui.engine.model.runner import Runner
+from mqtui.engine.model.step import States
 from mqtui.engine.model.storage import Storage
 from mqtui.errors import JobError
 from mqtui.events import Emit, Progress
@@ -26,8 +28,8 @@ _CPU_SOFTMAX_ROWS = 32  # keeps the fp32 distributions in the cache
 
 @torch.no_grad()
 def backpropagate(
-    blocks: Blocks,
-    batches: list[Tensor],
+    runner: Runner,
+    batches: list[Batch],
     observers: Mapping[nn.Linear, Observer],
     seed: int,
     folder: Path,
@@ -40,7 +42,7 @@ def backpropagate(
     `after_block` is called when the head or a block has seen all the batches and is still loaded.
     Returns each batch's gradient at the first block's input, on the CPU.
     """
-    depth, input_bytes = len(blocks.modules) - 1, sum(map(torch.numel, batches)) * blocks.token_bytes
+    depth, input_bytes = len(runner.text_path) - 1, token_count(batches) * runner.token_bytes
     to_disk = checkpoints_go_to_disk(depth, input_bytes)
     schedule, done = backward_schedule(depth, input_bytes), count(1)
     total = sum(len(run) or 1 for run in schedule)
@@ -53,7 +55,7 @@ def backpropagate(
     gradients: list[Tensor] = []
     for run in schedule:
         for index in run:
-            latest = {index + 1: _forward(blocks, index, batches, (checkpoints | latest)[index])}
+            latest = {index + 1: _forward(runner, index, batches, (checkpoints | latest)[index])}
             advance()
         if run:
             checkpoints[run.stop] = (
@@ -61,24 +63,25 @@ def backpropagate(
             )
             continue
         index, latest = run.start, {}
-        with blocks.loaded(index):
-            with _observing(observers, blocks.modules[index]):
+        with runner.loaded(index):
+            with _observing(observers, runner.text_path[index]):
                 if index == depth:
-                    gradients = _from_the_head(blocks, batches, checkpoints.pop(index), seed)
+                    gradients = _from_the_head(runner, batches, checkpoints.pop(index), seed)
                 else:
-                    blocks.step(index, batches, checkpoints.pop(index)).backward(gradients)
+                    runner.step(index, batches, checkpoints.pop(index)).backward(gradients)
             after_block(index)
         advance()
     return gradients
 
 
-def _forward(blocks: Blocks, index: int, batches: list[Tensor], states: States) -> States:
-    with blocks.loaded(index):
-        step = blocks.step(index, batches, states)
+def _forward(runner: Runner, index: int, batches: list[Batch], states: States) -> States:
+    with runner.loaded(index):
+        step = runner.step(index, batches, states)
         outputs = step.outputs()
         if step.is_finite:
             return outputs
-        weights = blocks.modules[index].named_parameters(blocks.prefixes[index].removesuffix("."))
+        prefix = next(name for name, block in runner.blocks.items() if block is step.module)
+        weights = step.module.named_parameters(prefix)
         damaged = next((name for name, weight in weights if not weight.isfinite().all()), None)
     raise JobError(
         f"{damaged or f'The output of block {index}'} is not finite.",
@@ -90,16 +93,17 @@ def _forward(blocks: Blocks, index: int, batches: list[Tensor], states: States) 
     )
 
 
-def _from_the_head(blocks: Blocks, batches: list[Tensor], states: States, seed: int) -> list[Tensor]:
+def _from_the_head(runner: Runner, batches: list[Batch], states: States, seed: int) -> list[Tensor]:
     generator, gradients = torch.Generator().manual_seed(seed), []
-    for tokens, (stored, _) in zip(batches, states or (), strict=True):
-        last = tree_map_only(Tensor, lambda tensor: tensor.to(blocks.device, copy=True), stored)
+    head = runner.step(len(runner.text_path) - 1, batches, states)
+    for at, (batch, (stored, _)) in enumerate(zip(batches, states or (), strict=True)):
+        last = tree_map_only(Tensor, lambda tensor: tensor.to(runner.device, copy=True), stored)
         hidden, total = hidden_in(last).requires_grad_(), torch.zeros_like(hidden_in(last))
-        draws = torch.rand(tokens.numel(), 1, generator=generator).to(blocks.device)
-        for positions in blocks.logit_chunks(tokens):
-            with blocks.predicting(tokens, last, positions) as logits:
+        draws = torch.rand(token_count([batch]), 1, generator=generator).to(runner.device)
+        for positions in runner.logit_chunks(batch):
+            with head.logits(at, positions, last) as logits:
                 total += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws[positions]))[0]
-        gradients.append(blocks.storage.keep(total))
+        gradients.append(runner.storage.keep(total))
     return gradients
 
 

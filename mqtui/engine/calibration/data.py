@@ -15,13 +15,14 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
 from mqtui.engine.calibration.texts import builtin_records, hub_records, token_rows
+from mqtui.engine.context import RunContext
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import memory_of, release_memory
-from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer, named_class
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.errors import InputError, MqtuiError
-from mqtui.events import Emit, Note, Stage, discard
+from mqtui.events import Note, Stage
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import check_self_sampling, text_shape
 from mqtui.preset.model import Calibration, expand, names_data_set
@@ -29,36 +30,26 @@ from mqtui.preset.model import Calibration, expand, names_data_set
 _SAMPLING_VERSION = 3  # in the cache's key; raise it whenever the same settings would give other text
 
 
-def calibration_tokens(
-    checkpoint: Checkpoint,
-    reader: Reader,
-    device: torch.device | str,
-    settings: Calibration,
-    *,
-    folder: Path = Path(),
-    emit: Emit = discard,
-    trust_remote_code: bool = False,
-    ranks: Ranks = ALONE,
-) -> Tensor:
+def load_tokens(reader: Reader, settings: Calibration, context: RunContext, folder: Path = Path()) -> Tensor:
     """Token ids [samples, sequence_length] on the CPU. A relative `settings.data` starts at `folder`.
 
-    All the `ranks` must ask, and all get every row.
+    All the ranks must ask, and all get every row.
     """
-    device = torch.device(device)
-    settings = affordable(checkpoint, settings, device, ranks, emit)
-    shape = text_shape(checkpoint, settings, device.type == "cpu")
+    checkpoint = reader.checkpoint
+    settings = affordable(checkpoint, settings, context)
+    shape = text_shape(checkpoint, settings, reader.device.type == "cpu")
     if settings.is_sampled:
-        return _self_sampled(checkpoint, reader, device, shape, settings, ranks, emit, trust_remote_code)
-    return ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, emit, trust_remote_code))
+        return _self_sampled(reader, shape, settings, context)
+    return context.ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, context))
+
+
+def calibration_tokens(checkpoint: Checkpoint, reader: Reader, device: str, settings: Calibration) -> Tensor:
+    """`load_tokens` outside a job."""
+    return load_tokens(reader, settings, RunContext(choose_hardware(device)))
 
 
 def _from_text(
-    checkpoint: Checkpoint,
-    settings: Calibration,
-    shape: tuple[int, int],
-    folder: Path,
-    emit: Emit,
-    trust_remote_code: bool,
+    checkpoint: Checkpoint, settings: Calibration, shape: tuple[int, int], folder: Path, context: RunContext
 ) -> Tensor:
     samples, length = shape
     path = expand(settings.data, folder)
@@ -70,8 +61,10 @@ def _from_text(
     else:
         records = hub_records(settings.data, samples)
     if len(records) == MAX_RECORDS:
-        emit(Note(message=f"The samples come from the first {MAX_RECORDS:,} records of {settings.data}."))
-    rows = token_rows(records, load_tokenizer(checkpoint, trust_remote_code), samples, length, settings.seed)
+        message = f"The samples come from the first {MAX_RECORDS:,} records of {settings.data}."
+        context.emit(Note(message=message))
+    tokenizer = load_tokenizer(checkpoint, context.trust_remote_code)
+    rows = token_rows(records, tokenizer, samples, length, settings.seed)
     if not rows:
         raise InputError(
             f"{settings.data} holds no text.",
@@ -92,45 +85,37 @@ def _from_text(
         message = (
             f"{settings.data} holds {tokens.numel():,} usable tokens of the {samples * length:,} wanted."
         )
-        emit(Note(message=message, severity="warning"))
+        context.emit(Note(message=message, severity="warning"))
     return tokens
 
 
-def affordable(
-    checkpoint: Checkpoint, settings: Calibration, device: torch.device, ranks: Ranks, emit: Emit
-) -> Calibration:
-    """With the built-in text, if the model is too large to write its own. All the `ranks` must ask."""
+def affordable(checkpoint: Checkpoint, settings: Calibration, context: RunContext) -> Calibration:
+    """With the built-in text, if the model is too large to write its own. All the ranks must ask."""
     if not settings.is_sampled:
         return settings
+    device, ranks = context.hardware.device, context.ranks
     on_cpu = device.type == "cpu"
     total_bytes = memory_of(device).total_bytes // (ranks.local_count if on_cpu else 1)
     shape = text_shape(checkpoint, settings, on_cpu)
     own = check_self_sampling(Footprint.of(checkpoint), shape, str(device), total_bytes)
     if not (shortage := next(chain(*ranks.gather(own)), None)):
         return settings
-    emit(Note.of(shortage))
+    context.emit(Note.of(shortage))
     return settings.on_builtin_text()
 
 
 def _self_sampled(
-    checkpoint: Checkpoint,
-    reader: Reader,
-    device: torch.device,
-    shape: tuple[int, int],
-    settings: Calibration,
-    ranks: Ranks,
-    emit: Emit,
-    trust_remote_code: bool,
+    reader: Reader, shape: tuple[int, int], settings: Calibration, context: RunContext
 ) -> Tensor:
-    seed = settings.seed
+    checkpoint, device, ranks, seed = reader.checkpoint, reader.device, context.ranks, settings.seed
     may_join = settings.sequence_length is None  # a length that the user asked for is written in one piece
     facts = _SAMPLING_VERSION, shape, may_join, seed, device.type, ranks.count
     path = ranks.by_leader(lambda: cache_path("calibration", cache_key(checkpoint), facts))
     if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]
-    _require_writer(checkpoint, reader, trust_remote_code)
-    emit(Stage(message="Sampling calibration text from the model"))
-    tokens = sample_rows(reader, device, shape, may_join, seed, ranks, emit, trust_remote_code)
+    _require_writer(checkpoint, reader, context.trust_remote_code)
+    context.emit(Stage(message="Sampling calibration text from the model"))
+    tokens = sample_rows(reader, shape, may_join, seed, context)
     release_memory(device)
     if ranks.leads:
         write_cache(path, save({"tokens": tokens}))
@@ -143,7 +128,7 @@ def _require_writer(checkpoint: Checkpoint, reader: Reader, trust_remote_code: b
     if not named or named.can_generate():
         return
     with suppress(MqtuiError):
-        model = StreamedModel(checkpoint, reader, reader.device, trust_remote_code).model
+        model = StreamedModel(reader, trust_remote_code).model
         if getattr(model.config, "is_decoder", True):
             return
     raise InputError(

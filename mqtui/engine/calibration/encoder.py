@@ -18,8 +18,9 @@ from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
-from mqtui.engine.model.runner import Step
-from mqtui.engine.model.survey import Stream
+from mqtui.engine.model.blocks import token_count
+from mqtui.engine.model.step import Step
+from mqtui.engine.model.trace import Residual
 from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.damage import damaged_weights
 from mqtui.engine.quantize.gptq import Drift
@@ -92,7 +93,7 @@ class Encoder:
         names: Collection[str],
         original: Mapping[str, LayerInput],
         step: Step,
-        streams: Mapping[str, Stream],
+        streams: Mapping[str, Residual],
     ) -> None:
         """Quantize modules in the order they run, each on the inputs that those before it now give."""
         stages: dict[LayerInput | None, dict[tuple[LayerInput, bool], list[str]]] = {}
@@ -111,20 +112,22 @@ class Encoder:
                 idle = self._expert_stage(wave, step)
                 self.search({name: original[name].importance() for name in idle})
 
-    def _dense_stage(self, sets: list[Names], before: LayerInput, step: Step, stream: Stream | None) -> None:
+    def _dense_stage(
+        self, sets: list[Names], before: LayerInput, step: Step, stream: Residual | None
+    ) -> None:
         # The inputs of a layer that its block calls twice do not pair up with those of a pass that stops.
         original = before if len(before.outputs or before.batches) == len(step.batches) else None
         sums = {}
         for names in sets:
             guides = [self._guides[name] for name in names if name in self._guides]
-            weights = guided.token_weights(guides, sum(map(torch.numel, step.batches))) if guides else None
+            weights = guided.token_weights(guides, token_count(step.batches)) if guides else None
             sums[names] = HessianSum(len(before.energy), self._reader.device, original, weights)
         layers: dict[nn.Module, HessianSum] = {self._linears[names[0]]: sums[names] for names in sets}
         # A GPU runs a part of the block again sooner than its inputs would come back from the host.
-        shortening = (
-            step.shortening(self._linears[sets[0][0]]) if step.device.type == "cpu" else nullcontext()
+        caching = (
+            step.caching_sublayer(self._linears[sets[0][0]]) if step.device.type == "cpu" else nullcontext()
         )
-        with shortening, summing(layers, stream and stream.reader, stop=True):
+        with caching, summing(layers, stream and stream.reader, stop=True):
             step.run_until_stopped()
         self._round({names: sums[names].total(self._ranks) for names in sets})
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from mqtui.atomic import read_cache, sealed, write_atomically
 from mqtui.engine.calibration.backward import backpropagate
 from mqtui.engine.hardware.ranks import Ranks
-from mqtui.engine.model.runner import Blocks
+from mqtui.engine.model.blocks import Batch, token_count
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.quantize.guided import Guide
 from mqtui.errors import JobError
 from mqtui.events import Emit
@@ -27,7 +28,7 @@ class Guides:
     def are_missing(self, indices: Iterable[int]) -> bool:
         return any(self._linears[index] and read_cache(self._path(index)) is None for index in indices)
 
-    def take(self, blocks: Blocks, batches: list[Tensor], seed: int, emit: Emit) -> list[Tensor]:
+    def take(self, runner: Runner, batches: list[Batch], seed: int, emit: Emit) -> list[Tensor]:
         """Returns the gradients at the first block's input."""
         guides: dict[str, Guide] = {}
 
@@ -39,14 +40,14 @@ class Guides:
         def save(index: int) -> None:
             if self._linears[index]:
                 # A layer that the gradient does not reach for every token gets no guide.
-                count = sum(map(torch.numel, batches))
+                count = token_count(batches)
                 self._save(
                     index, {name: own for name, own in guides.items() if len(own.token_energy) == count}
                 )
             guides.clear()
 
         observers = {layer: partial(add, name) for own in self._linears for name, layer in own.items()}
-        return backpropagate(blocks, batches, observers, seed, self._folder, emit, save)
+        return backpropagate(runner, batches, observers, seed, self._folder, emit, save)
 
     def of_block(self, index: int) -> dict[str, Guide]:
         """On the CPU, with the products of all the ranks, each of which must ask."""

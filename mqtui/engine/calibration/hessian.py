@@ -10,8 +10,8 @@ from torch.nn.functional import linear
 
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.hardware.ranks import ALONE, Ranks
+from mqtui.engine.model.blocks import Stop
 from mqtui.engine.model.products import product_dtype
-from mqtui.engine.model.runner import Stop
 from mqtui.engine.quantize.cholesky import add_gram, mirrored
 from mqtui.engine.quantize.gptq import Drift
 

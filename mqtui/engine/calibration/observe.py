@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.hardware.ranks import ALONE, Ranks
-from mqtui.engine.model.runner import Stop
+from mqtui.engine.model.blocks import Stop
 from mqtui.engine.model.storage import IN_MEMORY, Storage
-from mqtui.engine.model.survey import Stream
+from mqtui.engine.model.trace import Residual
 from mqtui.errors import JobError
 
 
@@ -62,7 +62,7 @@ def observing(
     stop: bool = False,
     *,
     keep_outputs: Collection[str] = (),
-    streams: Mapping[str, Stream] | None = None,
+    streams: Mapping[str, Residual] | None = None,
     storage: Storage = IN_MEMORY,
     ranks: Ranks = ALONE,
 ) -> Iterator[dict[str, LayerInput]]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from mqtui.engine.calibration.data import affordable, calibration_tokens
+from mqtui.engine.calibration.data import affordable, load_tokens
 from mqtui.engine.calibration.embedding import as_input, calibrated_embedding
 from mqtui.engine.calibration.encoder import Encoder, is_expert, require_finite_weights
 from mqtui.engine.calibration.guides import Guides
@@ -23,11 +23,11 @@ from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.io.journal import CALIBRATION, ON_BUILTIN_TEXT
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.loader import attention_module
-from mqtui.engine.model.runner import Blocks, Step, cannot_calibrate
+from mqtui.engine.model.blocks import text_batches, token_count
+from mqtui.engine.model.runner import Runner, cannot_calibrate
+from mqtui.engine.model.step import Step
 from mqtui.engine.model.storage import choose_storage
-from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.model.survey import Stream
+from mqtui.engine.model.trace import Residual
 from mqtui.engine.quantize import awq
 from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
 from mqtui.events import Emit, Note, Progress, Stage
@@ -41,24 +41,18 @@ M = TypeVar("M", bound=nn.Module)
 
 
 @torch.no_grad()
-def calibrate(
-    plan: Plan,
-    reader: Reader,
-    output: Output,
-    work_folder: Path,
-    context: RunContext,
-) -> None:
+def calibrate(plan: Plan, reader: Reader, output: Output, work_folder: Path, context: RunContext) -> None:
     """Write the calibrated modules, static scales and AWQ-folded tensors, committing block by block.
 
     Each of the `ranks` runs its share of the text. Only rank 0's `output` learns what is done.
     """
     if CALIBRATION in output.done:
         return
-    emit, ranks, trust_remote_code = context.emit, context.ranks, context.trust_remote_code
+    emit, ranks = context.emit, context.ranks
     if ranks.count > 1:
         work_folder = work_folder.with_name(f"{work_folder.name}-rank-{ranks.rank}-of-{ranks.count}")
     sink = Sink(output, ranks)
-    with closing(_Pass(plan, reader, sink, work_folder, trust_remote_code)) as calibration:
+    with closing(_Pass(plan, reader, sink, work_folder, context)) as calibration:
         total = calibration.step_count
         finished = next((index for index in range(total) if _key(index) not in output.done), total)
         start = max(
@@ -70,19 +64,19 @@ def calibrate(
                 cause = "The calibration's saved state is damaged, or is for another number of ranks"
                 emit(Note(message=f"{cause}, so it starts again from the first block.", severity="warning"))
             shutil.rmtree(work_folder, ignore_errors=True)
-            start, state = 0, _first_state(plan, reader, sink, output, emit, trust_remote_code)
+            start, state = 0, _first_state(plan, reader, sink, output, context)
             state.save(_state_path(work_folder, 0))
 
-        token_counts = ranks.gather(sum(batch.numel() for batch in state.batches))
+        token_counts = ranks.gather(token_count(state.batches))
         spread = f", over {ranks.count} ranks" if ranks.count > 1 else ""
         emit(Stage(message=f"Calibrating on {counted(sum(token_counts), 'token')}{spread}"))
         interval = saving_interval(
-            total, sum(token_counts) * calibration.blocks.token_bytes, plan.tensor_bytes
+            total, sum(token_counts) * calibration.runner.token_bytes, plan.tensor_bytes
         )
-        state, saved = calibration.prepare(state, start, emit), start
+        state, saved = calibration.prepare(state, start), start
         for index in range(start, total):
             emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
-            state = calibration.run_step(index, state, emit)
+            state = calibration.run_step(index, state)
             # The state is durable before the journal points at it, and the one before outlives that.
             if saves := (index + 1) % interval == 0 and index + 1 < total:
                 state.save(_state_path(work_folder, index + 1))
@@ -98,50 +92,37 @@ def calibrate(
     release_memory(reader.device)
 
 
-def _first_state(
-    plan: Plan, reader: Reader, sink: Sink, output: Output, emit: Emit, trust_remote_code: bool
-) -> PassState:
+def _first_state(plan: Plan, reader: Reader, sink: Sink, output: Output, context: RunContext) -> PassState:
     checkpoint, settings, ranks = plan.checkpoint, plan.preset.calibration, sink.ranks
     if ON_BUILTIN_TEXT in output.done:
         settings = settings.on_builtin_text()
-    settings = affordable(checkpoint, settings, reader.device, ranks, emit)
+    settings = affordable(checkpoint, settings, context)
     if settings.is_builtin:
         sink.commit(ON_BUILTIN_TEXT)
-    tokens = calibration_tokens(
-        checkpoint,
-        reader,
-        reader.device,
-        settings,
-        folder=plan.preset.folder,
-        emit=emit,
-        trust_remote_code=trust_remote_code,
-        ranks=ranks,
-    )
+    tokens = load_tokens(reader, settings, context, plan.preset.folder)
     # With more ranks than rows, some rows count twice.
     own = ranks.share(tokens[torch.arange(max(len(tokens), ranks.count)) % len(tokens)])
     return PassState.start(own, Footprint.of(checkpoint), reader.device)
 
 
 class _Pass:
-    def __init__(self, plan: Plan, reader: Reader, sink: Sink, folder: Path, trust_remote_code: bool) -> None:
-        self._folder = folder
+    def __init__(self, plan: Plan, reader: Reader, sink: Sink, folder: Path, context: RunContext) -> None:
+        self._folder, self._context = folder, context
         self._plan, self._reader, self._sink, self._ranks = plan, reader, sink, sink.ranks
-        self._streamed = StreamedModel(
-            plan.checkpoint, reader, reader.device, trust_remote_code, to_generate=False
-        )
-        self.blocks = Blocks(self._streamed)
+        self.runner = Runner.for_steps(reader, context.trust_remote_code, to_generate=False)
+        self._streamed = self.runner.weights
         entries = plan.entry_of
         linears = {name: linear for name, linear in self._streamed.linears().items() if name in entries}
-        self._linears = [self._within(index, linears) for index in range(len(self.blocks.modules))]
-        attention = {name: attention_module(self._streamed, name) for name in plan.cached_attention}
-        self._attention = [self._within(index, attention) for index in range(len(self.blocks.modules))]
+        self._linears = [self._within(index, linears) for index in range(len(self.runner.text_path))]
+        attention = {name: self._streamed.attention(name) for name in plan.cached_attention}
+        self._attention = [self._within(index, attention) for index in range(len(self.runner.text_path))]
 
         if any(getattr(module, "is_kv_shared_layer", False) for module in attention.values()):
             reason = "has layers that read other layers' keys and values"
             raise cannot_calibrate(
                 plan.checkpoint, f"{reason}, where kv_cache needs a scale", "Remove kv_cache."
             )
-        self._embedding = calibrated_embedding(plan, self._streamed) if self.blocks.head else {}
+        self._embedding = calibrated_embedding(plan, self._streamed) if self.runner.head else {}
         self._embedding_inputs: dict[str, LayerInput] = {}
         reached = set[str]().union(*self._linears, *self._attention, self._embedding)
         for name in (*(name for name, entry in entries.items() if entry.measured_scale), *attention):
@@ -169,48 +150,52 @@ class _Pass:
             for step in self._linears[:-1]
         ]
         self._guides = Guides([*guided, {}], folder, self._ranks)
-        if any(guided) and self.blocks.head is None:
+        if any(guided) and self.runner.head is None:
             reason = "predicts no tokens whose gradient could guide the rounding"
             raise cannot_calibrate(plan.checkpoint, reason, 'Use method = "gptq".')
 
     def close(self) -> None:
-        self._streamed.release()
+        self.runner.release()
 
-    def prepare(self, state: PassState, start: int, emit: Emit) -> PassState:
+    def prepare(self, state: PassState, start: int) -> PassState:
         """Make ready for the steps from `start` on. That includes the backward pass, if they need one."""
-        ranks, blocks = self._ranks, self.blocks
-        token_count = sum(batch.numel() for batch in state.batches)
-        blocks.storage = choose_storage(self._plan.checkpoint, token_count, self._folder, ranks, emit)
-        blocks.load_stem()
+        ranks, runner = self._ranks, self.runner
+        runner.storage = choose_storage(
+            self._plan.checkpoint, token_count(state.batches), self._folder, self._context
+        )
+        runner.load_stem()
         embeddings = self._embedding if start == 0 else {}
         if not (embeddings or self._guides.are_missing(range(start, self.step_count))):
             return state
         seed = self._plan.preset.calibration.seed + ranks.rank
-        tokens = torch.cat(state.batches)
+        tokens = torch.cat([batch["input_ids"] for batch in state.batches])
         tokens = tokens[: gradient_rows(len(tokens), tokens.shape[1], ranks.count)]
         while True:
             with Attempt(last=state.batch_rows == 1):
-                at_input = self._guides.take(blocks, list(tokens.split(state.batch_rows)), seed, emit)
+                at_input = self._guides.take(
+                    runner, text_batches(tokens, state.batch_rows), seed, self._context.emit
+                )
                 break
-            state = self._halved(state, emit)
+            state = self._halved(state)
         for name in embeddings:
-            self._embedding_inputs[name] = as_input(name, at_input, ranks, blocks.device, blocks.storage)
+            self._embedding_inputs[name] = as_input(name, at_input, ranks, runner.device, runner.storage)
         return state
 
-    def _halved(self, state: PassState, emit: Emit) -> PassState:
+    def _halved(self, state: PassState) -> PassState:
         release_memory(self._reader.device)
         state = state.halved()
-        emit(Note(message=f"Memory ran out, so calibration goes on in batches of {state.batch_rows}."))
+        message = f"Memory ran out, so calibration goes on in batches of {state.batch_rows}."
+        self._context.emit(Note(message=message))
         return state
 
     def _within(self, index: int, modules: Mapping[str, M | None]) -> dict[str, M]:
-        inside = set(self.blocks.modules[index].modules())
+        inside = set(self.runner.text_path[index].modules())
         return {name: module for name, module in modules.items() if module is not None and module in inside}
 
     def _by_gptq(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._plan.entry_of[name].rounding in SWEEPING_METHODS]
 
-    def run_step(self, index: int, before: PassState, emit: Emit) -> PassState:
+    def run_step(self, index: int, before: PassState) -> PassState:
         """Calibrate one block, or the head, in smaller batches if memory runs out."""
         while True:
             # A rank cannot start again alone: the others wait for it in the middle of the block.
@@ -219,13 +204,13 @@ class _Pass:
                 self._advance(index, state)
                 return state
             self._sink.abandon()
-            before = self._halved(before, emit)
+            before = self._halved(before)
 
     def _advance(self, index: int, state: PassState) -> None:
         plan, linears = self._plan, self._linears[index]
-        with self.blocks.loaded(index), ExitStack() as stack:
+        with self.runner.loaded(index), ExitStack() as stack:
             require_finite_weights(plan.checkpoint, linears)
-            step = self.blocks.step(index, state.batches, state.original)
+            step = self.runner.step(index, state.batches, state.original)
             rescaled = self._smooth(step, linears, state)
             streams = self._streams(step, linears)
             seen = self._measure(index, step, state, streams)
@@ -251,8 +236,8 @@ class _Pass:
             if index > self._last_gptq or not (calibrated or rescaled or state.quantized or embeds):
                 return
             if state.quantized:
-                first_step, step = step, self.blocks.step(index, state.batches, state.quantized)
-                step.endings = first_step.endings if by_gptq else {}
+                first_step, step = step, self.runner.step(index, state.batches, state.quantized)
+                step.output_projections = first_step.output_projections if by_gptq else {}
             if by_gptq:
                 encoder.gptq(by_gptq, seen, step, streams)
             state.quantized = step.outputs() if index < self._last_gptq else None
@@ -271,21 +256,21 @@ class _Pass:
             embedding.weight = original
         self._embedding_inputs.clear()
 
-    def _streams(self, step: Step, linears: Mapping[str, nn.Linear]) -> dict[str, Stream]:
+    def _streams(self, step: Step, linears: Mapping[str, nn.Linear]) -> dict[str, Residual]:
         """Of the sweeping layers that, as every rank sees it, add their output to the residual stream."""
         plain = [name for name in self._by_gptq(linears) if type(linears[name]) is nn.Linear]
-        endings = {name: step.endings.get(linears[name]) for name in plain}
-        own = {name: ending.stream for name, ending in endings.items() if ending and ending.stream}
+        found = {name: step.output_projections.get(linears[name]) for name in plain}
+        own = {name: layer.residual for name, layer in found.items() if layer and layer.residual}
         return {name: own[name] for name in set(own).intersection(*self._ranks.gather(set(own)))}
 
     def _measure(
-        self, index: int, step: Step, state: PassState, streams: Mapping[str, Stream]
+        self, index: int, step: Step, state: PassState, streams: Mapping[str, Residual]
     ) -> dict[str, LayerInput]:
         """Run the step unquantized, and write the static scales that follow from that."""
         plan, linears, attention = self._plan, self._linears[index], self._attention[index]
         watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
         keep = {name for name in self._by_gptq(linears) if not is_expert(plan, name)}
-        is_head = step.module is self.blocks.head
+        is_head = step.module is self.runner.head
         # Where a layer narrows its input to the model's width, its outputs give the drift in fewer products.
         width = getattr(self._streamed.model.config.get_text_config(), "hidden_size", None)
         plain = {name: linears[name] for name in keep if type(linears[name]) is nn.Linear}

@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 from math import isqrt
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList
 
 from mqtui.engine.calibration.scripts import Script, chat_opening_tokens, write_scripts
+from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory, trim_heap
-from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.decoding import packing_queries
 from mqtui.engine.model.growing_cache import growing_in_place
-from mqtui.engine.model.loader import load_model
-from mqtui.engine.model.products import fast_products, slow_dtypes
+from mqtui.engine.model.products import slow_dtypes
+from mqtui.engine.model.runner import Runner
 from mqtui.events import Emit, Note, Progress
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import sampled_rows, samples_in_fp32
@@ -29,28 +28,23 @@ _POSITIONS_A_TRIM = 8
 
 @torch.no_grad()
 def sample_rows(
-    reader: Reader,
-    device: torch.device,
-    shape: tuple[int, int],
-    may_join: bool,
-    seed: int,
-    ranks: Ranks,
-    emit: Emit,
-    trust_remote_code: bool,
+    reader: Reader, shape: tuple[int, int], may_join: bool, seed: int, context: RunContext
 ) -> Tensor:
     """Token ids [samples, sequence_length], drawn from the model's own distribution. Each rank draws some.
 
     Each row follows a script. The end-of-text token does not stop a row: the model goes on with a new
     document. With `may_join`, a row may be two passages, which take 0.6 times as long to write side by side.
     """
-    checkpoint, on_cpu = reader.checkpoint, device.type == "cpu"
-    footprint, tokenizer = Footprint.of(checkpoint), load_tokenizer(checkpoint, trust_remote_code)
+    checkpoint, device, ranks = reader.checkpoint, reader.device, context.ranks
+    on_cpu = device.type == "cpu"
+    footprint, tokenizer = Footprint.of(checkpoint), load_tokenizer(checkpoint, context.trust_remote_code)
     samples, length = shape
     if may_join and length % 2 == 0 and _LEAST_OPENINGS * chat_opening_tokens(tokenizer) <= length // 2:
         shape = 2 * samples, length // 2
     sharers = ranks.local_count if on_cpu else 1
     widens = on_cpu and samples_in_fp32(footprint, shape, memory_of(device).total_bytes // sharers)
-    model = load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
+    runner = Runner(reader, context.trust_remote_code)
+    model = runner.load_all()
     row_bytes = footprint.generated_row_bytes(shape[1])
     if widens and model.dtype in slow_dtypes():
         model, row_bytes = model.float(), 2 * row_bytes
@@ -59,13 +53,11 @@ def sample_rows(
     scripts = [scripts[row] for row in ranks.share(torch.arange(shape[0])).tolist()]
     draws = ranks.share(torch.rand(shape, generator=torch.Generator().manual_seed(seed)))
     batch_rows = sampled_rows(row_bytes, memory_of(device).free_bytes // sharers, on_cpu)
-    passages = _continued(model, scripts, draws.to(device), batch_rows, emit)
+    passages = _continued(runner, scripts, draws.to(device), batch_rows, context.emit)
     return torch.cat(ranks.gather(passages)).view(samples, length)
 
 
-def _continued(
-    model: PreTrainedModel, scripts: list[Script], draws: Tensor, batch_rows: int, emit: Emit
-) -> Tensor:
+def _continued(runner: Runner, scripts: list[Script], draws: Tensor, batch_rows: int, emit: Emit) -> Tensor:
     """Rows of the shape of `draws`, which holds a uniform random number for each token."""
     (count, length), device = draws.shape, draws.device
 
@@ -84,21 +76,20 @@ def _continued(
         chosen = tokens.new_tensor([[read(token)] for read, token in zip(readers, drawn, strict=True)])
         return logits.zero_().scatter_(1, chosen, 1.0)
 
-    model.generation_config = GenerationConfig(max_length=length)  # no penalties, and nothing ends a row
+    # There are no penalties, and nothing ends a row.
+    runner.model.generation_config = GenerationConfig(max_length=length)
     batches, batch_rows = [torch.empty(0, length, dtype=torch.long)], min(batch_rows, count)
-    generate: Any = model.generate
     while (first_row := sum(map(len, batches))) < count:
         readers = [script.reader() for script in scripts[first_row : first_row + batch_rows]]
         rows = torch.tensor([[read(0)] for read in readers], device=device)  # no script starts with a draw
         processors = LogitsProcessorList([partial(choose, first_row, readers)])
         with (
-            fast_products(device, model.dtype),
             packing_queries(),
-            growing_in_place(model, length),
+            growing_in_place(runner.model, length),
             Attempt(last=batch_rows == 1) as attempt,
         ):
             if length > 1:
-                rows = generate(rows, attention_mask=torch.ones_like(rows), logits_processor=processors)
+                rows = runner.generate(rows, logits_processor=processors)
             batches.append(rows.cpu())
         if attempt.ran_out:
             release_memory(device)

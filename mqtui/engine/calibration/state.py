@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.files import make_durable
-from mqtui.engine.model.runner import States
+from mqtui.engine.model.blocks import Batch, text_batches
+from mqtui.engine.model.step import States
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import batch_rows
@@ -21,7 +22,7 @@ from mqtui.plan.workload import batch_rows
 class PassState:
     """All that a resumed run needs."""
 
-    batches: list[Tensor]
+    batches: list[Batch]
     original: States = None
     quantized: States = None
     """The same activations in the model as quantized so far, for GPTQ; none while the two are equal."""
@@ -31,28 +32,29 @@ class PassState:
     @classmethod
     def start(cls, tokens: Tensor, footprint: Footprint, device: torch.device) -> Self:
         rows = batch_rows(footprint, tokens.shape[1], memory_of(device).free_bytes, device.type == "cpu")
-        return cls([batch.clone() for batch in tokens.split(rows)])
+        return cls(text_batches(tokens.clone(), rows))
 
     @property
     def batch_rows(self) -> int:
-        return max(map(len, self.batches))
+        return max(len(batch["input_ids"]) for batch in self.batches)
 
     def halved(self) -> Self:
         """The same state in batches of half the size."""
         step = (self.batch_rows + 1) // 2
+        tokens = [batch["input_ids"] for batch in self.batches]
         cuts = [
-            (index, batch, range(start, min(start + step, len(batch))))
-            for index, batch in enumerate(self.batches)
-            for start in range(0, len(batch), step)
+            (index, range(start, min(start + step, len(ids))))
+            for index, ids in enumerate(tokens)
+            for start in range(0, len(ids), step)
         ]
 
         def split(states: States) -> States:
             return states and [
-                (_rows_of(states[index][0], batch, rows), _first_axis(states[index][1], rows))
-                for index, batch, rows in cuts
+                (_rows_of(states[index][0], tokens[index], rows), _first_axis(states[index][1], rows))
+                for index, rows in cuts
             ]
 
-        batches = [batch[rows.start : rows.stop] for _, batch, rows in cuts]
+        batches = [_first_axis(self.batches[index], rows) for index, rows in cuts]
         return replace(self, batches=batches, original=split(self.original), quantized=split(self.quantized))
 
     @classmethod
@@ -82,12 +84,12 @@ class PassState:
             make_durable(written)
 
 
-def _rows_of(tree: Any, batch: Tensor, rows: range) -> Any:
+def _rows_of(tree: Any, tokens: Tensor, rows: range) -> Any:
     """Some rows of what a block returned for a batch. A few families put other axes before the batch's."""
 
     def cut(tensor: Tensor) -> Tensor:
-        axes = [axis for axis in range(tensor.ndim) if tensor.shape[axis : axis + 2] == batch.shape]
-        if not axes and tensor.shape[:1] != batch.shape[:1]:
+        axes = [axis for axis in range(tensor.ndim) if tensor.shape[axis : axis + 2] == tokens.shape]
+        if not axes and tensor.shape[:1] != tokens.shape[:1]:
             return tensor
         return tensor.narrow(axes[0] if axes else 0, rows.start, len(rows))
 

@@ -19,7 +19,7 @@ from mqtui.engine.evaluation.layer_errors import layer_errors
 from mqtui.engine.evaluation.overlap import calibration_data, share_seen
 from mqtui.engine.evaluation.passages import worst_passages
 from mqtui.engine.evaluation.purpose import purpose_of, why_not_runnable
-from mqtui.engine.evaluation.scoring import batches_of, computing, outputs_of, running, score
+from mqtui.engine.evaluation.scoring import batches_of, outputs_of, running, score
 from mqtui.engine.evaluation.vocabulary import require_same_tokens
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Attempt, release_memory
@@ -198,7 +198,7 @@ class _Contest:
     def _expected(self, batch: list[int]) -> list[Tensor]:
         samples, question = self._question(batch)
         return self._original.remembered(
-            question, lambda: outputs_of(self._original.lazy, self._purpose, samples)
+            question, lambda: outputs_of(self._original.runner, self._purpose, samples)
         )
 
     def _scores(self, candidate: Contestant) -> list[Scores]:
@@ -211,8 +211,8 @@ class _Contest:
 
     def _score_batch(self, candidate: Contestant, batch: list[int]) -> list[Tensor]:
         samples, _ = self._question(batch)
-        expected, found = self._expected(batch), outputs_of(candidate.lazy, self._purpose, samples)
-        scores = score(self._purpose, self._original.lazy, candidate.lazy, samples, expected, found)
+        expected, found = self._expected(batch), outputs_of(candidate.runner, self._purpose, samples)
+        scores = score(self._purpose, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 
     def _answers(self, model: Contestant) -> list[str]:
@@ -234,24 +234,18 @@ class _Contest:
 
     def _generate(self, model: Contestant, prompts: list[list[int]]) -> list[list[int]]:
         self._emit(Stage(message=f"Asking {model.name}"))
-        lazy, answers = model.as_served(), []
+        runner, answers = model.as_served(), []
         try:
             for prompt in prompts:
                 if len(prompt) >= self._context:
                     cause = f"A prompt of {len(prompt):,} tokens fills all {self._context:,} positions."
                     raise InputError(cause, "Shorten it.", code="sequence-too-long", options=("prompts",))
-                tokens = torch.tensor([prompt], device=lazy.device)
-                with computing(lazy):
-                    (row,) = lazy.whole().generate(
-                        tokens,
-                        attention_mask=torch.ones_like(tokens),
-                        do_sample=False,
-                        num_beams=1,
-                        max_new_tokens=min(self._options.max_new_tokens, self._context - len(prompt)),
-                    )
-                answers.append(row[1 if lazy.model.config.is_encoder_decoder else len(prompt) :].tolist())
+                most = min(self._options.max_new_tokens, self._context - len(prompt))
+                with running(model.checkpoint):
+                    (row,) = runner.generate(torch.tensor([prompt]), max_new_tokens=most)
+                answers.append(row[1 if runner.model.config.is_encoder_decoder else len(prompt) :].tolist())
         finally:
-            lazy.release()
+            runner.release()
         return answers
 
     def _describe(

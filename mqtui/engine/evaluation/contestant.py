@@ -21,7 +21,7 @@ from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.runner import Runner
 from mqtui.events import Emit
 from mqtui.plan.memory import Footprint
 
@@ -48,17 +48,17 @@ class Contestant:
         """Hears what share of its blocks a pass of scoring has been through."""
 
     @cached_property
-    def lazy(self) -> LazyModel:
+    def runner(self) -> Runner:
         """For scoring. On a CPU, reading the weights again costs little beside using them, so none stay."""
         in_fp32 = self._options.dtype == "fp32"
         keep = self._device.type == "cuda" and self.fits_in_memory(copies=2 if in_fp32 else 1)
-        lazy = self._model(torch.float32 if in_fp32 else None, keep)
-        for done, block in enumerate(lazy.blocks.values(), 1):
-            share = done / len(lazy.blocks)
+        runner = self._model(torch.float32 if in_fp32 else None, keep)
+        for done, block in enumerate(runner.blocks.values(), 1):
+            share = done / len(runner.blocks)
             block.register_forward_hook(lambda *_, share=share: self.on_progress(share))
-        return lazy
+        return runner
 
-    def as_served(self) -> LazyModel:
+    def as_served(self) -> Runner:
         """In its own dtype, and held whole if there is room: for the many short passes of generating."""
         return self._model(None, self.fits_in_memory())
 
@@ -93,14 +93,14 @@ class Contestant:
 
     def rest(self) -> None:
         """Give back the memory that scoring took."""
-        if lazy := self.__dict__.get("lazy"):
-            lazy.release()
+        if runner := self.__dict__.get("runner"):
+            runner.release()
             release_memory(self._device)
 
     def close(self) -> None:
         self._downloads.close(keep_files=True)
 
-    def _model(self, dtype: torch.dtype | None, keep: bool) -> LazyModel:
+    def _model(self, dtype: torch.dtype | None, keep: bool) -> Runner:
         trusted, generates = self._options.trust_remote_code, self._purpose == "generator"
         with running(self.checkpoint):
-            return LazyModel(self._reader, trusted, dtype=dtype, to_generate=generates, keep=keep)
+            return Runner(self._reader, trusted, dtype=dtype, to_generate=generates, keep=keep)

@@ -66,11 +66,11 @@ class Harness:
 
     def _evaluate(self, model: Contestant) -> dict[tuple[str, str], _Metric]:
         """By task and metric. A group that has a score stands for its members."""
-        lazy = model.as_served()
-        try:
+        runner = model.as_served()
+        with runner, runner.whole() as whole:
             with running(model.checkpoint):
-                backend = "seq2seq" if lazy.model.config.is_encoder_decoder else "causal"
-                answerer = HFLM(lazy.whole(), backend=backend, tokenizer=deepcopy(self._tokenizer))
+                backend = "seq2seq" if runner.model.config.is_encoder_decoder else "causal"
+                answerer = HFLM(whole, backend=backend, tokenizer=deepcopy(self._tokenizer))
             for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
                 # Without `fast_products`, whose other order of sums would tip close choices the other way.
                 answer = running(model.checkpoint)(getattr(answerer, kind))
@@ -79,8 +79,6 @@ class Harness:
                 report = simple_evaluate(
                     answerer, tasks=self._specs, task_manager=self._manager, limit=self._limit
                 )
-        finally:
-            lazy.release()
         metrics = {
             (task, key): _metric(report, task, key, leaves)
             for task, leaves in self._leaves.items()

@@ -20,7 +20,7 @@ from mqtui.comparison.result import Purpose
 from mqtui.engine.evaluation.contestant import Contestant
 from mqtui.engine.evaluation.corpus import Sample, text_id
 from mqtui.engine.evaluation.scoring import logits_of, outputs_of
-from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.runner import Runner
 
 _ROWS, _ROW_TOKENS, _FEWEST_TOKENS = 6, 80, 16
 _STATE_VALUES = 1 << 25  # of all layers together, which are held in memory
@@ -40,7 +40,7 @@ def layer_errors(
     question = ["layers", dtype, text_id(probe)]
 
     def measure() -> dict[str, float]:
-        computed = cache(lambda: _states(original.lazy, purpose, probe))
+        computed = cache(lambda: _states(original.runner, purpose, probe))
 
         def state(index: int) -> Tensor:
             """One at a time, since storing and reading make several copies."""
@@ -49,7 +49,7 @@ def layer_errors(
         last = original.remembered_json([*question, "count"], lambda: len(computed())) - 1
         try:
             return _errors(
-                original.lazy, candidate.lazy, purpose, probe, map(state, range(last)), state(last)
+                original.runner, candidate.runner, purpose, probe, map(state, range(last)), state(last)
             )
         except _Unrelated:
             return {}
@@ -74,7 +74,7 @@ def _probe(original: Contestant, samples: Sequence[Sample]) -> list[Sample]:
     return probe
 
 
-def _states(lazy: LazyModel, purpose: Purpose, probe: list[Sample]) -> list[Tensor]:
+def _states(runner: Runner, purpose: Purpose, probe: list[Sample]) -> list[Tensor]:
     """What enters the first block, what leaves each, and last a few of the rows that the head takes."""
     states = []
 
@@ -82,14 +82,14 @@ def _states(lazy: LazyModel, purpose: Purpose, probe: list[Sample]) -> list[Tens
         states.append(hidden.to("cpu", copy=True))
         return hidden
 
-    with _between_blocks(lazy, keep):
-        outputs = torch.cat(outputs_of(lazy, purpose, probe))
+    with _between_blocks(runner, keep):
+        outputs = torch.cat(outputs_of(runner, purpose, probe))
     return [*states, outputs[:: max(1, len(outputs) // _HEAD_ROWS)]]
 
 
 def _errors(
-    original: LazyModel,
-    lazy: LazyModel,
+    original: Runner,
+    runner: Runner,
     purpose: Purpose,
     probe: list[Sample],
     remaining: Iterator[Tensor],
@@ -107,11 +107,11 @@ def _errors(
             raise _Unrelated
         return expected
 
-    with _between_blocks(lazy, replace):
-        outputs_of(lazy, purpose, probe)
+    with _between_blocks(runner, replace):
+        outputs_of(runner, purpose, probe)
     if purpose == "generator":
         expected, found = (
-            logits_of(model, last).float().nan_to_num(neginf=0.0) for model in (original, lazy)
+            logits_of(model, last).float().nan_to_num(neginf=0.0) for model in (original, runner)
         )
         if expected.shape == found.shape:
             squares[HEAD] = _squared_error(
@@ -127,7 +127,7 @@ def _squared_error(expected: Tensor, found: Tensor) -> float:
 
 
 @contextmanager
-def _between_blocks(lazy: LazyModel, change: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+def _between_blocks(runner: Runner, change: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
     """Pass the hidden states through `change`, before the first block and after each."""
     has_begun = False
 
@@ -142,7 +142,7 @@ def _between_blocks(lazy: LazyModel, change: Callable[[str, Tensor], Tensor]) ->
         return (change(layer, output[0]), *output[1:])
 
     with ExitStack() as hooks:
-        for name, block in lazy.blocks.items():
+        for name, block in runner.blocks.items():
             layer = re.findall(r"(?<![^.])\d+(?![^.])", name)[0]
             hooks.enter_context(block.register_forward_pre_hook(before))
             hooks.enter_context(block.register_forward_hook(partial(after, layer)))

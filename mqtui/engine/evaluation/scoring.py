@@ -15,8 +15,8 @@ from mqtui.comparison.result import Purpose
 from mqtui.engine.evaluation.corpus import Sample
 from mqtui.engine.evaluation.purpose import pooling_of
 from mqtui.engine.model.architecture import model_faults
-from mqtui.engine.model.lazy import LazyModel
 from mqtui.engine.model.products import fast_products
+from mqtui.engine.model.runner import Runner
 from mqtui.errors import JobError
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # the weights are read once a batch
@@ -33,8 +33,8 @@ def running(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 @contextmanager
-def computing(lazy: LazyModel) -> Iterator[None]:
-    with running(lazy.checkpoint), fast_products(lazy.device, lazy.model.dtype):
+def computing(runner: Runner) -> Iterator[None]:
+    with running(runner.checkpoint), fast_products(runner.device, runner.model.dtype):
         yield
 
 
@@ -52,22 +52,22 @@ def batches_of(samples: Sequence[Sample], device: torch.device) -> list[list[int
     return batches
 
 
-def outputs_of(lazy: LazyModel, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+def outputs_of(runner: Runner, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
     """A matrix for each sample, on the CPU, with a row for each thing that is scored.
 
     A generator's rows are what its head takes, being a hundredth of the size of what it gives.
     """
-    with computing(lazy):
-        outputs = _hidden(lazy, batch) if purpose == "generator" else _final(lazy, purpose, batch)
+    with computing(runner):
+        outputs = _hidden(runner, batch) if purpose == "generator" else _final(runner, purpose, batch)
     for output in outputs:
-        require_numbers(lazy.checkpoint, output)
+        require_numbers(runner.checkpoint, output)
     return [output.cpu().clone() for output in outputs]
 
 
 def score(
     purpose: Purpose,
-    original: LazyModel,
-    lazy: LazyModel,
+    original: Runner,
+    runner: Runner,
     batch: Sequence[Sample],
     expected: Sequence[Tensor],
     found: Sequence[Tensor],
@@ -76,19 +76,19 @@ def score(
     if purpose != "generator":
         return [score_outputs(purpose, *pair) for pair in zip(expected, found, strict=True)]
     targets = torch.tensor([sample.rows[0][position] for sample in batch for position in sample.scored])
-    step = max(16, _LOGITS_AT_ONCE // lazy.model.config.get_text_config().vocab_size)
+    step = max(16, _LOGITS_AT_ONCE // runner.model.config.get_text_config().vocab_size)
     chunks = (rows.split(step) for rows in (torch.cat([*expected]), torch.cat([*found]), targets))
     parts = [
-        score_logits(logits_of(original, before), logits_of(lazy, after), wanted)
+        score_logits(logits_of(original, before), logits_of(runner, after), wanted)
         for before, after, wanted in zip(*chunks, strict=True)
     ]
     return Scores.joined(parts).split([len(sample.scored) for sample in batch])
 
 
-def logits_of(lazy: LazyModel, hidden: Tensor) -> Tensor:
-    with computing(lazy):
-        logits = lazy.logits(hidden)
-    require_numbers(lazy.checkpoint, logits)
+def logits_of(runner: Runner, hidden: Tensor) -> Tensor:
+    with computing(runner):
+        logits = runner.logits(hidden)
+    require_numbers(runner.checkpoint, logits)
     return logits
 
 
@@ -101,8 +101,10 @@ def score_logits(expected: Tensor, found: Tensor, targets: Tensor | None = None)
         losses = [torch.zeros(len(before))] * 2
     else:
         losses = [-side.gather(1, targets[:, None].to(side.device))[:, 0] for side in (after, before)]
+    is_broken = after[:, 0].isnan()  # one NaN among the logits spreads over their whole row
     gaps = after.neg_().add_(before).nan_to_num_(nan=0.0, posinf=1e4, neginf=0.0)  # a logit may be −inf
-    return _scores(gaps.mul_(before.exp_()).sum(-1).clamp(min=0), *choices, *losses)
+    kl = gaps.mul_(before.exp_()).sum(-1).clamp(min=0).masked_fill_(is_broken, torch.nan)
+    return _scores(kl, *choices, *losses)
 
 
 def score_outputs(purpose: Purpose, expected: Tensor, found: Tensor) -> Scores:
@@ -141,11 +143,11 @@ def _mask(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return _padded([[1] * len(row) for row in rows], 0, device)
 
 
-def _hidden(lazy: LazyModel, batch: Sequence[Sample]) -> list[Tensor]:
+def _hidden(runner: Runner, batch: Sequence[Sample]) -> list[Tensor]:
     """A decoder sees nothing of the padding after a token, so it needs no mask."""
-    device, rows, model = lazy.device, [sample.rows[0] for sample in batch], lazy.model
+    device, rows, model = runner.device, [sample.rows[0] for sample in batch], runner.model
     if not model.config.is_encoder_decoder:
-        hidden = lazy.hidden(input_ids=_padded([row[:-1] for row in rows], 0, device))
+        hidden = runner.hidden({"input_ids": _padded([row[:-1] for row in rows], 0, device)})
         starts = [1] * len(batch)
     else:
         starts = [sample.scored[0] for sample in batch]
@@ -154,19 +156,16 @@ def _hidden(lazy: LazyModel, batch: Sequence[Sample]) -> list[Tensor]:
             model.config, "decoder_start_token_id", 0
         )
         answered = [[opening or 0, *row[start:-1]] for row, start in zip(rows, starts, strict=True)]
-        hidden = lazy.hidden(
-            input_ids=_padded(asked, 0, device),
-            attention_mask=_mask(asked, device),
-            decoder_input_ids=_padded(answered, 0, device),
-        )
+        inputs = {"input_ids": _padded(asked, 0, device), "attention_mask": _mask(asked, device)}
+        hidden = runner.hidden(inputs | {"decoder_input_ids": _padded(answered, 0, device)})
     return [
         states[[position - start for position in sample.scored]]
         for states, sample, start in zip(hidden, batch, starts, strict=True)
     ]
 
 
-def _final(lazy: LazyModel, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
-    model, device = lazy.whole(), lazy.device
+def _final(runner: Runner, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+    model, device = runner.model, runner.device
     rows = [row for sample in batch for row in sample.rows]
     config = model.config.get_text_config()
     if getattr(config, "pad_token_id", None) is None:  # a decoder finds the end of its text by it
@@ -176,14 +175,16 @@ def _final(lazy: LazyModel, purpose: Purpose, batch: Sequence[Sample]) -> list[T
         inputs["token_type_ids"] = _padded(
             [row for sample in batch for row in sample.segments or ()], 0, device
         )
+    with runner.whole():
+        outputs = (model.base_model(**inputs)[0] if purpose == "embedder" else model(**inputs).logits).float()
     if purpose == "embedder":
-        pooling = pooling_of(lazy.checkpoint)
-        hidden = model.base_model(**inputs)[0].float()
-        return [_pooled(states[: len(row)], pooling)[None] for states, row in zip(hidden, rows, strict=True)]
-    logits = model(**inputs).logits.float()
+        pooling = pooling_of(runner.checkpoint)
+        return [_pooled(states[: len(row)], pooling)[None] for states, row in zip(outputs, rows, strict=True)]
     if purpose == "reranker":
-        return [part.T for part in logits.split([len(sample.rows) for sample in batch])]
-    return [part[: len(row)] if part.ndim > 1 else part[None] for part, row in zip(logits, rows, strict=True)]
+        return [part.T for part in outputs.split([len(sample.rows) for sample in batch])]
+    return [
+        part[: len(row)] if part.ndim > 1 else part[None] for part, row in zip(outputs, rows, strict=True)
+    ]
 
 
 def _pooled(states: Tensor, pooling: str | None) -> Tensor:

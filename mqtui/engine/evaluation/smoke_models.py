@@ -17,7 +17,7 @@ from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model, named_class, stock_config
-from mqtui.engine.model.loader import load_model
+from mqtui.engine.model.runner import Runner
 from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
 from mqtui.runtimes.inventory import Inventory
@@ -96,7 +96,7 @@ def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_c
     device = hardware.device
     if loader == OWN:
         reader = Reader(checkpoint, hardware.backend, device)
-        return load_model(checkpoint, reader, device, trust_remote_code=trust_remote_code)
+        return Runner(reader, trust_remote_code).load_all()
     require_fitting_config(checkpoint, trust_remote_code)
     source = checkpoint.source
     for file in (*checkpoint.shards, *({INDEX, "generation_config.json"} & source.files.keys())):

@@ -11,7 +11,7 @@ from mqtui.engine.evaluation.corpus import Sample, text_id
 from mqtui.engine.evaluation.scoring import batches_of, outputs_of, running, score_outputs
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.lazy import LazyModel
+from mqtui.engine.model.runner import Runner
 from mqtui.events import Emit, Progress, Stage
 
 
@@ -26,18 +26,18 @@ def all_outputs(
 ) -> list[Tensor]:
     emit(Stage(message=f"Smoke test: the {side} model, loaded by mqtui"))
     with running(checkpoint):
-        lazy = LazyModel(
+        runner = Runner(
             Reader(checkpoint, hardware.backend, hardware.device), trust_remote_code, to_generate=False
         )
     outputs: dict[int, Tensor] = {}
     for batch in batches_of(samples, hardware.device):
-        outputs |= zip(batch, outputs_of(lazy, purpose, [samples[index] for index in batch]), strict=True)
+        outputs |= zip(batch, outputs_of(runner, purpose, [samples[index] for index in batch]), strict=True)
         emit(
             Progress(
                 label=f"Evaluating the {side} model", done=len(outputs), total=len(samples), unit="texts"
             )
         )
-    lazy.release()
+    runner.release()
     return [outputs[index] for index in range(len(samples))]
 
 

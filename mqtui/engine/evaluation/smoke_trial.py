@@ -22,6 +22,7 @@ from mqtui.engine.evaluation.smoke_outputs import smoke_figures
 from mqtui.engine.hardware.devices import Hardware, choose_hardware
 from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.model.products import fast_products
+from mqtui.engine.model.runner import generate_greedily
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, Progress, Stage, Token
 from mqtui.preset.model import Smoke
@@ -157,15 +158,8 @@ class Trial:
             def end(self) -> None:
                 pass
 
-        ids = torch.tensor([self._prompts[index]], device=model.device)
-        model.generate(  # type: ignore[operator]
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            num_beams=1,
-            max_new_tokens=self._settings.max_new_tokens,
-            streamer=Listener(),
-        )
+        ids = torch.tensor([self._prompts[index]])
+        generate_greedily(model, ids, max_new_tokens=self._settings.max_new_tokens, streamer=Listener())
         return answer
 
     def _generation(self, index: int, before: _Run | None, after: _Run) -> dict[str, Any]:

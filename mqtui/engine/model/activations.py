@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,64 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedConfig
 
+from mqtui.checkpoint.module import Module
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.streamed import StreamedModel
+from mqtui.errors import JobError
 from mqtui.formats.schemes import Activations
 
 KeysAndValues = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+FakeQuantizer = Callable[[Tensor], Tensor]
 
 
-def rounder(
+def quantize_activations(streamed: StreamedModel) -> None:
+    """Make the model fake-quantize its activations and its KV cache as the checkpoint declares."""
+    reader, checkpoint = streamed.reader, streamed.checkpoint
+    for binding in streamed.bindings:
+        source = binding.sources[0]
+        if source.key == f"{source.module.name}.weight" and (round_ := _for_input(source.module, reader)):
+            for target in binding.targets:
+                streamed.owner(target).register_forward_pre_hook(partial(_round_input, round_))
+    scheme = checkpoint.declared.kv_cache
+    for name, module in checkpoint.modules.items():
+        has_scales = {"k_scale", "v_scale"} <= module.tensors.keys()
+        if scheme and has_scales and (attention := streamed.attention(name)) is not None:
+            keys, values = (fake_quantizer(scheme, reader.tensor(f"{name}.{side}_scale")) for side in "kv")
+            tap_cache(attention, streamed.model.config, partial(_round_pair, keys, values))
+
+
+def _for_input(module: Module, reader: Reader) -> FakeQuantizer | None:
+    if not (module.scheme and (activations := module.scheme.activations)):
+        return None
+    stored = {
+        key: reader.tensor(tensor.name) for key, tensor in module.tensors.items() if key.startswith("input_")
+    }
+    if module.layout == "modelopt" and activations.dynamic == "local" and "input_scale" in stored:
+        stored["input_global_scale"] = 1 / stored["input_scale"]
+    if (name := activations.scale_name) and name not in stored:
+        raise JobError(
+            f"{module.name} quantizes its input with {name}, which is missing.",
+            "Quantize it again.",
+            code="scale-missing",
+            module=module.name,
+        )
+    mx = module.scheme.scale_type == "e8m0"
+    return fake_quantizer(activations, stored.get(name or ""), stored.get("input_zero_point"), mx)
+
+
+def _round_input(round_: FakeQuantizer, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return round_(args[0]), *args[1:]
+
+
+def _round_pair(
+    round_keys: FakeQuantizer, round_values: FakeQuantizer, keys: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    return round_keys(keys), round_values(values)
+
+
+def fake_quantizer(
     activations: Activations, scale: Tensor | None = None, zero_point: Tensor | None = None, mx: bool = False
-) -> Callable[[Tensor], Tensor]:
+) -> FakeQuantizer:
     """A function that rounds [..., K] to the scheme's grid. `scale` is the stored one, static or global."""
     # compressed-tensors takes seconds to import, which weight-only checkpoints need not pay.
     from compressed_tensors.quantization import QuantizationArgs, fake_quantize

@@ -1,326 +1,253 @@
-"""Run a model one block at a time.
+"""The one way to run a checkpoint: whole, or one block at a time, with as few weights in memory as wanted."""
 
-The model's own `forward` prepares each block's arguments (masks, rotary tables and whatever else its family
-needs), with the earlier blocks replaced by their remembered output. So no family needs code here.
-"""
-
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.model.architecture import model_faults
-from mqtui.engine.model.products import fast_products, slow_dtypes
+from mqtui.engine.hardware.memory import trim_heap
+from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.activations import quantize_activations
+from mqtui.engine.model.blocks import Batch, Stop, find_stacks, replaced
+from mqtui.engine.model.experts import Expert
+from mqtui.engine.model.packed import keep_packed
+from mqtui.engine.model.products import fast_products
+from mqtui.engine.model.step import NO_CALIBRATION, States, Step
 from mqtui.engine.model.storage import IN_MEMORY, Storage
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.model.survey import Ending, survey
 from mqtui.errors import InputError
 from mqtui.plan.workload import logit_positions
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-Shared = dict[str, dict[Any, Any]]
-"""What blocks left for later ones in the mappings among their arguments, such as keys and values."""
-States = list[tuple[Any, Shared]] | None
-"""What the previous block returned for each batch, on the CPU; none before the first block."""
 
-NO_CALIBRATION = "Use rtn or mse for it, and activations that are dynamic or stay at 16 bits."
-_MOST_WIDENED_WEIGHTS = 2**28  # 1 GiB in fp32; in a larger block, products dwarf the conversions
+class _BodyOutput(tuple[Tensor]):
+    """Stands for whichever class of output a family's head expects, with nothing but hidden states."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
-class Stop(BaseException):
-    """Raised inside a forward pass, to end it early. It is no failure, so `except Exception` lets it by."""
+class Runner:
+    """It starts with no weights. They are resident in one of three ways.
 
+    By default a block is read when it starts and dropped when it ends. With `keep`, what has been read once
+    stays. `load_all` reads everything at once, and can leave quantized weights packed.
+    """
 
-@dataclass
-class _Shortcut:
-    """Stands for a part of a block whose last layer has its final inputs."""
+    def __init__(
+        self,
+        reader: Reader,
+        trust_remote_code: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        to_generate: bool = True,
+        keep: bool = False,
+        weights_only: bool = False,
+    ) -> None:
+        """Activations and the KV cache are quantized as the checkpoint declares, unless `weights_only`."""
+        self.checkpoint, self.device, self._keep = reader.checkpoint, reader.device, keep
+        self.weights = StreamedModel(reader, trust_remote_code, to_generate=to_generate, dtype=dtype)
+        self.model = model = self.weights.model
+        self.stacks = list(find_stacks(model))
+        self.blocks = {name: block for stack in self.stacks for name, block in stack.items()}
+        self.storage: Storage = IN_MEMORY
+        """Where the activations wait between steps."""
+        self._is_all_loaded = False
+        if not weights_only:
+            quantize_activations(self.weights)
+        # transformers takes a model's device from its first parameter, and the others may be absent.
+        model.anchor = nn.Parameter(torch.empty(0, dtype=model.dtype, device=self.device), False)
 
-    linear: nn.Module
-    extras: tuple[None, ...] | None
-    inputs: dict[int, Tensor]
-    """By batch, until the layer has run on them."""
-    outputs: dict[int, Tensor] = field(default_factory=dict)
+    def load_all(self, packed: bool | None = None) -> PreTrainedModel:
+        """With `packed`, the default off the CPU, quantized weights are decoded anew for each use."""
+        is_packed = self.device.type != "cpu" if packed is None else packed
+        self.weights.load(self.weights.names - (keep_packed(self.weights) if is_packed else set()))
+        self._is_all_loaded = True
+        return self.model
 
+    def release(self) -> None:
+        self.weights.release(self.weights.names)
+        self._is_all_loaded = False
 
-class Step:
-    """A block or the head, with its input for each batch. Nothing that it holds refers back to it."""
+    def __enter__(self) -> Self:
+        return self
 
-    def __init__(self, blocks: "Blocks", index: int, batches: list[Tensor], before: States) -> None:
-        self.module, self.batches, self.device = blocks.modules[index], batches, blocks.device
-        self.storage, self._blocks, self._index, self._before = blocks.storage, blocks, index, before
-        self._shortcuts: dict[nn.Module, _Shortcut] = {}
-        self._dtype = blocks.dtype
-        self._widens = _runs_faster_in_fp32(self.module, self.device, self._dtype)
-        self._is_wide = False
-        self._checksum = torch.zeros(())
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
-    def call(self, batch: int) -> Call | None:
-        """The block's arguments, on the device. None if text skips it, as one that attends to an image."""
-        previous = self._before[batch][0] if self._before else None
-        return self._blocks.arguments(self._index, self.batches[batch], previous)
-
-    def run(self, batch: int) -> Any:
-        with self._widened():
-            return self._run(batch)[0]
-
-    def backward(self, gradients: list[Tensor]) -> None:
-        """Replace each batch's gradient at the block's output with that at its input."""
-        with self._widened():
-            for batch in range(len(self.batches)):
-                if call := self.call(batch):
-                    (hidden, *args), kwargs = call
-                    hidden = hidden.detach().requires_grad_()
-                    # The copy is for blocks that add to their input in place.
-                    output = hidden_in(self._run(batch, ((hidden.clone(), *args), kwargs))[0])
-                    with fast_products(self.device, self._dtype):
-                        (found,) = torch.autograd.grad(output, hidden, gradients[batch].to(self.device))
-                    gradients[batch] = self.storage.keep(found)
-
-    @contextmanager
-    def _widened(self) -> Iterator[None]:
-        """Hold the block's weights in fp32 where that is faster. What it returns keeps the model's dtype."""
-        if self._is_wide or not self._widens:
-            yield
-            return
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        narrow = [(tensor, tensor.data) for tensor in tensors if tensor.dtype == self._dtype]
-        try:
-            self._is_wide = True
-            for tensor, data in narrow:
-                tensor.data = data.float()
-            yield
-        finally:
-            self._is_wide = False
-            for tensor, data in narrow:
-                tensor.data = data
-
-    def _taken(self, tree: Any) -> Any:
-        """Stored tensors as the block takes them."""
-        tree = _moved(tree, self.device)
-        return _cast(tree, self._dtype, torch.float32) if self._is_wide else tree
-
-    def _run(self, batch: int, call: Call | None = None) -> tuple[Any, Shared]:
-        if not (call := call or self.call(batch)):
-            return self._before[batch] if self._before else (None, {})
-        args, kwargs = self._taken(call)
-        given = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
-        inherited = self._taken(self._before[batch][1]) if self._before else {}
-        for name, mapping in given.items():
-            kwargs[name] = copy(mapping)
-            kwargs[name].update(inherited.get(name, {}))
-        with ExitStack() as stack:
-            stack.enter_context(model_faults(self._blocks.name, NO_CALIBRATION))
-            if not self._is_wide:
-                stack.enter_context(fast_products(self.device, self._dtype))
-            for part, shortcut in self._shortcuts.items():
-                stack.enter_context(_replaced([part], partial(self._skip, shortcut, batch)))
-            output = self.module(*args, **kwargs)
-        for name, mapping in given.items():
-            if added := {key: value for key, value in kwargs[name].items() if key not in mapping}:
-                inherited[name] = added
-        result: tuple[Any, Shared] = output, inherited
-        return _cast(result, torch.float32, self._dtype) if self._is_wide else result
+    # Running the whole model
 
     @contextmanager
-    def shortening(self, linear: nn.Module) -> Iterator[None]:
-        """Take the inputs that a layer now gets as final, and its weight as it is when the block next runs.
+    def whole(self) -> Iterator[Any]:
+        """The model, to call as any other."""
+        with self._paging(self._outside_blocks):
+            yield self.model
 
-        If it ends a part of the block, as `o_proj` ends attention, later runs skip that part. This halves
-        the forward passes of GPTQ.
+    def generate(self, prompts: Tensor, **options: Any) -> Tensor:
+        with self.whole() as model, fast_products(self.device, model.dtype):
+            return generate_greedily(model, prompts, **options)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """What the body hands to the head: [rows, positions, width].
+
+        The head runs apart, so that the logits, which are far wider, can be made a few positions at a time.
         """
-        if not (ending := self.endings.get(linear)):
-            yield
-            return
-        inputs: list[Tensor] = []
-        with linear.register_forward_pre_hook(
-            lambda _, args: inputs.append(self.storage.keep(args[0], self._dtype))
-        ):
-            yield
-        if len(inputs) == len(self.batches):
-            self._shortcuts[ending.part] = _Shortcut(linear, ending.extras, dict(enumerate(inputs)))
+        entered: list[nn.Module] = []
 
-    def _skip(self, shortcut: _Shortcut, batch: int, /, *_: Any, **__: Any) -> Any:
-        if batch in shortcut.outputs:
-            output = self._taken(shortcut.outputs[batch].clone())
-        else:
-            output = shortcut.linear(self._taken(shortcut.inputs.pop(batch)))
-            shortcut.outputs[batch] = self.storage.keep(output, self._dtype)
-        return output if shortcut.extras is None else (output, *shortcut.extras)
+        def leave(body: nn.Module, _: Any, output: Any) -> None:
+            if body is entered[0]:
+                raise Stop(output[0])
+
+        self._drop(self._head_names)
+        with self._paging(self._outside_blocks - self._head_names), ExitStack() as hooks:
+            hooks.callback(self._drop, self._embedding_names)
+            for body in self._bodies:
+                hooks.enter_context(body.register_forward_pre_hook(lambda body, _: entered.append(body)))
+                hooks.enter_context(body.register_forward_hook(leave))
+            try:
+                self.model(**batch, use_cache=False)
+            except Stop as stop:
+                hidden: Tensor = stop.args[0]
+                return hidden
+        raise TypeError(f"{type(self.model).__name__} has no body apart from its head")
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, vocabulary] from [positions, width], scaled or capped by the model's own code."""
+        model, output = self.model, _BodyOutput([hidden[None].to(self.device)])
+        self.weights.load(self._outside_blocks - self._embedding_names)
+        blank = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
+        batch, bodies = {"input_ids": blank}, self._bodies
+        if model.config.is_encoder_decoder:
+            batch["decoder_input_ids"], bodies = blank, bodies | {model.get_encoder()}
+        embedding = model.get_input_embeddings()  # some multimodal models call it outside their body
+        with (
+            replaced(bodies, lambda *_, **__: output),
+            embedding.register_forward_pre_hook(lambda *_: self.weights.load(self._embedding_names)),
+        ):
+            logits: Tensor = model(**batch, use_cache=False).logits[0]
+        return logits
+
+    @contextmanager
+    def _paging(self, resident: set[str]) -> Iterator[None]:
+        """Load the `resident` weights, and each block or expert when it is called."""
+        with ExitStack() as hooks:
+
+            def page(module: nn.Module, read: set[str], dropped: set[str]) -> None:
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.weights.load(read)))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda *_: self._drop(dropped), always_call=True)
+                )
+
+            if not self._is_all_loaded:
+                self.weights.load(resident)
+                for block in self.blocks.values():
+                    experts = [module for module in block.modules() if isinstance(module, Expert)]
+                    for linear in (linear for expert in experts for linear in expert.children()):
+                        page(linear, names := self.weights.names_in(linear), names)
+                    names = self.weights.names_in(block)
+                    page(block, names - self.weights.names_in(*experts), names)
+                    if not self._keep:
+                        hooks.enter_context(block.register_forward_hook(lambda *_: trim_heap()))
+            yield
+
+    def _drop(self, names: set[str]) -> None:
+        if not (self._keep or self._is_all_loaded):
+            self.weights.release(names)
 
     @cached_property
-    def endings(self) -> dict[nn.Module, Ending]:
-        if isinstance(self.module, nn.Linear) or not (call := self.call(0)):
-            return {}
-        left: Shared = {}
+    def _outside_blocks(self) -> set[str]:
+        return self.weights.names - self.weights.names_in(*self.blocks.values())
 
-        def run() -> Tensor:
-            output, shared = self._run(0, call)
-            left.update(shared)
-            return hidden_in(output)
+    @cached_property
+    def _embedding_names(self) -> set[str]:
+        return self.weights.names_in(self.model.get_input_embeddings())
 
-        with self._widened():
-            endings = survey(self.module, call[0][0].shape, run)
-        return {} if left else endings  # a part that is skipped would leave nothing for later blocks
+    @cached_property
+    def _head_names(self) -> set[str]:
+        return self.weights.names_in(*filter(None, [self.head]))
 
-    def outputs(self) -> States:
-        results = []
-        with self._widened():
-            for batch in range(len(self.batches)):
-                if (result := self._run(batch))[0] is None:
-                    return None  # text skips the first block
-                self._checksum = hidden_in(result[0]).sum(dtype=torch.float32) * 0 + self._checksum
-                results.append(self.storage.keep_all(result))
-        return results
+    @cached_property
+    def _bodies(self) -> set[nn.Module]:
+        """The models within the model that lead from tokens to the head. They may lie one inside another."""
+        model, embedding = self.model, self.model.get_input_embeddings()
+        inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+        found = {model.get_decoder(), *(module for module in inner if embedding in module.modules())}
+        return {module for module in found - {model} if self.head not in module.modules()}
 
-    @property
-    def is_finite(self) -> bool:
-        """Whether all that `outputs` has returned was."""
-        return bool(self._checksum.isfinite())
+    # Running one block at a time, on all the batches
 
-    def run_until_stopped(self) -> None:
-        with self._widened():
-            for batch in range(len(self.batches)):
-                with suppress(Stop):
-                    self._run(batch)
+    @classmethod
+    def for_steps(cls, reader: Reader, trust_remote_code: bool = False, *, to_generate: bool = True) -> Self:
+        """Raises if the model cannot be run on text one block at a time."""
+        runner = cls(reader, trust_remote_code, to_generate=to_generate, weights_only=True)
+        model = runner.model
+        if model.main_input_name != "input_ids":
+            raise cannot_calibrate(reader.checkpoint, f"is a {type(model).__name__}, whose input is not text")
+        if model.config.is_encoder_decoder:
+            raise cannot_calibrate(reader.checkpoint, "has both an encoder and a decoder")
+        if not runner._text_stack:
+            raise cannot_calibrate(reader.checkpoint, "has no stack of blocks to run one at a time")
+        return runner
 
+    @cached_property
+    def head(self) -> nn.Module | None:
+        return self.model.get_output_embeddings() if self.model.can_generate() else None
 
-class Blocks:
-    """The steps of a model's text path: its blocks, then a text generator's head."""
+    @cached_property
+    def _text_stack(self) -> list[nn.Module]:
+        """The decoder's largest stack."""
+        inside = set(self.model.get_decoder().modules())
+        stacks = [nn.ModuleList(stack.values()) for stack in self.stacks if inside.issuperset(stack.values())]
+        return list(max(stacks, key=lambda stack: sum(map(torch.numel, stack.parameters())), default=()))
 
-    def __init__(self, streamed: StreamedModel, storage: Storage = IN_MEMORY) -> None:
-        self._streamed, self.storage = streamed, storage
-        model = streamed.model
-        self.name, self.device, self.dtype = streamed.checkpoint.name, streamed.device, model.dtype
-        _require_text_path(streamed.checkpoint, model)
-        decoder = model.get_decoder()
-        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList) and len(module)]
-        if not lists:
-            raise cannot_calibrate(streamed.checkpoint, "has no stack of blocks to run one at a time")
-        layers = max(lists, key=lambda layers: sum(tensor.numel() for tensor in layers.parameters()))
-        self.head: nn.Module | None = model.get_output_embeddings() if model.can_generate() else None
-        self.modules: list[nn.Module] = [*layers, *filter(None, [self.head])]
-        paths = {module: name for name, module in model.named_modules()}
-        self.prefixes = [f"{paths[module]}." for module in self.modules]
-        self._stem = f"{paths[decoder]}.".lstrip(".")
+    @cached_property
+    def text_path(self) -> list[nn.Module]:
+        """A module for each step: the blocks that text passes through, and then a generator's head."""
+        return [*self._text_stack, *filter(None, [self.head])]
 
     def load_stem(self) -> None:
-        """The embeddings and the final norm stay loaded throughout; vision towers never are."""
-        prefixes = tuple(self.prefixes)
-        self._streamed.load(lambda name: name.startswith(self._stem) and not name.startswith(prefixes))
+        """The embeddings and the final norm stay loaded through all the steps; vision towers never are."""
+        names_in = self.weights.names_in
+        self.weights.load(names_in(self.model.get_decoder()) - names_in(*self.text_path))
 
     @contextmanager
     def loaded(self, index: int) -> Iterator[None]:
-        def inside(name: str) -> bool:
-            return name.startswith(self.prefixes[index])
-
+        """Hold the weights of one step."""
+        names = self.weights.names_in(self.text_path[index])
         try:
-            self._streamed.load(inside)
+            self.weights.load(names)
             yield
         finally:
-            self._streamed.release(inside)
+            self._drop(names)
+
+    def step(self, index: int, batches: list[Batch], before: States) -> Step:
+        return Step(self.weights, self.text_path, index, batches, before, self.storage)
 
     @property
     def token_bytes(self) -> int:
-        """Of one token, between two blocks."""
-        model = self._streamed.model
-        return int(model.config.get_text_config().hidden_size * model.dtype.itemsize)
+        """The size of one token's hidden state."""
+        return int(self.model.config.get_text_config().hidden_size * self.model.dtype.itemsize)
 
-    def logit_chunks(self, tokens: Tensor) -> list[slice]:
-        """Runs of a batch's positions, few enough to hold their logits."""
-        vocabulary = self.modules[-1].get_parameter("weight").shape[0]
+    def logit_chunks(self, batch: Batch) -> list[slice]:
+        """Ranges of a batch's positions, each short enough to hold its logits."""
+        vocabulary = self.text_path[-1].get_parameter("weight").shape[0]
         step = logit_positions(vocabulary, self.device.type == "cpu")
-        return [slice(start, start + step) for start in range(0, tokens.numel(), step)]
-
-    @contextmanager
-    def predicting(self, tokens: Tensor, last: Any, positions: slice) -> Iterator[Tensor]:
-        """The logits [positions, vocabulary] that the loaded head makes of the last block's output."""
-
-        def select(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            # With the axis added first, torch would not see one matrix, and would copy the head's weight.
-            return args[0].flatten(0, -2)[positions][None]
-
-        with (
-            _replaced(self.modules[:-1], lambda *_, **__: _moved(last, self.device)),
-            self.modules[-1].register_forward_pre_hook(select, prepend=True),
-            model_faults(self.name, NO_CALIBRATION),
-            fast_products(self.device, self.dtype),
-        ):
-            yield self._streamed.model(input_ids=tokens.to(self.device), use_cache=False).logits.flatten(0, 1)
-
-    def step(self, index: int, batches: list[Tensor], states: States) -> Step:
-        return Step(self, index, batches, states)
-
-    def arguments(self, index: int, tokens: Tensor, previous: Any) -> Call | None:
-        """What the model would call a block with, after the one before it has returned `previous`."""
-        calls: list[Call] = []
-        previous = _moved(previous, self.device, copy=True)  # a block may add to its input in place
-
-        def capture(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            calls.append((args, kwargs))
-            raise Stop
-
-        with (
-            _replaced(self.modules[:index], lambda *_, **__: previous),
-            self.modules[index].register_forward_pre_hook(capture, prepend=True, with_kwargs=True),
-            _replaced(self.modules[index + 1 :], _stop),
-            model_faults(self.name, NO_CALIBRATION),
-            suppress(Stop),
-        ):
-            self._streamed.model(input_ids=tokens.to(self.device), use_cache=False)
-        return calls.pop() if calls else None
+        return [slice(start, start + step) for start in range(0, batch["input_ids"].numel(), step)]
 
 
-def hidden_in(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """The hidden states among what a block returns."""
-    return output if isinstance(output, Tensor) else output[0]
+def generate_greedily(model: Any, prompts: Tensor, **options: Any) -> Tensor:
+    """Continue prompts [rows, length] that have no padding. The options are those of `model.generate`."""
+    prompts = prompts.to(model.device)
+    rows: Tensor = model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), do_sample=False, num_beams=1, **options
+    )
+    return rows
 
 
 def cannot_calibrate(checkpoint: Checkpoint, reason: str, remedy: str = NO_CALIBRATION) -> InputError:
     cause = f"{checkpoint.name} {reason}, so it cannot be calibrated."
     return InputError(cause, remedy, code="cannot-calibrate", where=checkpoint.name)
-
-
-def _require_text_path(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
-    """Calibration feeds tokens to one stack of blocks."""
-    if model.main_input_name != "input_ids":
-        raise cannot_calibrate(checkpoint, f"is a {type(model).__name__}, whose input is not text")
-    if model.config.is_encoder_decoder:
-        raise cannot_calibrate(checkpoint, "has both an encoder and a decoder")
-
-
-def _runs_faster_in_fp32(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """Without 16-bit instructions, converting around every operation takes a third of a block's time."""
-    is_slow = device.type == "cpu" and dtype in slow_dtypes() and not isinstance(module, nn.Linear)
-    return is_slow and sum(tensor.numel() for tensor in module.parameters()) <= _MOST_WIDENED_WEIGHTS
-
-
-def _stop(*_: Any, **__: Any) -> None:
-    raise Stop
-
-
-@contextmanager
-def _replaced(modules: list[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    for module in modules:
-        vars(module)["forward"] = forward  # a module's own __setattr__ is slow
-    try:
-        yield
-    finally:
-        for module in modules:
-            del vars(module)["forward"]
-
-
-def _moved(tree: Any, device: torch.device, copy: bool = False) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=copy), tree)
-
-
-def _cast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, tree)

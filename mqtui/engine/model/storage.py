@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import memory_of
-from mqtui.engine.hardware.ranks import Ranks
-from mqtui.events import Emit, Note
+from mqtui.events import Note
 from mqtui.locations import cache_folder
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import spills
@@ -39,11 +39,11 @@ class Storage:
 IN_MEMORY = Storage()
 
 
-def choose_storage(checkpoint: Checkpoint, tokens: int, folder: Path, ranks: Ranks, emit: Emit) -> Storage:
-    free_bytes = memory_of(torch.device("cpu")).free_bytes // ranks.local_count
+def choose_storage(checkpoint: Checkpoint, tokens: int, folder: Path, context: RunContext) -> Storage:
+    free_bytes = memory_of(torch.device("cpu")).free_bytes // context.ranks.local_count
     if not spills(Footprint.of(checkpoint), tokens, free_bytes):
         return IN_MEMORY
-    emit(Note(message="The activations would not fit the host's memory, so they wait on disk."))
+    context.emit(Note(message="The activations would not fit the host's memory, so they wait on disk."))
     return Storage(folder)
 
 

@@ -1,11 +1,10 @@
 """A model whose weights are read from its checkpoint on demand, and can be dropped again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model
 from mqtui.engine.model.bindings import Binding, Names
@@ -17,19 +16,17 @@ class StreamedModel:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
         reader: Reader,
-        device: torch.device | str,
         trust_remote_code: bool = False,
         *,
         to_generate: bool = True,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.checkpoint = checkpoint
-        self.device = torch.device(device)
+        self.reader, self.device = reader, reader.device
+        self.checkpoint = checkpoint = reader.checkpoint
         self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate, dtype=dtype)
-        names = Names(self.model)
-        self.bindings = names.bind(checkpoint, reader)
+        self.bindings = Names(self.model).bind(checkpoint, reader)
+        self._paths = {module: name for name, module in self.model.named_modules()}
         self.targets = {
             binding.sources[0].key: binding.targets[0] for binding in self.bindings if not binding.convert
         }
@@ -41,9 +38,13 @@ class StreamedModel:
             if target not in self._bound
         }
         if checkpoint.tied_head and self._ties and (head := self.model.get_output_embeddings()):
-            self.targets[f"{checkpoint.tied_head.name}.weight"] = f"{self.path_of(head)}.weight"
+            self.targets[f"{checkpoint.tied_head.name}.weight"] = f"{self._paths[head]}.weight"
         self._in_fp32 = self.model._get_dtype_plan(self.model.dtype)
         self._empty = {name: tensor.to("meta") for name, tensor in self.model.state_dict().items()}
+        self.names = set(self._empty)
+        """The model's names for all that can be loaded."""
+        self._order = {name: place for place, name in enumerate(self._empty)}
+        self._held: dict[nn.Module, set[str]] = {}
         self._loaded: set[str] = set()
         for name, buffer in self.model.named_buffers():
             self._assign(name, buffer.to(self.device))
@@ -60,25 +61,29 @@ class StreamedModel:
     def owner(self, target: str) -> nn.Module:
         return self.model.get_submodule(target.rpartition(".")[0])
 
-    def path_of(self, module: nn.Module) -> str:
-        return next(str(name) for name, part in self.model.named_modules() if part is module)
+    def attention(self, name: str) -> nn.Module | None:
+        """The attention module with this name in the checkpoint, found through one of its projections."""
+        children = (key for key in self.targets if key.rpartition(".")[0].rpartition(".")[0] == name)
+        child = next(children, None)
+        return self.owner(self.targets[child].rpartition(".")[0]) if child else None
+
+    def names_in(self, *modules: nn.Module) -> set[str]:
+        """The names of the parameters and buffers that these modules hold."""
+        for module in set(modules) - self._held.keys():
+            prefix = f"{self._paths[module]}.".lstrip(".")
+            self._held[module] = self.names.intersection(module.state_dict(prefix=prefix))
+        return set[str]().union(*map(self._held.__getitem__, modules))
 
     def parameter(self, key: str) -> Tensor:
         """What the model holds for a checkpoint tensor."""
         return self.model.get_parameter_or_buffer(self.targets[key])  # type: ignore[no-any-return]
 
-    def load(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
-        """Read the parameters whose names in the model are wanted."""
-        self.load_names(filter(wanted, self._empty))
-
-    def release(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
-        self.release_names(filter(wanted, self._loaded))
-
-    def load_names(self, names: Iterable[str]) -> None:
-        for name in names:
+    def load(self, names: Iterable[str]) -> None:
+        """In the model's own order, so that the peak of memory is the same from run to run."""
+        for name in sorted(names, key=self._order.__getitem__):
             self._load(name)
 
-    def release_names(self, names: Iterable[str]) -> None:
+    def release(self, names: Iterable[str]) -> None:
         for name in self._loaded.intersection(names):
             self._assign(name, self._empty[name])
             self._loaded.remove(name)

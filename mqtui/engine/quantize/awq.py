@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput
-from mqtui.engine.model.runner import Step, hidden_in
+from mqtui.engine.model.blocks import hidden_in
+from mqtui.engine.model.step import Step
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.plan.smoothing import Pair

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
-from mqtui.engine.model.runner import Blocks, States
-from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.evaluation.scoring import score_logits
+from mqtui.engine.model.blocks import text_batches, token_count
+from mqtui.engine.model.runner import Runner
+from mqtui.engine.model.step import States, Step
 from mqtui.engine.quantize import gptq
 from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
 from mqtui.engine.sensitivity.fisher import rounded_input
@@ -30,43 +32,44 @@ _BATCH_TOKENS = 1024
 
 
 @torch.no_grad()
-def run_finalists(
-    streamed: StreamedModel, backend: Backend, plans: Sequence[Plan], tokens: Tensor, emit: Emit
-) -> list[float]:
+def run_finalists(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: Emit) -> list[float]:
     """Nats a token for each plan."""
-    blocks, cut = Blocks(streamed), len(tokens) // 2
+    streamed, cut = runner.weights, len(tokens) // 2
     rows = max(1, _BATCH_TOKENS // tokens.shape[1])
-    tuning, scored = list(tokens[: cut or 1].split(rows)), list(tokens[cut:].split(rows))
+    tuning, scored = text_batches(tokens[: cut or 1], rows), text_batches(tokens[cut:], rows)
     layers: dict[str, nn.Module] = {**streamed.linears()}
     embedding = streamed.model.get_input_embeddings()
     for key, target in streamed.targets.items():
         if streamed.owner(target) is embedding:
             layers[key.removesuffix(".weight")] = embedding
-    blocks.load_stem()
+    runner.load_stem()
     tuned: States = None
     states: list[States] = [None] * (len(plans) + 1)  # the original's come first
-    for index, block in enumerate(blocks.modules):
-        emit(Progress(label="Measuring the finalists", done=index, total=len(blocks.modules), unit="blocks"))
+    for index, block in enumerate(runner.text_path):
+        emit(
+            Progress(label="Measuring the finalists", done=index, total=len(runner.text_path), unit="blocks")
+        )
         inside = {*block.modules(), *([embedding] if index == 0 else [])}
         own = {name: layer for name, layer in layers.items() if layer in inside}
         entries = [{}, *(_quantized_entries(plan, own) for plan in plans)]
         watched = {name: own[name] for found in entries for name in found if own[name] is not embedding}
         swept = {name for found in entries for name in found if found[name].rounding in SWEEPING_METHODS}
-        with blocks.loaded(index):
-            step = blocks.step(index, tuning, tuned)
-            with observing(watched, keep=swept, stop=block is blocks.head) as seen:
-                if block is blocks.head:
+        with runner.loaded(index):
+            step = runner.step(index, tuning, tuned)
+            with observing(watched, keep=swept, stop=block is runner.head) as seen:
+                if block is runner.head:
                     step.run_until_stopped()
                 else:
                     tuned = step.outputs()
-            rounder = _Rounder(own, seen, backend)
-            if block is blocks.head:
-                kls = _divergences(blocks, rounder, entries, scored, states)
+            rounder = _Rounder(own, seen, streamed.reader.backend)
+            if block is runner.head:
+                heads = [runner.step(index, scored, before) for before in states]
+                kls = _divergences(runner, rounder, entries, heads)
                 break
             for at, found in enumerate(entries):
                 with rounder.installed(found):
-                    states[at] = blocks.step(index, scored, states[at]).outputs()
-    streamed.release()
+                    states[at] = runner.step(index, scored, states[at]).outputs()
+    runner.release()
     return kls
 
 
@@ -112,28 +115,18 @@ class _Rounder:
 
 
 def _divergences(
-    blocks: Blocks,
-    rounder: _Rounder,
-    entries: list[dict[str, Entry]],
-    batches: list[Tensor],
-    states: list[States],
+    runner: Runner, rounder: _Rounder, entries: list[dict[str, Entry]], heads: list[Step]
 ) -> list[float]:
-    totals = [0.0] * (len(entries) - 1)
-    for batch, tokens in enumerate(batches):
-        lasts = [own[batch][0] for own in states if own]
-        for positions in blocks.logit_chunks(tokens):
-            predictions = (
-                _log_probabilities(blocks, rounder, found, tokens, last, positions)
-                for found, last in zip(entries, lasts, strict=True)
-            )
-            p = next(predictions)
-            for at, q in enumerate(predictions):
-                totals[at] += float(q.neg_().add_(p).mul_(p.exp()).sum())
-    return [total / sum(batch.numel() for batch in batches) for total in totals]
+    """`entries` and `heads` have an item for the original, and then one for each plan."""
 
+    def logits(model: int, batch: int, positions: slice) -> Tensor:
+        with rounder.installed(entries[model]), heads[model].logits(batch, positions) as found:
+            return found
 
-def _log_probabilities(
-    blocks: Blocks, rounder: _Rounder, entries: dict[str, Entry], tokens: Tensor, last: Any, positions: slice
-) -> Tensor:
-    with rounder.installed(entries), blocks.predicting(tokens, last, positions) as logits:
-        return logits.log_softmax(-1, dtype=torch.float32)
+    totals, batches = dict.fromkeys(range(1, len(heads)), 0.0), heads[0].batches
+    for at, batch in enumerate(batches):
+        for positions in runner.logit_chunks(batch):
+            expected = logits(0, at, positions)
+            for model in totals:
+                totals[model] += float(score_logits(expected, logits(model, at, positions)).errors.sum())
+    return [total / token_count(batches) for total in totals.values()]

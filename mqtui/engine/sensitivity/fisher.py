@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.observe import LayerInput
-from mqtui.engine.model.activations import rounder
+from mqtui.engine.model.activations import fake_quantizer
 from mqtui.formats.schemes import Scheme
 from mqtui_kernels.reference import nvfp4_global_scale
 
@@ -75,4 +75,4 @@ def rounded_input(x: Tensor, scheme: Scheme, amax: float) -> Tensor:
         scale = torch.tensor([nvfp4_global_scale(amax)], device=x.device)
     elif scheme.input_scale_name:
         scale = torch.tensor([(amax or 1.0) / (127.5 if scheme.is_integer else 448)], device=x.device)
-    return rounder(scheme.activations, scale, mx=scheme.scale_type == "e8m0")(x)
+    return fake_quantizer(scheme.activations, scale, mx=scheme.scale_type == "e8m0")(x)

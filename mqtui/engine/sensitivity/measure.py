@@ -13,19 +13,17 @@ from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
 from mqtui.checkpoint.roles import text_config
-from mqtui.engine.calibration.data import calibration_tokens
-from mqtui.engine.hardware.devices import Hardware, choose_hardware
-from mqtui.engine.hardware.rehearsal import reads_fp8
+from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.context import RunContext
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.runner import Blocks
-from mqtui.engine.model.streamed import StreamedModel
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.sensitivity.finalists import run_finalists
 from mqtui.engine.sensitivity.fisher import Fisher
 from mqtui.engine.sensitivity.sensitivity import BATCH_TOKENS, take_fishers
 from mqtui.engine.sensitivity.trials import divergences, relative_errors
 from mqtui.errors import InputError, JobError
-from mqtui.events import Emit, Note, Progress, Stage, discard
+from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.fit.measurement import (
     Costs,
     Measurement,
@@ -55,30 +53,23 @@ _WEIGHTS_ONLY = "Or go by the weights only, which does not run the model."
 
 
 def measure(
-    checkpoint: Checkpoint,
-    base: Preset,
-    options: FitOptions,
-    emit: Emit = discard,
-    device: str = "auto",
-    backend: str = "auto",
-    trust_remote_code: bool = False,
+    checkpoint: Checkpoint, base: Preset, options: FitOptions, context: RunContext, device: str = "auto"
 ) -> Measurement:
-    """Measure afresh and cache the result."""
+    """Measure afresh and cache the result, under the `device` as the user named it."""
+    emit, hardware = context.emit, context.hardware
     cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
     path = measurement_path(checkpoint, base, options, device)
     texts, schemes = tuple(options.scheme_names), options.candidates().keys()
-    fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
-    hardware = choose_hardware(device, backend, emit, fp8=fp8)
     rounding = Rounding.of(options, model_runs=not options.weights_only)
     trials = len(schemes) * sum(math.prod(cohort[0].shape) * len(cohort) for cohort in cohorts)
 
-    with _reading(checkpoint, hardware, emit) as reader:
+    with _reading(checkpoint, context) as reader:
         fishers, shape = None, None
         if not options.weights_only:
-            streamed, tokens = _prepared(reader, base, rounding, emit, trust_remote_code, trials)
+            runner, tokens = _prepared(reader, base, rounding, context, trials)
             emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
             seed = base.calibration.seed
-            fishers = take_fishers(streamed, reader, cohorts, schemes, rounding, tokens, seed, emit)
+            fishers = take_fishers(runner, cohorts, schemes, rounding, tokens, seed, context)
             shape = tokens.shape[0], tokens.shape[1]
         emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
         costs = {}
@@ -91,26 +82,17 @@ def measure(
 
 
 def measure_finalists(
-    plans: Sequence[Plan],
-    base: Preset,
-    options: FitOptions,
-    emit: Emit = discard,
-    device: str = "auto",
-    backend: str = "auto",
-    trust_remote_code: bool = False,
+    plans: Sequence[Plan], base: Preset, options: FitOptions, context: RunContext, device: str = "auto"
 ) -> Measurement:
     """The measurement, with the KL of these plans on its text."""
-    checkpoint, machine = plans[0].checkpoint, (device, backend, trust_remote_code)
+    checkpoint, emit = plans[0].checkpoint, context.emit
     path = measurement_path(checkpoint, base, options, device)
-    known = load_measurement(checkpoint, base, options, device) or measure(
-        checkpoint, base, options, emit, *machine
-    )
-    schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
-    fp8 = reads_fp8(checkpoint) or not all(scheme.is_integer for scheme in schemes)
-    with _reading(checkpoint, choose_hardware(device, backend, emit, fp8=fp8), emit) as reader:
-        streamed, tokens = _prepared(reader, base, Rounding.of(options, True), emit, trust_remote_code)
+    known = load_measurement(checkpoint, base, options, device)
+    known = known or measure(checkpoint, base, options, context, device)
+    with _reading(checkpoint, context) as reader:
+        runner, tokens = _prepared(reader, base, Rounding.of(options, True), context)
         emit(Stage(message=f"Running {counted(len(plans), 'finalist')}"))
-        kls = run_finalists(streamed, reader.backend, plans, tokens, emit)
+        kls = run_finalists(runner, plans, tokens, emit)
     found = {
         fingerprint(plan): kl if math.isfinite(kl) else sys.float_info.max
         for plan, kl in zip(plans, kls, strict=True)
@@ -120,8 +102,9 @@ def measure_finalists(
 
 
 @contextmanager
-def _reading(checkpoint: Checkpoint, hardware: Hardware, emit: Emit) -> Iterator[Reader]:
-    downloads = Downloads(checkpoint.source, checkpoint.shards, None, emit)
+def _reading(checkpoint: Checkpoint, context: RunContext) -> Iterator[Reader]:
+    hardware = context.hardware
+    downloads = Downloads(checkpoint.source, checkpoint.shards, None, context.emit)
     try:
         with hardware.in_use(f"Lower sequence_length. {_WEIGHTS_ONLY}", "sequence_length", "weights_only"):
             yield Reader(checkpoint, hardware.backend, hardware.device, downloads.path)
@@ -139,14 +122,13 @@ def _kept(measurement: Measurement, path: Path, emit: Emit) -> Measurement:
 
 
 def _prepared(
-    reader: Reader, base: Preset, rounding: Rounding, emit: Emit, trust_remote_code: bool, trials: int = 0
-) -> tuple[StreamedModel, Tensor]:
+    reader: Reader, base: Preset, rounding: Rounding, context: RunContext, trials: int = 0
+) -> tuple[Runner, Tensor]:
     """The model and its text. With a count of `trials`, it first says how long all will take."""
     checkpoint, device = reader.checkpoint, reader.device
     try:
         _require_text_generator(checkpoint)
-        streamed = StreamedModel(checkpoint, reader, device, trust_remote_code)
-        Blocks(streamed)  # refuses a model that cannot be run, before any text is sampled
+        runner = Runner.for_steps(reader, context.trust_remote_code)
         # A sweep's job samples its longer text anyway, so measuring takes half of that.
         settings = base.calibration if rounding.sweep else _settings(base.calibration, checkpoint, device)
         samples, length = text_shape(checkpoint, settings, device.type == "cpu")
@@ -156,16 +138,9 @@ def _prepared(
             machine = this_machine(str(device))
             forward = Workloads(checkpoint, machine).forward(samples * length, length, BATCH_TOKENS)
             elapsed_s = (forward * passes + searching(trials)).elapsed_s(machine.speed())
-            emit(Note(message=f"Measuring will take {duration_text(elapsed_s)}, beside any download."))
-        tokens = calibration_tokens(
-            checkpoint,
-            reader,
-            device,
-            settings,
-            folder=base.folder,
-            emit=emit,
-            trust_remote_code=trust_remote_code,
-        )
+            message = f"Measuring will take {duration_text(elapsed_s)}, beside any download."
+            context.emit(Note(message=message))
+        tokens = load_tokens(reader, settings, context, base.folder)
     except InputError as error:
         raise InputError.of(
             replace(
@@ -175,7 +150,7 @@ def _prepared(
             )
             for problem in error.problems
         ) from None
-    return streamed, tokens[:rows]
+    return runner, tokens[:rows]
 
 
 def _require_text_generator(checkpoint: Checkpoint) -> None:

@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
-from mqtui.engine.hardware.ranks import ALONE
-from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.runner import Blocks
+from mqtui.engine.context import RunContext
+from mqtui.engine.model.blocks import Batch, text_batches
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.storage import choose_storage, scratch_folder
-from mqtui.engine.model.streamed import StreamedModel
 from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fisher, LinearFisher
 from mqtui.engine.sensitivity.sweep_gains import SweepTrial, conclude
 from mqtui.engine.sensitivity.trials import trial_quantizer
 from mqtui.errors import InputError
-from mqtui.events import Emit
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import divides
 from mqtui.formats.schemes import Scheme
@@ -29,21 +27,20 @@ BATCH_TOKENS = 512
 
 
 def take_fishers(
-    streamed: StreamedModel,
-    reader: Reader,
+    runner: Runner,
     cohorts: list[Cohort],
     schemes: Collection[Scheme],
     rounding: Rounding,
     tokens: Tensor,
     seed: int,
-    emit: Emit,
+    context: RunContext,
 ) -> dict[str, Fisher]:
-    blocks, linears, device = Blocks(streamed), streamed.linears(), reader.device
+    reader, linears, device = runner.weights.reader, runner.weights.linears(), runner.device
     modules = [module for cohort in cohorts for module in cohort if module.kind != "embedding"]
     if strangers := [module.name for module in modules if module.name not in linears]:
         raise InputError(
-            f"{names_text(strangers)} are no linear layers once the model is loaded, so their effect cannot "
-            "be measured.",
+            f"{names_text(strangers)} are not linear layers once the model is loaded, so their effect "
+            "cannot be measured.",
             "Go by the weights only, which does not run the model.",
             code="cannot-measure",
             module=strangers[0],
@@ -62,21 +59,24 @@ def take_fishers(
             is_guided = rounding.sweep == "guided" and module.role not in ("moe.routed", "lm_head")
             sweeps[module.name] = SweepTrial(linear, quantizer, is_guided)
             observers[linear] = partial(_observe_both, fisher, sweeps[module.name])
-    blocks.load_stem()
+    runner.load_stem()
     # Gradients of different rows are independent with mean zero, so a batch's sum may be squared as one.
-    batches = list(tokens.split(max(1, BATCH_TOKENS // tokens.shape[1])))
+    batches = text_batches(tokens, max(1, BATCH_TOKENS // tokens.shape[1]))
     with scratch_folder() as folder:
-        blocks.storage = choose_storage(reader.checkpoint, tokens.numel(), folder, ALONE, emit)
-        gradients = backpropagate(blocks, batches, observers, seed, folder, emit, lambda _: conclude(sweeps))
+        runner.storage = choose_storage(reader.checkpoint, tokens.numel(), folder, context)
+        gradients = backpropagate(
+            runner, batches, observers, seed, folder, context.emit, lambda _: conclude(sweeps)
+        )
     for name, sweep in sweeps.items():
         fishers[name].remaining = sweep.remaining
     for module in (first for first, *_ in cohorts if first.kind == "embedding"):
         fishers[module.name] = table = EmbeddingFisher(module.name, module.shape, tokens.numel(), device)
-        multiplier = _embedding_multiplier(streamed, blocks, module, batches[0])
+        multiplier = _embedding_multiplier(runner, module, batches[0])
         for batch, gradient in zip(batches, gradients, strict=True):
-            copies = gradient.float().reshape(batch.numel(), -1, module.shape[1])  # some keep several streams
-            table.observe(batch.flatten(), multiplier * copies.sum(1))
-    streamed.release()
+            ids = batch["input_ids"].flatten()
+            copies = gradient.float().reshape(len(ids), -1, module.shape[1])  # some keep several streams
+            table.observe(ids, multiplier * copies.sum(1))
+    runner.release()
     return fishers
 
 
@@ -91,10 +91,10 @@ def _observe_both(fisher: LinearFisher, sweep: SweepTrial, x: Tensor, gradient: 
 
 
 @torch.no_grad()
-def _embedding_multiplier(streamed: StreamedModel, blocks: Blocks, module: Module, tokens: Tensor) -> float:
+def _embedding_multiplier(runner: Runner, module: Module, batch: Batch) -> float:
     """Some families scale the rows that they look up before the first block gets them."""
-    rows = streamed.parameter(f"{module.name}.weight")[tokens.to(streamed.device)].float()
-    call = blocks.arguments(0, tokens, None)
+    rows = runner.weights.parameter(f"{module.name}.weight")[batch["input_ids"].to(runner.device)].float()
+    call = runner.step(0, [batch], None).call(0)
     assert call
     hidden = call[0][0]
     if hidden.numel() % rows.numel():

@@ -1,4 +1,4 @@
-"""How a block is wired, as seen by running it once. No family needs code here."""
+"""Find a block's output projections and residual connections by running it once."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_LEAST_LIKENESS = 0.99  # squared cosine; the stream's own 16-bit rounding takes a little off
+_LEAST_SQUARED_COSINE = 0.99  # the residual stream's own 16-bit rounding takes a little off
 
 
-class Stream(NamedTuple):
+class Residual(NamedTuple):
     """The residual stream that a layer's output is added to."""
 
     reader: nn.Module
@@ -19,18 +19,20 @@ class Stream(NamedTuple):
     """What the output is multiplied by first."""
 
 
-class Ending(NamedTuple):
-    """Of a layer whose output a part of the block returns untouched, as attention does `o_proj`'s."""
+class OutputProjection(NamedTuple):
+    """A linear layer whose output a sublayer returns unchanged, as attention returns that of `o_proj`."""
 
-    part: nn.Module
+    sublayer: nn.Module
     extras: tuple[None, ...] | None
-    """The part's other results, if it returns a tuple."""
-    stream: Stream | None
+    """The sublayer's other results, if it returns a tuple."""
+    residual: Residual | None
 
 
-def survey(block: nn.Module, shape: tuple[int, ...], run: Callable[[], Tensor]) -> dict[nn.Module, Ending]:
+def find_output_projections(
+    block: nn.Module, shape: tuple[int, ...], run: Callable[[], Tensor]
+) -> dict[nn.Module, OutputProjection]:
     """`run` runs the block on hidden states of this shape, and returns those that it makes."""
-    parts = {linear: part for part in block.children() for linear in part.children()}
+    sublayers = {linear: sublayer for sublayer in block.children() for linear in sublayer.children()}
     results: dict[nn.Module, Any] = {}
     copies: dict[nn.Module, Tensor] = {}  # a block may add to a tensor in place
     readings: list[tuple[nn.Module, Tensor]] = []
@@ -45,31 +47,31 @@ def survey(block: nn.Module, shape: tuple[int, ...], run: Callable[[], Tensor]) 
             readings.append((module, args[0].clone()))
 
     with ExitStack() as hooks:
-        for module in {*parts, *parts.values()}:
+        for module in {*sublayers, *sublayers.values()}:
             hooks.enter_context(module.register_forward_hook(keep))
         for norm in (child for child in block.children() if "norm" in type(child).__name__.lower()):
             hooks.enter_context(norm.register_forward_pre_hook(read))
         readings.append((block, run()))
-    endings = {}
-    for linear, part in parts.items():
-        output, result = results.get(linear), results.get(part)
+    projections = {}
+    for linear, sublayer in sublayers.items():
+        output, result = results.get(linear), results.get(sublayer)
         first, extras = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
         is_whole = isinstance(output, Tensor) and output.shape[:-1] == shape[:2]
         if output is first and is_whole and all(extra is None for extra in extras or ()):
-            endings[linear] = Ending(
-                part, extras, _stream(copies[linear], readings) if linear in copies else None
+            projections[linear] = OutputProjection(
+                sublayer, extras, _residual(copies[linear], readings) if linear in copies else None
             )
-    return endings
+    return projections
 
 
-def _stream(output: Tensor, readings: list[tuple[nn.Module, Tensor]]) -> Stream | None:
-    """Where two readings in a row differ by a multiple of the output, token for token."""
+def _residual(output: Tensor, readings: list[tuple[nn.Module, Tensor]]) -> Residual | None:
+    """Find two successive readings of the residual stream that differ by a multiple of the output."""
     norms = output.float().norm(dim=-1, keepdim=True)
     direction = output / norms
     for (reader, before), (_, after) in pairwise(readings):
         added = (after.float() - before.float()) / norms
         gain = float((added * direction).sum(-1).mean())
         is_alone = sum(other is reader for other, _ in readings) == 1
-        if is_alone and gain**2 > _LEAST_LIKENESS * float(added.square().sum(-1).mean()):
-            return Stream(reader, gain)
+        if is_alone and gain**2 > _LEAST_SQUARED_COSINE * float(added.square().sum(-1).mean()):
+            return Residual(reader, gain)
     return None
