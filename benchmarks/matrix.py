@@ -31,7 +31,7 @@ from mqtui.errors import errors_in
 from mqtui.runtimes import evidence
 from mqtui.runtimes.evidence import LETTERS, NOT_TRIED, TABLES, kind_of, part_of, short_name
 from mqtui.runtimes.gpus import GENERATIONS
-from mqtui.runtimes.oracle import Answer, Headers, Oracle
+from mqtui.runtimes.loader_probe import Answer, Headers, LoaderProbe
 from mqtui.verification.installed import planned_headers
 
 REFERENCE = "qwen3_moe"
@@ -50,14 +50,14 @@ class Vllm:
     )
 
     def __init__(self, python, stack):
-        self._oracle = cache(lambda gpu: stack.enter_context(Oracle(python, "vllm", gpu)))
-        self.version = self._oracle(9.0).version
+        self._probe = cache(lambda gpu: stack.enter_context(LoaderProbe(python, "vllm", gpu)))
+        self.version = self._probe(9.0).version
 
     def control(self, checkpoint, gpu):
-        return self._oracle(gpu).ask(Headers.stored(checkpoint))
+        return self._probe(gpu).ask(Headers.stored(checkpoint))
 
     def attempt(self, plan, gpu, _is_reference):
-        return self._oracle(gpu).ask(planned_headers(plan))
+        return self._probe(gpu).ask(planned_headers(plan))
 
     def units(self, checkpoint, control):
         """The modules that vLLM holds in one layer, as the control shows them."""

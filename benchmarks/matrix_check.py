@@ -23,7 +23,7 @@ from support import trials, zoo
 
 from mqtui import open_checkpoint
 from mqtui.errors import errors_in
-from mqtui.runtimes.oracle import Headers, Oracle
+from mqtui.runtimes.loader_probe import Headers, LoaderProbe
 from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.verification.installed import USUAL_GPUS, planned_headers
 
@@ -34,7 +34,7 @@ def families():
     return [name for name, row in EVIDENCE.families.items() if not row.lacks and name in zoo.CLASSES]
 
 
-def mixed_plans(arguments, oracle, scratch):
+def mixed_plans(arguments, probe, scratch):
     draw = random.Random(arguments.seed)
     for number in range(arguments.count // RECIPES_PER_MODEL):
         family, sizes = draw.choice(families()), draw.choice(trials.AWKWARD_SIZES) if number % 2 else {}
@@ -42,12 +42,12 @@ def mixed_plans(arguments, oracle, scratch):
             checkpoint = open_checkpoint(zoo.save(family, scratch / str(number), sizes=sizes))
         except Exception:  # the family does not allow these sizes
             continue
-        if oracle.ask(Headers.stored(checkpoint)).status == "loads":
+        if probe.ask(Headers.stored(checkpoint)).status == "loads":
             for plan in trials.random_plans(checkpoint, draw, RECIPES_PER_MODEL):
                 yield f"{family} {sizes}", plan
 
 
-def plain_plans(_arguments, _oracle, scratch):
+def plain_plans(_arguments, _probe, scratch):
     for family in families():
         checkpoint = open_checkpoint(zoo.save(family, scratch / family))
         for scheme in ("W4A16", "FP8_DYNAMIC"):
@@ -70,13 +70,13 @@ def main():
     counts = Counter()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        oracles = {gpu: stack.enter_context(Oracle(arguments.python, "vllm", gpu)) for gpu in USUAL_GPUS}
+        probes = {gpu: stack.enter_context(LoaderProbe(arguments.python, "vllm", gpu)) for gpu in USUAL_GPUS}
         plans = mixed_plans if arguments.sample == "mixed" else plain_plans
-        for source, plan in plans(arguments, oracles[9.0], scratch):
+        for source, plan in plans(arguments, probes[9.0], scratch):
             verdict = plan.verdicts["vllm"]
             counts["outputs"] += 1
-            for gpu, oracle in oracles.items():
-                answer = oracle.ask(planned_headers(plan))
+            for gpu, probe in probes.items():
+                answer = probe.ask(planned_headers(plan))
                 loads, is_said = answer.status == "loads", verdict.gpus[gpu] == "loads"
                 counts.update({"trials": 1, "load": loads, "false loads": is_said and not loads})
                 counts["load, but not said to on that GPU"] += loads and not is_said

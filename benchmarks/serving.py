@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import twins
 from support.serving_cases import CONTEXT, DEEP, RECIPES, Case
 
-from mqtui.runtimes.oracle import Answer, Headers, Oracle
+from mqtui.runtimes.loader_probe import Answer, Headers, LoaderProbe
 from mqtui.runtimes.vllm import EVIDENCE
 
 TOLERANCE = 0.03
@@ -60,7 +60,7 @@ class Vllm:
     """Starts only for a question that it has not answered before."""
 
     def __init__(self, python: str, work: Path, stack: ExitStack) -> None:
-        self._oracle = cache(lambda gpu: stack.enter_context(Oracle(python, "vllm", gpu)))
+        self._probe = cache(lambda gpu: stack.enter_context(LoaderProbe(python, "vllm", gpu)))
         self._answers = sqlite3.connect(work / "answers.sqlite", timeout=60, isolation_level=None)
         self._answers.execute("CREATE TABLE IF NOT EXISTS answers (question PRIMARY KEY, answer)")
 
@@ -69,7 +69,7 @@ class Vllm:
         key = hashlib.sha256(question.encode()).hexdigest()
         if row := self._answers.execute("SELECT answer FROM answers WHERE question = ?", [key]).fetchone():
             return Answer(**json.loads(row[0]))
-        answer = self._oracle(case.capability).ask(headers, ranks=case.ranks, context=CONTEXT)
+        answer = self._probe(case.capability).ask(headers, ranks=case.ranks, context=CONTEXT)
         self._answers.execute("REPLACE INTO answers VALUES (?, ?)", [key, json.dumps(asdict(answer))])
         return answer
 

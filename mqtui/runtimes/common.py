@@ -6,36 +6,36 @@ from functools import lru_cache
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.runtime import Finding, about, quantized
+from mqtui.runtimes.runtime import Finding, finding_for, quantized
 
 Siblings = Callable[[WeightSet], list[WeightSet]]
 
 
-@lru_cache(maxsize=1)  # every runtime asks
+@lru_cache(maxsize=1)  # the check of every runtime calls this
 def unloadable_anywhere(inventory: Inventory) -> tuple[Finding, ...]:
     return tuple(_unloadable(inventory))
 
 
 def _unloadable(inventory: Inventory) -> Iterator[Finding]:
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda weights, _: weights.module.kind == "conv1d"),
         "refuses",
         "are Conv1D layers, and loaders do not take quantized Conv1D",
         "Leave them unquantized",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda weights, _: weights.module.role == "lm_head" and inventory.is_tied),
         "loads wrong",
         "would be replaced by the tied embedding",
         "Set tie_word_embeddings to false in config.json",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda weights, _: weights.name.endswith((".wo_a", ".o_a_proj"))),
         "unknown",
         "run as a grouped matmul, which is unconfirmed with requantized weights",
         "Try it, or decode them with a bf16 group",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda weights, _: weights.module.is_bank),
         "unknown",
         "are quantized as stacked banks, which was never tried",
@@ -51,7 +51,7 @@ def fused_layers(inventory: Inventory, siblings: Siblings) -> Iterator[Finding]:
             return False
         return weights.is_routed or any(weights is sibling for sibling in siblings(weights)[:-1])
 
-    yield from about(
+    yield from finding_for(
         (
             weights
             for weights in inventory.weights
@@ -61,13 +61,13 @@ def fused_layers(inventory: Inventory, siblings: Siblings) -> Iterator[Finding]:
         "form fused sets, yet differ in scheme or are only partly quantized",
         "Select or exclude each fused set as a whole",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, splits_a_block),
         "refuses",
         f"are fused with others, so their rows must fill whole blocks of {BLOCK_SIZE}",
         "Use FP8_DYNAMIC for their fused sets",
     )
-    yield from about(
+    yield from finding_for(
         filter(inventory.in_mixed_bank, inventory.weights),
         "loads wrong",
         "differ in scheme within one layer's experts, of which only the first is checked",
@@ -85,8 +85,8 @@ def cache_scheme(inventory: Inventory, strategies: tuple[str, ...]) -> Iterator[
 
 
 def unusual_modules(inventory: Inventory) -> Iterator[Finding]:
-    """For a runtime in which they were not tried."""
-    yield from about(
+    """Flag quantized vision towers and modules without a role, for runtimes that were not tried on them."""
+    yield from finding_for(
         quantized(inventory, lambda weights, _: weights.module.role in (None, "vision")),
         "unknown",
         "are built unquantized by some or all of its model classes",

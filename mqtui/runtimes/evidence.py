@@ -20,8 +20,7 @@ from mqtui.checkpoint.renames import WRAPPERS
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.oracle import Status
-from mqtui.runtimes.runtime import Finding, about
+from mqtui.runtimes.runtime import Finding, Status, finding_for
 from mqtui.text import template
 
 TABLES = Path(__file__).with_name("tables")
@@ -45,12 +44,12 @@ FAMILY_SCHEMES = (
     *_NAMED.values(),
     *(replace(_NAMED[name], strategy="channel", group_size=None) for name in ("W4A16", "W8A16")),
 )
-"""A table's families were tried in some of these."""
+"""Each table names the subset of these schemes in which its families were tried."""
 _LAYER = re.compile(r".*?\.\d+\.(?=.)")
 
 
 def kind_of(module: Module) -> str:
-    """The kinds of module that have kernels of their own."""
+    """Classify a module by the set of kernels that runtimes use for it."""
     if module.kind == "embedding":
         return EMBEDDING
     return {"moe.routed": EXPERTS, "lm_head": HEAD}.get(module.role or "", DENSE)
@@ -61,14 +60,14 @@ def part_of(module: Module) -> str:
 
 
 def split_layer(name: str) -> tuple[str, str]:
-    """A name up to its layer's number and the dot after it, and the rest."""
+    """Split a name after its layer number, as in `model.layers.3.` and `mlp.up_proj`."""
     layer = _LAYER.match(name)
     return (layer[0], name[layer.end() :]) if layer else ("", name)
 
 
 @lru_cache(maxsize=16384)
 def short_name(module: Module) -> str:
-    """The same in every layer, and under any prefix."""
+    """The module's name without its prefix and layer number, by which the tables list it."""
     if (kind := kind_of(module)) in (EXPERTS, HEAD):
         return kind
     rest = ".".join(dropwhile(WRAPPERS.__contains__, split_layer(module.name)[1].split(".")))
@@ -76,8 +75,8 @@ def short_name(module: Module) -> str:
 
 
 @dataclass(frozen=True)
-class Family:
-    """A family's row."""
+class FamilyResults:
+    """One model family's row in a table."""
 
     architecture: str
     lacks: bool = False
@@ -96,7 +95,10 @@ class Family:
         return {name: layer for layer in layers for name in layer}
 
     def outcomes(self, name: str, part: str, scheme: str) -> list[str] | None:
-        """Those of its failures. A layer that the tiny model lacks fares as the worst of its part."""
+        """The outcomes of each failure of this layer in this scheme, or None if it was not tried.
+
+        A layer that the tiny model lacks inherits the failures of all layers with the same role.
+        """
         if name in self.fused:
             layers = {self.fused[name][0]}
         elif part in _REGULAR_PARTS and part in self.layers:
@@ -122,8 +124,8 @@ class Evidence:
         return str(self._table["version"])
 
     @cached_property
-    def families(self) -> dict[str, Family]:
-        return {name: Family(**row) for name, row in self._table["families"].items()}
+    def families(self) -> dict[str, FamilyResults]:
+        return {name: FamilyResults(**row) for name, row in self._table["families"].items()}
 
     def kernel(self, kind: str, scheme: str, dtype: str = "bfloat16") -> str:
         """The outcomes of a scheme, by its label, in the reference family."""
@@ -135,7 +137,7 @@ class Evidence:
         return list(self._table["gpus"])
 
     def findings(self, outcomes: str, reason: str, remedy: str) -> Iterator[Finding]:
-        """A finding for each status but "loads" among the outcomes."""
+        """Yield a finding for each status among the outcomes, except "loads"."""
         for status, gpus in self._by_status(outcomes):
             yield Finding(status, reason, remedy, gpus=gpus)
 
@@ -147,29 +149,29 @@ class Evidence:
                 yield status, None if len(gpus) == len(statuses) else gpus
 
     def check(self, inventory: Inventory, kind: Callable[[Module], str] = kind_of) -> Iterator[Finding]:
-        """Hold every quantized module against the table. MTP blocks are not loaded with the model."""
+        """Look up every quantized module in the table. MTP blocks are not loaded with the model."""
         family = self.families.get(inventory.model_type)
-        alike: dict[tuple[str, str, str, Scheme, str | None], list[WeightSet]] = defaultdict(list)
+        sets_by_key: dict[tuple[str, str, str, Scheme, str | None], list[WeightSet]] = defaultdict(list)
         for weights, scheme in inventory.quantized:
             module = weights.module
             if not module.place.mtp and module.kind != "conv1d":
-                alike[short_name(module), part_of(module), kind(module), scheme, weights.storage].append(
-                    weights
-                )
+                sets_by_key[
+                    short_name(module), part_of(module), kind(module), scheme, weights.storage
+                ].append(weights)
         faults: dict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
-        for (name, part, own_kind, scheme, storage), sets in alike.items():
-            layer = _Layer(
+        for (name, part, own_kind, scheme, storage), sets in sets_by_key.items():
+            layer = _LayerKey(
                 family if family and not family.lacks else None, name, part, own_kind, inventory.dtype
             )
             outcomes = self._outcomes(layer, scheme, storage)
             if set(outcomes) != {"y"}:
-                remedy = self._nearest(layer, scheme, {weights.module.shape[-1] for weights in sets})
+                remedy = self._remedy(layer, scheme, {weights.module.shape[-1] for weights in sets})
                 faults[outcomes, scheme.label, remedy] += sets
         for (outcomes, label, remedy), sets in faults.items():
             for status, gpus in self._by_status(outcomes):
-                yield from about(sets, status, _REASONS[status].format(label), remedy, gpus)
+                yield from finding_for(sets, status, _REASONS[status].format(label), remedy, gpus)
 
-    def _outcomes(self, layer: "_Layer", scheme: Scheme, storage: str | None) -> str:
+    def _outcomes(self, layer: "_LayerKey", scheme: Scheme, storage: str | None) -> str:
         """The worse of the kernel's outcome and the family's, on each GPU."""
         is_usual = scheme == _as_written(scheme) and (storage == scheme.storage or not scheme.is_integer)
         letters = list(self.kernel(layer.kind, scheme.label if is_usual else "", layer.dtype))
@@ -180,33 +182,33 @@ class Evidence:
             if letters[index] != "y":
                 continue
             column = max(0, sum(gpu is None or tried <= gpu for tried in tried_gpus) - 1)
-            stand_in = self._stand_in(layer.kind, scheme, self._gpus.index(tried_gpus[column]))
-            failures = layer.family.outcomes(layer.name, layer.part, stand_in) if stand_in else None
+            closest = self._closest_tried_scheme(layer.kind, scheme, self._gpus.index(tried_gpus[column]))
+            failures = layer.family.outcomes(layer.name, layer.part, closest) if closest else None
             own = [NOT_TRIED] if failures is None else [outcomes[column] for outcomes in failures]
             letters[index] = min(own, key=_WORST_LETTER_FIRST.index, default="y")
         return "".join(letters)
 
-    def _stand_in(self, kind: str, scheme: Scheme, gpu_index: int) -> str | None:
+    def _closest_tried_scheme(self, kind: str, scheme: Scheme, gpu_index: int) -> str | None:
         """Of the schemes that families were tried in, the one whose tensors are most like this one's."""
         tried = [
             other
             for other in FAMILY_SCHEMES
             if other.label in self._table["schemes"] and self.kernel(kind, other.label)[gpu_index] == "y"
         ]
-        return min(tried, key=lambda other: _unlikeness(scheme, other)).label if tried else None
+        return min(tried, key=lambda other: _layout_differences(scheme, other)).label if tried else None
 
-    def _nearest(self, layer: "_Layer", scheme: Scheme, widths: set[int]) -> str:
-        """The remedy: the named scheme closest in size that loads on every GPU that was tried."""
+    def _remedy(self, layer: "_LayerKey", scheme: Scheme, widths: set[int]) -> str:
+        """Suggest the named scheme closest in size that loads on every GPU that was tried."""
         columns = [self._gpus.index(gpu) for gpu in self._table["family_gpus"]]
-        for name, other in sorted(_NAMED.items(), key=lambda named: _distance(scheme, named[1])):
+        for name, other in sorted(_NAMED.items(), key=lambda named: _size_distance(scheme, named[1])):
             outcomes = self._outcomes(layer, other, other.storage)
             if all(outcomes[column] == "y" for column in columns) and all(map(other.divides, widths)):
                 return f"Use {name} for them"
         return "Leave them unquantized"
 
 
-class _Layer(NamedTuple):
-    family: Family | None
+class _LayerKey(NamedTuple):
+    family: FamilyResults | None
     name: str
     part: str
     kind: str
@@ -220,8 +222,8 @@ def _as_written(scheme: Scheme) -> Scheme:
     return make_scheme(scheme.format, *settings)
 
 
-def _unlikeness(scheme: Scheme, other: Scheme) -> tuple[bool, ...]:
-    """In the order in which differences change the tensors that a loader meets."""
+def _layout_differences(scheme: Scheme, other: Scheme) -> tuple[bool, ...]:
+    """A sort key, in which the differences that change the stored tensors most come first."""
     return (
         (scheme.storage == PACKED) != (other.storage == PACKED),
         scheme.scale_type != other.scale_type,
@@ -234,8 +236,8 @@ def _unlikeness(scheme: Scheme, other: Scheme) -> tuple[bool, ...]:
     )
 
 
-def _distance(scheme: Scheme, other: Scheme) -> tuple[int, ...]:
-    """Where all else is equal, the order of the shorthands decides."""
+def _size_distance(scheme: Scheme, other: Scheme) -> tuple[int, ...]:
+    """A sort key that prefers the same bit width. Ties go to the earlier shorthand."""
     return (
         abs(scheme.bits - other.bits),
         other.input_scale_name is not None,

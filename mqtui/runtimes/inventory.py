@@ -1,4 +1,4 @@
-"""A checkpoint, stored or only planned, as a runtime would meet it."""
+"""A checkpoint, stored or only planned, reduced to what the runtimes' checks read."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from mqtui.formats.schemes import Scheme
 
 
 class WeightSet:
-    """Like matrices with the scheme that their tensors have, whatever the config declares."""
+    """Modules that are stored alike, with the scheme that their tensors have, whatever the config says."""
 
     __slots__ = ("is_routed", "is_split_expert", "module", "modules", "name", "scheme", "storage")
 
@@ -24,7 +24,7 @@ class WeightSet:
         self.module, self.name = modules[0], modules[0].name
         self.is_routed = self.module.role == "moe.routed"
         self.is_split_expert = self.is_routed and not self.module.is_bank
-        """Stored an expert at a time, and not as a bank."""
+        """Whether each expert has tensors of its own, rather than a slice of one stacked tensor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Inventory:
     is_damaged: bool = False
     """Whether its files are incomplete, or contradict each other."""
     ranks: int = 1
-    """The GPUs that share it."""
+    """The tensor-parallel size."""
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint) -> "Inventory":
@@ -97,7 +97,7 @@ class Inventory:
         return weights.is_routed and len(self._bank_schemes[weights.name.rpartition(".experts.")[0]]) > 1
 
     def all_misread(self, priority: Priority) -> list[WeightSet]:
-        """Several runtimes share a priority, and all agree unless targets overlap."""
+        """Cached by priority. Unless targets overlap, all priorities give the same answer."""
         key = priority if self._has_overlaps else SORTED
         if key not in self._misread:
             self._misread[key] = [weights for weights in self.weights if self.misread(weights, key)]

@@ -1,27 +1,30 @@
-"""What describes a runtime, and what it can find against a checkpoint."""
+"""The description of a runtime, and the findings that its checks report."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.checkpoint.matching import Priority
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.oracle import Status
+
+Status = Literal["loads", "unknown", "refuses", "loads wrong"]
 
 
 class Finding(NamedTuple):
+    """A reason why a runtime may not load a checkpoint."""
+
     status: Status
     reason: str
     remedy: str
     module: str | None = None
     gpus: tuple[float, ...] | None = None
-    """The capabilities on which it holds, if not on all."""
+    """The compute capabilities to which it applies, or None for all."""
     is_reported: bool = False
-    """It restates a problem of the target's, which holds whatever the runtime."""
+    """Whether the serving assessment already reports it, so that it is not reported twice."""
 
 
-def about(
+def finding_for(
     weights: Iterable[WeightSet],
     status: Status,
     reason: str,
@@ -49,8 +52,8 @@ class Runtime(NamedTuple):
     priority: Priority
     """How it chooses among targets that overlap."""
     gpus: tuple[float, ...]
-    """The capabilities that its findings tell apart; none if it needs no GPU."""
+    """The compute capabilities that get a verdict each. It is empty if the runtime needs no GPU."""
     model_checks: tuple[Check, ...]
-    """For any checkpoint."""
+    """These run on every checkpoint."""
     quantization_checks: tuple[Check, ...]
-    """For one that is in compressed-tensors' format."""
+    """These run only on a checkpoint in compressed-tensors' format."""

@@ -8,8 +8,8 @@ from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
-from mqtui.runtimes.vllm import unseen_family
+from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
+from mqtui.runtimes.vllm import check_family_is_known
 
 _FP8_EXPERT_STRATEGIES = (("tensor", "tensor"), ("channel", "token"), ("block", "group"))
 _MARLIN_GROUP_SIZES = (None, 32, 64, 128)
@@ -39,26 +39,26 @@ def _checks(inventory: Inventory) -> Iterator[Finding]:
     yield from common.cache_scheme(inventory, ("tensor",))
     yield from common.fused_layers(inventory, inventory.usual_siblings)
     yield from common.unusual_modules(inventory)
-    yield from about(
+    yield from finding_for(
         quantized(inventory, _lacks_a_kernel),
         "refuses",
         "are in a scheme that it lacks for such modules",
         "Use W4A16 or FP8_DYNAMIC, and leave embeddings unquantized",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda _, scheme: scheme.storage == PACKED and not _suits_marlin(scheme)),
         "unknown",
         "are outside the Marlin kernels (groups of 32, 64 or 128; zero points at 4 bits only)",
         "Try it on your GPU, or use one of those group sizes and symmetric int8",
     )
-    yield from about(
+    yield from finding_for(
         filter(inventory.is_unlisted, inventory.weights),
         "refuses",
         "are neither targeted nor ignored",
         "Add them to ignore in config.json",
     )
     for least in (8.0, 10.0):
-        yield from about(
+        yield from finding_for(
             [weights for weights, scheme in inventory.quantized if _least_capability(scheme) == least],
             "refuses",
             "are in a scheme that older GPUs lack",
@@ -77,6 +77,6 @@ SGLANG = Runtime(
     is_tried=False,
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
-    model_checks=(unseen_family,),
+    model_checks=(check_family_is_known,),
     quantization_checks=(_checks,),
 )

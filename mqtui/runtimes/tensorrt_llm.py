@@ -7,8 +7,8 @@ from mqtui.formats.schemes import SHORTHANDS, make_scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory
-from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
-from mqtui.runtimes.vllm import unseen_family
+from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
+from mqtui.runtimes.vllm import check_family_is_known
 from mqtui.text import names_text
 
 _LEAST_GPUS = {"FP8_DYNAMIC": 8.9, "FP8_BLOCK": 8.9, "NVFP4": 10.0, "MXFP4A16": min(GENERATIONS)}
@@ -18,20 +18,20 @@ _W8A8 = make_scheme(*SHORTHANDS["W8A8"])
 
 
 def _schemes(inventory: Inventory) -> Iterator[Finding]:
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda _, scheme: scheme == _W8A8),
         "loads wrong",
         "are int8, which it takes for FP8",
         "Use FP8_DYNAMIC",
     )
-    yield from about(
+    yield from finding_for(
         quantized(inventory, lambda _, scheme: scheme not in (_W8A8, *_SCHEMES)),
         "refuses",
         "are in a scheme that it lacks",
         f"Use one of {', '.join(_LEAST_GPUS)}",
     )
     for least in sorted(set(_SCHEMES.values())):
-        yield from about(
+        yield from finding_for(
             [weights for weights, scheme in inventory.quantized if _SCHEMES.get(scheme) == least],
             "refuses",
             "are in a number type that older GPUs lack",
@@ -43,7 +43,7 @@ def _schemes(inventory: Inventory) -> Iterator[Finding]:
 def _targets(inventory: Inventory) -> Iterator[Finding]:
     matching = inventory.matching
     if len(matching.declared.groups) == 1:
-        yield from about(
+        yield from finding_for(
             filter(inventory.is_unlisted, inventory.weights),
             "loads wrong",
             "would be taken for quantized, since a single group's targets are disregarded",
@@ -62,6 +62,6 @@ TENSORRT_LLM = Runtime(
     is_tried=False,
     priority=SORTED,
     gpus=tuple(GENERATIONS),
-    model_checks=(unseen_family,),
+    model_checks=(check_family_is_known,),
     quantization_checks=(_schemes, _targets, common.unusual_modules),
 )

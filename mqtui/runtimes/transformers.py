@@ -8,7 +8,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.preset.selectors import REGEX_PREFIX
 from mqtui.runtimes.evidence import DENSE, EXPERTS, Evidence, kind_of
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 
 EVIDENCE = Evidence("transformers")
 
@@ -29,7 +29,7 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
         reason = 'compressed-tensors no longer reads actorder "group"'
         yield Finding("refuses", reason, "Select those modules in a preset to requantize them")
     if inventory.dtype == "float32":
-        yield from about(
+        yield from finding_for(
             quantized(inventory, lambda _, scheme: scheme.scale_type),
             "refuses",
             "are decoded to BF16 in an FP32 model",
@@ -38,9 +38,9 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _other_modules(inventory: Inventory) -> Iterator[Finding]:
-    """Those that the table leaves unknown, where a failure is certain."""
+    """Flag modules that the table does not cover, but that are certain to fail."""
     if "siglip" in str(inventory.config.get("vision_config")):
-        yield from about(
+        yield from finding_for(
             quantized(
                 inventory,
                 lambda weights, _: weights.module.role == "vision" and weights.module.layer is not None,
@@ -50,16 +50,16 @@ def _other_modules(inventory: Inventory) -> Iterator[Finding]:
             "Leave them unquantized",
         )
     if inventory.model_type not in _LINEAR_ROUTERS:
-        yield from about(
+        yield from finding_for(
             quantized(inventory, lambda weights, _: weights.module.kind == "router"),
             "loads wrong",
-            "are routers, which are no linear layers there and would be left random",
+            "are routers, which are not linear layers there and would be left random",
             "Exclude them",
         )
 
 
 def _experts_group(groups: tuple[DeclaredGroup, ...]) -> DeclaredGroup | None:
-    """The one group by which every routed expert is decoded."""
+    """Find the config group whose scheme transformers applies to all routed experts."""
     regexes = [[target for target in group.targets if target.startswith(REGEX_PREFIX)] for group in groups]
     ranked = [
         *(group for group, own in zip(groups, regexes, strict=True) if "experts" in " ".join(own)),
@@ -74,7 +74,7 @@ def _experts(inventory: Inventory) -> Iterator[Finding]:
     if not (group and (common := group.scheme)):
         return
     if inventory.model_type in _LINEAR_EXPERTS:
-        yield from about(
+        yield from finding_for(
             (weights for weights in inventory.weights if weights.module.is_bank),
             "loads wrong",
             "are stacked, but a quantized model of this family is loaded per expert, so they would be random",
@@ -90,7 +90,7 @@ def _experts(inventory: Inventory) -> Iterator[Finding]:
     experts = (
         weights for weights in inventory.weights if weights.is_split_expert and not weights.module.place.mtp
     )
-    yield from about(
+    yield from finding_for(
         filter(differs, experts),
         "loads wrong",
         "would be decoded by another group's scheme, since one scheme serves all experts",

@@ -10,8 +10,7 @@ from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import gpu_name, native_capability
 from mqtui.runtimes.inventory import Inventory
-from mqtui.runtimes.oracle import Status
-from mqtui.runtimes.runtime import Finding, Runtime, about
+from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.weights import stored
 from mqtui.runtimes.sglang import SGLANG
@@ -33,13 +32,13 @@ class Verdict:
     version: str
     basis: Basis
     findings: tuple[Finding, ...]
-    """Worst first. What merely keeps the checkpoint off GPUs older than `capability` is not among them."""
+    """They are sorted worst first, and omit those that apply only to GPUs older than `capability`."""
     gpus: dict[float, Status] = field(default_factory=dict)
-    """By CUDA compute capability, where the runtime needs a GPU."""
+    """The status on each compute capability, if the runtime needs a GPU."""
     capability: float | None = None
-    """The least on which it loads, where that is known."""
+    """The lowest compute capability on which it loads, if that is known."""
     native_capability: float | None = None
-    """The least on which quantized activations also make it faster."""
+    """The lowest compute capability on which quantized activations also make it faster."""
 
     @property
     def status(self) -> Status:
@@ -54,7 +53,7 @@ class Verdict:
         return gpu_name(self.native_capability) if self.native_capability else None
 
     def problems(self, required: bool, is_named: bool = True) -> Iterator[Problem]:
-        """Findings stop or warn only for a required runtime, as one is when the preset names it."""
+        """Findings are errors or warnings if the runtime is required, and otherwise only notes."""
         for finding in self.findings:
             if finding.is_reported:
                 continue
@@ -74,7 +73,7 @@ class Verdict:
 
 
 def judge(inventory: Inventory, serving: Serving | None = None) -> dict[str, Verdict]:
-    """With a target, the servers' verdicts are for its card and its split."""
+    """Give each runtime a verdict. With `serving`, servers are judged for its GPU and number of ranks."""
     if serving and serving.target.gpus > 1:
         inventory = replace(inventory, ranks=serving.target.gpus)
     return {
@@ -83,7 +82,7 @@ def judge(inventory: Inventory, serving: Serving | None = None) -> dict[str, Ver
 
 
 def judge_stored(checkpoint: Checkpoint, target: Serve) -> tuple[Serving, dict[str, Verdict]]:
-    """A checkpoint as it is, on a target."""
+    """Assess and judge a stored checkpoint for a serving target."""
     inventory = Inventory.stored(checkpoint)
     serving = assess(checkpoint, inventory, stored(checkpoint), target)
     return serving, judge(inventory, serving)
@@ -127,7 +126,7 @@ def summarize(
     }
     possible = [gpu for gpu, status in gpus.items() if status == "loads"]
     least = min(possible or [gpu for gpu, status in gpus.items() if status == "unknown"], default=None)
-    restated = filter(None, (_without_a_gpu_in_mind(finding, least) for finding in findings))
+    restated = filter(None, (_for_any_gpu(finding, least) for finding in findings))
     return Verdict(runtime, version, basis, _worst_first(restated), gpus, least)
 
 
@@ -135,8 +134,12 @@ def _worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status)))
 
 
-def _without_a_gpu_in_mind(finding: Finding, least: float | None) -> Finding | None:
-    """Older GPUs are told by the least one. A failure on only some of the newer makes the verdict unknown."""
+def _for_any_gpu(finding: Finding, least: float | None) -> Finding | None:
+    """Restate a finding that applies to some GPUs, for a user who has named none.
+
+    GPUs older than `least` are dropped, since the verdict gives that minimum. A failure on only some of the
+    newer GPUs becomes "unknown".
+    """
     if finding.gpus is None:
         return finding
     gpus = [gpu for gpu in finding.gpus if least is None or gpu >= least]
@@ -165,7 +168,7 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
     elif declared.problems or declared.online_transforms:
         reason = "its quantization_config has settings or transforms that were never tried"
         yield Finding("unknown", reason, "Try it in the runtime itself")
-    yield from about(
+    yield from finding_for(
         inventory.all_misread(runtime.priority),
         "loads wrong",
         f"are stored in another scheme than it picks ({runtime.priority.text})",

@@ -12,16 +12,15 @@ from mqtui.runtimes import common
 from mqtui.runtimes.evidence import NOT_TRIED, Evidence, short_name, split_layer
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.inventory import Inventory, WeightSet
-from mqtui.runtimes.oracle import Status
-from mqtui.runtimes.runtime import Finding, Runtime, about, quantized
+from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for, quantized
 
 EVIDENCE = Evidence("vllm")
 
 DRAFT_LAYER = "midlayer"
 """An EAGLE draft's only layer, which vLLM numbers after the last of the model that it drafts for."""
 
-_KDA = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
-"""What Kimi Linear fuses, from the source of its model class."""
+_KIMI_FUSED = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
+"""The projections that vLLM's class for Kimi Linear fuses, according to its source."""
 
 _FIRST_FP8_GPU = 8.9
 
@@ -36,12 +35,12 @@ _RENAMES = {
     "whisper": (
         (r"(fc[12])$", r"mlp.\1"),
         (r"encoder_attn\.[kv]_proj$", "encoder_attn.kv_proj"),
-        (r"(layers\.\d+)\.", r"\1.layers."),  # a slip, so targets also cover the names before this step
+        (r"(layers\.\d+)\.", r"\1.layers."),  # likely a bug, so targets also cover the earlier names
     ),
     "xlm-roberta": _BERT,
 }
-"""By family, the steps from a stored name to the one that vLLM looks up, where it needs our help."""
-_NAMELESS = {"minicpm3": (".q_a_proj", "ReplicatedLinear")}
+"""By family, the steps from a stored name to the one that vLLM matches against the targets."""
+_UNNAMED_LAYERS = {"minicpm3": (".q_a_proj", "ReplicatedLinear")}
 """Layers that vLLM builds without a name, so that only their class can be a target."""
 
 
@@ -49,7 +48,7 @@ class _ExpertLimit(NamedTuple):
     applies: Callable[[Scheme], bool]
     hidden: int
     width: int
-    """What must divide the hidden size, and an expert's width."""
+    """The hidden size and an expert's intermediate size must be multiples of these two numbers."""
     status: Status = "refuses"
     gpus: tuple[float, ...] | None = None
 
@@ -59,7 +58,7 @@ _EXPERT_LIMITS = (
     _ExpertLimit(lambda scheme: scheme.scale_type == "e8m0" and scheme.bits == 4, 128, 128, gpus=(10.0,)),
     _ExpertLimit(lambda scheme: scheme.input_scale_name == "input_global_scale", 1, 64, gpus=(10.0, 12.0)),
     _ExpertLimit(lambda scheme: scheme.has_global_scale, 64, 1, "unknown"),
-    _ExpertLimit(lambda _: True, 32, 32, "unknown"),  # nothing more awkward was tried
+    _ExpertLimit(lambda _: True, 32, 32, "unknown"),  # no other sizes were tried
 )
 
 
@@ -81,8 +80,8 @@ def vllm_names(name: str, config: dict[str, Any]) -> list[str]:
 
 
 def vllm_class(name: str, config: dict[str, Any]) -> str | None:
-    """What vLLM looks up in place of a name."""
-    ending, class_name = _NAMELESS.get(str(config.get("model_type")), ("", None))
+    """The class name that vLLM matches against the targets, if it builds this layer without a name."""
+    ending, class_name = _UNNAMED_LAYERS.get(str(config.get("model_type")), ("", None))
     return class_name if name.endswith(ending) else None
 
 
@@ -100,8 +99,8 @@ def _model(inventory: Inventory) -> Iterator[Finding]:
         yield from EVIDENCE.findings(family.control, reason, "Use another GPU")
 
 
-def unseen_family(inventory: Inventory) -> Iterator[Finding]:
-    """For servers whose model classes were not run: one that vLLM does not load is unlikely to be theirs."""
+def check_family_is_known(inventory: Inventory) -> Iterator[Finding]:
+    """A server whose model classes were not run is unlikely to support a family that vLLM does not."""
     family = EVIDENCE.families.get(inventory.model_type)
     if inventory.model_type and (not family or family.lacks):
         reason = f"no server was seen to load the family {inventory.model_type!r}"
@@ -135,30 +134,36 @@ def _names(inventory: Inventory) -> Iterator[Finding]:
     )
     if missed:
         reason = f"are renamed, as in {own[missed[0].name]}, and no target has that name"
-        yield from about(missed, "refuses", reason, "Write the checkpoint again with this mqtui")
+        yield from finding_for(missed, "refuses", reason, "Write the checkpoint again with this mqtui")
 
 
 def _classes(inventory: Inventory) -> Iterator[Finding]:
-    if inventory.model_type not in _NAMELESS:
+    if inventory.model_type not in _UNNAMED_LAYERS:
         return
-    ending, class_name = _NAMELESS[inventory.model_type]
+    ending, class_name = _UNNAMED_LAYERS[inventory.model_type]
     matching = Matching(inventory.matching.declared, {class_name: "linear"}, model_type=None)
     hit = matching.winner(class_name, FILE_ORDER)
-    nameless = [weights for weights in inventory.weights if weights.name.endswith(ending)]
-    if any(weights.scheme != (hit and hit.group.scheme) for weights in nameless):
+    unnamed = [weights for weights in inventory.weights if weights.name.endswith(ending)]
+    if any(weights.scheme != (hit and hit.group.scheme) for weights in unnamed):
         reason = f"have no name in it, so all take the scheme of the first target that matches {class_name}"
-        yield from about(nameless, "refuses", reason, "Give them one scheme, or leave them all unquantized")
+        yield from finding_for(
+            unnamed, "refuses", reason, "Give them one scheme, or leave them all unquantized"
+        )
 
 
 def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
     family = EVIDENCE.families.get(inventory.model_type)
 
     def joined(weights: WeightSet) -> list[WeightSet]:
-        """As the family's tiny model was loaded, and in the usual order."""
+        """The modules that vLLM fused with these in the family's tiny model, in their usual order."""
         usual = inventory.usual_siblings(weights)
         names = family.fused.get(short_name(weights.module)) if family else None
-        if names is None and inventory.model_type == "kimi_linear" and short_name(weights.module) in _KDA:
-            names = _KDA
+        if (
+            names is None
+            and inventory.model_type == "kimi_linear"
+            and short_name(weights.module) in _KIMI_FUSED
+        ):
+            names = _KIMI_FUSED
         if names is None or weights.is_routed:
             return usual
         layer = split_layer(weights.name)[0]
@@ -175,7 +180,7 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
         )
 
     yield from common.fused_layers(inventory, lambda weights: siblings[weights.name])
-    yield from about(
+    yield from finding_for(
         quantized(inventory, has_own_global_scale),
         "loads wrong",
         "are fused in this family, and would all be decoded by the largest of their global scales",
@@ -184,7 +189,7 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _zero_points(inventory: Inventory) -> Iterator[Finding]:
-    """They are packed down the rows, and the kernels count only whole words."""
+    """Zero points are packed into words along the rows, and the kernels accept only whole words."""
     partial, straddling = [], []
     for weights, scheme in inventory.quantized:
         if scheme.symmetric or weights.is_routed or weights.module.kind == "embedding":
@@ -195,11 +200,11 @@ def _zero_points(inventory: Inventory) -> Iterator[Finding]:
         elif weights.module.shape[0] % (scheme.word_width * inventory.ranks):
             straddling.append(weights)
     remedy = "Use a symmetric scheme, such as W4A16, for them"
-    yield from about(
+    yield from finding_for(
         partial, "refuses", "have zero points, and rows that do not fill their packed words", remedy
     )
     reason = "have zero points, which may be misplaced when fused or split within a packed word"
-    yield from about(straddling, "unknown", reason, remedy)
+    yield from finding_for(straddling, "unknown", reason, remedy)
 
 
 def _has_partial_blocks(weights: WeightSet, scheme: Scheme) -> bool:
@@ -207,9 +212,9 @@ def _has_partial_blocks(weights: WeightSet, scheme: Scheme) -> bool:
 
 
 def _shapes(inventory: Inventory) -> Iterator[Finding]:
-    """What the tables cannot show, since every width in them is a multiple of 128."""
-    # Without FP8 instructions, Humming takes the scales, and it counts only whole blocks.
-    yield from about(
+    """Check sizes, which the tables cannot do because every width in their models is a multiple of 128."""
+    # Without FP8 instructions, vLLM uses the Humming kernels, which accept only whole blocks.
+    yield from finding_for(
         quantized(inventory, _has_partial_blocks),
         "refuses",
         "end in a partial block",
@@ -219,7 +224,7 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
     hidden = text_config(inventory.config).get("hidden_size")
     experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_split_expert]
     for limit in _EXPERT_LIMITS:
-        yield from about(
+        yield from finding_for(
             (
                 weights
                 for weights, scheme in experts
@@ -230,8 +235,8 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
                 )
             ),
             limit.status,
-            f"are experts whose kernel needs a hidden size in {limit.hidden}s and a width in "
-            f"{limit.width * inventory.ranks}s",
+            f"are experts whose kernel needs a hidden size that is a multiple of {limit.hidden} and a width "
+            f"that is a multiple of {limit.width * inventory.ranks}",
             "Use W4A16 in groups, or FP8_DYNAMIC, for them",
             limit.gpus,
         )

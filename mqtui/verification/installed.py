@@ -10,7 +10,7 @@ from mqtui.errors import InputError, worst_first
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import expand
-from mqtui.runtimes.oracle import Answer, Headers, Oracle
+from mqtui.runtimes.loader_probe import Answer, Headers, LoaderProbe
 from mqtui.runtimes.runtime import Finding
 from mqtui.runtimes.verdicts import Verdict, summarize
 from mqtui.verification.checks import Verification
@@ -34,7 +34,7 @@ def find_python(typed: str) -> Path:
     found = shutil.which(path / "bin" / "python" if path.is_dir() else path) or shutil.which(typed)
     if not found:
         remedy = "Give the python of the environment that has vLLM or transformers."
-        raise InputError(f"{typed!r} is no program.", remedy, code="not-python", where=typed)
+        raise InputError(f"{typed!r} is not a program.", remedy, code="not-python", where=typed)
     return Path(found)
 
 
@@ -55,10 +55,10 @@ def ask_installed(
         version = None
         for gpu in own_gpus:
             announce(runtime, gpu)
-            with Oracle(python, runtime, gpu or 0) as oracle:
-                if not (version := oracle.version):
+            with LoaderProbe(python, runtime, gpu or 0) as probe:
+                if not (version := probe.version):
                     break
-                answers[gpu] = _answer(oracle, checkpoint)
+                answers[gpu] = _answer(probe, checkpoint)
         if version:
             asked[runtime] = _verdict(verification.verdicts[runtime], version, answers)
     if not asked:
@@ -70,16 +70,16 @@ def ask_installed(
     return replace(verification, verdicts=verification.verdicts | asked, problems=worst_first(problems))
 
 
-def _answer(oracle: Oracle, checkpoint: Checkpoint) -> Answer:
-    """A stand-in that falls short can look like a refusal, so the model is also tried unquantized."""
-    answer = oracle.ask(Headers.stored(checkpoint))
+def _answer(probe: LoaderProbe, checkpoint: Checkpoint) -> Answer:
+    """A gap in the probe's mocks can look like a refusal, so the model is then also tried unquantized."""
+    answer = probe.ask(Headers.stored(checkpoint))
     if answer.status != "refuses" or answer.stage == "load" or answer.lacks_the_model:
         return answer
     quantized = [
         cohort[0].name for cohort in checkpoint.cohorts if cohort[0].kind == "embedding" and cohort[0].scheme
     ]
     decode = {"select": ["*", *quantized], "format": "bf16"}
-    control = oracle.ask(planned_headers(resolve(checkpoint, build_preset({"group": [decode]}))))
+    control = probe.ask(planned_headers(resolve(checkpoint, build_preset({"group": [decode]}))))
     if control.status == "loads":
         return answer
     return replace(

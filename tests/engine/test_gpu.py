@@ -1,3 +1,4 @@
+import faulthandler
 import os
 import subprocess
 import sys
@@ -8,16 +9,16 @@ import torch
 from support import tiny
 from support.commands import digests, group, write_preset
 
-SIMULATED = sorted((Path(__file__).parents[1] / "simulated_gpu").glob("test_*.py"))
+SIMULATED = Path(__file__).parents[1] / "simulated_gpu"
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="needs torch's CPU build"
-)
-@pytest.mark.parametrize("path", SIMULATED, ids=lambda path: path.stem)
-def test_on_simulated_gpus(path, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CT_ENFORCE_EAGER": "1"}
-    command = [sys.executable, "-m", "pytest", path, f"--basetemp={tmp_path / 'inner'}"]
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or bool(torch.version.hip), reason="simulates CUDA, on Linux")
+def test_on_simulated_gpus(tmp_path):
+    """The simulation changes torch for good, so its tests get a process, from which real GPUs are hidden."""
+    faulthandler.cancel_dump_traceback_later()  # the time limit applies to each of those tests instead
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CT_ENFORCE_EAGER": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "pytest", SIMULATED, f"--basetemp={tmp_path / 'inner'}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -6,7 +6,7 @@ import pytest
 from support import zoo
 
 import mqtui
-from mqtui.runtimes.oracle import Oracle
+from mqtui.runtimes.loader_probe import LoaderProbe
 
 
 @pytest.fixture(scope="session")
@@ -18,9 +18,9 @@ def vllm_python():
 
 @pytest.fixture(scope="session")
 def vllm(vllm_python):
-    """vLLM's own loader on a pretended GPU of the given capability."""
+    """vLLM's own loader on a mocked GPU of the given capability."""
     with ExitStack() as stack:
-        yield cache(lambda gpu: stack.enter_context(Oracle(vllm_python, "vllm", gpu)))
+        yield cache(lambda gpu: stack.enter_context(LoaderProbe(vllm_python, "vllm", gpu)))
 
 
 @pytest.fixture(scope="session")

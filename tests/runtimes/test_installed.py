@@ -11,13 +11,13 @@ from support import tiny
 from support.commands import group, quantize
 
 import mqtui
-from mqtui.runtimes.oracle import Headers, Oracle
+from mqtui.runtimes.loader_probe import Headers, LoaderProbe
 from mqtui.runtimes.probe.__main__ import describe
 
 
 @pytest.fixture(scope="module")
-def oracle():
-    with Oracle(sys.executable, "transformers") as started:
+def probe():
+    with LoaderProbe(sys.executable, "transformers") as started:
         yield started
 
 
@@ -38,9 +38,9 @@ def bare(tmp_path):
         ("whisper", "linear", "W8A16", "refuses"),
     ],
 )
-def test_headers_alone_show_what_transformers_does(oracle, family, tmp_path, name, select, scheme, status):
+def test_headers_alone_show_what_transformers_does(probe, family, tmp_path, name, select, scheme, status):
     output = mqtui.open_checkpoint(quantize(family(name).name, tmp_path / "out", group(select, scheme)))
-    answer = oracle.ask(Headers.stored(output))
+    answer = probe.ask(Headers.stored(output))
     assert answer.status == status, answer.reason
     assert mqtui.verify(output, values=False).verdicts["transformers"].status == status
 

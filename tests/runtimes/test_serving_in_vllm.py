@@ -3,7 +3,7 @@
 import pytest
 from support.serving_cases import CONTEXT, Case
 
-from mqtui.runtimes.oracle import Headers
+from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import plan_cache
 

@@ -10,7 +10,7 @@ from support.commands import group, quantize
 
 import mqtui
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.runtimes.oracle import Headers
+from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.verification.installed import USUAL_GPUS, planned_headers
 
@@ -160,10 +160,10 @@ def test_a_large_model_takes_no_memory(vllm, family):
     def resident_bytes():
         return sum(child.memory_info().rss for child in psutil.Process().children())
 
-    oracle = vllm(9.0)
-    oracle.ask(Headers.stored(small))
+    probe = vllm(9.0)
+    probe.ask(Headers.stored(small))
     before = resident_bytes()
-    answer = oracle.ask(Headers(config, tensors, []))
+    answer = probe.ask(Headers(config, tensors, []))
     assert answer.status == "loads" and answer.weight_bytes > 7e9
     assert resident_bytes() - before < 2e8
 

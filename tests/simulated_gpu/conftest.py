@@ -1,6 +1,6 @@
 """Tests on two simulated GPUs. They need a process of their own, which `engine/test_gpu.py` starts:
 
-TRITON_INTERPRET=1 CT_ENFORCE_EAGER=1 ./dev pytest tests/simulated_gpu
+TRITON_INTERPRET=1 CT_ENFORCE_EAGER=1 CUDA_VISIBLE_DEVICES= ./dev pytest tests/simulated_gpu
 """
 
 import gc

@@ -6,7 +6,7 @@ import mqtui
 from mqtui.errors import errors_in
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Serve
-from mqtui.runtimes.oracle import Headers
+from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.verdicts import Verdict, judge_stored
 from mqtui.verification.installed import planned_headers

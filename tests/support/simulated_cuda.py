@@ -1,11 +1,12 @@
-"""Two CUDA devices for a CPU build of torch. Their tensors hold real values, and mix as little as real ones.
+"""Two CUDA devices on the CPU, for torch's CPU or CUDA build. Their tensors hold real values.
 
 Beside values, the simulation keeps what goes wrong on real cards: each has a capacity and a caching
 allocator, each thread has a current device and stream, and whatever names no device lands on the current one.
 Triton kernels run in Triton's interpreter. Nothing is asynchronous. A card that is given `counts` holds no
 values, so that a model of any size runs on it.
 
-`install` changes torch for the rest of the process, which must have TRITON_INTERPRET=1 from its start.
+`install` changes torch for the rest of the process, which must have TRITON_INTERPRET=1 from its start,
+and must see no real GPU.
 """
 
 import ctypes

@@ -17,7 +17,7 @@ from mqtui.formats.registry import written_formats
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
-from mqtui.runtimes.oracle import Answer
+from mqtui.runtimes.loader_probe import Answer
 from support import tiny
 
 GROUP_SIZES = (16, 32, 64, 128, 256)

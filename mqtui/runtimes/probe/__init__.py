@@ -1,5 +1,5 @@
 """Asks a runtime's own loader about a checkpoint, given only its config and headers.
 
 This package runs in the runtime's interpreter, which has no mqtui: it imports nothing from the rest of the
-project, and nothing imports it. `mqtui.runtimes.oracle` starts it and speaks to it.
+project, and nothing imports it. `mqtui.runtimes.loader_probe` starts it and speaks to it.
 """

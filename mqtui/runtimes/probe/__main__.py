@@ -1,4 +1,4 @@
-"""`python -m probe RUNTIME CAPABILITY`: a JSON line of greeting, then one of reply for each of request."""
+"""`python -m probe RUNTIME CAPABILITY`: prints its version, then answers each request, a JSON line each."""
 
 import gc
 import importlib
@@ -13,8 +13,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-_OWN_SHORTFALL = re.compile(
-    r"is_cuda$|torch/cuda/|with CUDA|MagicMock|SimpleNamespace|failed to be inspected|no stand-in|throughput|"
+_PROBE_LIMITATION = re.compile(
+    r"is_cuda$|torch/cuda/|with CUDA|MagicMock|SimpleNamespace|failed to be inspected|no mock|throughput|"
     r"Triton attention|trust_remote_code=True|Can't load \w+ (processor|extractor)"
 )
 """Signs that a failure comes from the missing GPU, or from code that the probe will not run."""
@@ -28,14 +28,14 @@ def describe(error: Exception, runtime: str) -> dict[str, Any]:
         frame.filename = Path(*package.split("."), Path(frame.filename).name).as_posix()
     inside = [frame for frame in frames if frame.filename.startswith((f"{runtime}/", "humming/"))]
     last, place = frames[-1], (inside or frames)[-1]
-    is_ours = (
+    is_the_probes_fault = (
         isinstance(error, (ImportError, MemoryError))
         or not inside
         or last.filename.endswith((f"probe/{runtime}_loader.py", "probe/vllm_platform.py"))
-        or _OWN_SHORTFALL.search(f"{error} {last.filename} {last.line}")
+        or _PROBE_LIMITATION.search(f"{error} {last.filename} {last.line}")
     )
     return {
-        "status": "unknown" if is_ours else "refuses",
+        "status": "unknown" if is_the_probes_fault else "refuses",
         "error": f"{type(error).__name__}: {error}",
         "where": f"{place.filename}:{place.lineno}",
     }

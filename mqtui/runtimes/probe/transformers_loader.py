@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from .hollow import HollowMode
+from .fake_tensors import FakeTensorMode
 
 Json = dict[str, Any]
 
@@ -22,8 +22,8 @@ def load(folder: Path, request: Json, report: Json) -> None:
     report["stage"] = "config"
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-    report.update(stage="load", model=model_class.__name__)
-    with HollowMode() as mode:
+    report["stage"] = "load"
+    with FakeTensorMode() as mode:
         model, notes = model_class.from_pretrained(
             None, config=config, state_dict=dict(mode.checkpoint(request)), output_loading_info=True
         )
@@ -36,7 +36,7 @@ def load(folder: Path, request: Json, report: Json) -> None:
 
 @torch.no_grad()
 def _generate(model: Any) -> None:
-    """Weights are decompressed only now, and only now do wrong shapes show."""
+    """transformers decompresses weights in the first forward pass, so wrong shapes show only then."""
     inputs = torch.ones(1, 2, dtype=torch.long)
     if model.main_input_name == "input_features":
         inputs = torch.ones(1, model.config.num_mel_bins, _AUDIO_FRAMES, dtype=model.dtype)

@@ -1,4 +1,4 @@
-"""vLLM's CUDA platform on a machine without a GPU: tensors stay on the CPU, compiled code has stand-ins."""
+"""vLLM's CUDA platform on a machine without a GPU: tensors stay on the CPU, and compiled code is mocked."""
 
 import importlib.util
 import sys
@@ -26,7 +26,7 @@ _COMPILED = (
 )
 _TORCHVISION = ("torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 _NEED_A_DEVICE = ("vllm.v1.attention.backends.mla.cutlass_mla", "flashinfer", "deep_gemm")
-"""Hidden, so that vLLM chooses among the back ends that can be set up without one."""
+"""These are hidden, so that vLLM chooses among the back ends that can be set up without one."""
 
 
 class _Operators(SimpleNamespace):
@@ -35,7 +35,7 @@ class _Operators(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return vars(self).setdefault(name, MagicMock(side_effect=RuntimeError(f"no stand-in for {name}")))
+        return vars(self).setdefault(name, MagicMock(side_effect=RuntimeError(f"no mock for {name}")))
 
 
 def _patch(owner: Any, **attributes: Any) -> None:
@@ -43,11 +43,11 @@ def _patch(owner: Any, **attributes: Any) -> None:
         setattr(owner, name, value)
 
 
-def pretend_gpu(capability: float) -> None:
+def mock_gpu(capability: float) -> None:
     """Call once, before vLLM is imported."""
     major, minor = divmod(round(capability * 10), 10)
     gpu = SimpleNamespace(
-        name="stand-in",
+        name="mock",
         index=0,
         major=major,
         minor=minor,
@@ -70,7 +70,7 @@ def pretend_gpu(capability: float) -> None:
     _patch_humming(gpu)
 
 
-def pretend_rank(rank: int, ranks: int) -> None:
+def mock_rank(rank: int, ranks: int) -> None:
     """Loading needs no communication, so the ranks take turns in this process."""
     from vllm.distributed import parallel_state
 
@@ -81,7 +81,7 @@ def pretend_rank(rank: int, ranks: int) -> None:
 
 
 def _hide_compiled_modules() -> None:
-    is_torchvision_available()  # it remembers the true answer
+    is_torchvision_available()  # transformers caches this answer, so ask before torchvision is mocked
     missing = () if importlib.util.find_spec("torchvision") else _TORCHVISION
     modules: dict[str, Any] = sys.modules
     modules.update({name: MagicMock() for name in (*_COMPILED, *missing)} | dict.fromkeys(_NEED_A_DEVICE))
@@ -128,7 +128,7 @@ def _patch_vllm(major: int, minor: int) -> None:
         "get_device_capability": classmethod(lambda _, device_id=0: DeviceCapability(major, minor)),
         "is_pin_memory_available": classmethod(lambda _: False),
     }
-    _patch(vllm.platforms, _current_platform=type("StandIn", (NonNvmlCudaPlatform,), answers)())
+    _patch(vllm.platforms, _current_platform=type("MockPlatform", (NonNvmlCudaPlatform,), answers)())
 
     from vllm.triton_utils import triton
 
@@ -149,7 +149,7 @@ def _patch_vllm(major: int, minor: int) -> None:
     # The Transformers back end would ask the model's processor, which has no part in loading weights.
     _patch(model_config, processor_has_attr=lambda *_, **__: False)
     _patch(multimodal.MultiModalProcessingInfo, _get_supported_modalities=lambda _: ["image"])
-    _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the stand-ins
+    _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the mocks
     _patch(sparse_attn_indexer, has_deep_gemm=lambda: True)  # only its forward pass calls DeepGEMM
     _patch(shardq, ShardQWorkspace=MagicMock())  # memory that ranks share, for the forward pass
     # MLA decodes kv_b_proj as it loads, by multiplying it with an identity.

@@ -1,4 +1,4 @@
-"""What each layer of a language model remembers between tokens, from its shapes and its config.
+"""The KV cache or recurrent state of each layer of a language model, from its shapes and its config.
 
 Shapes come first, because published configs leave out whatever equals the family's default.
 """
@@ -14,41 +14,47 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_config
 from mqtui.runtimes.evidence import split_layer
 
-Reach = Literal["full", "window", "chunk"]
+AttentionType = Literal["full", "window", "chunk"]
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _SCALED_ALREADY = ("default", "su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 """The kinds of RoPE whose factor does not lengthen the context that the config states."""
-_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4, "exaone4": 4, "olmo3": 4}
+_FULL_ATTENTION_PERIODS = {
+    "gemma2": 2,
+    "gpt_oss": 2,
+    "gemma3": 6,
+    "gemma3_text": 6,
+    "cohere2": 4,
+    "exaone4": 4,
+    "olmo3": 4,
+}
 """Without `layer_types`, every so many layers of these families attend to everything."""
-_REACHES: dict[str, Reach] = {
+_ATTENTION_TYPES: dict[str, AttentionType] = {
     **dict.fromkeys(("full_attention", "attention", "indexed_attention", "hybrid"), "full"),
     "sliding_attention": "window",
     "chunked_attention": "chunk",
 }
 _LATENT_WIDTHS = (320, 576)
-"""Those that vLLM has kernels for. With any other, it caches whole keys and values."""
+"""The latent widths that vLLM has kernels for. With any other, it caches whole keys and values."""
 _EXPANDS_LATENTS = ("minicpm3", "axk2")
-_NO_PLAIN_DECODER = re.compile(
-    r"((?<!LMHead)(?<!GLM)Model|For(MaskedLM|\w+Classification|QuestionAnswering))$"
-)
+_NOT_A_DECODER = re.compile(r"((?<!LMHead)(?<!GLM)Model|For(MaskedLM|\w+Classification|QuestionAnswering))$")
 _FUSED = ("qkv_proj", "query_key_value", "c_attn", "qkv", "wqkv", "Wqkv", "W_pack")
 _OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "wo")
 
 
 class Attention(NamedTuple):
     heads: int
-    """Of keys and values. A latent counts as one, which every rank holds."""
+    """The key-value heads. Latent attention (MLA) counts as one head, which every rank holds."""
     width: int
     """The values that one head stores for a token."""
-    reach: Reach = "full"
+    kind: AttentionType = "full"
     span: int = 0
     """The tokens in a window or a chunk."""
     index_width: int = 0
-    """Of the keys that a sparse layer's indexer keeps."""
+    """The width of the keys that the indexer of a sparse attention layer caches."""
 
 
-class Recurrence(NamedTuple):
+class RecurrentState(NamedTuple):
     """A state that does not grow: a convolution's last inputs, and a matrix for each head."""
 
     heads: int
@@ -57,11 +63,11 @@ class Recurrence(NamedTuple):
     state_bytes: int = 0
     groups: int = 1
     per_group: int = 0
-    """Further channels, in groups of which each rank needs at least one."""
+    """The further channels of each Mamba group. Every rank needs at least one group."""
 
 
-class Compressed(NamedTuple):
-    """DeepSeek-V4's: a window of whole tokens, and all the others merged `ratio` at a time."""
+class CompressedAttention(NamedTuple):
+    """DeepSeek-V4 caches a sliding window of tokens, and compresses all tokens `ratio` at a time."""
 
     width: int
     span: int
@@ -69,29 +75,29 @@ class Compressed(NamedTuple):
     index_width: int
 
 
-Mixer = Attention | Recurrence | Compressed
+Mixer = Attention | RecurrentState | CompressedAttention
 
 
 @dataclass(frozen=True)
 class Architecture:
     is_decoder: bool
-    """Encoders, and models with one, have no figures."""
+    """Memory is not estimated for encoders or encoder-decoders."""
     heads: int | None
-    """Of queries."""
+    """The query heads."""
     max_context: int | None
     mixers: tuple[Mixer, ...] | None
     """None if any layer is of a kind whose cache is unknown."""
     key_heads: dict[int, int]
-    """By layer."""
+    """The key-value heads of each layer."""
     samples: tuple[Module, ...]
-    """A matrix of each name and shape, whatever its layer."""
+    """One matrix of each name and shape, from any layer."""
 
     @cached_property
-    def recurrence(self) -> Recurrence | None:
-        return next((mixer for mixer in self.mixers or () if isinstance(mixer, Recurrence)), None)
+    def recurrence(self) -> RecurrentState | None:
+        return next((mixer for mixer in self.mixers or () if isinstance(mixer, RecurrentState)), None)
 
 
-class _Unknown(Exception):
+class _UnknownLayer(Exception):
     """A layer that no rule describes."""
 
 
@@ -107,12 +113,14 @@ def architecture(checkpoint: Checkpoint) -> Architecture:
         is_tower = re.search(r"vis(ion|ual)|audio|speech", split_layer(module.name)[0])
         if module.layer is not None and not (module.place.mtp or module.role == "vision" or is_tower):
             layers[module.layer][split_layer(module.name)[1]] = module
-    readers = [_Layer(checkpoint.model_type, config, number, own) for number, own in sorted(layers.items())]
+    readers = [
+        _LayerReader(checkpoint.model_type, config, number, own) for number, own in sorted(layers.items())
+    ]
     classes = map(str, _listed(checkpoint.config, "architectures"))
-    is_decoder = not (config.get("is_encoder_decoder") or any(map(_NO_PLAIN_DECODER.search, classes)))
+    is_decoder = not (config.get("is_encoder_decoder") or any(map(_NOT_A_DECODER.search, classes)))
     try:
         by_layer = [reader.mixers() for reader in readers] if is_decoder else []
-    except _Unknown:
+    except _UnknownLayer:
         by_layer = []
     caching = by_layer[: len(by_layer) - (count(config, "num_kv_shared_layers") or 0)]
     matrices = (cohort[0] for cohort in checkpoint.cohorts if len(cohort[0].shape) > 1)
@@ -142,11 +150,11 @@ def _max_context(model_type: str, config: dict[str, Any]) -> int | None:
     return limit
 
 
-class _Layer:
+class _LayerReader:
     def __init__(self, family: str, config: dict[str, Any], number: int, modules: dict[str, Module]) -> None:
         self._family, self._config, self.number, self._modules = family, config, number, modules
         self.key_heads = 0
-        """As stored, once `mixers` has found them."""
+        """The stored key-value heads, which `mixers` sets."""
         self._attention = {
             name.rpartition(".")[2]: module
             for name, module in modules.items()
@@ -164,9 +172,9 @@ class _Layer:
             found.append(self._grouped())
         is_feed_forward = all(module.role != "attention" for module in self._modules.values())
         if not found and not (is_feed_forward and self._family == "nemotron_h"):
-            raise _Unknown
+            raise _UnknownLayer
         if any("cross_att" in name for name in self._modules):
-            raise _Unknown
+            raise _UnknownLayer
         return found
 
     @property
@@ -179,81 +187,81 @@ class _Layer:
         return query.shape[0] // size if query and query.shape else None
 
     def _length(self, *leaves: str, axis: int = 0) -> int:
-        """Of the first of these attention modules that is there, as [out, in]; else 0."""
+        """The outputs (axis 0) or inputs (axis 1) of the first of these modules that exists, or 0."""
         module = next((self._attention[leaf] for leaf in leaves if leaf in self._attention), None)
         if not module or len(module.shape) <= axis:
             return 0
         return module.shape[1 - axis if module.kind == "conv1d" else axis]
 
-    def _need(self, *keys: str) -> int:
+    def _required(self, *keys: str) -> int:
         if found := count(self._config, *keys):
             return found
-        raise _Unknown
+        raise _UnknownLayer
 
     def _grouped(self) -> Attention:
         attended, heads = self._length(*_OUTPUTS, axis=1), self.query_heads
         if not heads or attended < heads:
-            raise _Unknown
+            raise _UnknownLayer
         value_size = attended // heads
         keys = self._length("k_proj", "wk") or max(0, self._length(*_FUSED) - attended) // 2
         values = self._length("v_proj", "wv") or keys
         if not keys and count(self._config, "num_kv_shared_layers"):
-            return Attention(self._need("num_key_value_heads"), 0)
+            return Attention(self._required("num_key_value_heads"), 0)
         if not values or values % value_size:
-            raise _Unknown
+            raise _UnknownLayer
         key_heads = self.key_heads = values // value_size
         if self._family == "gpt_bigcode":  # vLLM believes the config, whatever the weights
             key_heads = count(self._config, "num_key_value_heads") or key_heads
-        return Attention(key_heads, (keys + values) * value_size // values, *self._reach())
+        return Attention(key_heads, (keys + values) * value_size // values, *self._attention_type())
 
     def _latent(self) -> Attention:
         width = self._length("kv_a_proj_with_mqa")
         if width not in _LATENT_WIDTHS or self._family in _EXPANDS_LATENTS:
-            key_size = self._need("qk_nope_head_dim") + self._need("qk_rope_head_dim")
-            return Attention(self._need("num_attention_heads"), 2 * key_size)
-        return Attention(1, width, *self._reach(), index_width=self._index_width())
+            key_size = self._required("qk_nope_head_dim") + self._required("qk_rope_head_dim")
+            return Attention(self._required("num_attention_heads"), 2 * key_size)
+        return Attention(1, width, *self._attention_type(), index_width=self._index_width())
 
     def _index_width(self) -> int:
-        return self._need("index_head_dim") if any("indexer" in name for name in self._modules) else 0
+        return self._required("index_head_dim") if any("indexer" in name for name in self._modules) else 0
 
-    def _reach(self) -> tuple[Reach, int]:
+    def _attention_type(self) -> tuple[AttentionType, int]:
         config, kinds = self._config, _listed(self._config, "layer_types")
         window, chunk = count(config, "sliding_window"), count(config, "attention_chunk_size")
         if config.get("use_sliding_window") is False:
             window = None
         if self.number < len(kinds):
-            if not (reach := _REACHES.get(str(kinds[self.number]))):
-                raise _Unknown
-            span = {"window": window, "chunk": chunk}.get(reach)
-            return (reach, span) if span else ("full", 0)
+            if not (kind := _ATTENTION_TYPES.get(str(kinds[self.number]))):
+                raise _UnknownLayer
+            span = {"window": window, "chunk": chunk}.get(kind)
+            return (kind, span) if span else ("full", 0)
         period = count(config, "sliding_window_pattern", "_sliding_window_pattern")
-        period = period or (4 if chunk else _PERIODS.get(self._family))
+        period = period or (4 if chunk else _FULL_ATTENTION_PERIODS.get(self._family))
         if period and (self.number + 1) % period == 0:
             return "full", 0
         return ("chunk", chunk) if chunk else ("window", window) if window else ("full", 0)
 
-    def _recurrence(self, convolution: str) -> Recurrence:
+    def _recurrence(self, convolution: str) -> RecurrentState:
         parent, _, leaf = convolution.rpartition(".")
         channels, _, kernel = self._modules[convolution].shape
         output, past = self._modules.get(f"{parent}.out_proj"), kernel - 1
         if not output or len(output.shape) != 2 or f"{parent}.x_proj" in self._modules:
-            raise _Unknown
+            raise _UnknownLayer
         inner = output.shape[1]
         if leaf == "conv":
-            return Recurrence(channels, channels, past)
+            return RecurrentState(channels, channels, past)
         stated = self._config.get("mamba_ssm_dtype")
         if self._family == "nemotron_h":
             stated = self._config.get("mamba_ssm_cache_dtype", "float32")
         value_bytes = 4 if stated == "float32" else 2
         if parent.endswith("linear_attn"):
-            state_bytes = inner * self._need("linear_key_head_dim") * value_bytes
-            return Recurrence(self._need("linear_num_key_heads"), channels, past, state_bytes)
-        groups = self._need("n_groups", "mamba_n_groups")
+            state_bytes = inner * self._required("linear_key_head_dim") * value_bytes
+            return RecurrentState(self._required("linear_num_key_heads"), channels, past, state_bytes)
+        groups = self._required("n_groups", "mamba_n_groups")
         state_size = (channels - inner) // (2 * groups)
-        heads = self._need("mamba_num_heads", "mamba_n_heads", "num_heads")
-        return Recurrence(heads, inner, past, inner * state_size * value_bytes, groups, 2 * state_size)
+        heads = self._required("mamba_num_heads", "mamba_n_heads", "num_heads")
+        return RecurrentState(heads, inner, past, inner * state_size * value_bytes, groups, 2 * state_size)
 
-    def _compressed(self) -> Compressed:
+    def _compressed(self) -> CompressedAttention:
         positions = (
             module.tensors["ape"].shape
             for name, module in self._modules.items()
@@ -261,8 +269,10 @@ class _Layer:
         )
         ratio = next(positions, (1,))[0]
         if ratio not in (1, 4, 128):
-            raise _Unknown
-        return Compressed(self._need("head_dim"), self._need("sliding_window"), ratio, self._index_width())
+            raise _UnknownLayer
+        return CompressedAttention(
+            self._required("head_dim"), self._required("sliding_window"), ratio, self._index_width()
+        )
 
 
 def _is_convolution(name: str, module: Module) -> bool:

@@ -23,9 +23,9 @@ RESERVED_SHARE, RESERVED_BYTES = 0.08, GIB
 """An estimate of all but weights and cache: the driver, activations, CUDA graphs and kernels' workspaces.
 The share is what vLLM leaves free wherever it cannot measure these."""
 USUAL_CONTEXT = 8192
-"""Stands in where neither the user nor the model states one."""
+"""The context length to assume if neither the user nor the model states one."""
 _CHECKED_AS_PUBLISHED = ("deepseek_v4",)
-"""Families that have no tiny model, and whose own quantized release was held against vLLM."""
+"""Families that have no tiny model, and whose own quantized release was checked against vLLM."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Serving:
     is_fp8_cache: bool
     model_context: int | None
     is_checked: bool
-    """Whether the family's figures were held against vLLM's own."""
+    """Whether the family's figures were checked against vLLM's own."""
     problems: tuple[Problem, ...] = ()
     needs_triton_int8: bool = False
 
@@ -61,7 +61,7 @@ class Serving:
 
     @cached_property
     def max_context(self) -> int | None:
-        """The longest that fits and that the model allows; 0 if none does."""
+        """The longest context that fits and that the model allows, or 0 if none does."""
         if self.room_bytes is None or not self.cache:
             return None
         contexts = range(1, (self.model_context or 2**20) + 1)
@@ -77,7 +77,7 @@ class Serving:
 
     @property
     def free_bytes(self) -> int | None:
-        """Negative by as much as is missing."""
+        """The memory left after weights and cache. It is negative if they do not fit."""
         return None if self.room_bytes is None or self.kv_bytes is None else self.room_bytes - self.kv_bytes
 
     @property
@@ -193,12 +193,14 @@ def _check_knowledge(serving: Serving, family: str) -> Iterator[Problem]:
         remedy = "vLLM reports the longest context that fits as it starts."
         yield Problem("warning", cause, remedy, code="serving-memory-unknown")
     elif not serving.is_checked:
-        cause = f"The memory figures follow the rules for other models: {family!r} was not held against vLLM"
+        cause = (
+            f"The memory figures follow the rules for other models: {family!r} was not checked against vLLM"
+        )
         yield Problem("note", f"{cause} in this format.", code="serving-memory-estimated")
 
 
 def _ways_to_fit(serving: Serving, on_more_gpus: Serving | None) -> list[str]:
-    """What would make these very weights fit, a phrase each."""
+    """List the changes to the target that would make these weights fit."""
     ways = [f"a context of {serving.max_context:,}"] if serving.max_context else []
     if serving.target.sequences > 1 and serving.kv_bytes and serving.room_bytes:
         sequences = serving.room_bytes * serving.target.sequences // serving.kv_bytes

@@ -15,7 +15,7 @@ _WITHOUT_CUTLASS_INT8 = ("env", "VLLM_DISABLED_KERNELS=CutlassInt8ScaledMMLinear
 
 
 def serve_command(source: str, serving: Serving | None = None, revision: str | None = None) -> str:
-    """For a POSIX shell. vLLM finds the schemes, and an FP8 cache, in the checkpoint's config."""
+    """The command for a POSIX shell. vLLM finds the schemes, and an FP8 cache, in the checkpoint's config."""
     words = ["vllm", "serve", f"./{source}" if source.startswith("-") else source]
     if revision:
         words += ["--revision", revision]
@@ -45,14 +45,14 @@ def _quoted(word: str) -> str:
 
 
 def _limits(serving: Serving) -> Iterator[str]:
-    """Where vLLM's defaults would claim more cache than there is, and it would refuse to start."""
+    """Lower those of vLLM's defaults that need more cache than there is, or it would refuse to start."""
     if not (serving.fits and serving.gpu and serving.cache and (room_bytes := serving.room_bytes)):
         return
     is_large = serving.gpu.memory_bytes >= _LARGE_CARD_BYTES
-    # Sliding windows hold on to the batches that are under way.
+    # Sliding-window layers also cache the batches that are in flight.
     if is_large and (serving.cache_bytes(serving.context, _LARGE_BATCH_TOKENS) or 0) > room_bytes:
         yield from ("--max-num-batched-tokens", str(BATCH_TOKENS))
-    # It wants a block for the recurrent state of every sequence that it may ever run.
+    # vLLM reserves a block for the recurrent state of every sequence that it may ever run.
     blocks = room_bytes // max(1, serving.cache.block_bytes)
     if serving.cache.has_states and blocks < (_LARGE_SEQUENCES if is_large else _USUAL_SEQUENCES):
         yield from ("--max-num-seqs", str(room_bytes // serving.cache.sequence_bytes(1)))

@@ -10,7 +10,7 @@ from mqtui.runtimes.serving.weights import Written
 from mqtui.text import counted
 
 _FAST_GROUP_SIZES = (None, 32, 64, 128)
-"""Marlin's. Only on Hopper does Humming take all the others; elsewhere some fall to Exllama or Triton."""
+"""The Marlin kernels take these. Humming takes the rest on Hopper; elsewhere Exllama or Triton may."""
 
 
 def check_speed(written: Sequence[Written], gpu: Gpu) -> Iterator[Problem]:
@@ -21,10 +21,10 @@ def check_speed(written: Sequence[Written], gpu: Gpu) -> Iterator[Problem]:
         if own.scheme and not own.module.place.mtp and own.module.kind != "embedding":
             by_scheme[own.scheme].append(own)
     for scheme, modules in by_scheme.items():
-        if found := _shortfall(scheme, generation):
-            code, fate, remedy = found
+        if found := _slowdown(scheme, generation):
+            code, effect, remedy = found
             count = counted(sum(len(own.modules) for own in modules), "module")
-            cause = f"On the {gpu.name}, {scheme.label} ({count}) {fate}."
+            cause = f"On the {gpu.name}, {scheme.label} ({count}) {effect}."
             yield Problem("warning", cause, remedy, code=code, module=modules[0].module.name)
 
 
@@ -33,10 +33,10 @@ def lacks_usual_kernel(scheme: Scheme, generation: float | None) -> bool:
     return scheme.is_integer and scheme.bits == scheme.activation_bits == 8 and (generation or 0) >= 10.0
 
 
-def _shortfall(scheme: Scheme, generation: float) -> tuple[str, str, str] | None:
+def _slowdown(scheme: Scheme, generation: float) -> tuple[str, str, str] | None:
     if lacks_usual_kernel(scheme, generation):
-        fate = "needs Triton's slower kernel, which the command to serve it selects"
-        return "slow-kernel", fate, "For this card, use FP8_DYNAMIC."
+        effect = "needs Triton's slower kernel, which the command to serve it selects"
+        return "slow-kernel", effect, "For this card, use FP8_DYNAMIC."
     if scheme.is_integer and scheme.activations and scheme.bits < 8:
         return "runs-weight-only", "mostly runs weight-only", "W4A16 is as small and as fast there."
     if generation < (native := native_capability(scheme)):

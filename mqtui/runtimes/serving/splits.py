@@ -9,21 +9,21 @@ from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.formats.tensors import ceil_div
 from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, Written, cut_of
+from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, Written, partition_of
 from mqtui.text import counted
 
 MOST_SUGGESTED_RANKS = 64
-_REPEATS_NO_KEY_HEADS = ("gpt_oss", "phi3")
+_CANNOT_REPLICATE_KEY_HEADS = ("gpt_oss", "phi3")
 """vLLM's classes for these divide the key heads by the ranks, however few they are."""
 
 
-def _obstacle(checkpoint: Checkpoint, ranks: int) -> str | None:
-    """Whatever the schemes."""
+def _indivisible_dimension(checkpoint: Checkpoint, ranks: int) -> str | None:
+    """Name a dimension of the model that so many ranks cannot share, in any scheme."""
     model, family = architecture(checkpoint), checkpoint.model_type
     if model.heads and model.heads % ranks:
         return counted(model.heads, "attention head")
     for heads in set(model.key_heads.values()):
-        if heads % ranks and (ranks % heads or family in _REPEATS_NO_KEY_HEADS):
+        if heads % ranks and (ranks % heads or family in _CANNOT_REPLICATE_KEY_HEADS):
             return counted(heads, "key-value head")
     if state := model.recurrence:
         if state.heads % ranks:
@@ -31,23 +31,25 @@ def _obstacle(checkpoint: Checkpoint, ranks: int) -> str | None:
         if state.groups > 1 and state.groups % ranks:
             return counted(state.groups, "Mamba group")
     for module in model.samples:
-        cut = cut_of(module, family)
+        partition = partition_of(module, family)
         if (
-            cut == "vocabulary"
+            partition == "vocabulary"
             and (rows := VOCABULARY_STEP * ceil_div(module.shape[0], VOCABULARY_STEP)) % ranks
         ):
             return f"vocabulary, padded to {rows:,}"
-        if cut == "inputs" and module.role != "vision" and module.shape[-1] % ranks:
+        if partition == "inputs" and module.role != "vision" and module.shape[-1] % ranks:
             return f"width of {module.shape[-1]:,} in {module.name.rpartition('.')[2]}"
     return None
 
 
 def working_ranks(checkpoint: Checkpoint) -> list[int]:
-    return [ranks for ranks in range(1, MOST_SUGGESTED_RANKS + 1) if not _obstacle(checkpoint, ranks)]
+    return [
+        ranks for ranks in range(1, MOST_SUGGESTED_RANKS + 1) if not _indivisible_dimension(checkpoint, ranks)
+    ]
 
 
 def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
-    if ranks == 1 or not (obstacle := _obstacle(checkpoint, ranks)):
+    if ranks == 1 or not (dimension := _indivisible_dimension(checkpoint, ranks)):
         return None
     working = working_ranks(checkpoint)
     nearest = [
@@ -56,7 +58,7 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     ]
     return Problem(
         "error",
-        f"{ranks} GPUs cannot share the model's {obstacle}.",
+        f"{ranks} GPUs cannot share the model's {dimension}.",
         f"Use {' or '.join(map(str, nearest))}.",
         code="ranks-do-not-divide",
         where="serve.gpus",
@@ -64,13 +66,13 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     )
 
 
-def _cut_width(written: Written, scheme: Scheme, sharding: Sharding) -> int | None:
-    """A rank's length of the side that is cut, if scales or packed words run along that side."""
+def _partition_width(written: Written, scheme: Scheme, sharding: Sharding) -> int | None:
+    """Each rank's length of the partitioned dimension, if scales or packed words run along it."""
     module = written.module
-    cut = sharding.cut(module)
-    if cut is None or cut == "vocabulary" or len(module.shape) != 2:
+    partition = sharding.partition(module)
+    if partition is None or partition == "vocabulary" or len(module.shape) != 2:
         return None
-    if cut == "inputs":
+    if partition == "inputs":
         return module.shape[1] // sharding.ranks
     if scheme.block:
         halves = 2 if module.name.endswith("gate_up_proj") else 1
@@ -87,11 +89,11 @@ def check_schemes(written: Sequence[Written], sharding: Sharding) -> Iterator[Pr
     for own in written:
         if not (scheme := own.scheme) or not sharding.is_loaded(own.module):
             continue
-        if sharding.repeats_groups(own.module) and (
+        if sharding.replicates_groups(own.module) and (
             scheme.block or scheme.group_size or scheme.storage == PACKED
         ):
             mixers.append(own)
-        width = _cut_width(own, scheme, sharding)
+        width = _partition_width(own, scheme, sharding)
         widths[scheme] |= {own.module.shape[-1], width or 0}
         if width and (width % scheme.block[1] if scheme.block else not scheme.divides(width)):
             offenders[scheme].append((own, width))

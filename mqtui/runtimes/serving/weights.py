@@ -1,4 +1,4 @@
-"""The weights of one rank: which modules vLLM splits and along what, repeats, widens or leaves out."""
+"""The weights of one rank: which modules vLLM shards, replicates, upcasts or leaves out."""
 
 import re
 from collections.abc import Iterable
@@ -14,21 +14,21 @@ from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, Spec, Specs, ceil_div
 from mqtui.runtimes.serving.architecture import architecture, count
 
-Cut = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
-"""How ranks share a module. The last three cut its outputs, but repeat heads or groups that are too few."""
+Partition = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
+"""How a module is sharded. The last three shard outputs, but replicate heads or groups if there are few."""
 
 VOCABULARY_STEP = 64
 
-_WHOLE = re.compile(
+_REPLICATED = re.compile(
     r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|shared_expert_gate|[fg]_a_proj)$|indexer|compressor|norm\.|"
     r"embed_vision|patch_embed|embeddings\."
 )
-_BY_INPUTS = re.compile(
+_ROW_PARALLEL = re.compile(
     r"\.(o_proj|o_b_proj|out_proj|proj|dense|wo|wo_b|down_proj|w2|c_proj|dense_4h_to_h|fc_out|output_linear|"
     r"(linear_)?fc2|linear_?2|merger\.mlp\.2)$"
 )
-_ALSO_BY_OUTPUTS = re.compile(r"(attn\.(gate|g)_proj|per_layer_model_projection|conv1d|conv\.conv)$")
-_EXCEPTIONS: dict[str, tuple[str, Cut | None]] = {
+_ALSO_COLUMN_PARALLEL = re.compile(r"(attn\.(gate|g)_proj|per_layer_model_projection|conv1d|conv\.conv)$")
+_EXCEPTIONS: dict[str, tuple[str, Partition | None]] = {
     "axk2": (r"_a_proj", "outputs"),
     "gemma4": (r"vision_tower|audio_tower", None),
     "gpt_bigcode": (r"\.mlp\.", None),
@@ -39,7 +39,7 @@ _NEVER_BUILT = re.compile(r"vision_model\.head\b|rotary_emb")
 
 
 class Written(NamedTuple):
-    """Like modules, with the tensors that each has in the checkpoint that is served."""
+    """Modules that are stored alike, with the tensors that each has in the checkpoint that is served."""
 
     modules: Cohort
     scheme: Scheme | None
@@ -63,7 +63,7 @@ def stored(checkpoint: Checkpoint) -> list[Written]:
     ]
 
 
-def _cut(name: str, place: Place, family: str) -> Cut | None:
+def _partition(name: str, place: Place, family: str) -> Partition | None:
     leaf = name.rpartition(".")[2]
     if family in _EXCEPTIONS and re.search(_EXCEPTIONS[family][0], name):
         return _EXCEPTIONS[family][1]
@@ -71,11 +71,11 @@ def _cut(name: str, place: Place, family: str) -> Cut | None:
         place.kind == "embedding" and leaf in (*TOKEN_EMBEDDINGS, "embed_tokens_per_layer")
     ):
         return "vocabulary"
-    if _ALSO_BY_OUTPUTS.search(name):
+    if _ALSO_COLUMN_PARALLEL.search(name):
         return "outputs"
-    if (place.role is None and place.kind != "gate") or _WHOLE.search(name):
+    if (place.role is None and place.kind != "gate") or _REPLICATED.search(name):
         return None
-    if _BY_INPUTS.search(name):
+    if _ROW_PARALLEL.search(name):
         return "inputs"
     if place.role == "attention":
         if leaf in ("k_proj", "v_proj", "wk", "wv"):
@@ -88,9 +88,9 @@ def _cut(name: str, place: Place, family: str) -> Cut | None:
 
 
 @lru_cache(maxsize=16384)
-def cut_of(module: Module, family: str) -> Cut | None:
-    """None for a module that every rank holds whole."""
-    return "outputs" if module.holds_unknown_bank else _cut(module.name, module.place, family)
+def partition_of(module: Module, family: str) -> Partition | None:
+    """How vLLM shards this module, or None if it is replicated on every rank."""
+    return "outputs" if module.holds_unknown_bank else _partition(module.name, module.place, family)
 
 
 class Sharding:
@@ -98,29 +98,31 @@ class Sharding:
         self._checkpoint, self._model, self.ranks = checkpoint, architecture(checkpoint), ranks
         self._family = checkpoint.model_type
 
-    def cut(self, module: Module) -> Cut | None:
-        return cut_of(module, self._family)
+    def partition(self, module: Module) -> Partition | None:
+        return partition_of(module, self._family)
 
     def share(self, module: Module) -> float:
         """The part of the module's weight that a rank holds."""
-        cut, ranks = self.cut(module), self.ranks
-        if cut is None or not module.shape or not module.shape[0]:
+        partition, ranks = self.partition(module), self.ranks
+        if partition is None or not module.shape or not module.shape[0]:
             return 1.0
         rows = module.shape[0]
-        if cut == "vocabulary":
+        if partition == "vocabulary":
             return VOCABULARY_STEP * ceil_div(rows, VOCABULARY_STEP) / rows / ranks
         key_heads = self._model.key_heads.get(-1 if module.layer is None else module.layer, ranks)
-        if cut == "keys":
+        if partition == "keys":
             return 1 / min(ranks, key_heads)
-        if cut == "fused" and key_heads < ranks and (heads := self._model.heads):
+        if partition == "fused" and key_heads < ranks and (heads := self._model.heads):
             return (heads / ranks + 2) / (heads + 2 * key_heads)
-        if self.repeats_groups(module) and (state := self._model.recurrence):
+        if self.replicates_groups(module) and (state := self._model.recurrence):
             return (rows + (ranks - state.groups) * state.per_group) / rows / ranks
         return 1 / ranks
 
-    def repeats_groups(self, module: Module) -> bool:
+    def replicates_groups(self, module: Module) -> bool:
         state = self._model.recurrence
-        return bool(state and state.per_group and state.groups < self.ranks and self.cut(module) == "mixer")
+        return bool(
+            state and state.per_group and state.groups < self.ranks and self.partition(module) == "mixer"
+        )
 
     def weights_bytes(self, written: Iterable[Written], is_tied: bool) -> int:
         written = [own for own in written if self.is_loaded(own.module, is_tied)]
@@ -144,20 +146,25 @@ class Sharding:
         return True
 
     def _module_bytes(self, written: Written) -> float:
-        by_inputs, is_fp32 = self.cut(written.module) == "inputs", self._checkpoint.float_dtype == "F32"
-        whole, shared = _held_bytes(tuple(written.tensors.items()), written.scheme, by_inputs, is_fp32)
-        return whole + shared * self.share(written.module)
+        is_row_parallel, is_fp32 = (
+            self.partition(written.module) == "inputs",
+            self._checkpoint.float_dtype == "F32",
+        )
+        replicated, sharded = _held_bytes(
+            tuple(written.tensors.items()), written.scheme, is_row_parallel, is_fp32
+        )
+        return replicated + sharded * self.share(written.module)
 
 
 @lru_cache(maxsize=1024)
 def _held_bytes(
-    tensors: tuple[tuple[str, Spec], ...], scheme: Scheme | None, by_inputs: bool, is_fp32: bool
+    tensors: tuple[tuple[str, Spec], ...], scheme: Scheme | None, is_row_parallel: bool, is_fp32: bool
 ) -> tuple[int, int]:
-    """What every rank holds of a module, and what they share.
+    """The bytes of a module that are replicated on every rank, and those that are sharded.
 
-    An FP32 model runs in 16 bits. So do the scales of packed integers, while other scales are widened.
+    An FP32 model runs in 16 bits. So do the scales of packed integers, while other scales are upcast.
     """
-    whole = shared = 0
+    replicated = sharded = 0
     for name, spec in tensors:
         size_bytes, values = spec.size_bytes, prod(spec.shape)
         if spec.dtype in FLOAT_DTYPES and scheme and "scale" in name:
@@ -165,8 +172,8 @@ def _held_bytes(
         elif spec.dtype == "F32" and is_fp32:
             size_bytes //= 2
         per_output = name == "bias" or (spec.shape[-1:] == (1,) and name != "weight")
-        if values <= 2 or (by_inputs and per_output):
-            whole += size_bytes
+        if values <= 2 or (is_row_parallel and per_output):
+            replicated += size_bytes
         else:
-            shared += size_bytes
-    return whole, shared
+            sharded += size_bytes
+    return replicated, sharded

@@ -11,15 +11,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError
+from mqtui.runtimes.runtime import Status
 from mqtui.text import names_text
-
-Status = Literal["loads", "unknown", "refuses", "loads wrong"]
 
 _NO_SUCH_MODEL = re.compile(
     r"not supported for now|was supported in vLLM until|does not dispatch through|position_ids not found"
@@ -27,7 +26,7 @@ _NO_SUCH_MODEL = re.compile(
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # other threads would not see the probe's stand-ins
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # other threads would not see the probe's fake tensors
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
@@ -39,7 +38,7 @@ _ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Headers:
-    """All that a loader is shown of a checkpoint, stored or only planned."""
+    """The config and the tensor headers of a checkpoint, which may be stored or only planned."""
 
     config: dict[str, Any]
     tensors: Mapping[str, TensorInfo]
@@ -60,10 +59,12 @@ class Headers:
 
 @dataclass(frozen=True)
 class Answer:
+    """What the runtime's loader did with a checkpoint."""
+
     status: Status
-    """Unknown where the probe fell short, and not the runtime."""
+    """It is "unknown" if the probe failed, and not the runtime."""
     stage: str = "start"
-    """How far it came: start, config, build, load, process or done."""
+    """The last stage that loading reached: start, config, build, load, process or done."""
     error: str | None = None
     where: str | None = None
     """The runtime's file and line that raised the error."""
@@ -71,19 +72,12 @@ class Answer:
     """The runtime's parameters that stayed empty, in whole or in part."""
     unread: list[str] = field(default_factory=list)
     """The checkpoint's tensors that were skipped, or copied between integers and floats."""
-    model: str | None = None
-    kernels: list[str] = field(default_factory=list)
     layers: dict[str, list[str]] = field(default_factory=dict)
     """The runtime's layers, each with the checkpoint's tensors that went into it."""
     weight_bytes: int | None = None
-    """On the fullest rank."""
-    parameter_bytes: dict[str, int] = field(default_factory=dict)
-    """What `weight_bytes` is made of, under the runtime's names."""
-    kv_cache: str | None = None
+    """The weights of the rank that holds the most."""
     kv_bytes: int | None = None
-    """On each rank, for one sequence of the context that was asked about."""
-    kv_block_bytes: int | None = None
-    kv_groups: list[dict[str, Any]] = field(default_factory=list)
+    """The KV cache that each rank needs for one sequence of the requested context length."""
 
     @property
     def lacks_the_model(self) -> bool:
@@ -100,8 +94,8 @@ class Answer:
         return ", and ".join(faults)
 
 
-class Oracle:
-    """One runtime on one pretended GPU. Starting takes seconds, so keep it for many questions."""
+class LoaderProbe:
+    """A process that runs one runtime's loader on a mocked GPU. It takes seconds to start, so reuse it."""
 
     def __init__(self, python: str | Path, runtime: str = "vllm", capability: float = 9.0) -> None:
         with ExitStack() as stack:
@@ -138,18 +132,12 @@ class Oracle:
         self._resources.close()
 
     def ask(
-        self,
-        headers: Headers,
-        *,
-        ranks: int = 1,
-        context: int | None = None,
-        batch_tokens: int | None = None,
-        kv_cache: str = "auto",
+        self, headers: Headers, *, ranks: int = 1, context: int | None = None, kv_cache: str = "auto"
     ) -> Answer:
         """`ranks` is the tensor-parallel size. With a `context`, the answer has the size of the KV cache."""
         if self._failure:
             return Answer("unknown", error=self._failure)
-        settings = {"ranks": ranks, "context": context, "batch_tokens": batch_tokens, "kv_cache": kv_cache}
+        settings = {"ranks": ranks, "context": context, "kv_cache": kv_cache}
         assert self._process.stdin
         with suppress(BrokenPipeError):  # the reply says that the probe has ended
             self._process.stdin.write(json.dumps(headers.json() | settings).encode() + b"\n")

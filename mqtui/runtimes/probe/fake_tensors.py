@@ -1,7 +1,7 @@
-"""Tensors that take no memory, and a record of what flows between them.
+"""Fake tensors, which take no memory, and a record of which stored tensors were copied into each.
 
-PyTorch's meta device will not do, because loaders read small values and check devices. A hollow tensor is
-a CPU tensor over read-only pages of zeros; operations that touch one yield only their results' shapes.
+PyTorch's meta device will not do, because loaders read small values and check devices. A fake tensor is
+a CPU tensor over read-only pages of zeros. An operation on one computes only the shape of its result.
 """
 
 import mmap
@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-MAX_SOLID_BYTES = 1 << 19
+MAX_REAL_BYTES = 1 << 19
 _DTYPES = {
     "BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8",
     "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn",
@@ -27,33 +27,33 @@ _LIKE_FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full"}
 
 
 @dataclass
-class History:
-    """What has happened to one storage."""
+class Provenance:
+    """Where the values of one storage came from, and how much of it is still unwritten."""
 
-    is_hollow: bool = False
+    is_fake: bool = False
     unwritten_bytes: int = 0
     sources: set[str] = field(default_factory=set)
     """The checkpoint's tensors that went into it."""
 
 
-def history(tensor: torch.Tensor) -> History:
+def provenance(tensor: torch.Tensor) -> Provenance:
     notes = vars(tensor.untyped_storage())
-    if "history" not in notes:
-        notes["history"] = History()
-    found: History = notes["history"]
+    if "provenance" not in notes:
+        notes["provenance"] = Provenance()
+    found: Provenance = notes["provenance"]
     return found
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor for a meta one. If it is small enough to have values, they are ones."""
+    """Make a CPU tensor like this meta tensor: filled with ones if it is small, and fake otherwise."""
     size_bytes = like.untyped_storage().nbytes()
-    if size_bytes <= MAX_SOLID_BYTES:
+    if size_bytes <= MAX_REAL_BYTES:
         return torch.ones_like(like, device="cpu")
     pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the pages are not writable
         tensor = torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, like.stride())
-    history(tensor).is_hollow = True
+    provenance(tensor).is_fake = True
     return tensor.data
 
 
@@ -69,27 +69,27 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-class HollowMode(TorchDispatchMode):
-    """Within this, large tensors are made hollow and every storage keeps its `History`."""
+class FakeTensorMode(TorchDispatchMode):
+    """In this mode, large tensors are fake and every storage records its `Provenance`."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.read: set[str] = set()
-        """The checkpoint's tensors that some operation took for what they are."""
+        """The checkpoint's tensors that an operation has read, without taking integers for floats."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard against it slows every operation
 
     def checkpoint(self, request: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Stand-ins for the stored tensors, in which every scale is one."""
+        """Yield a placeholder for each stored tensor. Every scale in them is one."""
         for name, (dtype, shape) in sorted(request["tensors"].items()):
             if name in request["values"]:
                 tensor = torch.tensor(request["values"][name])
             else:
                 value = _E8M0_ONE if dtype == "U8" else 0 if dtype[0] == "I" else 1
                 tensor = torch.full(shape, value, dtype=getattr(torch, _DTYPES[dtype]), device="cpu")
-            history(tensor).sources.add(name)
+            provenance(tensor).sources.add(name)
             yield name, tensor
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,25 +98,25 @@ class HollowMode(TorchDispatchMode):
             return op(*args, **kwargs)
         name = op._opname
         inputs = list(_tensors((*args, *kwargs.values())))
-        histories = [history(tensor) for tensor in inputs]
+        records = [provenance(tensor) for tensor in inputs]
         is_in_place = name.endswith("_") and not name.endswith("__")
-        if any(past.is_hollow for past in histories) or self._makes_a_large_tensor(name, args, kwargs):
+        if any(record.is_fake for record in records) or self._makes_a_large_tensor(name, args, kwargs):
             result = self._shapes_only(op, args, kwargs, is_in_place)
         else:
             result = op(*args, **kwargs)
         if not isinstance(result, torch.Tensor):
-            self.read.update(*(past.sources for past in histories))
+            self.read.update(*(record.sources for record in records))
         elif "empty" in name:
-            history(result).unwritten_bytes = result.nbytes
+            provenance(result).unwritten_bytes = result.nbytes
         else:
-            own = history(result)
+            own = provenance(result)
             own.unwritten_bytes -= result.nbytes
             # Integer codes that are copied into floats, or the reverse, are misread.
             if name != "copy_" or args[0].is_floating_point() == inputs[-1].is_floating_point():
-                for past in histories:
-                    if past is not own or not is_in_place:
-                        self.read |= past.sources
-                        own.sources |= past.sources
+                for record in records:
+                    if record is not own or not is_in_place:
+                        self.read |= record.sources
+                        own.sources |= record.sources
         return result
 
     @staticmethod
@@ -124,7 +124,7 @@ class HollowMode(TorchDispatchMode):
         if name not in _FACTORIES and name not in _LIKE_FACTORIES:
             return False
         shape = args[0] if name in _FACTORIES else args[1]
-        return bool(prod(shape) * 4 > MAX_SOLID_BYTES) and str(kwargs.get("device")) != "meta"
+        return bool(prod(shape) * 4 > MAX_REAL_BYTES) and str(kwargs.get("device")) != "meta"
 
     @staticmethod
     def _shapes_only(op: Any, args: Any, kwargs: dict[str, Any], is_in_place: bool) -> Any:
@@ -140,5 +140,5 @@ class HollowMode(TorchDispatchMode):
         try:
             shapes = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         except NotImplementedError as error:
-            raise RuntimeError(f"no stand-in for {op}, whose result's shape depends on values") from error
+            raise RuntimeError(f"no mock for {op}, whose result's shape depends on values") from error
         return shapes if stays_meta else tree_map_only(torch.Tensor, _allocate, shapes)
