@@ -7,6 +7,8 @@ from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import plan_cache
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "case",

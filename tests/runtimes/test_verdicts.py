@@ -1,3 +1,6 @@
+import re
+from functools import cache
+
 import pytest
 from support import tiny, trials
 from support.commands import group, messages, plan, quantize
@@ -25,6 +28,12 @@ LOADED += [
 
 
 @pytest.fixture(scope="module")
+def control():
+    """What transformers makes of an unquantized source, which many cases share."""
+    return cache(trials.try_in_transformers)
+
+
+@pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
 
@@ -42,11 +51,11 @@ def saved(tmp_path_factory):
         each if isinstance(each, str) else "+".join(f"{one['select']}={one['scheme']}" for one in each)
     ),
 )
-def test_the_transformers_verdict_is_what_transformers_does(saved, tmp_path, family, groups):
+def test_the_transformers_verdict_is_what_transformers_does(saved, control, tmp_path, family, groups):
     source = saved(family)
     output = quantize(source, tmp_path / "out", *groups)
-    control, expected = trials.try_in_transformers(source)
-    assert control.status == "loads", control.reason
+    answer, expected = control(source)
+    assert answer.status == "loads", answer.reason
     works = trials.try_in_transformers(output, expected, max_error=0.3)[0].status == "loads"
     assert plan(source, *groups).verdicts["transformers"].status in (
         ["loads"] if works else ["refuses", "loads wrong"]
@@ -70,30 +79,42 @@ def test_a_split_fused_set_stops_the_servers_only(llama, runtime, groups, exclud
     assert not messages(elsewhere, "error") and f"{runtime} refuses" in messages(elsewhere, "note")
 
 
+def test_the_sglang_verdict_on_dense_layers_is_what_its_parser_did(family):
+    """These are the named schemes for which SGLang 1.0.1 raised under benchmarks/sglang_configs.py."""
+    raised = {"W2A16", "W3A16", "W5A16", "W6A16", "W7A16", "W4A8"}
+    for scheme in trials.NAMED_SCHEMES.values():
+        verdict = trials.plan(family("llama"), [group("attention", scheme)]).verdicts["sglang"]
+        assert (verdict.version, verdict.status) == ("1.0.1", "refuses" if scheme in raised else "loads")
+
+
 @pytest.mark.parametrize(
-    ("family", "settings", "vllm", "sglang", "tensorrt"),
+    ("runtime", "name", "settings"),
     [
-        ("llama", {"scheme": "W4A16"}, "loads", "loads", "refuses"),
-        ("llama", {"scheme": "W8A8"}, "loads", "loads", "loads wrong"),
-        ("llama", {"scheme": "W4A8"}, "loads", "refuses", "refuses"),
-        ("llama", {"scheme": "W4A16", "group_size": 16}, "loads", "unknown", "refuses"),
-        ("llama", {"scheme": "FP8_DYNAMIC"}, "loads", "loads", "loads"),
-        ("llama", {"scheme": "FP8_BLOCK"}, "refuses", "refuses", "loads"),  # k_proj has 64 rows
-        ("llama", {"scheme": "NVFP4"}, "loads", "loads", "loads"),
-        ("llama", {"scheme": "NVFP4A16"}, "loads", "loads", "refuses"),
-        ("qwen3_moe", {"scheme": "FP8_DYNAMIC", "activation_bits": 16}, "refuses", "refuses", "refuses"),
-        ("qwen3_moe", {"scheme": "W8A8", "strategy": "tensor"}, "refuses", "refuses", "refuses"),
-        ("granitemoe", {"scheme": "FP8_DYNAMIC"}, "loads", "loads", "loads"),
+        ("sglang", "llama", {"scheme": "W4A8"}),
+        ("sglang", "qwen3_moe", {"scheme": "FP8_DYNAMIC", "activation_bits": 16}),
+        ("sglang", "qwen3_moe", {"scheme": "W8A8", "strategy": "tensor"}),
+        ("tensorrt-llm", "llama", {"scheme": "W4A16"}),
+        ("tensorrt-llm", "llama", {"scheme": "W8A8"}),
+        ("tensorrt-llm", "qwen3_moe", {"scheme": "NVFP4A16"}),
     ],
 )
-def test_servers_get_their_own_verdicts(saved, family, settings, vllm, sglang, tensorrt):
-    planned = plan(saved(family), {"select": "linear", **settings})
-    assert [planned.verdicts[each].status for each in ("vllm", "sglang", "tensorrt-llm")] == [
-        vllm,
-        sglang,
-        tensorrt,
-    ]
-    assert ("vllm unknown" in messages(planned, "warning")) == (vllm == "unknown")
+def test_a_server_that_stops_a_job_accepts_the_schemes_that_it_suggests(family, runtime, name, settings):
+    stopped = trials.plan(family(name), [group("linear", **settings)], runtimes=[runtime])
+    assert runtime in messages(stopped, "error")
+    remedy = stopped.verdicts[runtime].findings[0].remedy
+    suggested = set(re.findall(r"\w+", remedy)) & set(trials.NAMED_SCHEMES.values())
+    assert suggested
+    for scheme in suggested:
+        assert trials.plan(family(name), [group("linear", scheme)]).verdicts[runtime].status == "loads"
+
+
+@pytest.mark.parametrize(("width", "status"), [(256, "loads"), (48, "unknown")])
+def test_experts_of_a_width_that_was_never_tried_draw_a_warning(family, width, status):
+    checkpoint = family("qwen3_moe", moe_intermediate_size=width)
+    planned = trials.plan(checkpoint, [group("moe", "FP8_DYNAMIC")], runtimes=["vllm"])
+    assert planned.verdicts["vllm"].status == status
+    assert ("vllm unknown" in messages(planned, "warning")) == (status == "unknown")
+    assert not messages(planned, "error")
 
 
 def test_experts_that_differ_within_a_layer_load_wrong(saved):

@@ -1,7 +1,8 @@
-"""A sample of the matrix, in vLLM's own loader."""
+"""A sample of the matrix, in vLLM's own loader. benchmarks/matrix.py has the whole cross product."""
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import psutil
 import pytest
@@ -17,6 +18,14 @@ from mqtui.verification.installed import USUAL_GPUS, planned_headers
 COMMON = ["llama", "qwen3", "mixtral", "qwen3_next", "deepseek_v3", "granitemoe", "llava"]
 RENAMED = ["falcon_h1", "nemotron_h", "whisper", "bert", "gemma4_text", "minicpm3"]
 
+pytestmark = pytest.mark.slow
+
+
+def on_one_gpu_each(rows, columns):
+    """Every pair, with the GPUs taking turns along both the rows and the columns."""
+    pairs = product(enumerate(rows), enumerate(columns))
+    return [(row, column, USUAL_GPUS[(i + j) % len(USUAL_GPUS)]) for (i, row), (j, column) in pairs]
+
 
 def planned(checkpoint, select, scheme, **settings):
     return trials.plan(checkpoint, [group(select, scheme, **settings)])
@@ -26,35 +35,58 @@ def test_the_table_is_of_the_pinned_version(vllm):
     assert vllm(9.0).version == EVIDENCE.version()
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC"])
-@pytest.mark.parametrize("name", COMMON + RENAMED)
-def test_what_is_written_loads(vllm, family, tmp_path, name, scheme):
+@pytest.mark.parametrize(
+    ("name", "scheme", "gpu"), on_one_gpu_each(COMMON + RENAMED, ["W4A16", "FP8_DYNAMIC"])
+)
+def test_what_is_written_loads(vllm, family, tmp_path, name, scheme, gpu):
     output = mqtui.open_checkpoint(quantize(family(name).name, tmp_path / "out", group("linear", scheme)))
     assert mqtui.verify(output, values=False).verdicts["vllm"].status == "loads"
-    for gpu in USUAL_GPUS:
-        answer = vllm(gpu).ask(Headers.stored(output))
-        assert answer.status == "loads", answer.reason
+    answer = vllm(gpu).ask(Headers.stored(output))
+    assert answer.status == "loads", answer.reason
 
 
-@pytest.mark.parametrize("select", ["attention", "moe.routed", "lm_head", "model.embed_tokens"])
-@pytest.mark.parametrize("scheme", trials.NAMED_SCHEMES.values())
-def test_each_kind_of_module_fares_as_said_in_each_scheme(vllm, family, select, scheme):
+@pytest.mark.parametrize(
+    ("select", "scheme", "gpu"),
+    on_one_gpu_each(
+        ["attention", "moe.routed", "lm_head", "model.embed_tokens"], trials.NAMED_SCHEMES.values()
+    ),
+)
+def test_each_kind_of_module_fares_as_said_in_each_scheme(vllm, family, select, scheme, gpu):
     plan = planned(family("qwen3_moe"), select, scheme)
-    for gpu in USUAL_GPUS:
-        assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu]
+    assert vllm(gpu).ask(planned_headers(plan)).status == plan.verdicts["vllm"].gpus[gpu]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_no_mixed_recipe_is_falsely_said_to_load(vllm, family, seed):
-    draw = random.Random(seed)
+    draw, gpu = random.Random(seed), USUAL_GPUS[seed % len(USUAL_GPUS)]
     name = draw.choice(["llama", "qwen3", "qwen3_moe", "mixtral", "qwen2_moe"])
-    plans = trials.random_plans(family(name, **draw.choice([{}, *trials.AWKWARD_SIZES])), draw, 4)
-    assert plans
-    for plan in plans:
-        for gpu in USUAL_GPUS:
-            if plan.verdicts["vllm"].gpus[gpu] == "loads":
-                answer = vllm(gpu).ask(planned_headers(plan))
-                assert answer.status == "loads", (plan.preset.groups, gpu, answer.reason)
+    plans = trials.random_plans(family(name, **draw.choice([{}, *trials.AWKWARD_SIZES])), draw, 24)
+    said_to_load = [plan for plan in plans if plan.verdicts["vllm"].gpus[gpu] == "loads"]
+    assert said_to_load
+    for plan in said_to_load[:3]:
+        answer = vllm(gpu).ask(planned_headers(plan))
+        assert answer.status == "loads", (plan.preset.groups, answer.reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "status"),
+    [
+        ("llama", {"scheme": "W4A16"}, "loads"),
+        ("llama", {"scheme": "W8A8"}, "loads"),
+        ("llama", {"scheme": "W4A8"}, "loads"),
+        ("llama", {"scheme": "W4A16", "group_size": 16}, "loads"),
+        ("llama", {"scheme": "FP8_DYNAMIC"}, "loads"),
+        ("llama", {"scheme": "FP8_BLOCK"}, "refuses"),  # k_proj has 64 rows
+        ("llama", {"scheme": "NVFP4"}, "loads"),
+        ("llama", {"scheme": "NVFP4A16"}, "loads"),
+        ("qwen3_moe", {"scheme": "FP8_DYNAMIC", "activation_bits": 16}, "refuses"),
+        ("qwen3_moe", {"scheme": "W8A8", "strategy": "tensor"}, "refuses"),
+        ("granitemoe", {"scheme": "FP8_DYNAMIC"}, "loads"),
+    ],
+)
+def test_a_whole_model_in_one_scheme_fares_as_said(vllm, family, name, settings, status):
+    plan = planned(family(name, num_key_value_heads=1), "linear", **settings)
+    assert vllm(9.0).ask(planned_headers(plan)).status == plan.verdicts["vllm"].status == status
 
 
 @pytest.mark.parametrize(
