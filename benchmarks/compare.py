@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mqtui
-from mqtui.engine.evaluation.corpus import Cutter, text_id
+from mqtui.engine.evaluation.corpus import Chunker, text_id
 from mqtui.preset.model import Group
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,8 +53,8 @@ def agreement(folder, _):
     second = compare(MODEL, "--max-new-tokens", 0)
     print(f"original cached: first {first['original']['cached']}, second {second['original']['cached']}")
     print(f"first: {first['cpu_s']:.0f} CPU s; the source against itself: KL {second['candidates'][0]['kl']}")
-    cutter = Cutter(mqtui.open_checkpoint(MODEL), AutoTokenizer.from_pretrained(MODEL), "generator", print)
-    samples = cutter.corpus([], None).samples
+    chunker = Chunker(mqtui.open_checkpoint(MODEL), AutoTokenizer.from_pretrained(MODEL), "generator", print)
+    samples = chunker.corpus([], None).samples
     assert text_id(samples) == first["text_id"]
     expected, tokens = list(plain(MODEL, samples)), first["tokens"]
     for found in first["candidates"]:

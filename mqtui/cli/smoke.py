@@ -6,6 +6,7 @@ from typing import Any
 from mqtui.cli.console import print_json, print_line, progress_display
 from mqtui.comparison.wording import smoke_phrases
 from mqtui.preset.model import expand
+from mqtui.verification.figures import SmokeResult
 
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
 
@@ -39,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N")
     parser.add_argument("--max-kl", type=float, metavar="KL", help="fail above this; default: 1.0")
     parser.add_argument(
-        "--text", metavar="FILE", help="measure perplexity, KL and agreement on this .txt file"
+        "--text",
+        metavar="FILE",
+        help="measure perplexity, KL and agreement on this .txt, .json or .jsonl file",
     )
     parser.add_argument(
         "--text-tokens", type=int, default=4096, metavar="N", help="how much of it; default: 4096"
@@ -69,23 +72,24 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def print_smoke(result: dict[str, Any]) -> None:
-    if result["skipped"]:
-        print_line(f"Smoke test skipped: {result['skipped']}.")
+def print_smoke(fields: dict[str, Any]) -> None:
+    result = SmokeResult(**fields)
+    if result.skipped:
+        print_line(f"Smoke test skipped: {result.skipped}.")
         print()
         return
-    for generation in result["generations"]:
-        print_line(generation["prompt"], "bold")
-        for side in ("original", "quantized"):
-            if generation[side] is not None:
-                for number, line in enumerate(generation[side].strip().split("\n")):
+    for generation in result.generations:
+        print_line(generation.prompt, "bold")
+        for side, answer in (("original", generation.original), ("quantized", generation.quantized)):
+            if answer is not None:
+                for number, line in enumerate(answer.strip().split("\n")):
                     print_line(f"  {'' if number else side:<9}  {line}")
     figures = smoke_phrases(result)
-    if result["perplexity"]:
-        original = f" (original {result['original_perplexity']:.2f})" if result["original_perplexity"] else ""
-        figures.append(f"perplexity {result['perplexity']:.2f}{original}")
-    measured = f"{', '.join(figures)} on {result['tokens']:,} tokens; " if figures else ""
-    if result["generations"]:
+    if result.perplexity:
+        original = f" (original {result.original_perplexity:.2f})" if result.original_perplexity else ""
+        figures.append(f"perplexity {result.perplexity:.2f}{original}")
+    measured = f"{', '.join(figures)} on {result.tokens:,} tokens; " if figures else ""
+    if result.generations:
         print()
-    print_line(f"{measured}loader: {result['loader']}")
+    print_line(f"{measured}loader: {result.loader}")
     print()

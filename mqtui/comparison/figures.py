@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mqtui.comparison.result import Figures, Pair, Purpose
+from mqtui.comparison.result import Pair, RankedFigures, TaskType
 from mqtui.comparison.statistics import Estimate, mean_error, paired_difference
 
 _LARGEST_LOSS = 700  # its exponential is still a float
 
 
 class Scores(NamedTuple):
-    """Of one sequence, with an entry for each token or output that is scored."""
+    """The scores of one sequence, with an entry for each token or output that is scored."""
 
     errors: NDArray[Any]
     choices: NDArray[Any]
@@ -23,7 +23,7 @@ class Scores(NamedTuple):
     """The token, label or document that each model puts first."""
     losses: NDArray[Any]
     original_losses: NDArray[Any]
-    """Of the token that really follows. Zeros for a model that generates nothing."""
+    """The negative log-likelihood of the true next token. Zeros for a model that generates nothing."""
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -34,22 +34,25 @@ class Scores(NamedTuple):
         return list(map(Scores._make, zip(*(np.split(part, ends) for part in self), strict=True)))
 
 
-def figures_of(purpose: Purpose, scores: Sequence[Scores]) -> Figures:
+def figures_of(task_type: TaskType, scores: Sequence[Scores]) -> RankedFigures:
     whole = Scores.joined(scores)
     mean, low, high = mean_error(_sums(scores), _counts(scores))
     p99 = float(np.quantile(whole.errors, 0.99))
     agreement = float((whole.choices == whole.original_choices).mean())
-    divergence = {"kl": mean, "kl_low": low, "kl_high": high, "kl_p99": p99, "top1": agreement}
-    own: dict[Purpose, Mapping[str, float | None]] = {
+    divergence = {"kl": mean, "kl_low": low, "kl_high": high, "kl_p99": p99, "top1_agreement": agreement}
+    own: dict[TaskType, Mapping[str, float | None]] = {
         "generator": divergence
-        | {"perplexity": perplexity(whole.losses), "original_perplexity": perplexity(whole.original_losses)},
+        | {
+            "perplexity": _perplexity(whole.losses),
+            "original_perplexity": _perplexity(whole.original_losses),
+        },
         "classifier": divergence | {"label_agreement": agreement},
         "embedder": {"cosine": 1 - mean},
-        "reranker": {"rank_agreement": 1 - mean, "top1": agreement},
+        "reranker": {"rank_agreement": 1 - mean, "top1_agreement": agreement},
     }
     common = {"error": mean, "error_low": low, "error_high": high, "error_p99": p99}
-    return Figures.model_validate(
-        {"items": len(whole.errors), "sequences": len(scores), **common, **own[purpose]}
+    return RankedFigures.model_validate(
+        {"items": len(whole.errors), "sequences": len(scores), **common, **own[task_type]}
     )
 
 
@@ -83,5 +86,5 @@ def _counts(scores: Sequence[Scores]) -> list[int]:
     return [len(sequence.errors) for sequence in scores]
 
 
-def perplexity(losses: NDArray[Any]) -> float:
+def _perplexity(losses: NDArray[Any]) -> float:
     return math.exp(min(float(losses.mean(dtype=float)), _LARGEST_LOSS))

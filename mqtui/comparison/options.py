@@ -52,7 +52,7 @@ class CompareOptions(BaseModel, frozen=True):
             )
         for name in self.data:
             if (path := data_file(name)) and not os.path.isfile(path):  # noqa: PTH113  (overlong names)
-                cause = f"{path} does not exist, or is no file."
+                cause = f"{path} does not exist, or is not a file."
                 remedy = "Name a .txt, .json or .jsonl file, or a Hub data set as org/name."
                 yield Problem("error", cause, remedy, code="data-missing", where=str(path), options=("data",))
         for path in filter(None, map(task_file, self.tasks)):

@@ -2,21 +2,23 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
-Purpose = Literal["generator", "classifier", "embedder", "reranker"]
+from mqtui.verification.figures import Figures
+
+TaskType = Literal["generator", "classifier", "embedder", "reranker"]
 
 
 class Measure(NamedTuple):
-    """How the outputs of one kind of model are held against the original's."""
+    """The names of the figures by which one type of model is compared."""
 
     error: str
     agreement: str | None
     item: str
-    """What has one error each, in the plural."""
+    """The things that get one error each, in the plural."""
 
 
-MEASURES: dict[Purpose, Measure] = {
+MEASURES: dict[TaskType, Measure] = {
     "generator": Measure("KL", "Top-1", "tokens"),
     "classifier": Measure("KL", "Same label", "predictions"),
     "embedder": Measure("Cosine distance", None, "texts"),
@@ -24,26 +26,22 @@ MEASURES: dict[Purpose, Measure] = {
 }
 
 
-class Figures(BaseModel, frozen=True):
-    """Of one candidate on some text. A figure that its kind of model lacks is `None`."""
+class RankedFigures(Figures, frozen=True):
+    """One candidate's figures on some text, with the error by which it is ranked."""
 
     items: int
     sequences: int
     error: float
-    """The mean by which candidates are ranked: KL, cosine distance, or the share of pairs out of order."""
+    """The mean KL, cosine distance or share of pairs out of order."""
     error_low: float | None
     error_high: float | None
     error_p99: float
-    kl: float | None = None
-    kl_low: float | None = None
-    kl_high: float | None = None
     kl_p99: float | None = None
-    top1: float | None = None
-    perplexity: float | None = None
-    original_perplexity: float | None = None
-    cosine: float | None = None
-    rank_agreement: float | None = None
-    label_agreement: float | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1(self) -> float | None:
+        return self.top1_agreement
 
 
 class Piece(BaseModel, frozen=True):
@@ -97,11 +95,11 @@ class TaskScore(BaseModel, frozen=True):
     recovery_stderr: float | None
 
 
-class Candidate(Figures, frozen=True):
+class Candidate(RankedFigures, frozen=True):
     source: str
     name: str
     size_bytes: int
-    kinds: dict[str, Figures]
+    kinds: dict[str, RankedFigures]
     passages: list[Passage]
     layers: list[Layer]
     repairs: list[Repair]
@@ -119,7 +117,7 @@ class Original(BaseModel, frozen=True):
     perplexity: float | None
     answers: list[str]
     cached: bool
-    """Whether all that was wanted of it was known from an earlier comparison."""
+    """Whether all of its results came from the cache."""
 
 
 class Pair(BaseModel, frozen=True):
@@ -135,7 +133,7 @@ class Pair(BaseModel, frozen=True):
 
 
 class Comparison(BaseModel, frozen=True):
-    purpose: Purpose
+    purpose: TaskType
     data: list[str]
     text_id: str
     """Figures can be set side by side only where this is the same."""

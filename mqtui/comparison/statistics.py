@@ -31,24 +31,24 @@ class Difference(NamedTuple):
 
 def mean_error(sums: Sequence[float], counts: Sequence[int]) -> Estimate:
     """From each sequence's summed error and its number of items. Errors are skewed, so the interval is."""
-    sample = _Sample(sums, counts)
-    if sample.size < 2:
-        return Estimate(sample.mean, None, None)
-    below, above = sample.reaches(symmetric=False)
-    return Estimate(sample.mean, max(0.0, sample.mean - below), sample.mean + above)
+    bootstrap = _Bootstrap(sums, counts)
+    if bootstrap.size < 2:
+        return Estimate(bootstrap.mean, None, None)
+    below, above = bootstrap.margins(symmetric=False)
+    return Estimate(bootstrap.mean, max(0.0, bootstrap.mean - below), bootstrap.mean + above)
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float], counts: Sequence[int]) -> Difference:
     """`first` less `second`, on the same sequences. Pairing takes out how hard each sequence is."""
-    sample = _Sample(np.subtract(first, second).tolist(), counts)
-    if sample.size < 2:
-        return Difference(Estimate(sample.mean, None, None), False, None)
-    reach, _ = sample.reaches(symmetric=True)
-    estimate = Estimate(sample.mean, sample.mean - reach, sample.mean + reach)
-    is_clear = abs(sample.mean) > reach
-    if is_clear or not sample.mean:
+    bootstrap = _Bootstrap(np.subtract(first, second).tolist(), counts)
+    if bootstrap.size < 2:
+        return Difference(Estimate(bootstrap.mean, None, None), False, None)
+    margin, _ = bootstrap.margins(symmetric=True)
+    estimate = Estimate(bootstrap.mean, bootstrap.mean - margin, bootstrap.mean + margin)
+    is_clear = abs(bootstrap.mean) > margin
+    if is_clear or not bootstrap.mean:
         return Difference(estimate, is_clear, None)
-    growth = ((_NORMAL + _POWER) * sample.error / sample.mean) ** 2
+    growth = ((_NORMAL + _POWER) * bootstrap.error / bootstrap.mean) ** 2
     return Difference(estimate, False, _rounded_up(max(growth - 1, 1) * sum(counts)))
 
 
@@ -57,22 +57,22 @@ def ratio_error(above: Sequence[float], below: Sequence[float]) -> float:
     return float(_ratio(np.asarray(above, float), np.asarray(below, float))[1])
 
 
-class _Sample:
+class _Bootstrap:
     def __init__(self, sums: Sequence[float], counts: Sequence[int]) -> None:
         self._sums, self._counts = np.asarray(sums, float), np.asarray(counts, float)
         self.size = len(sums)
         self.mean, self.error = map(float, _ratio(self._sums, self._counts))
 
-    def reaches(self, symmetric: bool) -> tuple[float, float]:
+    def margins(self, symmetric: bool) -> tuple[float, float]:
         """How far the interval goes below and above the mean, by the studentized bootstrap.
 
         Plain percentiles cover too seldom on a few dozen skewed sequences.
         """
         if self.size in _STUDENT:
-            reach = _STUDENT[self.size] * self.error
+            margin = _STUDENT[self.size] * self.error
             if symmetric or not self.mean:
-                return reach, reach
-            return reach, self.mean * math.expm1(reach / self.mean)  # upwards, on the scale of logarithms
+                return margin, margin
+            return margin, self.mean * math.expm1(margin / self.mean)  # upwards, on the scale of logarithms
         pivots = self._pivots()
         if not len(pivots):
             return 0.0, 0.0

@@ -1,11 +1,12 @@
 """A comparison's tables and sentences, as the command line, the app and the reports all give them."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from mqtui.comparison.result import Candidate, Comparison, Figures, Pair, Passage, Repair
+from mqtui.comparison.result import Candidate, Comparison, Pair, Passage, RankedFigures, Repair
 from mqtui.text import counted, size_text
+from mqtui.verification.figures import Figures
 
 _HOPELESS_TOKENS = 10_000_000
 _HEAT_STEPS = (0.15, 0.4, 1.0)  # of the passage's worst error
@@ -130,20 +131,19 @@ def answers(comparison: Comparison, candidates: Sequence[Candidate]) -> dict[str
     return {prompt: given for prompt, given in found.items() if given}
 
 
-def smoke_phrases(result: Mapping[str, Any]) -> list[str]:
-    """What a smoke test measured against the original, the most telling first."""
+def smoke_phrases(figures: Figures) -> list[str]:
+    """What a smoke test measured against the original, with the most important figure first."""
     phrases = []
-    if result.get("kl") is not None:
-        low, high = result.get("kl_low"), result.get("kl_high")
-        interval = "" if low is None else f" (95% interval {interval_text(low, high)})"
-        phrases.append(f"KL {error_text(result['kl'])}{interval}")
-    forms = {
-        "cosine": "mean cosine {:.5f}",
-        "rank_agreement": "rank agreement {:.1%}",
-        "label_agreement": "label agreement {:.1%}",
+    if figures.kl is not None:
+        interval = f" (95% interval {interval_text(figures.kl_low, figures.kl_high)})"
+        phrases.append(f"KL {error_text(figures.kl)}{'' if figures.kl_low is None else interval}")
+    agreements = {
+        "mean cosine {:.5f}": figures.cosine,
+        "rank agreement {:.1%}": figures.rank_agreement,
+        "label agreement {:.1%}": figures.label_agreement,
+        "top-1 agreement {:.1%}": figures.top1_agreement,
     }
-    own = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
-    return phrases + (own or [f"top-1 agreement {result['top1_agreement']:.1%}" for _ in phrases])
+    return phrases + [form.format(value) for form, value in agreements.items() if value is not None][:1]
 
 
 def _verdict(comparison: Comparison, pair: Pair) -> str:
@@ -169,7 +169,7 @@ def _figure_headings(comparison: Comparison) -> list[str]:
     return [f">{title}" for title in titles if title]
 
 
-def _figure_cells(figures: Figures) -> list[str]:
+def _figure_cells(figures: RankedFigures) -> list[str]:
     cells = [
         error_text(figures.error),
         interval_text(figures.error_low, figures.error_high),

@@ -1,4 +1,4 @@
-"""The job that holds candidates against their original."""
+"""The job that compares candidates with their original."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -135,21 +135,23 @@ def _common_source(candidates: Sequence[Checkpoint]) -> Checkpoint:
     cause = f"The candidates were made from different models: {names_text(found)}."
     raise InputError(
         cause if found else "No candidate names an original that is at hand.",
-        "Name the model to hold them against.",
+        "Name the model to compare them with.",
         code="no-original",
         options=("against",),
     )
 
 
-def _faults(checkpoint: Checkpoint) -> Iterator[Problem]:
+def loading_faults(checkpoint: Checkpoint) -> Iterator[Problem]:
     """mqtui's own loader would get past some of these, and score what no runtime runs."""
-    require_cached(checkpoint.source, checkpoint.shards)
     if faults := errors_in(verify(checkpoint, values=False).problems):
-        cause = f"{checkpoint.name} is faulty."
-        yield Problem(
-            "error", cause, "Repair it, or leave it out.", code="checkpoint-faulty", where=checkpoint.name
-        )
+        cause, remedy = f"{checkpoint.name} is faulty.", "Repair it, or choose another checkpoint."
+        yield Problem("error", cause, remedy, code="checkpoint-faulty", where=checkpoint.name)
         yield from faults
+
+
+def _faults(checkpoint: Checkpoint) -> Iterator[Problem]:
+    require_cached(checkpoint.source, checkpoint.shards)
+    yield from loading_faults(checkpoint)
     if transforms := checkpoint.declared.online_transforms:
         cause = f"{checkpoint.name} needs {names_text(transforms)} at run time, which mqtui cannot apply."
         yield Problem("error", cause, "Leave it out.", code="online-transform", where=checkpoint.name)

@@ -9,12 +9,14 @@ from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.comparison.wording import smoke_phrases
-from mqtui.errors import Problem
+from mqtui.errors import JobError, Problem
 from mqtui.events import Emit
+from mqtui.jobs.compare import loading_faults
 from mqtui.jobs.request import Request, Result
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Smoke
+from mqtui.verification.figures import SmokeResult
 from mqtui.verification.original import mismatch, recorded_original
 
 
@@ -29,8 +31,8 @@ class SmokeRequest(Request, frozen=True):
     prompts: tuple[str, ...] | None = None
     max_new_tokens: int | None = None
     max_kl: float | None = None
-    gated: bool = True
-    """Where a person judges the answers, no KL is a failure."""
+    checks_kl: bool = True
+    """Whether a KL above `max_kl` is a failure. It is not where a person judges the answers."""
     answers_only: bool = False
     """Score no text but the answers, for a person who is waiting for them."""
     text: Path | None = None
@@ -50,11 +52,11 @@ class SmokeRequest(Request, frozen=True):
     def summary(self, result: Result) -> str:
         if result["skipped"]:
             return "skipped"
-        return next(iter(smoke_phrases(result)), "no original").partition(" (")[0]
+        return next(iter(smoke_phrases(SmokeResult(**result))), "no original").partition(" (")[0]
 
     @cached_property
     def _opened(self) -> tuple[Checkpoint, Checkpoint | None, Problem | None]:
-        """With the original, and what is amiss with that."""
+        """The checkpoint, its original, and any problem with that original."""
         checkpoint = open_checkpoint(self.model, self.revision)
         if self.against:
             problem = mismatch(checkpoint, named := open_checkpoint(self.against))
@@ -64,14 +66,10 @@ class SmokeRequest(Request, frozen=True):
         is_here = original and all(map(original.source.local_path, original.shards))
         return checkpoint, original if is_here else None, None
 
-    @property
-    def _checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
-        return self._opened[:2]
-
     def _settings(self) -> Smoke:
         given = self.model_dump(include={"prompts", "max_new_tokens", "max_kl"}, exclude_none=True)
         settings = build_preset({"smoke": given}, "The smoke test").smoke
-        return settings if self.gated else settings.model_copy(update={"max_kl": math.inf})
+        return settings if self.checks_kl else settings.model_copy(update={"max_kl": math.inf})
 
     def _check(self) -> Iterator[Problem]:
         self._settings()
@@ -79,23 +77,25 @@ class SmokeRequest(Request, frozen=True):
             cause = "Fewer than two tokens of the text leave nothing to predict."
             yield Problem("error", cause, "Give 2 or more.", code="text-too-short", options=("text_tokens",))
         if self.text and not self.text.is_file():
-            cause, remedy = f"{self.text} does not exist, or is no file.", "Name a .txt file."
+            cause, remedy = f"{self.text} does not exist, or is not a file.", "Name a .txt file."
             yield Problem(
                 "error", cause, remedy, code="text-missing", where=str(self.text), options=("text",)
             )
-        for checkpoint in filter(None, self._checkpoints):
+        for checkpoint in filter(None, self._opened[:2]):
             yield from check_spelling(checkpoint.name)
         yield from filter(None, self._opened[2:])
 
     def _perform(self, emit: Emit) -> Result:
-        from mqtui.engine.evaluation.smoke import TextSample, require_loadable, smoke_test
+        from mqtui.engine.context import RunContext
+        from mqtui.engine.evaluation.smoke import UserText, smoke_test
         from mqtui.engine.hardware.devices import choose_hardware
 
-        require_loadable(*self._checkpoints)
-        text = TextSample(self.text, self.text_tokens) if self.text else None
+        checkpoint, original, problem = self._opened
+        for model in filter(None, (checkpoint, original)):
+            if faults := list(loading_faults(model)):
+                raise JobError.of(faults)
+        text = UserText(self.text, self.text_tokens) if self.text else None
         hardware = choose_hardware(self.device, self.backend, emit)
-        (checkpoint, original), trusted = self._checkpoints, self.trust_remote_code
-        result = smoke_test(
-            checkpoint, original, self._settings(), hardware, emit, text, trusted, self.answers_only
-        )
-        return result | {"problems": [problem.json() for problem in filter(None, self._opened[2:])]}
+        context = RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
+        result = smoke_test(checkpoint, original, self._settings(), context, text, self.answers_only)
+        return result.model_dump() | {"problems": [problem.json()] if problem else []}

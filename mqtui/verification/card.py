@@ -14,7 +14,7 @@ from mqtui.plan.plan import Plan
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.text import counted, one_line, ranges_text, size_text
 from mqtui.verification.card_metadata import front_matter, hub_id, read_metadata
-from mqtui.verification.manifest import SmokeRecord
+from mqtui.verification.figures import SmokeRecord
 
 SIGNATURE = "Made by mqtui"
 
@@ -144,7 +144,7 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
     loader = "transformers" if smoke.loader == "transformers" else "mqtui's own loader"
     yield (
         f"Measured by mqtui's smoke test, with {loader}: both models read the same {amount} of {text}. "
-        "That shows how far the outputs moved; it is no benchmark of any task."
+        "That shows how far the outputs moved; it is not a benchmark of any task."
     )
     if smoke.status == "failed":
         yield "**The checkpoint failed that test.**"

@@ -1,14 +1,11 @@
 """The record that a finished output carries, and the fingerprint that ties it to its plan."""
 
 import glob
-import json
-import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.metadata import version
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,19 +16,19 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.identity import digest_of, file_digests, identity
-from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.checkpoint.sources import Source
-from mqtui.errors import JobError
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import entry_json
-from mqtui.preset.model import Preset, Smoke
+from mqtui.preset.model import Preset
+from mqtui.verification.figures import SmokeRecord as SmokeRecord
+from mqtui.verification.figures import SmokeResult
 
 MANIFEST_VERSION = 1
 
 
-class _Adapter(BaseModel):
+class _AdapterRecord(BaseModel):
     name: str
     """Its alias, or its Hub id with the commit."""
     identity: str
@@ -41,10 +38,10 @@ class SourceRecord(BaseModel):
     name: str
     revision: str | None
     digests: dict[str, str] = {}
-    """Of a local source's shards."""
+    """The digests of a local source's shards."""
     files: dict[str, str] | None = None
-    """The digests of its config, tokenizer and code. Earlier releases did not record them."""
-    adapter: _Adapter | None = None
+    """The digests of its config, tokenizer and code. Older manifests do not have them."""
+    adapter: _AdapterRecord | None = None
 
     @property
     def address(self) -> str:
@@ -58,90 +55,37 @@ class SourceRecord(BaseModel):
         return digest_of(self.revision, self.digests, self.files, self.adapter and self.adapter.identity)
 
 
-class _Shard(BaseModel):
+class _ShardRecord(BaseModel, extra="allow"):
     file: str
     sha256: str
 
 
-class _File(BaseModel):
+class _FileRecord(BaseModel):
     file: str
     size_bytes: int
     sha256: str
 
 
-class _Module(BaseModel):
+class _ModuleRecord(BaseModel, extra="allow"):
     name: str
     relative_error: float | None
 
 
-class SmokeRecord(BaseModel):
-    status: str
-    """passed, failed, not compared, skipped or off."""
-    max_kl: float | None
-    prompts: tuple[str, ...]
-    max_new_tokens: int
-    kl: float | None = None
-    top1_agreement: float | None = None
-    tokens: int | None = None
-    kl_low: float | None = None
-    kl_high: float | None = None
-    """With `kl_low`, a 95% interval."""
-    cosine: float | None = None
-    rank_agreement: float | None = None
-    label_agreement: float | None = None
-    sequences: int | None = None
-    text_id: str | None = None
-    """A digest of the scored tokens."""
-    loader: str | None = None
-    skipped: str | None = None
-
-    @classmethod
-    def of(cls, status: str, settings: Smoke, result: Mapping[str, Any]) -> Self:
-        return cls.model_validate({**result, **settings.model_dump(), "status": status})
-
-    def result(self) -> dict[str, Any]:
-        """As the test gave it, less the answers and the perplexity."""
-        figures = self.model_dump(exclude={"status", *Smoke.model_fields})
-        return (
-            figures
-            | dict.fromkeys(("perplexity", "original_perplexity", "loader_reason"))
-            | {"generations": []}
-        )
-
-
-class Manifest(BaseModel):
-    """The parts of the file that mqtui reads back."""
+class Manifest(BaseModel, extra="allow"):
+    """The fields are those that mqtui reads back. The others are kept as they are."""
 
     version: int
     fingerprint: str
     source: SourceRecord
-    shards: list[_Shard]
-    modules: list[_Module]
-    files: list[_File] | None = None
-    """Every file that mqtui wrote, but for the manifest. The first release did not list them."""
+    shards: list[_ShardRecord]
+    modules: list[_ModuleRecord]
+    files: list[_FileRecord] | None = None
+    """Every file that mqtui wrote, but for the manifest. Older manifests have no list."""
     smoke: SmokeRecord | None = None
     builtin_text: bool = False
     """Whether it was calibrated on the built-in text, which may have stood in for the model's own."""
     card: bool = False
-    """Whether README.md is mqtui's. It used to be the source's."""
-
-
-def is_gate(settings: Smoke) -> bool:
-    """A max_kl that the user gave must be checked. The default applies only where it can be."""
-    return "max_kl" in settings.model_fields_set and math.isfinite(settings.max_kl)
-
-
-def require_within_max_kl(settings: Smoke, result: Mapping[str, Any]) -> None:
-    if result.get("kl") is not None and not result["kl"] <= settings.max_kl:
-        answers = "".join(f" It answered {made['quantized']!r}." for made in result["generations"][:1])
-        raise JobError(
-            f"The smoke test failed: KL against the original is {result['kl']:.3g}, above max_kl = "
-            f"{settings.max_kl:g}.{answers}",
-            "Use more bits or a calibrated method, or raise max_kl.",
-            code="kl-too-high",
-            where="smoke.max_kl",
-            result=result,
-        )
+    """Whether README.md is mqtui's. With an older manifest, it is the source's."""
 
 
 def fingerprint(plan: Plan) -> str:
@@ -199,7 +143,7 @@ def make_manifest(
     checksums: Mapping[str, str],
     source_digests: Mapping[str, str],
 ) -> dict[str, Any]:
-    """All but `files`, and as if the smoke test were off."""
+    """The fields of a `Manifest`, without `files`, and as if the smoke test were off."""
     source = plan.checkpoint.source
     origin: dict[str, Any] = {
         "name": _public_name(source),
@@ -225,7 +169,7 @@ def make_manifest(
             for shard in plan.shards
         ],
         "smoothed_tensors": list(plan.smoothing.touched),
-        "smoke": _smoke_json(SmokeRecord.of("off", plan.preset.smoke, {})),
+        "smoke": SmokeRecord.of("off", plan.preset.smoke, SmokeResult()).model_dump(mode="json"),
         "builtin_text": plan.needs_calibration and plan.preset.calibration.is_builtin,
         "card": True,
         "modules": modules,
@@ -238,18 +182,13 @@ def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any
     return [_listing(folder, file, checksums.get(file)) for file in files if file != MANIFEST]
 
 
-def record_smoke(folder: Path, record: SmokeRecord) -> None:
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    write_atomically(folder / MANIFEST, json.dumps(manifest | {"smoke": _smoke_json(record)}) + "\n")
-
-
 def record_files(folder: Path, files: Collection[str]) -> None:
     """List files that were written or deleted after the manifest."""
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    listed = [own for own in manifest["files"] if own["file"] not in files]
-    listed += (_listing(folder, file, None) for file in files if (folder / file).exists())
-    listed.sort(key=itemgetter("file"))
-    write_atomically(folder / MANIFEST, json.dumps(manifest | {"files": listed}) + "\n")
+    manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    listed = [own for own in manifest.files or () if own.file not in files]
+    listed += (_FileRecord(**_listing(folder, file, None)) for file in files if (folder / file).exists())
+    manifest.files = sorted(listed, key=lambda own: own.file)
+    write_manifest(folder, manifest)
 
 
 def _listing(folder: Path, file: str, checksum: str | None) -> dict[str, Any]:
@@ -257,8 +196,8 @@ def _listing(folder: Path, file: str, checksum: str | None) -> dict[str, Any]:
     return {"file": file, "size_bytes": path.stat().st_size, "sha256": checksum or file_sha256(path)}
 
 
-def _smoke_json(record: SmokeRecord) -> Any:
-    return cut_paths_in(json.loads(record.model_dump_json()))  # which writes null for infinity
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_atomically(folder / MANIFEST, manifest.model_dump_json(exclude_unset=True) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -270,7 +209,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def manifest_of(checkpoint: Checkpoint) -> Manifest | None:
-    """Of a local output. The aliases in one on the Hub are someone else's."""
+    """The manifest of a local output. The path aliases in one on the Hub are someone else's."""
     source = checkpoint.source
     is_own = MANIFEST in source.files and not (source.revision or checkpoint.adapter)
     return read_manifest(source.fetch(MANIFEST).parent) if is_own else None

@@ -1,6 +1,7 @@
 """The figures, against plain transformers; and what is run, kept and held in memory to get them."""
 
 import json
+import math
 import os
 import shutil
 
@@ -13,7 +14,8 @@ from support.families import FAMILIES, VOCABULARY
 from torch.nn.functional import kl_div, nll_loss
 
 from mqtui import open_checkpoint
-from mqtui.engine.evaluation import contestant, scoring
+from mqtui.engine.evaluation import placement, scoring
+from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.streamed import StreamedModel
@@ -58,6 +60,21 @@ def test_the_figures_are_those_of_plain_transformers(compare, made, llama, token
         )
     assert (itself["kl"], itself["kl_high"], itself["top1"], itself["passages"]) == (0, 0, 1, [])
     assert {pair["verdict"] for pair in result["pairs"]} == {"better"}
+
+
+def test_kl_allows_impossible_tokens_and_does_not_hide_nan():
+    expected = torch.tensor([[0.0, 0.0, -torch.inf]] * 2)
+    found = torch.tensor([[0.0, 0.0, 0.0], [0.0, torch.nan, 0.0]])
+    plain, broken = scoring.score_logits(expected, found).errors
+    assert plain == pytest.approx(math.log(3 / 2))
+    assert math.isnan(broken)
+
+
+def test_a_vision_tower_is_a_stack_that_text_does_not_pass(tmp_path):
+    runner = Runner.for_steps(Reader(open_checkpoint(tiny.save("llava", tmp_path)), ReferenceBackend()))
+    tower, decoder = runner.stacks
+    assert all("vision" in name for name in tower)
+    assert runner.text_path == [*decoder.values(), runner.model.lm_head]
 
 
 def test_quantized_activations_and_cache_are_simulated(compare, llama, tmp_path, tokens):
@@ -213,7 +230,7 @@ def test_the_answers_are_those_of_plain_transformers(compare, made, llama):
 
 
 def test_a_model_larger_than_memory_is_scored_and_answers_only_when_asked(compare, made, monkeypatch):
-    monkeypatch.setattr(contestant, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(placement, "memory_of", lambda _: Memory(0, 0))
     unasked = compare(made["int4"], "--tokens", 64, answers=2)
     assert unasked.json["candidates"][0]["kl"] > 0 and not unasked.json["candidates"][0]["answers"]
     assert "does not fit in memory" in unasked.err

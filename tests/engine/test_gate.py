@@ -1,6 +1,7 @@
 """A max_kl that was given is checked, or the command does not end as a success."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +9,13 @@ from support import tiny
 from support.commands import group, quantize, write_preset
 
 from mqtui.engine.hardware import memory
+from mqtui.verification.manifest import read_manifest, write_manifest
 
 
 @pytest.fixture
-def run(cli, llama, tmp_path):
+def run(cli, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 256)
+
     def run(*flags, source=llama, **smoke):
         preset = write_preset(
             tmp_path / "p.toml", group("linear", "W4A16"), smoke={"max_new_tokens": 2} | smoke
@@ -92,3 +96,13 @@ def test_a_config_that_omits_its_sizes_is_found_before_they_are_allocated(cli, l
     (source / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
     outcome = cli("run", "w8a8", "--model", source, "--output", tmp_path / "out")
     assert outcome.code == 2 and "config.json" in outcome.err and not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize("release", ["355ef14", "1146c85"])
+def test_rewriting_a_released_manifest_changes_nothing(release, tmp_path):
+    output = Path(__file__).parents[1] / "released" / release / "output"
+    write_manifest(tmp_path, read_manifest(output))
+    before, after = (
+        json.loads((folder / "mqtui-manifest.json").read_text()) for folder in (output, tmp_path)
+    )
+    assert after == before

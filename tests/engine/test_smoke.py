@@ -51,6 +51,33 @@ def test_figures_on_a_text_are_those_of_stock_transformers(llama, int4, tmp_path
     )
 
 
+def test_a_text_is_cut_and_scored_as_compare_does(llama, int4, tmp_path, cli):
+    (text := tmp_path / "text.txt").write_text(
+        " ".join(f"Day {day} had {day * day} gulls." for day in range(40))
+    )
+    words = int4, "--against", llama, "--max-new-tokens", 1, "--json"
+    smoke = cli("smoke", *words, "--text", text, "--text-tokens", 100).json
+    comparison = cli("compare", *words, "--data", text, "--tokens", 100, "--dtype", "model").json
+    assert smoke["text_id"] == comparison["text_id"]
+    assert smoke["kl"] == pytest.approx(comparison["candidates"][0]["kl"], rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "code"), [("empty.txt", "data-empty"), ("table.csv", "data-kind")])
+def test_a_text_that_cannot_be_scored_is_named(int4, tmp_path, cli, name, code):
+    (tmp_path / name).touch()
+    outcome = cli("smoke", int4, "--text", tmp_path / name, "--json")
+    assert (outcome.code, outcome.json["problems"][0]["code"]) == (2, code)
+    assert name in outcome.err
+    assert "--data" not in outcome.err
+
+
+def test_without_a_tokenizer_the_prompts_are_random_tokens(llama, tmp_path, cli):
+    bare = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    outcome = cli("smoke", bare, "--against", llama, "--prompt", "Hi", "--max-new-tokens", 3, "--json")
+    assert "random token ids" in outcome.err
+    assert (outcome.json["kl"], outcome.json["tokens"]) == (0, 3)
+
+
 def test_a_chat_template_is_applied(llama, tmp_path, cli):
     chat = shutil.copytree(llama, tmp_path / "chat")
     (chat / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
@@ -63,7 +90,7 @@ def test_a_chat_template_is_applied(llama, tmp_path, cli):
     assert answers[0] == answers[1] != answers[2]
 
 
-def test_a_job_above_max_kl_fails_and_publishes_nothing(llama, tmp_path, cli):
+def test_a_job_above_max_kl_fails_and_leaves_no_output(llama, tmp_path, cli):
     preset = write_preset(
         tmp_path / "p.toml", group("linear", "W4A16"), smoke={"max_kl": 1e-9, "max_new_tokens": 2}
     )
@@ -97,7 +124,8 @@ def test_missing_and_unexpected_keys_fail(int4, tmp_path, cli, change, named):
         ("gemma3", "transformers"),
     ],
 )
-def test_the_report_names_a_loader_that_gets_it_right(tmp_path, cli, family, loader):
+def test_the_report_names_a_loader_that_gets_it_right(tmp_path, cli, monkeypatch, family, loader):
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 256)
     preset = write_preset(
         tmp_path / "p.toml", group("linear", "W8A16"), smoke={"max_new_tokens": 3}, runtimes=[]
     )

@@ -10,7 +10,7 @@ from mqtui.engine.calibration import run as calibration
 from mqtui.engine.calibration import sampling
 from mqtui.engine.calibration.data import load_tokens
 from mqtui.engine.context import RunContext
-from mqtui.engine.evaluation import smoke_trial
+from mqtui.engine.evaluation import smoke
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Memory
 from mqtui.engine.io.reader import Reader
@@ -49,8 +49,10 @@ def test_the_smoke_test_gets_the_memory_that_calibration_held(run, cards, text, 
 def test_an_original_too_large_for_the_card_is_compared_on_the_cpu(run, cards, tmp_path):
     # Deep, so that decoding one packed matrix takes little beside the 2.4 MB of all the original ones.
     deep = tiny.save("llama", tmp_path / "deep", num_hidden_layers=8)
+    int4 = group("linear", "W4A16", method="rtn")
+    assert run(int4, model=deep, device="cpu", flags=["--no-smoke"]).code == 0
     cards[1].capacity = 2_200_000
-    outcome = run(group("linear", "W4A16", method="rtn"), model=deep, flags=REFERENCE)
+    outcome = run(int4, model=deep, flags=REFERENCE)  # only the smoke test is left to do
     assert "original model does not fit cuda:1" in outcome.err
     assert outcome.json["smoke"]["loader"] == "mqtui", outcome.err
     assert 0 < outcome.json["smoke"]["kl"] < 0.05
@@ -58,12 +60,12 @@ def test_an_original_too_large_for_the_card_is_compared_on_the_cpu(run, cards, t
 
 @pytest.mark.parametrize("fault", FAULTS[1:], ids=type)
 def test_a_smoke_test_that_runs_out_of_memory_moves_to_the_cpu(run, small, monkeypatch, fault):
-    def predict(model, passage, real=smoke_trial._predict):
+    def predict(model, *others, real=smoke.predict):
         if model.device.type == "cuda":
             raise fault
-        return real(model, passage)
+        return real(model, *others)
 
-    monkeypatch.setattr(smoke_trial, "_predict", predict)
+    monkeypatch.setattr(smoke, "predict", predict)
     outcome = run(group("mlp", "W8A16", group_size=32, method="rtn"), model=small, flags=REFERENCE)
     assert outcome.json["smoke"]["kl"] > 0 and "ran out of memory on cuda:1" in outcome.err
 

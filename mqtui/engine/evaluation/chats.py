@@ -38,10 +38,10 @@ def chat_tokens(
     for index in (index for index, turn in enumerate(chat) if _is_answer(turn)):
         stand_in = {"role": "assistant", "content": _STAND_IN}
         other = _tokens(tokenizer, where, [*chat[:index], stand_in, *chat[index + 1 :]])
-        start = _shared(whole, other)
+        start = common_prefix(whole, other)
         if start >= min(length, len(whole)):
             break
-        end = len(whole) - _shared(whole[start:][::-1], other[start:][::-1])
+        end = len(whole) - common_prefix(whole[start:][::-1], other[start:][::-1])
         end += end < len(whole) and whole[end] in special
         scored.update(range(max(start, 1), min(end, length)))
     return whole[: max(scored, default=0) + 1], sorted(scored)
@@ -67,7 +67,7 @@ def _tokens(tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat) -> list[
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
     """The length of their common beginning."""
     differing = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differing, min(len(one), len(other)))

@@ -1,5 +1,6 @@
-"""Hold candidates against their original, one model and one batch at a time."""
+"""Compare candidates with their original, one model and one batch at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,14 +13,17 @@ from mqtui.comparison.figures import Scores, figures_of, pairs_of
 from mqtui.comparison.options import CompareOptions
 from mqtui.comparison.repair import describe_layers, repairs_of
 from mqtui.comparison.result import Candidate, Comparison, Original, TaskScore
+from mqtui.engine.context import RunContext
+from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.chats import prompt_tokens
-from mqtui.engine.evaluation.contestant import Contestant
-from mqtui.engine.evaluation.corpus import Cutter, Sample, text_id
+from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.layer_errors import layer_errors
+from mqtui.engine.evaluation.obstacles import why_not_runnable
 from mqtui.engine.evaluation.overlap import calibration_data, share_seen
 from mqtui.engine.evaluation.passages import worst_passages
-from mqtui.engine.evaluation.purpose import purpose_of, why_not_runnable
-from mqtui.engine.evaluation.scoring import batches_of, outputs_of, running, score
+from mqtui.engine.evaluation.placement import fits
+from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, running, score
+from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.evaluation.vocabulary import require_same_tokens
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Attempt, release_memory
@@ -42,12 +46,12 @@ def compare(
 ) -> Comparison:
     """Every model comes with the name to call it by."""
     with ExitStack() as stack:
-        contest = _Contest(original, candidates, options, emit, stack)
-        with contest.hardware.in_use(_LESS_MEMORY, "sequence_length", "dtype"):
-            return contest.result()
+        comparer = _Comparer(original, candidates, options, emit, stack)
+        with comparer.hardware.in_use(_LESS_MEMORY, "sequence_length", "dtype"):
+            return comparer.result()
 
 
-class _Contest:
+class _Comparer:
     def __init__(
         self,
         original: tuple[str, Checkpoint],
@@ -62,16 +66,16 @@ class _Contest:
         _, source = original
         checkpoints, trusted = [source, *candidates.values()], options.trust_remote_code
         _require_alike(checkpoints, trusted)
-        self._purpose = purpose = purpose_of(source)
-        if options.tasks and purpose != "generator":
+        self._task_type = task_type = task_type_of(source)
+        if options.tasks and task_type != "generator":
             cause = f"Tasks need a model that generates text, and {source.name} does not."
             raise InputError(cause, "Leave them out.", code="tasks-need-generator", options=("tasks",))
         with running(source):
             self._tokenizer = load_tokenizer(source, trusted)
             for checkpoint in candidates.values():
                 require_same_tokens(source, self._tokenizer, checkpoint, trusted, self._warn)
-        cutter = Cutter(source, self._tokenizer, purpose, self._warn, options.sequence_length)
-        self._corpus, self._context = cutter.corpus(options.data, options.tokens), cutter.context
+        chunker = Chunker(source, self._tokenizer, task_type, self._warn, options.sequence_length)
+        self._corpus, self._positions = chunker.corpus(options.data, options.tokens), chunker.context
         if (count := len(self._corpus.samples)) < _FEW_SEQUENCES:
             effect = "there is no interval" if count < 2 else "intervals are rough"
             cause = f"With {counted(count, 'sequence')}, {effect}."
@@ -79,11 +83,8 @@ class _Contest:
             self._warn(
                 Problem("warning", cause, remedy, code="few-sequences", options=("data", "sequence_length"))
             )
-        self._prompts = (
-            list(options.prompts or Smoke().prompts)
-            if purpose == "generator" and options.max_new_tokens
-            else []
-        )
+        asks = task_type == "generator" and options.max_new_tokens
+        self._prompts = list(options.prompts or Smoke().prompts) if asks else []
         self._harness = None
         if options.tasks:
             from mqtui.engine.evaluation.harness import Harness
@@ -92,39 +93,35 @@ class _Contest:
         self.hardware = choose_hardware(
             options.device, options.backend, emit, fp8=any(map(reads_fp8, checkpoints))
         )
+        context, in_fp32 = RunContext(self.hardware, emit, trust_remote_code=trusted), options.dtype == "fp32"
         self._original, *self._candidates = (
-            stack.enter_context(closing(Contestant(checkpoint, name, purpose, self.hardware, options, emit)))
+            stack.enter_context(closing(CachedModel(checkpoint, name, task_type, in_fp32, context)))
             for name, checkpoint in (original, *candidates.items())
         )
 
     def result(self) -> Comparison:
         original, corpus = self._original, self._corpus
-        seen = {candidate.name: self._seen(candidate) for candidate in self._candidates}
+        seen = {model: self._seen(model) for model in self._candidates}
         for batch in self._batches(original):
             self._expected(batch)
         scores, layers = {}, {}
-        for candidate in self._candidates:
-            scores[candidate.name] = self._scores(candidate)
-            layers[candidate.name] = layer_errors(
-                original, candidate, self._purpose, corpus.samples, self._options.dtype
+        for model in self._candidates:
+            scores[model.name] = self._scores(model)
+            layers[model] = layer_errors(
+                original, model, self._task_type, corpus.samples, self._options.dtype
             )
-            candidate.rest()
-        original.rest()
+            model.unload()
+        original.unload()
         answers = {model: self._answers(model) for model in (original, *self._candidates)}
-        tasks = self._harness.scores(original, self._candidates) if self._harness else {}
+        tasks = self._harness.scores(original, self._candidates) if self._harness else defaultdict(list)
         found = [
             self._describe(
-                model,
-                scores[model.name],
-                layers[model.name],
-                answers[model],
-                tasks.get(model.name, []),
-                seen[model.name],
+                model, scores[model.name], layers[model], answers[model], tasks[model], seen[model]
             )
             for model in self._candidates
         ]
         return Comparison(
-            purpose=self._purpose,
+            purpose=self._task_type,
             data=corpus.labels,
             text_id=text_id(corpus.samples),
             tokens=corpus.tokens,
@@ -149,7 +146,7 @@ class _Contest:
             self._problems.append(problem)
             self._emit(Note.of(problem))
 
-    def _seen(self, candidate: Contestant) -> float | None:
+    def _seen(self, candidate: CachedModel) -> float | None:
         if (data := calibration_data(candidate.checkpoint)) is None:
             return None
         share = share_seen(data, self._tokenizer, self._corpus.samples)
@@ -167,8 +164,8 @@ class _Contest:
         )
         return share
 
-    def _batches(self, model: Contestant) -> Iterator[list[int]]:
-        """Reports progress from its first block on, so a model whose results are remembered shows none."""
+    def _batches(self, model: CachedModel) -> Iterator[list[int]]:
+        """Reports progress from its first block on, so a model whose results are cached shows none."""
         samples, total = self._corpus.samples, self._corpus.tokens
         label = "Running the original" if model is self._original else f"Scoring {model.name}"
         report: Callable[..., Progress] = partial(Progress, label=label, total=total, unit="tokens")
@@ -191,85 +188,76 @@ class _Contest:
             else Stage(message=f"{model.name}: known from an earlier comparison")
         )
 
-    def _question(self, batch: list[int]) -> tuple[list[Sample], list[str]]:
+    def _keyed(self, batch: list[int]) -> tuple[list[Sample], list[str]]:
         samples = [self._corpus.samples[index] for index in batch]
         return samples, ["outputs", self._options.dtype, text_id(samples)]
 
     def _expected(self, batch: list[int]) -> list[Tensor]:
-        samples, question = self._question(batch)
-        return self._original.remembered(
-            question, lambda: outputs_of(self._original.runner, self._purpose, samples)
-        )
+        samples, key = self._keyed(batch)
+        return self._original.cached(key, lambda: outputs_of(self._original.runner, self._task_type, samples))
 
-    def _scores(self, candidate: Contestant) -> list[Scores]:
+    def _scores(self, candidate: CachedModel) -> list[Scores]:
         scores: dict[int, Scores] = {}
         for batch in self._batches(candidate):
-            question = [*self._question(batch)[1], self._original.identity]
-            parts = iter(candidate.remembered(question, partial(self._score_batch, candidate, batch)))
+            key = [*self._keyed(batch)[1], self._original.identity]
+            parts = iter(candidate.cached(key, partial(self._score_batch, candidate, batch)))
             scores |= {index: Scores(*(next(parts).numpy() for _ in Scores._fields)) for index in batch}
         return [scores[index] for index in sorted(scores)]
 
-    def _score_batch(self, candidate: Contestant, batch: list[int]) -> list[Tensor]:
-        samples, _ = self._question(batch)
-        expected, found = self._expected(batch), outputs_of(candidate.runner, self._purpose, samples)
-        scores = score(self._purpose, self._original.runner, candidate.runner, samples, expected, found)
+    def _score_batch(self, candidate: CachedModel, batch: list[int]) -> list[Tensor]:
+        samples, _ = self._keyed(batch)
+        expected, found = self._expected(batch), outputs_of(candidate.runner, self._task_type, samples)
+        scores = score(self._task_type, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 
-    def _answers(self, model: Contestant) -> list[str]:
+    def _answers(self, model: CachedModel) -> list[str]:
         """Generating reads every weight once a token, so a streamed model answers only if asked to."""
         if not self._prompts:
             return []
         with running(model.checkpoint):
             prompts = [prompt_tokens(self._tokenizer, prompt) for prompt in self._prompts]
-        question = ["answers", prompts, self._options.max_new_tokens]
-        if self._options.prompts or model.fits_in_memory():
+        key = ["answers", prompts, self._options.max_new_tokens]
+        if self._options.prompts or fits(model.checkpoint, self.hardware.device):
             with Attempt(last=False):
-                answers = model.remembered_json(question, partial(self._generate, model, prompts))
-                return [str(self._tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]
+                answers = model.cached_json(key, partial(self._generate, model, prompts))
+                return [str(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
             release_memory(self.hardware.device)
         cause = f"{model.name} gives no answers, since it does not fit in memory."
         remedy = "Give prompts of your own to have it read from disk once a token."
         self._warn(Problem("note", cause, remedy, code="no-memory-to-answer", options=("prompts",)))
         return []
 
-    def _generate(self, model: Contestant, prompts: list[list[int]]) -> list[list[int]]:
+    def _generate(self, model: CachedModel, prompts: list[list[int]]) -> list[list[int]]:
         self._emit(Stage(message=f"Asking {model.name}"))
-        runner, answers = model.as_served(), []
-        try:
-            for prompt in prompts:
-                if len(prompt) >= self._context:
-                    cause = f"A prompt of {len(prompt):,} tokens fills all {self._context:,} positions."
-                    raise InputError(cause, "Shorten it.", code="sequence-too-long", options=("prompts",))
-                most = min(self._options.max_new_tokens, self._context - len(prompt))
-                with running(model.checkpoint):
-                    (row,) = runner.generate(torch.tensor([prompt]), max_new_tokens=most)
-                answers.append(row[1 if runner.model.config.is_encoder_decoder else len(prompt) :].tolist())
-        finally:
-            runner.release()
-        return answers
+        if (longest := max(map(len, prompts))) >= self._positions:
+            cause = f"A prompt of {longest:,} tokens fills all {self._positions:,} positions."
+            raise InputError(cause, "Shorten it.", code="sequence-too-long", options=("prompts",))
+        most = self._options.max_new_tokens
+        with model.as_served() as runner, running(model.checkpoint):
+            return [answer(runner.generate, ids, min(most, self._positions - len(ids))) for ids in prompts]
 
     def _describe(
         self,
-        model: Contestant,
+        model: CachedModel,
         scores: list[Scores],
         errors: dict[str, float],
         answers: list[str],
         tasks: list[TaskScore],
         seen: float | None,
     ) -> Candidate:
-        checkpoint, samples, purpose = model.checkpoint, self._corpus.samples, self._purpose
+        checkpoint, samples, task_type = model.checkpoint, self._corpus.samples, self._task_type
         kinds: dict[str, list[Scores]] = {}
         for sample, sequence in zip(samples, scores, strict=True):
             kinds.setdefault(sample.kind, []).append(sequence)
         layers = describe_layers(checkpoint, errors)
         return Candidate(
-            **figures_of(purpose, scores).model_dump(),
+            **figures_of(task_type, scores).model_dump(),
             source=checkpoint.name,
             name=model.name,
             size_bytes=checkpoint.size_bytes,
-            kinds={kind: figures_of(purpose, own) for kind, own in kinds.items()},
+            kinds={kind: figures_of(task_type, own) for kind, own in kinds.items()},
             passages=worst_passages(
-                purpose, self._tokenizer, self._original.checkpoint.config, samples, scores
+                task_type, self._tokenizer, self._original.checkpoint.config, samples, scores
             ),
             layers=layers,
             repairs=repairs_of(checkpoint, layers),
@@ -293,7 +281,7 @@ def _require_alike(checkpoints: Sequence[Checkpoint], trust_remote_code: bool) -
                 options=obstacle.options,
             )
         kinds = [
-            (purpose_of(model), len(model.config.get("id2label") or "ab"))
+            (task_type_of(model), len(model.config.get("id2label") or "ab"))
             for model in (checkpoints[0], checkpoint)
         ]
         if kinds[0][0] != kinds[1][0] or (kinds[0][0] == "classifier" and kinds[0] != kinds[1]):

@@ -14,22 +14,21 @@ from transformers import PreTrainedTokenizerBase
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.options import DEFAULT_TEXT, DEFAULT_TOKENS
-from mqtui.comparison.result import Purpose
+from mqtui.comparison.result import TaskType
 from mqtui.engine.evaluation.chats import chat_tokens
 from mqtui.engine.evaluation.documents import Document, Documents, Ranking, Warn, is_chat
 from mqtui.errors import InputError, Problem
 
-WINDOW_TOKENS = 512
-RERANKER_FACTOR = 4
-"""A reranker reads several documents to give one ranking, so it gets this many times the default tokens."""
+_WINDOW_TOKENS = 512
+_RERANKER_FACTOR = 4  # a reranker reads several documents for one ranking, so it gets more tokens by default
 _CHAT_TOKENS, _PAIR_TOKENS = 4096, 128
 _WANTED_SEQUENCES, _SHORTEST_WINDOW = 16, 32
 _PIECE_CHARACTERS = 1 << 16  # a tokenizer takes hundreds of bytes a character
-_RIVALS, _QUERY_WORDS = 6, 12
+_RANKED_DOCUMENTS, _QUERY_WORDS = 6, 12
 
 
 class Sample(NamedTuple):
-    """One sequence: what the intervals resample."""
+    """One sequence. The bootstrap resamples these."""
 
     kind: str
     where: str
@@ -38,6 +37,10 @@ class Sample(NamedTuple):
     scored: Sequence[int] = ()
     """The positions of the tokens that a generator has to predict."""
     segments: list[list[int]] | None = None
+
+    @property
+    def targets(self) -> list[int]:
+        return [self.rows[0][position] for position in self.scored]
 
     @property
     def tokens(self) -> int:
@@ -60,32 +63,28 @@ def text_id(samples: Iterable[Sample]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Cutter:
-    """Makes samples for one model."""
+class Chunker:
+    """Cuts documents into samples for one model."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         tokenizer: PreTrainedTokenizerBase,
-        purpose: Purpose,
+        task_type: TaskType,
         warn: Warn,
         sequence_length: int | None = None,
     ) -> None:
-        self._tokenizer, self._purpose, self._warn, self.sequence_length = (
-            tokenizer,
-            purpose,
-            warn,
-            sequence_length,
-        )
+        self._tokenizer, self._task_type, self._warn = tokenizer, task_type, warn
+        self.sequence_length = sequence_length
         config = text_config(checkpoint.config)
         self._vocabulary = config.get("vocab_size") or len(tokenizer)
         self._has_encoder = bool(checkpoint.config.get("is_encoder_decoder"))
         self.context: int = config.get("max_position_embeddings") or config.get("n_positions") or 2**31
-        if purpose != "generator":  # RoBERTa's config counts two positions that no token can take
+        if task_type != "generator":  # RoBERTa's config counts two positions that no token can take
             self.context = min(self.context, int(tokenizer.model_max_length))
         self._lead = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
-    def corpus(self, data: Sequence[str], tokens: int | None) -> Corpus:
+    def corpus(self, data: Sequence[str], tokens: int | None, default_tokens: int = DEFAULT_TOKENS) -> Corpus:
         """The sources get equal shares of the tokens."""
         if (self.sequence_length or 0) > self.context:
             raise InputError(
@@ -95,13 +94,13 @@ class Cutter:
                 options=("sequence_length",),
             )
         names = list(dict.fromkeys(data or [DEFAULT_TEXT]))
-        wanted = tokens or DEFAULT_TOKENS * (RERANKER_FACTOR if self._purpose == "reranker" else 1)
+        wanted = tokens or default_tokens * (_RERANKER_FACTOR if self._task_type == "reranker" else 1)
         share, corpus = ceil(wanted / len(names)), Corpus([], [])
         for name in names:
-            documents = Documents(name, share, self._purpose == "generator", self._warn)
-            samples = self.samples(documents, share)
+            documents = Documents(name, share, self._task_type == "generator", self._warn)
+            samples = self._samples(documents, share)
             if not samples:
-                raise _empty(name, bool(documents), self._purpose)
+                raise _empty(name, bool(documents), self._task_type)
             if len(names) > 1 and name != DEFAULT_TEXT:
                 samples = [sample._replace(kind=f"{documents.label}: {sample.kind}") for sample in samples]
             if tokens and (found := sum(sample.tokens for sample in samples)) < share:
@@ -111,13 +110,13 @@ class Cutter:
             corpus.samples.extend(samples)
         return corpus
 
-    def samples(self, documents: Documents, tokens: int) -> list[Sample]:
+    def _samples(self, documents: Documents, tokens: int) -> list[Sample]:
         window = self.sequence_length or min(
-            WINDOW_TOKENS, max(tokens // _WANTED_SEQUENCES + 1, _SHORTEST_WINDOW)
+            _WINDOW_TOKENS, max(tokens // _WANTED_SEQUENCES + 1, _SHORTEST_WINDOW)
         )
-        if self._purpose == "generator":
+        if self._task_type == "generator":
             stream = self._spread(documents, min(window, self.context), tokens)
-        elif self._purpose == "reranker":
+        elif self._task_type == "reranker":
             stream = self._rankings(_texts(documents))
         else:
             stream = (self._encoded(document) for document in _texts(documents))
@@ -179,7 +178,7 @@ class Cutter:
                 yield Sample(document.kind, document.where, [row], range(first, len(row)))
 
     def _encoded(self, document: Document) -> Sample:
-        length, content = self.sequence_length or min(WINDOW_TOKENS, self.context), document.content
+        length, content = self.sequence_length or min(_WINDOW_TOKENS, self.context), document.content
         if isinstance(content, list):
             return Sample(document.kind, document.where, [content[:length]])
         if isinstance(content, Ranking):
@@ -189,11 +188,11 @@ class Cutter:
 
     def _rankings(self, documents: Iterator[Document]) -> Iterator[Sample]:
         """A document without a query is searched for among a few others by its first words."""
-        while group := list(islice(documents, _RIVALS)):
+        while group := list(islice(documents, _RANKED_DOCUMENTS)):
             texts = [document.content for document in group if isinstance(document.content, str)]
             for document in group:
                 if isinstance(document.content, Ranking):
-                    yield self._pairs(document, document.content, WINDOW_TOKENS)
+                    yield self._pairs(document, document.content, _WINDOW_TOKENS)
                 elif isinstance(document.content, str) and len(texts) > 1:
                     query = " ".join(document.content.split(maxsplit=_QUERY_WORDS)[:_QUERY_WORDS])
                     yield self._pairs(document, Ranking(query, texts), _PAIR_TOKENS)
@@ -235,9 +234,9 @@ def _texts(documents: Documents) -> Iterator[Document]:
             yield document
 
 
-def _empty(name: str, has_documents: bool, purpose: Purpose) -> InputError:
+def _empty(name: str, has_documents: bool, task_type: TaskType) -> InputError:
     cause = f"{name} holds {'too little' if has_documents else 'no'} text to score."
     remedy = (
-        "Give several documents to rank." if purpose == "reranker" else "Give a file with some pages in it."
+        "Give several documents to rank." if task_type == "reranker" else "Give a file with some pages in it."
     )
     return InputError(cause, remedy, code="data-empty", where=name, options=("data",))

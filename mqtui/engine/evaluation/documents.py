@@ -1,4 +1,4 @@
-"""The documents of the default text, a file or a Hub data set, ordered so that the first stand for all."""
+"""Documents from the default text, a file or a data set, in an order that makes the first few typical."""
 
 import json
 import random
@@ -18,9 +18,8 @@ from mqtui.errors import InputError, Problem
 Warn = Callable[[Problem], None]
 
 _PIECE_TOKENS = 8192  # a .txt file is read in pieces that hold at least this many
-_HUB_TOKENS_PER_ROW = (
-    1024  # `hub_records` fetches 64 records a row, which most data sets fill many times over
-)
+# `hub_records` fetches 64 records a row, which most data sets fill many times over.
+_HUB_TOKENS_PER_ROW = 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -112,7 +111,7 @@ def _ranking(where: str, record: Any) -> Ranking | None:
         and all(isinstance(text, str) for text in (query, *documents))
     ):
         return Ranking(query, documents)
-    raise _bad_record(where, "is no ranking", 'Give a "query" string and two or more "documents" strings.')
+    raise _bad_record(where, "is not a ranking", 'Give a "query" string and two or more "documents" strings.')
 
 
 def _bad_record(where: str, fault: str, remedy: str) -> InputError:

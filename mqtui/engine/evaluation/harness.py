@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 from mqtui.comparison.options import CompareOptions, task_file
 from mqtui.comparison.result import TaskScore
 from mqtui.comparison.statistics import ratio_error
-from mqtui.engine.evaluation.contestant import Contestant
+from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.scoring import running
 from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.errors import InputError, MqtuiError
@@ -53,10 +53,12 @@ class Harness:
             name: [task.task_name for task in group.get_all_tasks()] for name, group in self._groups.items()
         }
 
-    def scores(self, original: Contestant, candidates: Sequence[Contestant]) -> dict[str, list[TaskScore]]:
+    def scores(
+        self, original: CachedModel, candidates: Sequence[CachedModel]
+    ) -> dict[CachedModel, list[TaskScore]]:
         before = self._evaluate(original)
         return {
-            candidate.name: [
+            candidate: [
                 _task_score(*key, before[key], metric)
                 for key, metric in self._evaluate(candidate).items()
                 if key in before
@@ -64,13 +66,11 @@ class Harness:
             for candidate in candidates
         }
 
-    def _evaluate(self, model: Contestant) -> dict[tuple[str, str], _Metric]:
+    def _evaluate(self, model: CachedModel) -> dict[tuple[str, str], _Metric]:
         """By task and metric. A group that has a score stands for its members."""
-        runner = model.as_served()
-        with runner, runner.whole() as whole:
-            with running(model.checkpoint):
-                backend = "seq2seq" if runner.model.config.is_encoder_decoder else "causal"
-                answerer = HFLM(whole, backend=backend, tokenizer=deepcopy(self._tokenizer))
+        with model.as_served() as runner, running(model.checkpoint), runner.whole() as whole:
+            backend = "seq2seq" if whole.config.is_encoder_decoder else "causal"
+            answerer = HFLM(whole, backend=backend, tokenizer=deepcopy(self._tokenizer))
             for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
                 # Without `fast_products`, whose other order of sums would tip close choices the other way.
                 answer = running(model.checkpoint)(getattr(answerer, kind))
@@ -95,13 +95,13 @@ class Harness:
         }
 
     def _answer(
-        self, model: Contestant, kind: str, answer: Callable[..., list[Any]], requests: list[Any]
+        self, model: CachedModel, kind: str, answer: Callable[..., list[Any]], requests: list[Any]
     ) -> list[Any]:
         answers: list[Any] = []
         for start in range(0, len(requests), _REQUESTS_AT_ONCE):
             part = requests[start : start + _REQUESTS_AT_ONCE]
-            question = [version("lm_eval"), kind, [request.args for request in part]]
-            answers += model.remembered_json(question, partial(answer, part))
+            key = [version("lm_eval"), kind, [request.args for request in part]]
+            answers += model.cached_json(key, partial(answer, part))
             self._emit(
                 Progress(
                     label=f"Tasks of {model.name}", done=len(answers), total=len(requests), unit="requests"

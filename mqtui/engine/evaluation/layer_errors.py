@@ -1,6 +1,6 @@
 """The error that each layer adds by itself.
 
-Every block of the candidate is given the original's input, so no block answers for those before it.
+Every block of the candidate is given the original's input, so the errors of earlier blocks do not count.
 """
 
 import math
@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.repair import EMBEDDING, HEAD
-from mqtui.comparison.result import Purpose
-from mqtui.engine.evaluation.contestant import Contestant
+from mqtui.comparison.result import TaskType
+from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.corpus import Sample, text_id
 from mqtui.engine.evaluation.scoring import logits_of, outputs_of
 from mqtui.engine.model.runner import Runner
@@ -29,35 +29,35 @@ _UNRELATED = 0.8  # of the embeddings: the candidate's hidden states are rotated
 
 
 class _Unrelated(BaseException):
-    """Passes the guard that reports failures of a model's own code."""
+    """Not an `Exception`, which `model_faults` would report as a failure of the model's code."""
 
 
 def layer_errors(
-    original: Contestant, candidate: Contestant, purpose: Purpose, samples: Sequence[Sample], dtype: str
+    original: CachedModel, candidate: CachedModel, task_type: TaskType, samples: Sequence[Sample], dtype: str
 ) -> dict[str, float]:
     """Empty where the two models' hidden states do not correspond."""
     probe = _probe(original, samples)
-    question = ["layers", dtype, text_id(probe)]
+    key = ["layers", dtype, text_id(probe)]
 
     def measure() -> dict[str, float]:
-        computed = cache(lambda: _states(original.runner, purpose, probe))
+        computed = cache(lambda: _states(original.runner, task_type, probe))
 
         def state(index: int) -> Tensor:
             """One at a time, since storing and reading make several copies."""
-            return original.remembered([*question, index], lambda: [computed()[index]])[0]
+            return original.cached([*key, index], lambda: [computed()[index]])[0]
 
-        last = original.remembered_json([*question, "count"], lambda: len(computed())) - 1
+        last = original.cached_json([*key, "count"], lambda: len(computed())) - 1
         try:
             return _errors(
-                original.runner, candidate.runner, purpose, probe, map(state, range(last)), state(last)
+                original.runner, candidate.runner, task_type, probe, map(state, range(last)), state(last)
             )
         except _Unrelated:
             return {}
 
-    return dict(candidate.remembered_json([*question, original.identity], measure))
+    return dict(candidate.cached_json([*key, original.identity], measure))
 
 
-def _probe(original: Contestant, samples: Sequence[Sample]) -> list[Sample]:
+def _probe(original: CachedModel, samples: Sequence[Sample]) -> list[Sample]:
     """The ends of a few samples of every kind, cut to one length so that nothing is padding."""
     config = text_config(original.checkpoint.config)
     token_values = (config.get("hidden_size") or 1024) * (original.checkpoint.layer_count + 1)
@@ -74,7 +74,7 @@ def _probe(original: Contestant, samples: Sequence[Sample]) -> list[Sample]:
     return probe
 
 
-def _states(runner: Runner, purpose: Purpose, probe: list[Sample]) -> list[Tensor]:
+def _states(runner: Runner, task_type: TaskType, probe: list[Sample]) -> list[Tensor]:
     """What enters the first block, what leaves each, and last a few of the rows that the head takes."""
     states = []
 
@@ -83,14 +83,14 @@ def _states(runner: Runner, purpose: Purpose, probe: list[Sample]) -> list[Tenso
         return hidden
 
     with _between_blocks(runner, keep):
-        outputs = torch.cat(outputs_of(runner, purpose, probe))
+        outputs = torch.cat(outputs_of(runner, task_type, probe))
     return [*states, outputs[:: max(1, len(outputs) // _HEAD_ROWS)]]
 
 
 def _errors(
     original: Runner,
     runner: Runner,
-    purpose: Purpose,
+    task_type: TaskType,
     probe: list[Sample],
     remaining: Iterator[Tensor],
     last: Tensor,
@@ -108,8 +108,8 @@ def _errors(
         return expected
 
     with _between_blocks(runner, replace):
-        outputs_of(runner, purpose, probe)
-    if purpose == "generator":
+        outputs_of(runner, task_type, probe)
+    if task_type == "generator":
         expected, found = (
             logits_of(model, last).float().nan_to_num(neginf=0.0) for model in (original, runner)
         )

@@ -24,18 +24,13 @@ _NOT_LETTERS = re.compile(r"[\W_]+")
 def calibration_data(checkpoint: Checkpoint) -> str | None:
     """The file or Hub data set, for one of mqtui's outputs that used any."""
     preset = preset_of(checkpoint)
-    if (
-        preset is None
-        or preset.calibration.is_sampled
-        or preset.calibration.is_builtin
-        or not _is_calibrated(preset)
-    ):
+    if preset is None or preset.calibration.is_sampled or preset.calibration.is_builtin:
         return None
-    return preset.calibration.data
+    return preset.calibration.data if _is_calibrated(preset) else None
 
 
 def share_seen(data: str, tokenizer: PreTrainedTokenizerBase, samples: Sequence[Sample]) -> float | None:
-    """The share of samples of which the file holds a stretch, whatever its spacing, case and form."""
+    """The share of samples that share a passage with the file, ignoring spacing, case and punctuation."""
     probed = samples[:: max(1, len(samples) // _PROBED_SAMPLES)]
     unseen = [probes for sample in probed if (probes := _probes(tokenizer, sample))]
     count, path = len(unseen), data_file(data)
@@ -61,9 +56,7 @@ def _letters(text: str) -> str:
 
 def _probes(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> set[str]:
     """From the start, the middle and the end of what is scored."""
-    row = sample.rows[0]
-    tokens = [row[position] for position in sample.scored] or row
-    text = _letters(str(tokenizer.decode(tokens, skip_special_tokens=True)))
+    text = _letters(str(tokenizer.decode(sample.targets or sample.rows[0], skip_special_tokens=True)))
     last = max(0, len(text) - _PROBE_CHARACTERS)
     starts = (0, last // 2, last) if len(text) >= _FEWEST_CHARACTERS else ()
     return {text[start : start + _PROBE_CHARACTERS] for start in starts}

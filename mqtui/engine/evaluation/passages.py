@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from mqtui.comparison.figures import Scores
-from mqtui.comparison.result import Passage, Piece, Purpose
+from mqtui.comparison.result import Passage, Piece, TaskType
 from mqtui.engine.evaluation.corpus import Sample
 
 _PASSAGES = 5
@@ -15,7 +15,7 @@ _TOKENS_BEFORE, _TOKENS_AFTER = 32, 12
 
 
 def worst_passages(
-    purpose: Purpose,
+    task_type: TaskType,
     tokenizer: PreTrainedTokenizerBase,
     config: dict[str, Any],
     samples: Sequence[Sample],
@@ -23,11 +23,11 @@ def worst_passages(
 ) -> list[Passage]:
     """Around the worst token of each of the sequences that have the worst ones."""
     worst = sorted(zip(samples, scores, strict=True), key=lambda pair: -pair[1].errors.max())[:_PASSAGES]
-    return [_passage(purpose, tokenizer, config, *pair) for pair in worst if pair[1].errors.max() > 0]
+    return [_passage(task_type, tokenizer, config, *pair) for pair in worst if pair[1].errors.max() > 0]
 
 
 def _passage(
-    purpose: Purpose,
+    task_type: TaskType,
     tokenizer: PreTrainedTokenizerBase,
     config: dict[str, Any],
     sample: Sample,
@@ -38,7 +38,7 @@ def _passage(
         float(scores.errors[worst]),
         [int(scores.original_choices[worst]), int(scores.choices[worst])],
     )
-    row = sample.rows[choices[0] if purpose == "reranker" else 0]
+    row = sample.rows[choices[0] if task_type == "reranker" else 0]
     if sample.scored or len(scores.errors) > 1:
         positions = sample.scored or range(len(row))
         errors = dict(zip(positions, scores.errors.tolist(), strict=True))
@@ -48,13 +48,13 @@ def _passage(
     else:
         beginning = _decoded(tokenizer, row[: _TOKENS_BEFORE + _TOKENS_AFTER])
         pieces = [Piece(text=beginning, error=None)]
-    if purpose == "generator":
+    if task_type == "generator":
         names = [_decoded(tokenizer, [choice]) for choice in choices]
-    elif purpose == "classifier":
+    elif task_type == "classifier":
         names = [str((config.get("id2label") or {}).get(str(choice), choice)) for choice in choices]
     else:
         names = [f"document {choice + 1}" for choice in choices]
-    original, own = (None, None) if purpose == "embedder" else names
+    original, own = (None, None) if task_type == "embedder" else names
     return Passage(
         kind=sample.kind,
         where=sample.where,

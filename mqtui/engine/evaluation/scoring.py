@@ -1,20 +1,23 @@
-"""Run a model on a batch of samples, and hold its outputs against the original's."""
+"""Run a model on a batch of samples, and score its outputs against the original's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from types import SimpleNamespace
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
+from transformers import PreTrainedModel
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.comparison.figures import Scores
-from mqtui.comparison.result import Purpose
+from mqtui.comparison.result import TaskType
 from mqtui.engine.evaluation.corpus import Sample
-from mqtui.engine.evaluation.purpose import pooling_of
+from mqtui.engine.evaluation.task_type import pooling_of
 from mqtui.engine.model.architecture import model_faults
+from mqtui.engine.model.blocks import Batch
 from mqtui.engine.model.products import fast_products
 from mqtui.engine.model.runner import Runner
 from mqtui.errors import JobError
@@ -52,30 +55,59 @@ def batches_of(samples: Sequence[Sample], device: torch.device) -> list[list[int
     return batches
 
 
-def outputs_of(runner: Runner, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+def outputs_of(runner: Runner, task_type: TaskType, batch: Sequence[Sample]) -> list[Tensor]:
     """A matrix for each sample, on the CPU, with a row for each thing that is scored.
 
-    A generator's rows are what its head takes, being a hundredth of the size of what it gives.
+    A generator's rows are its head's inputs, which are a hundredth of the size of its logits.
     """
     with computing(runner):
-        outputs = _hidden(runner, batch) if purpose == "generator" else _final(runner, purpose, batch)
-    for output in outputs:
-        require_numbers(runner.checkpoint, output)
-    return [output.cpu().clone() for output in outputs]
+        if task_type == "generator":
+            outputs = _scored_rows(runner.model, batch, runner.hidden)
+        else:
+            outputs = _final(runner, task_type, batch)
+    return [_checked(runner.checkpoint, output).cpu().clone() for output in outputs]
+
+
+def predict(model: PreTrainedModel, checkpoint: Checkpoint, batch: Sequence[Sample]) -> list[Tensor]:
+    """Each sample's logits [scored positions, vocabulary] on the CPU, from a fully loaded generator."""
+    with fast_products(model.device, model.dtype):
+        outputs = _scored_rows(model, batch, lambda inputs: model(**inputs, use_cache=False).logits.cpu())
+    return [_checked(checkpoint, logits) for logits in outputs]
+
+
+def answer(
+    generate: Callable[..., Tensor],
+    prompt: list[int],
+    max_new_tokens: int,
+    on_token: Callable[[list[int]], None] = lambda _: None,
+) -> list[int]:
+    """The tokens that follow the prompt. `on_token` is given the answer so far."""
+    steps: list[Tensor] = []
+    tokens: list[int] = []
+
+    def put(step: Tensor) -> None:
+        if steps:  # the first is the prompt, or a decoder's start token
+            tokens.append(int(step.item()))
+            on_token(tokens)
+        steps.append(step)
+
+    streamer = SimpleNamespace(put=put, end=lambda: None)
+    generate(torch.tensor([prompt]), max_new_tokens=max_new_tokens, streamer=streamer)
+    return tokens
 
 
 def score(
-    purpose: Purpose,
+    task_type: TaskType,
     original: Runner,
     runner: Runner,
     batch: Sequence[Sample],
     expected: Sequence[Tensor],
     found: Sequence[Tensor],
 ) -> list[Scores]:
-    """From two models' `outputs_of` the batch."""
-    if purpose != "generator":
-        return [score_outputs(purpose, *pair) for pair in zip(expected, found, strict=True)]
-    targets = torch.tensor([sample.rows[0][position] for sample in batch for position in sample.scored])
+    """`expected` and `found` are what `outputs_of` gave for the original and for the other model."""
+    if task_type != "generator":
+        return [score_outputs(task_type, *own) for own in zip(batch, expected, found, strict=True)]
+    targets = torch.tensor([token for sample in batch for token in sample.targets])
     step = max(16, _LOGITS_AT_ONCE // runner.model.config.get_text_config().vocab_size)
     chunks = (rows.split(step) for rows in (torch.cat([*expected]), torch.cat([*found]), targets))
     parts = [
@@ -87,13 +119,14 @@ def score(
 
 def logits_of(runner: Runner, hidden: Tensor) -> Tensor:
     with computing(runner):
-        logits = runner.logits(hidden)
-    require_numbers(runner.checkpoint, logits)
-    return logits
+        return _checked(runner.checkpoint, runner.logits(hidden))
 
 
 def score_logits(expected: Tensor, found: Tensor, targets: Tensor | None = None) -> Scores:
-    """Both are [positions, vocabulary]. One may be padded with tokens that no tokenizer gives."""
+    """KL(expected ‖ found) at each position. Both are logits [positions, vocabulary].
+
+    One may be padded with tokens that no tokenizer gives.
+    """
     width = min(expected.shape[-1], found.shape[-1])
     before, after = (logits[:, :width].log_softmax(-1, dtype=torch.float32) for logits in (expected, found))
     choices = after.argmax(-1), before.argmax(-1)
@@ -107,11 +140,14 @@ def score_logits(expected: Tensor, found: Tensor, targets: Tensor | None = None)
     return _scores(kl, *choices, *losses)
 
 
-def score_outputs(purpose: Purpose, expected: Tensor, found: Tensor) -> Scores:
-    if purpose == "classifier":
+def score_outputs(task_type: TaskType, sample: Sample, expected: Tensor, found: Tensor) -> Scores:
+    """Score one sample from two models' final outputs."""
+    if task_type == "generator":
+        return score_logits(expected, found, torch.tensor(sample.targets))
+    if task_type == "classifier":
         return score_logits(expected, found)
     zero = torch.zeros(1)
-    if purpose == "embedder":
+    if task_type == "embedder":
         distance = (1 - cosine_similarity(expected.double(), found.double())).clamp(min=0)
         return _scores(zero if expected.equal(found) else distance, zero, zero, zero, zero)
     before, after = expected[0], found[0]
@@ -120,7 +156,7 @@ def score_outputs(purpose: Purpose, expected: Tensor, found: Tensor) -> Scores:
     return _scores(share[None], after.argmax()[None], before.argmax()[None], zero, zero)
 
 
-def require_numbers(checkpoint: Checkpoint, output: Tensor) -> None:
+def _checked(checkpoint: Checkpoint, output: Tensor) -> Tensor:
     if not output.max() < torch.inf:
         raise JobError(
             f"{checkpoint.name} predicts NaN.",
@@ -128,6 +164,7 @@ def require_numbers(checkpoint: Checkpoint, output: Tensor) -> None:
             code="predicts-nan",
             where=checkpoint.name,
         )
+    return output
 
 
 def _scores(*parts: Tensor) -> Scores:
@@ -143,11 +180,13 @@ def _mask(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return _padded([[1] * len(row) for row in rows], 0, device)
 
 
-def _hidden(runner: Runner, batch: Sequence[Sample]) -> list[Tensor]:
-    """A decoder sees nothing of the padding after a token, so it needs no mask."""
-    device, rows, model = runner.device, [sample.rows[0] for sample in batch], runner.model
+def _scored_rows(
+    model: PreTrainedModel, batch: Sequence[Sample], forward: Callable[[Batch], Tensor]
+) -> list[Tensor]:
+    """A generator's outputs at the scored positions. A decoder needs no mask, as the padding comes last."""
+    device, rows = model.device, [sample.rows[0] for sample in batch]
     if not model.config.is_encoder_decoder:
-        hidden = runner.hidden({"input_ids": _padded([row[:-1] for row in rows], 0, device)})
+        outputs = forward({"input_ids": _padded([row[:-1] for row in rows], 0, device)})
         starts = [1] * len(batch)
     else:
         starts = [sample.scored[0] for sample in batch]
@@ -157,14 +196,14 @@ def _hidden(runner: Runner, batch: Sequence[Sample]) -> list[Tensor]:
         )
         answered = [[opening or 0, *row[start:-1]] for row, start in zip(rows, starts, strict=True)]
         inputs = {"input_ids": _padded(asked, 0, device), "attention_mask": _mask(asked, device)}
-        hidden = runner.hidden(inputs | {"decoder_input_ids": _padded(answered, 0, device)})
+        outputs = forward(inputs | {"decoder_input_ids": _padded(answered, 0, device)})
     return [
         states[[position - start for position in sample.scored]]
-        for states, sample, start in zip(hidden, batch, starts, strict=True)
+        for states, sample, start in zip(outputs, batch, starts, strict=True)
     ]
 
 
-def _final(runner: Runner, purpose: Purpose, batch: Sequence[Sample]) -> list[Tensor]:
+def _final(runner: Runner, task_type: TaskType, batch: Sequence[Sample]) -> list[Tensor]:
     model, device = runner.model, runner.device
     rows = [row for sample in batch for row in sample.rows]
     config = model.config.get_text_config()
@@ -176,11 +215,13 @@ def _final(runner: Runner, purpose: Purpose, batch: Sequence[Sample]) -> list[Te
             [row for sample in batch for row in sample.segments or ()], 0, device
         )
     with runner.whole():
-        outputs = (model.base_model(**inputs)[0] if purpose == "embedder" else model(**inputs).logits).float()
-    if purpose == "embedder":
+        outputs = (
+            model.base_model(**inputs)[0] if task_type == "embedder" else model(**inputs).logits
+        ).float()
+    if task_type == "embedder":
         pooling = pooling_of(runner.checkpoint)
         return [_pooled(states[: len(row)], pooling)[None] for states, row in zip(outputs, rows, strict=True)]
-    if purpose == "reranker":
+    if task_type == "reranker":
         return [part.T for part in outputs.split([len(sample.rows) for sample in batch])]
     return [
         part[: len(row)] if part.ndim > 1 else part[None] for part, row in zip(outputs, rows, strict=True)

@@ -1,219 +1,257 @@
-"""A short run of a checkpoint beside its original, to see that it works and about how well."""
+"""The smoke test: load a checkpoint as its users will, generate with it, and compare it with its original.
 
+The two models are loaded one after the other, so memory has to hold only one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.comparison.options import DEFAULT_TEXT
-from mqtui.comparison.result import Purpose
-from mqtui.engine.calibration.text_files import file_records
-from mqtui.engine.evaluation.corpus import RERANKER_FACTOR, WINDOW_TOKENS, Cutter, Sample
-from mqtui.engine.evaluation.documents import Documents
-from mqtui.engine.evaluation.purpose import Obstacle, purpose_of, why_not_runnable
-from mqtui.engine.evaluation.scoring import running
-from mqtui.engine.evaluation.smoke_models import OWN, placements, shortage
-from mqtui.engine.evaluation.smoke_outputs import all_outputs, compared, smoke_figures
-from mqtui.engine.evaluation.smoke_trial import Trial
-from mqtui.engine.hardware.devices import Hardware, choose_hardware
+from mqtui.checkpoint.roles import text_config
+from mqtui.comparison.figures import Scores, figures_of
+from mqtui.engine.context import RunContext
+from mqtui.engine.evaluation.chats import common_prefix, prompt_tokens
+from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
+from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no_room, why_not_runnable
+from mqtui.engine.evaluation.placement import Placement, load_whole, placements
+from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, predict, running, score_outputs
+from mqtui.engine.evaluation.task_type import task_type_of
+from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.hardware.rehearsal import reads_fp8
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
-from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
-from mqtui.events import Emit, Note
+from mqtui.engine.model.runner import Runner, generate_greedily
+from mqtui.errors import InputError, MqtuiError
+from mqtui.events import Note, Progress, Stage, Token
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Smoke
-from mqtui.verification.checks import verify
-from mqtui.verification.manifest import is_gate, require_within_max_kl
+from mqtui.verification.figures import Generation, SmokeResult, requires_kl
+
+Side = Literal["original", "quantized"]
 
 _TOKENS, _SEQUENCE_TOKENS = 2048, 192  # of the default text
 _LARGE_BYTES = 4e9  # on a CPU, a larger model gets half as many tokens
-_LEAST_AGREEMENT = 0.9  # of cosines or ranks, below which there is a warning
+_LEAST_AGREEMENT = 0.9  # a lower mean cosine or rank agreement draws a warning
+_RANDOM_PROMPT_TOKENS = 8
 
 
-class TextSample(NamedTuple):
+class UserText(NamedTuple):
     path: Path
-    max_tokens: int = 4096
-
-
-def require_loadable(*checkpoints: Checkpoint | None) -> None:
-    """Stop at a fault that mqtui's own loader would get past, though no runtime does."""
-    for checkpoint in filter(None, checkpoints):
-        if faults := errors_in(verify(checkpoint, values=False).problems):
-            faulty = Problem(
-                "error", f"{checkpoint.name} is faulty.", code="checkpoint-faulty", where=checkpoint.name
-            )
-            raise JobError.of([faulty, *faults])
+    tokens: int
 
 
 def smoke_test(
     checkpoint: Checkpoint,
     original: Checkpoint | None,
     settings: Smoke,
-    hardware: Hardware,
-    emit: Emit,
-    text: TextSample | None = None,
-    trust_remote_code: bool = False,
+    context: RunContext,
+    text: UserText | None = None,
     answers_only: bool = False,
-) -> dict[str, Any]:
-    """Compare on `text` if given, otherwise on the original's answers and the beginning of the default text.
+) -> SmokeResult:
+    """Compare on `text` if it is given, and otherwise on the original's answers and some of the default text.
 
-    It raises above `max_kl`, and where a given `max_kl` cannot be checked.
+    It raises above `max_kl`, and where a `max_kl` that the user gave cannot be checked.
     """
-    if hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
-        hardware = choose_hardware("mps", emit=emit, fp8=True)
-    skipped = why_not_runnable(checkpoint, trust_remote_code) or _why_no_room(checkpoint, hardware.device)
-    obstacle = skipped or why_no_comparison(original, hardware.device)
-    if is_gate(settings) and (unchecked := obstacle or why_no_kl(checkpoint)):
-        raise JobError.of([gate_unchecked(settings, unchecked)], {"skipped": unchecked.reason, "kl": None})
-    if obstacle and (skipped or original):
-        emit(skipping(obstacle, wholly=bool(skipped)))
+    if context.hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
+        context = replace(context, hardware=choose_hardware("mps", emit=context.emit, fp8=True))
+    device = context.hardware.device
+    skipped = why_not_runnable(checkpoint, context.trust_remote_code) or why_no_room(checkpoint, device)
+    no_comparison = check_comparison(checkpoint, original, settings, device, skipped)
+    if no_comparison and (skipped or original):
+        context.emit(no_comparison)
     if skipped:
-        return {"skipped": skipped.reason}
-    test = _Test(
-        checkpoint, None if obstacle else original, settings, hardware, emit, text, trust_remote_code
-    )
-    with hardware.in_use("Close other programs, use shorter prompts or choose another device.", "device"):
-        result = test.of_generator(answers_only) if test.purpose == "generator" else test.of_outputs()
-    require_within_max_kl(settings, result)
+        return SmokeResult(skipped=skipped.reason)
+    test = _SmokeTest(checkpoint, None if no_comparison else original, settings, context, text)
+    remedy = "Close other programs, use shorter prompts or choose another device."
+    with context.hardware.in_use(remedy, "device"):
+        result = test.run(answers_only)
+    result.require_within(settings.max_kl)
     return result
 
 
-def why_no_comparison(original: Checkpoint | None, device: torch.device) -> Obstacle | None:
-    if original is None:
-        return Obstacle("the original's weights are not at hand", ("against", "drop_source"))
-    if obstacle := _why_no_room(original, device):
-        return Obstacle(f"for the original, {obstacle.reason}", ("device",))
-    return None
-
-
-def why_no_kl(checkpoint: Checkpoint) -> Obstacle | None:
-    if purpose_of(checkpoint) in ("generator", "classifier"):
-        return None
-    return Obstacle("the model's outputs are not probabilities, so they have no KL")
-
-
-def skipping(obstacle: Obstacle, wholly: bool) -> Note:
-    message = f"The smoke test {'is skipped' if wholly else 'makes no comparison'}: {obstacle.reason}."
-    return Note(message=message, severity="warning", options=obstacle.options)
-
-
-def gate_unchecked(settings: Smoke, obstacle: Obstacle) -> Problem:
-    return Problem(
-        "error",
-        f"max_kl = {settings.max_kl:g} cannot be checked, as {obstacle.reason}.",
-        "Remove that obstacle, or give no max_kl.",
-        code="kl-not-checked",
-        where="smoke.max_kl",
-        options=obstacle.options,
-    )
-
-
-def _why_no_room(checkpoint: Checkpoint, device: torch.device) -> Obstacle | None:
-    """Only generating needs the whole model at once."""
-    if purpose_of(checkpoint) == "generator" and not placements(checkpoint, device):
-        return Obstacle(shortage(checkpoint, device))
-    return None
-
-
-class _Test:
+class _SmokeTest:
     def __init__(
         self,
         checkpoint: Checkpoint,
         original: Checkpoint | None,
         settings: Smoke,
-        hardware: Hardware,
-        emit: Emit,
-        text: TextSample | None,
-        trust_remote_code: bool,
+        context: RunContext,
+        text: UserText | None,
     ) -> None:
         self._checkpoint, self._original, self._settings, self._text = checkpoint, original, settings, text
-        self._hardware, self._emit, self._trusted = hardware, emit, trust_remote_code
-        self.purpose: Purpose = purpose_of(checkpoint)
+        self._context, self._emit, self._task_type = context, context.emit, task_type_of(checkpoint)
+        self._generates = self._task_type == "generator"
+        self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._samples: list[Sample] = []
+        self._answers: dict[Side, list[list[int]]] = {}
+        self._expected: dict[int, Tensor] = {}
+        self._scores: dict[int, Scores] = {}
 
-    def of_generator(self, answers_only: bool) -> dict[str, Any]:
-        tokenizer, samples = None, []
+    def run(self, answers_only: bool) -> SmokeResult:
         try:
-            tokenizer = load_tokenizer(self._checkpoint, self._trusted)
-        except InputError:
-            if self._text:
-                raise
-            self._warn("There is no tokenizer, so the prompts are random token ids.")
-        if tokenizer and (self._text or (self._original and not answers_only)):
-            samples = self._samples(tokenizer)
-        trial = Trial(self._checkpoint, tokenizer, self._settings, self._hardware, self._emit, self._trusted)
-        return trial.result(self._original, samples, own_text=bool(self._text)) | {"skipped": None}
-
-    def of_outputs(self) -> dict[str, Any]:
-        """Some such models take more than text. An original that does not run is no fault of the output."""
-        machine = self._hardware, self._emit, self._trusted
-        try:
-            samples = self._samples(load_tokenizer(self._checkpoint, self._trusted))
-            if self._original:
-                expected = all_outputs("original", self._original, self.purpose, samples, *machine)
-            else:
-                all_outputs("quantized", self._checkpoint, self.purpose, samples, *machine)
+            self._load_text(answers_only)
+            placement = self._run("original" if self._original else "quantized")
         except MqtuiError as error:
-            if self._text or is_gate(self._settings) or error.code == "predicts-nan":
+            if self._generates or self._text or requires_kl(self._settings) or error.code == "predicts-nan":
                 raise
+            # Some encoders take more than text. If the original does not run, the output is not at fault.
             obstacle = Obstacle(error.problems[0].cause.removesuffix("."))
-            self._emit(skipping(obstacle, wholly=True))
-            return {"skipped": obstacle.reason}
-        scores = []
-        if self._original:
-            found = all_outputs("quantized", self._checkpoint, self.purpose, samples, *machine)
-            scores = compared(self.purpose, expected, found)
-        result = smoke_figures(self.purpose, samples, scores)
-        for key, name in (("cosine", "cosine"), ("rank_agreement", "rank agreement")):
-            if result[key] is not None and result[key] < _LEAST_AGREEMENT:
-                self._warn(f"The outputs are far from the original's: the mean {name} is {result[key]:.3f}.")
-        nothing = dict.fromkeys(("skipped", "perplexity", "original_perplexity", "loader_reason"))
-        return result | nothing | {"generations": [], "loader": OWN}
+            self._emit(obstacle.warning("is skipped"))
+            return SmokeResult(skipped=obstacle.reason)
+        result = self._result(self._run("quantized") if self._original else placement)
+        for value, name in ((result.cosine, "cosine"), (result.rank_agreement, "rank agreement")):
+            if value is not None and value < _LEAST_AGREEMENT:
+                self._warn(f"The outputs are far from the original's: the mean {name} is {value:.3f}.")
+        return result
 
     def _warn(self, message: str) -> None:
         self._emit(Note(message=message, severity="warning"))
 
-    def _samples(self, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
-        with running(self._checkpoint):
-            cutter = Cutter(self._checkpoint, tokenizer, self.purpose, lambda _: None)
-        if self._text and self.purpose == "generator":
-            return _windows(self._text, tokenizer, min(WINDOW_TOKENS, cutter.context))
-        if self._text:
-            return cutter.corpus([str(self._text.path)], self._text.max_tokens).samples
-        tokens = _TOKENS * (RERANKER_FACTOR if self.purpose == "reranker" else 1)
-        if self._hardware.device.type != "cuda" and Footprint.of(self._checkpoint).dense_bytes > _LARGE_BYTES:
-            tokens //= 2
-        cutter.sequence_length = min(_SEQUENCE_TOKENS, cutter.context)
+    def _load_text(self, answers_only: bool) -> None:
+        """A generator can do without the default text, and even without a tokenizer."""
         try:
-            return cutter.samples(Documents(DEFAULT_TEXT, tokens, False, lambda _: None), tokens)
-        except InputError as error:  # the user did not ask for this text, so it must not fail the job
-            if self.purpose != "generator":
-                raise
-            self._warn(f"Only the answers are scored. Of the default text, {error.problems[0].cause}")
-            return []
+            self._tokenizer = load_tokenizer(self._checkpoint, self._context.trust_remote_code)
+            if self._text or not self._generates or (self._original and not answers_only):
+                self._samples = self._cut_text(self._tokenizer)
+        except InputError as error:
+            if self._text or not self._generates:
+                problems = (replace(own, options=own.options and ("text",)) for own in error.problems)
+                raise InputError.of(problems) from None
+            if self._tokenizer:
+                self._warn(f"Only the answers are scored. Of the default text, {error.problems[0].cause}")
+            else:
+                self._warn("There is no tokenizer, so the prompts are random token ids.")
 
+    def _cut_text(self, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+        with running(self._checkpoint):
+            chunker = Chunker(self._checkpoint, tokenizer, self._task_type, lambda _: None)
+        if self._text:
+            return chunker.corpus([str(self._text.path.absolute())], self._text.tokens).samples
+        is_large = Footprint.of(self._checkpoint).dense_bytes > _LARGE_BYTES
+        tokens = _TOKENS // 2 if is_large and self._context.hardware.device.type != "cuda" else _TOKENS
+        chunker.sequence_length = min(_SEQUENCE_TOKENS, chunker.context)
+        return chunker.corpus((), None, tokens).samples
 
-def _windows(text: TextSample, tokenizer: PreTrainedTokenizerBase, size: int) -> list[Sample]:
-    """From the beginning of the file."""
-    if text.path.suffix.lower() != ".txt":
-        raise InputError(
-            f"{text.path} is not a .txt file.",
-            "Save the evaluation text as one.",
-            code="data-kind",
-            where=str(text.path),
-            options=("text",),
+    def _run(self, side: Side) -> Placement:
+        """Run one of the models, in the best place that turns out to have the memory."""
+        checkpoint = self._original if self._original and side == "original" else self._checkpoint
+        choices = placements(checkpoint, self._context.hardware.device)
+        for placement in choices:
+            with Attempt(last=placement is choices[-1]) as attempt, running(checkpoint):
+                self._run_at(placement, side, checkpoint)
+            release_memory(placement.device)
+            if not attempt.ran_out:
+                return placement
+            self._emit(Note(message=f"The {side} model ran out of memory on {placement.device}."))
+        raise MemoryError  # another program has taken it since the test began
+
+    def _run_at(self, placement: Placement, side: Side, checkpoint: Checkpoint) -> None:
+        hardware, trust_remote_code = self._context.hardware, self._context.trust_remote_code
+        if placement.device != hardware.device:
+            self._emit(
+                Note(message=f"The {side} model does not fit {hardware.device}, so it runs on the CPU.")
+            )
+            hardware = choose_hardware("cpu", emit=self._emit)
+        if placement.reason:
+            self._emit(Note(message=f"mqtui's own loader runs the {side} model, because {placement.reason}."))
+        self._emit(Stage(message=f"Smoke test: the {side} model, loaded by {placement.loader}"))
+        reader = Reader(checkpoint, hardware.backend, hardware.device)
+        if self._generates:
+            model = load_whole(reader, placement.loader, trust_remote_code)
+            self._generate(model, side)
+            singly = [[index] for index in range(len(self._samples))]  # logits take too much memory to batch
+            self._evaluate(side, singly, partial(predict, model, checkpoint))
+        else:
+            with Runner(reader, trust_remote_code, to_generate=False) as runner:
+                batches = batches_of(self._samples, hardware.device)
+                self._evaluate(side, batches, partial(outputs_of, runner, self._task_type))
+
+    def _generate(self, model: PreTrainedModel, side: Side) -> None:
+        """The first model's answers join the samples, unless those are the user's own text."""
+        generate, answers, samples = partial(generate_greedily, model), [], []
+        for index, prompt in enumerate(self._settings.prompts):
+            asked, report = self._encode(prompt, index), partial(self._report_token, side, prompt)
+            answers.append(answer(generate, asked, self._settings.max_new_tokens, report))
+            row = asked + answers[-1]
+            samples.append(Sample("answer", "", [row], range(len(asked), len(row))))
+        if not (self._answers or self._text):
+            self._samples += samples
+        self._answers[side] = answers
+
+    def _evaluate(
+        self, side: Side, batches: list[list[int]], outputs: Callable[[Sequence[Sample]], list[Tensor]]
+    ) -> None:
+        done, total = 0, len(self._samples)
+        for batch in batches:
+            self._take(side, batch, outputs([self._samples[index] for index in batch]))
+            trim_heap()
+            done += len(batch)
+            if total > len(self._answers.get(side, ())):
+                self._emit(
+                    Progress(label=f"Evaluating the {side} model", done=done, total=total, unit="texts")
+                )
+
+    def _take(self, side: Side, batch: list[int], outputs: list[Tensor]) -> None:
+        """Keep the original's outputs. Score the checkpoint's against them, or else against themselves."""
+        for index, found in zip(batch, outputs, strict=True):
+            if side == "original":
+                self._expected[index] = found
+            elif (expected := self._expected.get(index, found)).shape == found.shape:
+                self._scores[index] = score_outputs(self._task_type, self._samples[index], expected, found)
+            else:
+                raise InputError(
+                    f"The two models have different {'vocabularies' if self._generates else 'outputs'}.",
+                    "Compare with the model's own original.",
+                    code="vocabularies-differ",
+                    options=("against",),
+                )
+
+    def _encode(self, prompt: str, seed: int) -> list[int]:
+        if self._tokenizer:
+            return prompt_tokens(self._tokenizer, prompt)
+        vocabulary = min(text_config(self._checkpoint.config).get("vocab_size", 64), 64)
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randint(vocabulary, (_RANDOM_PROMPT_TOKENS,), generator=generator).tolist()
+
+    def _decode(self, ids: list[int]) -> str:
+        if self._tokenizer is None:
+            return " ".join(map(str, ids))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _report_token(self, side: Side, prompt: str, so_far: list[int]) -> None:
+        self._emit(Token(side=side, prompt=prompt, token_id=so_far[-1], text=self._decode(so_far)))
+
+    def _result(self, placement: Placement) -> SmokeResult:
+        scores = [self._scores[index] for index in sorted(self._scores)]
+        figures = figures_of(self._task_type, scores).model_dump()
+        if not self._original:
+            figures = {key: figures[key] for key in ("perplexity", "sequences")}
+        if not self._text:  # on a model's own answers, perplexity means little
+            figures |= {"perplexity": None, "original_perplexity": None}
+        return SmokeResult(
+            **figures,
+            tokens=sum(sample.tokens for sample in self._samples),
+            text_id=text_id(self._samples),
+            generations=[self._generation(at) for at in range(len(self._answers.get("quantized", ())))],
+            loader=placement.loader,
+            loader_reason=placement.reason,
         )
-    # One record of the calibration reader holds more characters than `max_tokens` tokens take.
-    records = file_records(text.path, text.max_tokens)
-    ids = tokenizer.encode(records[0][1] if records else "", add_special_tokens=False)[: text.max_tokens]
-    if len(ids) < 2:
-        raise InputError(
-            f"{text.path} holds no text to evaluate on.",
-            "Give a file with a few pages.",
-            code="data-empty",
-            where=str(text.path),
-            options=("text",),
+
+    def _generation(self, index: int) -> Generation:
+        own = self._answers["quantized"][index]
+        other = self._answers["original"][index] if self._original else []
+        shared = common_prefix(own, other)
+        return Generation(
+            prompt=self._settings.prompts[index],
+            original=self._decode(other) if self._original else None,
+            quantized=self._decode(own),
+            first_difference=shared if shared < min(len(own), len(other)) else None,
         )
-    rows = [ids[at : at + size] for at in range(0, len(ids) - 1, size)]
-    return [Sample("text", text.path.name, [row], range(1, len(row))) for row in rows]

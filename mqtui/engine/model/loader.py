@@ -8,6 +8,10 @@ from mqtui.engine.model.runner import Runner
 
 
 def load_model(
-    checkpoint: Checkpoint, reader: Reader, device: str, packed: bool | None = None
+    checkpoint: Checkpoint,
+    reader: Reader,
+    device: str,
+    packed: bool | None = None,
+    trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    return Runner(reader).load_all(packed)
+    return Runner(reader, trust_remote_code).load_all(packed)

@@ -104,7 +104,7 @@ class CompareScreen(Screen[Preset | None]):
     async def on_mount(self) -> None:
         self._say(looks.invitation("[b]esc[/b] leaves it running."))
         try:
-            result = await self._queue.follow(self._job, while_open(self, self._hear))
+            result = await self._queue.follow(self._job, while_open(self, self._show_event))
         except MqtuiError as error:
             self._bars.clear()
             self._say(looks.problem_lines(error.problems))
@@ -117,7 +117,7 @@ class CompareScreen(Screen[Preset | None]):
     def on_resize(self) -> None:
         self._show_ranking()
 
-    def _hear(self, event: Event) -> None:
+    def _show_event(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._bars[event.label] = event
         elif isinstance(event, Stage | Note):

@@ -1,9 +1,9 @@
-"""Ask the original and the quantized model the same thing, and watch where they part."""
+"""Ask the original and the quantized model the same thing, and watch where their answers differ."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from textual import work
 from textual.app import ComposeResult
@@ -26,6 +26,7 @@ from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import while_open
 from mqtui.tui.widgets.controls import Field, Page
+from mqtui.verification.figures import SmokeResult
 from mqtui.verification.manifest import read_manifest
 
 SIDES = ("original", "quantized")
@@ -55,7 +56,7 @@ def smoke_request(plan: Plan, finished: Sequence[QuantizeRequest]) -> tuple[Smok
     request = partial(
         SmokeRequest,
         max_new_tokens=max(smoke.max_new_tokens, 64),
-        gated=False,
+        checks_kl=False,
         answers_only=True,
         prompts=smoke.prompts[:1],
     )
@@ -109,14 +110,14 @@ class SmokeScreen(Screen[None]):
         self._say(looks.muted(f"Loading {short_path(self._request.model)}…"))
         try:
             result = await self._queue.run(
-                self._request.model_copy(update={"prompts": (prompt,)}), while_open(self, self._hear)
+                self._request.model_copy(update={"prompts": (prompt,)}), while_open(self, self._show_event)
             )
         except MqtuiError as error:
             self._say(looks.problem_lines(error.problems))
         else:
-            self._say(_verdict(result))
+            self._say(_verdict(SmokeResult(**result)))
 
-    def _hear(self, event: Event) -> None:
+    def _show_event(self, event: Event) -> None:
         if isinstance(event, Token):
             self._tokens[event.side].append(event)
             self._show_answers()
@@ -135,21 +136,21 @@ class SmokeScreen(Screen[None]):
             page.scroll_end(animate=False)
 
 
-def _verdict(result: dict[str, Any]) -> Content:
-    if result["skipped"]:
+def _verdict(result: SmokeResult) -> Content:
+    if result.skipped:
         return looks.muted("Nothing was generated.")
-    if not result["generations"] and (phrases := smoke_phrases(result)):
+    if not result.generations and (phrases := smoke_phrases(result)):
         return looks.plain(
-            f"It generates nothing. On {result['tokens']:,} tokens of text: {', '.join(phrases)}."
+            f"It generates nothing. On {result.tokens:,} tokens of text: {', '.join(phrases)}."
         )
-    if result["kl"] is None:
+    if result.kl is None:
         return looks.muted("There is no original on this machine to compare with.")
-    differing = result["generations"][0]["first_difference"]
+    differing = result.generations[0].first_difference
     parting = "the same answer" if differing is None else f"first difference at token {differing + 1}"
     return looks.dotted(
         [
-            looks.plain(f"KL {result['kl']:.4f}", "bold"),
-            looks.plain(f"top-1 agreement {result['top1_agreement']:.0%} of {result['tokens']} tokens"),
+            looks.plain(f"KL {result.kl:.4f}", "bold"),
+            looks.plain(f"top-1 agreement {result.top1_agreement:.0%} of {result.tokens} tokens"),
             looks.plain(parting, "$text-success" if differing is None else "$text-accent"),
         ]
     )

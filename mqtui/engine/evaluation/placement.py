@@ -1,4 +1,4 @@
-"""Load a checkpoint for a smoke test: with stock transformers wherever that would load it right."""
+"""Where a whole model has room, and how to load it: with stock transformers wherever that loads it right."""
 
 import re
 from math import prod
@@ -13,7 +13,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.evaluation.scoring import running
-from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model, named_class, stock_config
@@ -22,10 +22,10 @@ from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
 from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.verdicts import judge
-from mqtui.text import names_text, size_text
+from mqtui.text import names_text
 
 STOCK, OWN = "transformers", "mqtui"
-_MOST_EXCESS = 2  # lesser mismatches do no harm before loading names them
+_MOST_EXCESS = 2  # times the stored weights; a smaller mismatch is harmless, and loading reports it
 _CPU = torch.device("cpu")
 _LEGACY_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 
@@ -37,28 +37,26 @@ class Placement(NamedTuple):
     """Why the loader is not the stock one."""
 
 
+def fits(checkpoint: Checkpoint, device: torch.device, *, packed: bool = False, copies: int = 1) -> bool:
+    """Whether the device has room for the whole model now."""
+    return copies * Footprint.of(checkpoint).running_bytes(packed=packed) <= memory_of(device).free_bytes
+
+
 def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
-    """The ways to run a model that there seems to be memory for, best first."""
-    footprint, found = Footprint.of(checkpoint), []
+    """The ways to run a model for which there seems to be memory, with the best first."""
+    if task_type_of(checkpoint) != "generator":  # only generating needs the whole model at once
+        return [Placement(device, OWN, None)]
     loader, reason = _choose_loader(checkpoint)
-    free_bytes = memory_of(device).free_bytes
-    if footprint.running_bytes() <= free_bytes:
-        found.append(Placement(device, loader, reason))
+    found = [Placement(device, loader, reason)] if fits(checkpoint, device) else []
     if device.type == "cuda":
-        is_packed = footprint.stored_bytes < footprint.dense_bytes
-        if is_packed and footprint.running_bytes(packed=True) <= free_bytes:
+        footprint = Footprint.of(checkpoint)
+        if footprint.stored_bytes < footprint.dense_bytes and fits(checkpoint, device, packed=True):
             found.append(
                 Placement(device, OWN, reason or "it fits the GPU only while its weights stay packed")
             )
-        if footprint.running_bytes() <= memory_of(_CPU).free_bytes:
+        if fits(checkpoint, _CPU):
             found.append(Placement(_CPU, loader, reason))
     return list(dict.fromkeys(found))
-
-
-def shortage(checkpoint: Checkpoint, device: torch.device) -> str:
-    """Why there is no placement."""
-    needed, free = Footprint.of(checkpoint).running_bytes(), memory_of(device).free_bytes
-    return f"it needs {size_text(needed)} of memory and {size_text(free)} is free"
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
@@ -76,7 +74,7 @@ def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
 
 
 def require_fitting_config(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
-    """transformers allocates all that a config describes, default sizes too, before it misses a weight."""
+    """transformers allocates all that a config describes, with default sizes, before it misses a weight."""
     try:
         with running(checkpoint):
             described = empty_model(checkpoint, trust_remote_code).num_parameters()
@@ -92,11 +90,11 @@ def require_fitting_config(checkpoint: Checkpoint, trust_remote_code: bool) -> N
         )
 
 
-def load(checkpoint: Checkpoint, loader: str, hardware: Hardware, trust_remote_code: bool) -> PreTrainedModel:
-    device = hardware.device
+def load_whole(reader: Reader, loader: str, trust_remote_code: bool) -> PreTrainedModel:
+    """With the stock loader, any missing or unexpected key is an error."""
     if loader == OWN:
-        reader = Reader(checkpoint, hardware.backend, device)
         return Runner(reader, trust_remote_code).load_all()
+    checkpoint, device = reader.checkpoint, reader.device
     require_fitting_config(checkpoint, trust_remote_code)
     source = checkpoint.source
     for file in (*checkpoint.shards, *({INDEX, "generation_config.json"} & source.files.keys())):
