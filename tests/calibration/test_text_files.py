@@ -54,7 +54,7 @@ def test_damaged_json_is_refused_where_the_standard_library_refuses_it(
         expected = json.loads(text)
     except json.JSONDecodeError as error:
         assume(error.msg != "Extra data")  # which is taken for further records
-        with pytest.raises(InputError, match=f"line {error.lineno},|NUL"):
+        with pytest.raises(InputError, match=f"line {error.lineno},|NUL|truncated"):
             read(tmp_path / "a.json", text)
     else:
         assert read(tmp_path / "a.json", text) == expected
@@ -92,8 +92,20 @@ def test_only_the_start_of_a_long_record_is_tokenized(monkeypatch):
     assert [token for row in rows for token in row] == whole[: 8 * 64] and sum(lengths) < 20_000
 
 
-@pytest.mark.parametrize("content", ['["a",\n"{}"]', '"a"\n"{}"'], ids=["json", "jsonl"])
-def test_a_record_over_the_limit_is_refused(tmp_path, small_window, monkeypatch, content):
+@pytest.mark.parametrize(("content", "place"), [('["a",\n"{}"]', "record 2"), ('"a"\n"{}"', "line 2")])
+def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, content, place):
     monkeypatch.setattr(text_files, "MAX_RECORD_BYTES", 100)
-    with pytest.raises(InputError, match=r"line 2, .* limit of 100 bytes"):
-        read(tmp_path / ("a.json" if content[0] == "[" else "a.jsonl"), content.format("x" * 1000))
+    with pytest.raises(InputError, match=f"{place}, .* limit of 100 bytes"):
+        read(tmp_path / "a.json", content.format("x" * 1000))
+
+
+@pytest.mark.parametrize("content", ['["a", "b", "c"]', '"a"\n\n"b"\n"c"'])
+def test_only_the_first_records_are_sampled(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(text_files, "MAX_RECORDS", 2)
+    assert read(tmp_path / "a.json", content) == ["a", "b"]
+
+
+@pytest.mark.parametrize("content", ["[" * 10**5, f"[{'9' * 5000}]", f'"a"\n{"9" * 5000}'], ids=range(3))
+def test_deep_nesting_and_endless_numbers_are_refused(tmp_path, content):
+    with pytest.raises(InputError, match="is not JSON"):
+        read(tmp_path / "a.json", content)

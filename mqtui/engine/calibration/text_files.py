@@ -1,15 +1,17 @@
-"""The records of a calibration file, read one at a time: only their places in the file are held."""
+"""The records of a calibration file. Only their positions are held, and each is read when it is sampled."""
 
 import codecs
 import json
+import mmap
 import re
 from array import array
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol, TextIO
+
+import msgspec
 
 from mqtui.errors import InputError
 from mqtui.preset.files import CALIBRATION_SUFFIXES
@@ -20,13 +22,11 @@ MAX_RECORD_BYTES = 32_000_000
 # Plain text is sampled in pieces of this many characters a token, so that one piece fills a row.
 _CHARACTERS_PER_TOKEN = 8
 _READ_AHEAD = 1 << 16
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[ \t\r\n]*")
+_VALUES = msgspec.json.Decoder(msgspec.Raw)
+_ELEMENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
 Record = tuple[str, Any]
 """Where a document is, for messages, and the document."""
-Span = tuple[int, int, int]
-"""A record's first byte, its length and its first line."""
 
 
 class Records(Protocol):
@@ -40,7 +40,16 @@ def file_records(path: Path, sequence_length: int) -> Records:
     if suffix not in CALIBRATION_SUFFIXES:
         kinds = ", ".join(CALIBRATION_SUFFIXES)
         raise _bad_file(path, f" is not a {kinds} file.", "Save the text as one of those.", "data-kind")
-    return _Pieces(path, sequence_length * _CHARACTERS_PER_TOKEN) if suffix == ".txt" else _JsonRecords(path)
+    if suffix == ".txt":
+        return _Pieces(path, sequence_length * _CHARACTERS_PER_TOKEN)
+    with _reading(path), path.open("rb") as stream:
+        _checked((head := stream.read(_READ_AHEAD)).decode("latin-1"), path)
+        if not head:
+            return []
+        content = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    content = content[len(codecs.BOM_UTF8) :] if head.startswith(codecs.BOM_UTF8) else content
+    # People give either suffix to either form.
+    return _JsonLines(path, content) if _is_json_lines(path, content) else _JsonDocument(path, content)
 
 
 def is_turn(record: Any) -> bool:
@@ -72,116 +81,67 @@ class _Pieces:
         return str(self._path), piece.rstrip() if index == len(self) - 1 else piece
 
 
-class _JsonRecords:
-    """One record after another, or lists of them. People give either suffix to either form."""
+def _lines(content: memoryview) -> Iterator[tuple[int, int, int]]:
+    """The number, first byte and end of each line that is not blank."""
+    for number, line in enumerate(re.finditer(rb"(?m)^[^\S\n]*(\S.*)?", content), 1):
+        if line.lastindex:
+            yield number, *line.span()
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._spans = array("q")
-        # Latin-1 gives a character for each byte, so places in this text are places in the file.
-        with _reading(path), path.open(encoding="latin-1", newline="") as stream:
-            start = len(codecs.BOM_UTF8) if stream.read(3).encode("latin-1") == codecs.BOM_UTF8 else 0
-            stream.seek(start)
-            for span in islice(_records(_Window(stream, start)), MAX_RECORDS):
-                if span[1] > MAX_RECORD_BYTES:
-                    raise _too_long(path, span[2])
-                self._spans.extend(span)
+
+def _is_json_lines(path: Path, content: memoryview) -> bool:
+    """Whether the first line is a whole record, and another line follows."""
+    try:
+        (_, start, end), _ = islice(_lines(content), 2)
+        _parse(content[start:end], path, "line 1")
+    except (ValueError, InputError):
+        return False
+    return True
+
+
+class _JsonLines:
+    """One record a line."""
+
+    def __init__(self, path: Path, content: memoryview) -> None:
+        self._path, self._content, self._lines = path, content, array("q")
+        for number, start, end in islice(_lines(content), MAX_RECORDS):
+            _parse(content[start:end], path, f"line {number}")
+            self._lines.extend((number, start, end))
 
     def __len__(self) -> int:
-        return len(self._spans) // 3
+        return len(self._lines) // 3
 
     def __getitem__(self, index: int) -> Record:
-        path = self._path
-        start, size_bytes, line = (self._spans[3 * index + field] for field in range(3))
-        with _reading(path), path.open("rb") as stream:
-            stream.seek(start)
-            text = _checked(stream.read(size_bytes).decode(), path)
-        return f"{path}, record {index + 1} on line {line}", _parse(text, path, line)
+        number, start, end = (self._lines[3 * index + field] for field in range(3))
+        place = f"record {index + 1} on line {number}"
+        return f"{self._path}, {place}", _parse(self._content[start:end], self._path, place)
 
 
-def _records(window: "_Window") -> Iterator[Span]:
-    while not window.take(""):
-        start, line = window.position, window.line
-        if not window.take("["):
-            yield window.take_value()[0]
-            continue
-        elements = _elements(window)
-        for span, first in islice(elements, 1):
-            if is_turn(first):  # the list is one chat
-                deque(elements, maxlen=0)
-                yield start, window.position - start, line
-            else:
-                yield span
-                yield from (span for span, _ in elements)
+class _JsonDocument:
+    """A list of records, or records that span lines. Each `Raw` is a view of the file, not a copy."""
 
+    def __init__(self, path: Path, content: memoryview) -> None:
+        self._path = path
+        try:
+            values = _VALUES.decode_lines(content)
+            self._records = list(islice(chain.from_iterable(map(self._records_in, values)), MAX_RECORDS))
+        except (msgspec.DecodeError, RecursionError) as error:
+            found = re.search(r"\(byte (\d+)\)", str(error))
+            line = 1 + sum(1 for _ in re.finditer(rb"\n", content[: int(found[1]) if found else None]))
+            raise _not_json(path, f"line {line}", str(error)) from None
 
-def _elements(window: "_Window") -> Iterator[tuple[Span, Any]]:
-    """Of the list that has just been opened."""
-    if window.take("]"):
-        return
-    yield window.take_value()
-    while not window.take("]"):
-        if not window.take(","):
-            raise _not_json(window.path, window.line, "Expecting ',' delimiter")
-        yield window.take_value()
+    def _records_in(self, value: msgspec.Raw) -> list[msgspec.Raw]:
+        """A list holds records, unless it is one chat."""
+        if memoryview(value)[:1] != b"[":
+            return [value]
+        elements = _ELEMENTS.decode(value)
+        return [value] if elements and is_turn(_parse(elements[0], self._path, "record 1")) else elements
 
+    def __len__(self) -> int:
+        return len(self._records)
 
-class _Window:
-    """The part of a JSON file that is being looked at."""
-
-    def __init__(self, stream: TextIO, start: int) -> None:
-        self._stream, self._start = stream, start
-        self._text, self._at = "", 0
-        self.path, self.line = Path(stream.name), 1
-
-    @property
-    def position(self) -> int:
-        return self._start + self._at
-
-    def take(self, mark: str) -> bool:
-        """Step over any space, and over this character if it comes next. The empty one is the file's end."""
-        self._skip_space()
-        found = self._text[self._at : self._at + 1] == mark
-        self._at += len(mark) if found else 0
-        return found
-
-    def take_value(self) -> tuple[Span, Any]:
-        self._skip_space()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except (ValueError, RecursionError) as error:
-                path = self.path
-                if not (self._stops_short(error) and self._extend()):
-                    _parse(_checked(self._text[self._at :], path), path, self.line)  # names the fault
-                if len(self._text) > 2 * MAX_RECORD_BYTES:
-                    raise _too_long(path, self.line) from None
-        span = self.position, end - self._at, self.line
-        self._move_to(end)
-        return span, value
-
-    def _stops_short(self, error: Exception) -> bool:
-        """Whether the fault may be only that the window ends."""
-        return isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or error.pos > len(self._text) - _READ_AHEAD
-        )
-
-    def _skip_space(self) -> None:
-        while space := _SPACE.match(self._text, self._at):
-            self._move_to(space.end())
-            if self._at < len(self._text) or not self._extend():
-                return
-
-    def _move_to(self, at: int) -> None:
-        self.line += self._text.count("\n", self._at, at)
-        self._at = at
-
-    def _extend(self) -> bool:
-        rest = self._text[self._at :]
-        more = self._stream.read(max(len(rest), _READ_AHEAD))
-        self._start, self._text, self._at = self.position, rest + more, 0
-        return bool(more)
+    def __getitem__(self, index: int) -> Record:
+        place = f"record {index + 1}"
+        return f"{self._path}, {place}", _parse(self._records[index], self._path, place)
 
 
 def _skip_space(stream: TextIO) -> None:
@@ -193,14 +153,16 @@ def _skip_space(stream: TextIO) -> None:
             return
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _parse(record: memoryview | msgspec.Raw, path: Path, place: str) -> Any:
+    if len(record) > MAX_RECORD_BYTES:
+        cause = f", {place}, is over the limit of {MAX_RECORD_BYTES:,} bytes for a record."
+        raise _bad_file(path, cause, "Split it into several records.", "data-record-too-long")
+    with _reading(path):
+        text = bytes(record).decode()
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise _not_json(path, first_line + error.lineno - 1, error.msg) from None
-    except (ValueError, RecursionError):
-        cause = f", from line {first_line}, is nested too deeply or holds an overlong number."
-        raise _bad_file(path, cause, "Check the file.", "data-not-json") from None
+    except (ValueError, RecursionError) as error:
+        raise _not_json(path, place, getattr(error, "msg", str(error))) from None
 
 
 def _checked(text: str, path: Path) -> str:
@@ -223,14 +185,9 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _too_long(path: Path, line: int) -> InputError:
-    cause = f", line {line}, starts a record that is over the limit of {MAX_RECORD_BYTES:,} bytes."
-    return _bad_file(path, cause, "Split it into several records.", "data-record-too-long")
-
-
-def _not_json(path: Path, line: int, fault: str) -> InputError:
-    remedy = "Give one record a line, or one list of records, with no comments or trailing commas."
-    return _bad_file(path, f", line {line}, is not JSON: {fault}.", remedy, "data-not-json")
+def _not_json(path: Path, place: str, fault: str) -> InputError:
+    remedy = "Give one record a line, or one list. Remove comments, trailing commas, NaN and lone surrogates."
+    return _bad_file(path, f", {place}, is not JSON: {fault}.", remedy, "data-not-json")
 
 
 def _bad_file(path: Path, cause: str, remedy: str, code: str) -> InputError:
