@@ -125,7 +125,7 @@ def key_times(size: tuple[int, int], model: Path) -> dict[str, list[float]]:
     """The job samples calibration text for far longer than the keys take."""
     busy = group("mlp", "W4A16", method="gptq")
     preset = write_preset(model.with_name("job.toml"), busy, model=str(model), calibration={"samples": 10**5})
-    steps = [("6", "version = 1"), ("4", "Role")] * 10
+    steps = [("6", "version = 2"), ("4", "Role")] * 10
     with launched(size, preset) as terminal:
         terminal.wait_for("Modules")
         idle = [terminal.press(*step) for step in steps]

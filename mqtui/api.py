@@ -1,6 +1,5 @@
 """The functions that `mqtui` exports. `progress` is called with each event, on any of the job's threads."""
 
-import math
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -11,11 +10,10 @@ from pydantic import ValidationError
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, discard
-from mqtui.fit.options import FitOptions, parse_size
+from mqtui.fit.budget import Budget, parse_size
+from mqtui.fit.options import FitOptions
 from mqtui.jobs.compare import CompareRequest
-from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan import plan as planning
 from mqtui.plan.plan import Plan
@@ -78,13 +76,11 @@ def fit(
     from mqtui.fit.serving import has_target  # imports NumPy
     from mqtui.jobs.fitting import run_fit
 
-    base, emit = base or Preset(), progress or discard
-    size_bytes = parse_size(size) if isinstance(size, str) else size
-    budgets = [budget for budget in (size_bytes, bits) if budget is not None]
-    is_bounded = len(budgets) == 1 and 0 < budgets[0] < math.inf
-    if not (is_bounded or (has_target(base) and not budgets)):
+    base, emit = base or Preset(decode_foreign=True), progress or discard
+    budget = Budget(parse_size(size) if isinstance(size, str) else size and int(size), bits)
+    if None not in (size, bits) or (budget == Budget() and not has_target(base)):
         remedy = "Give either size or bits, or a base preset whose [serve] names a GPU."
-        raise InputError("A fit needs one positive budget.", remedy, code="bad-budget")
+        raise InputError("A fit needs exactly one budget.", remedy, code="bad-budget")
     try:
         options = FitOptions.model_validate(
             {"schemes": _texts(schemes), "effort": effort, "weights_only": weights_only}
@@ -94,20 +90,12 @@ def fit(
         cause = f"{fault['loc'][0]} cannot be {excerpt(fault['input'])}."
         raise InputError(cause, f"{fault['msg']}.", code="usage") from None
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    checkpoint = checkpoint.adapted(base.adapter, base.folder)
-    base = base.model_copy(update=checkpoint.preset_keys)
-    request = MeasureRequest(
-        recipe=Recipe.pinning(checkpoint, base),
-        options=options,
-        size_bytes=size_bytes and int(size_bytes),
-        bits=bits,
-        device=device,
-        trust_remote_code=trust_remote_code,
+    flow = run_fit(
+        checkpoint, base, options, budget, emit, device=device, trust_remote_code=trust_remote_code
     )
-    measurement, _, plan, _ = run_fit(request, emit)
-    if measurement.caveat:
-        emit(Note(message=measurement.caveat, severity="warning"))
-    return plan
+    if caveat := flow.measurement.caveat:
+        emit(Note(message=caveat, severity="warning"))
+    return flow.best
 
 
 def smoke(

@@ -27,10 +27,7 @@ def one_line(text: str) -> str:
 
 def excerpt(value: object) -> str:
     """A value from a file, as short as a message needs it however long or deep it is."""
-    try:
-        return _EXCERPTS.repr(value)
-    except ValueError:  # Python declines to print it
-        return "a number of thousands of digits"
+    return _EXCERPTS.repr(value)
 
 
 def error_text(error: BaseException) -> str:

@@ -72,7 +72,7 @@ async def editing(camera: Camera) -> None:
     await camera.shoot("small", SMALL)
 
 
-async def rivals(camera: Camera) -> None:
+async def others(camera: Camera) -> None:
     await camera.open_model()
     for keys, scheme in (("k k k k k", "W4A16 g32"), ("k k", "W8A16")):
         await camera.press(f"p G {keys} enter", scheme)
@@ -109,7 +109,7 @@ async def trying(camera: Camera) -> None:
 
 async def fitting(camera: Camera) -> None:
     await camera.open_model("mixed.toml")
-    await camera.press("w backspace enter f", "Measure")  # for a size, not for a GPU
+    await camera.press("w backspace enter f", "ModuleMetric")  # for a size, not for a GPU
     await camera.press("enter", "this fit")
     await camera.shoot("fit", LARGE)
     await camera.press("enter", "Groups")
@@ -120,7 +120,7 @@ async def fitting(camera: Camera) -> None:
     await camera.press("ctrl+t")
 
 
-SCENES = {scene.__name__: scene for scene in (editing, rivals, running, choosing, trying, fitting)}
+SCENES = {scene.__name__: scene for scene in (editing, others, running, choosing, trying, fitting)}
 
 
 async def main() -> None:

@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for folder in folders:
         if not folder.is_dir():
             raise InputError(
-                f"{folder} is no folder.", "Check the path.", code="path-unusable", where=str(folder)
+                f"{folder} is not a folder.", "Check the path.", code="path-unusable", where=str(folder)
             )
     found = find_leftovers(filter(None, [current_folder(), *folders]))
     found = [leftover for leftover in found if arguments.only in (None, leftover.kind)]

@@ -174,5 +174,5 @@ def progress_display() -> Iterator[Emit]:
                 soft_wrap=True,
             )
 
-    with bars, redirect_stdout(sys.stderr):  # what a library or a model's code prints is no result
+    with bars, redirect_stdout(sys.stderr):  # what a library or a model's code prints is not a result
         yield show

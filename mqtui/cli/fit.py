@@ -7,7 +7,6 @@ The model is measured once, and the measurement is cached for other budgets.
 """
 
 import argparse
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,12 +17,12 @@ from mqtui.cli.plan import summary
 from mqtui.cli.quantize import add_keeping_argument, save_new_preset
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, serving_lines
 from mqtui.cli.smoke import add_device_arguments, device_options
-from mqtui.errors import InputError, Problem, require_no_errors, worst_first
+from mqtui.cli.verify import add_source_arguments
+from mqtui.errors import Problem, require_no_errors, worst_first
+from mqtui.fit.budget import Budget, parse_size
 from mqtui.fit.measurement import Measurement
-from mqtui.fit.options import EFFORTS, FitOptions, parse_size
+from mqtui.fit.options import EFFORTS, FitOptions
 from mqtui.fit.prediction import predict
-from mqtui.jobs.measure import MeasureRequest
-from mqtui.jobs.recipe import Recipe
 from mqtui.plan.cost import check_machine
 from mqtui.plan.destination import check_spelling
 from mqtui.plan.plan import Plan, resolve
@@ -36,13 +35,12 @@ from mqtui.preset.files import (
     preset_text,
     rebased,
 )
-from mqtui.preset.model import PRESET_VERSION, Preset, expand
+from mqtui.preset.model import Preset, expand
 from mqtui.text import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
-    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    add_source_arguments(parser)
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
         "--size", metavar="BYTES", help="of all the safetensors files: 5GB, 4.5GiB, 128200000"
@@ -59,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="SCHEME[:SIZE]",
-        help="the candidates, such as W4A16:64 or FP8_DYNAMIC; default: the effort's",
+        help="to choose from, such as W4A16:64 or FP8_DYNAMIC; default: the effort's",
     )
     parser.add_argument(
         "--effort",
@@ -86,13 +84,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from mqtui.fit.serving import has_target  # imports NumPy, which no other command needs
     from mqtui.jobs.fitting import run_fit
 
-    size_bytes = None if arguments.size is None else parse_size(arguments.size)
-    if arguments.bits is not None and not 0 < arguments.bits < math.inf:
-        raise InputError(
-            f"--bits {arguments.bits:g} is no budget.",
-            "Give a positive number, such as 5.5.",
-            code="bad-budget",
-        )
+    budget = Budget(None if arguments.size is None else parse_size(arguments.size), arguments.bits)
     options = FitOptions(
         schemes=_split(arguments.schemes),
         method=arguments.method,
@@ -100,32 +92,27 @@ def execute(arguments: argparse.Namespace) -> int:
         effort=arguments.effort,
     )
     base = _base(arguments)
-    has_budget = size_bytes is not None or arguments.bits is not None
-    if not (has_budget or has_target(base)):
+    if budget == Budget() and not has_target(base):
         arguments.parser.error("one of the arguments --gpu --size --bits is required")
     revision = arguments.revision or (base.revision if base.model == arguments.source else None)
     checkpoint = open_checkpoint(arguments.source, revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
-    base = base.model_copy(update=checkpoint.preset_keys)
-    request = MeasureRequest(
-        recipe=Recipe.pinning(checkpoint, base),
-        options=options,
-        size_bytes=size_bytes,
-        bits=arguments.bits,
-        **device_options(arguments),
-    )
     with progress_display() as emit:
-        measurement, fitter, plan, finalists = run_fit(request, emit, arguments.remeasure)
-    problems = _problems(plan, measurement, size_bytes)
+        flow = run_fit(
+            checkpoint, base, options, budget, emit, arguments.remeasure, **device_options(arguments)
+        )
+    plan, measurement = flow.best, flow.measurement
+    reranked = flow.shortlist if len(flow.shortlist) > 1 else []
+    problems = _problems(plan, measurement, budget.size_bytes)
     report(problems)
-    if finalists:
-        figures = ", ".join(f"{measurement.kl_of(own):.3g}" for own in finalists)
-        say("note", f"{len(finalists)} plans were too close to call. This one had the least KL of {figures}.")
+    if reranked:
+        figures = ", ".join(f"{measurement.kl_of(own):.3g}" for own in reranked)
+        say("note", f"{len(reranked)} plans were too close to call. This one had the least KL of {figures}.")
     if arguments.save is not None:
         save_new_preset(plan.preset, expand(arguments.save), arguments.force)
     if arguments.json:
-        points = [point._asdict() for point in fitter.frontier()]
-        runs = [{"size_bytes": own.size_bytes, "kl": measurement.kl_of(own)} for own in finalists]
+        points = [point._asdict() for point in flow.fitter.frontier()]
+        runs = [{"size_bytes": own.size_bytes, "kl": measurement.kl_of(own)} for own in reranked]
         print_json(
             plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points, "finalists": runs}
         )
@@ -147,10 +134,12 @@ def _split(words: list[str]) -> tuple[str, ...]:
 
 def _base(arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
-    base = rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset()
+    base = (
+        rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset(decode_foreign=True)
+    )
     table = preset_table(base)
     if arguments.keep_quantized:
-        table["version"] = PRESET_VERSION
+        table["decode_foreign"] = False
     if arguments.runtimes:
         table["runtimes"] = _split(arguments.runtimes)
     flags = {key: getattr(arguments, key) for key in ("data", "samples", "sequence_length", "seed")}
@@ -183,7 +172,7 @@ def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> t
         message = f"The source, at {source}, already fits the budget as it is."
         problems.append(Problem("note", message, code="source-already-fits"))
     if plan.serving and plan.serving.gpu and not size_bytes:
-        unquantized = resolve(plan.checkpoint, Preset(version=PRESET_VERSION, serve=plan.preset.serve))
+        unquantized = resolve(plan.checkpoint, Preset(serve=plan.preset.serve))
         if unquantized.serving and unquantized.serving.fits:
             message = f"The source already fits {plan.serving.where} as it is."
             problems.append(Problem("note", message, code="source-already-fits"))

@@ -22,10 +22,10 @@ from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
-from mqtui.preset.model import PRESET_VERSION, UNQUANTIZED, Preset, expand
+from mqtui.preset.model import UNQUANTIZED, Preset, expand, respelled
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
-_TUNING_FLAGS = ("transform", "method", "n_candidates", "chunk_size")
+_TUNING_FLAGS = ("transform", "method", "n_candidates")
 """These change no scheme, so in the mixed form they are every clause's defaults."""
 
 
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bits", type=int, choices=(4, 8), help="short for --format int4 or int8")
     for key in (*_SCHEME_FLAGS[1:], *_TUNING_FLAGS):
         parser.add_argument(_flag(key), help=f"as {key} in a preset's group")
+    parser.add_argument("--chunk-size", help="has no effect")
     parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--kv-cache", metavar="fp8")
     parser.add_argument("--calibration-data", metavar="DATA", help="self, a file or a Hub data set")
@@ -63,6 +64,8 @@ def add_keeping_argument(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     for path in filter(None, (arguments.input, arguments.output)):
         require_no_errors(check_spelling(path))  # a preset could not name it
+    if arguments.chunk_size:
+        say("warning", "--chunk-size has no effect: the engine chooses how much to process at a time.")
     preset = preset_from_flags(arguments)
     plan = make_plan(preset, None, None)
     # Without a remedy, the modules are in a form that cannot be repacked.
@@ -81,7 +84,7 @@ def save_new_preset(preset: Preset, path: Path, force: bool, text: str | None = 
     content = (text or preset_text(rebased(preset, Path(os.path.realpath(path)).parent))).encode()
     if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content):
         if not (path.is_file() and _is_preset(path)):
-            cause = f"{path} exists and is no preset, so it is never replaced."
+            cause = f"{path} exists and is not a preset, so it is never replaced."
             raise InputError(cause, "Choose another name.", code="file-in-the-way", where=str(path))
         if not force:
             cause, remedy = f"{path} exists and holds another preset.", "Choose another name, or add --force."
@@ -120,7 +123,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
         _homogeneous(arguments.select, scheme) | tuning
     ]
     table = {
-        "version": PRESET_VERSION if arguments.keep_quantized else 1,
+        "decode_foreign": not arguments.keep_quantized,
         "model": arguments.input,
         "exclude": arguments.exclude,
         "group": groups,
@@ -147,7 +150,7 @@ def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
     }
     for word in words[1:]:
         key, equals, value = word.partition("=")
-        key = key.lower().replace("-", "_")
+        key = respelled(key)
         if not equals or key in group:
             fault = "is given twice" if equals else "is not KEY=VALUE"
             raise InputError(

@@ -1,4 +1,4 @@
-"""From a measurement to the best plan within any budget."""
+"""Mixed-precision bit allocation: from a measurement to the best plan within any budget."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, require_no_errors
-from mqtui.fit.candidates import AllowedCandidates, Outlay, allowed_candidates
+from mqtui.fit.budget import Budget
+from mqtui.fit.choices import AllowedChoices, ChoiceSize, allowed_choices
 from mqtui.fit.knapsack import Frontier
 from mqtui.fit.measurement import Measurement, fingerprint
 from mqtui.fit.options import KEEP, FitOptions
@@ -25,12 +26,15 @@ from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import size_text
 
-# A rival is run if its predicted KL is within this factor of the favourite's. The estimate cannot see tokens
-# that change experts, which makes the weights that all tokens pass through dearer than they seem.
-_DOUBT, _EXPERTS_DOUBT = 1.25, 2.0
-_SHARED_WEIGHTS = (3.0, 10.0)
-_RECIPES = 2
-_SIZE_SLACK = 1.05  # the favourite may leave a little of the budget unused
+# A plan is shortlisted if its predicted KL is within this factor of the predicted best. The factor is larger
+# with experts: the prediction misses tokens that are routed differently, so it underrates the damage done to
+# the weights that all tokens pass through.
+_TOLERANCE, _MOE_TOLERANCE = 1.25, 2.0
+_SHARED_COST_FACTORS = (3.0, 10.0)
+"""With experts, the allocation is repeated with the cost of all other weights multiplied by each of these."""
+_MOST_RECIPES = 2
+_SIZE_SLACK = 1.05  # the predicted best may leave a little of the budget unused
+_UNLIMITED_BYTES = 2**60
 
 
 class Point(NamedTuple):
@@ -45,7 +49,7 @@ class Choices:
 
     checkpoint: Checkpoint
     writer: PresetWriter
-    allowed: AllowedCandidates
+    allowed: AllowedChoices
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions, model_runs: bool) -> "Choices":
@@ -61,7 +65,7 @@ class Choices:
             )
         writer = PresetWriter(checkpoint, base, pinned)
         return cls(
-            checkpoint, writer, allowed_candidates(checkpoint, units, options.tiers(model_runs), writer)
+            checkpoint, writer, allowed_choices(checkpoint, units, options.scheme_lists(model_runs), writer)
         )
 
     def plan(self, assignment: Assignment) -> Plan:
@@ -70,48 +74,48 @@ class Choices:
         return plan
 
     @cached_property
-    def menus(self) -> list[list[Assignment]]:
-        """A plan takes one entry of each. A tied pair shares a menu, and is untied only to save bytes."""
+    def option_sets(self) -> list[list[Assignment]]:
+        """A plan takes one option from each set. A tied pair shares one, and is untied only to save bytes."""
         pair = [unit for unit in self.allowed if unit.is_embedding and self.checkpoint.tied_head]
-        menus: list[list[Assignment]] = [
-            [{unit: candidate} for candidate in own] for unit, own in self.allowed.items() if unit not in pair
+        option_sets: list[list[Assignment]] = [
+            [{unit: choice} for choice in own] for unit, own in self.allowed.items() if unit not in pair
         ]
         if pair:
             tied = dict.fromkeys(pair, KEEP)
-            quantized = (
-                [candidate for candidate in self.allowed[unit] if candidate != KEEP] for unit in pair
+            quantized = ([choice for choice in self.allowed[unit] if choice != KEEP] for unit in pair)
+            untied = (dict(zip(pair, choices, strict=True)) for choices in product(*quantized))
+            option_sets.append(
+                [tied, *(both for both in untied if self.size_bytes(both) < self.size_bytes(tied))]
             )
-            untied = (dict(zip(pair, candidates, strict=True)) for candidates in product(*quantized))
-            menus.append([tied, *(both for both in untied if self.size_bytes(both) < self.size_bytes(tied))])
-        return menus
+        return option_sets
 
     def size_bytes(self, assignment: Assignment) -> int:
-        return sum(self.allowed[unit][candidate].size_bytes for unit, candidate in assignment.items())
+        return sum(self.allowed[unit][choice].size_bytes for unit, choice in assignment.items())
 
     def smallest(self) -> Plan:
-        return self.plan(_merged(min(menu, key=self.size_bytes) for menu in self.menus))
+        return self.plan(_merged(min(option_set, key=self.size_bytes) for option_set in self.option_sets))
 
     def recipes(self) -> Iterator[Assignment]:
-        """What people write by hand: one candidate throughout, or that with attention in the finest one."""
+        """Common manual recipes: one scheme throughout, or the same with attention in the widest scheme."""
         plain = {unit: unit.follows or KEEP for unit in self.allowed}
         body = [
             unit for unit in self.allowed if not unit.follows and unit.cohorts[0][0].role in ROLES["linear"]
         ]
         attention = [unit for unit in body if unit.cohorts[0][0].role == "attention"]
         finest = {
-            unit: max(quantized, key=lambda candidate: self.allowed[unit][candidate].size_bytes)
+            unit: max(quantized, key=lambda choice: self.allowed[unit][choice].size_bytes)
             for unit in attention
             if (quantized := self.allowed[unit].keys() - {KEEP})
         }
-        for candidate in dict.fromkeys(candidate for unit in body for candidate in self.allowed[unit]):
-            uniform = plain | dict.fromkeys(body, candidate)
+        for choice in dict.fromkeys(choice for unit in body for choice in self.allowed[unit]):
+            uniform = plain | dict.fromkeys(body, choice)
             for recipe in (uniform, uniform | finest):
-                if candidate != KEEP and all(taken in self.allowed[unit] for unit, taken in recipe.items()):
+                if choice != KEEP and all(taken in self.allowed[unit] for unit, taken in recipe.items()):
                     yield recipe
 
 
 def _merged(parts: Iterable[Assignment]) -> Assignment:
-    return {unit: candidate for part in parts for unit, candidate in part.items()}
+    return {unit: choice for part in parts for unit, choice in part.items()}
 
 
 def require_room(smallest: Plan, size_bytes: int | None = None, bits: float | None = None) -> None:
@@ -147,14 +151,12 @@ class Fitter:
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
         self._choices = choices = Choices.of(checkpoint, base, options, measurement.predicts_kl)
-        schemes = {candidate: candidate.target() for candidate in set().union(*choices.allowed.values())}
+        schemes = {choice: choice.target() for choice in set().union(*choices.allowed.values())}
         self._costs = {
-            unit: {
-                candidate: self._cost(unit, schemes[candidate], outlay) for candidate, outlay in own.items()
-            }
+            unit: {choice: self._cost(unit, schemes[choice], size) for choice, size in own.items()}
             for unit, own in choices.allowed.items()
         }
-        self._frontier = self._solved(shared_weight=1.0)
+        self._frontier = self._solved(shared_factor=1.0)
         # A preset that changes nothing cannot be run, so such a point is not offered.
         self._last = len(self._frontier.sizes) - 1
         if not any(
@@ -185,42 +187,47 @@ class Fitter:
         limit = int(self.smallest.tensor_bytes * min(bits, 1024) / self.smallest.bits_per_weight)
         return self._within(self._frontier, limit, attrgetter("tensor_bytes"))
 
-    def finalists(
-        self, favourite: Plan, size_bytes: int | None = None, bits: float | None = None
-    ) -> list[Plan]:
-        """The plan that the estimate favours, then those within the same budgets that might beat it."""
+    def within(self, budget: Budget) -> Plan:
+        if budget.bits is not None:
+            return self.within_bits(budget.bits)
+        return self.within_size(budget.size_bytes or _UNLIMITED_BYTES)
+
+    def shortlist(self, predicted_best: Plan, budget: Budget) -> list[Plan]:
+        """The predicted best plan, then those within the same budget that might beat it when measured."""
         if not self._measurement.predicts_kl:
-            return [favourite]
+            return [predicted_best]
         has_experts = any(unit.kind == EXPERTS for unit in self._costs)
-        ceiling = predict(favourite, self._measurement).cost * (_EXPERTS_DOUBT if has_experts else _DOUBT)
+        ceiling = predict(predicted_best, self._measurement).cost * (
+            _MOE_TOLERANCE if has_experts else _TOLERANCE
+        )
 
         def qualifies(plan: Plan) -> bool:
-            within = plan.size_bytes <= (size_bytes or math.inf) and plan.bits_per_weight <= (
-                bits or math.inf
-            )
             serves = not (plan.serving and plan.serving.fits is False)
-            return within and serves and predict(plan, self._measurement).cost < ceiling
+            return budget.allows(plan) and serves and predict(plan, self._measurement).cost < ceiling
 
-        spare_bytes = favourite.size_bytes * _SIZE_SLACK - self.smallest.size_bytes
+        spare_bytes = predicted_best.size_bytes * _SIZE_SLACK - self.smallest.size_bytes
         recipes = [
             recipe
             for recipe in sorted(self._choices.recipes(), key=self._total_cost)
             if self._choices.size_bytes(recipe) - int(self._frontier.sizes[0]) <= spare_bytes
             if self._total_cost(recipe) < ceiling
         ]
-        rivals = [*islice(filter(qualifies, map(self._choices.plan, recipes)), _RECIPES)]
-        for weight in _SHARED_WEIGHTS if has_experts else ():
-            rivals += filter(
+        others = [*islice(filter(qualifies, map(self._choices.plan, recipes)), _MOST_RECIPES)]
+        for factor in _SHARED_COST_FACTORS if has_experts else ():
+            others += filter(
                 qualifies,
-                [self._within(self._solved(weight), favourite.size_bytes, attrgetter("size_bytes"))],
+                [self._within(self._solved(factor), predicted_best.size_bytes, attrgetter("size_bytes"))],
             )
-        return [*{fingerprint(plan): plan for plan in (favourite, *rivals, favourite)}.values()]
+        return [*{fingerprint(plan): plan for plan in (predicted_best, *others, predicted_best)}.values()]
 
-    def _solved(self, shared_weight: float) -> Frontier:
+    def _solved(self, shared_factor: float) -> Frontier:
         return Frontier(
             [
-                [(self._choices.size_bytes(entry), self._total_cost(entry, shared_weight)) for entry in menu]
-                for menu in self._choices.menus
+                [
+                    (self._choices.size_bytes(entry), self._total_cost(entry, shared_factor))
+                    for entry in option_set
+                ]
+                for option_set in self._choices.option_sets
             ]
         )
 
@@ -238,16 +245,17 @@ class Fitter:
 
     def _assignment(self, frontier: Frontier, point: int) -> Assignment:
         return _merged(
-            menu[at] for menu, at in zip(self._choices.menus, frontier.choices(point), strict=True)
+            option_set[at]
+            for option_set, at in zip(self._choices.option_sets, frontier.choices(point), strict=True)
         )
 
-    def _total_cost(self, assignment: Assignment, shared_weight: float = 1.0) -> float:
+    def _total_cost(self, assignment: Assignment, shared_factor: float = 1.0) -> float:
         return sum(
-            self._costs[unit][candidate] * (1.0 if unit.kind == EXPERTS else shared_weight)
-            for unit, candidate in assignment.items()
+            self._costs[unit][choice] * (1.0 if unit.kind == EXPERTS else shared_factor)
+            for unit, choice in assignment.items()
         )
 
-    def _cost(self, unit: Unit, scheme: Scheme | None, outlay: Outlay) -> float:
-        if outlay.lossless or not scheme:
+    def _cost(self, unit: Unit, scheme: Scheme | None, size: ChoiceSize) -> float:
+        if size.lossless or not scheme:
             return 0.0
         return sum(cohort_cost(self._measurement, cohort[0], scheme) for cohort in unit.cohorts)

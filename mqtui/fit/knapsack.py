@@ -1,6 +1,6 @@
-"""Choose one option from each menu, for the least cost at every total size.
+"""The multiple-choice knapsack problem: take one option from each set, for the least cost at every size.
 
-The lists of undominated (size, cost) pairs are merged menu by menu, after Nemhauser and Ullmann. Unlike
+The lists of undominated (size, cost) pairs are merged set by set, after Nemhauser and Ullmann. Unlike
 a greedy ranking, that stays right when one unit, such as all the experts, dwarfs the others.
 """
 
@@ -13,20 +13,20 @@ MAX_POINTS = 1024
 """Longer lists are thinned evenly. Every point that remains has its exact size and cost."""
 _BUCKETS_PER_KNOT = 16
 
-Menu = Sequence[tuple[int, float]]
+OptionSet = Sequence[tuple[int, float]]
 """Each option's size and cost."""
 
 
 class Frontier:
     """Points of rising size and falling cost, from the smallest choice to the cheapest."""
 
-    def __init__(self, menus: Sequence[Menu]) -> None:
+    def __init__(self, option_sets: Sequence[OptionSet]) -> None:
         self.sizes: NDArray[np.int64] = np.zeros(1, np.int64)
         self.costs: NDArray[np.float64] = np.zeros(1)
-        # For each menu and each point: the option that it took, and the earlier point that it extends.
+        # For each set and each point: the option that it took, and the earlier point that it extends.
         self._steps: list[tuple[NDArray[np.intp], NDArray[np.intp]]] = []
-        for menu in menus:
-            option_sizes, option_costs = zip(*menu, strict=True)
+        for option_set in option_sets:
+            option_sizes, option_costs = zip(*option_set, strict=True)
             sizes = np.add.outer(option_sizes, self.sizes).ravel()
             costs = np.add.outer(option_costs, self.costs).ravel()
             kept = _undominated(sizes, costs)
@@ -34,7 +34,7 @@ class Frontier:
             self.sizes, self.costs = sizes[kept], costs[kept]
 
     def choices(self, point: int) -> list[int]:
-        """The option that the point takes from each menu."""
+        """The option that the point takes from each set."""
         chosen = []
         for options, earlier in reversed(self._steps):
             chosen.append(int(options[point]))

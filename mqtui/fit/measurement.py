@@ -29,27 +29,27 @@ Costs = dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
 
 class Measurement(BaseModel, frozen=True, extra="forbid"):
     schemes: tuple[str, ...]
-    """The candidates, as `FitOptions` takes them."""
+    """The measured schemes, as `FitOptions` takes them."""
     search: Search
     sweep: str | None = None
-    """The sweeping method whose gain the costs include."""
+    """The error-feedback method (gptq or guided) whose gain the costs include."""
     text_shape: tuple[int, int] | None
     """The samples and their length; none if the model was not run."""
     costs: dict[str, Costs]
     """For each cohort as a whole, by its first module's name: nats of KL per token if the model was run,
     otherwise the squared weight error over the squared norm."""
     finalists: dict[str, float] = {}
-    """The KL of the whole plans that were run, by `fingerprint`."""
+    """The measured KL of whole plans from a shortlist, by `fingerprint`."""
 
     @property
     def predicts_kl(self) -> bool:
         return self.text_shape is not None
 
-    def untried(self, finalists: list[Plan]) -> list[Plan]:
-        return [plan for plan in finalists if fingerprint(plan) not in self.finalists]
+    def unmeasured(self, plans: list[Plan]) -> list[Plan]:
+        return [plan for plan in plans if fingerprint(plan) not in self.finalists]
 
-    def kl_of(self, finalist: Plan) -> float:
-        return self.finalists[fingerprint(finalist)]
+    def kl_of(self, plan: Plan) -> float:
+        return self.finalists[fingerprint(plan)]
 
     @property
     def caveat(self) -> str | None:
@@ -62,7 +62,7 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
 
 
 class Rounding(NamedTuple):
-    """How trials stand for a method. GPTQ and AWQ start from the weighted search."""
+    """How the measurement approximates a method. GPTQ and AWQ start from the imatrix scale search."""
 
     search: Search
     sweep: str | None
@@ -119,8 +119,8 @@ def fittable_cohorts(checkpoint: Checkpoint, embeddings: bool = False) -> list[C
 def measurement_path(checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str) -> Path:
     """Named after all that the costs depend on. Budgets, runtimes and pinned groups are not part of it."""
     runs = not options.weights_only
-    candidates = sorted(scheme.label for scheme in options.candidates())
-    facts = MEASUREMENT_VERSION, Rounding.of(options, runs), options.fits_embeddings, candidates
+    labels = sorted(scheme.label for scheme in options.candidates())
+    facts = MEASUREMENT_VERSION, Rounding.of(options, runs), options.fits_embeddings, labels
     text = (calibration_facts(base), bool(this_machine(device).gpu)) if runs else None
     return cache_path("fit", cache_key(checkpoint), facts, text)
 

@@ -1,8 +1,7 @@
-"""What a user asks of a fit: the budget, the candidate schemes and the method."""
+"""What a user asks of a fit: the schemes to choose from, and the rounding method."""
 
 import re
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -13,15 +12,15 @@ from mqtui.formats.schemes import Scheme
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 
-Tiers = tuple[tuple[str, ...], ...]
-"""Each unit is offered the first scheme of each tier that it can take."""
+SchemeLists = tuple[tuple[str, ...], ...]
+"""Lists of schemes in order of preference. From each list, a unit is offered the first that it can take."""
 
-_FEW: Tiers = (
+_FEW: SchemeLists = (
     ("W4A16:128", "W4A16:64", "W4A16:32"),
     ("W4A16_ASYM:32", "W4A16:32"),
     ("W8A16:channel", "W8A16:32"),
 )
-_EVERY_WIDTH: Tiers = (
+_EVERY_WIDTH: SchemeLists = (
     *_FEW,
     *((f"W{bits}A16:128", f"W{bits}A16:64", f"W{bits}A16:32") for bits in (3, 5, 6, 7)),
     *((f"W{bits}A16:32",) for bits in (2, 3, 4, 5, 6)),
@@ -31,7 +30,7 @@ _EVERY_WIDTH: Tiers = (
 
 class Effort(NamedTuple):
     summary: str
-    tiers: Tiers
+    scheme_lists: SchemeLists
     method: str
     signed_scales: bool
     embeddings: bool
@@ -44,18 +43,15 @@ EFFORTS = {
     "best": Effort("the same, with rounding guided by gradients", _EVERY_WIDTH, "guided", True, True),
 }
 KEEP = Group(select=("linear",), format="keep")
-"""A candidate is a group whose selectors are yet to be filled in. This one is always offered."""
-
-Candidates = dict[Scheme, Group]
+"""A choice is a preset group whose selectors are filled in later. This one is always offered."""
 
 
-class Tier(NamedTuple):
-    candidates: Candidates
+class Fallbacks(NamedTuple):
+    """One list of `SchemeLists`, with the choice for each of its schemes."""
+
+    choices: dict[Scheme, Group]
     needs_evidence: bool
-    """It is not offered where a named runtime's verdict on it is unknown."""
-
-
-_PREFIXES = "kmgt"
+    """Whether to withhold a scheme where a named runtime's verdict on it is unknown."""
 
 
 class FitOptions(BaseModel, frozen=True, extra="forbid"):
@@ -69,7 +65,7 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     @property
     def scheme_names(self) -> tuple[str, ...]:
         return self.schemes or tuple(
-            dict.fromkeys(text for tier in EFFORTS[self.effort].tiers for text in tier)
+            dict.fromkeys(text for fallbacks in EFFORTS[self.effort].scheme_lists for text in fallbacks)
         )
 
     @property
@@ -80,24 +76,27 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
         method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")
         return _group({"scheme": "W4A16", "method": method}, "The method", "method").method
 
-    def tiers(self, model_runs: bool = True) -> list[Tier]:
-        """A scheme that the user names is a tier of its own."""
+    def scheme_lists(self, model_runs: bool = True) -> list[Fallbacks]:
+        """A scheme that the user names has no fallback."""
         method, effort = self.chosen_method(model_runs), EFFORTS[self.effort]
-        tiers = []
-        for texts in [(text,) for text in self.schemes] or effort.tiers:
-            candidates = {}
-            for group in (_candidate(text, method) for text in texts):
+        scheme_lists = []
+        for texts in [(text,) for text in self.schemes] or effort.scheme_lists:
+            choices = {}
+            for group in (_choice(text, method) for text in texts):
                 if scheme := group.target():
                     signed = effort.signed_scales and scheme.admits_signed_scales
-                    candidates[scheme] = group.model_copy(update={"signed_scales": signed})
-            tiers.append(Tier(candidates, needs_evidence=not self.schemes and texts not in _FEW))
-        return tiers
+                    choices[scheme] = group.model_copy(update={"signed_scales": signed})
+            scheme_lists.append(Fallbacks(choices, needs_evidence=not self.schemes and texts not in _FEW))
+        return scheme_lists
 
-    def candidates(self) -> Candidates:
-        return {scheme: group for tier in self.tiers() for scheme, group in tier.candidates.items()}
+    def candidates(self) -> dict[Scheme, Group]:
+        """Every scheme that may be chosen."""
+        return {
+            scheme: group for fallbacks in self.scheme_lists() for scheme, group in fallbacks.choices.items()
+        }
 
 
-def _candidate(text: str, method: str) -> Group:
+def _choice(text: str, method: str) -> Group:
     name, colon, grain = text.partition(":")
     if text.strip().lower() in ("keep", "bf16"):
         return KEEP
@@ -109,7 +108,7 @@ def _candidate(text: str, method: str) -> Group:
     if table.get("strategy", "group") != "group" and re.fullmatch(r"W\dA16", name.strip().upper()):
         # These names imply groups of 128, which a reader would take at its word.
         table |= {"scheme": None, "format": f"int{name.strip()[1]}", "activation_bits": 16}
-    return _group(table, f"The candidate {text}", "schemes")
+    return _group(table, f"The scheme {text}", "schemes")
 
 
 def _group(table: dict[str, Any], origin: str, option: str) -> Group:
@@ -123,7 +122,7 @@ def _group(table: dict[str, Any], origin: str, option: str) -> Group:
 
 
 def carrying_over(stored: Scheme) -> Group | None:
-    """The candidate that keeps another tool's codes as they are, if compressed-tensors has their format."""
+    """The choice that keeps another tool's codes as they are, if compressed-tensors has their format."""
     keys = {"format": stored.format, "strategy": stored.strategy, "group_size": stored.group_size}
     keys |= {"activation_bits": 8 if stored.definition.element == "e4m3" else 16}
     try:
@@ -137,18 +136,3 @@ def carrying_over(stored: Scheme) -> Group | None:
 def divides(scheme: Scheme, module: Module) -> bool:
     """Whether the module's rows fill whole groups and whole packed words."""
     return scheme.divides(module.shape[1])
-
-
-def parse_size(text: str) -> int:
-    """Bytes, from `5GB`, `4.5 GiB` or a plain number. Rounded down, since a budget is a limit."""
-    number = r"(?:\d{1,3}(?:[,_]\d{3}){1,6}|\d{1,20})(?:\.\d{0,20})?|\.\d{1,20}"
-    found = re.fullmatch(rf"((?:{number})(?:e\+?\d\d?)?)\s*(?:([{_PREFIXES}])(i?))?b?", text.strip().lower())
-    if found:
-        unit = (1024 if found[3] else 1000) ** (_PREFIXES.index(found[2]) + 1) if found[2] else 1
-        if size_bytes := int(Decimal(re.sub("[,_]", "", found[1])) * unit):
-            return size_bytes
-    raise InputError(
-        f"{text!r} is not a size.",
-        "Write a positive one like 5GB, 4.5GiB, 800MB or 128200000.",
-        code="bad-budget",
-    )

@@ -1,10 +1,8 @@
 """The best plan that serves on the base preset's GPUs: their memory is the budget."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, errors_in, require_no_errors
+from mqtui.fit.budget import Budget
 from mqtui.fit.fitter import Choices, Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
@@ -17,16 +15,9 @@ from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.assessment import USUAL_CONTEXT, Serving
 from mqtui.text import size_text
 
-UNLIMITED_BYTES = 2**60
 _FP8 = make_scheme("fp8", 8, "channel")
 _MOST_STEPS = 8
 """A byte of the files is nearly a fixed share of a byte on a GPU, so two or three steps usually do."""
-
-
-class Fitted(NamedTuple):
-    fitter: Fitter
-    """For other budgets, with the same KV cache."""
-    plan: Plan
 
 
 def has_target(preset: Preset) -> bool:
@@ -67,16 +58,19 @@ def fit_target(
     measurement: Measurement,
     base: Preset,
     options: FitOptions,
-    largest: Callable[[Fitter], Plan] = lambda fitter: fitter.within_size(UNLIMITED_BYTES),
-) -> Fitted:
-    """`largest` gives the best plan within any other budget."""
-    found = []
+    budget: Budget,
+) -> tuple[Fitter, Plan]:
+    """The best plan within both the GPUs' memory and the budget, and the fitter for its kind of KV cache."""
+    fitters: list[Fitter] = []
+    plans: list[Plan] = []
     for preset in require_room_on_target(checkpoint, base, options):
-        fitter = Fitter(checkpoint, measurement, preset, options)
-        found.append(Fitted(fitter, _largest_that_fits(fitter, ceiling := largest(fitter))))
-        if found[-1].plan is ceiling:  # a smaller cache would buy nothing
+        fitters.append(fitter := Fitter(checkpoint, measurement, preset, options))
+        plans.append(_largest_that_fits(fitter, ceiling := fitter.within(budget)))
+        if plans[-1] is ceiling:  # a smaller cache would gain nothing
             break
-    return min(found, key=lambda own: predict(own.plan, measurement).cost + cache_cost(own.plan, measurement))
+    costs = [predict(plan, measurement).cost + cache_cost(plan, measurement) for plan in plans]
+    best = costs.index(min(costs))
+    return fitters[best], plans[best]
 
 
 def cache_cost(plan: Plan, measurement: Measurement) -> float:
@@ -122,7 +116,7 @@ def _nothing_fits(smallest: Plan, options: FitOptions) -> InputError:
     weights, cache, excess = (size_text(abs(size_bytes or 0)) for size_bytes in sizes)
     cause = (
         f"Nothing fits {serving.where} with {serving.load}. At {smallest.bits_per_weight:.2f} bits, the "
-        f"smallest candidate needs {weights} for weights and {cache} for "
+        f"smallest plan needs {weights} for weights and {cache} for "
         f"{'an FP8' if serving.is_fp8_cache else 'the'} cache, which is {excess} too much."
     )
     can_narrow = options.effort == "quick" and not options.schemes

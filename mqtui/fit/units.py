@@ -23,7 +23,7 @@ class Unit:
     layer: int | None
     cohorts: tuple[Cohort, ...]
     follows: Group | None
-    """The candidate that it must take because the base preset pins some of its modules."""
+    """The choice that it must take because the base preset pins some of its modules."""
 
     @cached_property
     def templates(self) -> tuple[str, ...]:
@@ -36,7 +36,7 @@ class Unit:
         return first.tied or first.kind == "embedding"
 
     @cached_property
-    def likeness(self) -> tuple[object, ...]:
+    def signature(self) -> tuple[object, ...]:
         """Units that agree in this get the same verdict from every runtime."""
         return self.kind, *(cohort[0].stored for cohort in self.cohorts)
 

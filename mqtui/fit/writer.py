@@ -1,4 +1,4 @@
-"""Write a candidate for each unit as a few groups: roles or projections, with ranges of layers."""
+"""Write a choice for each unit as a few groups: roles or projections, with ranges of layers."""
 
 import glob
 from collections import Counter, defaultdict
@@ -44,23 +44,23 @@ class PresetWriter:
         self._shield = [Group(name="not measured", select=("mtp",), format="keep")] if has_mtp else []
 
     def write(self, assignment: Assignment) -> Preset:
-        """First each kind's commonest candidate, then the layers that differ, then the pinned groups."""
+        """First each kind's commonest choice, then the layers that differ, then the pinned groups."""
         by_kind: dict[str, dict[Group, list[Unit]]] = defaultdict(lambda: defaultdict(list))
-        for unit, candidate in assignment.items():
-            by_kind[unit.kind][candidate].append(unit)
+        for unit, choice in assignment.items():
+            by_kind[unit.kind][choice].append(unit)
         clauses: dict[tuple[Group, str | None], list[Unit]] = defaultdict(list)
-        for takers in by_kind.values():
-            counts = Counter({candidate: len(units) for candidate, units in takers.items()})
+        for units_by_choice in by_kind.values():
+            counts = Counter({choice: len(units) for choice, units in units_by_choice.items()})
             usual = counts.most_common(1)[0][0]
             if usual != KEEP:
-                clauses[usual, None] += takers[usual]
-            for candidate in takers:
-                if candidate != usual:
-                    layers = ranges_text(unit.layer or 0 for unit in takers[candidate])
-                    clauses[candidate, layers] += takers[candidate]
+                clauses[usual, None] += units_by_choice[usual]
+            for choice in units_by_choice:
+                if choice != usual:
+                    layers = ranges_text(unit.layer or 0 for unit in units_by_choice[choice])
+                    clauses[choice, layers] += units_by_choice[choice]
         groups = [
-            candidate.model_copy(update={"select": self._select(units), "layers": layers})
-            for (candidate, layers), units in sorted(
+            choice.model_copy(update={"select": self._select(units), "layers": layers})
+            for (choice, layers), units in sorted(
                 clauses.items(), key=lambda clause: clause[0][1] is not None
             )
         ]

@@ -15,14 +15,14 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from mqtui.events import Event, Note, Progress, Stage
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.redaction import without_secrets
 
 LOG_FOLDER = "history/live"
 _EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
-def log_path(data_folder: Path, record: Record) -> Path:
+def log_path(data_folder: Path, record: JobRecord) -> Path:
     return data_folder / LOG_FOLDER / f"{record.id}-{record.attempt}.events"
 
 

@@ -8,12 +8,12 @@ from pydantic import Field, ValidationError
 from mqtui.events import Progress
 from mqtui.jobs.event_log import log_path, read_log
 from mqtui.jobs.migration import migrate
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.store import Store, queue_order
 from mqtui.jobs.wire import AnyRequest
 
 
-class Job(Record):
+class Job(JobRecord):
     request: AnyRequest
     progress: dict[str, Progress] = Field(default={}, exclude=True)
 

@@ -17,7 +17,7 @@ import psutil
 
 from mqtui.jobs.database import Database
 from mqtui.jobs.event_log import is_locked, log_path
-from mqtui.jobs.record import Record, json_line
+from mqtui.jobs.record import JobRecord, json_line
 
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
@@ -46,7 +46,7 @@ def _read(path: Path, folder: Path) -> dict[str, Any] | None:
         kind = path.parent.name, content["version"]
         if kind == ("library", 1) and os.fsencode(content["path"]):
             return content
-        record = Record.model_validate(content)
+        record = JobRecord.model_validate(content)
         if kind == ("history", 3) and record.id == path.stem:
             return None if record.is_active and is_locked(log_path(folder, record)) else dict(record)
         if kind in (("jobs", 1), ("jobs", 2)) and record.id == path.stem:
@@ -66,7 +66,7 @@ def _copy(connection: sqlite3.Connection, path: Path, content: dict[str, Any]) -
     if path.parent.name == "library":
         _add_entry(connection, content)
         return
-    record = Record(**content)
+    record = JobRecord(**content)
     connection.execute(
         "INSERT OR IGNORE INTO jobs (id, record) VALUES (?, ?)", [record.id, json_line(record)]
     )

@@ -63,7 +63,7 @@ class PublishRequest(Request, frozen=True):
         try:
             validate_repo_id(self.repo)
         except errors.HFValidationError:
-            cause = f"{excerpt(self.repo)} is no name for a repository."
+            cause = f"{excerpt(self.repo)} is not a valid name for a repository."
             remedy = "Give OWNER/NAME, of letters, digits, dots, hyphens and underscores."
             yield Problem("error", cause, remedy, code="bad-repository", options=("repo",))
         if not get_token():

@@ -18,7 +18,7 @@ Moment = Annotated[float, Field(ge=0, lt=2**35)]
 """Seconds since 1970, within what a calendar can print."""
 
 
-class Record(BaseModel):
+class JobRecord(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^[0-9a-f]{32}$")
     request: Any
     state: State = "queued"

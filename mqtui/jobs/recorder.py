@@ -13,7 +13,7 @@ from mqtui.errors import JobError, MqtuiError, Problem
 from mqtui.events import Emit, Event, Note, Progress, Stage
 from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.outcome import Outcome
-from mqtui.jobs.record import Record, State, json_line
+from mqtui.jobs.record import JobRecord, State, json_line
 from mqtui.jobs.redaction import without_secrets
 from mqtui.jobs.store import Store
 from mqtui.text import error_text
@@ -34,7 +34,7 @@ def cancelled() -> JobError:
 class Recorder:
     """If the home is full or read-only, the job runs without being recorded."""
 
-    def __init__(self, store: Store, record: Record, log: FileIO | None) -> None:
+    def __init__(self, store: Store, record: JobRecord, log: FileIO | None) -> None:
         self._store, self._record, self._log = store, record, log
         self._bars: dict[str, tuple[float, int]] = {}
 
@@ -82,12 +82,12 @@ def _without_secrets(problem: Problem) -> Problem:
     return replace(problem, cause=without_secrets(problem.cause), remedy=without_secrets(problem.remedy))
 
 
-class _Stop(KeyboardInterrupt):
+class _StopRequested(KeyboardInterrupt):
     """The engine leaves its work in order, as it does for Ctrl-C."""
 
 
 @contextmanager
-def recording(record: Record, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
+def recording(record: JobRecord, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
     """For a job that runs here and now, without waiting for a turn. An app can follow it, and cancel it."""
     store, log = Store(), None
     record.state = "running"
@@ -105,11 +105,11 @@ def recording(record: Record, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
         if threading.current_thread() is caller and time.monotonic() - polled_at > POLL_INTERVAL_S:
             polled_at = time.monotonic()
             if recorder.must_stop:
-                raise _Stop
+                raise _StopRequested
 
     try:
         yield recorder, on_event
-    except _Stop:
+    except _StopRequested:
         recorder.end("cancelled")
         raise cancelled() from None
     except MqtuiError as error:

@@ -12,7 +12,7 @@ from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_err
 from mqtui.events import Emit, Note, discard
 from mqtui.jobs import library
 from mqtui.jobs.outcome import Outcome as Outcome
-from mqtui.jobs.record import Record, current_folder
+from mqtui.jobs.record import JobRecord, current_folder
 from mqtui.jobs.recorder import recording
 
 Result = dict[str, Any]
@@ -63,7 +63,7 @@ class Request(BaseModel, frozen=True):
         warnings = self._passed_checks()
         if not is_leader():
             return self._finished(warnings, emit)
-        with recording(Record(request=self.model_dump(), folder=current_folder()), emit) as (
+        with recording(JobRecord(request=self.model_dump(), folder=current_folder()), emit) as (
             recorder,
             on_event,
         ):

@@ -12,7 +12,7 @@ from mqtui.errors import MqtuiError
 from mqtui.jobs import library
 from mqtui.jobs.database import Database, DatabaseError
 from mqtui.jobs.event_log import LOG_FOLDER, is_locked, log_path, open_locked, read_log
-from mqtui.jobs.record import Record, json_line
+from mqtui.jobs.record import JobRecord, json_line
 
 
 class Store(Database):
@@ -21,7 +21,7 @@ class Store(Database):
         with self.transaction() as connection:
             return dict(connection.execute("SELECT id, revision FROM jobs"))
 
-    def records(self, ids: Iterable[str]) -> Iterator[Record]:
+    def records(self, ids: Iterable[str]) -> Iterator[JobRecord]:
         """Jobs that are unknown or unreadable are left out."""
         with self.transaction() as connection:
             rows = [
@@ -29,24 +29,24 @@ class Store(Database):
             ]
         for (text,) in rows:
             with suppress(ValueError):
-                if isinstance((record := Record.model_validate(json.loads(text))).request, dict):
+                if isinstance((record := JobRecord.model_validate(json.loads(text))).request, dict):
                     yield record
 
-    def read(self, id: str) -> Record | None:
+    def read(self, id: str) -> JobRecord | None:
         return next(self.records([id]), None)
 
-    def save(self, record: Record) -> None:
+    def save(self, record: JobRecord) -> None:
         with self.transaction(write=True) as connection:
             connection.execute("REPLACE INTO jobs (id, record) VALUES (?, ?)", [record.id, json_line(record)])
 
-    def begin(self, record: Record) -> FileIO:
+    def begin(self, record: JobRecord) -> FileIO:
         """Save a new attempt, and return its event log. The job is alive for as long as that is open."""
         with self.transaction(write=True):
             log = open_locked(log_path(self.folder, record))
             self.save(record)
         return log
 
-    def end(self, record: Record, result: BaseModel | None = None) -> None:
+    def end(self, record: JobRecord, result: BaseModel | None = None) -> None:
         """Save the job's final state, with the messages of its event log."""
         path = log_path(self.folder, record)
         with self.transaction(write=True) as connection:
@@ -76,18 +76,18 @@ class Store(Database):
             connection.execute("DELETE FROM jobs WHERE id = ?", [id])
             self.delete_result(id)
 
-    def live(self) -> list[Record]:
+    def live(self) -> list[JobRecord]:
         """The jobs that run or wait, on any machine, in the order of the queue."""
         logs = filter(is_locked, (self.folder / LOG_FOLDER).glob("*.events"))
         ids = {log.name.partition("-")[0] for log in logs}
         records = self.records(ids) if ids else ()
         return sorted((record for record in records if record.is_active), key=queue_order)
 
-    def queue(self) -> list[Record]:
+    def queue(self) -> list[JobRecord]:
         """The live jobs of this machine."""
         return [record for record in self.live() if record.is_on_this_host]
 
-    def settled(self, record: Record) -> Record:
+    def settled(self, record: JobRecord) -> JobRecord:
         """The record, marked as interrupted if the process that owned it has died."""
         if not record.is_active or is_locked(log_path(self.folder, record)):
             return record
@@ -106,5 +106,5 @@ class Store(Database):
         return record
 
 
-def queue_order(record: Record) -> tuple[bool, float, str]:
+def queue_order(record: JobRecord) -> tuple[bool, float, str]:
     return record.state != "running", record.turn, record.id

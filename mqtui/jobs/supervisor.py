@@ -20,13 +20,13 @@ from mqtui.errors import MqtuiError
 from mqtui.events import Stage
 from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.process import run_worker
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.recorder import POLL_INTERVAL_S, Recorder
 from mqtui.jobs.store import Store
 from mqtui.jobs.wire import REQUESTS, Failed, Finished
 
 
-def start_supervisor(store: Store, record: Record, log: FileIO) -> None:
+def start_supervisor(store: Store, record: JobRecord, log: FileIO) -> None:
     """The shell exits at once, so the supervisor is not a child of the app, and has a session of its own."""
     # -P keeps a `kernels` or `mqtui` in the current folder from shadowing the installed packages.
     command = [sys.executable, "-P", "-m", __name__, str(store.folder), record.id, str(record.attempt)]
@@ -41,7 +41,7 @@ def start_supervisor(store: Store, record: Record, log: FileIO) -> None:
     )
 
 
-def _await_turn(store: Store, id: str, attempt: int) -> Record | None:
+def _await_turn(store: Store, id: str, attempt: int) -> JobRecord | None:
     """Mark the job as running once it is first in the queue. None if it is cancelled or removed meanwhile."""
     while store.path.exists():
         with suppress(DatabaseError), store.transaction(write=True):
@@ -56,7 +56,7 @@ def _await_turn(store: Store, id: str, attempt: int) -> Record | None:
     return None
 
 
-async def _run(store: Store, record: Record, recorder: Recorder) -> None:
+async def _run(store: Store, record: JobRecord, recorder: Recorder) -> None:
     request = REQUESTS.validate_python(record.request)
     recorder.on_event(Stage(message="Starting a worker"))
     worker = asyncio.create_task(run_worker(request, recorder.on_event))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mqtui.checkpoint.addresses import PLUS
 from mqtui.errors import Problem
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.store import Store
 from mqtui.preset.model import expand
 from mqtui.verification.manifest import read_manifest
@@ -14,7 +14,7 @@ from mqtui.verification.manifest import read_manifest
 _READ = ("model", "candidates", "against", "folder", "data", "text")
 
 
-def users_of(output: Path) -> list[Record]:
+def users_of(output: Path) -> list[JobRecord]:
     """The jobs that read or write in the folder, or wait to."""
     return [
         record for record in Store().live() if any(path.is_relative_to(output) for path in _paths(record))
@@ -26,7 +26,7 @@ def in_use(output: Path, job: str) -> Problem:
     return Problem("error", cause, "Wait for it, or cancel it.", code="result-in-use", where=str(output))
 
 
-def _paths(record: Record) -> Iterator[Path]:
+def _paths(record: JobRecord) -> Iterator[Path]:
     """The paths that the job reads and writes, and the originals of the checkpoints that it reads."""
     request = record.request.get("measuring", record.request)
     read = [request.get("recipe", {}).get("model"), *(request.get(key) for key in _READ)]

@@ -16,7 +16,8 @@ from pydantic_core import ErrorDetails
 from mqtui.atomic import write_atomically
 from mqtui.errors import InputError, Problem
 from mqtui.locations import presets_folder
-from mqtui.preset.model import Preset, expand
+from mqtui.preset.migration import migrated
+from mqtui.preset.model import PRESET_VERSION, Preset, expand
 from mqtui.text import did_you_mean, excerpt, one_line
 
 MAX_PRESET_BYTES = 4_000_000
@@ -35,7 +36,7 @@ _ADVICE = {
     "missing": "this key is required. Add it to the table",
     "tuple_type": "a list is needed here. For groups, write [[group]] with double brackets",
     "model_type": "a table of keys is needed here. Write them under a [heading]",
-    "int_parsing": "this is no whole number. Write digits only",
+    "int_parsing": "this is not a whole number. Write digits only",
     "too_short": "the list is empty. Add an entry or remove the key",
 }
 
@@ -87,15 +88,20 @@ def load_preset(name: str | Path) -> Preset:
 
 
 def parse_preset(text: str, origin: str = "preset") -> Preset:
+    return build_preset(parse_toml(text, origin), origin)
+
+
+def parse_toml(text: str, origin: str) -> dict[str, Any]:
     not_toml = partial(InputError, code="preset-not-toml", where=origin)
     too_deep = not_toml(f"{origin} nests keys or lists too deeply.", "A preset has two levels. Is it one?")
     if _LONG_KEY.search(text):  # tomllib takes quadratic time and memory on these
         raise too_deep
     try:
         table = tomllib.loads(_PASTED_SPACE.sub(lambda found: found["text"] or " ", text))
+        repr(table)  # refuses an integer that is too long to print, as tomllib does for decimal ones
     except RecursionError:
         raise too_deep from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         found = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1].strip(" \t\r")[:200] if found else ""
         remedy = (
@@ -107,16 +113,15 @@ def parse_preset(text: str, origin: str = "preset") -> Preset:
             (character for character in line if not character.isprintable() and character != "\t"), None
         ):
             remedy = f"Retype that line: it holds the invisible character U+{ord(hidden):04X}."
-        raise not_toml(f"{origin} is not valid TOML: {error}.\n  {one_line(line)}\n", remedy) from None
-    except ValueError:
-        raise not_toml(f"{origin} holds a number of thousands of digits.", "Correct it.") from None
-    return build_preset(table, origin)
+        fault = str(error).partition("; use sys.")[0]
+        raise not_toml(f"{origin} is not valid TOML: {fault}.\n  {one_line(line)}\n", remedy) from None
+    return table
 
 
 def build_preset(table: dict[str, Any], origin: str = "preset") -> Preset:
-    """Validate a table shaped like the TOML file; its mistakes are reported together."""
+    """Migrate and validate a table shaped like the TOML file. Its mistakes are reported together."""
     try:
-        return Preset.model_validate(table)
+        return Preset.model_validate(migrated(table, origin))
     except ValidationError as error:
         # A list whose only entry is faulty is also reported as too short, which would mislead.
         mistakes = [found for found in error.errors() if found["type"] != "too_short" or not found["input"]]
@@ -151,9 +156,9 @@ def _problem(mistake: ErrorDetails, origin: str) -> Problem:
 
 def preset_table(preset: Preset) -> dict[str, Any]:
     """The preset as `build_preset` takes it, without the keys that are at their defaults."""
-    table: dict[str, Any] = {"version": preset.version}
+    table: dict[str, Any] = {"version": PRESET_VERSION}
     table |= preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    if "max_kl" in preset.smoke.model_fields_set:  # written down, it is a gate that may not be skipped
+    if "max_kl" in preset.smoke.model_fields_set:  # if it is written down, the job must check it
         table["smoke"] = table.get("smoke", {}) | {"max_kl": preset.smoke.max_kl}
     return table
 

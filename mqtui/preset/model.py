@@ -16,7 +16,7 @@ from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
 PRESET_VERSION = 2
-"""What new presets say. A file that names no version is of version 1."""
+"""The version of every preset that is written. `migration.py` reads the earlier ones."""
 MAX_GROUPS = 10_000
 MAX_GPUS = 1024
 MAX_SAMPLES = 1_000_000
@@ -34,8 +34,8 @@ def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValida
 
     def choose(value: str) -> str:
         names = choices() if callable(choices) else choices
-        spellings = {choice.lower().replace("-", "_"): choice for choice in names}
-        spelling = value.strip().lower().replace("-", "_")
+        spellings = {respelled(choice): choice for choice in names}
+        spelling = respelled(value.strip())
         if choice := spellings.get(_SYNONYMS.get(spelling, spelling)):
             return choice
         hint = did_you_mean(value, spellings.values())
@@ -68,7 +68,7 @@ def _tokens(value: object) -> object:
         r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,10}(?:\.\d{1,3}(?= ?[km]))?) ?([km]?)", value.strip().lower()
     )
     if not found:
-        raise ValueError("this is no number of tokens. Write it like 32768 or 32k")
+        raise ValueError("this is not a number of tokens. Write it like 32768 or 32k")
     return round(float(found[1].replace(",", "")) * {"": 1, "k": 2**10, "m": 2**20}[found[2]])
 
 
@@ -77,10 +77,9 @@ def _name_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
-def _known_version(version: int) -> int:
-    if not 1 <= version <= PRESET_VERSION:
-        raise ValueError(f"this mqtui reads presets of version 1 to {PRESET_VERSION}. Upgrade mqtui")
-    return version
+def respelled(key: str) -> str:
+    """Letter case does not matter in a key, and a hyphen is an underscore."""
+    return key.lower().replace("-", "_")
 
 
 Count = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, le=2**31)]
@@ -88,7 +87,7 @@ Selectors = Annotated[tuple[Annotated[str, AfterValidator(clean_selector)], ...]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
-class _Table(BaseModel):
+class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -97,17 +96,17 @@ class _Table(BaseModel):
         if not isinstance(table, dict):
             return table
         keys = [field.alias or name for name, field in cls.model_fields.items() if not field.exclude]
-        respelled = {}
+        values = {}
         for typed, value in table.items():
-            key = typed.lower().replace("-", "_")
+            key = respelled(typed)
             if key not in keys:
                 raise ValueError(
                     f"unknown key {one_line(typed[:200])} = {excerpt(value)}.{cls._advice(key, keys)}"
                 )
-            if key in respelled:
+            if key in values:
                 raise ValueError(f"{key} is given twice, once as {typed}. Remove one")
-            respelled[key] = value
-        return respelled
+            values[key] = value
+        return values
 
     @classmethod
     def _advice(cls, key: str, keys: list[str]) -> str:
@@ -120,7 +119,7 @@ class _Table(BaseModel):
         return did_you_mean(key, keys) or f" The keys are {', '.join(keys)}"
 
 
-class Group(_Table):
+class Group(_Section):
     """Modules, and what becomes of them. Every setting belongs to this group alone."""
 
     name: str | None = None
@@ -135,7 +134,6 @@ class Group(_Table):
     signed_scales: bool = False
     dynamic: bool | None = None
     scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
-    chunk_size: Count | None = None
     transform: Annotated[str, _one_of(TRANSFORMS)] | None = None
     method: Annotated[str, _one_of(METHODS)] = "mse"
     n_candidates: Annotated[Count, Field(le=1000)] = 8
@@ -155,7 +153,7 @@ class Group(_Table):
 
     @property
     def rounding(self) -> str:
-        """The method, less any transform that it stands for."""
+        """The rounding method alone: `imatrix` where the method is `awq`."""
         return (METHODS[self.method].stands_for or (self.method,))[0]
 
     @property
@@ -219,7 +217,7 @@ def _settle(given: dict[str, Any], key: str, allowed: tuple[Any, ...]) -> Any:
     raise ValueError(f"{fault} {context}. Set it to {' or '.join(map(repr, allowed))}")
 
 
-class Calibration(_Table):
+class Calibration(_Section):
     """Unset sizes take defaults that suit the device."""
 
     data: Text = "self"
@@ -249,7 +247,7 @@ class Calibration(_Table):
         return self.model_copy(update={"data": "builtin"})
 
 
-class Smoke(_Table):
+class Smoke(_Section):
     prompts: Annotated[tuple[Text, ...], BeforeValidator(_listed), Field(min_length=1)] = (
         "What is the capital of France?",
         "Explain in one sentence why the sky is blue.",
@@ -258,7 +256,7 @@ class Smoke(_Table):
     max_kl: Annotated[float, Field(ge=0)] = 1.0
 
 
-class Serve(_Table):
+class Serve(_Section):
     """Where the output must run. It changes no byte of the output."""
 
     gpu: Annotated[Text, Field(max_length=200), BeforeValidator(_name_text)] | None = None
@@ -268,7 +266,7 @@ class Serve(_Table):
     context: Annotated[Count, BeforeValidator(_tokens)] | None = None
     """Unset, it is the longest that fits."""
     sequences: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
-    """That must fit at the full context at once."""
+    """How many sequences must fit at once, each at the full context."""
 
     @model_validator(mode="before")
     @classmethod
@@ -287,8 +285,7 @@ class Serve(_Table):
         return table | {"gpu": found[2], "gpus": found[1]}
 
 
-class Preset(_Table):
-    version: Annotated[int, AfterValidator(_known_version)] = 1
+class Preset(_Section):
     model: Text | None = None
     revision: Text | None = None
     adapter: Text | None = None
@@ -296,6 +293,8 @@ class Preset(_Table):
     ignore_adapter: bool = False
     """Leave out an adapter that lies beside the model's own weights."""
     output: Text | None = None
+    decode_foreign: bool = False
+    """Decode to BF16, rather than repack, the modules in another tool's format that no group changes."""
     exclude: Selectors = ()
     extra_files: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
     """Names, folders or globs within the source, to copy beside what the model needs."""
@@ -313,8 +312,8 @@ class Preset(_Table):
 
     @property
     def keeps_foreign(self) -> bool:
-        """Whether another tool's modules pass through when no group changes them. Version 1 decodes them."""
-        return self.version >= 2
+        """Whether another tool's modules pass through when no group changes them."""
+        return not self.decode_foreign
 
     @property
     def calibration_file(self) -> Path | None:

@@ -1,6 +1,5 @@
 """Change single keys of a preset, as `KEY=VALUE`, and leave its file as it is."""
 
-import tomllib
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from mqtui.errors import InputError
-from mqtui.preset.files import CALIBRATION_SUFFIXES, build_preset, preset_table
-from mqtui.preset.model import UNQUANTIZED, Calibration, Group, Preset, Serve, Smoke, expand
+from mqtui.preset.files import CALIBRATION_SUFFIXES, build_preset, parse_toml, preset_table
+from mqtui.preset.model import UNQUANTIZED, Calibration, Group, Preset, Serve, Smoke, expand, respelled
 from mqtui.text import did_you_mean, excerpt
 
 Table = dict[str, Any]
@@ -36,7 +35,7 @@ def overridden(preset: Preset, settings: Iterable[str], exclude: Iterable[str] =
 
 
 def key_of(setting: str) -> str:
-    return setting.partition("=")[0].strip().lower().replace("-", "_")
+    return respelled(setting.partition("=")[0].strip())
 
 
 def _apply(table: Table, setting: str) -> None:
@@ -44,7 +43,7 @@ def _apply(table: Table, setting: str) -> None:
     if not (path and equals):
         raise _bad_setting(f"{excerpt(setting)} is not KEY=VALUE.", "Write it like calibration.samples=64.")
     parent, _, key = path.rpartition(".")
-    key = key.lower().replace("-", "_")
+    key = respelled(key)
     if not parent and key == "model" and text != table.get("model"):
         table.pop("revision", None)  # it belongs to the other model
     for owner in _owners(table, parent, key):
@@ -94,10 +93,10 @@ def _value(key: str, text: str) -> object:
     """Lists and quoted text are TOML. The rest stays text, which the preset reads as each key's type."""
     if text[0] in "[\"'":
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
+            value = parse_toml(f"value = {text}", key)["value"]
+        except InputError:
             remedy = """Write a list like ["mlp", "attention"], and quote it for the shell."""
-            raise _bad_setting(f"{excerpt(text)} is no TOML value.", remedy) from None
+            raise _bad_setting(f"{excerpt(text)} is not a TOML value.", remedy) from None
         if not isinstance(value, str):
             return value
         text = value

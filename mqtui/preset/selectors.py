@@ -96,7 +96,7 @@ def parse_layers(text: str, layer_count: int = 0) -> frozenset[int]:
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-–]\s*(\d{1,9})\s*)?", piece)
         if not found:
             raise ValueError(
-                f'{piece.strip()!r} is no layer or range. Write layers like "0-3, 8", "first 2" or "last 4"'
+                f'{piece.strip()!r} is not a layer or range. Write it like "0-3, 8", "first 2" or "last 4"'
             )
         first, last = int(found[1]), int(found[2] or found[1])
         if first > last:

@@ -22,7 +22,7 @@ from mqtui.tui import looks
 from mqtui.tui.messages import Compare, Open, Publish, ShowJob
 from mqtui.tui.screens.open import OpenScreen
 from mqtui.tui.state.draft import Draft, is_blank
-from mqtui.tui.state.places import Memory
+from mqtui.tui.state.places import AppSettings
 from mqtui.tui.type_ahead import TypeAheadApp
 
 if TYPE_CHECKING:
@@ -54,16 +54,25 @@ class MqtuiApp(TypeAheadApp):
         self._quitting = self._runs_once_open = False
         for theme in (looks.DARK, looks.LIGHT):
             self.register_theme(theme)
-        chosen = Memory.load().theme
+        chosen = AppSettings.load().theme
         self.theme = chosen if chosen and chosen in self.available_themes else looks.DARK.name
 
     def on_mount(self) -> None:
         self.run_worker(self.queue.serve())
         self.push_screen(OpenScreen(self.queue, self._target), self._show_draft)
         self.theme_changed_signal.subscribe(self, self._remember_theme)
+        self.screen_change_signal.subscribe(self, self._cancel_closed_screens_workers, immediate=True)
+
+    def _cancel_closed_screens_workers(self, _: object) -> None:
+        """Textual cancels them only after the widgets are gone, when looking one up crashes the app."""
+        open_nodes = {self, *self.screen_stack}
+        for worker in self.workers:
+            owners = (node for node in worker.node.ancestors_with_self if isinstance(node, Screen))
+            if next(owners, self) not in open_nodes:
+                worker.cancel()
 
     def _remember_theme(self, _: object) -> None:
-        Memory.load().model_copy(update={"theme": self.theme}).store()
+        AppSettings.load().model_copy(update={"theme": self.theme}).store()
 
     async def _show_draft(self, draft: Draft | None) -> None:
         from mqtui.tui.screens.main import MainScreen

@@ -89,7 +89,7 @@ _CONTROLS = {
     "trust_remote_code": "Model's code, in Run or Fit",
     "against": "Compare › Original",
     "weights_only": "Fit › Measure",
-    "schemes": "Fit › Candidates",
+    "schemes": "Fit › Schemes",
     "effort": "Fit › Effort",
     **dict.fromkeys(("gpu", "gpus", "context"), "GPU (w)"),
     "base": "Fit › My groups",

@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import twins
@@ -38,7 +39,8 @@ def test_keys_are_set_by_table_by_group_and_removed():
         ("gptq", None, "3"),
     ]
     assert (preset.runtimes, preset.revision, preset.kv_cache) == (("vllm", "sglang"), "1234", None)
-    assert (preset.exclude, preset.label, preset.version) == (("*.o_proj",), "mlp-int4-attention-w8a8", 1)
+    assert (preset.exclude, preset.label) == (("*.o_proj",), "mlp-int4-attention-w8a8")
+    assert preset.decode_foreign
 
 
 def test_a_path_that_is_set_starts_at_the_current_folder(tmp_path):
@@ -60,7 +62,7 @@ def test_a_path_that_is_set_starts_at_the_current_folder(tmp_path):
         ("calibration.samples=many", "calibration.samples = 'many'"),
         ("group.7.method=rtn", "Its groups are: 1"),
         ("group.method=gtpq", "Did you mean gptq"),
-        ("exclude=[mlp", "is no TOML value"),
+        ("exclude=[mlp", "is not a TOML value"),
         ("calibration=3", "a table of keys"),
     ],
 )
@@ -118,10 +120,12 @@ def test_bash_completes_commands_flags_and_presets(cli, tmp_path, line, expected
 
 
 @pytest.mark.parametrize("flags", [(), ("--keep-quantized",)])
-def test_fit_and_quantize_write_presets_of_the_same_version(cli, llama, flags):
+def test_fit_and_quantize_write_the_current_version_with_the_same_meaning(cli, llama, flags):
     cli("quantize", "--input", llama, "--select", "mlp", "--dry-run", "--save", "q.toml", *flags)
     cli("fit", llama, "--bits", 12, "--weights-only", "--save", "f.toml", *flags)
-    assert load_preset("f.toml").version == load_preset("q.toml").version == 1 + len(flags)
+    for file in ("f.toml", "q.toml"):
+        assert Path(file).read_text().startswith("version = 2\n")
+        assert load_preset(file).decode_foreign == (not flags)
 
 
 @pytest.mark.parametrize("model", ["qwen", "deepseek"])

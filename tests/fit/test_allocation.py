@@ -10,6 +10,7 @@ from support.commands import group, messages, plan
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError
+from mqtui.fit.budget import Budget
 from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import Measurement, fingerprint, fittable_cohorts
 from mqtui.fit.options import FitOptions, divides
@@ -121,7 +122,7 @@ def test_the_usual_recipe_is_a_finalist_among_experts_whatever_the_estimate_pref
     recipe = resolve(checkpoint, build_preset({"group": groups, "runtimes": []}))
     fitter = fitter_for(checkpoint, schemes=schemes, runtimes=[], exclude=["lm_head"])
     favourite = fitter.within_size(recipe.size_bytes)
-    finalists = fitter.finalists(favourite, recipe.size_bytes)
+    finalists = fitter.shortlist(favourite, Budget(recipe.size_bytes))
     assert finalists[0] is favourite and all(own.size_bytes <= recipe.size_bytes for own in finalists)
     assert fingerprint(recipe) in map(fingerprint, finalists[1:])
 
@@ -189,7 +190,7 @@ def test_only_group_sizes_that_divide_are_offered(model):
 def test_a_deep_model_gets_a_short_preset_without_module_names(model):
     for fitted in plans(fitter_for(model("llama", num_hidden_layers=40, tie_word_embeddings=True))):
         groups = tomllib.loads(preset_text(fitted.preset))["group"]
-        assert len(groups) <= 16  # four kinds of unit, with four candidates each
+        assert len(groups) <= 16  # four kinds of unit, with four choices each
         assert not any("layers" in selector for each in groups for selector in each["select"])
         assert fitted.entry_of["lm_head"].action == "keep"
 
@@ -219,7 +220,7 @@ def test_with_a_current_base_another_tools_modules_are_kept_at_their_own_size(tm
 @pytest.mark.parametrize(
     ("groups", "keys", "message"),
     [
-        ([], {"runtimes": ["tensorrt-llm"]}, "tensorrt-llm refuses.*other candidates"),
+        ([], {"runtimes": ["tensorrt-llm"]}, "tensorrt-llm refuses.*other schemes"),
         ([group(["linear", "lm_head"], "W4A16")], {}, "nothing is left to fit"),
         ([group("*.q_porj", "W4A16")], {}, "Did you mean"),
         ([group("mlp", "W4A16", group_size=96)], {}, "does not divide"),

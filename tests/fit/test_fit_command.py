@@ -7,7 +7,7 @@ from support import tiny
 from support.commands import group, write_preset
 
 from mqtui.errors import InputError
-from mqtui.fit.options import parse_size
+from mqtui.fit.budget import parse_size
 
 QUICK = ("--samples", 2, "--sequence-length", 16, "--device", "cpu", "--backend", "reference")
 

@@ -17,7 +17,7 @@ from mqtui.jobs.library import ORDERS, LibraryEntry, adopt, load_entries, read_e
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.recorder import recording
 from mqtui.jobs.results import delete_result, plan_removal, rename_result
 from mqtui.jobs.smoke import SmokeRequest
@@ -160,7 +160,7 @@ def test_renaming_replaces_nothing(result, tmp_path):
 def test_a_result_that_is_being_compared_is_neither_deleted_nor_replaced(role, llama, result, tmp_path):
     later = quantize(result.path, tmp_path / "later", group("attention", "W8A8"))
     request = CompareRequest(candidates=[str(result.path if role == "candidate" else later)])
-    with recording(Record(request=request.model_dump()), lambda event: None):
+    with recording(JobRecord(request=request.model_dump()), lambda event: None):
         with pytest.raises(InputError, match="in use by the job Comparison"):
             delete_result(result)
         with pytest.raises(InputError, match="in use"):

@@ -96,6 +96,25 @@ def test_an_unclear_context_is_refused(typed):
         parse_preset(f"[serve]\ncontext = {typed}")
 
 
+@pytest.mark.parametrize(
+    ("start", "decodes"),
+    [
+        ("", True),
+        ("version = 1", True),
+        ("version = 1\nDecode-Foreign = false", False),
+        ('Version = "2"', False),
+        ("version = 2\ndecode_foreign = true", True),
+    ],
+)
+def test_any_version_keeps_its_meaning_and_is_saved_as_the_current_one(start, decodes):
+    preset = parse_preset(f'{start}\n[[Group]]\nselect = "mlp"\nscheme = "W8A8"\nchunk-size = 64')
+    saved = preset_text(preset)
+    assert preset.decode_foreign == decodes
+    assert saved.startswith("version = 2\n")
+    assert "chunk" not in saved
+    assert parse_preset(saved) == preset
+
+
 def test_layers_count_from_either_end():
     assert parse_layers("First 2, last 1", 30) == {0, 1, 29}
     assert parse_layers("first 9", 3) == parse_layers("all", 3) == {0, 1, 2}

@@ -18,7 +18,7 @@ from mqtui.jobs.event_log import log_path, open_locked
 from mqtui.jobs.history import load_jobs
 from mqtui.jobs.library import load_entries
 from mqtui.jobs.queue import JobQueue
-from mqtui.jobs.record import Record, json_line
+from mqtui.jobs.record import JobRecord, json_line
 from mqtui.jobs.results import delete_result
 from mqtui.jobs.store import Store
 from mqtui.locations import aliased_path, data_folder
@@ -122,7 +122,7 @@ def test_a_job_of_history_2_is_left_to_its_app_while_that_lives():
 
 
 def test_a_job_of_history_3_is_left_to_its_process_and_keeps_its_log_if_that_dies():
-    running = Record(**edit(install(SECOND) / "history" / f"{DONE}.json", state="running", log=[]))
+    running = JobRecord(**edit(install(SECOND) / "history" / f"{DONE}.json", state="running", log=[]))
     with open_locked(log_path(data_folder(), running)) as log:
         log.write(json_line(Stage(message="Verifying")).encode())
         assert [job.state for job in load_jobs()] == ["failed"]

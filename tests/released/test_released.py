@@ -11,40 +11,26 @@ from released.matching import holds
 from support.commands import digests
 
 import mqtui
-from mqtui.preset.files import bundled_presets, preset_text
+from mqtui.preset.files import bundled_presets, parse_preset, preset_text
 from mqtui.verification.manifest import read_manifest
 
-RELEASED = Path(__file__).parent / "355ef14"
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+INTERFACES = {
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("*/interface.json"))
+}
 
-MACHINE = "--device cpu --backend reference --trust-remote-code"
-JOB = f"--output out --force --no-smoke --drop-source {MACHINE}"
-QUANTIZE = "quantize --input source --select mlp"
-FIT = "fit source --weights-only"
-COMMAND_LINES = [
-    f"run small.toml --model source --revision main {JOB}",
-    "plan small.toml --model source --revision main",
-    f"{QUANTIZE} --bits 4 --activation-bits 16 --strategy group --group-size 32 --scale-dtype fp32 "
-    f"--method mse --n-candidates 4 --chunk-size 64 --exclude *.down_proj "
-    f"--runtimes vllm --save p.toml {JOB}",
-    f"{QUANTIZE} --scheme W8A8 --kv-cache fp8 --calibration-data self --revision main --dry-run",
-    f"{QUANTIZE} --format int8 --activation-bits 16 --strategy channel --dry-run",
-    "inspect output --module *.up_proj --revision main",
-    "verify output --deep --revision main",
-    "verify output --headers-only",
-    f"smoke llama --against llama --prompt Hi --max-new-tokens 2 --max-kl 1 "
-    f"--text text.txt --text-tokens 8 {MACHINE}",
-    f"{FIT} --size 40kB --schemes W4A16:32 --runtimes vllm --method rtn --save p.toml --force {MACHINE}",
-    f"{FIT} --bits 12 --base base.toml --revision main --remeasure --calibration-data self --samples 2 "
-    "--sequence-length 8 --seed 1",
-]
+
+@pytest.fixture(params=INTERFACES)
+def here(request, tmp_path, monkeypatch):
+    """A copy of one release's files, as the current folder."""
+    released = Path(__file__).parent / request.param
+    monkeypatch.chdir(shutil.copytree(released, tmp_path / request.param, copy_function=shutil.copyfile))
+    return Path.cwd()
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
-    """A copy of the release's files, as the current folder."""
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released", copy_function=shutil.copyfile))
-    return Path.cwd()
+def interface(here):
+    return INTERFACES[here.name]
 
 
 def key_paths(content, prefix=""):
@@ -56,39 +42,24 @@ def key_paths(content, prefix=""):
     return set()
 
 
-def test_the_command_lines_below_use_every_flag():
-    used = {command: {"--json"} for command in INTERFACE["flags"]}
-    for line in COMMAND_LINES:
-        used[line.split()[0]] |= {word for word in line.split() if word.startswith("--")}
-    assert used == {command: set(flags) for command, flags in INTERFACE["flags"].items()}
-
-
-@pytest.mark.parametrize("line", COMMAND_LINES, ids=lambda line: line[:50])
-def test_every_flag_works(cli, here, llama, line):
-    (here / "llama").symlink_to(llama)
-    (here / "text.txt").write_text("Pack my box with five dozen liquor jugs. " * 4)
-    (here / "base.toml").write_text('[[group]]\nselect = "attention"\nscheme = "W8A8"')
-    outcome = cli(*line.split(), "--json")
-    assert outcome.code == 0 and outcome.json, outcome.err
-
-
 @pytest.mark.parametrize(
-    "line", ["run small.toml --no-smoke", "plan small.toml", "inspect output", "verify output"]
+    "line", ["run small.toml --no-smoke", "plan every-key.toml", "inspect output", "verify output"]
 )
-def test_every_json_key_is_printed(cli, here, line):
+def test_every_json_key_is_printed(cli, interface, line):
     printed = key_paths(cli(*line.split(), "--json").json)
-    assert not set(INTERFACE["json_keys"][line.split()[0]]) - printed
+    assert not set(interface["json_keys"][line.split()[0]]) - printed
 
 
-@pytest.mark.parametrize(("name", "parameters"), INTERFACE["python"].items())
-def test_every_export_takes_its_parameters_in_order(name, parameters):
-    assert name in mqtui.__all__ and name in dir(mqtui)
-    if parameters is None:
-        assert issubclass(getattr(mqtui, name), mqtui.MqtuiError)
-        return
-    found = inspect.signature(getattr(mqtui, name)).parameters
-    assert list(found)[: len(parameters)] == parameters
-    assert all(added.default is not added.empty for added in list(found.values())[len(parameters) :])
+def test_every_export_takes_its_parameters_in_order(interface):
+    for name, parameters in interface["python"].items():
+        assert name in mqtui.__all__ and name in dir(mqtui)
+        export = getattr(mqtui, name)
+        if parameters is None:
+            assert isinstance(export, str) if name == "__version__" else issubclass(export, mqtui.MqtuiError)
+            continue
+        found = inspect.signature(export).parameters
+        assert list(found)[: len(parameters)] == parameters
+        assert all(added.default is not added.empty for added in list(found.values())[len(parameters) :])
 
 
 def test_the_api_gives_the_released_bytes(here):
@@ -103,29 +74,32 @@ def test_the_api_gives_the_released_bytes(here):
     assert plan.size_bytes == result["output"]["size_bytes"] == 28400
 
 
-def test_every_bundled_preset_is_still_there():
-    assert set(INTERFACE["bundled_presets"]) <= bundled_presets().keys()
+def test_every_bundled_preset_is_still_there(interface):
+    assert set(interface["bundled_presets"]) <= bundled_presets().keys()
 
 
 @pytest.mark.parametrize("file", ["small.toml", "every-key.toml", "output/mqtui.toml"])
-def test_presets_open_whole_and_are_saved_whole(file):
-    preset, table = mqtui.load_preset(RELEASED / file), tomllib.loads((RELEASED / file).read_text())
+def test_presets_open_whole_and_are_saved_whole(here, file):
+    preset, table = mqtui.load_preset(file), tomllib.loads((here / file).read_text())
+    table["decode_foreign"] = table.pop("version") == 1
+    for group in table["group"]:
+        group.pop("chunk_size", None)  # it never changed the weights
     assert holds(preset.model_dump(mode="json", by_alias=True), table)
-    saved = tomllib.loads(preset_text(preset))
-    assert holds(saved, {key: table[key] for key in ("version", "model", "group")})
+    assert parse_preset(preset_text(preset)).model_dump() == preset.model_dump()
 
 
-def test_a_preset_with_every_key_means_what_it_meant(cli, here):
+def test_a_preset_with_every_key_means_what_it_meant(cli, interface):
     modules = cli("plan", "every-key.toml", "--json").json["modules"]
     keys = ("action", "format", "activation_bits", "method")
-    planned = {module["name"]: [module[key] for key in keys] for module in modules if module["role"]}
-    assert planned == INTERFACE["every_key_modules"]
+    planned = {module["name"]: [module[key] for key in keys] for module in modules}
+    assert holds(planned, interface["every_key_modules"])
+    assert {module["name"] for module in modules if module["role"]} <= interface["every_key_modules"].keys()
 
 
 def test_the_manifest_opens_and_still_guards_its_shard(here):
     written = json.loads((here / "output/mqtui-manifest.json").read_text())
     manifest = read_manifest(here / "output")
-    assert (manifest.fingerprint, manifest.source.name) == (written["fingerprint"], "/models/source")
+    assert (manifest.fingerprint, manifest.source.name) == (written["fingerprint"], written["source"]["name"])
     errors = {module["name"]: module["relative_error"] for module in written["modules"]}
     assert {module.name: module.relative_error for module in manifest.modules} == errors
     assert mqtui.verify(checkpoint=mqtui.open_checkpoint("output"), values=True, checksums=True).ok

@@ -8,7 +8,7 @@ import pytest
 from support import twins
 from support.commands import group, write_preset
 
-from mqtui.tui.state.places import Memory
+from mqtui.tui.state.places import AppSettings
 
 HOSTILE = "[red]x\x1b[2J(+"
 
@@ -131,7 +131,7 @@ async def test_folders_complete_and_mistakes_are_explained(start, llama):
         await user.sees("checkpoint")
         await user.press("tab enter")
         await user.sees("Modules")
-    assert Memory.load().recent == [str(llama)]
+    assert AppSettings.load().recent == [str(llama)]
 
 
 async def test_hub_search_lists_results_or_says_that_it_is_unavailable(start, monkeypatch):

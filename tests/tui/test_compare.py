@@ -17,7 +17,7 @@ async def test_mark_compare_leave_come_back_and_repair(start, llama, tmp_path):
         await user.sees("does not")
         await user.fill("")
         await user.press("down 6 x enter")
-        await user.sees("no whole number")
+        await user.sees("not a whole number")
         await user.press("backspace backspace 1 5 0 0 enter")
         await user.sees("leaves it running")
         await user.press("escape")

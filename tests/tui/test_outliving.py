@@ -85,10 +85,10 @@ async def test_two_killed_apps_and_a_killed_command_lose_nothing(start, llama, t
 
 WRITER = """
 import sys
-from mqtui.jobs.record import Record
+from mqtui.jobs.record import JobRecord
 from mqtui.jobs.recorder import recording
 while True:
-    record = Record(request={"kind": "doctor"})
+    record = JobRecord(request={"kind": "doctor"})
     with recording(record, print) as (recorder, _):
         recorder.succeed("fine", None)
     print(record.id, flush=True)

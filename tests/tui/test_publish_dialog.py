@@ -17,7 +17,7 @@ async def test_the_dialog_asks_for_a_token_and_a_name_and_is_private_by_default(
         monkeypatch.setenv("HF_TOKEN", "made-up")
         await user.fill("no/such/name")
         await user.press("enter")
-        await user.sees("is no name for a repository")
+        await user.sees("is not a valid name for a repository")
         assert not answers
         await user.fill("ada/tiny")
         await user.press("enter")

@@ -1,5 +1,6 @@
 """Nothing is lost unasked, and nothing that the app says misleads."""
 
+import asyncio
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from support.commands import group, quantize, write_preset
 
 from mqtui.jobs.history import load_jobs
 from mqtui.preset.files import build_preset, load_preset
+from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.edits import edit_text
 
 
@@ -164,3 +166,34 @@ async def test_a_preset_whose_adapter_has_moved_asks_for_that(start, llama, tmp_
         await user.press("enter")
         await user.sees("p.toml*")
         assert user.app.main.draft.checkpoint.adapter.name == user.preset.adapter == str(tmp_path / "tuned")
+
+
+@pytest.mark.parametrize(
+    ("key", "dialog"), [("ctrl+r", "run"), ("P", "publish"), ("f", "fit"), ("w", "target")]
+)
+async def test_an_answer_that_comes_while_its_dialog_closes_is_dropped(
+    start, preset, llama, tmp_path, monkeypatch, key, dialog
+):
+    quantize(llama, tmp_path / "out", group("mlp", "W8A8"))
+    asked, closing = asyncio.Event(), asyncio.Event()
+
+    async def late(function, *arguments):
+        asked.set()
+        await closing.wait()
+        return function(*arguments)
+
+    async def on_unmount(self):  # its widgets are gone, but Textual has not cancelled its workers yet
+        closing.set()
+        while any(worker.node is self and not worker.is_finished for worker in self.workers):
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(f"mqtui.tui.dialogs.{dialog}.in_thread", late)
+    monkeypatch.setattr("mqtui.tui.app.run_worker", lambda request: late(lambda: {"cpu": "the processor"}))
+    monkeypatch.setattr(Form, "on_unmount", on_unmount, raising=False)
+    async with start(preset) as user:
+        await user.press(key)
+        await user.until(asked.is_set)
+        await user.press("escape")
+        await user.until(closing.is_set)
+        await user.pilot.pause()
+        assert user.app.screen is user.app.main

@@ -1,8 +1,9 @@
 """What every dialog shares, and the two plain ones: choose an answer, or type one."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import HorizontalGroup, VerticalScroll
@@ -12,7 +13,7 @@ from textual.widget import Widget
 from textual.widgets import Button, Input, Static
 
 from mqtui.tui.looks import invitation, plain
-from mqtui.tui.widgets.controls import Field, Page
+from mqtui.tui.widgets.controls import Choice, Field, Page
 
 Answer = TypeVar("Answer")
 
@@ -30,6 +31,9 @@ class Dialog(ModalScreen[Answer | None]):
         frame = VerticalScroll(classes="dialog", can_focus=False)
         frame.border_title, frame.border_subtitle = plain(title), invitation(keys)
         return frame
+
+    def show(self, id: str, text: Content | str, layout: bool = True) -> None:
+        self.query_one(f"#{id}", Static).update(text, layout=layout)
 
     def answer(self, answer: Answer | None) -> None:
         if self.is_active:  # a second Enter may already be on its way
@@ -52,11 +56,25 @@ class Form(Dialog[Answer]):
         keys = f"[b]↑↓[/b] row  [b]←→[/b] choose  [@click=screen.accept][b]enter[/b] {verb}[/]"
         return self.frame(title, f"{keys}  [@click=screen.close][b]esc[/b] cancel[/]")
 
+    @on(events.Mount)
+    @on(Input.Changed)
+    @on(Choice.Changed)
+    def _values_changed(self) -> None:
+        if self in self.app.screen_stack:  # a change may arrive after the form has been closed
+            self.review()
+
+    def review(self) -> object:
+        """Show what the form's values would do. It is called at the start and after every change."""
+
     def action_accept(self) -> None:
         raise NotImplementedError
 
     def field(self, id: str) -> Field:
         return self.query_one(f"#{id}", Field)
+
+    def choices(self) -> dict[str, Any]:
+        """The value of each `Choice`, by its id."""
+        return {str(choice.id): choice.value for choice in self.query(Choice)}
 
 
 class Confirm(Dialog[str]):
@@ -99,7 +117,7 @@ class Ask(Dialog[str]):
             self.answer(text)
 
 
-class Reader(Dialog[None]):
+class TextDialog(Dialog[None]):
     """A long text, shown from its end."""
 
     AUTO_FOCUS = "Page"

@@ -49,17 +49,17 @@ class CompareDialog(Form[CompareRequest]):
 
     @work(exclusive=True)
     async def _check(self) -> None:
-        outcome = self.query_one("#outcome", Static)
         try:
             request = self._request()
         except ValidationError:
-            outcome.update(
-                looks.marked("error", "The number of tokens is no whole number. Type one, as 20000.")
+            self.show(
+                "outcome",
+                looks.marked("error", "The number of tokens is not a whole number. Type one, such as 20000."),
             )
             return
-        outcome.update(looks.muted("Checking…"))
+        self.show("outcome", looks.muted("Checking…"))
         if errors := errors_in(await in_thread(request.preflight)):
-            outcome.update(looks.lines(looks.marked("error", problem.message) for problem in errors))
+            self.show("outcome", looks.lines(looks.marked("error", problem.message) for problem in errors))
         else:
             self.answer(request)
 

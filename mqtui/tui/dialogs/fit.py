@@ -18,7 +18,7 @@ from mqtui.tui.dialogs.base import Form
 from mqtui.tui.widgets.controls import Choice, Field, row
 
 _PURPOSE = (
-    "Fit measures how much each module suffers under each candidate scheme, then spends the bytes of "
+    "Fit measures how much each module suffers under each scheme, then spends the bytes of "
     "any budget where they do the most good."
 )
 
@@ -38,7 +38,7 @@ class FitDialog(Form[MeasureRequest]):
             yield row("Measure", Choice(estimates, False, id="weights_only"))
             yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))
             yield row("Method", Choice({None: "default"} | {name: name for name in METHODS}, id="method"))
-            yield row("Candidates", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
+            yield row("Schemes", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
             if self._plan.preset.groups:
                 yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
             if "auto_map" in self._plan.config:
@@ -46,15 +46,6 @@ class FitDialog(Form[MeasureRequest]):
                     "Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted")
                 )
             yield Static(id="outcome")
-
-    def on_mount(self) -> None:
-        self._review()
-
-    def on_choice_changed(self) -> None:
-        self._review()
-
-    def on_input_changed(self) -> None:
-        self._review()
 
     def action_accept(self) -> None:
         request = self._request()
@@ -66,7 +57,7 @@ class FitDialog(Form[MeasureRequest]):
             self.answer(request)
 
     def _request(self) -> MeasureRequest:
-        chosen = {choice.id: choice.value for choice in self.query(Choice)}
+        chosen = self.choices()
         schemes = tuple(self.field("schemes").text.replace(",", " ").split())
         options = FitOptions(
             schemes=schemes,
@@ -80,7 +71,7 @@ class FitDialog(Form[MeasureRequest]):
         return MeasureRequest(recipe=recipe, options=options, trust_remote_code=chosen.get("trusted", False))
 
     @work(exclusive=True)
-    async def _review(self) -> None:
+    async def review(self) -> None:
         request = self._request()
         plan, options = self._plan, request.options
         try:
@@ -101,4 +92,4 @@ class FitDialog(Form[MeasureRequest]):
                     else looks.plain(cost),
                 ]
             )
-        self.query_one("#outcome", Static).update(text)
+        self.show("outcome", text)

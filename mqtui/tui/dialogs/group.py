@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from textual import events, work
 from textual.app import ComposeResult
 from textual.content import Content
 from textual.suggester import SuggestFromList
-from textual.widgets import Input, Static
+from textual.widgets import Static
 
+from mqtui.checkpoint.background import BackgroundPool
 from mqtui.checkpoint.checkpoint import cohorts_text
 from mqtui.errors import InputError
 from mqtui.formats.registry import FORMATS
@@ -54,11 +54,10 @@ _FIELD_HINTS = {
     "layers": "only these layers, such as 0-3, 8 or last 4",
     "name": "a label for your own use",
     "n_candidates": "how many scales are tried for each group of weights",
-    "chunk_size": "how many groups are processed at a time",
 }
 
 
-class Trial(NamedTuple):
+class GroupPreview(NamedTuple):
     widths: frozenset[int]
     plan: Plan | None
     mistake: str = ""
@@ -74,9 +73,9 @@ class GroupEditor(Form[Plan]):
         self._wanted = group_form.group_values(group)
         self._widths = group_form.input_widths(plan.checkpoint, with_group(plan.preset, index, group), index)
         self._settled = settle(self._wanted, self._widths)
-        self._tried: tuple[tuple[Values, Values], Trial] | None = None
+        self._tried: tuple[tuple[Values, Values], GroupPreview] | None = None
         # One thread, so that trials which were overtaken by the next key are dropped unstarted.
-        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._thread = BackgroundPool(1)
 
     def compose(self) -> ComposeResult:
         group, is_new = self._group, self._index == len(self._base.preset.groups)
@@ -90,23 +89,15 @@ class GroupEditor(Form[Plan]):
             yield row("Scheme", Choice(id="scheme"), id="scheme-row")
             for key in CHOICE_KEYS:
                 yield row(_CAPTIONS[key], Choice(id=key), id=f"{key}-row")
-            candidates = Field(group.n_candidates, id="n_candidates")
-            chunk = Field(group.chunk_size, "automatic", id="chunk_size")
-            yield row("Candidates", candidates, "Chunk size", chunk, id="tuning-row")
+            yield row("Scales tried", Field(group.n_candidates, id="n_candidates"), id="tuning-row")
             yield Static(id="hint")
             yield Static(id="outcome")
 
     def on_mount(self) -> None:
-        self._changed()
+        self._show_choices()
 
     def on_resize(self) -> None:
         self.set_class(self.size.width >= _BESIDE_TREE_COLUMNS, "-beside")
-
-    def on_unmount(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def on_input_changed(self, event: Input.Changed) -> None:
-        self._try()
 
     def on_choice_changed(self, event: Choice.Changed) -> None:
         key, value = str(event.choice.id), event.choice.value
@@ -114,9 +105,9 @@ class GroupEditor(Form[Plan]):
             self._wanted |= group_form.shorthand_values(value)
         else:
             self._wanted[key] = value
-            if key == "format":  # a strategy and size that suited the last format are no wish for this one
+            if key == "format":  # the other choices were made for the previous format
                 self._wanted |= {"strategy": None, "group_size": None, "activation_bits": None}
-        self._changed()
+        self._show_choices()
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         self._show_hint()
@@ -130,20 +121,16 @@ class GroupEditor(Form[Plan]):
             self._show_outcome(trial)
             self.app.bell()
 
-    def _changed(self) -> None:
-        self._show_choices()
-        self._try()
-
     def _inputs(self) -> tuple[Values, Values]:
         typed = self.field("select").text
         unchanged = typed == ", ".join(self._group.select)
         fields: Values = {"select": self._group.select if unchanged else group_form.split_selectors(typed)}
         fields |= {key: self.field(key).text or None for key in ("layers", "name")}
-        fields |= {key: self.field(key).number for key in ("n_candidates", "chunk_size")}
+        fields["n_candidates"] = self.field("n_candidates").number
         return fields, dict(self._wanted)
 
     @work(exclusive=True)
-    async def _try(self) -> None:
+    async def review(self) -> None:
         inputs = self._inputs()
         if self._tried and self._tried[0] == inputs:
             return
@@ -163,9 +150,11 @@ class GroupEditor(Form[Plan]):
         if self.is_active:
             self._on_trial(plan)
 
-    def _trial(self, fields: Values, wanted: Values) -> Trial:
+    def _trial(self, fields: Values, wanted: Values) -> GroupPreview:
         if not fields["select"]:
-            return Trial(self._widths, None, "Type what to select: a role such as mlp, a name or a glob.")
+            return GroupPreview(
+                self._widths, None, "Type what to select: a role such as mlp, a name or a glob."
+            )
         checkpoint, chosen = self._base.checkpoint, {key: fields[key] for key in ("select", "layers", "name")}
         try:
             widths = group_form.input_widths(
@@ -177,9 +166,9 @@ class GroupEditor(Form[Plan]):
                 preset = self._preset(table | group_form.unshown_values(self._group))
             except InputError:  # they may not go with the new scheme
                 preset = self._preset(table)
-            return Trial(widths, resolve(checkpoint, preset))
+            return GroupPreview(widths, resolve(checkpoint, preset))
         except InputError as error:
-            return Trial(self._widths, None, str(error).replace("preset: group 1: ", ""))
+            return GroupPreview(self._widths, None, str(error).replace("preset: group 1: ", ""))
 
     def _preset(self, table: Values) -> Preset:
         given = {key: value for key, value in table.items() if value is not None}
@@ -203,11 +192,11 @@ class GroupEditor(Form[Plan]):
     def _show_hint(self) -> None:
         key = self.focused.id if self.focused and self.focused.id else "format"
         hint = _FIELD_HINTS.get(key) or _choice_hint(key, self._settled)
-        self.query_one("#hint", Static).update(looks.plain(hint), layout=False)
+        self.show("hint", looks.plain(hint), layout=False)
 
-    def _show_outcome(self, trial: Trial) -> None:
+    def _show_outcome(self, trial: GroupPreview) -> None:
         outcome = _outcome(trial.plan, self._index) if trial.plan else looks.marked("error", trial.mistake)
-        self.query_one("#outcome", Static).update(outcome, layout=False)
+        self.show("outcome", outcome, layout=False)
 
 
 def _choice_hint(key: str, settled: Settled) -> str:

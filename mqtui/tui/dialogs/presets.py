@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import MqtuiError, Problem, errors_in
 from mqtui.plan.derive import derive_preset
 from mqtui.plan.plan import Plan, resolve
-from mqtui.preset.files import bundled_presets, load_preset, user_presets
+from mqtui.preset.files import bundled_presets, load_preset, preset_description, user_presets
 from mqtui.preset.model import Preset
 from mqtui.text import one_line
 from mqtui.tui import looks
@@ -76,7 +75,7 @@ class PresetPicker(Dialog[Plan]):
         if listed.load:
             await asyncio.sleep(0.05)  # a held key should not start a plan for every row
             text = await in_thread(self._preview, listed, listed.load)
-        self.query_one("#outcome", Static).update(text, layout=False)
+        self.show("outcome", text, layout=False)
 
     @work(exclusive=True)
     async def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
@@ -86,11 +85,11 @@ class PresetPicker(Dialog[Plan]):
             if not (source := await self.app.push_screen_wait(Ask("Copy a recipe", question))):
                 return
             load = partial(_from_elsewhere, source)
-        self.query_one("#outcome", Static).update(looks.muted("Reading…"), layout=False)
+        self.show("outcome", looks.muted("Reading…"), layout=False)
         try:
             plan, problems = await in_thread(self._plan, load)
         except MqtuiError as error:
-            self.query_one("#outcome", Static).update(looks.problem_lines(error.problems), layout=False)
+            self.show("outcome", looks.problem_lines(error.problems), layout=False)
             return
         for problem in problems:
             self.notify(problem.message, severity="warning")
@@ -117,12 +116,7 @@ class PresetPicker(Dialog[Plan]):
 
 
 def _description(listed: ListedPreset) -> str:
-    """A preset describes itself in a comment on its first line."""
-    first = ""
-    if listed.path:
-        with suppress(OSError), listed.path.open(encoding="utf-8-sig", errors="replace") as stream:
-            first = stream.readline(300)
-    return " ".join(filter(None, [listed.origin, first.lstrip("#").strip() if first.startswith("#") else ""]))
+    return " ".join(filter(None, [listed.origin, listed.path and preset_description(listed.path)]))
 
 
 def _from_file(path: Path) -> Loaded:

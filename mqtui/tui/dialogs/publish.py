@@ -10,11 +10,11 @@ from textual.widgets import Static
 from mqtui.checkpoint.side_files import files_text
 from mqtui.errors import errors_in
 from mqtui.jobs.publish import PublishRequest
+from mqtui.locations import short_path
 from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.state.places import short_path
 from mqtui.tui.widgets.controls import Choice, Field, row
 
 _SWITCHES = {
@@ -48,30 +48,20 @@ class PublishDialog(Form[PublishRequest]):
             yield Static(id="files")
             yield Static(id="outcome")
 
-    def on_mount(self) -> None:
-        self._review()
-
-    def on_input_changed(self) -> None:
-        self._review()
-
-    def on_choice_changed(self) -> None:
-        self._review()
-
     def action_accept(self) -> None:
-        self._review(accepting=True)
+        self.review(accepting=True)
 
     @work(exclusive=True, group="review")
-    async def _review(self, accepting: bool = False) -> None:
-        options = {str(choice.id): choice.value for choice in self.query(Choice)}
-        request = PublishRequest(folder=self._folder, repo=self.field("repo").text, **options)
+    async def review(self, accepting: bool = False) -> None:
+        request = PublishRequest(folder=self._folder, repo=self.field("repo").text, **self.choices())
         problems = await in_thread(request.preflight)
-        self.query_one("#outcome", Static).update(looks.lines([*map(looks.problem_line, problems)]))
+        self.show("outcome", looks.lines([*map(looks.problem_line, problems)]))
         if release := vars(request).get("release"):  # unless the folder could not be opened
             amount = (
                 f"{size_text(release.size_bytes)} in {counted(len(release.files), 'file')}, once verified"
             )
-            self.query_one("#amount", Static).update(amount)
-            self.query_one("#files", Static).update(looks.muted(f"Files: {files_text(release.files)}"))
+            self.show("amount", amount)
+            self.show("files", looks.muted(f"Files: {files_text(release.files)}"))
         if accepting and errors_in(problems):
             self.app.bell()
         elif accepting:

@@ -84,19 +84,10 @@ class RunDialog(Form[QuantizeRequest]):
 
     @work
     async def on_mount(self) -> None:
-        self._review()
         self._devices = await self._find_devices()
-        if self._devices:
-            self.query_one("#device", Choice).offer(
-                {name: name for name in self._devices}, next(iter(self._devices))
-            )
-        self._review()
-
-    def on_input_changed(self) -> None:
-        self._review()
-
-    def on_choice_changed(self) -> None:
-        self._review()
+        if names := {name: name for name in self._devices}:
+            self.query_one("#device", Choice).offer(names, next(iter(names)))
+        self.review()
 
     def action_accept(self) -> None:
         request = self._request()
@@ -106,8 +97,7 @@ class RunDialog(Form[QuantizeRequest]):
             self.answer(request)
 
     def _request(self) -> QuantizeRequest:
-        options = {str(choice.id): choice.value for choice in self.query(Choice)}
-        return QuantizeRequest.of(self._plan, self.field("output").text or None, **options)
+        return QuantizeRequest.of(self._plan, self.field("output").text or None, **self.choices())
 
     def _problems(self, request: QuantizeRequest) -> tuple[Problem, ...]:
         """A job that waits in the queue holds no lock yet."""
@@ -127,20 +117,18 @@ class RunDialog(Form[QuantizeRequest]):
         return "on its own text" if settings.is_sampled else settings.data
 
     @work(exclusive=True, group="review")
-    async def _review(self) -> None:
-        device = self._devices.get(self.query_one("#device", Choice).value, "a GPU if there is one; looking…")
-        self.query_one("#device-name", Static).update(looks.muted(device))
+    async def review(self) -> None:
+        device = self._devices.get(self.choices()["device"], "a GPU if there is one; looking…")
+        self.show("device-name", looks.muted(device))
         request = self._request()
-        # They are looked up now, since the dialog may be closing by the time that an answer comes.
-        outcome, estimate, free = (self.query_one(f"#{id}", Static) for id in ("outcome", "cost", "free"))
         self.problems = await in_thread(self._problems, request)
         shown = (own for own in self.problems if own.severity != "note" or own.code == "files-left-out")
         lines = list(map(looks.problem_line, shown))
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
-        outcome.update(looks.lines(lines))
+        self.show("outcome", looks.lines(lines))
         cost = await in_thread(self._cost, request)
-        estimate.update(cost.text)
-        for caption in self.query("#calibration").results(Static):
-            caption.update(looks.plain(self._calibration_text()))
-        free.update(size_text(destination.free_bytes(request.output)))
+        self.show("cost", cost.text)
+        if self._plan.needs_calibration:
+            self.show("calibration", looks.plain(self._calibration_text()))
+        self.show("free", size_text(destination.free_bytes(request.output)))

@@ -66,13 +66,13 @@ class SettingsEditor(Form[Preset]):
 
     def on_descendant_focus(self) -> None:
         key = self.focused.id if self.focused and self.focused.id else "runtime"
-        self.query_one("#hint", Static).update(looks.plain(_HINTS[key]))
+        self.show("hint", looks.plain(_HINTS[key]))
 
     def action_accept(self) -> None:
         try:
             edited = build_preset(self._table())
         except InputError as error:
-            self.query_one("#hint", Static).update(looks.marked("error", str(error).replace("preset: ", "")))
+            self.show("hint", looks.marked("error", str(error).replace("preset: ", "")))
             return
         keys = ("runtimes", "kv_cache", "exclude", "output", "calibration", "smoke")
         self.answer(self._preset.model_copy(update={key: getattr(edited, key) for key in keys}))

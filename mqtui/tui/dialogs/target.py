@@ -50,12 +50,6 @@ class TargetDialog(Form[Plan]):
             )
             yield Static(id="outcome")
 
-    def on_mount(self) -> None:
-        self._review()
-
-    def on_input_changed(self) -> None:
-        self._review()
-
     def _target(self) -> Serve | None:
         table = {key: text for key in Serve.model_fields if (text := self.field(key).text)}
         return build_preset({"serve": table}, "").serve if "gpu" in table else None
@@ -69,15 +63,14 @@ class TargetDialog(Form[Plan]):
         return plan
 
     @work(exclusive=True)
-    async def _review(self) -> None:
-        outcome = self.query_one("#outcome", Static)
+    async def review(self) -> None:
         try:
             text = _answer(await in_thread(self._planned, self._target()), min(self.app.size.width, 80) - 4)
         except InputError as error:
             text = looks.lines(
                 looks.marked("error", problem.message.removeprefix("serve.")) for problem in error.problems
             )
-        outcome.update(text, layout=False)
+        self.show("outcome", text, layout=False)
 
     def action_accept(self) -> None:
         try:

@@ -18,7 +18,7 @@ from mqtui.jobs.queue import JobQueue
 from mqtui.locations import short_path
 from mqtui.text import moment_text, one_line
 from mqtui.tui import looks
-from mqtui.tui.dialogs.base import Confirm, Reader
+from mqtui.tui.dialogs.base import Confirm, TextDialog
 from mqtui.tui.messages import Compare, Open
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
@@ -173,7 +173,7 @@ class JobPane(Vertical):
 
     def action_log(self) -> None:
         if job := self.job:
-            self.app.push_screen(Reader(job.request.title, looks.lines(_story(job))))
+            self.app.push_screen(TextDialog(job.request.title, looks.lines(_story(job))))
 
     def action_retry(self) -> None:
         self._change(self._queue.retry, self.job)

@@ -21,7 +21,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.text import one_line, template
 from mqtui.tui.looks import HEAT, cell, dotted, muted, plain, scheme_colour
-from mqtui.tui.state.measures import Measure, percent
+from mqtui.tui.state.measures import ModuleMetric, percent
 from mqtui.tui.state.outline import Branch, shares
 
 SCHEME = "scheme"
@@ -81,7 +81,7 @@ class LayerMap(ScrollView, can_focus=True):
     def __init__(self, plan: Plan) -> None:
         super().__init__(id="layers")
         self._plan, self.grid = plan, Grid.of(plan.checkpoint)
-        self._measures: Mapping[str, Measure] = {}
+        self._measures: Mapping[str, ModuleMetric] = {}
         self._figures: dict[Spot, float] = {}
         self._span = (0.0, 0.0)
         self._painted: dict[Shade, Strip] = {}
@@ -95,7 +95,7 @@ class LayerMap(ScrollView, can_focus=True):
         path = tuple(one if one == other else None for one, other in zip(first, last, strict=False))
         return Branch("", path, cohorts, is_leaf=True)
 
-    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+    def show(self, plan: Plan, measures: Mapping[str, ModuleMetric]) -> None:
         if plan.checkpoint is not self._plan.checkpoint:
             self.grid, self._cursor = Grid.of(plan.checkpoint), (0, 0)
         self._plan = plan

@@ -18,7 +18,7 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
 from mqtui.text import one_line, ranges_text
 from mqtui.tui.looks import group_label, muted, scheme_colour, size_change
-from mqtui.tui.state.measures import SENSITIVITY, Measure, percent
+from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, matching, outline, shares, telling
 
 _OPENING_ROWS = 36
@@ -64,13 +64,13 @@ class ModuleTree(Tree[Branch]):
         self._planted: Checkpoint | None = None
         self._columns = Columns(0, 0, 0, 0, 0)
         self._heading = heading
-        self._sensitivity: Measure | None = None
+        self._sensitivity: ModuleMetric | None = None
 
     @property
     def branch(self) -> Branch | None:
         return self.cursor_node.data if self.cursor_node else None
 
-    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+    def show(self, plan: Plan, measures: Mapping[str, ModuleMetric]) -> None:
         self._plan, self._sensitivity = plan, measures.get(SENSITIVITY)
         self._lay_out()
         if self._planted is not plan.checkpoint:

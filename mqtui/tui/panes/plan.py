@@ -19,7 +19,7 @@ from mqtui.preset.files import preset_text
 from mqtui.text import counted, names_text, one_line, printable, size_text
 from mqtui.tui import looks
 from mqtui.tui.state.draft import is_blank, shown_problems
-from mqtui.tui.state.measures import Measure, percent
+from mqtui.tui.state.measures import ModuleMetric, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, shares, telling
 from mqtui.tui.state.welcome import welcome
 from mqtui.tui.widgets.controls import Listing, Page
@@ -118,7 +118,7 @@ class PresetView(Page):
 class Details(Page):
     HELP = "The highlighted row in full: shapes, tensors, its fused set, and which group won over which."
 
-    def show(self, plan: Plan, branch: Branch | None, measures: Mapping[str, Measure]) -> None:
+    def show(self, plan: Plan, branch: Branch | None, measures: Mapping[str, ModuleMetric]) -> None:
         table = Table.grid(padding=(0, 2))
         table.add_column(style="dim", no_wrap=True)
         table.add_column(overflow="fold")
@@ -127,7 +127,7 @@ class Details(Page):
         self.query_one(Static).update(table)
 
 
-def _facts(plan: Plan, branch: Branch, measures: Mapping[str, Measure]) -> Iterator[tuple[str, str]]:
+def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> Iterator[tuple[str, str]]:
     found = shares(plan, branch.cohorts)
     yield "Name", branch.pattern
     roles = dict.fromkeys(share.module.role or share.module.kind for share in telling(found))

@@ -15,7 +15,7 @@ from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.plan import Details, GroupList, PresetView, ProblemList
 from mqtui.tui.state.draft import shown_problems
-from mqtui.tui.state.measures import Measure
+from mqtui.tui.state.measures import ModuleMetric
 from mqtui.tui.state.outline import Branch
 from mqtui.tui.widgets.controls import Listing
 
@@ -42,7 +42,7 @@ class Workbench(Container):
         self.details, self.preset = Details(id="details"), PresetView(id="preset")
         self.problems, self.jobs = ProblemList(), JobPane(queue)
         self._plan, self._queue = plan, queue
-        self._measures: Mapping[str, Measure] = {}
+        self._measures: Mapping[str, ModuleMetric] = {}
         self._tab, self._pinned = "groups", tuple[str, ...]()
         self._is_cramped = False
 
@@ -83,7 +83,7 @@ class Workbench(Container):
         focused = next((name for name, pane in self._panes.items() if pane.has_focus_within), self._tab)
         self._arrange("details" if focused in self._pinned else focused)
 
-    def show(self, plan: Plan, measures: Mapping[str, Measure]) -> None:
+    def show(self, plan: Plan, measures: Mapping[str, ModuleMetric]) -> None:
         self._plan, self._measures = plan, measures
         self.modules.show(plan, measures)
         self._update()

@@ -14,7 +14,6 @@ from mqtui.events import Event, Progress, Stage
 from mqtui.jobs.doctor import DoctorRequest, report_text
 from mqtui.jobs.queue import JobQueue
 from mqtui.tui import looks
-from mqtui.tui.background import while_open
 from mqtui.tui.widgets.controls import Page
 from mqtui.tui.widgets.meters import Meters
 
@@ -42,7 +41,7 @@ class DoctorScreen(Screen[None]):
         self._say(looks.muted("Loading the kernels. The first time, compiling them may take minutes."))
         request, page = DoctorRequest(), self.query_one(Page)
         try:
-            result = await self._queue.run(request, while_open(self, self._hear))
+            result = await self._queue.run(request, self._show_event)
         except MqtuiError as error:
             self._report = str(error)
             self._say(looks.problem_lines(error.problems))
@@ -53,7 +52,7 @@ class DoctorScreen(Screen[None]):
             page.border_subtitle = looks.plain(request.summary(result), style)
         self.refresh_bindings()
 
-    def _hear(self, event: Event) -> None:
+    def _show_event(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._say(self._meters.draw(event, self.size.width - 5))
         elif isinstance(event, Stage):

@@ -1,8 +1,8 @@
 """Move a size budget along the frontier, and watch the best preset for it take shape."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from textual import work
@@ -15,23 +15,23 @@ from textual.widgets import Footer, Static
 
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
-from mqtui.fit.fitter import Fitter, Point
-from mqtui.fit.measurement import Measurement
-from mqtui.fit.options import parse_size
+from mqtui.fit.budget import Budget
+from mqtui.fit.fitter import Point
 from mqtui.fit.prediction import predict
-from mqtui.fit.serving import Fitted, fit_target, has_target
+from mqtui.fit.serving import has_target
+from mqtui.jobs.fitting import FitFlow
 from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
-from mqtui.tui.background import in_thread, while_open
+from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, Confirm
 from mqtui.tui.panes.frontier_plot import FrontierPlot
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.workbench import TALL_ROWS, WIDE_COLUMNS
-from mqtui.tui.state.measures import SENSITIVITY, Measure, sensitivity
+from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, sensitivity
 from mqtui.tui.widgets.memory_bar import memory_bar
 from mqtui.tui.widgets.meters import Meters
 
@@ -57,18 +57,21 @@ class FitScreen(Screen[Plan | None]):
     ]
 
     def __init__(
-        self, plan: Plan, request: MeasureRequest, queue: JobQueue, on_measured: Callable[[Measure], None]
+        self,
+        plan: Plan,
+        request: MeasureRequest,
+        queue: JobQueue,
+        on_measured: Callable[[ModuleMetric], None],
     ) -> None:
         super().__init__()
-        self._current, self._request, self._on_measured = plan, request, on_measured
-        self._queue = queue
-        self._base = plan.preset.model_copy(update={"groups": request.recipe.preset.groups})
-        self._fitter: Fitter | None = None
+        self._current, self._queue, self._on_measured = plan, queue, on_measured
+        self._flow = FitFlow(request, plan.preset.model_copy(update={"groups": request.recipe.preset.groups}))
         self._frontier: list[Point] = []
-        self._measures: dict[str, Measure] = {}
+        self._measures: dict[str, ModuleMetric] = {}
         self._marked: Point | None = None
         self._at = 0
-        self._wanted: Callable[[], Plan] | None = None
+        self._wanted: Budget | None = None
+        self._budget = Budget()
         self.fitted: Plan | None = None
         self._measuring = self._accepting = self._moves = False
         self._meters, self._log = Meters(), list[Content]()
@@ -92,60 +95,55 @@ class FitScreen(Screen[Plan | None]):
 
     @work
     async def _prepare(self) -> None:
-        checkpoint, options = self._current.checkpoint, self._request.options
+        flow = self._flow
+        self._say(looks.muted("Preparing…"))
         try:
-            self._measurement = measurement = await self._measure()
-            self._measures = {SENSITIVITY: await in_thread(sensitivity, checkpoint, measurement)}
-            self._on_measured(self._measures[SENSITIVITY])
-            best = await self._for_target(measurement)
-            fitter = (
-                best.fitter if best else await in_thread(Fitter, checkpoint, measurement, self._base, options)
-            )
-            self._frontier = await in_thread(fitter.frontier, _STEPS)
+            if measuring := await in_thread(flow.measuring):
+                # The worker would find the same errors, but only after the jobs ahead of it.
+                require_no_errors(await in_thread(measuring.preflight))
+                await self._run(measuring)
+            measure = await in_thread(sensitivity, self._current.checkpoint, flow.measurement)
+            self._measures = {SENSITIVITY: measure}
+            self._on_measured(measure)
+            fits_target = await self._allocate()
+            self._frontier = await in_thread(flow.fitter.frontier, _STEPS)
         except (MqtuiError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
             self._say(looks.problem_lines(failure.problems))
             return
-        self._fitter, self._at = fitter, len(self._frontier) // 8
+        self._at = len(self._frontier) // 8
         if any(entry.action == "quantize" for entry in self._current.entries):
             self._marked = await in_thread(self._point, self._current)
             self._at = self._nearest(self._marked.size_bytes)
-        if measurement.caveat:
-            self.notify(measurement.caveat, severity="warning")
-        if best:
-            self._solve(lambda: best.plan, moves=True)
+        if flow.measurement.caveat:
+            self.notify(flow.measurement.caveat, severity="warning")
+        if fits_target:
+            self._solve(Budget(), moves=True)
         elif (marked := self._marked) and marked.size_bytes >= self._frontier[0].size_bytes:
-            self._solve(lambda: fitter.within_size(marked.size_bytes))
+            self._solve(Budget(marked.size_bytes))
         else:
             self.action_step(0)
 
-    async def _for_target(self, measurement: Measurement) -> Fitted | None:
-        """Where nothing fits the GPU, the frontier still shows by how much."""
-        if not has_target(self._base):
-            return None
-        try:
-            return await in_thread(
-                fit_target, self._current.checkpoint, measurement, self._base, self._request.options
-            )
-        except InputError as error:
-            self.notify(looks.error_text(error), severity="warning", timeout=20)
-            return None
+    async def _allocate(self) -> bool:
+        """Returns whether a plan fits the target GPU. If none does, the frontier still shows by how much."""
+        if has_target(self._current.preset):
+            try:
+                await in_thread(self._flow.solve, Budget())
+                return True
+            except InputError as error:
+                self.notify(looks.error_text(error), severity="warning", timeout=20)
+        await in_thread(partial(self._flow.solve, Budget(), on_target=False))
+        return False
 
-    async def _measure(self) -> Measurement:
-        self._say(looks.muted("Preparing…"))
-        if measurement := await in_thread(self._request.cached):
-            return measurement
-        # The worker would find the same, but only after the jobs ahead of it.
-        require_no_errors(await in_thread(self._request.preflight))
+    async def _run(self, request: MeasureRequest | FinalistsRequest) -> None:
         self._measuring = True
+        self.remove_class("-ready")
         try:
-            return Measurement.model_validate(
-                await self._queue.run(self._request, while_open(self, self._hear))
-            )
+            self._flow.record(await self._queue.run(request, self._show_event))
         finally:
             self._measuring = False
 
-    def _hear(self, event: Event) -> None:
+    def _show_event(self, event: Event) -> None:
         if isinstance(event, Stage | Note):
             self._log.append(
                 looks.problem_line(event) if isinstance(event, Note) else looks.marked("note", event.message)
@@ -156,27 +154,29 @@ class FitScreen(Screen[Plan | None]):
         self.query_one("#measuring", Static).update(looks.lines([*self._log, last]))
 
     def _point(self, plan: Plan) -> Point:
-        return Point(plan.size_bytes, predict(plan, self._measurement).cost)
+        return Point(plan.size_bytes, predict(plan, self._flow.measurement).cost)
 
     def _nearest(self, size_bytes: int) -> int:
         sizes = [point.size_bytes for point in self._frontier]
         return min(bisect_left(sizes, size_bytes), len(sizes) - 1)
 
     def action_step(self, step: int) -> None:
-        if fitter := self._fitter:
-            at = self._at = max(0, min(self._at + step, len(self._frontier) - 1))
-            # A point's size leaves out some header bytes, so the budget lies halfway to the next.
-            sizes = [point.size_bytes for point in self._frontier[at : at + 2]]
-            budget = sum(sizes) // 2 if len(sizes) == 2 else 2 * sizes[0]
-            self._solve(lambda: fitter.within_size(budget) if at else fitter.smallest)
+        at = self._at = max(0, min(self._at + step, len(self._frontier) - 1))
+        # A point's size leaves out some header bytes, so the budget lies halfway to the next.
+        sizes = [point.size_bytes for point in self._frontier[at : at + 2]]
+        halfway = sum(sizes) // 2 if len(sizes) == 2 else 2 * sizes[0]
+        self._solve(Budget(halfway if at else sizes[0]))
 
     @work(group="ask")
     async def action_type_budget(self) -> None:
         question = Ask("Budget", "A size such as 5GB or 4.5GiB, or bits per weight such as 5.5 bits:")
-        if (fitter := self._fitter) and (typed := await self.app.push_screen_wait(question)):
-            self._solve(lambda: _within(fitter, typed), moves=True)
+        if typed := await self.app.push_screen_wait(question):
+            try:
+                self._solve(Budget.parse(typed), moves=True)
+            except InputError as error:
+                self.notify(looks.error_text(error), severity="error")
 
-    def _solve(self, wanted: Callable[[], Plan], moves: bool = False) -> None:
+    def _solve(self, wanted: Budget, moves: bool = False) -> None:
         """Budgets that are passed while another is being solved are skipped."""
         is_idle, self._wanted, self._moves = self._wanted is None, wanted, moves
         if is_idle:
@@ -186,7 +186,8 @@ class FitScreen(Screen[Plan | None]):
     async def _keep_solving(self) -> None:
         while wanted := self._wanted:
             try:
-                self.fitted = plan = await in_thread(wanted)
+                plan = await in_thread(self._flow.within, wanted)
+                self.fitted, self._budget = plan, wanted
                 point = await in_thread(self._point, plan)
                 if self._moves and wanted is self._wanted:
                     self._at = self._nearest(point.size_bytes)
@@ -206,12 +207,12 @@ class FitScreen(Screen[Plan | None]):
             self.refresh_bindings()
         self.query_one(ModuleTree).show(plan, self._measures)
         self.query_one(LayerMap).show(plan, self._measures)
-        cost = "predicted KL" if self._measurement.predicts_kl else "weight error"
+        cost = "predicted KL" if self._flow.measurement.predicts_kl else "weight error"
         plot.draw(self._frontier, point, self._marked)
         plot.border_title = f"Size against {cost}"
         marks = [looks.plain(f"● this fit {point.cost:.3g}", "$accent")]
         if marked := self._marked:
-            rough = "~" if predict(self._current, self._measurement).rough else ""
+            rough = "~" if predict(self._current, self._flow.measurement).rough else ""
             marks.append(
                 looks.plain(
                     f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}",
@@ -238,25 +239,14 @@ class FitScreen(Screen[Plan | None]):
 
     @work(group="accept", exclusive=True)
     async def _accept_the_best(self) -> None:
-        """Plans of this size that are too close to call are run first."""
-        if not (plan := self.fitted) or not self._fitter:
-            self.dismiss(plan)
-            return
-        finalists = await in_thread(self._fitter.finalists, plan, plan.size_bytes)
-        if len(finalists) > 1:
-            self._measuring = True
-            try:
-                if untried := self._measurement.untried(finalists):
-                    self.remove_class("-ready")
-                    request = FinalistsRequest.of(self._request, untried)
-                    self._measurement = Measurement.model_validate(
-                        await self._queue.run(request, while_open(self, self._hear))
-                    )
-                plan = min(finalists, key=self._measurement.kl_of)
-            except MqtuiError as error:  # the estimate's favourite still stands
-                self.notify(looks.error_text(error), severity="warning")
-            finally:
-                self._measuring = False
+        """Plans within the budget that the prediction cannot tell apart are measured first."""
+        plan = self.fitted
+        try:
+            if reranking := await in_thread(self._flow.reranking, plan, self._budget):
+                await self._run(reranking)
+            plan = self._flow.best
+        except MqtuiError as error:  # the predicted best plan still stands
+            self.notify(looks.error_text(error), severity="warning")
         if self.is_active:
             self.dismiss(plan)
         else:
@@ -272,18 +262,3 @@ class FitScreen(Screen[Plan | None]):
         if action == "swap" and self.has_class("-roomy"):
             return False
         return self.fitted is not None or action not in ("step", "type_budget", "swap", "accept")
-
-
-def _within(fitter: Fitter, typed: str) -> Plan:
-    number, is_bits, _ = typed.lower().partition("bit")
-    if not is_bits:
-        return fitter.within_size(parse_size(typed))
-    try:
-        bits = float(number)
-    except ValueError:
-        bits = math.nan
-    if not 0 < bits < math.inf:
-        raise InputError(
-            f"{typed!r} is no budget.", "Write a positive number, such as 5.5 bits.", code="bad-budget"
-        )
-    return fitter.within_bits(bits)

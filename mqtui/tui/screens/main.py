@@ -34,10 +34,10 @@ from mqtui.tui.panes.workbench import TABS, Workbench
 from mqtui.tui.screens.library import LibraryScreen
 from mqtui.tui.screens.smoke import SmokeScreen, smoke_request
 from mqtui.tui.state.draft import Draft, is_blank, with_group
-from mqtui.tui.state.measures import SENSITIVITY, Measure, stored_measures
+from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, stored_measures
 from mqtui.tui.state.outline import Branch, entry_for, selection
 
-_MOST_RIVALS = 6
+_MOST_MARKED = 6
 _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
     "save": preset_files.save,
     "save_as": preset_files.save_as,
@@ -89,7 +89,7 @@ class MainScreen(Screen[None]):
         super().__init__()
         self.draft, self._queue, self._find_devices = draft, queue, find_devices
         self.bench = Workbench(draft.plan, queue)
-        self._measures: dict[str, Measure] = {}
+        self._measures: dict[str, ModuleMetric] = {}
 
     def compose(self) -> ComposeResult:
         yield Headline(self.draft)
@@ -341,8 +341,8 @@ class MainScreen(Screen[None]):
 
     def action_compare(self) -> None:
         if (found := self._results()) and (entry := read_entry(found[0])):
-            rivals = [rival.path for rival in results_of(entry.model)]
-            self.app.push_screen(LibraryScreen(self._queue, marked=[*found[:1], *rivals[:_MOST_RIVALS]]))
+            others = [other.path for other in results_of(entry.model)]
+            self.app.push_screen(LibraryScreen(self._queue, marked=[*found[:1], *others[:_MOST_MARKED]]))
 
     def action_publish(self) -> None:
         if found := self._results():

@@ -21,19 +21,19 @@ from mqtui.jobs.history import Job
 from mqtui.jobs.library import adopt
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
-from mqtui.preset.model import PRESET_VERSION, Preset, expand
+from mqtui.preset.model import Preset, expand
 from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.messages import ShowJob
 from mqtui.tui.state import places
 from mqtui.tui.state.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
-from mqtui.tui.state.places import Place
+from mqtui.tui.state.places import Suggestion
 from mqtui.tui.state.target import with_remembered_target
 
 SEARCH_DELAY_S = 0.35
 _PROGRESS_INTERVAL_S = 0.5
-_FIRST_STEP = Place(
+_FIRST_STEP = Suggestion(
     "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "a small first try"
 )
 
@@ -87,10 +87,10 @@ class OpenScreen(Screen[Draft | None]):
         self._queue, self._first, self._can_go_back = queue, target, can_go_back
         self._target = target if isinstance(target, str) else ""
         self._waiting: _Waiting | None = None
-        self._cached: list[Place] = []
-        self._found: list[Place] | str = []
+        self._cached: list[Suggestion] = []
+        self._found: list[Suggestion] | str = []
         """The Hub's results, or why there are none."""
-        self._rows: list[Place | Job | None] = []
+        self._rows: list[Suggestion | Job | None] = []
 
     def compose(self) -> ComposeResult:
         yield Static(
@@ -154,10 +154,10 @@ class OpenScreen(Screen[Draft | None]):
                 self._found = str(error)
             self._list()
 
-    def _sections(self) -> Iterator[tuple[str, list[Place] | list[Job] | str]]:
+    def _sections(self) -> Iterator[tuple[str, list[Suggestion] | list[Job] | str]]:
         typed = self._typed
 
-        def matching(found: list[Place]) -> list[Place]:
+        def matching(found: list[Suggestion]) -> list[Suggestion]:
             return [
                 place
                 for place in found
@@ -194,7 +194,7 @@ class OpenScreen(Screen[Draft | None]):
             listing.highlighted = self._rows.index(chosen)
 
     @property
-    def _chosen(self) -> Place | Job | None:
+    def _chosen(self) -> Suggestion | Job | None:
         index = self.query_one(OptionList).highlighted
         return None if index is None else self._rows[index]
 
@@ -204,7 +204,7 @@ class OpenScreen(Screen[Draft | None]):
 
     def action_complete(self) -> None:
         place = self._chosen or next((row for row in self._rows if row), None)
-        if isinstance(place, Place):
+        if isinstance(place, Suggestion):
             self._type(place.target)
 
     def action_submit(self) -> None:
@@ -229,8 +229,8 @@ class OpenScreen(Screen[Draft | None]):
             self._say(Content())
             self._type("")
 
-    def _take(self, chosen: Place | Job) -> None:
-        if isinstance(chosen, Place) and chosen.is_folder:
+    def _take(self, chosen: Suggestion | Job) -> None:
+        if isinstance(chosen, Suggestion) and chosen.is_folder:
             self._type(chosen.target)
         elif isinstance(chosen, Job) and chosen.is_active:
             self.post_message(ShowJob(chosen))
@@ -280,10 +280,10 @@ class OpenScreen(Screen[Draft | None]):
             if preset.model or preset.adapter:
                 places.remember(str(file.path) if file else target)
             return _opened(preset, file)
-        draft = (self._waiting or _Waiting(Preset(version=PRESET_VERSION), None)).completed(target)
+        draft = (self._waiting or _Waiting(Preset(), None)).completed(target)
         places.remember(draft.checkpoint.name)
         if draft.checkpoint.source.revision is None:
-            with suppress(MqtuiError):  # most are no output of mqtui's
+            with suppress(MqtuiError):  # most checkpoints are not outputs of mqtui's
                 adopt(Path(draft.checkpoint.name))
         return draft
 
@@ -309,7 +309,7 @@ def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
     return _draft(checkpoint, preset, file)
 
 
-def _prompt(row: Place | Job, width: int) -> Content:
+def _prompt(row: Suggestion | Job, width: int) -> Content:
     if isinstance(row, Job):
         title, remark = row.request.title, row.brief if row.is_active else "interrupted; enter resumes it"
     else:

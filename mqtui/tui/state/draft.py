@@ -92,7 +92,7 @@ def is_blank(plan: Plan) -> bool:
 
 
 def shown_problems(plan: Plan) -> list[Problem]:
-    """A blank preset is where everyone starts, so that it changes nothing is no error here."""
+    """Everyone starts from a blank preset, so the error that it changes nothing is not shown."""
     blank = is_blank(plan)
     return [problem for problem in plan.problems if not (blank and problem == CHANGES_NOTHING)]
 
@@ -104,7 +104,7 @@ def with_group(preset: Preset, index: int, group: Group | None) -> Preset:
 
 
 @dataclass
-class _Document:
+class _OpenPreset:
     """One preset through its edits. Taking another in its place starts a new one, which has no file."""
 
     file: PresetFile | None
@@ -114,18 +114,18 @@ class _Document:
     """Its decisions as they were opened, picked or run, and so can be had again."""
 
 
-class _Step(NamedTuple):
+class _UndoStep(NamedTuple):
     checkpoint: Checkpoint
     preset: Preset
-    document: _Document
+    document: _OpenPreset
 
 
 class Draft:
     def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
         self.plan = resolve(checkpoint, preset)
-        self._document = _Document(file, self._table(), self._decisions())
-        self._past: deque[_Step] = deque(maxlen=UNDO_STEPS)
-        self._future: deque[_Step] = deque()
+        self._document = _OpenPreset(file, self._table(), self._decisions())
+        self._past: deque[_UndoStep] = deque(maxlen=UNDO_STEPS)
+        self._future: deque[_UndoStep] = deque()
         self._recent = deque([self.plan], maxlen=_KEPT_PLANS)
 
     @property
@@ -146,7 +146,7 @@ class Draft:
 
     @property
     def has_work_to_lose(self) -> bool:
-        """A preset that is just as it was picked or run is not saved, but is no loss either."""
+        """An unsaved preset that is still as it was picked or run can be had again."""
         return self.is_dirty and (bool(self.file) or self._decisions() != self._document.recoverable)
 
     @property
@@ -164,7 +164,7 @@ class Draft:
     def replace(self, plan: Plan) -> None:
         """Take another preset. Saving will ask for a file, and undo brings back the old one with its own."""
         self._advance(plan)
-        self._document = _Document(None, None, self._decisions())
+        self._document = _OpenPreset(None, None, self._decisions())
 
     def undo(self) -> str:
         """Returns what it undid."""
@@ -202,8 +202,8 @@ class Draft:
         self._document.saved = self._table()
 
     @property
-    def _step(self) -> _Step:
-        return _Step(self.checkpoint, self.preset, self._document)
+    def _step(self) -> _UndoStep:
+        return _UndoStep(self.checkpoint, self.preset, self._document)
 
     def _advance(self, plan: Plan) -> None:
         self._past.append(self._step)
@@ -211,7 +211,7 @@ class Draft:
         self._recent.append(plan)
         self.plan = plan
 
-    def _go_to(self, step: _Step) -> None:
+    def _go_to(self, step: _UndoStep) -> None:
         self._document = step.document
         self._restore(step.checkpoint, step.preset)
 
@@ -234,7 +234,7 @@ class Draft:
         return preset_table(self.preset.model_copy(update={"serve": None}))
 
 
-def _step_text(before: _Step, after: _Step) -> str:
+def _step_text(before: _UndoStep, after: _UndoStep) -> str:
     if before.document is after.document:
         return edit_text(before.preset, after.preset)
     return f"taking the preset {after.preset.label}"

@@ -18,7 +18,7 @@ from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
 _TUNING_KEYS = ("signed_scales", "method", "transform", "scale_dtype")
 CHOICE_KEYS = (*SCHEME_KEYS, *_TUNING_KEYS)
-_OTHER_SHOWN_KEYS = ("select", "layers", "name", "scheme", "n_candidates", "chunk_size")
+_OTHER_SHOWN_KEYS = ("select", "layers", "name", "scheme", "n_candidates")
 UNQUANTIZED = {
     "bf16": "decode to plain BF16 weights",
     "keep": "leave these modules as they are stored, whatever earlier groups say",
@@ -138,8 +138,8 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
         if values[key] not in offered:
             values[key] = offered[0]
             if key == "group_size":
-                wish = wanted.get(key) or FORMATS[values["format"]].group_size
-                values[key] = min(offered, key=lambda size: abs((size or 0) - wish))
+                wanted_size = wanted.get(key) or FORMATS[values["format"]].group_size
+                values[key] = min(offered, key=lambda size: abs((size or 0) - wanted_size))
 
     for key in SCHEME_KEYS:
         offered = list(dict.fromkeys(keys[key] for keys in left.values()))

@@ -16,7 +16,7 @@ ERROR, SENSITIVITY = "error", "sensitivity"
 
 
 @dataclass(frozen=True, eq=False)
-class Measure:
+class ModuleMetric:
     values: Mapping[str, float]
     """A fraction, by module name."""
     is_share: bool
@@ -35,13 +35,13 @@ def percent(fraction: float) -> str:
     )
 
 
-def sensitivity(checkpoint: Checkpoint, measurement: Measurement) -> Measure:
-    costs = Measure(sensitivities(checkpoint, measurement), is_share=True)
+def sensitivity(checkpoint: Checkpoint, measurement: Measurement) -> ModuleMetric:
+    costs = ModuleMetric(sensitivities(checkpoint, measurement), is_share=True)
     total = costs.of(checkpoint.cohorts) or 1.0
-    return Measure({name: cost / total for name, cost in costs.values.items()}, is_share=True)
+    return ModuleMetric({name: cost / total for name, cost in costs.values.items()}, is_share=True)
 
 
-def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, Measure]:
+def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, ModuleMetric]:
     """Errors are those of the first output that is still there, or of the job that made this checkpoint."""
     checkpoint, measures = plan.checkpoint, {}
     for folder in (*outputs, Path(checkpoint.name)):
@@ -50,7 +50,7 @@ def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, Measure]:
             errors = {
                 module.name: module.relative_error for module in manifest.modules if module.relative_error
             }
-            measures[ERROR] = Measure(errors, is_share=False)
+            measures[ERROR] = ModuleMetric(errors, is_share=False)
             break
     try:
         measurement = load_measurement(checkpoint, plan.preset, FitOptions())

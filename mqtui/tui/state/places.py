@@ -10,8 +10,7 @@ from pydantic import BaseModel, ValidationError
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.addresses import PLUS
 from mqtui.errors import JobError
-from mqtui.locations import data_folder
-from mqtui.locations import short_path as short_path
+from mqtui.locations import data_folder, short_path
 from mqtui.preset.model import expand
 from mqtui.text import size_text
 
@@ -21,7 +20,7 @@ MOST_RESULTS = 20
 _QUANTIZED_TAGS = ("compressed-tensors", "awq", "gptq", "fp8", "mxfp4", "modelopt", "4-bit", "8-bit")
 
 
-class Place(NamedTuple):
+class Suggestion(NamedTuple):
     target: str
     """What to type to get there."""
     title: str
@@ -30,7 +29,7 @@ class Place(NamedTuple):
     """To be looked into rather than opened."""
 
 
-class Memory(BaseModel):
+class AppSettings(BaseModel):
     """What the app keeps between launches, apart from jobs."""
 
     version: Literal[1] = 1
@@ -42,39 +41,39 @@ class Memory(BaseModel):
     @classmethod
     def load(cls) -> Self:
         try:
-            return cls.model_validate_json(_memory_path().read_bytes())
+            return cls.model_validate_json(_settings_path().read_bytes())
         except (OSError, ValidationError):
             return cls()
 
     def store(self) -> None:
         with suppress(OSError, ValueError):  # losing these costs only convenience
-            write_atomically(_memory_path(), self.model_dump_json())
+            write_atomically(_settings_path(), self.model_dump_json())
 
 
-def _memory_path() -> Path:
+def _settings_path() -> Path:
     return data_folder() / "app.json"
 
 
 def remember(target: str) -> None:
-    memory = Memory.load()
-    memory.recent = list(dict.fromkeys([target, *memory.recent]))[:MOST_RECENT]
-    memory.store()
+    settings = AppSettings.load()
+    settings.recent = list(dict.fromkeys([target, *settings.recent]))[:MOST_RECENT]
+    settings.store()
 
 
-def recent_places() -> list[Place]:
+def recent_places() -> list[Suggestion]:
     there = (
         target
-        for target in Memory.load().recent
+        for target in AppSettings.load().recent
         if os.path.exists(target) or all(map(_may_be_there, target.split(PLUS)))  # noqa: PTH110
     )
-    return [Place(short_path(target), short_path(target)) for target in there]
+    return [Suggestion(short_path(target), short_path(target)) for target in there]
 
 
 def _may_be_there(name: str) -> bool:
     return not Path(name).is_absolute() or os.path.exists(name)  # noqa: PTH110  (never raises)
 
 
-def folder_places(typed: str) -> list[Place]:
+def folder_places(typed: str) -> list[Suggestion]:
     """What could complete a path: folders, presets and weight files."""
     parent, slash, start = typed.rpartition("/")
     prefix = parent + slash or "./"
@@ -85,7 +84,7 @@ def folder_places(typed: str) -> list[Place]:
     places = []
     if not start:
         above = os.path.normpath(expand(prefix) / "..")
-        places.append(Place(above.rstrip("/") + "/", "../", is_folder=True))
+        places.append(Suggestion(above.rstrip("/") + "/", "../", is_folder=True))
     for entry in entries:
         hidden = entry.name.startswith((".", "__")) and not start.startswith((".", "__"))
         if len(places) < MOST_FILES and not hidden and entry.name.lower().startswith(start.lower()):
@@ -94,20 +93,20 @@ def folder_places(typed: str) -> list[Place]:
     return places
 
 
-def _as_place(entry: os.DirEntry[str], target: str) -> list[Place]:
+def _as_place(entry: os.DirEntry[str], target: str) -> list[Suggestion]:
     if entry.is_dir():
         if entry.name.endswith(".mqtui-partial"):
             return []
         if Path(entry.path, "config.json").exists() and any(Path(entry.path).glob("*.safetensors")):
-            return [Place(target, entry.name, "checkpoint")]
+            return [Suggestion(target, entry.name, "checkpoint")]
         if Path(entry.path, "adapter_config.json").exists():
-            return [Place(target, entry.name, "adapter")]
-        return [Place(f"{target}/", f"{entry.name}/", is_folder=True)]
+            return [Suggestion(target, entry.name, "adapter")]
+        return [Suggestion(f"{target}/", f"{entry.name}/", is_folder=True)]
     remark = {".toml": "preset", ".safetensors": "weights"}.get(Path(entry.name).suffix)
-    return [Place(target, entry.name, remark)] if remark else []
+    return [Suggestion(target, entry.name, remark)] if remark else []
 
 
-def cached_places() -> list[Place]:
+def cached_places() -> list[Suggestion]:
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
@@ -116,7 +115,7 @@ def cached_places() -> list[Place]:
     except (CacheNotFound, OSError, ValueError):
         return []
     return [
-        Place(repo.repo_id, repo.repo_id, size_text(repo.size_on_disk))
+        Suggestion(repo.repo_id, repo.repo_id, size_text(repo.size_on_disk))
         for repo in sorted(repos, key=lambda repo: repo.repo_id.lower())
         if repo.repo_type == "model"
         if any(
@@ -125,7 +124,7 @@ def cached_places() -> list[Place]:
     ]
 
 
-def search_hub(query: str) -> list[Place]:
+def search_hub(query: str) -> list[Suggestion]:
     """The most downloaded matches. Raises `JobError` where the Hub does not answer."""
     import httpx2
     from huggingface_hub import HfApi
@@ -149,7 +148,7 @@ def search_hub(query: str) -> list[Place]:
         stored = next((tag for tag in _QUANTIZED_TAGS if tag in (model.tags or ())), "unquantized")
         size = _rounded(model.safetensors.total) if model.safetensors else "?"
         remark = f"{'gated' if model.gated else ''} {stored} {size:>6} {_rounded(model.downloads or 0):>6}↓"
-        places.append(Place(model.id, model.id, remark))
+        places.append(Suggestion(model.id, model.id, remark))
     return places
 
 

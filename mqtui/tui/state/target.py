@@ -8,17 +8,17 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.preset.model import Preset, Serve
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.splits import working_ranks
-from mqtui.tui.state.places import Memory
+from mqtui.tui.state.places import AppSettings
 
 
 def remember_target(target: Serve | None) -> None:
     table = target and target.model_dump(exclude_defaults=True)
-    Memory.load().model_copy(update={"serve": table}).store()
+    AppSettings.load().model_copy(update={"serve": table}).store()
 
 
 def with_remembered_target(checkpoint: Checkpoint, preset: Preset) -> Preset:
     """A preset's own target stands. The remembered one is cut down to what this model allows."""
-    if preset.serve is None and (table := Memory.load().serve):
+    if preset.serve is None and (table := AppSettings.load().serve):
         with suppress(ValidationError):
             target = Serve.model_validate(table)
             limit = architecture(checkpoint).max_context

@@ -66,7 +66,7 @@ class Field(Input):
 
     @property
     def number(self) -> int | float | str | None:
-        """Text that is no number is passed on, for the preset's validation to explain."""
+        """Text that is not a number is passed on, for the preset's validation to explain."""
         for kind in (int, float):
             try:
                 return kind(self.text)

@@ -1,4 +1,4 @@
-"""Which candidates each unit may take, and at what size.
+"""The choices that each unit may take, and their sizes.
 
 Both come from resolving trial presets, so the planner's tables stay the only ones.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
 from mqtui.errors import InputError, Problem
-from mqtui.fit.options import KEEP, Tier, carrying_over, divides
+from mqtui.fit.options import KEEP, Fallbacks, carrying_over, divides
 from mqtui.fit.units import EXPERTS, Unit
 from mqtui.fit.writer import PresetWriter
 from mqtui.plan.plan import Plan, resolve
@@ -19,46 +19,42 @@ _HEADER_BYTES_BESIDE_NAME = 82
 """Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
 
 
-class Outlay(NamedTuple):
+class ChoiceSize(NamedTuple):
     size_bytes: int
     lossless: bool
 
 
-AllowedCandidates = dict[Unit, dict[Group, Outlay]]
-"""The candidates that each unit may take."""
+AllowedChoices = dict[Unit, dict[Group, ChoiceSize]]
+"""The choices that each unit may take."""
 
 
-def allowed_candidates(
-    checkpoint: Checkpoint, units: list[Unit], tiers: list[Tier], writer: PresetWriter
-) -> AllowedCandidates:
+def allowed_choices(
+    checkpoint: Checkpoint, units: list[Unit], scheme_lists: list[Fallbacks], writer: PresetWriter
+) -> AllowedChoices:
     trials = _Trials(checkpoint, units, writer)
     trials.attempt({unit: unit.follows or KEEP for unit in units})
     free = [unit for unit in units if not unit.follows]
-    # A version 1 base decodes another tool's format to keep it, though its codes may carry over.
+    # With decode_foreign, a kept module of another tool's becomes BF16, so offer its own scheme as well.
     foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
     trials.attempt(
-        {
-            unit: candidate
-            for unit, stored in foreign.items()
-            if stored and (candidate := carrying_over(stored))
-        }
+        {unit: choice for unit, stored in foreign.items() if stored and (choice := carrying_over(stored))}
     )
-    for tier in tiers:
+    for fallbacks in scheme_lists:
         waiting = free
-        for scheme, candidate in tier.candidates.items():
-            takers = [unit for unit in waiting if all(divides(scheme, cohort[0]) for cohort in unit.cohorts)]
-            if not scheme.symmetric and len(tier.candidates) > 1:
+        for scheme, choice in fallbacks.choices.items():
+            suited = [unit for unit in waiting if all(divides(scheme, cohort[0]) for cohort in unit.cohorts)]
+            if not scheme.symmetric and len(fallbacks.choices) > 1:
                 # Expert kernels are the last to get zero points, so experts take them only on request.
-                takers = [unit for unit in takers if unit.kind != EXPERTS]
-            wanted = {unit: candidate for unit in takers if candidate not in trials.allowed[unit]}
-            trials.attempt(wanted, tier.needs_evidence)
-            waiting = [unit for unit in waiting if candidate not in trials.allowed[unit]]
+                suited = [unit for unit in suited if unit.kind != EXPERTS]
+            wanted = {unit: choice for unit in suited if choice not in trials.allowed[unit]}
+            trials.attempt(wanted, fallbacks.needs_evidence)
+            waiting = [unit for unit in waiting if choice not in trials.allowed[unit]]
     if any(unit.kind == EXPERTS for unit in free):
         # Whether experts may stay unquantized depends on the format around them.
         by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
-        for scheme, candidate in (pair for tier in tiers for pair in tier.candidates.items()):
-            takers = [unit for unit in free if unit.kind != EXPERTS and candidate in trials.allowed[unit]]
-            by_format[scheme.format] |= dict.fromkeys(takers, candidate)
+        for scheme, choice in (pair for fallbacks in scheme_lists for pair in fallbacks.choices.items()):
+            suited = [unit for unit in free if unit.kind != EXPERTS and choice in trials.allowed[unit]]
+            by_format[scheme.format] |= dict.fromkeys(suited, choice)
         for wanted in by_format.values():
             trials.attempt(wanted)
     return trials.finish()
@@ -69,52 +65,50 @@ class _Trials:
         self._checkpoint, self._units, self._writer = checkpoint, units, writer
         self._unit_of = {name: unit for unit in units for name in _names(unit)}
         self._refused: dict[tuple[object, Group], Problem] = {}
-        self.allowed: AllowedCandidates = {unit: {} for unit in units}
+        self.allowed: AllowedChoices = {unit: {} for unit in units}
 
     def attempt(self, wanted: dict[Unit, Group], needs_evidence: bool = False) -> None:
-        """Try these candidates with the other units kept. One refused unit rules out all that are like it."""
+        """Try these choices with the other units kept. One refused unit rules out all that are like it."""
         while wanted:
             assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
             plan = resolve(self._checkpoint, self._writer.write(assignment))
             for problem in plan.problems:
                 unit = self._unit_of.get(problem.module or "")
-                is_doubt = problem.code == "runtime-unknown" and problem.severity == "warning"
-                is_doubt &= needs_evidence or bool(unit and unit.is_embedding)
+                is_unproven = problem.code == "runtime-unknown" and problem.severity == "warning"
+                is_unproven &= needs_evidence or bool(unit and unit.is_embedding)
                 if (
                     unit
                     and not unit.follows
-                    and (problem.severity == "error" or (is_doubt and unit in wanted))
+                    and (problem.severity == "error" or (is_unproven and unit in wanted))
                 ):
-                    self._refused[unit.likeness, assignment[unit]] = problem
+                    self._refused[unit.signature, assignment[unit]] = problem
             accepted = {
-                unit: candidate
-                for unit, candidate in wanted.items()
-                if (unit.likeness, candidate) not in self._refused
+                unit: choice
+                for unit, choice in wanted.items()
+                if (unit.signature, choice) not in self._refused
             }
             if len(accepted) == len(wanted):
-                for unit, outlay in self._outlays(plan).items():
+                for unit, size in self._sizes(plan).items():
                     # A tied head that is kept has no bytes of its own in the first trial, and may in others.
-                    self.allowed[unit].setdefault(assignment[unit], outlay)
+                    self.allowed[unit].setdefault(assignment[unit], size)
                 return
             wanted = accepted
 
-    def _outlays(self, plan: Plan) -> dict[Unit, Outlay]:
-        outlays: dict[Unit, Outlay] = defaultdict(lambda: Outlay(0, lossless=True))
+    def _sizes(self, plan: Plan) -> dict[Unit, ChoiceSize]:
+        sizes: dict[Unit, ChoiceSize] = defaultdict(lambda: ChoiceSize(0, lossless=True))
         for entry in plan.entries:
             if unit := self._unit_of.get(entry.module.name):
                 header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
-                outlays[unit] = Outlay(
-                    outlays[unit].size_bytes + entry.size_bytes + header_bytes,
-                    outlays[unit].lossless and (entry.action != "quantize" or entry.transcoded),
+                sizes[unit] = ChoiceSize(
+                    sizes[unit].size_bytes + entry.size_bytes + header_bytes,
+                    sizes[unit].lossless and (entry.action != "quantize" or entry.transcoded),
                 )
-        return outlays
+        return sizes
 
-    def finish(self) -> AllowedCandidates:
+    def finish(self) -> AllowedChoices:
         allowed = {
             unit: {
-                candidate: outlay
-                for candidate, outlay in own.items()
-                if (unit.likeness, candidate) not in self._refused
+                choice: size for choice, size in own.items() if (unit.signature, choice) not in self._refused
             }
             for unit, own in self.allowed.items()
         }
@@ -124,9 +118,9 @@ class _Trials:
         if stuck:
             reasons = [problem.message for problem in self._refused.values()]
             raise InputError(
-                f"No candidate suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
+                f"No scheme suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
                 f"{reasons[-1] if reasons else 'No group size divides their input width.'}",
-                "Name other candidates.",
+                "Name other schemes.",
                 code="no-candidate-suits",
                 module=stuck[0].cohorts[0][0].name,
                 options=("schemes",),
