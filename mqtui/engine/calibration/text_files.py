@@ -131,7 +131,7 @@ class _JsonDocument:
 
     def _records_in(self, value: msgspec.Raw) -> list[msgspec.Raw]:
         """A list holds records, unless it is one chat."""
-        if memoryview(value)[:1] != b"[":
+        if memoryview(value)[0] != ord("["):
             return [value]
         elements = _ELEMENTS.decode(value)
         return [value] if elements and is_turn(_parse(elements[0], self._path, "record 1")) else elements

@@ -116,7 +116,7 @@ class PresetPicker(Dialog[Plan]):
 
 
 def _description(listed: ListedPreset) -> str:
-    return " ".join(filter(None, [listed.origin, listed.path and preset_description(listed.path)]))
+    return f"{listed.origin} {preset_description(listed.path)}".strip() if listed.path else listed.origin
 
 
 def _from_file(path: Path) -> Loaded:
