@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mqtui.comparison.result import Pair, RankedFigures, TaskType
+from mqtui.comparison.result import PairVerdict, RankedFigures, TaskType
 from mqtui.comparison.statistics import Estimate, mean_error, paired_difference
 
 _LARGEST_LOSS = 700  # its exponential is still a float
@@ -56,7 +56,7 @@ def figures_of(task_type: TaskType, scores: Sequence[Scores]) -> RankedFigures:
     )
 
 
-def pairs_of(scores: Mapping[str, Sequence[Scores]], tokens: int) -> list[Pair]:
+def pairs_of(scores: Mapping[str, Sequence[Scores]], tokens: int) -> list[PairVerdict]:
     """Every two candidates, the best ones first. `tokens` is how many the text has."""
     sums = {name: _sums(own) for name, own in scores.items()}
     counts, pairs = _counts(next(iter(scores.values()))), []
@@ -65,7 +65,7 @@ def pairs_of(scores: Mapping[str, Sequence[Scores]], tokens: int) -> list[Pair]:
         is_same = sums[first] == sums[second]
         mean, low, high = Estimate(0.0, 0.0, 0.0) if is_same else estimate
         pairs.append(
-            Pair(
+            PairVerdict(
                 first=first,
                 second=second,
                 verdict="same" if is_same else "better" if is_clear else "cannot tell",

@@ -36,7 +36,7 @@ def describe_layers(checkpoint: Checkpoint, errors: Mapping[str, float]) -> list
 
 
 def repairs_of(checkpoint: Checkpoint, layers: Sequence[Layer]) -> list[Repair]:
-    """For the worst tenth of the blocks, or the embedding or head if that is worse; then for each layer."""
+    """A repair for the worst tenth of the blocks (or a worse embedding or head), then one for each layer."""
     quantized = _quantized(checkpoint)
     worst_first = sorted(
         (layer for layer in layers if layer.error and layer.name in quantized), key=lambda layer: -layer.error

@@ -9,7 +9,7 @@ from mqtui.verification.figures import Figures
 TaskType = Literal["generator", "classifier", "embedder", "reranker"]
 
 
-class Measure(NamedTuple):
+class FigureNames(NamedTuple):
     """The names of the figures by which one type of model is compared."""
 
     error: str
@@ -18,11 +18,11 @@ class Measure(NamedTuple):
     """The things that get one error each, in the plural."""
 
 
-MEASURES: dict[TaskType, Measure] = {
-    "generator": Measure("KL", "Top-1", "tokens"),
-    "classifier": Measure("KL", "Same label", "predictions"),
-    "embedder": Measure("Cosine distance", None, "texts"),
-    "reranker": Measure("Pairs out of order", "Same best", "queries"),
+_FIGURE_NAMES: dict[TaskType, FigureNames] = {
+    "generator": FigureNames("KL", "Top-1", "tokens"),
+    "classifier": FigureNames("KL", "Same label", "predictions"),
+    "embedder": FigureNames("Cosine distance", None, "texts"),
+    "reranker": FigureNames("Pairs out of order", "Same best", "queries"),
 }
 
 
@@ -56,7 +56,7 @@ class Passage(BaseModel, frozen=True):
     kind: str
     where: str
     error: float
-    """At its worst piece."""
+    """The error of its worst piece."""
     pieces: list[Piece]
     original_choice: str | None = None
     candidate_choice: str | None = None
@@ -69,7 +69,7 @@ class Layer(BaseModel, frozen=True):
     error: float
     """The relative error of its output when it is given the original's input."""
     share: float
-    """Of the squared errors of all layers."""
+    """Its share of the squared errors of all the layers."""
     schemes: list[str]
 
 
@@ -120,7 +120,7 @@ class Original(BaseModel, frozen=True):
     """Whether all of its results came from the cache."""
 
 
-class Pair(BaseModel, frozen=True):
+class PairVerdict(BaseModel, frozen=True):
     """Two candidates by name; `first` has the lower error on this text."""
 
     first: str
@@ -144,13 +144,13 @@ class Comparison(BaseModel, frozen=True):
     original: Original
     candidates: list[Candidate]
     """In the order given."""
-    pairs: list[Pair]
+    pairs: list[PairVerdict]
     problems: list[dict[str, Any]]
     reports: list[str] = []
 
     @property
-    def measure(self) -> Measure:
-        return MEASURES[self.purpose]
+    def measure(self) -> FigureNames:
+        return _FIGURE_NAMES[self.purpose]
 
     @property
     def ranked(self) -> list[Candidate]:

@@ -1,4 +1,4 @@
-"""Intervals for a mean over tokens. Those of one sequence move together, so sequences are resampled."""
+"""Intervals for a mean over tokens. The tokens of a sequence are correlated, so sequences are resampled."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Difference(NamedTuple):
 
 
 def mean_error(sums: Sequence[float], counts: Sequence[int]) -> Estimate:
-    """From each sequence's summed error and its number of items. Errors are skewed, so the interval is."""
+    """The mean from each sequence's summed error and count. The interval is skewed, as the errors are."""
     bootstrap = _Bootstrap(sums, counts)
     if bootstrap.size < 2:
         return Estimate(bootstrap.mean, None, None)

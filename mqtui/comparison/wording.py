@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mqtui.comparison.result import Candidate, Comparison, Pair, Passage, RankedFigures, Repair
+from mqtui.comparison.result import Candidate, Comparison, PairVerdict, Passage, RankedFigures, Repair
 from mqtui.text import counted, size_text
 from mqtui.verification.figures import Figures
 
@@ -84,7 +84,7 @@ def task_scores(comparison: Comparison) -> Table | None:
 
 
 def verdicts(comparison: Comparison) -> list[str]:
-    """On neighbours in the ranking, and on any other two that cannot be told apart."""
+    """A sentence for neighbours in the ranking, and for any other two that cannot be told apart."""
     places = {candidate.name: place for place, candidate in enumerate(comparison.ranked)}
     return [
         _verdict(comparison, pair)
@@ -146,7 +146,7 @@ def smoke_phrases(figures: Figures) -> list[str]:
     return phrases + [form.format(value) for form, value in agreements.items() if value is not None][:1]
 
 
-def _verdict(comparison: Comparison, pair: Pair) -> str:
+def _verdict(comparison: Comparison, pair: PairVerdict) -> str:
     if pair.verdict == "same":
         return f"{pair.first} and {pair.second} give the same results."
     if pair.verdict == "better":

@@ -16,7 +16,7 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.methods import SWEEPING_METHODS
 from mqtui.text import duration_text, size_text
 
-# Of a process with no model in it: without torch, with torch and transformers, and with CUDA's libraries too.
+# The memory of a process that holds no model: without torch, with torch and transformers, and with CUDA too.
 _BARE_BYTES, _TORCH_BYTES, _CUDA_BYTES = 200_000_000, 600_000_000, 2_500_000_000
 _BARE_START_S, _TORCH_START_S = 1.0, 6.0
 _STREAMING_DEVICE_BYTES = 500_000_000
@@ -30,7 +30,7 @@ class Cost(NamedTuple):
     elapsed_s: float
     host_bytes: int
     device_bytes: int
-    """Of the GPU; zero without one."""
+    """The GPU's memory, which is zero without one."""
     disk_bytes: int
     """The output, what is still to be downloaded, and calibration's own files."""
 
@@ -47,23 +47,23 @@ class _Peak(NamedTuple):
 
 
 def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -> Cost:
-    job = _Job(plan, machine or this_machine())
-    smoke = smoke and job.smoke_fits
-    peaks = [job.streaming_peak(), *([job.smoke_peak()] if smoke else [])]
+    estimator = _Estimator(plan, machine or this_machine())
+    smoke = smoke and estimator.smoke_fits
+    peaks = [estimator.streaming_peak(), *([estimator.smoke_peak()] if smoke else [])]
     if plan.needs_calibration:
-        peaks += [job.calibration_peak(), *([job.sampling_peak()] if job.samples else [])]
-    start_s = _TORCH_START_S if smoke or plan.needs_calibration or job.machine.gpu else _BARE_START_S
+        peaks += [estimator.calibration_peak(), *([estimator.sampling_peak()] if estimator.samples else [])]
+    start_s = _TORCH_START_S if smoke or plan.needs_calibration or estimator.machine.gpu else _BARE_START_S
     return Cost(
-        elapsed_s=round(start_s + job.work(smoke).elapsed_s(job.machine.speed()), 1),
+        elapsed_s=round(start_s + estimator.work(smoke).elapsed_s(estimator.machine.speed()), 1),
         host_bytes=max(peak.host_bytes for peak in peaks),
         device_bytes=max(peak.device_bytes for peak in peaks),
-        disk_bytes=plan.tensor_bytes + sum(missing_shards(plan).values()) + job.scratch_bytes(),
+        disk_bytes=plan.tensor_bytes + sum(missing_shards(plan).values()) + estimator.scratch_bytes(),
     )
 
 
 def scratch_bytes(plan: Plan, device: str = "auto") -> int:
     """What calibration keeps beside the output while it runs."""
-    return _Job(plan, this_machine(device)).scratch_bytes()
+    return _Estimator(plan, this_machine(device)).scratch_bytes()
 
 
 def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
@@ -79,19 +79,19 @@ def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
             workload.text_shape(plan.checkpoint, plan.preset.calibration, not machine.gpu)
         except InputError as error:
             return list(error.problems)
-        job = _Job(plan, machine)
-        if not job.has_room():
-            return [job.refusal()]
-        needed, problems = job.calibration_peak().host_bytes, job.sampling_problems
-        if job.samples and not machine.gpu:
-            needed = max(needed, job.sampling_peak().host_bytes)
+        estimator = _Estimator(plan, machine)
+        if not estimator.has_room():
+            return [estimator.refusal()]
+        needed, problems = estimator.calibration_peak().host_bytes, estimator.sampling_problems
+        if estimator.samples and not machine.gpu:
+            needed = max(needed, estimator.sampling_peak().host_bytes)
     if needed > machine.free_bytes:
         cause = f"The job may need {size_text(needed)} of memory and {size_text(machine.free_bytes)} is free."
         return [*problems, Problem("warning", cause, "Close other programs.", code="little-memory")]
     return problems
 
 
-class _Job:
+class _Estimator:
     def __init__(self, plan: Plan, machine: Machine) -> None:
         self._plan, self.machine, self._on_cpu = plan, machine, not machine.gpu
         self._workloads = Workloads(plan.checkpoint, machine)
@@ -209,7 +209,7 @@ class _Job:
         return self._peak(self._plan.tensor_bytes, footprint.dense_bytes / _FRAGMENTATION + logits_bytes)
 
     def calibration_peak(self, solves: bool = True) -> _Peak:
-        """Without `solves`, as it would be with `imatrix` for `gptq` and `guided`."""
+        """Without `solves`, the peak if `imatrix` replaced `gptq` and `guided`."""
         footprint, solved = self._footprint, self._solved if solves else []
         batch_bytes = self._batch_tokens * footprint.block_token_bytes
         head_bytes = footprint.vocabulary * footprint.token_bytes
@@ -228,7 +228,7 @@ class _Job:
         return self._peak(footprint.embedding_bytes + on_device, held_bytes)
 
     def _held_bytes(self, solved: Collection[Cohort]) -> int:
-        """Of activations. AWQ keeps its layers' inputs, and GPTQ on a CPU keeps the widest."""
+        """The activations on the host. AWQ keeps its layers' inputs, and GPTQ on a CPU keeps the widest."""
         kept = [*self._smoothed, *(solved if self._on_cpu else ())]
         widest = max((own[0].shape[1] * self._workloads.active(own) for own in kept), default=0)
         return (
@@ -236,16 +236,16 @@ class _Job:
         ) * self._state_bytes + 2 * widest * self._tokens
 
     def _solver_bytes(self, cohort: Cohort, batch_bytes: int) -> int:
-        """A Hessian and its drift, with the most that summing, factoring, solving or rounding adds."""
+        """A Hessian and the cross term of asymmetric calibration, with the largest temporary buffers."""
         rows, columns = cohort[0].shape
-        hessian, drift = 4 * columns**2, 4 * min(rows, columns) * columns
-        rounding = drift + 16 * min(2 * rows * columns * len(cohort), workload.SOLVED_WEIGHTS)
+        hessian, cross_term = 4 * columns**2, 4 * min(rows, columns) * columns
+        rounding = cross_term + 16 * min(2 * rows * columns * len(cohort), workload.SOLVED_WEIGHTS)
         whole_head = 8 * rows * columns if cohort[0].layer is None else 0
-        return hessian + drift + max(batch_bytes, hessian, 3 * drift, rounding, whole_head)
+        return hessian + cross_term + max(batch_bytes, hessian, 3 * cross_term, rounding, whole_head)
 
     @staticmethod
     def _expert_hessian_bytes(solved: Collection[Cohort]) -> int:
-        """Gate and up share theirs, so each of a layer's projections counts once for its width."""
+        """`gate_proj` and `up_proj` share a Hessian, so each input width counts once for an expert."""
         sizes = {own[0].shape[1]: len(own) for own in solved if own[0].role == "moe.routed"}
         return 2 * min(
             sum(4 * columns**2 * count for columns, count in sizes.items()), workload.EXPERT_HESSIAN_BYTES
@@ -321,7 +321,7 @@ class _Job:
             if self.has_room(solves=False)
             else 'Use method = "mse", with no static scales.'
         )
-        on_cpu = bool(machine.gpu) and _Job(self._plan, machine._replace(gpu=None)).has_room()
+        on_cpu = bool(machine.gpu) and _Estimator(self._plan, machine._replace(gpu=None)).has_room()
         return Problem(
             "error",
             f"Calibration needs {size_text(needed)} of memory, and {where} has {size_text(total_bytes)}.",

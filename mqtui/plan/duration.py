@@ -33,7 +33,7 @@ class Work:
         return Work(*(factor * amount for amount in astuple(self)))
 
     def elapsed_s(self, speed: Speed) -> float:
-        """As if nothing overlapped."""
+        """The time if no two kinds of work overlap."""
         rates = speed.flops, speed.fp32_flops, speed.memory_bytes_per_s, 1 / speed.operation_s
         amounts = zip(astuple(self), (*rates, _PCIE_BYTES_PER_S, _DISK_BYTES_PER_S), strict=True)
         return float(sum(amount / rate for amount, rate in amounts))
@@ -78,7 +78,7 @@ class Workloads:
         return Work(transferred_bytes=size_bytes) if self._machine.gpu else Work(memory_bytes=size_bytes)
 
     def forward(self, tokens: int, length: int, batch_tokens: int) -> Work:
-        """Through the blocks, whose weights are loaded. A CPU's attention is no quicker in 16 bits."""
+        """A pass through the loaded blocks. A CPU's attention is no quicker in 16 bits."""
         attention = tokens * self.depth * length * self.footprint.token_bytes * 2
         return Work(
             flops=2 * tokens * self._block_weights + (attention if self._machine.gpu else 0),
@@ -108,7 +108,7 @@ class Workloads:
         )
 
     def solving(self, cohorts: Collection[Cohort], tokens: int) -> Work:
-        """GPTQ's Hessians, drifts, factors and rounding, as if no modules shared their input."""
+        """GPTQ's Hessians, cross terms, factors and rounding, as if no modules shared their input."""
         total = Work()
         for cohort in cohorts:
             rows, columns = cohort[0].shape

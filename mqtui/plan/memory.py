@@ -13,12 +13,12 @@ _LOADING = 1.3  # some weights exist twice while they are decoded
 
 @dataclass(frozen=True)
 class Footprint:
-    """Rough, and on the safe side: every layer counts as full attention."""
+    """These sizes are rough and on the safe side: every layer counts as full attention."""
 
     dense_bytes: int
     stored_bytes: int
     block_bytes: int
-    """Of the largest."""
+    """The weights of the largest block."""
     embedding_bytes: int
     token_bytes: int
     """One token's hidden state."""

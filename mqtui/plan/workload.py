@@ -35,8 +35,8 @@ _HOST_SHARE = 0.5  # of the host's free memory, for activations
 _FEWEST_SAMPLED_ROWS = 16  # every token of a batch reads all the weights, so smaller ones take too long
 _FEWEST_GRADIENT_TOKENS = 8192
 _MOST_CHECKPOINT_DISK_BYTES = 5_000_000_000
-_FREE_STATE_BYTES = 250_000_000  # writing as much is not worth avoiding
-# Outputs make up for each other only within a block of rows. Larger ones are better, and take more disk.
+_FREE_STATE_BYTES = 250_000_000  # writing this much takes too little time to avoid
+# `guided` has a block-diagonal output-side Hessian. Larger blocks of rows are better, but take more disk.
 _GUIDE_ROWS = (1536, 1024, 512, 256)
 _MOST_GUIDE_NUMBERS = 2**32
 
@@ -140,7 +140,7 @@ def saving_interval(depth: int, state_bytes: int, output_bytes: int) -> int:
 
 
 def guide_rows(heights: Collection[int]) -> int:
-    """The most rows in a block, for guided modules with so many rows each."""
+    """The block size of the output-side Hessians, for modules with these numbers of rows."""
     fitting = (rows for rows in _GUIDE_ROWS if guide_numbers(heights, rows) <= _MOST_GUIDE_NUMBERS)
     return next(fitting, _GUIDE_ROWS[-1])
 

@@ -40,7 +40,7 @@ class CachedModel:
 
     @cached_property
     def runner(self) -> Runner:
-        """For scoring. On a CPU, reading the weights again costs little beside using them, so none stay."""
+        """The runner for scoring. On a CPU no weights stay loaded, since reading them again costs little."""
         copies = 1 + (
             2 if self._in_fp32 else 1
         )  # the room of one is left for activations and the other model
@@ -52,7 +52,7 @@ class CachedModel:
         return runner
 
     def as_served(self) -> Runner:
-        """In its own dtype, and held whole if there is room: for the many short passes of generating."""
+        """A runner for generating: in the model's own dtype, and keeping its weights if there is room."""
         return self._runner(None, fits(self.checkpoint, self._device))
 
     def cached(self, key: object, compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:

@@ -44,7 +44,7 @@ def compare(
     options: CompareOptions,
     emit: Emit,
 ) -> Comparison:
-    """Every model comes with the name to call it by."""
+    """Each model is given with its name in the result."""
     with ExitStack() as stack:
         comparer = _Comparer(original, candidates, options, emit, stack)
         with comparer.hardware.in_use(_LESS_MEMORY, "sequence_length", "dtype"):
@@ -268,7 +268,7 @@ class _Comparer:
 
 
 def _require_alike(checkpoints: Sequence[Checkpoint], trust_remote_code: bool) -> None:
-    """The first is the original."""
+    """Every checkpoint must run, and give the same kind of output as the first, which is the original."""
     for checkpoint in checkpoints:
         if obstacle := why_not_runnable(checkpoint, trust_remote_code):
             raise InputError(

@@ -35,7 +35,7 @@ class _Unrelated(BaseException):
 def layer_errors(
     original: CachedModel, candidate: CachedModel, task_type: TaskType, samples: Sequence[Sample], dtype: str
 ) -> dict[str, float]:
-    """Empty where the two models' hidden states do not correspond."""
+    """Each layer's relative error. There are none if the two models' hidden states do not correspond."""
     probe = _probe(original, samples)
     key = ["layers", dtype, text_id(probe)]
 

@@ -21,7 +21,7 @@ def worst_passages(
     samples: Sequence[Sample],
     scores: Sequence[Scores],
 ) -> list[Passage]:
-    """Around the worst token of each of the sequences that have the worst ones."""
+    """The text around the worst token, for each of the sequences whose worst token is worst."""
     worst = sorted(zip(samples, scores, strict=True), key=lambda pair: -pair[1].errors.max())[:_PASSAGES]
     return [_passage(task_type, tokenizer, config, *pair) for pair in worst if pair[1].errors.max() > 0]
 

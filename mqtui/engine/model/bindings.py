@@ -32,7 +32,7 @@ _SPARE = re.compile(
 
 
 @dataclass(frozen=True)
-class Stored:
+class SourceTensor:
     """A tensor under the name it would have in an unquantized checkpoint."""
 
     key: str
@@ -42,7 +42,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Binding:
-    sources: tuple[Stored, ...]
+    sources: tuple[SourceTensor, ...]
     targets: tuple[str, ...]
     """Names in the model's state dict."""
     convert: Callable[[list[Tensor]], list[Tensor]] | None = None
@@ -53,8 +53,8 @@ class Binding:
         return zip(self.targets, self.convert(tensors) if self.convert else tensors, strict=True)
 
 
-class Names:
-    """Translates checkpoint names for one model."""
+class NameMapping:
+    """Translates a checkpoint's tensor names to one model's."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -85,7 +85,7 @@ class Names:
 
     def bind(self, checkpoint: Checkpoint, reader: Reader) -> list[Binding]:
         """Bind every parameter, or raise. Tied parameters may be left to `all_tied_weights_keys`."""
-        found: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
+        found: dict[str, list[tuple[SourceTensor, str | None]]] = defaultdict(list)
         unexpected = []
         for stored in sorted(_stored_tensors(checkpoint, reader), key=lambda stored: natural_key(stored.key)):
             name, pattern = self.translate(stored.key)
@@ -108,14 +108,14 @@ class Names:
             )
         return bindings
 
-    def _is_spare(self, stored: Stored) -> bool:
+    def _is_spare(self, stored: SourceTensor) -> bool:
         """Whether the model is the same without it. AutoGPTQ gives every module a bias, if only of zeros."""
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
         if stored.module.place.mtp or any(re.search(pattern, stored.key) for pattern in (_SPARE, *ignored)):
             return True
         return stored.key.endswith(".bias") and bool(stored.module.scheme) and not stored.read().any()
 
-    def _binding(self, name: str, found: list[tuple[Stored, str | None]]) -> Binding:
+    def _binding(self, name: str, found: list[tuple[SourceTensor, str | None]]) -> Binding:
         sources, patterns = zip(*found, strict=True)
         if name in self._banks:
             bank, (parent, _, leaf) = self._banks[name], name.rpartition(".")
@@ -138,16 +138,16 @@ class Names:
         return Binding(sources, targets, convert)
 
 
-def _stored_tensors(checkpoint: Checkpoint, reader: Reader) -> Iterator[Stored]:
+def _stored_tensors(checkpoint: Checkpoint, reader: Reader) -> Iterator[SourceTensor]:
     seen = set()
     for module in checkpoint.selectable.values():
         if module.tied:
             continue
         decoded = module.slice is not None or module.layout != DENSE
         if decoded:
-            yield Stored(f"{module.name}.weight", module, partial(reader.weight, module))
+            yield SourceTensor(f"{module.name}.weight", module, partial(reader.weight, module))
         for parameter, tensor in module.tensors.items():
             # The slices of a bank all list its bias.
             if not (decoded and parameter in QUANTIZATION_PARAMETERS) and tensor.name not in seen:
                 seen.add(tensor.name)
-                yield Stored(tensor.name, module, partial(reader.tensor, tensor.name))
+                yield SourceTensor(tensor.name, module, partial(reader.tensor, tensor.name))

@@ -35,7 +35,7 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """Stands in for a bank from transformers, which still supplies the activation function."""
+    """Replaces transformers' module of fused 3-D expert weights, but still uses its activation function."""
 
     def __init__(self, bank: Any) -> None:
         if any(name not in BANK_PARAMETERS for name, _ in bank.named_parameters()):

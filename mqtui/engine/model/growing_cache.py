@@ -12,18 +12,18 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 
 def growing_in_place(model: nn.Module, length: int) -> AbstractContextManager[Any]:
-    """While the model generates up to `length` tokens. Sliding and recurrent layers stay as they are."""
+    """Preallocate the cache for `length` tokens. Sliding and recurrent layers stay as they are."""
 
     def adopt(_: nn.Module, __: Any, output: Any) -> None:
         for cache in output.values() if isinstance(output, Mapping) else ():
             for index, layer in enumerate(cache.layers if isinstance(cache, Cache) else ()):
                 if type(layer) is DynamicLayer and layer.get_seq_length():
-                    cache.layers[index] = _Layer(layer, length)
+                    cache.layers[index] = _PreallocatedLayer(layer, length)
 
     return model.register_forward_hook(adopt)
 
 
-class _Layer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     def __init__(self, begun: Any, length: int) -> None:
         vars(self).update(vars(begun))
         self._room = [

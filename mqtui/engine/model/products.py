@@ -39,7 +39,7 @@ def slow_dtypes() -> frozenset[torch.dtype]:
 
 
 def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """For products of a model's activations with themselves, which would overflow float16."""
+    """The dtype for a Gram matrix of activations, which would overflow float16."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:

@@ -40,7 +40,7 @@ class _CachedSublayer:
     linear: nn.Module
     extras: tuple[None, ...] | None
     inputs: dict[int, Tensor]
-    """By batch, until the layer has run on them."""
+    """Each batch's input, until the layer has run on it."""
     outputs: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -142,7 +142,7 @@ class Step:
                 tensor.data = data
 
     def _taken(self, tree: Any) -> Any:
-        """Stored tensors as the block takes them."""
+        """Stored tensors on the block's device and in its dtype."""
         tree = _moved(tree, self.device)
         return _cast(tree, self._dtype, torch.float32) if self._is_wide else tree
 

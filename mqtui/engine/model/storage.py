@@ -49,7 +49,7 @@ def choose_storage(checkpoint: Checkpoint, tokens: int, folder: Path, context: R
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For work that has no output folder. The user's cache comes first, since /tmp is often memory."""
+    """A folder for work that has no output. The user's cache comes first, since /tmp is often memory."""
     parent = cache_folder()
     with suppress(OSError):
         parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _on_disk(tensor: Tensor, folder: Path) -> Tensor:
-    """Mapped from a file that has no name, and so is gone with the tensor, even if the job is killed.
+    """A copy that is mapped from an unnamed file, which goes with the tensor even if the job is killed.
 
     The system caches what it has room for. The file is written before it is mapped, since a full disk would
     kill a process that wrote through the mapping.

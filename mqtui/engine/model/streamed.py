@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model
-from mqtui.engine.model.bindings import Binding, Names
+from mqtui.engine.model.bindings import Binding, NameMapping
 from mqtui.errors import JobError
 
 
@@ -25,7 +25,7 @@ class StreamedModel:
         self.reader, self.device = reader, reader.device
         self.checkpoint = checkpoint = reader.checkpoint
         self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate, dtype=dtype)
-        self.bindings = Names(self.model).bind(checkpoint, reader)
+        self.bindings = NameMapping(self.model).bind(checkpoint, reader)
         self._paths = {module: name for name, module in self.model.named_modules()}
         self.targets = {
             binding.sources[0].key: binding.targets[0] for binding in self.bindings if not binding.convert

@@ -144,7 +144,7 @@ class CompareScreen(Screen[Preset | None]):
 
     @property
     def _repair(self) -> Repair | None:
-        """Of the layer under the cursor while that list has the focus; otherwise of the worst few."""
+        """The repair of the layer under the cursor if that list has the focus, or else of the worst few."""
         layers, repairs = (
             self.query_one("#layers", Listing),
             self._candidate.repairs if self._candidate else [],
