@@ -1,10 +1,12 @@
 import copy
+import json
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import tiny
 from support.commands import group, messages, plan, quantize
+from support.fuzzing import ROUNDS
 
 import mqtui
 from mqtui.preset import selectors
@@ -110,7 +112,11 @@ ODD = [
 
 
 @settings(
-    max_examples=250, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=2 * ROUNDS,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 @given(st.data())
 def test_no_stored_config_causes_a_traceback(mixed, tmp_path, cli, data):
@@ -124,6 +130,8 @@ def test_no_stored_config_causes_a_traceback(mixed, tmp_path, cli, data):
         for key in parents:
             owner = owner[key]
         owner[last] = copy.deepcopy(data.draw(st.sampled_from(ODD)))
-    tiny.rewrite(mixed, tmp_path, **config)
+    if not (tmp_path / "config.json").exists():  # the examples share this folder
+        tiny.rewrite(mixed, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config(mixed) | config))
     assert cli("verify", tmp_path, "--json").code in (0, 1)
     assert cli("plan", "mlp-int4-attention-w8a8", "--model", tmp_path, "--json").code in (0, 2)

@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 from support import foreign, tiny
 from support.commands import group, messages, plan, quantize
+from support.fuzzing import ROUNDS
 
 import mqtui
 from mqtui.checkpoint.headers import build_header
@@ -17,7 +18,6 @@ from mqtui.errors import InputError
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import build_preset, parse_preset, preset_text
 
-ROUNDS = 150
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 3, 7, 2**31, 10**30, 0.5, float("inf"), float("nan")),
     *("", "x", "1", "re:(", "a\nb", "group", "block", "float", "Linear", "F8_E4M3", "I32", "U8", "BOOL"),

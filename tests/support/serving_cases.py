@@ -1,4 +1,4 @@
-"""The cases in which predictions about serving are held against vLLM, by the benchmark and by the tests."""
+"""The cases in which the benchmark and the tests check predictions about serving against vLLM."""
 
 from typing import NamedTuple
 
