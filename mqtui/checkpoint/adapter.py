@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG, AdapterSettings, unsupported
 from mqtui.checkpoint.allowed import model_files
 from mqtui.checkpoint.digests import digests_of
-from mqtui.checkpoint.files import CONFIG
-from mqtui.checkpoint.headers import ShardError, TensorInfo, parse_header
+from mqtui.checkpoint.files import CONFIG, read_shard
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.renames import WRAPPERS, runtime_names
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, text_config, text_tables
@@ -75,12 +75,10 @@ class Adapter:
         """The tokenizer, chat template and settings that it was trained with. They replace the base's."""
         return sorted(model_files(self.source))
 
-    def digests(self) -> dict[str, str]:
-        return digests_of(self.source, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *self.side_files))
-
     def identity(self) -> str:
         """Changes with its content, and not with its place. A local adapter is read for this."""
-        return hashlib.sha256(json.dumps(self.digests() or self.address).encode()).hexdigest()
+        digests = digests_of(self.source, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *self.side_files))
+        return hashlib.sha256(json.dumps(digests or self.address).encode()).hexdigest()
 
 
 class Base(NamedTuple):
@@ -124,11 +122,9 @@ def _read_header(source: Source) -> list[TensorInfo]:
         fault = "pickle weights, which can run code when read" if is_pickle else f"no {ADAPTER_WEIGHTS}"
         remedy = "Load it with PEFT and call save_pretrained." if is_pickle else "Download or save it again."
         raise InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
-    try:
-        tensors = parse_header(source.header(ADAPTER_WEIGHTS), ADAPTER_WEIGHTS, source.files[ADAPTER_WEIGHTS])
-    except ShardError as error:
-        cause = one_line(f"{ADAPTER_WEIGHTS} in {source.name} {error.problems[0].cause}")
-        raise InputError.of([replace(error.problems[0], cause=cause, where=ADAPTER_WEIGHTS)]) from None
+    tensors = read_shard(source, ADAPTER_WEIGHTS)
+    if isinstance(tensors, Problem):
+        raise InputError.of([replace(tensors, cause=f"In {one_line(source.name)}, {tensors.cause}")])
     if not tensors:
         cause = f"{ADAPTER_WEIGHTS} in {source.name} holds no tensors."
         raise InputError(cause, "Save the adapter again.", code="shard-damaged", where=ADAPTER_WEIGHTS)
@@ -244,9 +240,8 @@ class _Overlay:
         """Whether the two differed in training. If so, one shared weight would be another model."""
         embedding, head = ends
         own = {name: self.changes.get(name) or Change(module.main_tensor) for name, module in ends.items()}
-        shared = next(
-            (own[name].saved for name in ends if name not in self._copied and own[name].saved), None
-        )
+        saved = (change.saved for name, change in own.items() if name not in self._copied)
+        shared = next(filter(None, saved), None)
         own = {name: replace(change, saved=change.saved or shared) for name, change in own.items()}
         if self._settings.ensure_weight_tying:
             differ = embedding not in self.changes

@@ -12,7 +12,6 @@ from mqtui.errors import InputError
 from mqtui.text import excerpt, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
-MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, save the result, and quantize that."
 
 _PATTERN_TIMEOUT_S = 1
 # Any other start, such as PiSSA, takes its first factors out of the base, so that the base alone is wrong.
@@ -56,7 +55,7 @@ class AdapterSettings(BaseModel, frozen=True):
 def read_settings(source: Source) -> AdapterSettings:
     if ADAPTER_CONFIG not in source.files:
         raise InputError(
-            f"{source.name} has no {ADAPTER_CONFIG}, so it is no PEFT adapter.",
+            f"{source.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.",
             "Name the folder or Hub id that PEFT's save_pretrained wrote.",
             code="not-an-adapter",
             where=source.name,
@@ -73,7 +72,8 @@ def read_settings(source: Source) -> AdapterSettings:
 
 def unsupported(source: Source, fault: str) -> InputError:
     cause = f"The adapter {source.name} {fault}, which mqtui cannot merge."
-    return InputError(cause, MERGE_WITH_PEFT, code="adapter-unsupported", where=source.name)
+    remedy = "Merge it with PEFT's merge_and_unload, save the result, and quantize that."
+    return InputError(cause, remedy, code="adapter-unsupported", where=source.name)
 
 
 def _unsupported_key(raw: dict[str, Any]) -> str | None:

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
+from mqtui.checkpoint.files import CONFIG, INDEX
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError
 from mqtui.locations import PATH_ALIAS
@@ -13,7 +15,6 @@ from mqtui.text import excerpt
 
 PLUS = " + "
 """Joins a base and its adapter into one address."""
-_STANDS_FOR_FOLDER = ("config.json", "model.safetensors.index.json", "adapter_config.json")
 
 
 def split_adapter(text: str, folder: Path = Path()) -> tuple[str, str | None]:
@@ -43,10 +44,8 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on overlong names)
         if revision and revision != "main":
             raise _unused_revision(revision, f"{text} is on this disk, where it has no revisions")
-        is_adapter = (
-            path.name == "adapter_model.safetensors" and path.with_name("adapter_config.json").exists()
-        )
-        if is_adapter or path.name in _STANDS_FOR_FOLDER:
+        is_adapter = path.name == "adapter_model.safetensors" and (path.parent / ADAPTER_CONFIG).exists()
+        if is_adapter or path.name in (CONFIG, INDEX, ADAPTER_CONFIG):
             path = path.parent
         return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if PATH_ALIAS.fullmatch(text):

@@ -12,6 +12,7 @@ from typing import Any
 from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, lay_over
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
+from mqtui.checkpoint.allowed import model_files
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.declared import Declared, parse_declared
 from mqtui.checkpoint.descriptions import find_description
@@ -102,6 +103,11 @@ class Checkpoint:
     def shards(self) -> list[str]:
         return sorted(set(map(attrgetter("file"), self.tensors.values())))
 
+    @cached_property
+    def side_files(self) -> set[str]:
+        """The source's tokenizer, settings and code. Finding them parses files, so it is done once."""
+        return model_files(self.source)
+
     @property
     def size_bytes(self) -> int:
         return sum(self.source.files[file] for file in self.shards)
@@ -115,9 +121,8 @@ class Checkpoint:
         for own in self.alike:
             if not own[0].scheme and (weight := own[0].tensors.get("weight")) and weight.dtype in sizes:
                 sizes[weight.dtype] += weight.size_bytes * len(own)
-        return named.get(str(text.get("dtype") or text.get("torch_dtype"))) or max(
-            sizes, key=sizes.__getitem__
-        )
+        configured = named.get(str(text.get("dtype") or text.get("torch_dtype")))
+        return configured or max(sizes, key=sizes.__getitem__)
 
     @cached_property
     def cohorts(self) -> list[Cohort]:
@@ -135,10 +140,8 @@ class Checkpoint:
     @cached_property
     def layer_count(self) -> int:
         """Of the language model, without MTP blocks and towers."""
-        modules = (cohort[0] for cohort in self.cohorts)
-        layers = (
-            module.layer for module in modules if module.role not in (None, "vision") and not module.place.mtp
-        )
+        places = (cohort[0].place for cohort in self.cohorts)
+        layers = (place.layer for place in places if place.role not in (None, "vision") and not place.mtp)
         return 1 + max((layer for layer in layers if layer is not None), default=-1)
 
     @cached_property

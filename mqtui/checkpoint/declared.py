@@ -17,9 +17,7 @@ from mqtui.text import excerpt, one_line
 COMPRESSED_TENSORS = "compressed-tensors"
 
 _STORAGES = ("dense", "fakequant", "mixed-precision", "pack-quantized", "mxfp8-quantized")
-_STORAGES_BY_TYPE = tuple(
-    f"{kind}-quantized" for kind in ("int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
-)
+_STORAGES_BY_TYPE = [f"{kind}-quantized" for kind in ("int", "float", "naive", "nvfp4-pack", "mxfp4-pack")]
 _OWN_DIALECT = Dialect(
     (COMPRESSED_TENSORS, "compressed_tensors", "sparseml"),
     "config_groups kv_cache_scheme transform_config sparsity_config global_compression_ratio version "
@@ -30,6 +28,7 @@ _OWN_DIALECT = Dialect(
     },
 )
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
+_Strategy = Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"]
 
 
 @dataclass(frozen=True)
@@ -89,9 +88,7 @@ class _Arguments(_Table):
     num_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] | None = (
-        None
-    )
+    strategy: _Strategy | None = None
     group_size: int | None = None
     block_structure: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_block_sides)] = None
     dynamic: bool | Literal["local"] | None = False
@@ -130,11 +127,8 @@ class _Group(_Table):
     format: str | None = None
 
 
-class _Step(_Table):
+class _Step(BaseModel):
     location: str
-    targets: Any = None
-    ignore: Any = None
-    inverse: Any = None
 
 
 class _Transform(BaseModel):
@@ -164,25 +158,22 @@ class _Config(BaseModel):
 def parse_declared(raw: Any) -> Declared:
     if not raw:
         return Declared()
-    if isinstance(raw, dict) and isinstance(raw.get("quantization_config"), dict):
-        raw = {key: value for key, value in raw.items() if key != "quantization_config"} | raw[
-            "quantization_config"
-        ]
+    if isinstance(raw, dict) and isinstance(nested := raw.get("quantization_config"), dict):
+        raw = {key: value for key, value in raw.items() if key != "quantization_config"} | nested
     try:
         config = _Config.model_validate(raw)
     except ValidationError as error:
         mistake = error.errors()[0]
         where = ".".join(str(part) for part in mistake["loc"] if part not in ("_Group", "_Arguments"))
-        cause = (
-            f"cannot be read at {where or 'its top'}, which is {excerpt(mistake['input'])}: {mistake['msg']}"
-        )
+        found = excerpt(mistake["input"])
+        cause = f"cannot be read at {where or 'its top'}, which is {found}: {mistake['msg']}"
         return Declared(COMPRESSED_TENSORS, problems=(_problem(cause, "Repair config.json.", "unreadable"),))
     method = _method(raw, config)
     groups = tuple(_group(name, group, config.format) for name, group in (config.config_groups or {}).items())
     ignore = tuple(config.ignore or config.exclude_modules or ())
     problems = [*_not_understood(method, raw, config)]
     problems += (
-        _problem(f"holds {excerpt(entry)}, which is no regex ({fault})", "Repair it.", "bad-regex")
+        _problem(f"holds {excerpt(entry)}, which is not a regex ({fault})", "Repair it.", "bad-regex")
         for entry in (*(target for group in groups for target in group.targets), *ignore)
         if entry.startswith(REGEX_PREFIX) and (fault := regex_fault(entry))
     )
@@ -246,9 +237,8 @@ def _not_understood(method: str, raw: dict[str, Any], config: _Config) -> Iterat
         elif name.upper() not in (*SHORTHANDS, "UNQUANTIZED"):
             refused.append(("config_groups", name))
     if refused:
-        yield _problem(
-            f"({method}) has {_listed(refused)}, which mqtui does not read", other_release, "unsupported"
-        )
+        cause = f"({method}) has {_listed(refused)}, which mqtui does not read"
+        yield _problem(cause, other_release, "unsupported")
     if unknown:
         cause = f"({method}) has {_listed(unknown)}, which mqtui does not understand"
         remedy = f"{other_release} If it does not bear on what the tensors mean, remove it from the config."

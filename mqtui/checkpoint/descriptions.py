@@ -47,10 +47,8 @@ def find_description(source: Source, config: dict[str, Any]) -> tuple[Any, list[
         if _contradicts(description, other)
     ]
     for file, method in _FILE_METHODS.items():
-        is_wanted = not description or (
-            isinstance(description, dict) and description.get("quant_method") == method
-        )
-        if is_wanted and (settings := read_json(source, file)):
+        is_same_tool = isinstance(description, dict) and description.get("quant_method") == method
+        if (is_same_tool or not description) and (settings := read_json(source, file)):
             nested = settings.pop("quantization", None) if method == "modelopt" else None
             settings |= nested if isinstance(nested, dict) else {}
             return {"quant_method": method} | settings | (description or {}), problems

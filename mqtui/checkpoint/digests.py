@@ -121,9 +121,8 @@ def compare_with_now(source: Source, readings: Iterable[Reading]) -> Comparison:
     for (file, stamp), digest in digests.items():
         if file not in now:
             current = _stamp(source, file)
-            now[file] = Reading(
-                file, current, digests.get((file, current)) or content_digest(source.fetch(file))
-            )
+            digest_now = digests.get((file, current)) or content_digest(source.fetch(file))
+            now[file] = Reading(file, current, digest_now)
         if digest and digest != now[file].digest:
             changed.add(file)
         elif not digest and stamp != now[file].stamp:

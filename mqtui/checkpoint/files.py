@@ -4,7 +4,6 @@ import json
 import re
 from collections import defaultdict
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -26,7 +25,7 @@ MAX_CONFIG_BYTES = 50_000_000
 MAX_INDEX_BYTES = 500_000_000
 MAX_JSON_DEPTH = 32
 
-_NAME, _FILE, _SIZE = attrgetter("name"), attrgetter("file"), attrgetter("size_bytes")
+_NUMBERED_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -73,9 +72,8 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
     """Every tensor that can be read, and what is wrong with the files."""
     index = read_json(source, INDEX)
     listed = index.get("weight_map", {})
-    if INDEX in source.files and not (
-        listed and isinstance(listed, dict) and set(map(type, listed.values())) == {str}
-    ):
+    is_usable = isinstance(listed, dict) and set(map(type, listed.values())) == {str}
+    if INDEX in source.files and not is_usable:
         cause = f"{INDEX} in {source.name} has no usable weight_map."
         raise InputError(cause, DOWNLOAD_AGAIN, code="json-unusable", where=INDEX)
     if len(listed) > MAX_TENSORS:
@@ -84,11 +82,11 @@ def read_tensors(source: Source) -> tuple[dict[str, TensorInfo], list[Problem]]:
     tensors: dict[str, TensorInfo] = {}
     repeated = []
     with BackgroundPool(16 if source.revision else 1) as pool:
-        for found in map(first_result, [pool.submit(_read_shard, source, file) for file in shards]):
+        for found in map(first_result, [pool.submit(read_shard, source, file) for file in shards]):
             if isinstance(found, Problem):
                 problems.append(found)
                 continue
-            by_name = dict(zip(map(_NAME, found), found, strict=True))
+            by_name = {tensor.name: tensor for tensor in found}
             repeated += sorted(by_name.keys() & tensors.keys())
             tensors |= by_name
             if len(tensors) > MAX_TENSORS:
@@ -113,10 +111,7 @@ def _choose_shards(source: Source, listed: set[str]) -> tuple[list[str], list[Pr
         shards = listed | {file for file in present if "mtp" in file}
     else:
         shards = {file for file in present if not file.startswith(("consolidated", "adapter"))} or present
-        numbered = filter(
-            None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", file) for file in shards)
-        )
-        for stem, count in {found.groups() for found in numbered}:
+        for stem, count in {found.groups() for found in map(_NUMBERED_SHARD.fullmatch, shards) if found}:
             shards |= {f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)}
     if not shards:
         raise _no_weights(source)
@@ -152,7 +147,7 @@ def _no_weights(source: Source) -> InputError:
     return InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
 
 
-def _read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
+def read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
     try:
         return parse_header(source.header(file), file, source.files[file])
     except ShardError as error:
@@ -165,27 +160,25 @@ def _read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
 
 def _check_index(index: dict[str, Any], tensors: dict[str, TensorInfo], source: Source) -> list[Problem]:
     listed: dict[str, str] = index["weight_map"]
-    stored = dict(zip(tensors, map(_FILE, tensors.values()), strict=True))
-    readable, misplaced, is_true = set(stored.values()), defaultdict(list), stored == listed
-    for name, file in () if is_true else listed.items():
-        if file in readable and stored.get(name) != file:
+    stored = {name: tensor.file for name, tensor in tensors.items()}
+    readable, misplaced = set(stored.values()), defaultdict(list)
+    for name, file in listed.items():
+        if stored.get(name) != file and file in readable:
             misplaced[file].append(name)
     problems = []
     for file, names in misplaced.items():
         cause = f"{INDEX} puts {names_text(names, 3)} in {one_line(file)}, which lacks it."
         problems.append(Problem("error", cause, "Download both again.", code="index-wrong", where=INDEX))
-    if not is_true and (unlisted := tensors.keys() - listed.keys()):
+    if unlisted := tensors.keys() - listed.keys():
         cause = f"{INDEX} does not list {names_text(sorted(unlisted), 3)}."
         problems.append(Problem("warning", cause, code="index-incomplete", where=INDEX))
     metadata = index.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
     # Writers disagree on whether total_size counts the headers, and on whether it is a number or its text.
-    sizes = (
-        sum(map(_SIZE, tensors.values())),
-        sum(map(source.files.__getitem__, readable)),
-    )
+    data_bytes = sum(tensor.size_bytes for tensor in tensors.values())
+    sizes = (data_bytes, sum(source.files[file] for file in readable))
     agrees = total is None or total in sizes or str(total).strip() in map(str, sizes)
     if not agrees and not problems and readable >= set(listed.values()):
-        cause = f"{INDEX} gives total_size {excerpt(total)}; the tensors take {sizes[0]}."
+        cause = f"{INDEX} gives total_size {excerpt(total)}; the tensors take {data_bytes}."
         problems.append(Problem("warning", cause, code="index-size", where=INDEX))
     return problems

@@ -11,15 +11,7 @@ from mqtui.checkpoint.families import lacks_bias
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import (
-    TOKEN_EMBEDDINGS,
-    Family,
-    Kind,
-    Place,
-    classify,
-    text_config,
-    without_expert,
-)
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Family, Place, classify, text_config, without_expert
 from mqtui.checkpoint.sources import Source
 from mqtui.formats import bitsandbytes
 from mqtui.formats.compressed_tensors import as_declared, layout_fault
@@ -59,9 +51,7 @@ def fold_modules(
     grouped = _group_tensors(tensors, config)
     likes = list(_infer(source, declared, grouped, family))
     head_name, embedding = _tied_head(config, {like.names[0]: like.place for like in likes})
-    kinds: dict[str, Kind] = {}
-    for like in likes:
-        kinds |= dict.fromkeys(like.names, like.place.kind)
+    kinds = {name: like.place.kind for like in likes for name in like.names}
     if embedding:
         kinds[head_name] = "linear"
     matching = Matching(declared, kinds, family.model_type)
@@ -73,7 +63,7 @@ def fold_modules(
                 stored = stored._replace(shape=stored.shape[::-1])
             alike.append(tuple([Module(name, grouped[name], stored, like.place) for name in names]))
     by_name = {module.name: module for own in alike for module in own}
-    modules = dict(zip(grouped, map(by_name.__getitem__, grouped), strict=True))  # in the order of the files
+    modules = {name: by_name[name] for name in grouped}  # in the order of the files
     head = None
     if embedding:
         place = Place("lm_head", "linear", None, False)
@@ -87,9 +77,8 @@ def _by_reading(like: _Like, matching: Matching, readings: dict[object, Stored])
         return {like.inferred: like.names}
     by_groups: dict[tuple[object, ...], list[str]] = defaultdict(list)
     for name in like.names:
-        by_groups[name in matching.ignored, *[hit.group.name for hit in matching.hits.get(name, ())]].append(
-            name
-        )
+        hits = matching.hits.get(name, ())
+        by_groups[name in matching.ignored, *[hit.group.name for hit in hits]].append(name)
     found: dict[Stored, list[str]] = defaultdict(list)
     for groups, names in by_groups.items():
         if (key := (like.signature, groups)) not in readings:

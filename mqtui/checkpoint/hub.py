@@ -153,9 +153,8 @@ def _list(repo: str, commit: str) -> dict[str, int]:
 
 
 def _cache_path(*key: str) -> Path:
-    return (
-        cache_folder() / "hub" / hashlib.sha256(json.dumps([constants.ENDPOINT, *key]).encode()).hexdigest()
-    )
+    digest = hashlib.sha256(json.dumps([constants.ENDPOINT, *key]).encode()).hexdigest()
+    return cache_folder() / "hub" / digest
 
 
 class HubSource:

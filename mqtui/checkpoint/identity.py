@@ -9,7 +9,6 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 
-from mqtui.checkpoint.allowed import model_files
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import digests_of
 from mqtui.checkpoint.files import CONFIG
@@ -25,7 +24,7 @@ def file_digests(checkpoint: Checkpoint) -> dict[str, str]:
     source = checkpoint.source
     if source.revision:
         return {}
-    files = (model_files(source) | ({CONFIG} & source.files.keys())) - set(checkpoint.shards)
+    files = (checkpoint.side_files | ({CONFIG} & source.files.keys())) - set(checkpoint.shards)
     return digests_of(source, sorted(files))
 
 

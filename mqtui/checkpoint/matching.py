@@ -86,11 +86,9 @@ class Matching:
         return {self._known_as[name] for name in found}
 
     def _match_below(self, entry: str) -> list[str]:
-        return (
-            fnmatch.filter(self._kinds, f"*{entry}*")
-            if "*" in entry
-            else [name for name in self._kinds if f".{entry}." in f".{name}."]
-        )
+        if "*" in entry:
+            return fnmatch.filter(self._kinds, f"*{entry}*")
+        return [name for name in self._kinds if f".{entry}." in f".{name}."]
 
     def winner(self, name: str, priority: Priority = SORTED) -> Hit | None:
         """The target that applies to the module."""

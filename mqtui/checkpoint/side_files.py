@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,12 +51,10 @@ class SideFiles:
         self._checkpoint = checkpoint
         base, adapter = checkpoint.source, checkpoint.adapter
         self._sources = [base, *([adapter.source] if adapter else [])]
-        self._used = {
-            *checkpoint.shards,
-            *_SUPERSEDED,
-            *((ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else ()),
-        }
-        own = allowed.model_files(base) - self._used
+        self._used = {*checkpoint.shards, *_SUPERSEDED}
+        if adapter:
+            self._used |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+        own = checkpoint.side_files - self._used
         if _has_own_tokenizer(checkpoint):  # a leftover of the base's, such as its template, would win
             self._used |= set(filter(allowed.TOKENIZER.fullmatch, own))
         spare = set(filter(allowed.VOCABULARY.fullmatch, own)) if "tokenizer.json" in own else set()
@@ -75,7 +74,8 @@ class SideFiles:
             self.extra |= found
             self._unmatched += [] if found else [pattern]
 
-    def optional(self) -> dict[str, Origin]:
+    @cached_property
+    def _optional(self) -> dict[str, Origin]:
         """Cards, pictures and licences, and vocabularies that tokenizer.json holds too."""
         base = self._checkpoint.source
         found = {kept_name(file): Origin(base, file) for file in allowed.paper_files(base) | self._spare}
@@ -85,14 +85,12 @@ class SideFiles:
         return {name: own for name, own in sorted(found.items()) if not allowed.leads_out(*own)}
 
     def copied(self) -> dict[str, Origin]:
-        return self.optional() | self.extra | self.needed
+        return self._optional | self.extra | self.needed
 
     def left_out(self) -> list[str]:
-        copied = self.copied()
-        taken = {(source.name, file) for source, file in copied.values()}
-        files = {
-            file for source in self._sources for file in source.files if (source.name, file) not in taken
-        }
+        present = {(source.name, file) for source in self._sources for file in source.files}
+        taken = {(source.name, file) for source, file in self.copied().values()}
+        files = {file for _, file in present - taken}
         return sorted(files - self._used - self.needed.keys())
 
     def problems(self) -> Iterator[Problem]:
@@ -113,26 +111,23 @@ class SideFiles:
             cause = f"Left out, as the model does not need them: {files_text(rest, self.copied())}."
             yield Problem("note", cause, ADD_TO_PRESET, code="files-left-out", where=rest[0])
 
-    def fetch_needed(self) -> dict[str, Path]:
+    def fetch(self) -> tuple[dict[str, Path], list[Problem]]:
+        """Download the files to copy. Returns their paths, and problems for those that are unavailable."""
         for source in self._sources:
             require_cached(source, [own.file for own in self.needed.values() if own.source is source])
         if adapter := self._checkpoint.adapter:
             require_cached(adapter.source, [ADAPTER_WEIGHTS])
-        return {name: source.fetch(file) for name, (source, file) in self.needed.items()}
-
-    def fetch(self) -> tuple[dict[str, Path], list[Problem]]:
-        """Where each file to copy is, and what could not be had."""
-        paths, optional, problems = self.fetch_needed(), self.optional(), []
+        paths = {name: source.fetch(file) for name, (source, file) in self.needed.items()}
         for name, (source, file) in self.extra.items():
             require_cached(source, [file])
             paths.setdefault(name, source.fetch(file))
-        for name, (source, file) in optional.items():
+        for name, (source, file) in self._optional.items():
             with suppress(MqtuiError):
                 path = source.local_path(file) if source.offline else source.fetch(file)
                 if path and os.access(path, os.R_OK):
                     paths.setdefault(name, path)
-        base = self._checkpoint.source
-        if absent := [own.file for name, own in optional.items() if name not in paths]:
+        base, problems = self._checkpoint.source, []
+        if absent := [own.file for name, own in self._optional.items() if name not in paths]:
             why = "not cached" if base.offline else "not readable"
             cause = f"Left out, as {why} and not needed to run the model: {names_text(absent)}."
             problems.append(Problem("note", cause, code="side-files-unavailable", where=absent[0]))
@@ -154,16 +149,14 @@ def files_text(files: Iterable[str], others: Iterable[str] = ()) -> str:
 def tokenizer_folder(checkpoint: Checkpoint) -> Path:
     """Where the tokenizer's files are, once fetched. An adapter's own tokenizer comes before its base's."""
     paths, _ = SideFiles(checkpoint).fetch()
-    return (
-        paths[TOKENIZER_CONFIG] if _has_own_tokenizer(checkpoint) else checkpoint.source.fetch(CONFIG)
-    ).parent
+    inside = paths[TOKENIZER_CONFIG] if _has_own_tokenizer(checkpoint) else checkpoint.source.fetch(CONFIG)
+    return inside.parent
 
 
 def _has_own_tokenizer(checkpoint: Checkpoint) -> bool:
     files = checkpoint.adapter.side_files if checkpoint.adapter else []
-    return TOKENIZER_CONFIG in files and (
-        "tokenizer.json" in files or any(map(allowed.VOCABULARY.fullmatch, files))
-    )
+    has_vocabulary = "tokenizer.json" in files or any(map(allowed.VOCABULARY.fullmatch, files))
+    return TOKENIZER_CONFIG in files and has_vocabulary
 
 
 def require_cached(source: Source, files: list[str]) -> None:

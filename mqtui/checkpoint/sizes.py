@@ -19,8 +19,7 @@ _EXPERT = re.compile(r"(?:.*\.)?experts\.(\d{1,9})\.")
 
 _LAYER_KEYS = ("num_hidden_layers", "n_layer")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
-# Keys of families in which the usual ones mean something else, or hold for some layers only.
-_RECOUNTS_LAYERS = re.compile("recurrent_layers")
+# In a config with such a key, the usual head counts mean something else or hold for some layers only.
 _RESIZES_HEADS = re.compile(r"\w_head_dim|heads_\w|^(?!num_attention_|num_key_value_).*heads$|linear_attn")
 
 
@@ -67,7 +66,7 @@ def check_sizes(config: dict[str, Any], alike: Iterable[tuple[Module, ...]]) -> 
     stored, text = _Stored(alike), text_config(config)
     sizes = {key: value for key, value in text.items() if type(value) is int and value > 0}
     contradictions = [*_experts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)]
-    if not any(map(_RECOUNTS_LAYERS.search, text)):
+    if not any("recurrent_layers" in key for key in text):  # these families count layers differently
         contradictions += _layers(sizes, stored)
     if not any(map(_RESIZES_HEADS.search, text)):
         contradictions += _attention_heads(sizes, stored)
@@ -89,9 +88,7 @@ def _layers(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
 
 def _experts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     counts = {max(experts.values()) for experts in stored.experts.values()} | stored.bank_lengths
-    yield from _compare(
-        sizes, [key for key in _EXPERT_KEYS if key in sizes], counts, "a layer's experts number"
-    )
+    yield from _compare(sizes, _EXPERT_KEYS, counts, "a layer's experts number")
 
 
 def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
@@ -105,33 +102,25 @@ def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
 
 
 def _attention_heads(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+    query_widths, key_widths = stored.columns("self_attn.o_proj"), stored.rows("self_attn.k_proj")
     heads = sizes.get("num_attention_heads")
-    if not heads or not (head_size := sizes.get("head_dim")):
-        # Without it, families have defaults of their own. The ratio of the heads still shows.
-        head_size = max(stored.columns("self_attn.o_proj"), default=0) // heads if heads else 0
-    for key, found in (
-        ("num_attention_heads", stored.columns("self_attn.o_proj")),
-        ("num_key_value_heads", stored.rows("self_attn.k_proj")),
-    ):
-        if (
-            head_size
-            and found
-            and key in sizes
-            and stored.rows("self_attn.k_proj")
-            and sizes[key] * head_size not in found
-        ):
+    if not heads or not key_widths:
+        return
+    # Without head_dim, each family has its own default. The ratio of the head counts can still be checked.
+    head_size = sizes.get("head_dim") or max(query_widths, default=0) // heads
+    for key, found in (("num_attention_heads", query_widths), ("num_key_value_heads", key_widths)):
+        if head_size and found and key in sizes and sizes[key] * head_size not in found:
             yield f"{key} is {sizes[key]} with heads of {head_size}, but they span {_listed(found)}"
 
 
 def _head(config: dict[str, Any], stored: _Stored) -> Iterator[str]:
-    is_untied = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
-        config.get("architectures")
-    )
+    generates = "ForCausalLM" in str(config.get("architectures"))
+    is_untied = generates and config.get("tie_word_embeddings") is False
     if is_untied and stored.rows("embedding") and stored.rows("self_attn.o_proj") and not stored.has_head:
         yield "tie_word_embeddings is false, but no lm_head is stored"
 
 
-def _compare(sizes: dict[str, int], keys: list[str], found: Collection[int], what: str) -> Iterator[str]:
+def _compare(sizes: dict[str, int], keys: Iterable[str], found: Collection[int], what: str) -> Iterator[str]:
     """Any of the keys may be the one that gives this size."""
     given = [key for key in keys if key in sizes]
     if given and found and not any(sizes[key] in found for key in given):

@@ -21,13 +21,7 @@ from huggingface_hub import (
     errors,
     get_session,
 )
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    are_progress_bars_disabled,
-    build_hf_headers,
-    disable_progress_bars,
-    enable_progress_bars,
-    hf_raise_for_status,
-)
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status  # type: ignore
 from huggingface_hub.utils._runtime import is_xet_available
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
@@ -37,7 +31,7 @@ from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.text import one_line
 
 _TIMEOUT_S = 120  # the Hub checks every file of a commit before it answers
-_COMMIT_ATTEMPTS, _MOST_COMMITS = 6, 200
+_COMMIT_ATTEMPTS, _MAX_COMMITS = 6, 200
 _AGAIN = "Publish again: shards that have arrived are not sent twice."
 
 
@@ -116,13 +110,10 @@ class Repository:
                 for head in {head.target_commit for head in heads}
                 for commit in self._api.list_repo_commits(self.name, revision=head)
             }
-            if len(commits) > _MOST_COMMITS:
-                raise JobError(
-                    f"It has over {_MOST_COMMITS} commits.", "Look through them.", code="history-too-long"
-                )
-            infos = (
-                self._api.model_info(self.name, revision=commit, files_metadata=True) for commit in commits
-            )
+            if len(commits) > _MAX_COMMITS:
+                cause = f"It has over {_MAX_COMMITS} commits."
+                raise JobError(cause, "Look through them.", code="history-too-long")
+            infos = (self._api.model_info(self.name, revision=sha, files_metadata=True) for sha in commits)
             return {version for info in infos for version in _files(info).items()}
 
     def read(self, file: str, commit: str | None) -> bytes:
@@ -191,18 +182,16 @@ class Repository:
         Once it is known that the token `may_write`, a refusal has another cause, such as a full account.
         """
         get_session().timeout = _TIMEOUT_S
-        log, had_bars = logging.getLogger("huggingface_hub"), not are_progress_bars_disabled()
+        log = logging.getLogger("huggingface_hub")
         level = log.level
         log.setLevel(logging.ERROR)
-        disable_progress_bars()
         try:
-            yield
+            with disable_progress_bars():
+                yield
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError, LookupError) as error:
             raise self._advice(error, may_write) from None
         finally:
             log.setLevel(level)
-            if had_bars:
-                enable_progress_bars()
 
     def _advice(self, error: BaseException, may_write: bool) -> MqtuiError:
         if not (refusal := _refusal(error)):

@@ -42,10 +42,6 @@ class Format:
         return self.type == "int"
 
     @property
-    def is_written(self) -> bool:
-        return bool(self.strategies)
-
-    @property
     def declared_scale_dtype(self) -> str | None:
         """Older servers reject `scale_dtype`, so only a format that is recognised by it declares one."""
         return _DECLARED_SCALES.get(self.scale_type or "")

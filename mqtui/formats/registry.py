@@ -10,7 +10,7 @@ FORMATS = {format.name: format for format in (*INTEGERS, *FLOATS, *TABLES)}
 
 def written_formats() -> dict[str, Format]:
     """The formats that a preset may ask for."""
-    return {name: format for name, format in FORMATS.items() if format.is_written}
+    return {name: format for name, format in FORMATS.items() if format.strategies}
 
 
 def find_format(type: str, bits: int, scale_type: str | None = None, group_size: int = 0) -> Format | None:

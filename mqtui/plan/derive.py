@@ -55,9 +55,8 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
             message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
-            problems.append(
-                Problem("warning", message, code="scheme-not-expressible", module=cohorts[0][0].name)
-            )
+            first = cohorts[0][0].name
+            problems.append(Problem("warning", message, code="scheme-not-expressible", module=first))
         if written:
             for layers, selectors in _cover(checkpoint, in_reach, cohorts).items():
                 groups.append({"select": selectors, "layers": layers} | scheme_keys(written))

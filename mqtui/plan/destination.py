@@ -57,8 +57,10 @@ def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110  (never raises)
 
 
-def _refusal(code: str, output: Path, cause: str, remedy: str = "Choose another output.") -> Problem:
-    return Problem("error", cause, remedy, code=code, where=str(output), options=("output",))
+def _refusal(
+    code: str, path: Path, cause: str, remedy: str = "Choose another output.", *also: str
+) -> Problem:
+    return Problem("error", cause, remedy, code=code, where=str(path), options=("output", *also))
 
 
 def check_spelling(path: str | Path) -> list[Problem]:
@@ -161,16 +163,9 @@ def check_replaceable(output: Path, foreign: Sequence[str], force: bool) -> list
         return [_refusal("output-holds-other-files", output, cause, remedy)]
     if force or not (output.exists() and any(output.glob("[!.]*"))):
         return []
-    return [
-        Problem(
-            "error",
-            f"The output {output} is not empty: it holds another checkpoint.",
-            "Choose another output, or have it replaced.",
-            code="output-not-empty",
-            where=str(output),
-            options=("output", "force"),
-        )
-    ]
+    cause = f"The output {output} is not empty: it holds another checkpoint."
+    remedy = "Choose another output, or have it replaced."
+    return [_refusal("output-not-empty", output, cause, remedy, "force")]
 
 
 def check_disk(plan: Plan, output: Path, drop_source: bool = False, scratch_bytes: int = 0) -> list[Problem]:
@@ -186,19 +181,14 @@ def check_disk(plan: Plan, output: Path, drop_source: bool = False, scratch_byte
         folder = next((other for other in needs if other.stat().st_dev == folder.stat().st_dev), folder)
         held = sizes[-3:] if drop_source and not plan.needs_calibration else sizes
         needs[folder] = needs.get(folder, 0) + sum(held)
-    can_drop = bool(sizes) and not drop_source
-    return [
-        Problem(
-            "error",
-            f"The job needs {size_text(needed)} on the disk of {folder}, which has "
-            f"{size_text(free_bytes(folder))} free.",
-            "Make room, choose another output, or have each downloaded shard dropped once it is used."
-            if can_drop
-            else "Make room, or choose another output.",
-            code="disk-too-small",
-            where=str(folder),
-            options=("output", "drop_source") if can_drop else ("output",),
-        )
-        for folder, needed in needs.items()
-        if needed > free_bytes(folder)
-    ]
+    remedy, also = "Make room, or choose another output.", []
+    if sizes and not drop_source:
+        remedy = "Make room, choose another output, or have each downloaded shard dropped once it is used."
+        also = ["drop_source"]
+    problems = []
+    for folder, needed in needs.items():
+        if needed > (free := free_bytes(folder)):
+            available = size_text(free)
+            cause = f"The job needs {size_text(needed)} on the disk of {folder}, which has {available} free."
+            problems.append(_refusal("disk-too-small", folder, cause, remedy, *also))
+    return problems

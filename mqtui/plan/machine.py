@@ -67,10 +67,8 @@ class Machine(NamedTuple):
 
 def this_machine(device: str = "auto") -> Machine:
     """`device` is as a job takes it. Beside any card but NVIDIA's, the figures are the CPU's."""
-    memory, named = (
-        psutil.virtual_memory(),
-        re.match(r"(?:auto|all|cuda)(?::(\d{1,4}))?", device.strip().lower()),
-    )
+    memory = psutil.virtual_memory()
+    named = re.match(r"(?:auto|all|cuda)(?::(\d{1,4}))?", device.strip().lower())
     gpus = installed_gpus() if named and not version("torch").endswith("+cpu") else ()
     index = int(named[1] or 0) if named else 0
     return Machine(memory.available, memory.total, gpus[index] if index < len(gpus) else None)
@@ -98,13 +96,9 @@ def _cpu_speed() -> Speed:
         timings.append(time.thread_time() - started)
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    peak = (
-        min(usable, psutil.cpu_count(logical=False) or usable)
-        * 2
-        * 64
-        * matrices.size
-        / max(min(timings), 1e-5)
-    )
+    cores = min(usable, psutil.cpu_count(logical=False) or usable)
+    operations = 2 * 64 * matrices.size
+    peak = cores * operations / max(min(timings), 1e-5)
     # torch's rates beside NumPy's, on two cores of Zen 5.
     fp32_flops = 0.55 * peak
     return Speed(2.2 * peak if has_bf16_products() else fp32_flops, fp32_flops, min(peak / 12, 1e11), 8e-6)

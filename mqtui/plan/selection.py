@@ -93,8 +93,8 @@ def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hi
         whole_mtp = excluding and selector == "mtp"
         return {
             position: None
-            for position, (first, *_) in enumerate(cohort[:1] for cohort in cohorts)
-            if _has_role(first, selector) or (whole_mtp and first.place.mtp)
+            for position, cohort in enumerate(cohorts)
+            if _has_role(cohort[0], selector) or (whole_mtp and cohort[0].place.mtp)
         }
     taken = checkpoint.named_by(selector)
     if not taken:

@@ -32,12 +32,8 @@ def check_source(checkpoint: Checkpoint, entries: Sequence[Entry]) -> Iterator[P
             where="config.json",
         )
     groups = [group.name for group in declared.groups if group.activations_only]
-    if (
-        groups
-        and not declared.is_foreign
-        and declared.is_compressed
-        and any(entry.scheme for entry in entries)
-    ):
+    is_own_format = declared.is_compressed and not declared.is_foreign
+    if groups and is_own_format and any(entry.scheme for entry in entries):
         yield Problem(
             "error",
             f"The source's {names_text(groups)} quantizes activations alone, which mqtui cannot write.",

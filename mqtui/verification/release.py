@@ -24,6 +24,8 @@ from mqtui.verification.card import for_repository
 from mqtui.verification.card_metadata import parse_front_matter
 from mqtui.verification.manifest import Manifest, read_manifest
 
+_COPY_AGAIN = "Copy or quantize it again."
+
 
 @dataclass(frozen=True)
 class Release:
@@ -36,7 +38,7 @@ class Release:
     @classmethod
     def of(cls, folder: Path) -> Self:
         if not (folder / CONFIG).is_file():
-            fault = f"has no {CONFIG}" if folder.is_dir() else "is no folder"
+            fault = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
             remedy = "Name the folder of a finished checkpoint."
             raise InputError(f"{folder} {fault}.", remedy, code="not-a-checkpoint", where=str(folder))
         if not (manifest := read_manifest(folder)):
@@ -53,17 +55,13 @@ class Release:
     def files(self) -> dict[str, int]:
         """With their sizes. The rule is a job's, since earlier releases copied more than it allows."""
         source = self.checkpoint.source
-        chosen = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *self._needed, *allowed.paper_files(source)}
-        chosen = {file for file in chosen & source.files.keys() if not allowed.leads_out(source, file)}
-        chosen = chosen.union(
-            self.checkpoint.shards,
-            *(allowed.matching_files(source, name) for name in self.preset.extra_files),
-        )
+        wanted = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *self.checkpoint.side_files}
+        wanted |= allowed.paper_files(source)
+        chosen = {file for file in wanted & source.files.keys() if not allowed.leads_out(source, file)}
+        chosen.update(self.checkpoint.shards)
+        for pattern in self.preset.extra_files:
+            chosen |= allowed.matching_files(source, pattern)
         return {file: source.files[file] for file in sorted(chosen)}
-
-    @cached_property
-    def _needed(self) -> set[str]:
-        return allowed.model_files(self.checkpoint.source)
 
     @property
     def size_bytes(self) -> int:
@@ -72,9 +70,8 @@ class Release:
     def problems(self) -> Iterator[Problem]:
         """Those that need no reading of the weights."""
         present = self.checkpoint.source.files
-        if linked := sorted(
-            (self._needed | ({CONFIG, INDEX, MANIFEST} & present.keys())) - self.files.keys()
-        ):
+        needed = self.checkpoint.side_files | ({CONFIG, INDEX, MANIFEST} & present.keys())
+        if linked := sorted(needed - self.files.keys()):
             cause = f"The model needs {names_text(linked)}, but a link there leads out of its folder."
             yield Problem("error", cause, "Put a copy in its place.", code="link-leads-out", where=linked[0])
         if left := [file for file in present if file not in self.files]:
@@ -95,19 +92,15 @@ class Release:
 
     def faults(self) -> Iterator[Problem]:
         """What the manifest knows, beyond what `verify` finds."""
-        smoke, remedy = self.manifest.smoke, "Copy or quantize it again."
-        if (
-            smoke
-            and smoke.status == "failed"
-            and not (smoke.kl is not None and smoke.kl <= self.preset.smoke.max_kl)
-        ):
+        smoke = self.manifest.smoke
+        is_within_max_kl = smoke and smoke.kl is not None and smoke.kl <= self.preset.smoke.max_kl
+        if smoke and smoke.status == "failed" and not is_within_max_kl:
             again = "Quantize it with more bits, or run its job again with a max_kl that it passes."
             yield Problem("error", "It failed its smoke test.", again, code="smoke-failed", where=MANIFEST)
         listed = (own.file for own in self.manifest.files or ())
         if lost := [file for file in listed if allowed.is_read_by_loaders(file) and file not in self.files]:
-            yield Problem(
-                "error", f"It has lost {names_text(lost)}.", remedy, code="output-damaged", where=lost[0]
-            )
+            cause = f"It has lost {names_text(lost)}."
+            yield Problem("error", cause, _COPY_AGAIN, code="output-damaged", where=lost[0])
         if added := sorted(set(self.checkpoint.shards) - {shard.file for shard in self.manifest.shards}):
             cause = f"{MANIFEST} does not list the weights in {names_text(added)}."
             yield Problem("error", cause, "Move them away.", code="shard-unlisted", where=added[0])
@@ -116,32 +109,25 @@ class Release:
         for shard in self.manifest.shards:
             if checksums.get(shard.file) != shard.sha256:
                 cause = f"{shard.file} no longer has the checksum in {MANIFEST}."
-                remedy = "Copy or quantize it again."
-                yield Problem("error", cause, remedy, code="checksum-wrong", where=shard.file)
+                yield Problem("error", cause, _COPY_AGAIN, code="checksum-wrong", where=shard.file)
 
     def addressed_to(self, repo: str, checksums: Mapping[str, str]) -> dict[str, bytes]:
         """The files that differ in the repository: the card names it, and the manifest lists what is there.
 
         `checksums` are those that are already known.
         """
-        changed = self._cut | (
-            {CARD: for_repository(self._content(CARD), repo)} if CARD in self.files else {}
-        )
-        listed = [
-            {
-                "file": file,
-                "size_bytes": len(changed[file]),
-                "sha256": hashlib.sha256(changed[file]).hexdigest(),
-            }
-            if file in changed
-            else {
-                "file": file,
-                "size_bytes": size,
-                "sha256": checksums.get(file) or file_sha256(self.folder / file),
-            }
-            for file, size in self.files.items()
-            if file != MANIFEST
-        ]
+        changed = dict(self._cut)
+        if CARD in self.files:
+            changed[CARD] = for_repository(self._content(CARD), repo)
+        listed = []
+        for file, size_bytes in self.files.items():
+            if file == MANIFEST:
+                continue
+            if file in changed:
+                size_bytes, sha256 = len(changed[file]), hashlib.sha256(changed[file]).hexdigest()
+            else:
+                sha256 = checksums.get(file) or file_sha256(self.folder / file)
+            listed.append({"file": file, "size_bytes": size_bytes, "sha256": sha256})
         manifest = json.loads(self._content(MANIFEST)) | {"files": listed}
         return changed | {MANIFEST: (json.dumps(manifest) + "\n").encode()}
 
