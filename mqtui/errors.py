@@ -13,7 +13,7 @@ _PATH_FAULTS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EN
 
 @dataclass(frozen=True)
 class Problem:
-    """Worded for no front end: it names neither a flag nor a key of the app."""
+    """A finding. Its text names neither a flag nor a key of the app, so every front end can show it."""
 
     severity: Severity
     cause: str
@@ -102,7 +102,7 @@ class JobError(MqtuiError):
 
 
 def from_os_error(error: OSError) -> MqtuiError:
-    """For a refusal by the system that nothing nearer to it has explained."""
+    """Explain an OSError that no more specific handler has caught."""
     where = None if error.filename is None else str(error.filename)
     cause = f"{where or 'A file or folder'} cannot be used: {error.strerror or error}."
     if error.errno in _PATH_FAULTS:
@@ -111,7 +111,7 @@ def from_os_error(error: OSError) -> MqtuiError:
 
 
 def pointing_to(controls: Mapping[str, str], message: str, options: Iterable[str]) -> str:
-    """The message, then what a front end calls those of the options that it has a control for."""
+    """The message, followed by the front end's own names for the options that it has a control for."""
     names = list(dict.fromkeys(controls[option] for option in options if option in controls))
     if not names:
         return message

@@ -1,4 +1,4 @@
-"""A LoRA adapter laid over its base, from headers alone: which tensors it changes, and with what."""
+"""Work out from the headers which tensors of a base model a LoRA adapter changes, and how."""
 
 import copy
 import hashlib
@@ -34,16 +34,16 @@ _FACTOR = re.compile(
 
 @dataclass(frozen=True)
 class Change:
-    """`(saved or base) + scaling * up @ down`, rescaled to `magnitude`. Only `base` is the base's."""
+    """The merged tensor is `(saved or base) + scaling * up @ down`. All but `base` lie in the adapter."""
 
     base: TensorInfo
     saved: TensorInfo | None = None
     down: TensorInfo | None = None
-    """[rank, in]. A bias has none: its `up` is the whole difference."""
+    """LoRA's A, [rank, in]. A bias has no A, because its `up` is the whole difference."""
     up: TensorInfo | None = None
-    """[out, rank]."""
+    """LoRA's B, [out, rank]."""
     magnitude: TensorInfo | None = None
-    """DoRA's length of each output's weights."""
+    """DoRA rescales each output's weights to this norm."""
     scaling: float = 1.0
     kind: str = "linear"
     """An embedding and a conv1d are stored as [in, out]."""
@@ -67,7 +67,7 @@ class Adapter:
 
     @property
     def address(self) -> str:
-        """Opens this very commit again."""
+        """The name with the commit, if it is on the Hub, so that it opens the same files again."""
         return "@".join(filter(None, (self.source.name, self.source.revision)))
 
     @cached_property
@@ -76,7 +76,7 @@ class Adapter:
         return sorted(model_files(self.source))
 
     def identity(self) -> str:
-        """Changes with its content, and not with its place. A local adapter is read for this."""
+        """A hash that depends on the adapter's content but not its path. Local files are read for it."""
         digests = digests_of(self.source, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *self.side_files))
         return hashlib.sha256(json.dumps(digests or self.address).encode()).hexdigest()
 
@@ -91,23 +91,23 @@ class Base(NamedTuple):
 class Merged(NamedTuple):
     changes: dict[str, Change]
     tensors: dict[str, TensorInfo]
-    """The changed ones as they will be. Each lies, for ordering, where its base does."""
+    """The changed tensors with their merged shapes. They keep the base's offsets, and so its order."""
     config: dict[str, Any]
     problems: list[Problem]
 
 
 def is_adapter(source: Source) -> bool:
-    """A model with an adapter beside its weights opens as that model, and its plan asks which is meant."""
+    """A model with an adapter beside its weights does not count. Its plan asks which of the two is meant."""
     weights = (file for file in source.files if file.endswith(".safetensors") and "/" not in file)
     is_model = CONFIG in source.files and any(not file.startswith("adapter") for file in weights)
     return ADAPTER_CONFIG in source.files and not is_model
 
 
-def lay_over(base: Base, source: Source, settings: AdapterSettings) -> Merged:
+def merge_headers(base: Base, source: Source, settings: AdapterSettings) -> Merged:
     overlay = _Overlay(base, source, settings)
     overlay.add_all(_read_header(source))
     config = copy.deepcopy(base.config)
-    problems = [*_check_named_base(base, source, settings), *overlay.settle_head(config)]
+    problems = [*_check_named_base(base, source, settings), *overlay.update_head(config)]
     tensors = {}
     for name, change in overlay.changes.items():
         overlay.check_shapes(name, change)
@@ -140,8 +140,8 @@ def _check_named_base(base: Base, source: Source, settings: AdapterSettings) -> 
     return [Problem("warning", cause, remedy, code="adapter-other-base", where=source.name)]
 
 
-def _bare(name: str) -> str:
-    """Without the parts that differ between a model in memory and its checkpoint."""
+def _unwrapped(name: str) -> str:
+    """The name without the wrapper modules, which differ between a loaded model and its checkpoint."""
     return ".".join(part for part in name.split(".") if part not in WRAPPERS and part != "vision_model")
 
 
@@ -149,21 +149,21 @@ class _Overlay:
     def __init__(self, base: Base, source: Source, settings: AdapterSettings) -> None:
         self._base, self._source, self._settings = base, source, settings
         self._modules = dict(base.modules) | ({base.tied_head.name: base.tied_head} if base.tied_head else {})
-        self._by_bare_name: dict[str, set[str]] = defaultdict(set)
+        self._by_unwrapped_name: dict[str, set[str]] = defaultdict(set)
         for name in self._modules:
             for alias in (name, *runtime_names(name, str(base.config.get("model_type")))):
-                self._by_bare_name[_bare(alias)].add(name)
+                self._by_unwrapped_name[_unwrapped(alias)].add(name)
         self._copied: set[str] = set()
         self._resizable: set[str] = set()
         self.changes: dict[str, Change] = {}
 
     def add_all(self, tensors: list[TensorInfo]) -> None:
-        homeless = [owner for tensor in tensors if (owner := self._add(tensor))]
-        if homeless:
-            raise self._misfit(f"the model has no {names_text(dict.fromkeys(homeless), 3)}")
+        missing = [owner for tensor in tensors if (owner := self._add(tensor))]
+        if missing:
+            raise self._misfit(f"the model has no {names_text(dict.fromkeys(missing), 3)}")
 
     def _add(self, tensor: TensorInfo) -> str | None:
-        """Returns the name of what the tensor is meant for, if the base lacks that."""
+        """Record the change. If the base lacks the tensor's target, return that target's name instead."""
         if ".original_module." in tensor.name:  # saved beside the trained copy that replaces it
             return None
         key = _WRAPPED.sub(".", tensor.name.removeprefix("base_model.model."))
@@ -178,7 +178,7 @@ class _Overlay:
             raise unsupported(self._source, f"holds {one_line(key)}")
         else:
             (owner, _, parameter), parts = key.rpartition("."), {"saved": tensor}
-        found = {owner} & self._modules.keys() or self._by_bare_name.get(_bare(owner), set())
+        found = {owner} & self._modules.keys() or self._by_unwrapped_name.get(_unwrapped(owner), set())
         if len(found) != 1:
             return owner or key
         module = self._modules[min(found)]
@@ -204,30 +204,30 @@ class _Overlay:
             self._copied.add(name)
         return None
 
-    def settle_head(self, config: dict[str, Any]) -> list[Problem]:
-        """Note in the config a vocabulary that has grown, and a head that training has untied."""
+    def update_head(self, config: dict[str, Any]) -> list[Problem]:
+        """Update the config if training has grown the vocabulary or untied the head from the embedding."""
         heads = [module for module in self._modules.values() if module.role == "lm_head"]
         embeddings = [
             module
             for name, module in self._modules.items()
             if name.rpartition(".")[2] in TOKEN_EMBEDDINGS and not module.place.mtp
         ]
-        ends = {
+        pair = {
             f"{module.name}.weight": module
             for module in (*embeddings[:1], *heads[:1])
             if "weight" in module.tensors and len(module.shape) == 2
         }
-        if not ends.keys() & self.changes.keys():
+        if not pair.keys() & self.changes.keys():
             return []
-        self._resizable = {*ends, *(f"{head.name}.bias" for head in heads)}
+        self._resizable = {*pair, *(f"{head.name}.bias" for head in heads)}
         is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
-        unties = len(ends) == 2 and bool(self._base.tied_head or is_tied) and self._share_or_untie(ends)
+        unties = len(pair) == 2 and bool(self._base.tied_head or is_tied) and self._share_or_untie(pair)
         sizes = {
             (self.changes[name].shape if name in self.changes else module.shape)[0]
-            for name, module in ends.items()
+            for name, module in pair.items()
             if name in self.changes or not module.tied
         }
-        is_resized = sizes != {module.shape[0] for module in ends.values()}
+        is_resized = sizes != {module.shape[0] for module in pair.values()}
         if is_resized and len(sizes) > 1:
             raise self._misfit(f"its embedding and head would have {min(sizes):,} and {max(sizes):,} tokens")
         for table in text_tables(config):
@@ -236,10 +236,10 @@ class _Overlay:
         cause = "The adapter was trained with a head that differs from the embedding, so both are stored."
         return [Problem("note", cause, code="adapter-unties-head", module=heads[0].name)] if unties else []
 
-    def _share_or_untie(self, ends: dict[str, Module]) -> bool:
-        """Whether the two differed in training. If so, one shared weight would be another model."""
-        embedding, head = ends
-        own = {name: self.changes.get(name) or Change(module.main_tensor) for name, module in ends.items()}
+    def _share_or_untie(self, pair: dict[str, Module]) -> bool:
+        """Return whether head and embedding differed in training, in which case both must be stored."""
+        embedding, head = pair
+        own = {name: self.changes.get(name) or Change(module.main_tensor) for name, module in pair.items()}
         saved = (change.saved for name, change in own.items() if name not in self._copied)
         shared = next(filter(None, saved), None)
         own = {name: replace(change, saved=change.saved or shared) for name, change in own.items()}
@@ -250,7 +250,7 @@ class _Overlay:
         if not differ:
             own[head] = replace(own[embedding], base=own[head].base)
         self.changes |= own
-        if ends[head].tied and not differ:
+        if pair[head].tied and not differ:
             del self.changes[head]
         return differ
 

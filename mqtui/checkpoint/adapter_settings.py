@@ -14,10 +14,10 @@ from mqtui.text import excerpt, one_line
 ADAPTER_CONFIG = "adapter_config.json"
 
 _PATTERN_TIMEOUT_S = 1
-# Any other start, such as PiSSA, takes its first factors out of the base, so that the base alone is wrong.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+# Other initializations, such as PiSSA, alter the base's weights, so the adapter does not fit the original.
+_PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 _VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
-# PEFT switches each new variant on by a key named use_* or *_config. These few are merged or inert.
+# PEFT switches each new variant on by a key named use_* or *_config. These are supported or have no effect.
 _HARMLESS = {
     "use_dora",
     "use_rslora",
@@ -26,7 +26,7 @@ _HARMLESS = {
 
 
 class AdapterSettings(BaseModel, frozen=True):
-    """With PEFT's names and defaults."""
+    """The fields have PEFT's names and defaults."""
 
     base_model_name_or_path: str | None = None
     revision: str | None = None
@@ -79,14 +79,14 @@ def unsupported(source: Source, fault: str) -> InputError:
 def _unsupported_key(raw: dict[str, Any]) -> str | None:
     if raw.get("peft_type") != "LORA":
         return "peft_type"
-    if raw.get("init_lora_weights") not in _PLAIN_STARTS:
+    if raw.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
         return "init_lora_weights"
     switches = (key for key in raw if key.startswith("use_") or key.endswith("_config") or key in _VARIANTS)
     return next((key for key in switches if raw[key] and key not in _HARMLESS), None)
 
 
 def _by_pattern(values: dict[str, Any], module: str, default: float) -> float:
-    """The first pattern that matches the end of the name, as in PEFT."""
+    """The value of the first pattern that matches the end of the module's name, as in PEFT."""
     for pattern, value in values.items():
         try:
             if regex.match(rf"(.*\.)?({pattern})$", module, timeout=_PATTERN_TIMEOUT_S):

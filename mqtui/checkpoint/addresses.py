@@ -18,7 +18,7 @@ PLUS = " + "
 
 
 def split_adapter(text: str, folder: Path = Path()) -> tuple[str, str | None]:
-    """The two sides of `BASE + ADAPTER`. A path that exists keeps a plus of its own."""
+    """Split `BASE + ADAPTER`. A path may itself hold " + ", so the split whose sides exist is chosen."""
 
     def exists(part: str) -> bool:
         return os.path.exists(expand(part.strip(), folder))  # noqa: PTH110

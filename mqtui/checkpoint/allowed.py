@@ -32,13 +32,13 @@ _READ_BY_LOADERS = re.compile(
     r"|language_model/(attrs\.json|unigrams\.txt|[\w-]*(gram|lm)[\w-]*\.(arpa|bin))"
     rf"|(colbert_linear|sparse_linear|spk_dict)\.pt|(value_head|(mm_)?projector)\.(safetensors|bin)|{TOKENIZER.pattern}"
 )
-# A part is a folder with a model or a tokenizer of its own, such as a stage or a vision tower.
-_IN_PART = re.compile(
+# A submodel is a folder with its own model or tokenizer, such as a pooling stage or a vision tower.
+_IN_SUBMODEL = re.compile(
     r"((cnn|lstm|wordembedding|\w+tokenizer)_)?config\.json"
     rf"|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?|{_READ_BY_LOADERS.pattern}"
 )
-_KNOWN_PART = re.compile(r"(speech|qformer|encoder|decoder|generator|question_encoder)_tokenizer")
-# The model's own weights, in any form, and what describes them. Code often spells these names.
+_KNOWN_SUBMODEL = re.compile(r"(speech|qformer|encoder|decoder|generator|question_encoder)_tokenizer")
+# The source's own weights and their descriptions are never side files, though code often names them.
 _OWN_WEIGHTS = re.compile(
     r"(pytorch_model|model|consolidated|adapter_model)([.-][\w.-]*)?\.(safetensors|bin|pth?|index\.json)"
     r"|((adapter|hf_quant|quant|quantize|quantization)_)?config\.json|params\.json"
@@ -63,18 +63,17 @@ def is_weights(file: str) -> bool:
 
 def is_read_by_loaders(file: str) -> bool:
     folder, name = posixpath.split(file)
-    return bool(
-        _READ_BY_LOADERS.fullmatch(file) or (re.fullmatch(r"\d+_\w+", folder) and _IN_PART.fullmatch(name))
-    )
+    is_in_stage = re.fullmatch(r"\d+_\w+", folder) and _IN_SUBMODEL.fullmatch(name)
+    return bool(is_in_stage or _READ_BY_LOADERS.fullmatch(file))
 
 
 def model_files(source: Source) -> set[str]:
-    """What loaders read, and what that and the model's code refer to in turn, but for the config."""
+    """The files that loaders read, and those that any settings or code refer to. config.json is left out."""
     others = {file for file in _visible(source) if not _OWN_WEIGHTS.fullmatch(file)}
     found = set(filter(_READ_BY_LOADERS.fullmatch, others))
-    found |= _in_parts(others, filter(_KNOWN_PART.fullmatch, {posixpath.dirname(file) for file in others}))
+    found |= _submodel_files(others, filter(_KNOWN_SUBMODEL.fullmatch, map(posixpath.dirname, others)))
     _require_module_list(source)
-    others = {file for file in others if not _is_paper(file)}
+    others = {file for file in others if not _is_card_or_licence(file)}
     unread = [CONFIG, *found]
     while unread and (rest := others - found):  # most models on the Hub leave nothing to look for
         file = unread.pop()
@@ -84,16 +83,16 @@ def model_files(source: Source) -> set[str]:
             named = named_in_settings(file, _read(source, file))
         else:
             continue
-        new = rest & (named | _in_parts(others, named))
+        new = rest & (named | _submodel_files(others, named))
         found |= new
         unread += new
     return found
 
 
-def paper_files(source: Source) -> set[str]:
+def cards_and_licences(source: Source) -> set[str]:
     """The licence, and the cards with the pictures that they show."""
     files = _visible(source)
-    found = set(filter(_is_paper, files))
+    found = set(filter(_is_card_or_licence, files))
     for card in filter(KEPT_CARD.fullmatch, files):
         with suppress(MqtuiError):
             found |= files & pictures_in(_read(source, card))
@@ -101,7 +100,7 @@ def paper_files(source: Source) -> set[str]:
 
 
 def matching_files(source: Source, pattern: str) -> set[str]:
-    """By a name, a folder or a glob. A hidden file must be named in full."""
+    """The files that a name, a folder or a glob selects. A hidden file must be named in full."""
     pattern = posixpath.normpath(pattern)
     paths = map(PurePosixPath, _visible(source))
     found = {
@@ -123,13 +122,13 @@ def leads_out(source: Source, file: str) -> bool:
 
 
 def _is_blob_store(folder: Path) -> bool:
-    """A repository's own, or the one that a cache's repositories share."""
+    """Whether the Hub's cache keeps file contents here, for one repository or for all of them."""
     return folder.name == "blobs" and (
         folder.parent.name.startswith("models--") or any(folder.parent.glob("models--*"))
     )
 
 
-def _is_paper(file: str) -> bool:
+def _is_card_or_licence(file: str) -> bool:
     return bool(KEPT_CARD.fullmatch(file) or _LICENCE.fullmatch(file))
 
 
@@ -141,28 +140,28 @@ def _visible(source: Source) -> set[str]:
     return {file for file in source.files if not _is_hidden(file)}
 
 
-def _in_parts(files: set[str], folders: Iterable[str]) -> set[str]:
+def _submodel_files(files: set[str], folders: Iterable[str]) -> set[str]:
     wanted = set(folders)
     inside = ((file, *posixpath.split(file)) for file in files)
     return {
         file
         for file, folder, name in inside
-        if folder in wanted and _IN_PART.fullmatch(name)
+        if folder in wanted and _IN_SUBMODEL.fullmatch(name)
         if not (name.startswith("pytorch_model") and f"{folder}/model.safetensors" in files)
     }
 
 
 def _read(source: Source, file: str) -> bytes:
-    """Nothing of a file that cannot be had. If the model needs it, copying it will say so."""
-    is_at_hand = file in source.files and (not source.offline or source.local_path(file))
+    """Empty if the file is unavailable. If the model needs it, copying it reports the error later."""
+    is_available = file in source.files and (not source.offline or source.local_path(file))
     with suppress(OSError):
-        if is_at_hand and source.files[file] <= MAX_CONFIG_BYTES:
+        if is_available and source.files[file] <= MAX_CONFIG_BYTES:
             return source.fetch(file).read_bytes()
     return b""
 
 
 def _require_module_list(source: Source) -> None:
-    """Without it, a sentence-transformers model would silently lose its pooling and dense stages."""
+    """With a damaged modules.json, a sentence-transformers model would silently lose its later stages."""
     try:
         for module in json.loads(_read(source, MODULE_LIST) or "[]"):
             PurePosixPath(module["path"])

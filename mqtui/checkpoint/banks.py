@@ -7,7 +7,7 @@ from mqtui.checkpoint.families import is_interleaved
 from mqtui.checkpoint.module import Module, Slice
 
 BANK_TENSOR = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
-"""These banks are bare parameters; `_bias`, `_blocks` and `_scales` belong to them."""
+"""These banks have no `.weight` suffix. Their other tensors end in `_bias`, `_blocks` and `_scales`."""
 
 _PAIRS = ((".experts.gate_up_proj", ".experts.down_proj"), (".input_linear", ".output_linear"))
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, lay_over
+from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, merge_headers
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.allowed import model_files
@@ -42,9 +42,9 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
     modules: dict[str, Module]
-    """As stored: an expert bank is one module, and a tied head is none."""
+    """The modules as stored, so an expert bank is one module and a tied head is absent."""
     alike: list[Cohort]
-    """Those modules, with like experts together."""
+    """The same modules, with the identically stored experts of each projection in one tuple."""
     matching: Matching
     tied_head: Module | None
     file_problems: tuple[Problem, ...]
@@ -55,7 +55,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        """What opens it again, given the source's revision."""
+        """The text that opens this checkpoint again, together with the source's revision."""
         return self.source.name + (PLUS + self.adapter.name if self.adapter else "")
 
     @property
@@ -65,12 +65,12 @@ class Checkpoint:
 
     @property
     def short_name(self) -> str:
-        """For titles and file names. A fine-tune goes by its adapter's."""
+        """The name for titles and file names. With an adapter, it is the adapter's."""
         return Path((self.adapter or self).source.name).name.removesuffix(".safetensors")
 
     @property
     def preset_keys(self) -> dict[str, str | None]:
-        """What a preset says to mean exactly this."""
+        """The preset keys that name exactly this checkpoint."""
         adapter = self.adapter.address if self.adapter else None
         return {"model": self.source.name, "revision": self.source.revision, "adapter": adapter}
 
@@ -78,7 +78,7 @@ class Checkpoint:
         """With this adapter merged in, if one is given. A relative path starts at `folder`."""
         if adapter is None or (self.adapter and adapter in (self.adapter.name, self.adapter.address)):
             return self
-        with _explaining(adapter):
+        with _reporting_os_errors(adapter):
             source = open_source(str(adapter), None, folder)
             if self.adapter is None:
                 return _merge(self, source, is_pinned=str(adapter).strip() != source.name)
@@ -114,7 +114,7 @@ class Checkpoint:
 
     @cached_property
     def float_dtype(self) -> str:
-        """The header dtype that the model runs in, which untyped scales take too."""
+        """The dtype that the model runs in. Scales have it too, unless their format dictates another."""
         text = text_config(self.config)
         named = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
         sizes = dict.fromkeys(FLOAT_DTYPES, 0)
@@ -139,7 +139,7 @@ class Checkpoint:
 
     @cached_property
     def layer_count(self) -> int:
-        """Of the language model, without MTP blocks and towers."""
+        """The number of layers in the language model, not counting MTP blocks and vision towers."""
         places = (cohort[0].place for cohort in self.cohorts)
         layers = (place.layer for place in places if place.role not in (None, "vision") and not place.mtp)
         return 1 + max((layer for layer in layers if layer is not None), default=-1)
@@ -154,7 +154,7 @@ class Checkpoint:
         return frozenset(self.selectable.keys() | self.modules.keys())
 
     def named_by(self, selector: str) -> set[str]:
-        """The names that a name, glob or regex takes. A bank's name takes its experts."""
+        """The module names that a name, glob or regex matches. Matching a bank matches its experts."""
         if selector not in self._selections:
             names = match_names(selector, self._names)
             for cohort in self.cohorts:
@@ -178,7 +178,7 @@ def cohorts_text(cohorts: Iterable[Cohort]) -> str:
     return _names_text(tuple(map(cohort_name, cohorts)))
 
 
-_names_text = lru_cache(maxsize=64)(names_text)  # an edit leaves most of a plan's problems as they were
+_names_text = lru_cache(maxsize=64)(names_text)  # most problems recur each time a preset is edited
 
 
 def open_checkpoint(
@@ -194,7 +194,7 @@ def open_checkpoint(
     Damaged shards do not raise: they are in `file_problems`, and the rest can still be looked at.
     """
     text, joined = split_adapter(str(source), folder)
-    with _explaining(source):
+    with _reporting_os_errors(source):
         files = open_source(text, revision, folder)
         if is_adapter(files):
             checkpoint = _merge(_named_base(files), files, bool(revision) or text.strip() != files.name)
@@ -204,7 +204,7 @@ def open_checkpoint(
 
 
 @contextmanager
-def _explaining(source: str | Path) -> Iterator[None]:
+def _reporting_os_errors(source: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -218,14 +218,14 @@ def _read(files: Source) -> Checkpoint:
     declared = parse_declared(description)
     tensors, damage = read_tensors(files)
     folded = fold_modules(files, config, declared, tensors)
-    # A missing shard or an unknown format would be reported again, as all that follows from it.
+    # After a missing shard or an unknown format, these checks would only report its consequences.
     if not errors_in((*damage, *declared.problems)):
         problems += (*check_strays(folded.alike, declared), *check_sizes(config, folded.alike))
     return Checkpoint(files, config, tensors, *folded, (*damage, *problems))
 
 
 def _named_base(adapter: Source) -> Checkpoint:
-    """PEFT notes the base as training named it, so a relative path may start above the adapter."""
+    """PEFT records the base as training named it, so a relative path is tried from each parent folder."""
     settings = read_settings(adapter)
     named = settings.base_model_name_or_path or ""
     starts = (Path(), *Path(adapter.name).parents) if adapter.revision is None else ()
@@ -250,7 +250,7 @@ def _named_base(adapter: Source) -> Checkpoint:
 def _merge(base: Checkpoint, source: Source, is_pinned: bool) -> Checkpoint:
     settings = read_settings(source)
     require_no_errors(base.file_problems)
-    merged = lay_over(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
+    merged = merge_headers(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
     tensors = base.tensors | merged.tensors
     folded = fold_modules(base.source, merged.config, base.declared, tensors)
     adapter = Adapter(source, source.name, merged.changes)

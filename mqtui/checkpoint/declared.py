@@ -52,7 +52,7 @@ class Declared:
     kv_cache: Activations | None = None
     raw: dict[str, Any] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
-    """A key that mqtui does not know is a warning to one who looks, and an error in a plan."""
+    """An unknown key is only a warning here. A plan turns it into an error."""
     online_transforms: tuple[str, ...] = ()
     """The transforms that a runtime must apply as the model runs, without which the weights are wrong."""
     sparse_targets: bool = False
@@ -73,7 +73,7 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     def unknown(self, path: str) -> Iterator[tuple[str, object]]:
-        """The settings, here and in the tables below, that have no field and are not switched off."""
+        """The keys of this table and its subtables that mqtui does not know, unless empty or false."""
         yield from ((path + key, value) for key, value in (self.model_extra or {}).items() if value)
         for key in type(self).model_fields:
             if isinstance(table := getattr(self, key), _Table):
@@ -201,7 +201,7 @@ def _problem(cause: str, remedy: str, code: str) -> Problem:
 
 
 def _method(raw: dict[str, Any], config: _Config) -> str:
-    """Early writers did not name themselves."""
+    """Early tools wrote no `quant_method`, so it is inferred from their other keys."""
     if raw.get("quant_method"):
         method = str(raw["quant_method"]).lower()
         return COMPRESSED_TENSORS if method in _OWN_DIALECT.methods else method

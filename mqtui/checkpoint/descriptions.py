@@ -32,7 +32,7 @@ def without_descriptions(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_description(source: Source, config: dict[str, Any]) -> tuple[Any, list[Problem]]:
-    """The outermost description, with what the same tool's own file adds, and those that contradict it."""
+    """The outermost description, completed from the same tool's own file, and any conflicts with it."""
     found = list(nested_descriptions(config))
     first_path, description = found[0] if found else ("", None)
     problems = [
@@ -56,7 +56,7 @@ def find_description(source: Source, config: dict[str, Any]) -> tuple[Any, list[
 
 
 def _contradicts(first: Any, second: Any) -> bool:
-    """Whether the second says what the first does not. Lists of modules differ by their prefixes."""
+    """Whether the second has a value that the first lacks. Module lists are skipped, as prefixes differ."""
     if not (isinstance(first, dict) and isinstance(second, dict)):
         return bool(first != second and second)
     return any(_contradicts(first.get(key), second[key]) for key in second if key not in _MODULE_LISTS)

@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 def content_digest(path: Path) -> str:
-    """Mapped, which from the page cache is about four times as fast as reading."""
+    """The file is memory-mapped, which from the page cache is about four times as fast as reading it."""
     digest = xxh3_128()
     with path.open("rb") as stream:
         size_bytes = os.fstat(stream.fileno()).st_size
@@ -48,7 +48,7 @@ def file_sha256(path: Path) -> str:
 
 
 def recalled(digest: Callable[[Path], str], path: Path, known: str | None = None) -> str:
-    """A large file is read again only once its size or times have changed. `known` spares a reading."""
+    """The digest, cached for a large file until its size or times change. `known` is cached as given."""
     if path.stat().st_size < _LEAST_RECALLED_BYTES:
         return known or digest(path)
     key = os.fsencode(f"{digest.__name__} {file_stamp(path)} {path.resolve()}")
@@ -60,12 +60,12 @@ def recalled(digest: Callable[[Path], str], path: Path, known: str | None = None
 
 
 def digests_of(source: Source, files: Iterable[str]) -> dict[str, str]:
-    """Empty for a Hub source, whose commit says it all."""
+    """Empty for a Hub source, because its commit already identifies the content."""
     return {} if source.revision else {file: recalled(content_digest, source.fetch(file)) for file in files}
 
 
 class SourceWatch:
-    """Takes each shard's digest beside the job, which shares its pages and never waits for it."""
+    """Hashes each source shard in the background while the job reads it, so both use the page cache."""
 
     def __init__(self, source: Source, known: Iterable[Reading] = ()) -> None:
         self._source = source
@@ -82,11 +82,11 @@ class SourceWatch:
                 self._digesting.append(self._pool.submit(self._digest, self._readings[file]))
 
     def news(self) -> list[Reading]:
-        """What has been learnt since the last call."""
+        """The readings that were added or completed since the last call."""
         return [self._news.popleft() for _ in range(len(self._news))]
 
     def readings(self) -> list[Reading]:
-        """Of every file that was opened, once the digests are taken."""
+        """Wait for the digests, and return a reading for every file that was opened."""
         wait(self._digesting)
         return list(self._readings.values())
 
@@ -105,10 +105,10 @@ class SourceWatch:
 
 class Comparison(NamedTuple):
     same: dict[str, Reading]
-    """With today's stamps, and every digest."""
+    """The unchanged files, each with its current stamp and its digest."""
     changed: set[str]
     unknown: set[str]
-    """Touched before a digest was taken."""
+    """The files whose stamp changed before their digest was taken."""
 
 
 def compare_with_now(source: Source, readings: Iterable[Reading]) -> Comparison:

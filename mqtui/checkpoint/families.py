@@ -13,7 +13,7 @@ _GATE_FIRST = (
     "qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_moe solar_open"
 )
 INTERLEAVED = dict.fromkeys(_GATE_FIRST.split(), False) | {"gpt_oss": True}
-"""In a stacked bank, gate and up alternate row by row, or the gate is the first half."""
+"""True where a stacked bank alternates gate and up rows, and false where the gate is its first half."""
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _BIASED = {

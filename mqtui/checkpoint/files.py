@@ -30,7 +30,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def kept_name(file: str) -> str:
-    """What a source's file is called in the output. Its card, and any that it kept in turn, make way."""
+    """A source file's name in the output. Model cards are renamed, since the output has its own."""
     found = KEPT_CARD.fullmatch(file)
     return f"README.source{found[1]}.md" if found else file
 
@@ -63,7 +63,7 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
 
 def _is_deeper(value: dict[str, Any] | list[Any], depth: int) -> bool:
     inner = value.values() if isinstance(value, dict) else value
-    if depth and not {dict, list} & set(map(type, inner)):  # as in an index, which is long
+    if depth and not {dict, list} & set(map(type, inner)):  # a shortcut for a long, flat index
         return False
     return depth == 0 or any(_is_deeper(part, depth - 1) for part in inner if isinstance(part, dict | list))
 
@@ -105,7 +105,7 @@ def _too_many(source: Source) -> InputError:
 
 
 def _choose_shards(source: Source, listed: set[str]) -> tuple[list[str], list[Problem]]:
-    """The shards that exist, and a problem for those that do not and for files that are none."""
+    """The shards that exist, with problems for missing shards and for other safetensors files."""
     present = {file for file in source.files if file.endswith(".safetensors") and "/" not in file}
     if listed:
         shards = listed | {file for file in present if "mtp" in file}

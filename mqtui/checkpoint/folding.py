@@ -29,14 +29,14 @@ _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 class Folded(NamedTuple):
     modules: dict[str, Module]
     alike: list[tuple[Module, ...]]
-    """The same modules, with the like experts of one projection together and in order."""
+    """The same modules, with the peers experts of one projection together and in order."""
     matching: Matching
     """The declared groups, matched against them."""
     tied_head: Module | None
 
 
-class _Like(NamedTuple):
-    """Modules that differ only in their expert's number. Whatever can be is worked out once for them all."""
+class _Peers(NamedTuple):
+    """Modules that differ only in their expert's number, so that they can be classified together."""
 
     names: list[str]
     signature: Signature
@@ -49,19 +49,19 @@ def fold_modules(
 ) -> Folded:
     family = Family.of(config)
     grouped = _group_tensors(tensors, config)
-    likes = list(_infer(source, declared, grouped, family))
-    head_name, embedding = _tied_head(config, {like.names[0]: like.place for like in likes})
-    kinds = {name: like.place.kind for like in likes for name in like.names}
+    peer_sets = list(_infer(source, declared, grouped, family))
+    head_name, embedding = _tied_head(config, {peers.names[0]: peers.place for peers in peer_sets})
+    kinds = {name: peers.place.kind for peers in peer_sets for name in peers.names}
     if embedding:
         kinds[head_name] = "linear"
     matching = Matching(declared, kinds, family.model_type)
 
     alike, readings = [], dict[object, Stored]()
-    for like in likes:
-        for stored, names in _by_reading(like, matching, readings).items():
-            if like.place.kind == "conv1d" and not stored.scheme:
+    for peers in peer_sets:
+        for stored, names in _by_storage(peers, matching, readings).items():
+            if peers.place.kind == "conv1d" and not stored.scheme:
                 stored = stored._replace(shape=stored.shape[::-1])
-            alike.append(tuple([Module(name, grouped[name], stored, like.place) for name in names]))
+            alike.append(tuple([Module(name, grouped[name], stored, peers.place) for name in names]))
     by_name = {module.name: module for own in alike for module in own}
     modules = {name: by_name[name] for name in grouped}  # in the order of the files
     head = None
@@ -71,24 +71,24 @@ def fold_modules(
     return Folded(modules, alike, matching, head)
 
 
-def _by_reading(like: _Like, matching: Matching, readings: dict[object, Stored]) -> dict[Stored, list[str]]:
-    """Targets may tell apart experts whose tensors are alike."""
+def _by_storage(peers: _Peers, matching: Matching, readings: dict[object, Stored]) -> dict[Stored, list[str]]:
+    """Split the modules by how they are stored. Declared targets may give experts different schemes."""
     if not matching.declared.groups or matching.declared.is_foreign:
-        return {like.inferred: like.names}
+        return {peers.inferred: peers.names}
     by_groups: dict[tuple[object, ...], list[str]] = defaultdict(list)
-    for name in like.names:
+    for name in peers.names:
         hits = matching.hits.get(name, ())
         by_groups[name in matching.ignored, *[hit.group.name for hit in hits]].append(name)
     found: dict[Stored, list[str]] = defaultdict(list)
     for groups, names in by_groups.items():
-        if (key := (like.signature, groups)) not in readings:
-            readings[key] = _as_declared(names[0], _specs(like.signature), like.inferred, matching)
+        if (key := (peers.signature, groups)) not in readings:
+            readings[key] = _as_declared(names[0], _specs(peers.signature), peers.inferred, matching)
         found[readings[key]] = _in_order([*found[readings[key]], *names])
     return found
 
 
 def _in_order(names: list[str]) -> list[str]:
-    """They differ in one number, so the shorter is the smaller."""
+    """Sort names that differ in one number. A shorter name has the smaller number."""
     return sorted(sorted(names), key=len)
 
 
@@ -114,7 +114,7 @@ def _group_tensors(tensors: Mapping[str, TensorInfo], config: dict[str, Any]) ->
 
 def _infer(
     source: Source, declared: Declared, grouped: dict[str, Parameters], family: Family
-) -> Iterator[_Like]:
+) -> Iterator[_Peers]:
     """Each module as its tensors and another tool's settings describe it."""
     settings = declared.raw | ({"quant_method": declared.method} if declared.method else {})
     by_module = settings.get("quantized_layers")
@@ -129,17 +129,17 @@ def _infer(
         signature = tuple((parameter, tensor.dtype, tensor.shape) for parameter, tensor in own.items())
         given = by_module[name] if isinstance(by_module.get(name), dict) else {}
         state = next(filter(None, map(own.get, bitsandbytes.STATES)), None)
-        # A state lies in the data, so one is read for the same projection of all layers.
+        # bitsandbytes' quant_state lies outside the header, so it is read once for all layers.
         key = ((template(name), _without_states(signature)) if state else signature, str(given))
         if key not in readings:
             if state and state.size_bytes <= bitsandbytes.MAX_STATE_BYTES:
                 given = {"quant_state": source.read(state.file, state.offset, state.size_bytes)}
             readings[key] = as_stored(_specs(signature), settings | given)
-        yield _Like(names, signature, readings[key], _place(name, readings[key].shape, family))
+        yield _Peers(names, signature, readings[key], _place(name, readings[key].shape, family))
 
 
 def _without_states(signature: Signature) -> Signature:
-    """The length of a state varies with the digits of its numbers."""
+    """Drop each quant_state's length, which varies with the digits of the numbers in it."""
     return tuple((*part[:2], ()) if part[0] in bitsandbytes.STATES else part for part in signature)
 
 
@@ -151,7 +151,7 @@ def _place(name: str, shape: tuple[int, ...], family: Family) -> Place:
 
 
 def _as_declared(name: str, specs: dict[str, Spec], inferred: Stored, matching: Matching) -> Stored:
-    """Of the groups that match, the one that the tensors bear out, starting with the winner."""
+    """Read the module by the first matching group that fits its tensors, trying the winner first."""
     winner = matching.winner(name)
     groups = [hit.group for hit in (*filter(None, [winner]), *matching.hits.get(name, ()))]
     readings = [
@@ -159,8 +159,8 @@ def _as_declared(name: str, specs: dict[str, Spec], inferred: Stored, matching: 
         for group in groups
         if group.scheme and (reading := as_declared(specs, group.scheme, group.storage))
     ]
-    borne_out = [reading for reading in readings if not layout_fault(specs, reading)]
-    return borne_out[0] if borne_out else inferred if inferred.scheme or not readings else readings[0]
+    fitting = [reading for reading in readings if not layout_fault(specs, reading)]
+    return fitting[0] if fitting else inferred if inferred.scheme or not readings else readings[0]
 
 
 def _tied_head(config: dict[str, Any], places: dict[str, Place]) -> tuple[str, str | None]:

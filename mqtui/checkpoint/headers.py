@@ -43,7 +43,7 @@ class _Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[_Length, _Length]
 
 
-# The largest models have 100,000 entries, of a few dozen shapes.
+# The largest models have 100,000 entries but few shapes, so decoders are reused and sizes are cached.
 _split_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_entry = msgspec.json.Decoder(_Entry).decode
 _size_bytes = lru_cache(maxsize=1024)(tensor_bytes)
@@ -131,7 +131,7 @@ def data_offsets(tensors: Sequence[Listed]) -> list[int]:
 
 
 def build_header(tensors: Sequence[Listed], offsets: Sequence[int] = ()) -> bytes:
-    """Everything before the data, for tensors in stored order. `offsets` spares working them out again."""
+    """The length and the JSON, for tensors in stored order. Pass `offsets` if they are already known."""
     names, dtypes, shapes = (map(itemgetter(field), tensors) for field in range(3))
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     entries.update(

@@ -54,16 +54,16 @@ def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
         yield
     except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        raise _advice(cause or error, repo, revision) from None
+        raise _translate_error(cause or error, repo, revision) from None
 
 
 def hub_reason(refusal: errors.HfHubHTTPError) -> str:
-    """A sentence to append, or nothing. URLs lose their queries, which may be signatures."""
+    """The Hub's own message as a sentence, if any. URLs lose their queries, which may be signatures."""
     said = re.sub(r"(?<=\w)\?\S+", "", one_line(refusal.server_message or ""))
     return f" The Hub says: {said[:300].rstrip('.')}." if said else ""
 
 
-def _advice(error: BaseException, repo: str, revision: str | None) -> BaseException:
+def _translate_error(error: BaseException, repo: str, revision: str | None) -> BaseException:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         remedy = f"Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
@@ -118,21 +118,21 @@ def _advice(error: BaseException, repo: str, revision: str | None) -> BaseExcept
 
 
 def open_hub(repo: str, revision: str | None) -> Source:
-    """Pin the revision; without a network, go by what an earlier look or download left behind."""
-    remembered = _cache_path(repo, revision or "main")
+    """Pin the revision to a commit. Without a network, use a cached listing or an earlier download."""
+    last_listing = _cache_path(repo, revision or "main")
     try:
         with hub_errors(repo, revision):
             commit = str(HfApi().model_info(repo, revision=revision, timeout=TIMEOUT_S).sha)
             listing = read_cache(_cache_path(repo, commit))
             files = json.loads(listing)["files"] if listing else _list(repo, commit)
     except HubUnreachable:
-        if listing := read_cache(remembered):
+        if listing := read_cache(last_listing):
             return HubSource(repo, **json.loads(listing), offline=True)
         if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
             snapshot = Path(config).parent
             return HubSource(repo, snapshot.name, LocalSource(snapshot).files, offline=True)
         raise
-    for path in (remembered, _cache_path(repo, commit)):
+    for path in (last_listing, _cache_path(repo, commit)):
         write_cache(path, json.dumps({"commit": commit, "files": files}).encode())
     return HubSource(repo, commit, files)
 
@@ -186,7 +186,7 @@ class HubSource:
         return content
 
     def _request(self, file: str, offset: int, count: int) -> bytes:
-        """Streamed and cut short, since a server that disregards Range sends the whole file."""
+        """Request a byte range. It is streamed, since a server that disregards Range sends the whole file."""
         count = min(count, self.files[file] - offset)
         url = hf_hub_url(self.name, file, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
@@ -220,11 +220,11 @@ class HubSource:
         return retrying(self._download, file, folder, on_bytes)
 
     def _download(self, file: str, folder: Path | None, on_bytes: OnBytes | None) -> Path:
-        """On a thread of its own, so that the caller can leave at any time, even a stalled transfer."""
+        """Download on another thread, so that the caller can cancel even a stalled transfer."""
         received_bytes, abandoned = 0, threading.Event()
 
         class Bar(tqdm):  # type: ignore[type-arg]
-            """The client reports progress only to a bar, so this one draws nothing and takes note."""
+            """The client reports progress only to a tqdm bar. This one counts bytes and draws nothing."""
 
             monitor_interval = 0
 

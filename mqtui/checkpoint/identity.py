@@ -20,7 +20,7 @@ def digest_of(*facts: object) -> str:
 
 
 def file_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    """Of all that a local model needs but its shards."""
+    """The digest of every file that a local model needs, except its shards."""
     source = checkpoint.source
     if source.revision:
         return {}
@@ -29,7 +29,7 @@ def file_digests(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def identity(checkpoint: Checkpoint) -> str:
-    """A local model keeps it when it is moved."""
+    """A hash of the model. It does not depend on a local model's path."""
     source, adapter = checkpoint.source, checkpoint.adapter and checkpoint.adapter.identity()
     if source.revision:
         return digest_of(source.name, source.revision, adapter)

@@ -1,6 +1,6 @@
-"""Trainers and transformers note where things lay. What is shared keeps only each path's last part.
+"""Remove local paths and Hub tokens from files that will be shared.
 
-It loses any token for the Hub too.
+Trainers and transformers record paths in configs and cards. Only the last part of each is kept.
 """
 
 import json
@@ -13,22 +13,22 @@ import tomli_w
 
 from mqtui.checkpoint.files import KEPT_CARD, MANIFEST, PRESET_AS_RUN
 
-NOTED_KEYS = re.compile(
+PROVENANCE_KEYS = re.compile(
     r"_?name_or_path|cache_dir|(special_tokens_map|(full_)?tokenizer|vocab|merges)_file"
     r"|(.*_)?(train|training|eval|validation|calibration|datasets?|output|logging|resume)(_.*)?|data_(dir|files?|path)"
 )
 """Keys that say how a model was made or loaded. Nothing opens what they name."""
 TEXT_KEYS = re.compile(r"id2label|label2id|added_tokens_decoder|.*(tokens?|template)|prompts|select|exclude")
-"""Keys whose text may look like a path, and is none."""
+"""Keys whose text may look like a path but is not one."""
 DATA_SUFFIX = r"\.(?:jsonl|csv|tsv|parquet|arrow)"
 
 _NAME = r"""[^\s/\\"'`<>|()\[\]{}*:;,]++"""
 _FOLDER = rf"(?:{_NAME}(?: (?![.~]+/){_NAME}){{0,2}}[/\\]++)"
-# transformers' Trainer makes a link of any base, and so puts a path behind the Hub's address.
+# transformers' Trainer links to the base model even if it is local, which appends a path to the Hub's URL.
 _URL = r"\b(?:https://huggingface\.co/(?=[/.~])|(?:data:\w+/|(?!file:)[a-z][a-z0-9]{1,9}://)[^\s)]+)"
 _ON_ANY_MACHINE = r"/(?:v\d|api|dev|usr/bin|path/to)/|(?:~|/root)/\.cache/huggingface(?!/)"
 _ABSOLUTE = rf"(?!{_ON_ANY_MACHINE})(?:(?:file://)?/|(?:\.\.|[A-Za-z]:)[/\\]++){_FOLDER}+|(?!{_ON_ANY_MACHINE})~/{_FOLDER}*"
-# A link or picture of a card starts at its own folder, and must stay whole.
+# A card's links and pictures are relative to its own folder, and must stay whole.
 _RELATIVE = (
     rf"""(?<!\]\()(?<!\]: )(?<!src=["'])\./{_FOLDER}+|(?<!:)(?:[\w.-]++/)+(?=[\w.-]+{DATA_SUFFIX}\b)"""
 )
@@ -36,7 +36,7 @@ _IN_VALUE, _IN_PROSE = (
     re.compile(rf"(?P<url>{_URL})|(?:(?<![\w/\\.<~-])|(?<=huggingface\.co/))(?:{folders})(?P<last>{_NAME})/?")
     for folders in (_ABSOLUTE, f"{_ABSOLUTE}|{_RELATIVE}")
 )
-# transformers used to save the one that it was called with, and trainers paste their settings into cards.
+# Older transformers saved the caller's token in configs, and trainers paste their settings into cards.
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 _WHOLE_PATH = re.compile(r"(?:[/~\\]|\.\.?/|\w:[/\\]|[^/:]+/[^/]+/)(?:.*[/\\])?([^/\\]+)[/\\]*")
 
@@ -46,12 +46,15 @@ def cut_paths(prose: str) -> str:
 
 
 def cut_paths_in(value: Any, noted_only: bool = False, is_noted: bool = False) -> Any:
-    """In a JSON value. A model's own code may open a path under any key but the `NOTED_KEYS`."""
+    """Cut the paths in a JSON value. With `noted_only`, cut only those under `PROVENANCE_KEYS`.
+
+    That is for a model with its own code, which may open a path under any other key.
+    """
     if isinstance(value, dict):
         return {
             key: inner
             if TEXT_KEYS.fullmatch(key) and not _is_token(inner)
-            else cut_paths_in(inner, noted_only, is_noted or bool(NOTED_KEYS.fullmatch(key)))
+            else cut_paths_in(inner, noted_only, is_noted or bool(PROVENANCE_KEYS.fullmatch(key)))
             for key, inner in value.items()
         }
     if isinstance(value, list):
@@ -72,7 +75,7 @@ def may_hold_paths(file: str) -> bool:
 
 
 def without_local_paths(file: str, content: bytes, noted_only: bool = False) -> bytes:
-    """Of a file that `may_hold_paths`. One that holds none keeps its very bytes."""
+    """Clean a file for which `may_hold_paths` is true. If nothing is cut, its bytes are unchanged."""
     with suppress(ValueError, RecursionError):
         if file.endswith(".json"):
             cut = cut_paths_in(table := json.loads(content), noted_only)

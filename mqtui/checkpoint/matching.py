@@ -30,14 +30,14 @@ class Priority(NamedTuple):
 
     text: str
     key: Callable[[Hit], Any]
-    """The least wins, and among equals the first in the file."""
+    """The hit with the smallest key wins. Among equals, the first in the file does."""
 
 
 SORTED = Priority(
     "exact names first, then regexes sorted as text, then classes",
     lambda hit: (hit.is_class, hit.target.startswith(REGEX_PREFIX), hit.target),
 )
-"""compressed-tensors' own."""
+"""The priority that the compressed-tensors library uses."""
 FILE_ORDER = Priority("the first match in file order, then classes", lambda hit: hit.is_class)
 
 

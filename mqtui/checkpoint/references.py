@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from mqtui.checkpoint.local_paths import NOTED_KEYS, TEXT_KEYS
+from mqtui.checkpoint.local_paths import PROVENANCE_KEYS, TEXT_KEYS
 
 _CLASS_KEYS = {"auto_map", "impl", "type"}
 _PICTURE = re.compile(r".*\.(png|jpe?g|gif|svg|webp|avif)", re.IGNORECASE)
@@ -19,7 +19,7 @@ _LINK = re.compile(
 
 
 def named_in_settings(file: str, content: bytes) -> set[str]:
-    """Every path that a JSON file may mean: its texts, and the modules of the classes that it names."""
+    """Every path that a JSON file may refer to: its strings, and the .py files of the classes it names."""
     try:
         names = set(_names(json.loads(content), False))
     except (ValueError, RecursionError):
@@ -28,12 +28,12 @@ def named_in_settings(file: str, content: bytes) -> set[str]:
 
 
 def named_in_code(file: str, content: bytes, files: Collection[str]) -> set[str]:
-    """What it imports relatively, as transformers requires, and the `files` whose every part it spells."""
+    """The code's relative imports, and each of `files` whose path components all occur in its strings."""
     try:
         body = ast.parse(content).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return set()
-    nodes = [node for statement in body if not _is_script(statement) for node in ast.walk(statement)]
+    nodes = [node for statement in body if not _is_main_guard(statement) for node in ast.walk(statement)]
     texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
     parts = {part for text in texts if "\n" not in text for part in text.split("/")}
     named = {name for name in files if PurePosixPath(name).suffix and parts.issuperset(name.split("/"))}
@@ -60,7 +60,8 @@ def _beside(file: str, name: str) -> str:
 def _names(value: Any, names_class: bool) -> Iterator[str]:
     if isinstance(value, dict):
         for key, inner in value.items():
-            if not (NOTED_KEYS.fullmatch(key) or TEXT_KEYS.fullmatch(key) or key == "quantization_config"):
+            names_no_file = PROVENANCE_KEYS.fullmatch(key) or TEXT_KEYS.fullmatch(key)
+            if not names_no_file and key != "quantization_config":
                 yield from _names(inner, names_class or key in _CLASS_KEYS)
     elif isinstance(value, list):
         for inner in value:
@@ -69,5 +70,5 @@ def _names(value: Any, names_class: bool) -> Iterator[str]:
         yield value.rpartition(".")[0].replace(".", "/") + ".py" if names_class else value
 
 
-def _is_script(statement: ast.stmt) -> bool:
+def _is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)

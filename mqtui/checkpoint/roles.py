@@ -15,7 +15,7 @@ DENSE_BY_DEFAULT: dict[Kind, str] = {
     "compressor": "attention compressors and indexers",
     "unknown": "matrices of no known role, which may not be linear layers",
 }
-"""The matrices that no role takes."""
+"""The kinds of matrix that no role selects, with the words that a plan uses for them."""
 
 FUSED_SETS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -29,7 +29,7 @@ FUSED_SETS = {
 """Siblings that servers join into one module, by that module's name."""
 
 TOKEN_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embed_in", "embed")
-"""The last part of their names."""
+"""The last part of a token embedding's name, in the known families."""
 
 _TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}

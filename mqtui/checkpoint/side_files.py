@@ -36,7 +36,7 @@ _KNOWN_COPY = re.compile(
     r"|(optimizer|scheduler|scaler|rng_state\w*|training_args)\.|.*(onnx|openvino|\.gguf)",
     re.IGNORECASE,
 )
-_MOST_NAMED = 30
+_MAX_NAMED = 30
 
 
 class Origin(NamedTuple):
@@ -45,7 +45,7 @@ class Origin(NamedTuple):
 
 
 class SideFiles:
-    """By their names in the output. Only small files are read, and only if there is something to look for."""
+    """The files to copy, by their names in the output. Choosing them reads only settings, code and cards."""
 
     def __init__(self, checkpoint: Checkpoint, extra: Sequence[str] = ()) -> None:
         self._checkpoint = checkpoint
@@ -55,16 +55,16 @@ class SideFiles:
         if adapter:
             self._used |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
         own = checkpoint.side_files - self._used
-        if _has_own_tokenizer(checkpoint):  # a leftover of the base's, such as its template, would win
+        if _has_own_tokenizer(checkpoint):  # the base's chat template, say, would override the adapter's
             self._used |= set(filter(allowed.TOKENIZER.fullmatch, own))
-        spare = set(filter(allowed.VOCABULARY.fullmatch, own)) if "tokenizer.json" in own else set()
-        self.needed = {file: Origin(base, file) for file in sorted(own - spare - self._used)}
-        """What it takes to run the model."""
+        redundant = set(filter(allowed.VOCABULARY.fullmatch, own)) if "tokenizer.json" in own else set()
+        self.needed = {file: Origin(base, file) for file in sorted(own - redundant - self._used)}
+        """The files that the model needs in order to run."""
         self.needed |= {file: Origin(adapter.source, file) for file in adapter.side_files} if adapter else {}
-        self._spare = spare - self._used
+        self._redundant = redundant - self._used
         self._unmatched: list[str] = []
         self.extra: dict[str, Origin] = {}
-        """What the preset adds."""
+        """The files that the preset's extra_files adds."""
         for pattern in extra:
             found = {
                 kept_name(file): Origin(source, file)
@@ -78,9 +78,10 @@ class SideFiles:
     def _optional(self) -> dict[str, Origin]:
         """Cards, pictures and licences, and vocabularies that tokenizer.json holds too."""
         base = self._checkpoint.source
-        found = {kept_name(file): Origin(base, file) for file in allowed.paper_files(base) | self._spare}
+        files = allowed.cards_and_licences(base) | self._redundant
+        found = {kept_name(file): Origin(base, file) for file in files}
         for source in self._sources[1:]:
-            for file in allowed.paper_files(source):
+            for file in allowed.cards_and_licences(source):
                 found.setdefault(ADAPTER_CARD if file == CARD else kept_name(file), Origin(source, file))
         return {name: own for name, own in sorted(found.items()) if not allowed.leads_out(*own)}
 
@@ -98,8 +99,8 @@ class SideFiles:
             cause = f"extra_files names {excerpt(pattern)}, and the source has no such file to copy."
             remedy = "Give a name, a folder or a glob within the source."
             yield Problem("error", cause, remedy, code="extra-file-missing", where="extra_files")
-        unasked = (own for name, own in self.needed.items() if name not in self.extra)
-        if linked := [own.file for own in unasked if allowed.leads_out(*own)]:
+        implicit = (own for name, own in self.needed.items() if name not in self.extra)
+        if linked := [own.file for own in implicit if allowed.leads_out(*own)]:
             cause = f"The model needs {names_text(linked)}, but a link there leads out of its folder."
             remedy = "Put a copy in the link's place, or name the file in the preset's extra_files."
             yield Problem("error", cause, remedy, code="link-leads-out", where=linked[0])
@@ -139,11 +140,11 @@ class SideFiles:
 
 
 def files_text(files: Iterable[str], others: Iterable[str] = ()) -> str:
-    """A folder stands for its files, unless it holds one of the `others` too."""
+    """List files for a message. A folder is named in place of its files, unless it holds `others` too."""
     shared = {file.partition("/")[0] for file in others}
     parts = (file.partition("/") for file in files)
     names = (top + slash + (rest if top in shared else "") for top, slash, rest in parts)
-    return names_text(dict.fromkeys(names), _MOST_NAMED)
+    return names_text(dict.fromkeys(names), _MAX_NAMED)
 
 
 def tokenizer_folder(checkpoint: Checkpoint) -> Path:
@@ -160,7 +161,7 @@ def _has_own_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def require_cached(source: Source, files: list[str]) -> None:
-    """Refuse at once what could only fail later: needing a download while offline."""
+    """Refuse before the work starts if these files need a download and the Hub cannot be reached."""
     if missing := [file for file in files if source.offline and not source.local_path(file)]:
         raise InputError(
             f"You are offline, and {source.name} needs files that are not cached: {names_text(missing)}.",

@@ -1,4 +1,4 @@
-"""The sizes in `config.json`, held against the tensors. A runtime builds the model from the first."""
+"""Check the sizes in `config.json` against the tensors, since runtimes build the model from the config."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,8 +10,8 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.errors import Problem
 from mqtui.text import ranges_text
 
-# Families differ in much, so only the language model under its usual names is looked at. And layers may
-# differ from each other, so a size is at fault only if no tensor bears it out.
+# Families differ widely, so only a language model with the usual names is checked. Layers may differ from
+# each other too, so a size is wrong only if no tensor has it.
 _STACK = r"(?:(?:model|language_model|thinker|transformer|backbone|gpt_neox)\.)*"
 _IN_LAYER = re.compile(rf"{_STACK}(?:layers|h)\.(\d{{1,9}})(?:\.(.*))?")
 _OUTSIDE = re.compile(rf"{_STACK}(embed_tokens|embed_in|wte|word_embeddings|lm_head)")
@@ -23,7 +23,7 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _RESIZES_HEADS = re.compile(r"\w_head_dim|heads_\w|^(?!num_attention_|num_key_value_).*heads$|linear_attn")
 
 
-class _Stored:
+class _StoredShapes:
     """The language model's matrices."""
 
     def __init__(self, alike: Iterable[tuple[Module, ...]]) -> None:
@@ -51,7 +51,7 @@ class _Stored:
                 self._add("lm_head" if found[1] == "lm_head" else "embedding", module)
 
     def _add(self, name: str, module: Module) -> None:
-        """The shape of a module that cannot be decoded tells nothing."""
+        """A module that cannot be decoded is skipped, because its shape is unreliable."""
         if module.shape not in self._shapes[name] and not module.storage_fault:
             self._shapes[name].add(module.shape)
 
@@ -63,7 +63,7 @@ class _Stored:
 
 
 def check_sizes(config: dict[str, Any], alike: Iterable[tuple[Module, ...]]) -> Iterator[Problem]:
-    stored, text = _Stored(alike), text_config(config)
+    stored, text = _StoredShapes(alike), text_config(config)
     sizes = {key: value for key, value in text.items() if type(value) is int and value > 0}
     contradictions = [*_experts(sizes, stored), *_widths(sizes, stored), *_head(config, stored)]
     if not any("recurrent_layers" in key for key in text):  # these families count layers differently
@@ -80,18 +80,18 @@ def check_sizes(config: dict[str, Any], alike: Iterable[tuple[Module, ...]]) -> 
         )
 
 
-def _layers(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+def _layers(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
     key = next((key for key in _LAYER_KEYS if key in sizes), None)
     if key and stored.layers and not (sizes[key] == len(stored.layers) == max(stored.layers) + 1):
         yield f"{key} is {sizes[key]}, but the stored layers are {ranges_text(stored.layers)}"
 
 
-def _experts(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+def _experts(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
     counts = {max(experts.values()) for experts in stored.experts.values()} | stored.bank_lengths
     yield from _compare(sizes, _EXPERT_KEYS, counts, "a layer's experts number")
 
 
-def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+def _widths(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
     hidden = stored.rows("self_attn.o_proj", "mlp.down_proj") or stored.columns("embedding")
     yield from _compare(sizes, ["hidden_size", "n_embd", "embedding_size"], hidden, "the model's width is")
     vocabulary = stored.rows("embedding", "lm_head")
@@ -101,7 +101,7 @@ def _widths(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
     yield from _compare(sizes, keys[::-1], stored.rows("expert.up_proj", "expert.w3"), "an expert's width is")
 
 
-def _attention_heads(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
+def _attention_heads(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
     query_widths, key_widths = stored.columns("self_attn.o_proj"), stored.rows("self_attn.k_proj")
     heads = sizes.get("num_attention_heads")
     if not heads or not key_widths:
@@ -113,7 +113,7 @@ def _attention_heads(sizes: dict[str, int], stored: _Stored) -> Iterator[str]:
             yield f"{key} is {sizes[key]} with heads of {head_size}, but they span {_listed(found)}"
 
 
-def _head(config: dict[str, Any], stored: _Stored) -> Iterator[str]:
+def _head(config: dict[str, Any], stored: _StoredShapes) -> Iterator[str]:
     generates = "ForCausalLM" in str(config.get("architectures"))
     is_untied = generates and config.get("tie_word_embeddings") is False
     if is_untied and stored.rows("embedding") and stored.rows("self_attn.o_proj") and not stored.has_head:

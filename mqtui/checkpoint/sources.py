@@ -32,11 +32,11 @@ class Source(Protocol):
     def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
         """The file's path, after any download: into `folder` if given, otherwise into the Hub cache.
 
-        `on_bytes` hears several times a second how much has arrived, and stops the download by raising.
+        `on_bytes` is called several times a second with the bytes received. Raising stops the download.
         """
 
     def stamp(self, file: str) -> str:
-        """A value that changes whenever the file does, and for a local one with its times and mode too."""
+        """A value that changes with the file's content. For a local file, its times and mode count too."""
 
 
 class LocalSource:

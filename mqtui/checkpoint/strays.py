@@ -13,12 +13,12 @@ from mqtui.text import names_text
 _ACTS_ON_WEIGHT = re.compile(
     r"^(weight|input|output)[_.]|scale|zero|smooth|quant|amax|lora|perm", re.IGNORECASE
 )
-_OF_QUANTIZERS = QUANTIZATION_PARAMETERS - {"scale", "blocks"} | {"pre_quant_scale", "smooth_scale", "_amax"}
+_QUANT_ONLY = QUANTIZATION_PARAMETERS - {"scale", "blocks"} | {"pre_quant_scale", "smooth_scale", "_amax"}
 """Names that no unquantized architecture gives a parameter."""
 
 
 def modifiers(module: Module) -> list[str]:
-    """The parameters that may modify a matrix: any of a linear layer but its bias, else by their names."""
+    """The tensors that may modify a weight: in a linear layer all but the bias, elsewhere judged by name."""
     is_plain = module.kind == "linear" or module.is_foreign
     others = (parameter for parameter in module.other_parameters if parameter != "bias")
     return [parameter for parameter in others if is_plain or _ACTS_ON_WEIGHT.search(parameter)]
@@ -58,5 +58,5 @@ def _strays(module: Module, is_below_quantized: bool, any_quantized: bool, decla
     if "weight_scale" in module.tensors and not declared.is_foreign and declared.is_compressed:
         return ["weight_scale"]
     if any_quantized or module.kind != "other":
-        return [parameter for parameter in module.other_parameters if parameter in _OF_QUANTIZERS]
+        return [parameter for parameter in module.other_parameters if parameter in _QUANT_ONLY]
     return []

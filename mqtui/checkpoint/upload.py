@@ -32,7 +32,7 @@ from mqtui.text import one_line
 
 _TIMEOUT_S = 120  # the Hub checks every file of a commit before it answers
 _COMMIT_ATTEMPTS, _MAX_COMMITS = 6, 200
-_AGAIN = "Publish again: shards that have arrived are not sent twice."
+_PUBLISH_AGAIN = "Publish again: shards that have arrived are not sent twice."
 
 
 class Stored(NamedTuple):
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
 
 
 class Holdings(NamedTuple):
-    """A repository that exists."""
+    """The current state of a repository that exists."""
 
     commit: str | None
     is_public: bool
@@ -60,7 +60,7 @@ class Holdings(NamedTuple):
 
 
 class WatchedFile(io.BufferedReader):
-    """The client reports no progress, so this tells how far it has read."""
+    """The client reports no upload progress, so this file reports how far it has been read."""
 
     def __init__(self, path: Path, on_position: Callable[[int], None]) -> None:
         super().__init__(io.FileIO(path))
@@ -74,9 +74,9 @@ class WatchedFile(io.BufferedReader):
 
 class Repository:
     def __init__(self, name: str) -> None:
-        """Asks who the token's owner is. A bare name lies in that account."""
+        """Ask the Hub whose token this is. A name without an owner lies in that account."""
         self._api, self.name = HfApi(token=True), name
-        with self._talking():
+        with self._hub_call():
             account = self._api.whoami()
         self.name = name if "/" in name else f"{account['name']}/{name}"
         owners = {owner["name"].lower() for owner in (account, *account.get("orgs", ()))}
@@ -89,8 +89,8 @@ class Repository:
         return f"{self._api.endpoint}/{self.name}"
 
     def holdings(self) -> Holdings | None:
-        """None if it has yet to be made. Raises if it cannot be written."""
-        with self._talking():
+        """None if the repository does not exist yet. Raises if the token may not write to it."""
+        with self._hub_call():
             try:
                 info = self._api.model_info(self.name, files_metadata=True)
             except errors.RepositoryNotFoundError:
@@ -102,7 +102,7 @@ class Repository:
 
     def history(self) -> set[tuple[str, Stored]]:
         """Every version of every file, in any commit of any branch, tag or pull request."""
-        with self._talking():
+        with self._hub_call():
             refs = self._api.list_repo_refs(self.name, include_pull_requests=True)
             heads = (*refs.branches, *refs.tags, *refs.converts, *(refs.pull_requests or ()))
             commits = {
@@ -118,15 +118,15 @@ class Repository:
 
     def read(self, file: str, commit: str | None) -> bytes:
         url = f"{self.url}/resolve/{commit}/{quote(file)}"
-        with self._talking():
+        with self._hub_call():
             response = get_session().get(url, headers=build_hf_headers(token=True), follow_redirects=True)
             hf_raise_for_status(response)
             return response.content
 
     def check_card(self, card: str) -> None:
-        """The client asks only as it commits, which is after the weights have been sent."""
+        """Validate the card now. The client would do so only at the commit, after sending the weights."""
         asked = {"content": card, "repoType": "model"}
-        with self._talking():
+        with self._hub_call():
             url = f"{self._api.endpoint}/api/validate-yaml"
             response = get_session().post(url, json=asked, headers=build_hf_headers(token=True))
             if response.status_code == HTTPStatus.BAD_REQUEST:
@@ -136,12 +136,12 @@ class Repository:
             hf_raise_for_status(response)
 
     def create(self, is_public: bool) -> None:
-        with self._talking():
+        with self._hub_call():
             self._api.create_repo(self.name, private=not is_public)
 
     def send(self, addition: CommitOperationAdd) -> None:
-        """Ahead of the commit, and unseen until then. The Hub declines what it has already."""
-        with self._talking(may_write=True):
+        """Upload one file, which stays invisible until the commit. The Hub skips what it has already."""
+        with self._hub_call(may_write=True):
             try:
                 self._api.preupload_lfs_files(self.name, [addition], free_memory=False)
             except (ConnectionError, RuntimeError):
@@ -157,29 +157,29 @@ class Repository:
         message: str,
         parent: str | None,
     ) -> str:
-        """All or nothing, and nothing if someone else has committed since `parent`."""
+        """Commit atomically. This fails if someone else has committed since `parent`."""
         operations: list[CommitOperation] = [*additions]
         operations += (CommitOperationDelete(file, is_folder=False) for file in deleted)
         retrying = Retrying(
-            retry=retry_if_exception(_is_passing),
+            retry=retry_if_exception(_is_transient),
             stop=stop_after_attempt(_COMMIT_ATTEMPTS),
             wait=wait_exponential(2),
             reraise=True,
         )
-        with self._talking(may_write=True):
+        with self._hub_call(may_write=True):
             return retrying(
                 self._api.create_commit, self.name, operations, commit_message=message, parent_commit=parent
             ).oid
 
     def make_public(self) -> None:
-        with self._talking():
+        with self._hub_call():
             self._api.update_repo_settings(self.name, private=False)
 
     @contextmanager
-    def _talking(self, may_write: bool = False) -> Iterator[None]:
-        """The client's bars, logs and messages are held back: they hold signed URLs.
+    def _hub_call(self, may_write: bool = False) -> Iterator[None]:
+        """Silence the client's bars and logs, and reword its errors, since they hold signed URLs.
 
-        Once it is known that the token `may_write`, a refusal has another cause, such as a full account.
+        `may_write` says that the token is known to have access, so a 403 means, say, a full account.
         """
         get_session().timeout = _TIMEOUT_S
         log = logging.getLogger("huggingface_hub")
@@ -189,16 +189,16 @@ class Repository:
             with disable_progress_bars():
                 yield
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError, LookupError) as error:
-            raise self._advice(error, may_write) from None
+            raise self._translate_error(error, may_write) from None
         finally:
             log.setLevel(level)
 
-    def _advice(self, error: BaseException, may_write: bool) -> MqtuiError:
-        if not (refusal := _refusal(error)):
+    def _translate_error(self, error: BaseException, may_write: bool) -> MqtuiError:
+        if not (refusal := _http_error(error)):
             status = re.search(r"HTTP status \w+ error \(([^)]+)\)", str(error))
             kind = status[1] if status else type(error.__cause__ or error).__name__
             cause = f"The Hub cannot be reached, or the upload to {self.name} was cut off ({kind})."
-            remedy = f"Check the network and HF_HUB_OFFLINE. {_AGAIN}"
+            remedy = f"Check the network and HF_HUB_OFFLINE. {_PUBLISH_AGAIN}"
             if may_write and is_xet_available():
                 remedy += " If a proxy blocks the Hub's Xet storage, set HF_HUB_DISABLE_XET=1."
             return JobError(cause, remedy, code="hub-unreachable", where=self.name)
@@ -209,9 +209,9 @@ class Repository:
         if code == HTTPStatus.FORBIDDEN and not may_write:
             return self._forbidden(said.lstrip())
         cause = f"The Hub answered {code} for {self.name}.{said}"
-        if _is_passing(refusal) or code == HTTPStatus.PRECONDITION_FAILED:
-            return JobError(cause, _AGAIN, code="hub-failed", where=self.name)
-        return JobError(cause, f"See to that first. {_AGAIN}", code="hub-refused", where=self.name)
+        if _is_transient(refusal) or code == HTTPStatus.PRECONDITION_FAILED:
+            return JobError(cause, _PUBLISH_AGAIN, code="hub-failed", where=self.name)
+        return JobError(cause, f"See to that first. {_PUBLISH_AGAIN}", code="hub-refused", where=self.name)
 
     def _forbidden(self, reason: str) -> InputError:
         return InputError(
@@ -230,10 +230,10 @@ def _files(info: ModelInfo) -> dict[str, Stored]:
     }
 
 
-def _refusal(error: BaseException) -> errors.HfHubHTTPError | None:
+def _http_error(error: BaseException) -> errors.HfHubHTTPError | None:
     return next((own for own in (error, error.__cause__) if isinstance(own, errors.HfHubHTTPError)), None)
 
 
-def _is_passing(error: BaseException) -> bool:
-    status = refusal.response.status_code if (refusal := _refusal(error)) else 0
+def _is_transient(error: BaseException) -> bool:
+    status = refusal.response.status_code if (refusal := _http_error(error)) else 0
     return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR

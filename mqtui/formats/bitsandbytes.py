@@ -12,7 +12,7 @@ STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in ("nf4", "
 """The tensor that holds a module's `State` as JSON, and the format that its name tells."""
 MAX_STATE_BYTES = 4096
 TENSOR_NAME = re.compile(r"(.*)\.(weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+))")
-"""Its tensors lie below the weight, and belong to the weight's module all the same."""
+"""These tensors are named `MODULE.weight.NAME`, but belong to MODULE like the weight itself."""
 
 BITSANDBYTES_DIALECT = Dialect(
     ("bitsandbytes",),

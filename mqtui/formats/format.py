@@ -17,7 +17,7 @@ class Format:
     element: str
     """The grid of one weight, as the kernels name it."""
     type: Literal["int", "float", "table"]
-    """As compressed-tensors declares it. It cannot declare codes that index a table."""
+    """The type in compressed-tensors' terms, except `table` (a lookup table), which it cannot declare."""
     bits: int
     storage: str
     """compressed-tensors' name for the layout of the weight-only scheme."""
@@ -26,7 +26,7 @@ class Format:
     strategies: dict[int, tuple[str, ...]] = field(default_factory=dict)
     """The strategies that mqtui writes at each activation width. Without any, the format is only read."""
     group_size: int = 128
-    """The default, or the only one where there is a `scale_type`."""
+    """The default group size. A format with a `scale_type` allows no other."""
     scale_type: str | None = None
     """Set where the format dictates the type of its scales."""
     has_global_scale: bool = False

@@ -8,15 +8,15 @@ from mqtui.formats.dialects import Dialect
 from mqtui.formats.schemes import Scheme, make_scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, Layout, Settings, Specs, Stored, ceil_div, require
 
-# How stored zero points are to be read. Version 1 stores each less one, so that 0 does not fit.
+# How stored zero points are to be read. GPTQ version 1 stores each minus one, so 0 does not fit.
 EXACT = "exact"
 WRAPPED = "wrapped"
 """0 is stored as the highest code."""
 BORROWED = "borrowed"
-"""The ones were subtracted from whole words, so a 0 also took one from its neighbour."""
+"""The subtraction was done on whole packed words, so a 0 borrowed one from its neighbour."""
 WRAPPED_OR_BORROWED = "wrapped or borrowed"
 CENTRED = "centred"
-"""They are the middle of the grid, whatever is stored."""
+"""Every zero point is the middle of the grid, whatever is stored."""
 
 SPARE_BIAS = "spare_bias"
 """AutoGPTQ gives every module a bias. This is one that the architecture lacks, so it must be zero."""
@@ -59,7 +59,7 @@ AWQ_DIALECT = Dialect(
     ("awq",),
     f"{_RUN_KEYS} {_AUTO_ROUND_KEYS} w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse",
     {
-        **GPTQ_DIALECT.bound_keys,
+        **GPTQ_DIALECT.known_values,
         **dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",)),
         "method": ("awq",),
     },
@@ -92,7 +92,7 @@ def _read(specs: Specs, settings: Settings) -> Stored:
 
 
 def _tables(settings: Settings) -> Iterator[Settings]:
-    """The settings, and each override of them. What any of these says may hold for a module."""
+    """The global settings, then each per-module override. Any of them may apply to a given module."""
     yield settings
     for key in ("dynamic", "extra_config"):
         if isinstance(overrides := settings.get(key), dict):

@@ -14,7 +14,7 @@ def written_formats() -> dict[str, Format]:
 
 
 def find_format(type: str, bits: int, scale_type: str | None = None, group_size: int = 0) -> Format | None:
-    """The format of these elements with float scales or, given a `scale_type`, with those in such groups."""
+    """Find a format by its elements. One with a `scale_type` must match that and the group size too."""
     for format in FORMATS.values():
         alike = (format.type, format.bits, format.scale_type) == (type, bits, scale_type)
         if alike and (scale_type is None or format.group_size == group_size):

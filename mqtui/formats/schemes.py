@@ -1,4 +1,4 @@
-"""A scheme: a format, how far each scale reaches, and what becomes of the module's input."""
+"""A scheme: a number format, which weights share a scale, and how the module's input is quantized."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from mqtui.formats.registry import FORMATS
 
 BLOCK_SIZE = 128
 GROUP_SIZES = (16, 32, 64, 128, 256)
-"""Those that are offered and suggested."""
+"""The group sizes that the app offers and that messages suggest."""
 
 
 class Shorthand(NamedTuple):

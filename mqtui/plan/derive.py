@@ -37,7 +37,7 @@ def scheme_keys(scheme: Scheme) -> dict[str, Any]:
 
 
 def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
-    """The problems say what a preset cannot express. Methods leave no trace in a checkpoint."""
+    """The problems list what a preset cannot express. A checkpoint does not show the rounding method."""
     by_scheme: dict[Scheme, list[Cohort]] = defaultdict(list)
     for cohort in checkpoint.cohorts:
         if cohort[0].scheme:
@@ -48,17 +48,17 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
 
     mtp = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].place.mtp]
     exclude_mtp = bool(mtp) and not any(module.scheme for module in mtp)
-    in_reach = [cohort for cohort in checkpoint.cohorts if not (exclude_mtp and cohort[0].place.mtp)]
+    selectable = [cohort for cohort in checkpoint.cohorts if not (exclude_mtp and cohort[0].place.mtp)]
     groups, problems = [], []
     for scheme, cohorts in by_scheme.items():
-        written = _nearest(scheme)
+        written = _nearest_writable(scheme)
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
             message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
             first = cohorts[0][0].name
             problems.append(Problem("warning", message, code="scheme-not-expressible", module=first))
         if written:
-            for layers, selectors in _cover(checkpoint, in_reach, cohorts).items():
+            for layers, selectors in _selectors_for(checkpoint, selectable, cohorts).items():
                 groups.append({"select": selectors, "layers": layers} | scheme_keys(written))
 
     table: dict[str, Any] = {
@@ -71,14 +71,14 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
     return build_preset(table), problems
 
 
-def _nearest(scheme: Scheme) -> Scheme | None:
+def _nearest_writable(scheme: Scheme) -> Scheme | None:
     try:
         return Group(select=("linear",), **scheme_keys(scheme)).target()
     except ValueError:
         return None
 
 
-def _cover(
+def _selectors_for(
     checkpoint: Checkpoint, cohorts: list[Cohort], wanted: list[Cohort]
 ) -> dict[str | None, list[str]]:
     """Selectors that take exactly the wanted cohorts, by the `layers` filter that each needs."""
@@ -86,23 +86,23 @@ def _cover(
     left = set(allowed)
     found: dict[str | None, list[str]] = defaultdict(list)
 
-    def take(selector: str, reach: list[Cohort], by_layer: bool) -> None:
-        modules = [cohort[0] for cohort in reach]
-        spoilt = {module.layer for module in modules if module not in allowed}
-        gained = [module for module in modules if module in left]
-        if spoilt:
-            gained = [module for module in gained if by_layer and module.layer not in {None, *spoilt}]
-        if gained:
-            layers = ranges_text(module.layer for module in gained if module.layer is not None)
-            found[layers if spoilt else None].append(selector)
-            left.difference_update(gained)
+    def take(selector: str, matched: list[Cohort], by_layer: bool) -> None:
+        modules = [cohort[0] for cohort in matched]
+        mixed_layers = {module.layer for module in modules if module not in allowed}
+        covered = [module for module in modules if module in left]
+        if mixed_layers:
+            covered = [module for module in covered if by_layer and module.layer not in {None, *mixed_layers}]
+        if covered:
+            layers = ranges_text(module.layer for module in covered if module.layer is not None)
+            found[layers if mixed_layers else None].append(selector)
+            left.difference_update(covered)
 
     for by_layer in (False, True):
         for role in _WIDEST_FIRST:
-            reach = [cohort for cohort in cohorts if cohort[0].role in ROLES[role]]
+            matched = [cohort for cohort in cohorts if cohort[0].role in ROLES[role]]
             # A wide role is worth naming only where it saves naming several narrow ones.
-            if len(ROLES[role]) == 1 or len({cohort[0].role for cohort in reach if cohort[0] in left}) > 1:
-                take(role, reach, by_layer)
+            if len(ROLES[role]) == 1 or len({cohort[0].role for cohort in matched if cohort[0] in left}) > 1:
+                take(role, matched, by_layer)
     uncovered = [cohort[0].name for cohort in wanted if cohort[0] in left]
     for pattern in dict.fromkeys(template(glob.escape(name)) for name in uncovered):
         names = checkpoint.named_by(pattern)

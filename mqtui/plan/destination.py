@@ -35,7 +35,7 @@ def work_path(output: Path) -> Path:
 
 
 def draft_path(output: Path) -> Path:
-    """The checkpoint in the making."""
+    """The folder in which the unfinished checkpoint is written."""
     return work_path(output) / "checkpoint"
 
 
@@ -75,10 +75,10 @@ def check_spelling(path: str | Path) -> list[Problem]:
 
 
 def check_placement(plan: Plan, output: Path) -> list[Problem]:
-    """What rules a path out as the output, whatever may be replaced."""
+    """The problems that rule a path out as the output, even if replacing it is allowed."""
     if problems := check_spelling(plan.checkpoint.name) or check_spelling(output):
         return problems
-    problem = _unusable(output) or _in_the_way(plan, output) or _unwritable(output)
+    problem = _unusable(output) or _overlaps_source_or_cwd(plan, output) or _unwritable(output)
     return [problem] if problem else []
 
 
@@ -108,7 +108,7 @@ def _unusable(output: Path) -> Problem | None:
     return None
 
 
-def _in_the_way(plan: Plan, output: Path) -> Problem | None:
+def _overlaps_source_or_cwd(plan: Plan, output: Path) -> Problem | None:
     source = plan.checkpoint.source
     held = [path for file in source.files if (path := source.local_path(file))]
     folder = Path(source.name) if source.revision is None else held[0].parent if held else None
@@ -142,7 +142,7 @@ def output_taken(output: Path) -> Problem:
 
 
 def check_lock(output: Path) -> list[Problem]:
-    """A look ahead only: the engine takes the lock itself."""
+    """Report early that another job holds the output. The engine takes the lock itself when it starts."""
     try:
         if lock_path(output).exists():
             with FileLock(lock_path(output), blocking=False):

@@ -17,15 +17,15 @@ _GPU_CONTEXT_BYTES = 1_000_000_000  # the driver's, with the libraries' code and
 
 class Speed(NamedTuple):
     flops: float
-    """Of products in a 16-bit model."""
+    """The rate of matrix products in a 16-bit model."""
     fp32_flops: float
     memory_bytes_per_s: float
     operation_s: float
-    """The least that one of torch's operations takes."""
+    """The least time that one torch operation takes."""
 
 
 # By compute capability, a middling card's dense 16-bit TFLOPS, its fp32 TFLOPS and its TB/s, after NVIDIA's
-# data sheets. No GPU has confirmed that a job reaches the share of them below.
+# data sheets. _GPU_EFFICIENCY, the share of them that a job reaches, has not been measured.
 _GPU_RATES = {
     0.0: (8, 8, 0.32),  # without bfloat16 instructions
     8.0: (312, 19, 1.55),
@@ -43,7 +43,7 @@ class Machine(NamedTuple):
     free_bytes: int
     total_bytes: int
     gpu: Gpu | None = None
-    """The one that a job would run the model on."""
+    """The GPU that a job would run the model on."""
 
     @property
     def device_name(self) -> str:
@@ -66,7 +66,7 @@ class Machine(NamedTuple):
 
 
 def this_machine(device: str = "auto") -> Machine:
-    """`device` is as a job takes it. Beside any card but NVIDIA's, the figures are the CPU's."""
+    """`device` is the job's option. For a GPU that is not NVIDIA's, the CPU's figures are returned."""
     memory = psutil.virtual_memory()
     named = re.match(r"(?:auto|all|cuda)(?::(\d{1,4}))?", device.strip().lower())
     gpus = installed_gpus() if named and not version("torch").endswith("+cpu") else ()
@@ -82,7 +82,7 @@ def has_bf16_products() -> bool:
 
 @cache
 def _cpu_speed() -> Speed:
-    """From a hundredth of a second of NumPy's products.
+    """Estimate the CPU's speed from a hundredth of a second of NumPy's matrix products.
 
     They are too small to be spread over threads, and are timed by this thread's own clock, so that other
     programs do not sway the result.
@@ -99,6 +99,6 @@ def _cpu_speed() -> Speed:
     cores = min(usable, psutil.cpu_count(logical=False) or usable)
     operations = 2 * 64 * matrices.size
     peak = cores * operations / max(min(timings), 1e-5)
-    # torch's rates beside NumPy's, on two cores of Zen 5.
+    # The factors are torch's rates relative to NumPy's, measured on two cores of Zen 5.
     fp32_flops = 0.55 * peak
     return Speed(2.2 * peak if has_bf16_products() else fp32_flops, fp32_flops, min(peak / 12, 1e11), 8e-6)

@@ -13,7 +13,7 @@ from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
 from mqtui.text import did_you_mean, one_line, ranges_text, template
 
 Hits = dict[int, frozenset[str] | None]
-"""The cohorts that a selector reaches, by index: the names it takes there, or `None` for all."""
+"""The cohorts that a selector matches, by index, each with the matched names or `None` for all."""
 
 
 class Choice(NamedTuple):
@@ -32,20 +32,20 @@ def group_title(preset: Preset, index: int) -> str:
 
 
 def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, Choice]], list[Problem]]:
-    """Every cohort with its choice; one that a selector cuts through comes in parts."""
+    """Every cohort with its choice. A cohort that a selector matches only in part is split."""
     problems: list[Problem] = []
     claims: dict[int, list[tuple[int | str, frozenset[str] | None]]] = defaultdict(list)
     for index, group in enumerate(preset.groups):
         title = group_title(preset, index)
         for selector in group.select:
-            hits = _in_layers(checkpoint, _reach(checkpoint, selector), group)
+            hits = _in_layers(checkpoint, _select(checkpoint, selector), group)
             if not hits:
                 problems.append(_unmatched(checkpoint, title, selector, "error"))
             for position, names in hits.items():
                 claims[position].append((index, names))
         problems += _missing_layers(checkpoint, group, title)
     for selector in preset.exclude:
-        hits = _reach(checkpoint, selector, excluding=True)
+        hits = _select(checkpoint, selector, excluding=True)
         if not hits:
             problems.append(_unmatched(checkpoint, "exclude", selector, "warning"))
         for position, names in hits.items():
@@ -73,7 +73,7 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
 
 @lru_cache(maxsize=1024)
 def _choice(claimants: tuple[int | str, ...]) -> Choice:
-    """From the groups, by index, and the excludes that take a module."""
+    """Each claimant is the index of a group that selects the module, or an exclude pattern that does."""
     matched = tuple(dict.fromkeys(who for who in claimants if isinstance(who, int)))
     return Choice(matched, next((who for who in claimants if isinstance(who, str)), None))
 
@@ -87,7 +87,7 @@ def _has_role(module: Module, selector: str) -> bool:
 
 
 @lru_cache(maxsize=64)  # an edit leaves most selectors as they were
-def _reach(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
+def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
     cohorts = checkpoint.cohorts
     if selector in ROLES:
         whole_mtp = excluding and selector == "mtp"
@@ -130,7 +130,7 @@ def _missing_layers(checkpoint: Checkpoint, group: Group, title: str) -> list[Pr
 
 
 def _unmatched(checkpoint: Checkpoint, where: str, selector: str, severity: Severity) -> Problem:
-    if hits := _reach(checkpoint, selector):
+    if hits := _select(checkpoint, selector):
         layers = ranges_text(layer for at in hits if (layer := checkpoint.cohorts[at][0].layer) is not None)
         condition, remedy = " in the given layers", f"Its modules are in layers: {layers or 'none'}."
     elif selector not in ROLES and checkpoint.named_by(selector):

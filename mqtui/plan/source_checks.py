@@ -1,4 +1,4 @@
-"""What a source is, or says of itself, that the output cannot keep."""
+"""Check for layouts and settings of a source that the output cannot keep."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

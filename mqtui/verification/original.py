@@ -12,10 +12,10 @@ from mqtui.verification.manifest import SourceRecord, manifest_of
 
 
 def recorded_original(output: Checkpoint) -> Checkpoint | Problem | None:
-    """It may have yet to be downloaded. A problem says why what lies in its place does not count."""
+    """Open the model that the manifest names. A problem says why the one found there is not the original."""
     if not (manifest := manifest_of(output)):
         return None
-    record, doubt = manifest.source, None
+    record, first_problem = manifest.source, None
     # An alias means nothing to another user, but an original beside the output is known by its digests.
     beside = Path(output.name).parent
     adapter = beside / Path(record.adapter.name).name if record.adapter else None
@@ -30,12 +30,12 @@ def recorded_original(output: Checkpoint) -> Checkpoint | Problem | None:
                 return Problem("warning", cause, remedy, code="original-unknown", options=("against",))
             if not (problem := mismatch(output, original)):
                 return original
-            doubt = doubt or problem
-    return doubt
+            first_problem = first_problem or problem
+    return first_problem
 
 
 def mismatch(output: Checkpoint, model: Checkpoint) -> Problem | None:
-    """None too where it cannot be told, as between a commit on the Hub and a local copy."""
+    """A warning if `model` is not the original. A Hub commit and a local copy cannot be compared."""
     manifest = manifest_of(output)
     if not (changed := _differences(manifest.source, model) if manifest else []):
         return None

@@ -12,19 +12,19 @@ from mqtui.checkpoint.sources import Source, read_header
 from mqtui.verification.card import SIGNATURE
 from mqtui.verification.manifest import Manifest, read_manifest
 
-_LITTER = (".DS_Store", "__pycache__")
-"""Left by merely looking at a folder, or by loading the model in it."""
+_DISPOSABLE = (".DS_Store", "__pycache__")
+"""These appear when a folder is merely viewed, or when the model in it is loaded."""
 _SHARD_NAMES = ("model.safetensors", "model-?????-of-?????.safetensors")
 _SAME_MOMENT_S = 2
-"""The coarsest clock that a file system keeps."""
+"""The coarsest resolution of file times on any file system."""
 
 
 def foreign_files(folder: Path, source: Source) -> list[str]:
-    """Whatever would be lost with the folder. `source` is that of the job which would replace it."""
+    """The user's files that replacing the folder would delete. `source` is the replacing job's source."""
     if not folder.is_dir():
         return []
     if not (folder / MANIFEST).is_file():
-        return sorted(path.name for path in folder.iterdir() if path.name not in _LITTER)
+        return sorted(path.name for path in folder.iterdir() if path.name not in _DISPOSABLE)
     manifest = read_manifest(folder)
     return list(_foreign_in(folder, "", lambda file: _is_own(folder, file, manifest, source)))
 
@@ -32,16 +32,16 @@ def foreign_files(folder: Path, source: Source) -> list[str]:
 def _foreign_in(folder: Path, prefix: str, is_own: Callable[[str], bool]) -> Iterator[str]:
     for path in sorted(folder.iterdir()):
         file = prefix + path.name
-        if path.name in _LITTER:
+        if path.name in _DISPOSABLE:
             continue
         if path.is_symlink() or not (path.is_dir() or (path.is_file() and is_own(file))):
             yield file
         elif path.is_dir() and (first := next(_foreign_in(path, f"{file}/", is_own), None)):
-            yield first  # one is enough to find a folder by, and a repository has thousands
+            yield first  # one file identifies the folder, which may hold thousands
 
 
 def _is_own(folder: Path, file: str, manifest: Manifest | None, source: Source) -> bool:
-    """A file that no longer parses is nobody's work, and replacing the folder is how it is repaired."""
+    """Whether mqtui wrote the file. A config or shard that no longer parses counts, to allow a repair."""
     path = folder / file
     if file == MANIFEST or (file in (CONFIG, INDEX) and not _is_json(path)):
         return True
@@ -57,7 +57,7 @@ def _is_own(folder: Path, file: str, manifest: Manifest | None, source: Source) 
 
 
 def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: Source) -> bool:
-    """For a manifest that is damaged, or of the first release, which listed only shards."""
+    """Judge without checksums, for a manifest that is damaged or that lists only shards."""
     path = folder / file
     # The manifest was written last, and side files were copied as they were.
     is_card = file == ADAPTER_CARD or (file == CARD and SIGNATURE.encode() in path.read_bytes())

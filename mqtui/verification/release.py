@@ -33,7 +33,7 @@ class Release:
     checkpoint: Checkpoint
     manifest: Manifest
     preset: Preset
-    """As it was run."""
+    """The preset that made the folder."""
 
     @classmethod
     def of(cls, folder: Path) -> Self:
@@ -53,10 +53,10 @@ class Release:
 
     @cached_property
     def files(self) -> dict[str, int]:
-        """With their sizes. The rule is a job's, since earlier releases copied more than it allows."""
+        """The files to publish, with sizes. They are filtered again, as older outputs may hold others."""
         source = self.checkpoint.source
         wanted = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *self.checkpoint.side_files}
-        wanted |= allowed.paper_files(source)
+        wanted |= allowed.cards_and_licences(source)
         chosen = {file for file in wanted & source.files.keys() if not allowed.leads_out(source, file)}
         chosen.update(self.checkpoint.shards)
         for pattern in self.preset.extra_files:
@@ -68,7 +68,7 @@ class Release:
         return sum(self.files.values())
 
     def problems(self) -> Iterator[Problem]:
-        """Those that need no reading of the weights."""
+        """The problems that can be found without reading the weights."""
         present = self.checkpoint.source.files
         needed = self.checkpoint.side_files | ({CONFIG, INDEX, MANIFEST} & present.keys())
         if linked := sorted(needed - self.files.keys()):
@@ -91,7 +91,7 @@ class Release:
             yield Problem("error", cause, "Correct it.", code="card-invalid", where=CARD)
 
     def faults(self) -> Iterator[Problem]:
-        """What the manifest knows, beyond what `verify` finds."""
+        """The errors that the manifest reveals and that `verify` does not report."""
         smoke = self.manifest.smoke
         is_within_max_kl = smoke and smoke.kl is not None and smoke.kl <= self.preset.smoke.max_kl
         if smoke and smoke.status == "failed" and not is_within_max_kl:
