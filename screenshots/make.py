@@ -109,7 +109,7 @@ async def trying(camera: Camera) -> None:
 
 async def fitting(camera: Camera) -> None:
     await camera.open_model("mixed.toml")
-    await camera.press("w backspace enter f", "ModuleMetric")  # for a size, not for a GPU
+    await camera.press("w backspace enter f", "Measure")  # for a size, not for a GPU
     await camera.press("enter", "this fit")
     await camera.shoot("fit", LARGE)
     await camera.press("enter", "Groups")

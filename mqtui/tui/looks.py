@@ -4,11 +4,13 @@ Names, paths and messages reach the screen only as `Content` or `Text` made here
 never as strings, which Textual would read as markup.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from textual.color import Color, Gradient
 from textual.content import Content
 from textual.theme import Theme
+from textual.widget import Widget
 
 from mqtui.errors import MqtuiError, Problem, Severity, pointing_to
 from mqtui.events import Note
@@ -149,6 +151,15 @@ def worded(notice: Problem | Note) -> str:
 
 def error_text(error: MqtuiError) -> str:
     return "\n".join(map(worded, error.problems))
+
+
+@contextmanager
+def notifying_errors(widget: Widget, title: str = "") -> Iterator[None]:
+    """Show an expected failure as a notification, and skip the rest of the block."""
+    try:
+        yield
+    except MqtuiError as error:
+        widget.notify(error_text(error), title=title, severity="error")
 
 
 def problem_line(notice: Problem | Note) -> Content:

@@ -27,20 +27,22 @@ def workers(history=None):
 
 
 @contextmanager
-def workers_held(folder):
-    """They wait as they start. A tiny job could otherwise be over before a busy machine has shown it."""
+def prelude(folder, module, code):
+    """Run the code at the start of every `python -m MODULE` that begins within the block."""
     folder.mkdir()
-    (folder / "sitecustomize.py").write_text(
-        "import os, sys, time\n"
-        "while 'mqtui.jobs.worker' in sys.orig_argv and os.path.exists(__file__):\n"
-        "    time.sleep(0.05)\n"
-    )
+    script = folder / "sitecustomize.py"
+    script.write_text(f"import os, sys, time\nif {module!r} in sys.orig_argv:\n    {code}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=":")
         try:
             yield
         finally:
-            (folder / "sitecustomize.py").unlink()
+            script.unlink()
+
+
+def workers_held(folder):
+    """They wait as they start. A tiny job could otherwise be over before a busy machine has shown it."""
+    return prelude(folder, "mqtui.jobs.worker", "while os.path.exists(__file__): time.sleep(0.05)")
 
 
 def stop_jobs(history):
@@ -63,5 +65,5 @@ async def serving():
 async def until(condition):
     async with asyncio.timeout(240):
         while not (found := condition()):
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)
     return found

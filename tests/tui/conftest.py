@@ -1,9 +1,9 @@
 import asyncio
-import gc
 from contextlib import asynccontextmanager
 
 import pytest
 from support import twins
+from textual._compositor import Compositor
 
 from mqtui.tui import app as app_module
 from mqtui.tui.app import MqtuiApp
@@ -29,6 +29,7 @@ class User:
 
     async def press(self, keys):
         await self.pilot.press(*keys.split())
+        assert self.text  # whatever the keys led to can be drawn
 
     async def fill(self, text):
         """Paste over the focused input: typing a long path key by key is slow."""
@@ -36,33 +37,34 @@ class User:
         await self.pilot.pause()
 
     async def until(self, condition):
-        for _ in range(6000):
+        """It looks often at first and then seldom, which leaves the processor to a running job."""
+        for attempt in range(500):
             if condition():
                 return
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(min(0.02 * (attempt + 1), 0.25))
         pytest.fail(f"Still waiting, with this on screen:\n{self.text}")
 
     async def sees(self, *texts):
-        await self.until(lambda: all(text in self.text for text in texts))
+        await self.until(lambda: all(map(self.text.__contains__, texts)))
 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A test's app has no terminal. `User.text` draws the screen, so the frames in between need not be drawn.
+    monkeypatch.setattr(Compositor, "render_update", lambda *arguments, **options: None)
 
     @asynccontextmanager
     async def started(target=None, size=(80, 24), wait="Modules"):
         app = MqtuiApp(target and str(target))
+        app.animation_level = "none"
         async with app.run_test(size=size) as pilot:
             user = User(app, pilot)
             await user.sees(wait if target else "Open")
             await pilot.pause()
             yield user
 
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)  # as the command does; with torch loaded, each collection is slow
-    yield started
-    gc.set_threshold(*thresholds)
+    return started
 
 
 @pytest.fixture

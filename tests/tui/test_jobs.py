@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from support.commands import group, write_preset
+from support.jobs import prelude
 
 import mqtui
 from mqtui.locations import data_folder
@@ -59,12 +60,15 @@ async def test_the_released_history_is_shown(start, llama):
         await user.sees("small-running", "interrupted", "The disk is full.", "small-done", "28.4 kB")
 
 
-async def test_doctor_is_in_the_palette_and_its_report_can_be_copied(start):
+async def test_doctor_is_in_the_palette_and_its_report_can_be_copied(start, tmp_path):
+    """One format is enough here. The engine's own test tries them all."""
+    one_format = "import mqtui.formats.registry as r; r.written_formats = lambda: {'int8': r.FORMATS['int8']}"
     async with start() as user:
         await user.press("ctrl+p d o c t o r")
         await user.sees("Check this machine")
-        await user.press("enter")
-        await user.sees("all checks passed", "Copy")
+        with prelude(tmp_path / "prelude", "mqtui.jobs.worker", one_format):
+            await user.press("enter")
+            await user.sees("all checks passed", "Copy")
         await user.press("y")
         assert "cpu cpu" in user.app.clipboard and "torch==" in user.app.clipboard
         assert [(job.request.title, job.state) for job in user.app.queue.jobs] == [("Doctor", "done")]

@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 from support.commands import group, write_preset
 from support.jobs import supervisors, until, workers
 
@@ -15,6 +16,13 @@ from mqtui.jobs.history import load_jobs
 from mqtui.jobs.library import load_entries
 
 MORTAL_RUN = Path(__file__).parents[1] / "support/mortal_run.py"
+SMOKE_TEST_OFF = b"\x1b[B\x1b[B\x1b[D"  # down, down, left
+# Looking for devices would cost each app a worker that imports torch.
+APP = """
+import asyncio, mqtui.cli.main, mqtui.tui.app
+mqtui.tui.app.run_worker = lambda request: asyncio.sleep(0, {"cpu": "the processor"})
+mqtui.cli.main.main()
+"""
 
 
 class Terminal:
@@ -26,8 +34,8 @@ class Terminal:
             self._shown += os.read(self._descriptor, 1 << 20)
         return text.encode() in self._shown
 
-    async def start_job(self):
-        for text, key in (("Modules", b"\x12"), ("Free disk", b"\r")):
+    async def start_job(self, keys=b""):
+        for text, key in (("Modules", b"\x12"), ("Free disk", keys + b"\r")):
             await until(lambda text=text: self.shows(text))
             os.write(self._descriptor, key)
 
@@ -39,7 +47,7 @@ def doomed_app(preset):
     os.set_blocking(ours, False)
     settings = os.environ | {"TERM": "xterm-256color", "COLUMNS": "80", "LINES": "24"}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    command = [sys.executable, "-m", "mqtui", preset]
+    command = [sys.executable, "-c", APP, preset]
     with subprocess.Popen(command, env=settings, start_new_session=True, **streams) as process:
         try:
             yield Terminal(ours)
@@ -49,6 +57,7 @@ def doomed_app(preset):
             os.close(theirs)
 
 
+@pytest.mark.slow
 async def test_two_killed_apps_and_a_killed_command_lose_nothing(start, llama, tmp_path):
     quick = {"model": str(llama), "smoke": {"max_new_tokens": 2}}
     first, second, third = (
@@ -59,7 +68,7 @@ async def test_two_killed_apps_and_a_killed_command_lose_nothing(start, llama, t
         await one.start_job()
         (worker,) = await until(workers)
         worker.suspend()  # so that it is still at work when the next app looks
-        await other.start_job()
+        await other.start_job(SMOKE_TEST_OFF)
         await until(lambda: one.shows("second") and other.shows("first"))
 
     # It dies with its output in place, before it can say so.

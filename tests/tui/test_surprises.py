@@ -157,7 +157,7 @@ async def test_only_what_cannot_be_had_again_is_asked_about(start, llama):
         await user.until(lambda: user.app.return_code == 0)
 
 
-async def test_a_preset_whose_adapter_has_moved_asks_for_that(start, llama, tmp_path):
+async def test_a_preset_whose_adapter_has_moved_asks_for_that(start, llama, tmp_path, no_device_search):
     adapters.save_adapter(llama, tmp_path / "tuned", target_modules=["q_proj"])
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), adapter="./moved")
     async with start(preset, wait="Where is the adapter") as user:

@@ -1,6 +1,8 @@
 from support import twins
 from support.commands import group, write_preset
 
+import mqtui
+from mqtui.preset.files import build_preset
 from mqtui.runtimes.gpus import MIB
 from mqtui.runtimes.serving.assessment import RESERVED_BYTES, RESERVED_SHARE
 
@@ -52,9 +54,11 @@ async def test_fit_starts_at_what_the_card_holds(start, llama, tmp_path):
     memory_mib = (400_000 + RESERVED_BYTES) / (1 - RESERVED_SHARE) / MIB
     serve = {"gpu": f"{memory_mib:.4f}MB", "context": 64}
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), serve=serve)
+    fitted = mqtui.fit(llama, base=build_preset({"serve": serve}), weights_only=True)  # fills the cache
     async with start(preset) as user:
         await user.press("f right enter")
         await user.sees("this fit", " free")
         await user.press("enter")
         await user.until(lambda: user.preset.groups[0].scheme != "W8A8")
         assert 0 <= user.app.main.draft.plan.serving.free_bytes < 20_000
+        assert user.preset.groups == fitted.preset.groups

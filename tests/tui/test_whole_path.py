@@ -1,9 +1,11 @@
 """From an empty screen to a smoke-tested checkpoint, by keys at 80×24, with real workers."""
 
+import pytest
 from support.commands import digests, group, write_preset
 from support.jobs import workers, workers_held
 
 
+@pytest.mark.slow
 async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cli):
     async with start() as user:
         await user.fill(llama)

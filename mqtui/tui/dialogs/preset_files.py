@@ -10,7 +10,7 @@ from typing import Any
 from textual.app import App, SuspendNotSupported
 
 from mqtui.errors import InputError, MqtuiError
-from mqtui.locations import presets_folder, short_path
+from mqtui.locations import short_path
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import load_preset, preset_text
 from mqtui.preset.model import expand
@@ -50,14 +50,6 @@ async def save(app: App[Any], draft: Draft, ask: bool = False, folder: Path | No
         remember(str(path))
         app.notify(f"Saved {short_path(path)}", timeout=2)
         return True
-
-
-async def save_as(app: App[Any], draft: Draft) -> bool:
-    return await save(app, draft, ask=True)
-
-
-async def save_to_library(app: App[Any], draft: Draft) -> bool:
-    return await save(app, draft, ask=True, folder=presets_folder())
 
 
 def _is_up_to_date(file: PresetFile, draft: Draft) -> bool:

@@ -11,7 +11,6 @@ from textual.content import Content
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
-from mqtui.errors import MqtuiError
 from mqtui.events import Note
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
@@ -209,8 +208,6 @@ class JobPane(Vertical):
 
     def _change(self, change: Callable[[Job], None], job: Job | None) -> None:
         if job:
-            try:
+            with looks.notifying_errors(self):
                 change(job)
-            except MqtuiError as error:
-                self.notify(looks.error_text(error), severity="error")
             self.show()

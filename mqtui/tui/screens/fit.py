@@ -171,10 +171,8 @@ class FitScreen(Screen[Plan | None]):
     async def action_type_budget(self) -> None:
         question = Ask("Budget", "A size such as 5GB or 4.5GiB, or bits per weight such as 5.5 bits:")
         if typed := await self.app.push_screen_wait(question):
-            try:
+            with looks.notifying_errors(self):
                 self._solve(Budget.parse(typed), moves=True)
-            except InputError as error:
-                self.notify(looks.error_text(error), severity="error")
 
     def _solve(self, wanted: Budget, moves: bool = False) -> None:
         """Budgets that are passed while another is being solved are skipped."""

@@ -93,11 +93,9 @@ class LibraryScreen(Screen[None]):
         self.results.show(await in_thread(self._entries), cursor)
 
     def _entries(self) -> list[LibraryEntry]:
-        try:
+        with looks.notifying_errors(self):
             return load_entries()
-        except MqtuiError as error:
-            self.notify(looks.error_text(error), severity="error")
-            return []
+        return []
 
     # Moving about
 
@@ -151,15 +149,12 @@ class LibraryScreen(Screen[None]):
     @work(group="copy")
     async def action_copy_command(self) -> None:
         if entry := self.results.entry:
-            try:
+            with looks.notifying_errors(self):
                 command, problems = await in_thread(_serve_command, entry)
-            except MqtuiError as error:
-                self.notify(looks.error_text(error), severity="error")
-                return
-            self.app.copy_to_clipboard(command)
-            self.notify(command, title="Copied")
-            for problem in problems:
-                self.notify(looks.worded(problem), severity="warning")
+                self.app.copy_to_clipboard(command)
+                self.notify(command, title="Copied")
+                for problem in problems:
+                    self.notify(looks.worded(problem), severity="warning")
 
     def action_compare(self) -> None:
         chosen = [entry for entry in self.results.chosen if entry.exists]
@@ -172,13 +167,9 @@ class LibraryScreen(Screen[None]):
     def action_edit_preset(self, then_run: bool = False) -> None:
         """A result that is gone is made again in its place. One that is there is offered a new name."""
         if entry := self.results.entry:
-            try:
-                preset = entry.recipe.preset
-            except MqtuiError as error:
-                self.notify(looks.error_text(error), severity="error")
-            else:
+            with looks.notifying_errors(self):
                 output = str(entry.path) if then_run and not entry.path.exists() else None
-                self.post_message(Open(preset.model_copy(update={"output": output}), then_run))
+                self.post_message(Open(entry.recipe.preset.model_copy(update={"output": output}), then_run))
 
     def action_run_again(self) -> None:
         self.action_edit_preset(then_run=True)
@@ -200,22 +191,19 @@ class LibraryScreen(Screen[None]):
     @work(group="ask")
     async def action_delete(self) -> None:
         chosen = self.results.chosen
-        try:
+        with looks.notifying_errors(self):
             removals = [await in_thread(plan_removal, entry) for entry in chosen]
-        except MqtuiError as error:
-            self.notify(looks.error_text(error), severity="error")
-            return
-        question = Confirm("Delete?", _deletion_text(chosen, removals), ["Keep", "Delete"])
-        if await self.app.push_screen_wait(question) != "Delete":
-            return
+            question = Confirm("Delete?", _deletion_text(chosen, removals), ["Keep", "Delete"])
+            if await self.app.push_screen_wait(question) == "Delete":
+                await self._delete(chosen, removals)
+
+    async def _delete(self, chosen: list[LibraryEntry], removals: list[Removal]) -> None:
         freed_bytes = 0
         for entry, removal in zip(chosen, removals, strict=True):
-            try:
+            with looks.notifying_errors(self, title="Not deleted"):
                 if removal.files or not entry.exists:
                     freed_bytes += (await in_thread(delete_result, entry)).size_bytes
                     self.results.marked.discard(entry.path)
-            except MqtuiError as error:
-                self.notify(looks.error_text(error), title="Not deleted", severity="error")
         if freed_bytes:
             self.notify(f"Freed {size_text(freed_bytes)}.", timeout=3)
         self._reload()

@@ -16,6 +16,7 @@ from mqtui.jobs.history import Job
 from mqtui.jobs.library import read_entry, results_of
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
+from mqtui.locations import presets_folder
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group, Preset
 from mqtui.tui import looks
@@ -40,8 +41,8 @@ from mqtui.tui.state.outline import Branch, entry_for, selection
 _MOST_MARKED = 6
 _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
     "save": preset_files.save,
-    "save_as": preset_files.save_as,
-    "save_to_library": preset_files.save_to_library,
+    "save_as": partial(preset_files.save, ask=True),
+    "save_to_library": lambda app, draft: preset_files.save(app, draft, ask=True, folder=presets_folder()),
     "edit": preset_files.edit_outside,
     "copy": preset_files.copy_command,
 }
@@ -130,13 +131,11 @@ class MainScreen(Screen[None]):
             self.show()
 
     def _apply(self, change: Plan | Preset | None) -> None:
-        try:
-            if change:
+        if change:
+            with looks.notifying_errors(self):
                 self.draft.apply(
                     change if isinstance(change, Plan) else resolve(self.draft.checkpoint, change)
                 )
-        except InputError as error:
-            self.notify(looks.error_text(error), severity="error")
         self.show()
 
     # Moving about
@@ -292,10 +291,8 @@ class MainScreen(Screen[None]):
 
     @work(group="file")
     async def action_file(self, flow: str) -> None:
-        try:
+        with looks.notifying_errors(self):
             await _FILE_FLOWS[flow](self.app, self.draft)
-        except InputError as error:
-            self.notify(looks.error_text(error), severity="error")
         self.show()
 
     # Jobs
