@@ -40,7 +40,7 @@ def aliased_path(text: str) -> Path | None:
 
 
 def short_path(path: str | Path) -> str:
-    """As one would type it here. A Hub id stays as it is."""
+    """The path relative to the current folder or the home, where possible. A Hub id stays as it is."""
     path = Path(path)
     with suppress(OSError):  # the current folder may have been deleted
         if ".." in path.parts:

@@ -71,7 +71,7 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def print_file(text: str) -> None:
-    """In UTF-8 whatever the locale, since it is meant to be saved."""
+    """Print in UTF-8 whatever the locale, since the text is meant to be saved as a file."""
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 

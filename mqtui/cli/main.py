@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _skip_last_collections() -> None:
-    """They spend a second on torch's objects. Triton needs them, or it prints its own as leaks."""
+    """Garbage collection at exit takes a second with torch. Without it, Triton would report leaks."""
     if "triton" not in sys.modules:
         gc.freeze()
 

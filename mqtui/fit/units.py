@@ -31,7 +31,7 @@ class Unit:
 
     @property
     def is_embedding(self) -> bool:
-        """Or the head that is tied to it."""
+        """Whether the unit is the token embedding, or a head that is tied to it."""
         first = self.cohorts[0][0]
         return first.tied or first.kind == "embedding"
 

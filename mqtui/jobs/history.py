@@ -24,7 +24,7 @@ class Job(JobRecord):
 
     @property
     def brief(self) -> str:
-        """Where it stands, in a few words."""
+        """The job's state or progress, in a few words."""
         if self.state == "running" and self.must_stop:
             return "stopping"
         if bars := self.unfinished:

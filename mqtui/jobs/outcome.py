@@ -26,7 +26,7 @@ class Outcome(BaseModel, frozen=True):
 
     @property
     def quality(self) -> str:
-        """Its one most telling figure, if any was measured."""
+        """The main quality figure as text, or nothing if none was measured."""
         figures = {
             "KL {:.4f}": self.kl,
             "rank {:.3f}": self.rank_agreement,
@@ -37,7 +37,7 @@ class Outcome(BaseModel, frozen=True):
 
     @property
     def loss(self) -> float | None:
-        """The figure of `quality`, turned so that less is better."""
+        """The figure that `quality` shows, converted so that less is better."""
         agreements = (self.rank_agreement, self.label_agreement, self.cosine)
         losses = (self.kl, *(1 - agreement for agreement in agreements if agreement is not None))
         return next((loss for loss in losses if loss is not None), None)

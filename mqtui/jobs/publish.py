@@ -55,7 +55,7 @@ class PublishRequest(Request, frozen=True):
         return Release.of(self.folder)
 
     def _check(self) -> Iterator[Problem]:
-        """Asks nothing of the Hub."""
+        """These checks make no request to the Hub."""
         from huggingface_hub import errors, get_token
         from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
@@ -189,7 +189,7 @@ def _checksums(additions: Mapping[str, "CommitOperationAdd"]) -> dict[str, str]:
 
 
 def _reporters(label: str, sizes: Mapping[str, int], emit: Emit) -> dict[str, Callable[[int], None]]:
-    """For each of the files that are read in turn, what moves one bar on from a position in it."""
+    """A callback for each file, which turns a position in that file into progress over all the files."""
     total_bytes, reported_bytes = sum(sizes.values()), 0
 
     def reporter(start_byte: int, size_bytes: int) -> Callable[[int], None]:

@@ -27,7 +27,7 @@ class Update:
     holdings: Holdings
     release: Release
     checksums: Mapping[str, str]
-    """Of the release's weights."""
+    """The SHA-256 of each weight file, by its name."""
     changed: Mapping[str, bytes]
     """The files that are not published as they lie in the folder."""
 

@@ -35,7 +35,7 @@ class JobQueue:
         """`on_change` is called when a job's state or turn changes. Read its progress from the job."""
         self._store = _writable_store()
         self.jobs: list[Job] = []
-        """In the order of `in_order`. Each job stays the same object, since screens hold on to it."""
+        """Running, waiting and then ended jobs. Each stays the same object, since screens hold on to it."""
         self._known: dict[str, Job] = {}
         self._revisions: dict[str, int] = {}
         self._logs: dict[str, LogReader] = {}
@@ -51,7 +51,7 @@ class JobQueue:
 
     @property
     def interrupted(self) -> list[Job]:
-        """Those that no later job for the same places has superseded."""
+        """The interrupted jobs that no later job for the same output has superseded."""
         resumable = (job for job in reversed(self.jobs) if job.request.resumable)
         latest = {(job.request.kind, job.request.places[-1:]): job for job in resumable}
         return [job for job in reversed(latest.values()) if job.state == "interrupted"]

@@ -88,7 +88,7 @@ class _StopRequested(KeyboardInterrupt):
 
 @contextmanager
 def recording(record: JobRecord, emit: Emit) -> Iterator[tuple[Recorder, Emit]]:
-    """For a job that runs here and now, without waiting for a turn. An app can follow it, and cancel it."""
+    """Record a job that runs in this process without queueing. An app can follow it and cancel it."""
     store, log = Store(), None
     record.state = "running"
     try:

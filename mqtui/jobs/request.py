@@ -47,11 +47,11 @@ class Request(BaseModel, frozen=True):
         """A few words for the history."""
 
     def outcome(self, result: Result) -> Outcome | None:
-        """For a kind that writes a checkpoint from its `recipe` to its `output`."""
+        """The library's figures, for a kind of job that writes a checkpoint to its `output`."""
         return None
 
     def preflight(self) -> tuple[Problem, ...]:
-        """All that can be known without torch and without the weights. An error here stops `run`."""
+        """The problems that can be found without torch and without the weights. An error stops `run`."""
         try:
             with _system_errors_explained():
                 return worst_first(self._check())
@@ -59,7 +59,7 @@ class Request(BaseModel, frozen=True):
             return error.problems
 
     def run(self, emit: Emit = discard) -> Result:
-        """In this process and at once. If it passes its checks, it appears in the history as it runs."""
+        """Run the job now, in this process. Once it passes its checks, it appears in the history."""
         warnings = self._passed_checks()
         if not is_leader():
             return self._finished(warnings, emit)
@@ -72,7 +72,7 @@ class Request(BaseModel, frozen=True):
         return result
 
     def run_unrecorded(self, emit: Emit = discard) -> Result:
-        """For a worker, whose supervisor records the job."""
+        """Run the job in a worker, whose supervisor records it."""
         return self._finished(self._passed_checks(), emit)
 
     def _passed_checks(self) -> tuple[Problem, ...]:
@@ -92,7 +92,7 @@ class Request(BaseModel, frozen=True):
         return result
 
     def _check(self) -> Iterable[Problem]:
-        """It may also raise, where a fault leaves nothing more to check."""
+        """Find problems before the work. It raises instead where a fault leaves nothing more to check."""
         return ()
 
     @abstractmethod

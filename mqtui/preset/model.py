@@ -163,7 +163,7 @@ class Group(_Section):
 
     @property
     def needs_calibration(self) -> bool:
-        """For its method or its transform. A scheme's activation scales may need it too."""
+        """Whether the method or the transform does. A scheme's activation scales may need it too."""
         transform = TRANSFORMS.get(self.transform or "")
         return METHODS[self.method].needs_calibration or bool(transform and transform.needs_calibration)
 

@@ -76,7 +76,7 @@ def _owners(table: Table, parent: str, key: str) -> list[Table]:
 
 
 def _groups(groups: list[Table], which: str) -> list[Table]:
-    """By number or by name; without either, all that quantize."""
+    """The groups with this number or name. Without either, all the groups that quantize."""
     if which in ("", "*"):
         found = [group for group in groups if group.get("format") not in UNQUANTIZED]
     else:

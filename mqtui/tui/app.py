@@ -83,14 +83,14 @@ class MqtuiApp(TypeAheadApp):
         is_first, self.main = self.main is None, MainScreen(draft, self.queue, self._find_devices)
         await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
         if not self.is_headless:  # else the process is someone else's
-            self.main.call_after_refresh(_spare_the_collector)
+            self.main.call_after_refresh(_freeze_checkpoint_objects)
         if then_run and not is_blank(draft.plan):
             self.main.action_run()
         elif is_first and (stopped := self.queue.interrupted):
             self.notify(f"{counted(len(stopped), 'job')} did not finish. In Jobs (7), r resumes one.")
 
     async def _find_devices(self) -> dict[str, str]:
-        """Asked once. The answer takes a few seconds, so it outlives the dialog that wanted it."""
+        """Search for devices once. That takes a few seconds, so it goes on if the dialog closes."""
         self._devices = self._devices or asyncio.create_task(_devices())
         return await asyncio.shield(self._devices)
 
@@ -146,7 +146,7 @@ class MqtuiApp(TypeAheadApp):
     @on(Open)
     @work(group="open")
     async def _open(self, message: Open) -> None:
-        """From the main screen, or from the library, which may lie on the opening screen."""
+        """Open a target from the main screen, or from the library, which may lie over the opening screen."""
         if await self._may_drop_edits():
             while not (self.screen is self.main or isinstance(self.screen, OpenScreen)):
                 await self.pop_screen()
@@ -249,8 +249,8 @@ class MqtuiApp(TypeAheadApp):
             await asyncio.wait([self._devices])
 
 
-def _spare_the_collector() -> None:
-    """Going through a large checkpoint's records would now and then hold a key up for a fifth of a second."""
+def _freeze_checkpoint_objects() -> None:
+    """A garbage collection over a large checkpoint's records would delay a key by a fifth of a second."""
     gc.unfreeze()  # the checkpoint before
     gc.collect()
     gc.freeze()

@@ -214,7 +214,7 @@ def selection_label(group: Group) -> str:
 
 
 def group_label(preset: Preset, index: int) -> str:
-    """Its number, and its name or else the telling end of its first selector."""
+    """The group's number, and its name or else the last part of its first selector."""
     group = preset.groups[index]
     first = group.select[0]
     ending = first if first in ROLES else first.rstrip(".*$").rpartition(".")[2]
@@ -227,7 +227,7 @@ def recipe_text(preset: Preset) -> str:
 
 
 def outcome_text(outcome: Outcome) -> str:
-    """All but its size."""
+    """The bits per weight and the quality figures, as one line."""
     facts = [] if outcome.bits_per_weight is None else [f"{outcome.bits_per_weight:.2f} bits"]
     interval = f" ({outcome.kl_low:.4f}–{outcome.kl_high:.4f})" if outcome.kl_high else ""
     facts.append(outcome.quality + interval or "no quality measured")

@@ -53,7 +53,7 @@ async def save(app: App[Any], draft: Draft, ask: bool = False, folder: Path | No
 
 
 def _is_up_to_date(file: PresetFile, draft: Draft) -> bool:
-    """Then the file is left alone, comments and all."""
+    """Whether the file already holds the draft. It is then left alone, with its comments."""
     is_as_read = file.path.exists() and not file.changed_outside
     return is_as_read and not draft.is_dirty and load_preset(file.path).model == draft.preset.model
 
@@ -98,7 +98,7 @@ async def _is_saved_with_consent(app: App[Any], draft: Draft) -> bool:
 
 
 async def may_replace(app: App[Any], draft: Draft) -> bool:
-    """Before another preset takes this one's place."""
+    """Ask before another preset takes the open one's place."""
     if not (draft.file or draft.has_work_to_lose):
         return True
     name = short_path(draft.file.path) if draft.file else "Your preset"

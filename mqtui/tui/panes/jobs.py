@@ -35,8 +35,8 @@ _STATES = {
 }
 
 
-def _story(job: Job) -> Iterator[Content]:
-    """All that is known of it, but for its progress."""
+def _report_lines(job: Job) -> Iterator[Content]:
+    """The job's paths, log and result as lines, without its progress bars."""
     if job.request.places:
         yield looks.muted(" → ".join(map(short_path, job.request.places)))
     if not job.is_queued_by_app:
@@ -122,7 +122,7 @@ class JobPane(Vertical):
             self.query_one(Page).scroll_end(animate=False)
 
     def _lines(self, job: Job) -> Iterator[Content]:
-        yield from list(_story(job))[-_MOST_LOG_LINES:]
+        yield from list(_report_lines(job))[-_MOST_LOG_LINES:]
         for progress in job.unfinished:
             if self._meters[0] != (run := (job.id, job.attempt)):
                 self._meters = run, Meters()
@@ -172,7 +172,7 @@ class JobPane(Vertical):
 
     def action_log(self) -> None:
         if job := self.job:
-            self.app.push_screen(TextDialog(job.request.title, looks.lines(_story(job))))
+            self.app.push_screen(TextDialog(job.request.title, looks.lines(_report_lines(job))))
 
     def action_retry(self) -> None:
         self._change(self._queue.retry, self.job)

@@ -141,7 +141,7 @@ class Workbench(Container):
         self._panes[self._tab].border_title = Content(" ").join(titles)
 
     def _title(self, tab: str, is_current: bool) -> Content:
-        """With its key as a raised digit, and a count where there is something to attend to."""
+        """A tab's title, with its key as a superscript and a count of any problems or jobs."""
         key = "¹²³⁴⁵⁶⁷"[("modules", *TABS).index(tab)]
         style = "b" if is_current else "not b $foreground-muted"
         name = tab.capitalize()[: 3 if self._is_cramped and not is_current else None]

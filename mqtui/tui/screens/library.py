@@ -219,7 +219,7 @@ def _tab(name: str, key: str, is_current: bool) -> Content:
 
 
 def _serve_command(entry: LibraryEntry) -> tuple[str, list[Problem]]:
-    """For the GPU of its preset, or else the one last chosen; and what speaks against it there."""
+    """The command for the preset's GPU, or else the one last chosen, and the problems on that GPU."""
     checkpoint = open_checkpoint(entry.path)
     target = with_remembered_target(checkpoint, entry.recipe.preset).serve
     serving, verdicts = judge_stored(checkpoint, target or Serve())

@@ -257,7 +257,7 @@ class MainScreen(Screen[None]):
         self.call_after_refresh(self._tell, message)
 
     def _tell(self, message: str) -> None:
-        """Of a run of steps, only the last stays on screen."""
+        """Replace any earlier notification, so that a run of undos shows only the last."""
         self.app.clear_notifications()
         self.notify(message, timeout=3)
 
@@ -322,7 +322,7 @@ class MainScreen(Screen[None]):
         ]
 
     def _results(self) -> list[Path]:
-        """Those that Compare and Publish mean. An open result that no group changes means itself."""
+        """The results to compare or publish. An open result that no group changes is itself the one."""
         opened = Path(self.draft.checkpoint.name)
         is_itself = is_blank(self.draft.plan) and not self.bench.jobs.has_focus_within and read_entry(opened)
         found = [opened] if is_itself else [made.output for made in self._latest() if made.output.exists()]

@@ -109,9 +109,9 @@ class _OpenPreset:
 
     file: PresetFile | None
     saved: dict[str, Any] | None
-    """Its table as it was opened or saved. None if it has never been."""
+    """The preset's table when it was last opened or saved. None for a new preset."""
     recoverable: dict[str, Any]
-    """Its decisions as they were opened, picked or run, and so can be had again."""
+    """The table when it was last opened, picked or run. Discarding that state loses no work."""
 
 
 class _UndoStep(NamedTuple):

@@ -75,7 +75,7 @@ def kinds(found: Iterable[Share]) -> list[list[Share]]:
 
 
 def telling(found: Sequence[Share]) -> Sequence[Share]:
-    """Without the norms, routers and the like, unless they are quantized or all there is."""
+    """Leave out norms, routers and the like, unless they are quantized or there is nothing else."""
     return [
         share for share in found if share.module.role or share.entry.scheme or share.module.scheme
     ] or found
