@@ -31,7 +31,7 @@ HERE = Path(__file__).parent
 def run(*words, program=MQTUI):
     """From empty caches of text and of compiled kernels. The Hub's stays where it is."""
     with tempfile.TemporaryDirectory(dir=Path.home()) as cache:
-        return measure([*program, *words], XDG_CACHE_HOME=cache, NUMBA_CACHE_DIR=cache, HF_HOME=HF_HOME)
+        return measure([*program, *words], XDG_CACHE_HOME=cache, MQTUI_KERNEL_CACHE=cache, HF_HOME=HF_HOME)
 
 
 def planned(*words):

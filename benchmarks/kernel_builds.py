@@ -3,7 +3,7 @@
     python benchmarks/kernel_builds.py [--targets sm_90 gfx942 cpu] [--formats nvfp4] [--json]
 
 Exits 1 if a GPU kernel spills registers or moves weights less than 128 bits at a time, or if a CPU kernel
-does any fp32 arithmetic outside vectors. The two-sided sweep starts at any row and waits for arithmetic, not
+does any fp32 arithmetic outside vectors. The two-sided LDLQ starts at any row and waits for arithmetic, not
 for memory, so its loads may be narrow.
 """
 
@@ -24,9 +24,9 @@ import torch
 from kernel_formats import FORMATS, OPERATIONS, prepare
 
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel
+from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel
 
-SWEEPS = ("sweep", "two-sided")
+PANELS = ("ldlq", "two-sided")
 GPU_TARGETS = {
     "sm_80": ("cuda", 80, 32),
     "sm_90": ("cuda", 90, 32),
@@ -62,11 +62,11 @@ class Intercepted(Exception):
 
 
 def intercept(backend: Backend, launcher: str, format_name: str, operation: str) -> tuple[Any, ...]:
-    if operation in SWEEPS:
-        width = PANEL if operation == "sweep" else TWO_SIDED_PANEL
+    if operation in PANELS:
+        width = PANEL if operation == "ldlq" else TWO_SIDED_PANEL
         tile, groups = torch.ones(1, width, width), torch.zeros(1, width, dtype=torch.int64)
-        tensors = tile, tile, tile, groups, tile, tile, None if operation == "sweep" else tile
-        run = partial(backend.sweep, Panel(FORMATS[format_name].element, *tensors))
+        tensors = tile, tile, tile, groups, tile, tile, None if operation == "ldlq" else tile
+        run = partial(backend.round_panel, Panel(FORMATS[format_name].element, *tensors))
     else:
         run = prepare(backend, format_name, operation, torch.ones(128, 4096, dtype=torch.bfloat16))
 
@@ -120,7 +120,7 @@ def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
     from mqtui_kernels.cpu import backend as cpu
     from mqtui_kernels.cpu import native
 
-    launcher = f"mqtui_kernels.cpu.{'backend' if operation in ('decode', *SWEEPS) else 'matrices'}.launch"
+    launcher = "mqtui_kernels.cpu.backend.launch"
     body, variant, *arguments = intercept(cpu.CpuBackend(), launcher, format_name, operation)
     code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
     types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
@@ -136,7 +136,7 @@ def main() -> int:
     targets = ["cpu", *GPU_TARGETS]
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    operations = [*OPERATIONS, *SWEEPS]
+    operations = [*OPERATIONS, *PANELS]
     parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     options = parser.parse_args()

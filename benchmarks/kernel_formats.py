@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.codec import Codec
-from mqtui_kernels.reference import ReferenceBackend, nvfp4_global_scale
+from mqtui_kernels.codec import Codec, nvfp4_global_scale
+from mqtui_kernels.reference import ReferenceBackend
 
 WHOLE_ROW = 2**31
 

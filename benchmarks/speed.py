@@ -131,7 +131,8 @@ class Bench:
         for name, program in (("mqtui", MQTUI), ("Earlier mqtui", self.earlier))[: 1 + bool(self.earlier)]:
             with tempfile.TemporaryDirectory() as cache:
                 runs = [
-                    self.job(self.source(layers=1), MIXED, program, NUMBA_CACHE_DIR=cache) for _ in range(2)
+                    self.job(self.source(layers=1), MIXED, program, MQTUI_KERNEL_CACHE=cache)
+                    for _ in range(2)
                 ]
             row(name, *map(seconds, runs))
 

@@ -1,6 +1,7 @@
 """Argument checks for every back end. Compiled kernels trust shapes, so nothing reaches them unchecked."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,15 +21,21 @@ def check_weight(weight: Tensor) -> None:
 
 
 def check_encode(
-    weight: Tensor, codec: Codec, importance: Tensor | None, global_scale: float, tensor_scale: float | None
+    weights: Tensor,
+    codec: Codec,
+    global_scales: Sequence[float],
+    importance: Tensor | None,
+    tensor_scale: float | None,
 ) -> None:
-    check_weight(weight)
-    if weight.ndim != 2:
-        raise ValueError(f"weights must be a matrix, not {list(weight.shape)}")
+    check_weight(weights)
+    if weights.ndim != 3:
+        raise ValueError(f"weights must be a matrix, not {list(weights.shape[1:])}")
+    if len(weights) > 1 and weights.shape[1] % codec.block_rows:
+        raise ValueError(f"matrices in a stack must have whole blocks of {codec.block_rows} rows")
     if importance is not None:
-        _expect("importance", importance, (weight.shape[1],), torch.float32, weight.device)
-    if not 0 < global_scale < math.inf:
-        raise ValueError(f"global_scale must be finite and positive, not {global_scale}")
+        _expect("importance", importance, (weights.shape[2],), torch.float32, weights.device)
+    if len(global_scales) != len(weights) or not all(0 < scale < math.inf for scale in global_scales):
+        raise ValueError(f"each matrix needs a finite and positive global_scale, not {global_scales}")
     if tensor_scale is not None and not (
         codec.symmetric and not codec.signed_scales and 0 < tensor_scale < math.inf
     ):

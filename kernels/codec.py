@@ -1,20 +1,13 @@
-"""What a quantized matrix is: its format, its tensors, and the limits that every back end shares.
-
-Importing this does not import torch.
-"""
-
-from __future__ import annotations
+"""What a quantized matrix is: its format, its tensors, and the limits that every back end shares."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+import torch
+from torch import Tensor
 
 Element = Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "e4m3", "e2m1"]
 ScaleType = Literal["bf16", "fp16", "fp32", "e4m3", "e8m0"]
@@ -37,7 +30,7 @@ class Grid:
         return self.mantissa_bits == 0
 
     @property
-    def reach(self) -> float:
+    def half_range(self) -> float:
         """Half the range: 7.5 for int4, 448 for e4m3."""
         return (self.highest - self.lowest) / 2
 
@@ -70,11 +63,11 @@ GRIDS: dict[Element, Grid] = {
 }
 
 _SCALE_DTYPES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "fp32": "float32",
-    "e4m3": "float8_e4m3fn",
-    "e8m0": "uint8",
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "e4m3": torch.float8_e4m3fn,
+    "e8m0": torch.uint8,
 }
 
 
@@ -108,9 +101,9 @@ class Codec:
         return self.group_size * self.block_rows
 
     @property
-    def reach(self) -> float:
+    def qmax(self) -> float:
         """Where plain rounding puts a group's largest magnitude."""
-        return -self.grid.lowest if self.signed_scales else self.grid.reach
+        return -self.grid.lowest if self.signed_scales else self.grid.half_range
 
     @property
     def has_global_scale(self) -> bool:
@@ -129,12 +122,12 @@ class Codec:
     @property
     def codes_dtype(self) -> torch.dtype:
         if self.grid.is_integer:
-            return _torch_dtype("int32" if self.packed else "int8")
-        return _torch_dtype("float8_e4m3fn" if self.element == "e4m3" else "uint8")
+            return torch.int32 if self.packed else torch.int8
+        return torch.float8_e4m3fn if self.element == "e4m3" else torch.uint8
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return _torch_dtype(_SCALE_DTYPES[self.scale_type])
+        return _SCALE_DTYPES[self.scale_type]
 
     @property
     def min_scale(self) -> float:
@@ -147,11 +140,6 @@ class Codec:
         largest_code = self.grid.highest - self.grid.lowest if self.grid.is_integer else self.grid.highest
         limit = 2.0 ** (128 - int(largest_code).bit_length())
         return {"fp16": 65504.0, "e4m3": 448.0}.get(self.scale_type, limit)
-
-    def needs_padding(self, rows: int, columns: int) -> bool:
-        """Whether groups are partial or no multiple of 16 wide, or a row's packed codes end within a word."""
-        is_ragged = self.group_size % 16 or rows % self.block_rows or columns % self.group_size
-        return bool(is_ragged or (self.code_offset and columns * self.code_bits % 32))
 
     def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))
@@ -179,6 +167,36 @@ class Encoded:
     squared_norm: float
 
 
+@dataclass(frozen=True)
+class EncodedStack:
+    """B quantized matrices of one shape. The tensors are those of `Quantized`, with B as a first axis."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    global_scales: Sequence[float]
+    sums: Sequence[Sequence[float]]  # each matrix's squared error and squared norm
+
+    @classmethod
+    def of(cls, matrices: Sequence[Encoded]) -> Self:
+        def stacked(name: str) -> Tensor:
+            tensors = [getattr(matrix.quantized, name) for matrix in matrices]
+            return torch.stack(tensors) if len(tensors) > 1 else tensors[0].unsqueeze(0)
+
+        return cls(
+            stacked("codes"),
+            stacked("scale"),
+            None if matrices[0].quantized.zero_point is None else stacked("zero_point"),
+            [matrix.quantized.global_scale for matrix in matrices],
+            [(matrix.squared_error, matrix.squared_norm) for matrix in matrices],
+        )
+
+    def __getitem__(self, index: int) -> Encoded:
+        zero_point = None if self.zero_point is None else self.zero_point[index]
+        quantized = Quantized(self.codes[index], self.scale[index], zero_point, self.global_scales[index])
+        return Encoded(quantized, *self.sums[index])
+
+
 class NonFiniteError(ValueError):
     """A weight is NaN or infinite."""
 
@@ -192,16 +210,3 @@ def nvfp4_global_scale(amax: float) -> float:
         return 1.0
     # The ceiling keeps the smallest group scale, 2^-9, a normal fp32 number once it is divided by this.
     return float(np.float32(min(GRIDS["e4m3"].highest * GRIDS["e2m1"].highest / amax, 2.0**117)))
-
-
-def aligned_bytes(size_bytes: int) -> NDArray[np.uint8]:
-    """Memory in which no vector straddles two cache lines."""
-    spare = np.empty(size_bytes + 64, np.uint8)
-    return spare[-spare.ctypes.data % 64 :][:size_bytes]
-
-
-def _torch_dtype(name: str) -> torch.dtype:
-    import torch
-
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype

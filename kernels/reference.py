@@ -1,66 +1,60 @@
 """The specification of every format, in plain torch. The compiled back ends are tested against it.
 
-All arithmetic is fp32. A matrix is viewed as [blocks, block_rows, groups, group_size], so that what belongs
-to a group (its scale, its zero point, its error) is [blocks, 1, groups, 1] and broadcasts.
+Encoding has three steps: `choose_scales`, `round_under` and `pack`. All arithmetic is fp32. A matrix is
+viewed as [blocks, block_rows, groups, group_size], so that what belongs to a group (its scale, its zero
+point, its error) is [blocks, 1, groups, 1] and broadcasts.
 """
 
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mqtui_kernels.backends import Backend
 from mqtui_kernels.bit_fields import pack_fields, unpack_fields
-from mqtui_kernels.checks import check_decode, check_encode, check_weight
-from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, NonFiniteError, Quantized
-from mqtui_kernels.codec import nvfp4_global_scale as nvfp4_global_scale
+from mqtui_kernels.checks import check_decode, check_encode
+from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, EncodedStack, NonFiniteError, Quantized
+from mqtui_kernels.ldlq import Panel, RoundedPanel
 from mqtui_kernels.search import Search, plan_search
-from mqtui_kernels.sweep import Panel, Swept
 
 _EXPONENT_BITS = 0x7F800000
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _WITHIN_GROUP = (1, 3)
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
 
-    def encode(
+    def encode_many(
         self,
-        weight: Tensor,
+        weights: Tensor,
         codec: Codec,
+        global_scales: Sequence[float],
         *,
         n_candidates: int = 1,
         importance: Tensor | None = None,
-        global_scale: float = 1.0,
         tensor_scale: float | None = None,
         measure: bool = True,
-    ) -> Encoded:
-        check_encode(weight, codec, importance, global_scale, tensor_scale)
-        if not weight.isfinite().all():
+    ) -> EncodedStack:
+        check_encode(weights, codec, global_scales, importance, tensor_scale)
+        if not weights.isfinite().all():
             raise NonFiniteError
-        x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
-        low = x.amin(_WITHIN_GROUP, keepdim=True).clamp(max=0)
-        high = x.amax(_WITHIN_GROUP, keepdim=True).clamp(min=0)
-        sign = torch.where(high > -low, -1.0, 1.0) if codec.signed_scales else 1.0
-        scale, zero = _plain_scale(low, high, codec, global_scale)
-        search = plan_search(codec, n_candidates, importance is not None)
-        if tensor_scale is not None:
-            scale = torch.full_like(scale, tensor_scale)
-        elif search.moves:
-            weights = 1.0 if importance is None else _split(importance[None], 1, codec.group_size)
-            scale, zero = _search(x * sign, weights, low, high, codec, global_scale, search)
-
-        scale = scale * sign
-        step = _divide(scale, global_scale)
-        values = round_to_grid(x / step if codec.symmetric else x / step + zero, codec.element)
-        quantized = Quantized(
-            codes=pack(_join(values, *weight.shape), codec),
-            scale=_store_scale(scale[:, 0, :, 0], codec),
-            zero_point=None if codec.symmetric else zero[:, 0, :, 0].to(torch.int8),
-            global_scale=global_scale,
-        )
-        return Encoded(quantized, _sum_of_squares(x - (values - zero) * step), _sum_of_squares(x))
+        search, matrices = plan_search(codec, n_candidates, importance is not None), []
+        for weight, global_scale in zip(weights, global_scales, strict=True):
+            x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
+            scale, zero = choose_scales(x, codec, search, importance, global_scale, tensor_scale)
+            step = _divide(scale, global_scale)
+            values = round_under(x, step, zero, codec)
+            quantized = Quantized(
+                codes=pack(_join(values, *weight.shape), codec),
+                scale=_store_scale(scale[:, 0, :, 0], codec),
+                zero_point=None if codec.symmetric else zero[:, 0, :, 0].to(torch.int8),
+                global_scale=global_scale,
+            )
+            sums = _sum_of_squares(x - (values - zero) * step), _sum_of_squares(x)
+            matrices.append(Encoded(quantized, *sums))
+        return EncodedStack.of(matrices)
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
         check_decode(quantized, codec, columns, dtype)
@@ -70,33 +64,51 @@ class ReferenceBackend:
         values = values * scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
         return _join(values, len(quantized.codes), columns).to(dtype).contiguous()
 
-    def sweep(self, panel: Panel) -> Swept:
-        if panel.row_shares is not None:
-            return _two_sided_sweep(panel, panel.row_shares)
-        steps, zeros = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
-        values, errors = torch.empty_like(steps), torch.empty_like(steps)
-        targets = panel.weights + panel.carried
+    def round_panel(self, panel: Panel) -> RoundedPanel:
+        if panel.output_factor is not None:
+            return _two_sided_ldlq(panel, panel.output_factor)
+        scales, zeros = panel.of_columns(panel.scales), panel.of_columns(panel.zeros)
+        values, errors = torch.empty_like(scales), torch.empty_like(scales)
+        targets = panel.weights + panel.accumulated
         for j in range(targets.shape[1]):
-            target = targets[:, j] + (panel.shares[:, j, None, :j] @ errors[:, :j])[:, 0]
-            values[:, j] = round_to_grid(target / steps[:, j] + zeros[:, j], panel.element)
-            errors[:, j] = panel.weights[:, j] - (values[:, j] - zeros[:, j]) * steps[:, j]
-        return Swept(values, errors)
+            target = targets[:, j] + (panel.input_factor[:, j, None, :j] @ errors[:, :j])[:, 0]
+            values[:, j] = round_to_grid(target / scales[:, j] + zeros[:, j], panel.element)
+            errors[:, j] = panel.weights[:, j] - (values[:, j] - zeros[:, j]) * scales[:, j]
+        return RoundedPanel(values, errors)
 
-    def amax(self, weight: Tensor) -> float:
-        check_weight(weight)
-        largest = float(weight.detach().abs().max()) if weight.numel() else 0.0
-        if not math.isfinite(largest):
-            raise NonFiniteError
-        return largest
+
+def choose_scales(
+    x: Tensor,
+    codec: Codec,
+    search: Search,
+    importance: Tensor | None,
+    global_scale: float,
+    tensor_scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Each group's scale, which the codec can store, and its zero point."""
+    low = x.amin(_WITHIN_GROUP, keepdim=True).clamp(max=0)
+    high = x.amax(_WITHIN_GROUP, keepdim=True).clamp(min=0)
+    sign = torch.where(high > -low, -1.0, 1.0) if codec.signed_scales else 1.0
+    scale, zero = _plain_scale(low, high, codec, global_scale)
+    if tensor_scale is not None:
+        scale = torch.full_like(scale, tensor_scale)
+    elif search.moves:
+        weights = 1.0 if importance is None else _split(importance[None], 1, codec.group_size)
+        scale, zero = _search(x * sign, weights, low, high, codec, global_scale, search)
+    return scale * sign, zero
+
+
+def round_under(x: Tensor, step: Tensor, zero: Tensor | float, codec: Codec) -> Tensor:
+    """The nearest grid values. Adding a zero point of 0 would lose the sign of a float's −0."""
+    return round_to_grid(x / step if codec.symmetric else x / step + zero, codec.element)
 
 
 def codes_under(quantized: Quantized, weight: Tensor, codec: Codec) -> Tensor:
     """The codes that a weight rounds to under these scales and zero points."""
     x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
-    x = x / scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
-    if quantized.zero_point is not None:
-        x = x + quantized.zero_point[:, None, :, None]
-    return pack(_join(round_to_grid(x, codec.element), *weight.shape), codec)
+    step = scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
+    zero = 0.0 if quantized.zero_point is None else quantized.zero_point[:, None, :, None]
+    return pack(_join(round_under(x, step, zero, codec), *weight.shape), codec)
 
 
 def round_to_grid(x: Tensor, element: Element) -> Tensor:
@@ -137,19 +149,9 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
     return codes.float()
 
 
-def pack_zero_points(zero_point: Tensor, bits: int) -> Tensor:
-    """Signed zero points [N, groups] as int32 [⌈N × bits / 32⌉, groups]: packed down the rows."""
-    return pack_fields(zero_point.T.int() + (1 << (bits - 1)), bits, torch.int32).T.contiguous()
-
-
-def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
-    """The inverse of `pack_zero_points`: int8 [rows, groups]."""
-    return (unpack_fields(packed.T, bits, rows).int() - (1 << (bits - 1))).to(torch.int8).T.contiguous()
-
-
-def _two_sided_sweep(panel: Panel, row_shares: Tensor) -> Swept:
+def _two_sided_ldlq(panel: Panel, output_factor: Tensor) -> RoundedPanel:
     """A weight depends on those above it and to its left, so a block's anti-diagonals are rounded in turn."""
-    (_, width, height), block_rows = panel.weights.shape, row_shares.shape[2]
+    (_, width, height), block_rows = panel.weights.shape, output_factor.shape[2]
 
     def in_blocks(tensor: Tensor) -> Tensor:
         """[B, X, N] as [X, R, B, blocks]."""
@@ -157,20 +159,22 @@ def _two_sided_sweep(panel: Panel, row_shares: Tensor) -> Swept:
         result: Tensor = padded.unflatten(2, (-1, block_rows)).permute(1, 3, 0, 2)
         return result
 
-    grids = panel.of_columns(panel.steps), panel.of_columns(panel.zeros)
-    weights, carried, steps, zeros = map(in_blocks, (panel.weights, panel.carried, *grids))
-    down = in_blocks(row_shares.mT).permute(2, 3, 1, 0).tril(-1).permute(2, 3, 0, 1)  # [R, R, B, blocks]
-    across = panel.shares.tril(-1).permute(1, 2, 0)[..., None]  # [P, P, B, 1]
-    values, misses, errors = weights.new_zeros(3, *weights.shape)
+    grids = panel.of_columns(panel.scales), panel.of_columns(panel.zeros)
+    weights, accumulated, scales, zeros = map(in_blocks, (panel.weights, panel.accumulated, *grids))
+    from_rows = (
+        in_blocks(output_factor.mT).permute(2, 3, 1, 0).tril(-1).permute(2, 3, 0, 1)
+    )  # [R, R, B, blocks]
+    from_columns = panel.input_factor.tril(-1).permute(1, 2, 0)[..., None]  # [P, P, B, 1]
+    values, residuals, errors = weights.new_zeros(3, *weights.shape)
     for diagonal in range(width + block_rows - 1):
         j = torch.arange(max(0, diagonal - block_rows + 1), min(diagonal + 1, width), device=weights.device)
         i = diagonal - j
-        wanted = weights[j, i] + (down[i] * misses[j]).sum(1)
-        target = wanted + carried[j, i] + (across[j] * errors[:, i].transpose(0, 1)).sum(1)
-        values[j, i] = value = round_to_grid(target / steps[j, i] + zeros[j, i], panel.element)
-        stored = (value - zeros[j, i]) * steps[j, i]
-        misses[j, i], errors[j, i] = weights[j, i] - stored, wanted - stored
-    return Swept(*(part.permute(2, 0, 3, 1).flatten(2)[..., :height] for part in (values, errors)))
+        wanted = weights[j, i] + (from_rows[i] * residuals[j]).sum(1)
+        target = wanted + accumulated[j, i] + (from_columns[j] * errors[:, i].transpose(0, 1)).sum(1)
+        values[j, i] = value = round_to_grid(target / scales[j, i] + zeros[j, i], panel.element)
+        stored = (value - zeros[j, i]) * scales[j, i]
+        residuals[j, i], errors[j, i] = weights[j, i] - stored, wanted - stored
+    return RoundedPanel(*(part.permute(2, 0, 3, 1).flatten(2)[..., :height] for part in (values, errors)))
 
 
 def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -> tuple[Tensor, Tensor]:
@@ -181,7 +185,7 @@ def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -
         # Adding a quarter to the significand carries into the exponent from 1.75 up.
         exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * grid.per_top_binade
     else:
-        exact = _divide(extent, codec.reach)
+        exact = _divide(extent, codec.qmax)
     scale = _round_scale(exact * global_scale, codec)
     if codec.symmetric:
         return scale, torch.zeros_like(scale)
@@ -205,8 +209,8 @@ def _search(
         values = round_to_grid(target + zero, codec.element) - zero
         fitted = scale
         if search.refit:
-            energy = _group_sum(weights * values * values).clamp(min=2.0**-126)
-            correction = _group_sum(weights * values * (target - values)) / energy
+            norm_of_values = _group_sum(weights * values * values).clamp(min=2.0**-126)
+            correction = _group_sum(weights * values * (target - values)) / norm_of_values
             fitted = _round_scale(scale + scale * correction, codec)
             values = values * (fitted / scale)
         # In units of the plain scale, so that neither huge nor tiny weights leave fp32's range.

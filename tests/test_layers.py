@@ -12,7 +12,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 # From the bottom up. Any other module directly in `mqtui` lies below them all.
-LAYERS = ["formats", "preset", "checkpoint", "runtimes", "plan", "verification", "fit", "comparison"]
+LAYERS = [
+    "formats",
+    "preset",
+    "checkpoint",
+    "containers",
+    "runtimes",
+    "plan",
+    "verification",
+    "fit",
+    "comparison",
+]
 LAYERS += ["engine", "jobs", "tui", "cli", "api", "__main__"]
 CONFINED = {"torch": "engine", "transformers": "engine", "mqtui_kernels": "engine", "textual": "tui"}
 PROBE = "mqtui.runtimes.probe"  # runs in the user's own interpreter, where mqtui is not installed

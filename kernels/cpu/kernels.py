@@ -23,7 +23,6 @@ from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, 
 from mqtui_kernels.cpu.tiles import Crosswise, PerGroup, Place, Tile, tiles
 from mqtui_kernels.search import Search
 
-TABLE_WIDTH = 6
 _TURNS = 8  # the candidates that are under way together
 _CROSSWISE_GROUP_SIZE = 32  # in longer groups, adding up the lanes is a small part of the search
 
@@ -44,29 +43,37 @@ class Variant:
 
 def encode(
     variant: Variant,
-    table_address: Value,
+    weight_address: Value,
+    codes_address: Value,
+    scale_address: Value,
+    zero_address: Value,
+    importance_address: Value,
+    scratch_address: Value,
     global_scales_address: Value,
     moves_address: Value,
-    scratch_address: Value,
     sums_address: Value,
-    importance_address: Value,
     count: Value,
+    n_groups: Value,
     per_tile: Value,
+    columns: Value,
     group_size: Value,
     n_moves: Value,
     tensor_scale: Value,
 ) -> None:
-    """Quantize the matrices of `encode_matrices`' table. The sums are float64 [count, 2, LANES]."""
-    codec, table, group_size = variant.codec, Array(table_address, I64), variant.group_size(group_size)
+    """Quantize `count` matrices of `n_groups` groups each. The sums are float64 [count, 2, LANES]."""
+    codec, group_size = variant.codec, variant.group_size(group_size)
     importance, moves, scratch = (
         Array(at, F32) for at in (importance_address, moves_address, scratch_address)
     )
+    weight_bytes = 4 if variant.float_type == "fp32" else 2
     for matrix in loop(count):
-        *addresses, rows, columns = (table[matrix * TABLE_WIDTH + field] for field in range(TABLE_WIDTH))
-        kinds = STORAGE[variant.float_type], I8, STORAGE[codec.scale_type], I8
-        weight, codes, scales, zeros = map(Array, addresses, kinds)
-        global_scale = Array(global_scales_address, F64)[matrix].to(F32)
-        n_groups = rows // codec.block_rows * (columns // group_size)
+        groups_before = matrix * n_groups
+        weights_before = groups_before * group_size * codec.block_rows
+        weight = Array(weight_address + weights_before * weight_bytes, STORAGE[variant.float_type])
+        codes = Array(codes_address + weights_before * codec.code_bits // 8, I8)
+        scales = Array(scale_address + groups_before * codec.scale_dtype.itemsize, STORAGE[codec.scale_type])
+        zeros = Array(zero_address + groups_before, I8)
+        global_scale = Array(global_scales_address, F32)[matrix]
         sums = [Variable(full(0.0, F64)) for _ in range(2)]
         for tile in tiles(n_groups, per_tile, columns, group_size, codec.block_rows):
             encoder = _TileEncoder(variant, tile, weight, scratch, global_scale)
@@ -152,7 +159,7 @@ class _TileEncoder:
         if codec.scale_type == "e8m0":
             exact = floor_power_of_two(add_to_bits(extent, 1 << 21)) * grid.per_top_binade
         else:
-            exact = extent / codec.reach
+            exact = extent / codec.qmax
         scale = round_scale(exact * self.global_scale, codec)
         if codec.symmetric:
             return scale, full(0.0)
@@ -192,7 +199,7 @@ class _TileEncoder:
         return best_scale.value, best_zero.value
 
     def _measure(self, inverse: Value, zero: Value, importance: Array, count: int) -> list[Value]:
-        """The first `count` of each group's Σ miss², Σ values × miss and Σ values², all in steps."""
+        """The first `count` of each group's Σ miss², Σ values × residual and Σ values², all in steps."""
 
         def measure(
             x: Value, totals: Sequence[Value], inverse: Value, zero: Value, weights: Value | None = None
@@ -200,12 +207,12 @@ class _TileEncoder:
             if self.codec.symmetric:
                 target = x * inverse
                 values = round_to_grid(target, self.grid, is_magnitude=self.unsigned)
-                miss = target - values
+                residual = target - values
             else:
                 target = x.multiply_add(inverse, zero)
                 codes = round_to_grid(target, self.grid)
-                miss, values = target - codes, codes - zero
-            products = [(miss, miss), (values, miss), (values, values)][: len(totals)]
+                residual, values = target - codes, codes - zero
+            products = [(residual, residual), (values, residual), (values, values)][: len(totals)]
             if weights is not None:
                 products = [(a * weights, b) for a, b in products]
             return [a.multiply_add(b, total) for (a, b), total in zip(products, totals, strict=True)]
@@ -219,11 +226,15 @@ class _TileEncoder:
         inverses, zeros = PerGroup(inverse), PerGroup(zero)
         return self.tile.reduce(measure_at, [add] * count)
 
-    def _refit(self, scale: Value, error: Value, overlap: Value, energy: Value) -> tuple[Value, Value]:
+    def _refit(
+        self, scale: Value, error: Value, overlap: Value, norm_of_values: Value
+    ) -> tuple[Value, Value]:
         """The least-squares scale for the codes that `scale` gave, and its error in squared steps."""
-        fitted = round_scale(scale + scale * (overlap / energy.max(2.0**-126)), self.codec)
+        fitted = round_scale(scale + scale * (overlap / norm_of_values.max(2.0**-126)), self.codec)
         change = (fitted - scale) / scale
-        return fitted, error + change * (change * energy - 2 * overlap)  # Σ (miss − change × values)²
+        return fitted, error + change * (
+            change * norm_of_values - 2 * overlap
+        )  # Σ (residual − change × values)²
 
     def write_codes(self, codes: Array, scale: Value, zero: Value) -> list[Value]:
         """Round and pack. Returns each group's squared error and squared norm, in float64."""
@@ -241,8 +252,8 @@ class _TileEncoder:
             store_codes(codes, place.in_matrix, values, signs, self.codec)
             if not self.codec.symmetric:
                 values -= zeros[group]
-            miss, x = (x - values * steps[group]) * per_unit[group], x * per_unit[group]
-            return [miss.multiply_add(miss, totals[0]), x.multiply_add(x, totals[1])]
+            residual, x = (x - values * steps[group]) * per_unit[group], x * per_unit[group]
+            return [residual.multiply_add(residual, totals[0]), x.multiply_add(x, totals[1])]
 
         in_tile, wide_unit = self.tile.lanes_in_use(), unit.to(F64)
         return [

@@ -1,8 +1,4 @@
-"""Compile a `simd` kernel to machine code: on first use, once for each variant, and cached on disk.
-
-The compiler is llvmlite, the LLVM that Numba uses. Numba's environment variables choose the cache and the
-target.
-"""
+"""Compile a `simd` kernel with llvmlite: on first use, once for each variant, and cached on disk."""
 
 import ctypes
 import hashlib
@@ -74,24 +70,20 @@ def optimised(body: Body, variant: Hashable, arguments: tuple[int | float, ...])
 def _target() -> tuple[str, str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name == "generic" else None)
-    return (
-        llvm.get_process_triple(),
-        name,
-        llvm.get_host_cpu_features().flatten() if features is None else features,
-    )
+    name = os.environ.get("MQTUI_KERNEL_CPU")  # the name implies its features, as for a C compiler's -march
+    features = "" if name else llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features
 
 
 def _machine() -> Any:
     triple, name, features = _target()
     target = llvm.Target.from_triple(triple)
-    relocation = {"x86": "static", "ppc": "pic"}.get(target.name[:3], "default")  # as Numba chooses
+    relocation = {"x86": "static", "ppc": "pic"}.get(target.name[:3], "default")  # what LLVM's JIT can load
     return target.create_target_machine(name, features, 3, relocation, "jitdefault", jit=True)
 
 
 def _cache_folder() -> Path:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+    if chosen := os.environ.get("MQTUI_KERNEL_CACHE"):
         return Path(chosen)
     here = Path(__file__).parent
     return (

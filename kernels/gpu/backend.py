@@ -13,13 +13,13 @@ import triton
 from torch import Tensor
 
 from mqtui_kernels.backends import source_digest
-from mqtui_kernels.checks import FLOAT_TYPES, check_decode, check_encode, check_weight
-from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized, ScaleType
+from mqtui_kernels.checks import FLOAT_TYPES
+from mqtui_kernels.codec import Codec, ScaleType
+from mqtui_kernels.compiled import CompiledBackend, Operands
 from mqtui_kernels.gpu import kernels
-from mqtui_kernels.gpu.sweep import sweep_on_gpu
-from mqtui_kernels.padding import Padding
-from mqtui_kernels.search import Search, plan_search
-from mqtui_kernels.sweep import Panel, Swept
+from mqtui_kernels.gpu.ldlq import round_panel_on_gpu
+from mqtui_kernels.ldlq import Panel, RoundedPanel
+from mqtui_kernels.search import Search
 
 # 16 weights a thread: two 128-bit loads of bf16. Not tuned: no GPU has timed these kernels.
 _WEIGHTS_PER_WARP = 512
@@ -61,79 +61,46 @@ class Variant:
         return math.ceil(self.codec.group_length / self.tile_width)
 
 
-class TritonBackend:
+class TritonBackend(CompiledBackend):
     name = "triton"
 
     def __init__(self) -> None:
         if not (torch.cuda.is_available() or triton.knobs.runtime.interpret):
             raise RuntimeError("the triton back end needs a CUDA or ROCm GPU, and torch sees none")
 
-    def encode(
-        self,
-        weight: Tensor,
-        codec: Codec,
-        *,
-        n_candidates: int = 1,
-        importance: Tensor | None = None,
-        global_scale: float = 1.0,
-        tensor_scale: float | None = None,
-        measure: bool = True,
-    ) -> Encoded:
-        check_encode(weight, codec, importance, global_scale, tensor_scale)
-        search = plan_search(codec, 1 if tensor_scale else n_candidates, importance is not None)
-        padding = Padding(codec, *weight.shape)
-        weight = padding.pad_weight(weight.detach())
-        importance = padding.pad_importance(importance) if importance is not None and search.moves else None
-        variant = Variant(padding.codec, FLOAT_TYPES[weight.dtype], search, importance is not None)
+    def round_panel(self, panel: Panel) -> RoundedPanel:
+        return round_panel_on_gpu(panel, _launch)
 
-        codes = padding.empty_codes(weight.device)
-        scale = weight.new_empty(padding.scale_shape, dtype=codec.scale_dtype)
-        zero_point = None if codec.symmetric else torch.empty_like(scale, dtype=torch.int8)
-        n_tiles = math.ceil(scale.numel() / variant.tile_groups)
-        sums = weight.new_empty((n_tiles, 3), dtype=torch.float32)
+    def _encode(
+        self, operands: Operands, search: Search, importance: Tensor | None, tensor_scale: float
+    ) -> Tensor:
+        codec, weight, codes, scale, zero_point, global_scales = operands
+        variant = Variant(codec, FLOAT_TYPES[weight.dtype], search, importance is not None)
+        count, n_groups = len(global_scales), scale.numel() // len(global_scales)
+        n_tiles = math.ceil(n_groups / variant.tile_groups)
+        sums = weight.new_empty((count, n_tiles, 3), dtype=torch.float32)
+        on_device = torch.tensor(global_scales, dtype=torch.float32).to(weight.device, non_blocking=True)
         _launch(
             kernels.encode,
             variant,
-            (n_tiles,),
-            *(_raw(weight), importance, _move_table(search, weight.device)),
+            (n_tiles, count),
+            *(_raw(weight), importance, _move_table(search, weight.device), on_device),
             *(codes, _raw(scale), zero_point, sums),
-            *(scale.numel(), padding.shape[1], float(global_scale), float(tensor_scale or 0)),
+            *(n_groups, weight.shape[1], tensor_scale),
         )
-        quantized = Quantized(padding.crop_codes(codes), scale, zero_point, global_scale)
-        if not measure:
-            return Encoded(quantized, math.nan, math.nan)
         sums = sums.double()
-        squared_error, squared_norm = (sums[:, :2] * sums[:, 2:].square()).sum(0).tolist()
-        if not math.isfinite(squared_norm):
-            raise NonFiniteError
-        return Encoded(quantized, squared_error, squared_norm)
+        return (sums[..., :2] * sums[..., 2:].square()).sum(1)
 
-    def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
-        check_decode(quantized, codec, columns, dtype)
-        padding = Padding(codec, len(quantized.codes), columns)
-        variant = Variant(padding.codec, FLOAT_TYPES[dtype], Search())
-        codes, scale = padding.pad_codes(quantized.codes), quantized.scale.contiguous()
-        zero_point = None if quantized.zero_point is None else quantized.zero_point.contiguous()
-        weight = codes.new_empty(padding.shape, dtype=dtype)
+    def _decode(self, operands: Operands) -> None:
+        codec, weight, codes, scale, zero_point, (global_scale,) = operands
+        variant = Variant(codec, FLOAT_TYPES[weight.dtype], Search())
         _launch(
             kernels.decode,
             variant,
             (math.ceil(scale.numel() / variant.tile_groups), variant.n_chunks),
             *(codes, _raw(scale), zero_point, _raw(weight)),
-            *(scale.numel(), padding.shape[1], float(quantized.global_scale)),
+            *(scale.numel(), weight.shape[1], float(global_scale)),
         )
-        return padding.crop_weight(weight)
-
-    def sweep(self, panel: Panel) -> Swept:
-        return sweep_on_gpu(panel, _launch)
-
-    def amax(self, weight: Tensor) -> float:
-        check_weight(weight)
-        # torch's own reduction already reads the weights once, with no temporary.
-        largest = float(torch.linalg.vector_norm(weight.detach(), math.inf)) if weight.numel() else 0.0
-        if not math.isfinite(largest):
-            raise NonFiniteError
-        return largest
 
 
 def _launch(kernel: Any, variant: Variant, grid: tuple[int, ...], *arguments: Any) -> None:

@@ -33,21 +33,23 @@ def encode(
     weight_ptr,
     importance_ptr,
     moves_ptr,
+    global_scales_ptr,
     codes_ptr,
     scale_ptr,
     zero_ptr,
     sums_ptr,
     n_groups,
     columns,
-    global_scale,
     tensor_scale,
     V: tl.constexpr,
 ):
     """Search, round and pack. A program's sums are its squared error, its squared norm and their unit."""
     SCALE_TYPE: tl.constexpr = V.codec.scale_type
     CODEC: tl.constexpr = V.codec
-    group = _groups(V)
-    live = group < n_groups
+    matrix = tl.program_id(1).to(tl.int64)
+    live = _groups(V) < n_groups
+    group = matrix * n_groups + _groups(V)
+    global_scale = tl.load(global_scales_ptr + matrix)
     head = _read(weight_ptr, group, live, columns, 0, V)
     source = (weight_ptr, group, live, columns, head)
 
@@ -71,10 +73,10 @@ def encode(
         values = _round(tl.div_rn(x, step), zero, CODEC)
         offsets, inside = _code_offsets(group, live, columns, chunk, V)
         tl.store(codes_ptr + offsets, pack(values, x, CODEC), inside)
-        miss = (x - (values - zero) * step) * per_unit
-        error += tl.sum(miss * miss)
+        residual = (x - (values - zero) * step) * per_unit
+        error += tl.sum(residual * residual)
         norm += tl.sum((x * per_unit) * (x * per_unit))
-    sums_ptr += tl.program_id(0) * 3
+    sums_ptr += (matrix * tl.num_programs(0) + tl.program_id(0)) * 3
     tl.store(sums_ptr, error)
     tl.store(sums_ptr + 1, norm)
     tl.store(sums_ptr + 2, unit)
@@ -190,7 +192,7 @@ def _plain_scale(low, high, global_scale, CODEC: tl.constexpr):
     if CODEC.scale_type == "e8m0":
         exact = floor_power_of_two(from_bits(bits(extent) + (1 << 21))) * GRID.per_top_binade
     else:
-        exact = tl.div_rn(extent, CODEC.reach)
+        exact = tl.div_rn(extent, CODEC.qmax)
     scale = round_scale(exact * global_scale, CODEC)
     zero = tl.zeros_like(scale)
     if not CODEC.symmetric:
@@ -227,19 +229,19 @@ def _search(source, importance_ptr, moves_ptr, low, high, plain, plain_zero, glo
 def _attempt(source, importance_ptr, scale, inverse, zero, V: tl.constexpr):
     """The scale, refitted or not, and its error in squared steps."""
     CODEC: tl.constexpr = V.codec
-    error, overlap, energy = tl.zeros_like(scale), tl.zeros_like(scale), tl.zeros_like(scale)
+    error, overlap, norm_of_values = tl.zeros_like(scale), tl.zeros_like(scale), tl.zeros_like(scale)
     for chunk in range(V.n_chunks):
         target = _chunk(source, chunk, V) * inverse
         values = _round(target, zero, CODEC) - zero
-        miss = target - values
+        residual = target - values
         weights = _importance(importance_ptr, source, chunk, V) if V.weighted else 1.0
-        error += tl.sum(weights * miss * miss, 1, keep_dims=True)
+        error += tl.sum(weights * residual * residual, 1, keep_dims=True)
         if V.search.refit:
-            overlap += tl.sum(weights * values * miss, 1, keep_dims=True)
-            energy += tl.sum(weights * values * values, 1, keep_dims=True)
+            overlap += tl.sum(weights * values * residual, 1, keep_dims=True)
+            norm_of_values += tl.sum(weights * values * values, 1, keep_dims=True)
     fitted = scale
     if V.search.refit:
-        fitted = round_scale(scale + scale * (overlap / tl.maximum(energy, 2.0**-126)), CODEC)
+        fitted = round_scale(scale + scale * (overlap / tl.maximum(norm_of_values, 2.0**-126)), CODEC)
         change = (fitted - scale) / scale
-        error += change * (change * energy - 2 * overlap)  # Σ (miss − change × values)²
+        error += change * (change * norm_of_values - 2 * overlap)  # Σ (residual − change × values)²
     return fitted, error

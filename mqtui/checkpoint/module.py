@@ -99,6 +99,16 @@ class Module:
         return next(iter(self.tensors.values()))
 
     @property
+    def scale_tensor(self) -> TensorInfo | None:
+        names = "weight_scale", "weight_scale_inv", "scales", "scale"
+        return next((self.tensors[name] for name in names if name in self.tensors), None)
+
+    @property
+    def has_group_index(self) -> bool:
+        """Whether a tensor says which group each column belongs to, as it must for act-order."""
+        return "g_idx" in self.tensors or "weight_g_idx" in self.tensors
+
+    @property
     def format(self) -> str:
         """The quantized format, or else the dtype."""
         dtype = self.main_tensor.dtype

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import (
     Reading,
     compare_with_now,
@@ -13,7 +13,6 @@ from mqtui.checkpoint.digests import (
     file_sha256,
     recalled,
 )
-from mqtui.checkpoint.files import CONFIG, INDEX
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
 from mqtui.events import Emit, Note, Stage
@@ -24,17 +23,18 @@ from mqtui.verification.manifest import Manifest, fingerprint, read_manifest
 
 # Sound 4-bit rounding loses about a tenth of a module's norm; half means that its scales failed it.
 # Narrower formats may lose four times what is typical of them, but never all.
-_RUIN, _TOTAL_RUIN = 0.5, 0.95
+_LEAST_LIMIT, _MOST_LIMIT = 0.5, 0.95
 
 
 def _error_limit(plan: Plan, name: str) -> float:
+    """The largest relative error that a module's weight may have."""
     scheme = plan.entry_of[name].scheme
     typical = math.sqrt(scheme.definition.typical_error or 0) if scheme else 0
-    return min(max(_RUIN, 4 * typical), _TOTAL_RUIN)
+    return min(max(_LEAST_LIMIT, 4 * typical), _MOST_LIMIT)
 
 
 def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
-    suspects = (name for name, error in errors.items() if not error <= _RUIN)
+    suspects = (name for name, error in errors.items() if not error <= _LEAST_LIMIT)
     if ruined := [name for name in suspects if not errors[name] <= _error_limit(plan, name)]:
         raise JobError(
             f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
@@ -50,8 +50,8 @@ def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
 
 def verify_against_plan(plan: Plan, folder: Path, checksums: bool = False) -> Checkpoint:
     """Read the folder back as a stranger would."""
-    written = open_checkpoint(folder)
-    faults = errors_in(verify(written, checksums=checksums).problems)
+    written = plan.container.open(folder)
+    faults = errors_in(verify(written, checksums=checksums, container=plan.container).problems)
     if written.tensors != plan.tensors:
         faults.append(Problem("error", "Its tensors are not the planned ones.", code="not-as-planned"))
     if faults:
@@ -90,7 +90,7 @@ def finished_output(
     emit(Stage(message=f"Checking the existing {folder}"))
     if digests_of(plan.checkpoint.source, plan.checkpoint.shards) != manifest.source.digests:
         return None
-    needed = {CONFIG, INDEX, *SideFiles(plan.checkpoint).needed}
+    needed = {*plan.container.metadata_files({}, []), *SideFiles(plan.checkpoint).needed}
     listed = {entry.file: entry.sha256 for entry in manifest.files or () if entry.file in needed}
     try:
         written = verify_against_plan(plan, folder, checksums=True)

@@ -18,10 +18,11 @@ from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.ranks import ALONE, Ranks
-from mqtui.engine.hardware.rehearsal import reads_fp8, rehearse, writes_fp8
+from mqtui.engine.hardware.rehearsal import reads_fp8, self_test, writes_fp8
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import ON_BUILTIN_TEXT, Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
+from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.small_files import update_small_files, write_small_files
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.quantize.damage import DamagedWeights
@@ -111,7 +112,7 @@ class _Job:
                 finished = self._finished() if ranks.leads else None
                 if ranks.by_leader(lambda: finished is not None):
                     return self._confirm(*finished) if finished else self._result("already done")
-                rehearse(self._plan, self._hardware)
+                self_test(self._plan, self._hardware)
                 filled = self._write(*ranks.by_leader(self._prepare))
             return self._finish(filled) if ranks.leads else self._result("done")
 
@@ -218,7 +219,6 @@ class _Job:
 
     def _calibrate(self, downloads: Downloads, output: Output, ranks: Ranks) -> None:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
-        from mqtui.engine.io.reader import Reader
 
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)

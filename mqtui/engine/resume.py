@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 
+from xxhash import xxh3_64_intdigest
+
 from mqtui.checkpoint.digests import Comparison, compare_with_now
-from mqtui.engine.io.files import Span, checksum, read_spans
+from mqtui.engine.io.files import read_pieces
 from mqtui.engine.io.journal import CALIBRATION, Extent, Record, Work, read_journals, replace_journals
 from mqtui.engine.io.output import prepare_shards
 from mqtui.engine.io.workspace import Workspace
@@ -61,8 +63,8 @@ def _sound_extents(folder: Path, written: dict[Extent, int], emit: Emit) -> Iter
     total_bytes, done_bytes = sum(extent.size_bytes for extent in written), 0
     for extent, expected in written.items():
         data = memoryview(bytearray(extent.size_bytes))
-        read_spans(folder / extent.file, [Span(extent.offset, extent.size_bytes)], data)
-        if checksum(data) == expected:
+        read_pieces(folder / extent.file, [(extent.offset, data)])
+        if xxh3_64_intdigest(data) == expected:
             yield extent, expected
         reported, done_bytes = done_bytes, done_bytes + len(data)
         if 100 * done_bytes // total_bytes > 100 * reported // total_bytes:

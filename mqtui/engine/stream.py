@@ -1,25 +1,19 @@
 """Read, quantize and write on a pool of threads. No shard, and no large tensor, is ever held whole."""
 
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import psutil
 
 from mqtui.checkpoint.background import first_result
-from mqtui.engine.direct.worker import DirectWorker
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import Errors, Record
 from mqtui.engine.io.output import Output
 from mqtui.engine.tasks import Batch, Task, runs_of
+from mqtui.engine.worker import Worker
 from mqtui.events import Emit, Progress
 from mqtui.plan.plan import Plan
-
-if TYPE_CHECKING:
-    from mqtui.engine.quantize.worker import TensorWorker
 
 BATCHES_AHEAD = 2
 MAX_CPU_THREADS = 32
@@ -30,8 +24,8 @@ _Submitted = tuple[list[Task], Future[Errors]]
 
 class Streamer:
     def __init__(self, plan: Plan, hardware: Hardware, downloads: Downloads, output: Output) -> None:
-        self._plan, self._hardware, self._downloads, self._output = plan, hardware, downloads, output
-        self._direct = DirectWorker(plan, hardware.backend, downloads.path, output)
+        self._hardware, self._downloads, self._output = hardware, downloads, output
+        self._worker = Worker(plan, hardware, downloads.path, output)
 
     def run(self, batches: list[Batch], done_bytes: int, label: str, emit: Emit) -> None:
         total_bytes = done_bytes + sum(batch.size_bytes for batch in batches)
@@ -46,7 +40,8 @@ class Streamer:
                 self._downloads.prefetch(files[: max(map(files.index, current.files)) + 2])
                 while waiting and len(under_way) <= BATCHES_AHEAD:
                     batch = waiting.popleft()
-                    under_way.append((batch, list(self._submit(pool, batch))))
+                    runs = [(run, pool.submit(self._worker.execute, run)) for run in runs_of(batch.tasks)]
+                    under_way.append((batch, runs))
                 batch, results = under_way.popleft()
                 record = Record()
                 for tasks, result in results:
@@ -70,24 +65,3 @@ class Streamer:
         process = psutil.Process()
         cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
         return min(cores + 1, MAX_CPU_THREADS)  # the spare one works while another waits for the disk
-
-    def _submit(self, pool: ThreadPoolExecutor, batch: Batch) -> Iterator[_Submitted]:
-        direct: list[Task] = []
-        others: list[Task] = []
-        for task in batch.tasks:
-            (direct if self._direct.takes(task) else others).append(task)
-        for run in runs_of(direct):
-            yield run, pool.submit(self._execute_run, run)
-        for stack in self._with_torch.stacks_of(others) if others else ():
-            yield stack, pool.submit(self._with_torch.execute, stack)
-
-    def _execute_run(self, run: list[Task]) -> Errors:
-        if (errors := self._direct.execute(run)) is not None:
-            return errors
-        return {module: sums for task in run for module, sums in self._with_torch.execute([task]).items()}
-
-    @cached_property
-    def _with_torch(self) -> "TensorWorker":
-        from mqtui.engine.quantize.worker import TensorWorker  # torch takes seconds to import
-
-        return TensorWorker(self._plan, self._hardware, self._downloads.path, self._output)

@@ -108,7 +108,6 @@ def _can_start_batch(task: Task) -> bool:
 def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list[Task], set[str]]]:
     for entry in plan.entries:
         cuts = row_ranges(entry) if entry.outputs else []
-        main = "weight_packed" if "weight_packed" in entry.outputs else "weight"
         size_bytes = entry.module.size_bytes or entry.module.main_tensor.size_bytes
         for module in entry.modules:
             for tensor in map(module.tensors.__getitem__, entry.carried):
@@ -121,13 +120,13 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
             if not cuts:
                 continue
             own = cuts
-            if written and output_name(module, main) in written:
+            if written and output_name(module, next(iter(entry.outputs))) in written:
                 needs_bias = "bias" in entry.outputs and output_name(module, "bias") not in written
                 own = [range(0)] if needs_bias else []
             tasks: list[Task] = [
                 Compute(entry, module, rows, size_bytes * len(rows) // module.shape[0]) for rows in own
             ]
-            shares_a_scale = "weight_global_scale" in entry.outputs
+            shares_a_scale = entry.scheme and entry.scheme.has_global_scale
             read = plan.checkpoint.fused_set(module) if shares_a_scale else [module]
             files = {tensor.file for source in read for tensor in source.tensors.values()}
             yield module.main_tensor.file, module.main_tensor.offset, tasks, files

@@ -7,14 +7,26 @@ from typing import Any
 from mqtui.formats.format import PACKED, Format
 from mqtui.formats.registry import FORMATS, find_format
 from mqtui.formats.schemes import BLOCK_SIZE, Activations, Scheme, make_scheme
-from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, Misfit, Spec, Specs, Stored, ceil_div, require
+from mqtui.formats.tensors import (
+    FLOAT_DTYPES,
+    Misfit,
+    Spec,
+    Specs,
+    Stored,
+    ceil_div,
+    require,
+    stored_scale_dtype,
+)
 
 CACHE_PARAMETERS = frozenset(
     {"kv_scale", *(f"{part}_{what}" for part in "qkv" for what in ("scale", "zero_point"))}
 )
+CACHE_SCALES = ("k_scale", "v_scale")
 ACTIVATION_PARAMETERS = frozenset(
     {"input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"}
 )
+STRAY_SCALES = frozenset({"weight_scale", "weight_zero_point", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS})
+"""What a calibration can leave beside a weight that stays dense."""
 PARAMETERS = frozenset(
     {"weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
     | {"weight_global_scale", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS}
@@ -72,7 +84,7 @@ def layout_specs(scheme: Scheme, storage: str, shape: tuple[int, ...], scale_dty
     tile_rows, tile_columns = scheme.tile(rows, columns)
     grid = (ceil_div(rows, tile_rows), ceil_div(columns, tile_columns))
     scale_shape = (1,) if scheme.strategy == "tensor" else grid
-    specs = {"weight_scale": Spec(SCALE_DTYPES.get(scheme.scale_type or "", scale_dtype), scale_shape)}
+    specs = {"weight_scale": Spec(stored_scale_dtype(scheme, scale_dtype), scale_shape)}
     if storage == PACKED:
         specs["weight_packed"] = Spec("I32", (rows, ceil_div(columns * scheme.bits, 32)))
         specs["weight_shape"] = Spec("I64", (2,))

@@ -27,6 +27,11 @@ def tensor_bytes(dtype: str, shape: Iterable[int]) -> int:
     return prod(shape) * DTYPE_BITS[dtype] // 8
 
 
+def stored_scale_dtype(scheme: Scheme, preferred: str) -> str:
+    """`preferred` applies where the format leaves the type of its scales open."""
+    return SCALE_DTYPES.get(scheme.scale_type or "", preferred)
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // max(divisor, 1))
 

@@ -1,15 +1,18 @@
 """The fate of each module: its action, its scheme and the tensors written for it."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.headers import Listed
 from mqtui.checkpoint.module import Module
-from mqtui.formats.compressed_tensors import ACTIVATION_PARAMETERS, CACHE_PARAMETERS, layout_specs
+from mqtui.containers.container import Container, OutputModules
+from mqtui.formats.compressed_tensors import STRAY_SCALES
 from mqtui.formats.schemes import Scheme
-from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs
+from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs, stored_scale_dtype
 from mqtui.plan.selection import Choice
 from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.preset.model import Group, Preset
@@ -17,7 +20,6 @@ from mqtui.runtimes.serving.weights import Written
 
 Action = Literal["quantize", "decode", "keep"]
 
-_SCALES_OF_DENSE = {"weight_scale", "weight_zero_point", *ACTIVATION_PARAMETERS, *CACHE_PARAMETERS}
 _remembered = lru_cache(maxsize=4096)  # an edit leaves most entries as they were
 
 
@@ -36,6 +38,8 @@ class Entry:
     """The parameters that are copied byte for byte."""
     outputs: Specs = field(default_factory=dict)
     """The parameters that are computed."""
+    scale_dtype: str = ""
+    """Of the computed scales."""
     transcoded: bool = False
     """The source's codes already are the requested format, and are only laid out anew."""
 
@@ -113,6 +117,11 @@ class Entry:
         carried = {name: Spec(stored[name].dtype, stored[name].shape) for name in self.carried}
         return Written(self.modules, self.scheme, {**carried, **self.outputs})
 
+    @cached_property
+    def in_output(self) -> OutputModules:
+        is_copied = self.action == "keep" and not self.repacked
+        return OutputModules(self.modules, self.names, self.scheme, self.storage, is_copied)
+
     @property
     def tensor_count(self) -> int:
         return (len(self.carried) + len(self.outputs)) * len(self.modules)
@@ -124,8 +133,23 @@ def output_name(module: Module, parameter: str) -> str:
     return module.name if bare else f"{module.name}.{parameter}"
 
 
+def output_tensors(entries: Iterable[Entry]) -> dict[str, list[Listed]]:
+    """Every tensor that is written for these entries, under the source file that it comes from."""
+    tensors: dict[str, list[Listed]] = defaultdict(list)
+    for entry in entries:
+        for parameter in entry.carried:
+            for name, file, dtype, shape, _, _ in (module.tensors[parameter] for module in entry.modules):
+                tensors[file].append((name, dtype, shape))
+        files = [module.main_tensor.file for module in entry.modules] if entry.outputs else []
+        for parameter, (dtype, shape) in entry.outputs.items():
+            ending = output_name(entry.module, parameter).removeprefix(entry.module.name)
+            for file, name in zip(files, entry.names, strict=True):
+                tensors[file].append((name + ending, dtype, shape))
+    return tensors
+
+
 def make_entries(
-    checkpoint: Checkpoint, preset: Preset, choices: list[tuple[Cohort, Choice]]
+    checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[Cohort, Choice]]
 ) -> Iterator[Entry]:
     targets = [group.target() for group in preset.groups]
     groups = [None if choice.group is None else preset.groups[choice.group] for _, choice in choices]
@@ -147,9 +171,9 @@ def make_entries(
             cohort = (module.slice.bank,)
         target = None if choice.group is None else targets[choice.group]
         if group and target and len(cohort[0].shape) == 2:
-            yield _quantized(checkpoint, cohort, choice, group, target)
+            yield _quantized(checkpoint, container, cohort, choice, group, target)
         elif _passes_through(preset, cohort[0], group):
-            yield _repacked(cohort, choice, group)
+            yield _repacked(container, cohort, choice, group)
         else:
             yield _unquantized(checkpoint, cohort, choice, group, untie)
 
@@ -167,7 +191,7 @@ def repacking_obstacle(module: Module, preset: Preset) -> str | None:
     if module.is_bank:
         return "their bank cannot be split into experts"
     if module.kind in ("conv1d", "embedding") or module.tied:
-        return "they are no linear layers"
+        return "they are not linear layers"
     if module.shape[1] % (scheme.group_size or 1) or module.shape[1] % scheme.word_width:
         return "compressed-tensors has no partial groups"
     return None
@@ -197,41 +221,48 @@ def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
 
 
 @_remembered
-def _quantized(checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group, scheme: Scheme) -> Entry:
+def _quantized(
+    checkpoint: Checkpoint, container: Container, cohort: Cohort, choice: Choice, group: Group, scheme: Scheme
+) -> Entry:
     module = cohort[0]
     asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
     held = _transcodable_scale(checkpoint, module, scheme)
     transcoded = bool(held) and not group.needs_calibration and asked in (None, held, "F32")
-    scale_dtype = asked or (held if transcoded else None) or checkpoint.float_dtype
-    carried, outputs = _rewritten(module, layout_specs(scheme, scheme.storage, module.shape, scale_dtype))
-    return Entry(cohort, choice, group, "quantize", scheme, scheme.storage, carried, outputs, transcoded)
+    scale_dtype = stored_scale_dtype(
+        scheme, asked or (held if transcoded else None) or checkpoint.float_dtype
+    )
+    carried, outputs = _rewritten(module, container.specs(scheme, module.shape, scale_dtype))
+    return Entry(
+        cohort, choice, group, "quantize", scheme, scheme.storage, carried, outputs, scale_dtype, transcoded
+    )
 
 
 def _transcodable_scale(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> str | None:
     """If the stored codes suit the scheme as they are, a float dtype that holds their scales exactly."""
     if not module.scheme or module.scheme.weights_only != scheme.weights_only:
         return None
-    if "weight_g_idx" in module.tensors or checkpoint.declared.raw.get("desc_act"):
+    if (module.has_group_index and not module.is_foreign) or checkpoint.declared.raw.get("desc_act"):
         return None
     return _scale_dtype(module)
 
 
 def _scale_dtype(module: Module) -> str | None:
-    for parameter in ("weight_scale", "weight_scale_inv", "scales", "scale"):
-        if scale := module.tensors.get(parameter):
-            return scale.dtype if scale.dtype in FLOAT_DTYPES else "F32"
-    return None
+    scale = module.scale_tensor
+    return scale and (scale.dtype if scale.dtype in FLOAT_DTYPES else "F32")
 
 
 @_remembered
-def _repacked(cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
+def _repacked(container: Container, cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
     module = cohort[0]
     scheme = module.scheme
     assert scheme
-    specs = dict(layout_specs(scheme, scheme.storage, module.shape, _scale_dtype(module) or "F32"))
-    if "input_scale" in specs:
-        specs["input_scale"] = Spec("F32", (1,))
-    return Entry(cohort, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs))
+    scale_dtype = stored_scale_dtype(scheme, _scale_dtype(module) or "F32")
+    specs = dict(container.specs(scheme, module.shape, scale_dtype))
+    if scheme.input_scale_name:
+        specs[scheme.input_scale_name] = Spec("F32", (1,))
+    return Entry(
+        cohort, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs), scale_dtype
+    )
 
 
 @_remembered
@@ -252,7 +283,7 @@ def _unquantized(
     declared = checkpoint.declared
     if not module.scheme and (declared.is_foreign or not declared.is_compressed):
         # No written config describes these scales, and loaders would report them as unexpected.
-        carried = tuple(parameter for parameter in carried if parameter not in _SCALES_OF_DENSE)
+        carried = tuple(parameter for parameter in carried if parameter not in STRAY_SCALES)
     return Entry(
         cohort, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
     )

@@ -9,13 +9,15 @@ from mqtui.checkpoint.declared import parse_declared
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import text_tables
+from mqtui.containers.container import Container, Shard
+from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
-from mqtui.formats.compressed_tensors import CACHE_PARAMETERS
+from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, CACHE_SCALES
+from mqtui.formats.schemes import Activations
 from mqtui.plan.checks import check_entries, check_unused
-from mqtui.plan.config import FP8_CACHE, model_config, quantization_config
-from mqtui.plan.entries import Entry, make_entries
+from mqtui.plan.entries import Entry, make_entries, output_tensors
 from mqtui.plan.selection import choose, group_title
-from mqtui.plan.shards import Shard, lay_out
 from mqtui.plan.smoothing import Smoothing, plan_smoothing
 from mqtui.preset.model import Preset
 from mqtui.runtimes.inventory import Inventory, WeightSet
@@ -23,7 +25,7 @@ from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt
 
-CACHE_SCALES = ("k_scale", "v_scale")
+_FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 
 CHANGES_NOTHING = Problem(
     "error", "The preset changes no module.", "Add a group that selects some.", code="changes-nothing"
@@ -34,6 +36,7 @@ CHANGES_NOTHING = Problem(
 class Plan:
     checkpoint: Checkpoint
     preset: Preset
+    container: Container
     entries: tuple[Entry, ...]
     """Every module of the output, and a tied head, in natural order."""
     cached_attention: dict[str, Module]
@@ -71,12 +74,12 @@ class Plan:
 
     @cached_property
     def shards(self) -> list[Shard]:
-        cache_scales = [
-            (projection.main_tensor.file, (f"{attention}.{scale}", self.checkpoint.float_dtype, (1,)))
-            for attention, projection in self.cached_attention.items()
-            for scale in CACHE_SCALES
-        ]
-        return lay_out(self.entries, cache_scales)
+        tensors = output_tensors(self.entries)
+        for attention, projection in self.cached_attention.items():
+            tensors[projection.main_tensor.file] += [
+                (f"{attention}.{scale}", self.checkpoint.float_dtype, (1,)) for scale in CACHE_SCALES
+            ]
+        return self.container.lay_out(tensors)
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -111,7 +114,8 @@ class Plan:
 def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     """Apply a preset to a checkpoint's headers. What is wrong is in `problems`, not raised."""
     choices, problems = choose(checkpoint, preset)
-    entries = list(make_entries(checkpoint, preset, choices))
+    container = CONTAINERS["compressed-tensors"]
+    entries = list(make_entries(checkpoint, preset, container, choices))
 
     declared = checkpoint.declared
     kv_cache = declared.kv_cache if not declared.is_foreign and declared.is_compressed else None
@@ -119,14 +123,15 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         kv_cache, entries = None, [_without_cache_scales(entry) for entry in entries]
     cached_attention = {}
     if preset.kv_cache and not kv_cache:
-        kv_cache, cached_attention = FP8_CACHE, _cached_attention(checkpoint)
+        kv_cache, cached_attention = _FP8_CACHE, _cached_attention(checkpoint)
         if not cached_attention:
             cause = "kv_cache needs attention with a key projection."
             problems.append(Problem("error", cause, "Remove it.", code="no-kv-cache", where="kv_cache"))
 
     untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
-    quantization = quantization_config(checkpoint, entries, kv_cache)
-    config = model_config(checkpoint, quantization, untie)
+    config = container.config(checkpoint, [entry.in_output for entry in entries], kv_cache)
+    for table in text_tables(config) if untie else ():
+        table["tie_word_embeddings"] = False
     inventory = _inventory(entries, config)
     serving = None
     if preset.serve:
@@ -157,6 +162,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     return Plan(
         checkpoint,
         preset,
+        container,
         tuple(entries),
         cached_attention,
         config,

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
-from mqtui.checkpoint.files import CONFIG
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
+from mqtui.checkpoint.digests import file_sha256
+from mqtui.checkpoint.files import CONFIG, MANIFEST
+from mqtui.containers.container import Container
+from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt, names_text, one_line
+from mqtui.verification.manifest import read_manifest
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,13 @@ class Verification:
         return not errors_in(self.problems)
 
 
-def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: bool = True) -> Verification:
+def verify(
+    checkpoint: Checkpoint,
+    *,
+    values: bool | None = None,
+    checksums: bool = True,
+    container: Container = CONTAINERS[COMPRESSED_TENSORS],
+) -> Verification:
     """Find a checkpoint's faults. Values are read for a local one, and for one on the Hub if `values`.
 
     They are its scales and, unless `checksums` is off, every byte of the shards in an mqtui manifest.
@@ -38,12 +49,19 @@ def verify(checkpoint: Checkpoint, *, values: bool | None = None, checksums: boo
     problems += _check_status(checkpoint)
     if values is None:
         values = checkpoint.source.revision is None
-    if values:
-        from mqtui.verification.value_checks import check_checksums, check_scales
-
-        problems += check_scales(checkpoint)
-        problems += check_checksums(checkpoint) if checksums else ()
+    problems += container.check(checkpoint, values)
+    problems += _check_checksums(checkpoint) if values and checksums else ()
     return Verification(worst_first(problems), judge(inventory), values)
+
+
+def _check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
+    source = checkpoint.source
+    if MANIFEST in source.files and (manifest := read_manifest(source.fetch(MANIFEST).parent)):
+        recorded = {shard.file: shard.sha256 for shard in manifest.shards}
+        for file in checkpoint.shards:
+            if file in recorded and file_sha256(source.fetch(file)) != recorded[file]:
+                cause = f"{file} no longer has the checksum in {MANIFEST}."
+                yield Problem("error", cause, "Copy or quantize it again.", code="checksum-wrong", where=file)
 
 
 def _check_declaration(inventory: Inventory) -> Iterator[Problem]:

@@ -102,12 +102,12 @@ def test_a_layers_outputs_give_the_same_drift_as_its_inputs(token_weights):
 )
 def test_experts_solved_together_get_the_codes_they_get_alone(codec):
     torch.manual_seed(0)
-    sweeps = []
+    panels = []
 
     class Counting(ReferenceBackend):
-        def sweep(self, panel):
-            sweeps.append(len(panel.weights))
-            return super().sweep(panel)
+        def round_panel(self, panel):
+            panels.append(len(panel.weights))
+            return super().round_panel(panel)
 
     quantizer, experts = Quantizer(Counting(), codec, 2, per_tensor=False), []
     for heights in [(4, 4), (4, 4), (5,), (8,)]:
@@ -116,7 +116,7 @@ def test_experts_solved_together_get_the_codes_they_get_alone(codec):
         experts.append(gptq.Siblings(modules, x.T @ x, None))
     copies = [expert._replace(hessian=expert.hessian.clone()) for expert in experts]
     together = iter(gptq.quantize(copies))
-    assert sweeps == [3, 3, 1, 1]
+    assert panels == [3, 3, 1, 1]
     for expert in experts:
         for module in expert.modules:
             (alone,) = gptq.quantize([gptq.Siblings([module], expert.hessian.clone())])
@@ -138,9 +138,9 @@ def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec,
     guide.add(correlated(400, 70))
 
     class Measuring(ReferenceBackend):
-        def sweep(self, panel):
+        def round_panel(self, panel):
             heights.append(panel.weights.shape[2])
-            return super().sweep(panel)
+            return super().round_panel(panel)
 
     def solved():
         sets = [

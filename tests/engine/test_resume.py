@@ -52,14 +52,14 @@ def job(tmp_path, llama, cli):
 
 
 def fill_the_disk(patch, after_writes):
-    write, calls = output_module.write_spans, itertools.count()
+    write, calls = output_module.write_pieces, itertools.count()
 
-    def failing(path, offset, data):
+    def failing(path, pieces):
         if next(calls) >= after_writes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        return write(path, offset, data)
+        return write(path, pieces)
 
-    patch.setattr(output_module, "write_spans", failing)
+    patch.setattr(output_module, "write_pieces", failing)
 
 
 def interrupt(job, monkeypatch):
@@ -83,7 +83,7 @@ def interrupt(job, monkeypatch):
         ("SIGKILL", "mqtui.engine.io.small_files:make_durable", 1, -signal.SIGKILL),
         ("SIGKILL", "pathlib:Path.rename", 2, -signal.SIGKILL),
         ("SIGINT", COMMIT, 2, 130),
-        ("SIGTERM", "mqtui.engine.io.output:write_spans", 40, 130),
+        ("SIGTERM", "mqtui.engine.io.output:write_pieces", 40, 130),
     ],
     ids=["creating", "streaming", "finishing", "between the renames", "ctrl-c", "terminated"],
 )

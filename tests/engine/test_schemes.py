@@ -6,6 +6,7 @@ from support import outsiders, tiny
 from support.commands import digests, group, messages, plan, quantize
 
 import mqtui
+from mqtui.engine import tasks
 
 UP, GATE = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.gate_proj"
 NAMED = [
@@ -66,14 +67,14 @@ def test_a_scheme_loads_in_transformers_and_beats_plain_rounding(llama, tmp_path
 
 
 @each_scheme
-def test_rounding_depends_on_neither_the_back_end_nor_the_cut(llama, tmp_path, cli, settings):
+def test_rounding_depends_on_neither_the_back_end_nor_the_cut(llama, tmp_path, cli, settings, monkeypatch):
     flags = [f"{key}={value}" for key, value in settings.items()]
-    for backend, chunk_size in (("cpu", 1), ("reference", 1_000_000)):
+    for backend, task_bytes in (("cpu", 1), ("reference", 1 << 30)):
+        monkeypatch.setattr(tasks, "TASK_BYTES", task_bytes)
         clause = [
             flags[0].replace(flags[0].partition("=")[0], "mlp", 1),
             *flags[1:],
             "method=rtn",
-            f"chunk-size={chunk_size}",
         ]
         outcome = cli(
             "quantize",

@@ -1,35 +1,41 @@
-"""Jobs whose fast kernels are wrong, or will not compile. `test_direct.py` has those without torch."""
+"""Jobs whose fast kernels are wrong, or will not compile."""
 
 import json
 from dataclasses import replace
 
 import pytest
 import torch
+from support import tiny
 from support.commands import digests, group, write_preset
 
+from mqtui.engine import tasks
 from mqtui.engine.io.reader import Reader
 from mqtui_kernels.codec import NonFiniteError
-from mqtui_kernels.cpu import matrices
+from mqtui_kernels.cpu import backend
 from mqtui_kernels.cpu.backend import CpuBackend
 
 GROUPS = group("mlp", "W4A16_ASYM"), group("attention", "FP8_BLOCK", method="rtn")
 
 
-def one_wrong_code(encoded, weight):
-    encoded.quantized.codes.view(torch.uint8)[1, 5] ^= 1
-    return encoded
+def one_wrong_code(stack, weights):
+    stack.codes.view(torch.uint8)[-1, 1, 5] ^= 1
+    return stack
 
 
-def wrong_on_real_rows_alone(encoded, weight):
-    return one_wrong_code(encoded, weight) if weight.shape[1] <= 256 else encoded
+def wrong_on_real_rows_alone(stack, weights):
+    return one_wrong_code(stack, weights) if weights.shape[2] <= 256 else stack
 
 
-def wrong_scales(encoded, weight):
-    return replace(encoded, quantized=replace(encoded.quantized, scale=encoded.quantized.scale.roll(1)))
+def wrong_in_stacks_alone(stack, weights):
+    return one_wrong_code(stack, weights) if len(weights) > 1 else stack
 
 
-def wrong_error(encoded, weight):
-    return replace(encoded, squared_error=0.0)
+def wrong_scales(stack, weights):
+    return replace(stack, scale=stack.scale.roll(1))
+
+
+def wrong_error(stack, weights):
+    return replace(stack, sums=[(0.0, norm) for _, norm in stack.sums])
 
 
 def false_alarm(encoded, weight):
@@ -37,16 +43,14 @@ def false_alarm(encoded, weight):
 
 
 def spoil(monkeypatch, fault):
-    def encode(self, weight, *arguments, real=CpuBackend.encode, **options):
+    def encode(self, weight, *arguments, real=CpuBackend.encode_many, **options):
         return fault(real(self, weight, *arguments, **options), weight)
 
-    monkeypatch.setattr(CpuBackend, "encode", encode)
+    monkeypatch.setattr(CpuBackend, "encode_many", encode)
 
 
 @pytest.fixture
-def run(tmp_path, cli, llama, through_torch):
-    through_torch()
-
+def run(tmp_path, cli, llama):
     def run(output, *flags, groups=GROUPS, model=llama):
         preset = write_preset(tmp_path / "p.toml", *groups, model=str(model), runtimes=[])
         return cli(
@@ -80,11 +84,18 @@ def test_wrong_kernels_are_replaced_and_the_bytes_are_right(run, tmp_path, monke
     assert_fell_back(run, tmp_path, "kernel-mismatch")
 
 
-def test_a_search_that_finds_nothing_is_a_mismatch(run, tmp_path, monkeypatch):
-    def encode(self, weight, codec, real=CpuBackend.encode, **options):
-        return real(self, weight, codec, **options | {"n_candidates": 1})
+def test_a_kernel_that_is_wrong_only_past_a_stacks_first_matrix_is_replaced(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 1 << 20)
+    spoil(monkeypatch, wrong_in_stacks_alone)
+    experts = tiny.save("qwen3_moe", tmp_path / "experts")
+    assert_fell_back(run, tmp_path, "kernel-mismatch", groups=[group("moe", "W8A8")], model=experts)
 
-    monkeypatch.setattr(CpuBackend, "encode", encode)
+
+def test_a_search_that_finds_nothing_is_a_mismatch(run, tmp_path, monkeypatch):
+    def encode(self, *arguments, real=CpuBackend.encode_many, **options):
+        return real(self, *arguments, **options | {"n_candidates": 1})
+
+    monkeypatch.setattr(CpuBackend, "encode_many", encode)
     assert_fell_back(run, tmp_path, "kernel-mismatch")
 
 
@@ -100,7 +111,7 @@ def refuse_to_compile(*_):
 
 
 def test_kernels_that_do_not_compile_are_replaced(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(matrices, "launch", refuse_to_compile)
+    monkeypatch.setattr(backend, "launch", refuse_to_compile)
     assert_fell_back(run, tmp_path, "kernel-unavailable")
 
 
@@ -114,7 +125,7 @@ def test_a_named_back_end_fails_before_any_weight_is_read(run, tmp_path, monkeyp
 
 
 def test_the_host_running_out_of_memory_names_the_remedy(run, monkeypatch):
-    monkeypatch.setattr(Reader, "weight", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Reader, "stacks", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     outcome = run("out")
     assert outcome.code == 1 and "out of memory on the host" in outcome.err and "work is kept" in outcome.err
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from mqtui_kernels.backends import load_backend
-from mqtui_kernels.codec import Codec
-from mqtui_kernels.reference import nvfp4_global_scale
+from mqtui_kernels.codec import Codec, nvfp4_global_scale
 
 WIDTH = 256
 

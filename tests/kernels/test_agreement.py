@@ -138,3 +138,16 @@ def test_decoding_is_bit_identical(compiled, reference, codec):
 )
 def test_other_tools_formats_decode_alike(compiled, reference, codec, dtype):
     assert_random_bytes_decode_alike(compiled, reference, codec, dtype)
+
+
+def test_a_stack_is_encoded_as_its_matrices_are_one_by_one(compiled, reference, codec, make_weight):
+    """24 rows end within a GPU's tile for most codecs."""
+    weights = make_weight(3 * 24).view(3, 24, -1)
+    global_scales = [900.0, 4000.0, 70.0] if codec.has_global_scale else [1.0] * 3
+    stack = compiled.encode_many(weights, codec, global_scales)
+    for index, global_scale in enumerate(global_scales):
+        found, expected = stack[index], reference.encode(weights[index], codec, global_scale=global_scale)
+        for name in ("codes", "scale", "zero_point")[: 3 - codec.symmetric]:
+            one, other = (getattr(each.quantized, name).view(torch.uint8) for each in (found, expected))
+            assert one.equal(other), name
+        assert stack.sums[index] == pytest.approx([expected.squared_error, expected.squared_norm], rel=1e-4)

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 
 from mqtui_kernels.backends import load_backend
 from mqtui_kernels.codec import Codec
-from mqtui_kernels.cpu import kernels, matrices, native
+from mqtui_kernels.cpu import kernels, native
 from mqtui_kernels.cpu.simd import LANES
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
@@ -21,7 +20,7 @@ BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
 
 def test_an_unknown_back_end_is_refused_with_the_choices():
     with pytest.raises(ValueError, match="reference, cpu, triton"):
-        load_backend("cuda")
+        load_backend("opencl")
 
 
 def test_triton_without_a_gpu_says_so(monkeypatch):
@@ -31,22 +30,8 @@ def test_triton_without_a_gpu_says_so(monkeypatch):
         load_backend("triton")
 
 
-def test_a_move_table_that_lost_the_race_for_the_cache_outlives_its_kernel(cpu, make_weight, monkeypatch):
-    tables, alive = [], []
-
-    def uncached(search):
-        table = search.table()
-        tables.append(weakref.ref(table))
-        return table
-
-    def launch(*arguments, real=matrices.launch):
-        alive.append(tables[-1]() is not None)
-        real(*arguments)
-
-    monkeypatch.setattr(matrices, "_move_table", uncached)
-    monkeypatch.setattr(matrices, "launch", launch)
-    cpu.encode(make_weight(16, 64), Codec("int4", "bf16", 32), n_candidates=8)
-    assert alive == [True]
+def test_a_back_end_answers_to_its_other_name():
+    assert [load_backend(name).name for name in ("numba", "torch")] == ["cpu", "reference"]
 
 
 def test_threads_that_need_new_kernels_at_once_get_the_right_ones(cpu, reference, make_weight):
@@ -68,17 +53,14 @@ def largest_by(kernel):
     return lanes.max()
 
 
-def test_a_second_process_loads_the_kernel_from_disk_without_torch(cpu, make_weight):
-    cpu.amax(make_weight())
-    script = (
-        "import sys; from mqtui_kernels.cpu import kernels, native; native.optimised = None;"
-        "native.load(kernels.amax, 'bf16', (0, 0, 0)); print({'torch'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+def test_a_kernel_is_loaded_from_disk_without_compiling(cpu, make_weight, monkeypatch):
+    cpu.amax(make_weight(dtype=torch.float32))
+    monkeypatch.setattr(native, "optimised", None)
+    assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
 
 
 def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("MQTUI_KERNEL_CACHE", str(tmp_path))
     native.load(kernels.amax, "fp32", (0, 0, 0))
     (path,) = tmp_path.iterdir()
     intact, content = path.read_bytes(), bytearray(path.read_bytes())
@@ -89,7 +71,7 @@ def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
 
 def test_kernels_compile_where_nothing_can_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("MQTUI_KERNEL_CACHE", str(tmp_path / "file" / "cache"))
     assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
 
 
@@ -104,7 +86,7 @@ def test_kernels_build_vectorised_and_without_spills():
         "--operations",
         "mse",
         "decode",
-        "sweep",
+        "ldlq",
         "two-sided",
     ]
     builds = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]

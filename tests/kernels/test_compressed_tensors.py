@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mqtui_kernels.codec import Codec
-from mqtui_kernels.reference import nvfp4_global_scale, pack_zero_points, unpack_zero_points
+from mqtui.containers.compressed_tensors import packing
+from mqtui_kernels.codec import Codec, nvfp4_global_scale
 
 compressors = pytest.importorskip("compressed_tensors.compressors")
 quantization = pytest.importorskip("compressed_tensors.quantization")
@@ -23,6 +23,10 @@ CASES = [
     ("MXFP4A16", "mxfp4-pack-quantized", Codec("e2m1", "e8m0", 32), 256),
     ("MXFP8", "mxfp8-quantized", Codec("e4m3", "e8m0", 32), 256),
 ]
+
+
+def pack_zero_points(zero_point, bits):
+    return torch.from_numpy(packing.pack_zero_points(zero_point[None].numpy(), bits)[0].copy())
 
 
 @pytest.mark.parametrize(("preset", "format_name", "codec", "columns"), CASES)
@@ -53,7 +57,6 @@ def test_plain_rounding_stores_the_same_bytes_and_decodes_alike(
     )
     if not codec.symmetric:
         assert theirs["weight_zero_point"].equal(pack_zero_points(ours.zero_point, 4))
-        assert unpack_zero_points(theirs["weight_zero_point"], 4, ROWS).equal(ours.zero_point)
 
     decoded = compressor.decompress(theirs, scheme)["weight"]
     # It decodes NVFP4 in bf16 throughout, which rounds the scale as well as the product.

@@ -64,8 +64,8 @@ def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):
     files, counts = Files(), valueless.Counts()
     card = simulated_cuda.cards[0] = simulated_cuda.Card(device_bytes, counts=counts)
 
-    def read(path, spans, data):
-        files.read_bytes += data.nbytes
+    def read(path, pieces):
+        files.read_bytes += sum(data.nbytes for _, data in pieces)
 
     def save(saved, path):
         files.scratch_bytes += sum(leaf.nbytes for leaf in tree_leaves(vars(saved)) if torch.is_tensor(leaf))
@@ -82,7 +82,7 @@ def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):
 
     with ExitStack() as stack:
         for patch in (
-            mock.patch.object(tensor_files, "read_spans", read),
+            mock.patch.object(tensor_files, "read_pieces", read),
             mock.patch.object(state.PassState, "save", save),
             mock.patch.object(storage, "_on_disk", on_disk),
             mock.patch.object(guides, "write_atomically", write),

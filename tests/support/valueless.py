@@ -68,9 +68,9 @@ class Counts:
         """Of a Triton kernel."""
         self.operations += 1
         self.memory_bytes += sum(value.nbytes for value in arguments if isinstance(value, torch.Tensor))
-        if name == "sweep":
+        if name == "ldlq":
             self.sequential_steps += arguments[0].shape[1]
-        elif name == "two_sided_sweep":
+        elif name == "two_sided_ldlq":
             *_, block_rows, variant = arguments
             tiles = -(-block_rows // variant.tile_groups)
             self.sequential_steps += tiles * (arguments[0].shape[1] + variant.tile_groups + tiles // 2)

@@ -17,8 +17,7 @@ from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.model.activations import tap_cache
 from mqtui.errors import JobError
 from mqtui.plan.plan import CACHE_SCALES, Plan
-from mqtui_kernels.codec import GRIDS
-from mqtui_kernels.reference import nvfp4_global_scale
+from mqtui_kernels.codec import GRIDS, nvfp4_global_scale
 
 
 def input_scales(
@@ -36,7 +35,7 @@ def input_scales(
             raise unmeasured(name)
         if entry.measured_scale == "input_scale":
             grid = GRIDS["int8" if entry.scheme.activations.type == "int" else "e4m3"]
-            yield tensor, _covering(plan, tensor, amax[_sharers(name)] / grid.reach)
+            yield tensor, _covering(plan, tensor, amax[_sharers(name)] / grid.half_range)
         elif (kept := _kept_global_scale(plan, name)) is not None:
             yield tensor, reader.tensor(kept)
         else:
@@ -72,7 +71,7 @@ def cache_scales(plan: Plan, names: Iterable[str], amax: Mapping[str, float]) ->
                     code="scale-not-measurable",
                     module=name,
                 )
-            yield tensor, _covering(plan, tensor, amax[tensor] / GRIDS["e4m3"].reach)
+            yield tensor, _covering(plan, tensor, amax[tensor] / GRIDS["e4m3"].half_range)
 
 
 def unmeasured(name: str) -> JobError:

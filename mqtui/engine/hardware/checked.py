@@ -1,28 +1,23 @@
-"""Kernels that earn their trust: a back end's first result of each kind is held against the reference.
-
-Only the methods that take tensors import torch.
-"""
-
-from __future__ import annotations
+"""The spot check: a back end's first result of each kind is held against the reference."""
 
 import os
 import shutil
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
+import torch
+from torch import Tensor
+
+from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.errors import JobError, Problem
 from mqtui.events import Emit, Note
 from mqtui.text import error_text
 from mqtui_kernels.backends import Backend, load_backend
-from mqtui_kernels.codec import Codec, Encoded, NonFiniteError, Quantized
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from mqtui_kernels.sweep import Panel, Swept
+from mqtui_kernels.codec import Codec, EncodedStack, NonFiniteError, Quantized
+from mqtui_kernels.ldlq import Panel, RoundedPanel
+from mqtui_kernels.spot_check import decoding_fault, encoding_fault, rounding_fault
 
 T = TypeVar("T")
 
@@ -34,101 +29,60 @@ class Rejection(NamedTuple):
     """Of the problem that was reported."""
 
 
-class CheckedBackend:
+class CheckedBackend(Backend):
     """Stands for the first of several back ends that has not failed. When the last one does, it raises."""
 
     def __init__(self, names: Sequence[str], device: str, emit: Emit) -> None:
         self._names, self._device, self._emit = list(names), device, emit
-        self._loaded: dict[str, Backend] = {}
+        self._load = cache(load_backend)
         self._passed: set[tuple[str, Hashable]] = set()
         self._lock = threading.Lock()
         self.name = names[0]
         self.rejections: list[Rejection] = []
 
-    def encode(self, weight: Tensor, codec: Codec, **options: Any) -> Encoded:
-        from mqtui_kernels.spot_check import encoding_fault
-
+    def encode_many(
+        self, weights: Tensor, codec: Codec, global_scales: Sequence[float], **options: Any
+    ) -> EncodedStack:
         searches = options.get("n_candidates", 1), options.get("tensor_scale") is None
         return self._call(
-            (codec, weight.dtype, weight.device, searches, options.get("importance") is None),
-            lambda backend: backend.encode(weight, codec, **options),
-            lambda encoded: encoding_fault(encoded, weight, codec, **options),
-            weight,
+            (
+                codec,
+                weights.dtype,
+                weights.device,
+                searches,
+                options.get("importance") is None,
+                len(weights) > 1,
+            ),
+            lambda backend: backend.encode_many(weights, codec, global_scales, **options),
+            lambda stack: encoding_fault(stack, weights, codec, **options),
+            weights,
         )
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
-        from mqtui_kernels.spot_check import decoding_fault
-
         return self._call(
             (codec, dtype, quantized.codes.device),
             lambda backend: backend.decode(quantized, codec, columns, dtype),
             lambda decoded: decoding_fault(decoded, quantized, codec),
         )
 
-    def sweep(self, panel: Panel) -> Swept:
-        from mqtui_kernels.sweep_check import sweeping_fault
-
+    def round_panel(self, panel: Panel) -> RoundedPanel:
         return self._call(
-            ("sweep", panel.element, panel.row_shares is None, panel.weights.device),
-            lambda backend: backend.sweep(panel),
-            lambda swept: sweeping_fault(swept, panel),
+            (panel.element, panel.output_factor is None, panel.weights.device),
+            lambda backend: backend.round_panel(panel),
+            lambda rounded: rounding_fault(rounded, panel),
         )
 
     def amax(self, weight: Tensor) -> float:
         return self._call(
             (weight.dtype, weight.device),
             lambda backend: backend.amax(weight),
-            lambda largest: None if largest == self._load("reference").amax(weight) else "a wrong maximum",
+            lambda largest: None if largest == float(weight.abs().max()) else "a wrong maximum",
             weight,
         )
 
-    def rehearse(
-        self, codec: Codec, dtype: torch.dtype, device: torch.device, weighted: bool = False, **options: Any
-    ) -> None:
-        """Compile and check a kernel on made-up rows, before there are real ones. Those are checked too."""
-        from mqtui_kernels.spot_check import sample_weight
-
-        weight = sample_weight(codec, dtype).to(device)
-        self.encode(weight, codec, importance=weight[0].float().square() if weighted else None, **options)
-        self.forget()
-
     def forget(self) -> None:
-        """Every kind of result is checked once more."""
+        """Check every kind of result once more. Passing on synthetic rows does not vouch for real ones."""
         self._passed.clear()
-
-    def attempt(
-        self,
-        name: str,
-        kind: Hashable,
-        run: Callable[[], T],
-        fault_in: Callable[[T], str | None],
-        weight: Tensor | None = None,
-    ) -> T | None:
-        """What `run` gives with the kernels of this name; or nothing if they are, or have been, rejected."""
-        if name != self.name:
-            return None
-        try:
-            result = run()
-            if (name, kind) in self._passed or not (fault := fault_in(result)):
-                self._passed.add((name, kind))
-                return result
-            self._reject(name, _mismatch(name, self._device, fault))
-        except NonFiniteError:
-            if weight is None or not weight.isfinite().all():
-                raise
-            self._reject(name, _mismatch(name, self._device, "NaN for finite weights"))
-        except Exception as error:
-            from mqtui.engine.hardware.memory import is_out_of_memory
-
-            if isinstance(error, JobError) or is_out_of_memory(error):
-                raise
-            self._reject(name, _failure(name, self._device, error))
-        return None
-
-    def _load(self, name: str) -> Backend:
-        if name not in self._loaded:
-            self._loaded[name] = load_backend(name)
-        return self._loaded[name]
 
     def _call(
         self,
@@ -137,15 +91,25 @@ class CheckedBackend:
         fault_in: Callable[[T], str | None],
         weight: Tensor | None = None,
     ) -> T:
-        def run_on(name: str) -> T:
-            return run(self._load(name))
-
         while True:
             name = self.name
             if name == "reference" and self._device == "cpu":
-                return run_on(name)
-            if (result := self.attempt(name, kind, partial(run_on, name), fault_in, weight)) is not None:
-                return result
+                return run(self._load(name))
+            try:
+                result = run(self._load(name))
+                if (name, kind) in self._passed or not (fault := fault_in(result)):
+                    self._passed.add((name, kind))
+                    return result
+                problem = _mismatch(name, self._device, fault)
+            except NonFiniteError:
+                if weight is None or not weight.isfinite().all():
+                    raise
+                problem = _mismatch(name, self._device, "NaN for finite weights")
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                problem = _failure(name, self._device, error)
+            self._reject(name, problem)
 
     def _reject(self, name: str, problem: Problem) -> None:
         with self._lock:
@@ -185,7 +149,7 @@ def _mismatch(name: str, device: str, fault: str) -> Problem:
 
 def _failure(name: str, device: str, error: Exception) -> Problem:
     if isinstance(error, ImportError):
-        remedy = f"Install {name}, in a version that mqtui asks for."
+        remedy = f"Install {'llvmlite' if name == 'cpu' else name}, in a version that mqtui asks for."
     elif name == "triton" and not c_compiler():
         remedy = "Triton needs a C compiler: install gcc and Python's headers, or set CC."
     elif name == "triton":

@@ -1,33 +1,24 @@
-"""Which devices a job runs on, and which kernels run there. Nothing falls back silently.
-
-torch is imported only where it has to be asked, so that a job on the CPU can do without it.
-"""
-
-from __future__ import annotations
+"""Which devices a job runs on, and which kernels run there. Nothing falls back silently."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from mqtui.engine.hardware.checked import CheckedBackend
+from mqtui.engine.hardware.memory import is_out_of_memory, release_memory
 from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, discard
 from mqtui.text import counted, error_text
+from mqtui_kernels.backends import ALIASES
 from mqtui_kernels.codec import Codec
-
-if TYPE_CHECKING:
-    import torch
+from mqtui_kernels.spot_check import sample_weight
 
 FAST_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 """By kind of device."""
-_ALIASES = {"cuda": "triton", "numba": "cpu", "torch": "reference"}
 _PROBE = Codec("int4", "bf16", 32)
-# NVIDIA's driver, AMD's, and theirs under WSL and on Jetson.
-_GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 class Hardware(NamedTuple):
@@ -36,8 +27,6 @@ class Hardware(NamedTuple):
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
-        import torch
-
         return tuple(map(torch.device, self.device_names))
 
     @property
@@ -52,15 +41,10 @@ class Hardware(NamedTuple):
     @contextmanager
     def in_use(self, remedy: str, *options: str) -> Iterator[None]:
         """Work on this hardware, and leave its memory free. `remedy` says how that work can take less."""
-        is_gpu = self.device_names[0].startswith("cuda")
         try:
-            with selected(self.device) if is_gpu else nullcontext():
+            with selected(self.device):
                 yield
         except (MemoryError, RuntimeError) as error:
-            import torch
-
-            from mqtui.engine.hardware.memory import is_out_of_memory
-
             if is_out_of_memory(error):
                 # The CPU's allocator says "allocate"; the host can run out while a GPU does the work.
                 where = str(self.device) if "out of memory" in str(error).lower() else "the host"
@@ -75,17 +59,13 @@ class Hardware(NamedTuple):
                     options=("device",),
                 ) from None
             raise
-        if is_gpu:
-            from mqtui.engine.hardware.memory import release_memory
-
+        if self.device.type == "cuda":
             release_memory(self.device)
 
 
 @contextmanager
 def selected(device: torch.device) -> Iterator[None]:
     """Whatever names no GPU, as pinned memory and libraries' handles do not, goes to this one."""
-    import torch
-
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         yield
 
@@ -102,7 +82,7 @@ def choose_hardware(
 
     With `fp8`, the work involves 8-bit floats. Unless a GPU is named, each `local_rank` takes its own.
     """
-    backend = _ALIASES.get(backend, backend)
+    backend = ALIASES.get(backend, backend)
     devices = _devices(device.strip().lower(), backend, local_rank)
     first, kind = devices[0], devices[0].partition(":")[0]
     fast = FAST_BACKENDS.get(kind)
@@ -134,21 +114,18 @@ def choose_hardware(
 
 def _probe(hardware: Hardware) -> None:
     """Run one kernel on each GPU, to learn at once whether it and its compiler work at all."""
-    import torch
-
     for device in hardware.devices:
         with hardware._replace(device_names=(str(device),)).in_use(
             "Stop the programs that hold it.", "device"
         ):
-            hardware.backend.rehearse(_PROBE, torch.bfloat16, device, n_candidates=8)
+            hardware.backend.encode(sample_weight(_PROBE, torch.bfloat16).to(device), _PROBE, n_candidates=8)
+    hardware.backend.forget()
     if hardware.backend.name != "triton":
         os.environ.setdefault("CT_ENFORCE_EAGER", "1")  # compressed-tensors has Triton kernels of its own
 
 
 def describe_devices() -> dict[str, str]:
     """What a user can choose as `device` here, the default first."""
-    import torch
-
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     devices = {f"cuda:{at}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for at, gpu in enumerate(gpus)}
     if len(gpus) > 1:
@@ -157,7 +134,7 @@ def describe_devices() -> dict[str, str]:
 
 
 def _devices(names: str, backend: str, local_rank: int | None) -> tuple[str, ...]:
-    gpu_count = 0 if names == "cpu" else _gpu_count()
+    gpu_count = torch.cuda.device_count() if names != "cpu" and torch.cuda.is_available() else 0
     if names == "auto":
         names = "cuda" if backend == "triton" or (gpu_count and backend != "cpu") else "cpu"
     if names in ("all", "cuda") and gpu_count and local_rank is not None:
@@ -170,21 +147,7 @@ def _devices(names: str, backend: str, local_rank: int | None) -> tuple[str, ...
     return devices
 
 
-def _gpu_count() -> int:
-    if "torch" not in sys.modules:
-        has_no_driver = sys.platform != "win32" and not any(Path(path).exists() for path in _GPU_DRIVERS)
-        if has_no_driver or version("torch").endswith("+cpu"):
-            return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
 def _device(name: str) -> str:
-    if name == "cpu":
-        return name
-    import torch
-
     try:
         device = torch.device(name)
         module = torch.get_device_module(device)

@@ -1,7 +1,5 @@
 """This process's place among the ranks that torchrun started. Alone, it is rank 0 of 1."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import time
@@ -9,14 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from mqtui.errors import JobError
 from mqtui.text import error_text
-
-if TYPE_CHECKING:  # one process alone may never need torch
-    from torch import Tensor
-    from torch.distributed import Store  # type: ignore[attr-defined]
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=7)  # ranks may wait hours for each other; torchrun notices a dead one sooner
@@ -41,8 +39,6 @@ class Ranks:
         if self.count == 1:
             yield
             return
-        import torch.distributed as dist
-
         with _reporting("The ranks cannot reach each other", _CONNECTING, "ranks-unreachable"):
             shared, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
             store = attempt_store(shared, self.rank, self.count)
@@ -60,8 +56,6 @@ class Ranks:
         """Every rank's value, once all have arrived here."""
         if self.count == 1:
             return [value]
-        import torch.distributed as dist
-
         values: list[Any] = [None] * self.count
         with _reporting("Another rank stopped", _RESUMING, "rank-lost"):
             dist.all_gather_object(values, value)
@@ -71,8 +65,6 @@ class Ranks:
         """The sum of every rank's tensor, by way of the CPU. It may overwrite this one."""
         if self.count == 1:
             return tensor
-        import torch.distributed as dist
-
         total = tensor.cpu().contiguous()
         with _reporting("Another rank stopped", _RESUMING, "rank-lost"):
             dist.all_reduce(total)
@@ -93,8 +85,6 @@ def attempt_store(shared: Store, rank: int, count: int) -> Store:
     The store outlives restarts, so Gloo would dial the dead ranks' addresses and hang. Restart counts differ
     between machines, so the attempt is named after a random token from each rank, once all see the same ones.
     """
-    from torch.distributed import PrefixStore  # type: ignore[attr-defined]
-
     shared.set(f"mqtui/token/{rank}", uuid.uuid4().hex)
     while True:
         tokens = shared.multi_get([f"mqtui/token/{other}" for other in range(count)])

@@ -1,24 +1,35 @@
-"""Try a plan on its hardware before any weight is downloaded."""
+"""Compile and check a plan's kernels on its hardware, before any weight is downloaded."""
+
+import torch
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.direct.encoder import BACKEND, Encoder
-from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.hardware.devices import Hardware, selected
+from mqtui.engine.io.tensor_files import DTYPES
+from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
 from mqtui.formats.schemes import Scheme
+from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui_kernels.spot_check import sample_weight
 
 
-def rehearse(plan: Plan, hardware: Hardware) -> None:
-    """Compile and check the kernel of each scheme."""
-    entries = [entry for entry in plan.entries if entry.action == "quantize" and not entry.transcoded]
-    if hardware.backend.name == BACKEND and not (plan.needs_calibration or plan.checkpoint.adapter):
-        encoders = {entry: Encoder.of(entry) for entry in entries}
-        for encoder in dict.fromkeys(filter(None, encoders.values())):
-            encoder.rehearse(hardware.backend)
-        entries = [entry for entry in entries if not encoders[entry]]
-    if entries:
-        from mqtui.engine.hardware.tensor_rehearsal import rehearse_with_tensors
+def self_test(plan: Plan, hardware: Hardware) -> None:
+    kernels = dict.fromkeys(
+        (Quantizer.planned(entry, hardware.backend), _encoded_dtype(entry), is_weighted(entry))
+        for entry in plan.entries
+        if entry.action == "quantize" and not entry.transcoded
+    )
+    with selected(hardware.device):
+        for quantizer, dtype, weighted in kernels:
+            weight = sample_weight(quantizer.codec, dtype).to(hardware.device)
+            quantizer.encode(weight, weight[0].float().square() if weighted else None)
+    hardware.backend.forget()
 
-        rehearse_with_tensors(entries, hardware)
+
+def _encoded_dtype(entry: Entry) -> torch.dtype:
+    dtype = entry.module.main_tensor.dtype
+    is_widened = entry.module.scheme or entry.rounding in SWEEPING_METHODS or dtype not in ("BF16", "F16")
+    return torch.float32 if is_widened else DTYPES[dtype]
 
 
 def reads_fp8(checkpoint: Checkpoint) -> bool:

@@ -1,49 +1,56 @@
-"""Bytes at their places in files. Nothing here needs torch."""
+"""Bytes at their places in files. Pieces that lie side by side are read or written in one call."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
-
-from xxhash import xxh3_64_intdigest
 
 from mqtui.errors import JobError
 
+Piece = tuple[int, memoryview]
+"""An offset in a file, and the memory that holds the bytes from there on."""
 
-class Span(NamedTuple):
-    offset: int
-    size_bytes: int
-
-
-def read_spans(path: Path, spans: Iterable[Span], data: memoryview) -> None:
-    """Fill `data` with the spans, end to end."""
-    with path.open("rb") as stream:
-        for offset, size_bytes in spans:
-            stream.seek(offset)
-            if stream.readinto(data[:size_bytes]) != size_bytes:
-                raise JobError(
-                    f"{path} has become shorter since it was opened.",
-                    "Restore it and run again.",
-                    code="source-changed",
-                    where=str(path),
-                )
-            data = data[size_bytes:]
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
-def write_spans(path: Path, spans: Iterable[Span], data: memoryview) -> list[int]:
-    """The inverse of `read_spans`. Returns each span's checksum."""
-    checksums = []
+def read_pieces(path: Path, pieces: Iterable[Piece]) -> None:
+    with path.open("rb", buffering=0) as stream:
+        for offset, buffers in adjacent(pieces):
+            while buffers:
+                if not (size_bytes := os.preadv(stream.fileno(), buffers[:_MOST_BUFFERS], offset)):
+                    raise JobError(
+                        f"{path} has become shorter since it was opened.",
+                        "Restore it and run again.",
+                        code="source-changed",
+                        where=str(path),
+                    )
+                offset += size_bytes
+                while buffers and size_bytes >= len(buffers[0]):
+                    size_bytes -= len(buffers.pop(0))
+                if size_bytes:  # one call reads at most 2 GiB
+                    buffers[0] = buffers[0][size_bytes:]
+
+
+def write_pieces(path: Path, pieces: Iterable[Piece]) -> None:
     with path.open("r+b") as stream:
-        for offset, size_bytes in spans:
-            checksums.append(checksum(data[:size_bytes]))
+        for offset, data in pieces:
             stream.seek(offset)
-            stream.write(data[:size_bytes])
-            data = data[size_bytes:]
-    return checksums
+            stream.write(data)
 
 
-def checksum(data: memoryview) -> int:
-    return xxh3_64_intdigest(data)
+def adjacent(pieces: Iterable[Piece]) -> Iterator[tuple[int, list[memoryview]]]:
+    """Each span of the file that the pieces fill without a gap: its offset, and its pieces in order."""
+    buffers: list[memoryview] = []
+    start = end = 0
+    for offset, data in sorted(filter(itemgetter(1), pieces), key=itemgetter(0)):
+        if offset != end:
+            if buffers:
+                yield start, buffers
+            start, buffers = offset, []
+        buffers.append(data)
+        end = offset + len(data)
+    if buffers:
+        yield start, buffers
 
 
 def make_durable(path: Path) -> None:

@@ -4,25 +4,27 @@ The plan knows every offset, so any thread or rank writes its part straight into
 work counts as done only once its bytes, and then its journal line, are durable.
 """
 
-from __future__ import annotations
-
 import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from mqtui.checkpoint.digests import SourceWatch
 from mqtui.checkpoint.module import Module
+from mqtui.containers.container import EncodedRows
 from mqtui.engine.io.checksums import Checksums
-from mqtui.engine.io.files import Span, make_durable, write_spans
+from mqtui.engine.io.files import Piece, adjacent, make_durable, write_pieces
 from mqtui.engine.io.journal import Extent, Journal, Record, Work
-from mqtui.plan.entries import output_name
+from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes
 from mqtui.plan.plan import Plan
-from mqtui_kernels.codec import Encoded, Quantized
+from mqtui_kernels.codec import Encoded, EncodedStack
 
-if TYPE_CHECKING:
-    from torch import Tensor
+Part = tuple[str, int, memoryview]
+"""An output tensor's name, a byte offset within it, and the bytes from there on."""
 
 
 def prepare_shards(plan: Plan, folder: Path) -> None:
@@ -43,8 +45,6 @@ def prepare_shards(plan: Plan, folder: Path) -> None:
 
 
 class Output:
-    """Only the methods that take tensors import torch."""
-
     def __init__(
         self, plan: Plan, folder: Path, journal: Journal, done: dict[str, Record], watch: SourceWatch
     ) -> None:
@@ -58,56 +58,50 @@ class Output:
             {folder / shard.file: shard.size_bytes - len(shard.header) for shard in plan.shards}
         )
 
-    def write_spans(self, file: str, spans: Sequence[Span], data: memoryview) -> None:
-        """The data, end to end, into these places in a shard."""
-        checksums = write_spans(self._paths[file], spans, data)
-        self.checksums.wrote(self._paths[file], data.nbytes)
-        self._unsynced[file] = True
-        self._unrecorded.extend(zip([Extent(file, *span) for span in spans], checksums, strict=True))
+    def write(self, parts: Iterable[Part]) -> None:
+        by_file: dict[str, list[Piece]] = defaultdict(list)
+        for name, start_byte, data in parts:
+            tensor = self._tensors[name]
+            assert start_byte + len(data) <= tensor.size_bytes, f"{name} overflows"
+            by_file[tensor.file].append((tensor.offset + start_byte, data))
+        for file, pieces in by_file.items():
+            spans = [
+                (offset, own[0] if len(own) == 1 else memoryview(b"".join(own)))
+                for offset, own in adjacent(pieces)
+            ]
+            write_pieces(self._paths[file], spans)
+            self.checksums.wrote(self._paths[file], sum(len(data) for _, data in spans))
+            self._unsynced[file] = True
+            self._unrecorded += [(Extent(file, at, len(data)), xxh3_64_intdigest(data)) for at, data in spans]
 
-    def write_bytes(self, names: Sequence[str], data: memoryview, start_byte: int = 0) -> None:
-        """An equal part of the data into each of these tensors of one shard."""
-        tensors = [self._tensors[name] for name in names]
-        file, size_bytes = tensors[0].file, data.nbytes // len(names)
-        fits = all(tensor.file == file and start_byte + size_bytes <= tensor.size_bytes for tensor in tensors)
-        assert fits, f"{names} overflow"
-        if size_bytes:
-            self.write_spans(file, [Span(tensor.offset + start_byte, size_bytes) for tensor in tensors], data)
-
-    def write_rows(self, name: str, data: Tensor, first_row: int = 0) -> None:
-        from mqtui.engine.io.tensor_files import host_bytes
-
+    def rows_part(self, name: str, rows: Tensor, first_row: int = 0) -> Part:
+        """Some rows of a tensor, cast to its planned dtype."""
         tensor = self._tensors[name]
         row_bytes = tensor.size_bytes // tensor.shape[0] if first_row else 0
-        self.write_bytes([name], host_bytes(data, tensor.dtype), first_row * row_bytes)
+        return name, first_row * row_bytes, host_bytes(rows.to(DTYPES[tensor.dtype]).flatten()).data
 
-    def write_encoded(self, module: Module, encoded: Encoded, first_row: int = 0) -> list[str]:
-        """Write some rows of a quantized module, and return the tensors concerned."""
-        from mqtui.engine.io.tensor_files import stored_tensors
-
-        parts = stored_tensors(self._plan.entry_of[module.name], encoded.quantized, first_row)
-        for parameter, (data, row) in parts.items():
-            self.write_rows(output_name(module, parameter), data, row)
-        return [output_name(module, parameter) for parameter in parts]
-
-    def write_stack(self, modules: Sequence[Module], quantized: Quantized) -> None:
-        """Write whole modules of one entry and one shard, quantized as one matrix."""
-        from mqtui.engine.io.tensor_files import host_bytes, stored_tensors
-
-        entry = self._plan.entry_of[modules[0].name]
-        for parameter, (data, _) in stored_tensors(entry, quantized, 0).items():
-            parts = data.repeat(len(modules)) if parameter == "weight_shape" else data
-            names = [output_name(module, parameter) for module in modules]
-            self.write_bytes(names, host_bytes(parts, entry.outputs[parameter].dtype))
+    def encoded_parts(self, modules: Sequence[Module], stack: EncodedStack, first_row: int = 0) -> list[Part]:
+        """The same rows of some modules of one entry, as the container packs them."""
+        scheme = self._plan.entry_of[modules[0].name].scheme
+        assert scheme
+        zero_points = None if stack.zero_point is None else host_bytes(stack.zero_point).view(np.int8)
+        encoded = host_bytes(stack.codes), host_bytes(stack.scale), zero_points, stack.global_scales
+        packed = self._plan.container.pack(EncodedRows(scheme, modules[0].shape, first_row, *encoded))
+        return [
+            (f"{module.name}.{parameter}", start_byte, own)
+            for parameter, start_byte, data in packed
+            for module, own in zip(modules, equal_parts(data, len(modules)), strict=True)
+        ]
 
     def write_module(self, module: Module, encoded: Encoded) -> None:
         """For calibration: a whole module, which the next `commit` records."""
-        self._pending.tensors += self.write_encoded(module, encoded)
+        self.write(parts := self.encoded_parts([module], EncodedStack.of([encoded])))
+        self._pending.tensors += [name for name, _, _ in parts]
         self._pending.add_error(module.name, encoded.squared_error, encoded.squared_norm)
 
     def write_tensor(self, name: str, data: Tensor) -> None:
-        """For calibration: a whole tensor, cast to its planned dtype, which the next `commit` records."""
-        self.write_rows(name, data)
+        """For calibration: a whole tensor, which the next `commit` records."""
+        self.write([self.rows_part(name, data)])
         self._pending.tensors.append(name)
 
     def abandon(self) -> None:

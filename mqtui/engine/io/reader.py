@@ -1,20 +1,24 @@
 """A checkpoint's weights as plain matrices, however they are stored."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module, Slice
+from mqtui.engine.io.files import Piece, read_pieces
 from mqtui.engine.io.merging import Merger
 from mqtui.engine.io.source_formats import StoredRows
-from mqtui.engine.io.tensor_files import DTYPES, read_bytes, read_part, read_rows
+from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes, read_part, read_rows
+from mqtui.formats.tensors import FLOAT_DTYPES, ceil_div
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
 
@@ -44,14 +48,48 @@ class Reader:
             self.device, non_blocking=self.device.type == "cuda"
         )
 
-    def span(self, tensor: TensorInfo, start_byte: int, size_bytes: int) -> Tensor:
-        """Some bytes of `tensor`, on the CPU."""
-        if not (merger := self._merger_of(tensor)):
-            return read_bytes(self.path_of(tensor.file), [tensor.offset + start_byte], size_bytes)
-        row_bytes = tensor.size_bytes // prod(tensor.shape[:1])
-        rows = range(start_byte // row_bytes, -(-(start_byte + size_bytes) // row_bytes))
-        data = merger.rows(tensor.name, rows if tensor.shape else None).reshape(-1).view(torch.uint8)
-        return data[start_byte % row_bytes :][:size_bytes].cpu()
+    def spans(self, wanted: Sequence[tuple[TensorInfo, int, int]]) -> list[memoryview]:
+        """For each tensor, start and size, those bytes of it."""
+        spans, pieces = [], defaultdict(list)
+        for tensor, start_byte, size_bytes in wanted:
+            if merger := self._merger_of(tensor):
+                row_bytes = tensor.size_bytes // prod(tensor.shape[:1])
+                rows = range(start_byte // row_bytes, ceil_div(start_byte + size_bytes, row_bytes))
+                merged = merger.rows(tensor.name, rows if tensor.shape else None).flatten()
+                spans.append(host_bytes(merged).data[start_byte % row_bytes :][:size_bytes])
+            else:
+                spans.append(np.empty(size_bytes, np.uint8).data)
+                pieces[tensor.file].append((tensor.offset + start_byte, spans[-1]))
+        self._read(pieces)
+        return spans
+
+    def stacks(self, wanted: Sequence[tuple[Sequence[Module], range]]) -> list[Tensor]:
+        """For each set of like modules, these rows of their matrices, as [modules, rows, in].
+
+        Small experts lie side by side in their file, so that one read fills the stacks of all projections.
+        """
+        stacks, pieces = [], defaultdict(list)
+        for modules, rows in wanted:
+            if not _is_plain(modules[0]) or any(self._merger_of(module.main_tensor) for module in modules):
+                weights = [self.weight(module, rows) for module in modules]
+                stacks.append(torch.stack(weights) if len(weights) > 1 else weights[0][None])
+                continue
+            dtype, columns = DTYPES[modules[0].main_tensor.dtype], modules[0].shape[1]
+            stack = torch.empty(
+                len(modules), len(rows), columns, dtype=dtype, pin_memory=self.device.type == "cuda"
+            )
+            for module, buffer in zip(modules, equal_parts(host_bytes(stack), len(modules)), strict=True):
+                tensor, row = module.main_tensor, rows.start
+                if place := module.slice:
+                    row += place.expert * tensor.shape[1] + place.rows.start
+                pieces[tensor.file].append((tensor.offset + row * columns * dtype.itemsize, buffer))
+            stacks.append(stack)
+        self._read(pieces)
+        return [stack.to(self.device, non_blocking=self.device.type == "cuda") for stack in stacks]
+
+    def _read(self, pieces: Mapping[str, list[Piece]]) -> None:
+        for file, own in pieces.items():
+            read_pieces(self.path_of(file), own)
 
     def _merger_of(self, tensor: TensorInfo) -> Merger | None:
         adapter = self.checkpoint.adapter
@@ -68,16 +106,6 @@ class Reader:
         return weight.to(
             dtype or (torch.float32 if weight.dtype == torch.float64 else weight.dtype)
         ).contiguous()
-
-    def stack(self, modules: Sequence[Module]) -> Tensor:
-        """The matrices of like modules in one file, one below the other."""
-        first, tensor = modules[0], modules[0].main_tensor
-        is_merged = self._merger and any(self._merger_of(module.main_tensor) for module in modules)
-        if is_merged or first.scheme or first.slice or first.kind == "conv1d" or tensor.dtype == "F64":
-            return torch.cat([self.weight(module) for module in modules])
-        offsets = [module.main_tensor.offset for module in modules]
-        data = read_bytes(self.path_of(tensor.file), offsets, tensor.size_bytes, self.device.type == "cuda")
-        return data.to(self.device, non_blocking=True).view(DTYPES[tensor.dtype]).view(-1, first.shape[1])
 
     def _dense(self, module: Module, rows: range) -> Tensor:
         tensor = module.main_tensor
@@ -106,8 +134,7 @@ class Reader:
 
     def has_codes(self, module: Module) -> bool:
         """Whether `quantized` serves the module: the kernels know its grid, and no index reorders it."""
-        is_indexed = bool(module.tensors.keys() & {"g_idx", "weight_g_idx"})
-        return module.scheme is not None and not is_indexed and not _is_looked_up(module)
+        return module.scheme is not None and not module.has_group_index and not _is_looked_up(module)
 
     def quantized(self, module: Module, rows: range | None = None) -> tuple[Quantized, Codec]:
         """The stored codes and scales of a module that `has_codes`."""
@@ -124,6 +151,14 @@ class Reader:
         assert module.slice
         tensor = module.tensors["bias"]
         return read_part(self.path_of(tensor.file), tensor, module.slice.expert, module.slice.rows)
+
+
+def _is_plain(module: Module) -> bool:
+    """Whether the file holds its matrix row after row, in a dtype that the kernels take."""
+    is_strided = module.kind == "conv1d" or (
+        module.slice and (module.slice.transposed or module.slice.rows.step != 1)
+    )
+    return not (module.scheme or is_strided) and module.main_tensor.dtype in FLOAT_DTYPES
 
 
 def _is_looked_up(module: Module) -> bool:

@@ -10,13 +10,12 @@ from typing import Any
 
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.digests import file_sha256
-from mqtui.checkpoint.files import CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
+from mqtui.checkpoint.files import CARD, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.local_paths import cut_paths_in, may_hold_paths, without_local_paths
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.engine.io.files import make_durable
 from mqtui.events import Emit, Note
 from mqtui.plan.plan import Plan
-from mqtui.plan.shards import shard_index
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
 from mqtui.verification.card import card_text
@@ -30,14 +29,12 @@ def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], mani
             (folder / file).write_bytes(_shared(plan, file, path))
         else:
             shutil.copyfile(path, folder / file)
-    texts = {
-        CONFIG: json.dumps(cut_paths_in(plan.config, _has_code(plan)), indent=2) + "\n",
-        INDEX: _index_text(plan),
-        PRESET_AS_RUN: preset_text(preset_as_run(plan)),
-        CARD: card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder),
+    contents = plan.container.metadata_files(cut_paths_in(plan.config, _has_code(plan)), plan.shards) | {
+        PRESET_AS_RUN: preset_text(preset_as_run(plan)).encode(),
+        CARD: card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder).encode(),
     }
-    for file, text in texts.items():
-        (folder / file).write_bytes(text.encode())
+    for file, content in contents.items():
+        (folder / file).write_bytes(content)
     files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
     (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
     for path in (*folder.rglob("*"), folder):
@@ -74,7 +71,8 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     for file in sorted(copied.keys() - side_files.needed.keys()):
         if recorded.get(file) != file_sha256(copied[file]):
             update(file, _shared(plan, file, copied[file]))
-    own = {CONFIG, INDEX, PRESET_AS_RUN, CARD, *(shard.file for shard in manifest.shards)}
+    own = {PRESET_AS_RUN, CARD, *(shard.file for shard in manifest.shards)}
+    own |= plan.container.metadata_files({}, []).keys()
     for file in sorted(recorded.keys() - side_files.copied().keys() - own):
         update(file, None)
     update(PRESET_AS_RUN, preset_text(preset_as_run(plan)).encode())
@@ -95,10 +93,3 @@ def _has_code(plan: Plan) -> bool:
 def _shared(plan: Plan, file: str, path: Path) -> bytes:
     content = path.read_bytes()
     return without_local_paths(file, content, _has_code(plan)) if may_hold_paths(file) else content
-
-
-def _index_text(plan: Plan) -> str:
-    """As with `indent=2`, which before Python 3.14 takes the slow encoder through every tensor."""
-    index = shard_index(plan.shards)
-    names = json.dumps(index["weight_map"], separators=(",\n    ", ": "))[1:-1]
-    return json.dumps(index | {"weight_map": {}}, indent=2).replace("{}", f"{{\n    {names}\n  }}") + "\n"

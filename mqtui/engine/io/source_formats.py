@@ -62,7 +62,7 @@ class StoredRows:
             scales = scales * self._whole("weight.nested_absmax")[nests] + state.nested_offset
         codes = self._module.tensors["weight"]
         octets = read_bytes(
-            self._path_of(codes.file), [codes.offset + start // 2], ceil_div(stop, 2) - start // 2
+            self._path_of(codes.file), codes.offset + start // 2, ceil_div(stop, 2) - start // 2
         )
         nibbles = torch.stack([octets >> 4, octets & 15], 1).flatten()[start % 2 :][: stop - start]
         spread = scales.repeat_interleave(state.block_size)[start % state.block_size :][: stop - start]
@@ -110,7 +110,7 @@ class StoredRows:
     def _row_major(self) -> Codes:
         """compressed-tensors, DeepSeek and ModelOpt differ only in names and in the global scale."""
         tensors = self._module.tensors
-        scale_name = next(name for name in ("weight_scale", "weight_scale_inv", "scale") if name in tensors)
+        scale_name = next(name for name, tensor in tensors.items() if tensor is self._module.scale_tensor)
         codes = self._whole("weight_packed" if "weight_packed" in tensors else "weight", self._rows)
         scale = self._per_group(scale_name)
         zero_point = None
@@ -120,13 +120,11 @@ class StoredRows:
             zero_point = self._per_group("weight_zero_point")
         elif "weight_zero_point" in tensors and self._whole("weight_zero_point").float().any():
             raise unusable(self._module, "has zero points, though its config calls it symmetric")
-        if codes.dtype == torch.int32:
-            if (shape := self._whole("weight_shape").tolist()) != list(self._module.shape):
-                raise unusable(
-                    self._module,
-                    f"has the weight_shape {shape}, which its {self._scheme.bits}-bit codes do not fill",
-                )
-            return self._integers(Quantized(codes, scale, zero_point), scale_name, "weight_g_idx")
+        if codes.dtype == torch.int32 and (shape := self._whole("weight_shape").tolist()) != [
+            *self._module.shape
+        ]:
+            fault = f"has the weight_shape {shape}, which its {self._scheme.bits}-bit codes do not fill"
+            raise unusable(self._module, fault)
         if self._scheme.is_integer:
             return self._integers(Quantized(codes, scale, zero_point), scale_name, "weight_g_idx")
         if "weight_g_idx" in tensors:
@@ -140,6 +138,15 @@ class StoredRows:
         if "weight_scale_2" in self._module.tensors:
             return float(self._whole("weight_scale_2").float().reciprocal())
         return 1.0
+
+    def input_scale(self) -> float | None:
+        """The measured scale of the module's input, in the form that compressed-tensors stores."""
+        if "input_global_scale" in self._module.tensors:
+            return float(self._whole("input_global_scale"))
+        if "input_scale" not in self._module.tensors:
+            return None
+        largest = self._whole("input_scale").float().max()
+        return float(largest.reciprocal() if self._scheme.has_global_scale else largest)
 
     def _per_group(self, parameter: str) -> Tensor:
         if self._scheme.strategy == "tensor":

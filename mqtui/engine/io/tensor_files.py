@@ -1,18 +1,16 @@
 """Parts of tensors, read from their places in safetensors files and made ready for them."""
 
-from collections.abc import Sequence
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.engine.io.files import Span, read_spans
-from mqtui.plan.entries import Entry
-from mqtui_kernels.codec import Quantized
-from mqtui_kernels.reference import pack_zero_points
+from mqtui.engine.io.files import read_pieces
 
 DTYPES = {
     "F64": torch.float64,
@@ -31,10 +29,9 @@ DTYPES = {
 }
 
 
-def read_bytes(path: Path, offsets: Sequence[int], size_bytes: int, pinned: bool = False) -> Tensor:
-    """`size_bytes` from each offset, end to end."""
-    data = torch.empty(len(offsets) * size_bytes, dtype=torch.uint8, pin_memory=pinned)
-    read_spans(path, [Span(offset, size_bytes) for offset in offsets], data.numpy().data)
+def read_bytes(path: Path, offset: int, size_bytes: int, pinned: bool = False) -> Tensor:
+    data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pinned)
+    read_pieces(path, [(offset, data.numpy().data)])
     return data
 
 
@@ -42,9 +39,9 @@ def read_rows(path: Path, tensor: TensorInfo, rows: range | None = None, pinned:
     """A tensor, or a range of its first axis."""
     dtype = DTYPES[tensor.dtype]
     if rows is None:
-        return read_bytes(path, [tensor.offset], tensor.size_bytes, pinned).view(dtype).reshape(tensor.shape)
+        return read_bytes(path, tensor.offset, tensor.size_bytes, pinned).view(dtype).reshape(tensor.shape)
     row_bytes = tensor.size_bytes // tensor.shape[0]
-    data = read_bytes(path, [tensor.offset + rows.start * row_bytes], len(rows) * row_bytes, pinned)
+    data = read_bytes(path, tensor.offset + rows.start * row_bytes, len(rows) * row_bytes, pinned)
     return data.view(dtype).reshape(len(rows), *tensor.shape[1:])
 
 
@@ -57,27 +54,15 @@ def read_part(path: Path, tensor: TensorInfo, *index: int | range | None) -> Ten
     return torch.from_numpy(np.array(mapped[cuts], order="C")).view(DTYPES[tensor.dtype])
 
 
-def host_bytes(data: Tensor, dtype: str) -> memoryview:
-    """What a file holds of the data, in one of its dtypes."""
-    data = data.to(DTYPES[dtype]).contiguous().reshape(-1).view(torch.uint8)
+def host_bytes(data: Tensor) -> NDArray[np.uint8]:
+    """The tensor's bytes, with its last axis widened to hold them."""
+    data = data.contiguous().flatten().view(torch.uint8).view(*data.shape[:-1], -1)
     if data.is_cuda:  # into pageable memory, the driver would stage every stream's copy in turn
-        data = torch.empty(len(data), dtype=torch.uint8, pin_memory=True).copy_(data)
-    return data.cpu().numpy().data
+        data = torch.empty(data.shape, dtype=torch.uint8, pin_memory=True).copy_(data)
+    return data.cpu().numpy()
 
 
-def stored_tensors(entry: Entry, quantized: Quantized, first_row: int) -> dict[str, tuple[Tensor, int]]:
-    """Each parameter's share of some rows of a module, with the row of its own at which that starts."""
-    assert entry.scheme
-    tensors = {"weight" if "weight" in entry.outputs else "weight_packed": (quantized.codes, first_row)}
-    if entry.scheme.strategy != "tensor":
-        tensors["weight_scale"] = quantized.scale, first_row // entry.scheme.tile(*entry.module.shape)[0]
-    elif first_row == 0:
-        tensors["weight_scale"] = quantized.scale[0], 0
-    if quantized.zero_point is not None:
-        bits = entry.scheme.bits
-        tensors["weight_zero_point"] = pack_zero_points(quantized.zero_point, bits), first_row * bits // 32
-    if first_row == 0 and "weight_shape" in entry.outputs:
-        tensors["weight_shape"] = torch.tensor(entry.module.shape), 0
-    if first_row == 0 and "weight_global_scale" in entry.outputs:
-        tensors["weight_global_scale"] = torch.tensor([quantized.global_scale], dtype=torch.float32), 0
-    return tensors
+def equal_parts(array: NDArray[Any], count: int) -> list[memoryview]:
+    data = np.ascontiguousarray(array).data.cast("B")
+    size_bytes = len(data) // count
+    return [data[at : at + size_bytes] for at in range(0, len(data), size_bytes)]

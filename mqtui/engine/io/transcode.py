@@ -8,7 +8,7 @@ from torch import Tensor
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.source_formats import Codes, StoredRows, unusable
-from mqtui.engine.io.tensor_files import DTYPES, stored_tensors
+from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.quantize.codecs import codec_of
 from mqtui.formats.format import PACKED
 from mqtui.plan.entries import Entry
@@ -35,8 +35,8 @@ def transcode(
     return Encoded(stored, squared_error=0.0, squared_norm=0.0)
 
 
-def repack(reader: Reader, entry: Entry, module: Module, rows: range) -> dict[str, tuple[Tensor, int]]:
-    """Some rows of a module that is kept, as `stored_tensors` gives them. What would lose anything raises."""
+def repack(reader: Reader, entry: Entry, module: Module, rows: range) -> Encoded:
+    """Some rows of a module that is kept in its scheme. What would lose anything raises."""
     scheme = entry.scheme
     assert scheme
     codes = StoredRows(module, rows, reader.path_of).read()
@@ -51,16 +51,13 @@ def repack(reader: Reader, entry: Entry, module: Module, rows: range) -> dict[st
     if not scales.isfinite().all():
         raise unusable(module, "has a scale that is infinite or NaN", "Use an intact copy of the model.")
     if not scheme.scale_type:
-        stored = replace(stored, scale=scales.to(DTYPES[entry.outputs["weight_scale"].dtype]))
+        stored = replace(stored, scale=scales.to(DTYPES[entry.scale_dtype]))
         if not scales.all():
             stored = _without_zero_scales(codes._replace(quantized=stored), module)
     if entry.storage == PACKED and stored.codes.dtype != torch.int32:
         fields = stored.codes.short() + 2 ** (scheme.bits - 1)
         stored = replace(stored, codes=pack_fields(fields, scheme.bits, torch.int32))
-    tensors = stored_tensors(entry, stored, rows.start)
-    if rows.start == 0 and scheme.input_scale_name:
-        tensors[scheme.input_scale_name] = _input_scale(reader, module, scheme.has_global_scale), 0
-    return tensors
+    return Encoded(stored, squared_error=0.0, squared_norm=0.0)
 
 
 def _like_siblings(reader: Reader, module: Module) -> list[Module]:
@@ -76,12 +73,12 @@ def _require_one_global_scale(reader: Reader, module: Module, own: float) -> Non
             raise unusable(module, fault, "Select them in a group with their own scheme, to requantize one.")
 
 
-def _input_scale(reader: Reader, module: Module, is_global: bool) -> Tensor:
-    """A global one covers its whole fused set, and is the reciprocal of ModelOpt's."""
-    owners = _like_siblings(reader, module) if is_global else [module]
-    largest = max(float(reader.tensor(owner.tensors["input_scale"].name).max()) for owner in owners)
-    scale = torch.tensor([largest])
-    return scale.reciprocal() if is_global else scale
+def inherited_input_scale(reader: Reader, module: Module) -> Tensor:
+    """The source's measured activation scale. NVFP4's is the one that covers the module's whole fused set."""
+    assert module.scheme
+    owners = _like_siblings(reader, module) if module.scheme.has_global_scale else [module]
+    scales = (StoredRows(owner, range(0), reader.path_of).input_scale() for owner in owners)
+    return torch.tensor([min(scale for scale in scales if scale is not None)])
 
 
 def _without_zero_scales(codes: Codes, module: Module) -> Quantized:

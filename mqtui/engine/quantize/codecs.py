@@ -25,9 +25,8 @@ def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool, sig
 
 def codec_of(entry: Entry) -> Codec:
     assert entry.scheme
-    scale_dtype = entry.outputs["weight_scale"].dtype
     signed = bool(entry.group and entry.group.signed_scales)
-    return make_codec(entry.scheme, entry.module.shape[1], scale_dtype, entry.storage == PACKED, signed)
+    return make_codec(entry.scheme, entry.module.shape[1], entry.scale_dtype, entry.storage == PACKED, signed)
 
 
 def candidate_count(entry: Entry) -> int:

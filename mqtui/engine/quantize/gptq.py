@@ -18,8 +18,8 @@ from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui.plan.workload import SOLVED_WEIGHTS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
+from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel
 from mqtui_kernels.reference import scale_values
-from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel
 
 # The share of the earlier modules' error that a module tries to undo.
 _COMPENSATION = 0.5
@@ -53,7 +53,7 @@ class RowFeedback(NamedTuple):
     """How errors pass between a weight's rows, which come in blocks of R."""
 
     order: Tensor  # [N], in which they are rounded; each stays in its block
-    shares: Tensor  # [N, R] in that order, as `Panel.row_shares`
+    shares: Tensor  # [N, R] in that order, as `Panel.output_factor`
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,16 +156,15 @@ def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quan
         problem: _search_scales(problem, columns[place], steps[place], zeros[place])
         for problem, place in places.items()
     }
-    row_shares = None
+    output_factor = None
     if first.rows:
         shares = [problem.rows.shares for problem in places if problem.rows]
-        row_shares = torch.cat(shares).view(len(batch), -1, first.block_rows)
-    round_columns(columns, steps, zeros, [stack[0].factored for stack in batch], codec, backend, row_shares)
-    # Under a scale of 1, values on the grid are their own codes.
-    unscaled = replace(codec, symmetric=True, signed_scales=False)
+        output_factor = torch.cat(shares).view(len(batch), -1, first.block_rows)
+    round_columns(
+        columns, steps, zeros, [stack[0].factored for stack in batch], codec, backend, output_factor
+    )
     for problem, place in places.items():
-        values = columns[place].contiguous().T.contiguous()
-        codes = backend.encode(values, unscaled, tensor_scale=1.0, measure=False).quantized.codes
+        codes = backend.pack(columns[place].contiguous().T.contiguous(), codec)
         if problem.rows:
             codes = codes.view(torch.uint8).index_select(0, problem.rows.order.argsort()).view(codes.dtype)
         yield problem, replace(starts[problem], codes=codes)
@@ -190,14 +189,14 @@ def round_columns(
     factors: list[Factored],
     codec: Codec,
     backend: Backend,
-    row_shares: Tensor | None = None,
+    output_factor: Tensor | None = None,
 ) -> None:
     """Turn transposed fp32 matrices [B, K, N] into grid values. Steps and zeros are [B, groups, N]."""
     orders = _stacked([factored.order for factored in factors])
     feedback = _stacked([factored.feedback for factored in factors])
     count, width, height = columns.shape
     places = orders + width * torch.arange(count, device=orders.device)[:, None]
-    groups, panel_width = orders // codec.group_size, PANEL if row_shares is None else TWO_SIDED_PANEL
+    groups, panel_width = orders // codec.group_size, PANEL if output_factor is None else TWO_SIDED_PANEL
     # Until a column is rounded, its place in `errors` holds what it takes on from earlier spans.
     errors, lines = torch.empty_like(columns), columns.view(-1, height)
     for first in range(0, width, panel_width):
@@ -209,14 +208,14 @@ def round_columns(
         panel = Panel(
             codec.element,
             weights=lines.index_select(0, places[:, here].flatten()).view(count, -1, height),
-            carried=errors[:, here].contiguous(),
-            shares=feedback[:, here, here].contiguous(),
+            accumulated=errors[:, here].contiguous(),
+            input_factor=feedback[:, here, here].contiguous(),
             groups=groups[:, here].contiguous(),
-            steps=steps,
+            scales=steps,
             zeros=zeros,
-            row_shares=row_shares,
+            output_factor=output_factor,
         )
-        values, errors[:, here] = backend.sweep(panel)
+        values, errors[:, here] = backend.round_panel(panel)
         lines.index_copy_(0, places[:, here].flatten(), values.flatten(0, 1))
 
 

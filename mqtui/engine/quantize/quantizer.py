@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
 from mqtui.engine.quantize.damage import naming_non_finite as naming_non_finite
-from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
+from mqtui.formats.tensors import stored_scale_dtype
 from mqtui.plan.entries import Entry
 from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
@@ -45,8 +45,9 @@ class Quantizer:
         cls, scheme: Scheme, shape: tuple[int, ...], float_dtype: str, n_candidates: int, backend: Backend
     ) -> Self:
         """As a plan would quantize a module of this shape, if it gave it this scheme."""
-        scale = layout_specs(scheme, scheme.storage, shape, float_dtype)["weight_scale"]
-        codec = make_codec(scheme, shape[1], scale.dtype, scheme.storage == PACKED)
+        codec = make_codec(
+            scheme, shape[1], stored_scale_dtype(scheme, float_dtype), scheme.storage == PACKED
+        )
         return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
 
     def matrix_scales(self, parts: Parts, importance: Tensor | None = None) -> MatrixScales:
@@ -85,7 +86,7 @@ class Quantizer:
         codec = self.codec
         # Integers gain from clipping their outliers; floats, from shifting their grid within an octave.
         factors = torch.logspace(0, -1.5 if codec.grid.is_integer else 0.9, self.n_candidates, base=2)
-        scales = (factors * amax / codec.grid.reach).clamp(codec.min_scale, codec.max_scale)
+        scales = (factors * amax / codec.grid.half_range).clamp(codec.min_scale, codec.max_scale)
         errors = dict.fromkeys(scales.to(codec.scale_dtype).tolist(), 0.0)
         for weight in parts() if len(errors) > 1 else ():
             for scale in errors:

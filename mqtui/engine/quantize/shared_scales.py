@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 from torch import Tensor
@@ -14,43 +14,33 @@ from mqtui.engine.tasks import row_ranges, sharing_a_global_scale
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import nvfp4_global_scale
 
+_UNSHARED = MatrixScales()
+
 
 class SharedScales:
-    """Each scale is computed once, by the first thread that needs it."""
+    """Safe to share between threads. No rows are read twice for a scale."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._known: dict[str, MatrixScales] = {}
-        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._known: dict[Module, MatrixScales] = {}
+        self._amaxes: dict[tuple[Module, range], float] = {}
+        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     def of(self, reader: Reader, module: Module, importance: Tensor | None = None) -> MatrixScales:
-        quantizer = Quantizer.planned(self._plan.entry_of[module.name], reader.backend)
-        if quantizer.codec.has_global_scale:
+        entry = self._plan.entry_of[module.name]
+        assert entry.scheme
+        if entry.scheme.has_global_scale and module not in self._known:
             siblings = sharing_a_global_scale(self._plan, module)
-            return self._once(siblings[0].name, partial(self._global_scale, reader, siblings))
-        if quantizer.per_tensor:
-            parts = partial(self._parts, reader, module)
-            return self._once(module.name, partial(quantizer.matrix_scales, parts, importance))
-        return MatrixScales()
-
-    def inherited_input_scale(self, reader: Reader, module: Module) -> float:
-        """The source's measured activation scale; for NVFP4, the one that covers its whole fused set."""
-        scheme = self._plan.entry_of[module.name].scheme
-        if scheme and scheme.input_scale_name == "input_scale":
-            return float(reader.tensor(module.tensors["input_scale"].name).item())
-        scales = []
-        for sibling in sharing_a_global_scale(self._plan, module):
-            if tensor := sibling.tensors.get("input_global_scale"):
-                scales.append(reader.tensor(tensor.name).item())
-            elif tensor := sibling.tensors.get("input_scale"):  # ModelOpt stores the reciprocal
-                scales.append(reader.tensor(tensor.name).float().reciprocal().item())
-        return float(min(scales))
-
-    def _once(self, key: str, compute: Callable[[], MatrixScales]) -> MatrixScales:
-        with self._locks[key]:
-            if key not in self._known:
-                self._known[key] = compute()
-            return self._known[key]
+            self._known |= dict.fromkeys(siblings, self._global_scale(reader, siblings))
+        elif entry.scheme.strategy == "tensor":
+            with self._locks[module], naming_non_finite(module):
+                if module not in self._known:
+                    parts, quantizer = (
+                        partial(self._parts, reader, module),
+                        Quantizer.planned(entry, reader.backend),
+                    )
+                    self._known[module] = quantizer.matrix_scales(parts, importance)
+        return self._known.get(module, _UNSHARED)
 
     def _global_scale(self, reader: Reader, siblings: list[Module]) -> MatrixScales:
         entries = [self._plan.entry_of[sibling.name] for sibling in siblings]
@@ -63,12 +53,24 @@ class SharedScales:
             return MatrixScales(global_scale=kept[0])
         if len(stored) == len(siblings):
             return MatrixScales(global_scale=min(scale for _, scale in stored))
-        amax = max(self._amax(reader, sibling) for sibling in siblings)
-        return MatrixScales(global_scale=nvfp4_global_scale(amax))
+        parts = [
+            (sibling, rows)
+            for sibling, entry in zip(siblings, entries, strict=True)
+            for rows in row_ranges(entry)
+        ]
+        for wait in (False, True):  # threads that need the same scale each take the parts that no other has
+            for part in parts:
+                self._measure(reader, part, wait)
+        return MatrixScales(global_scale=nvfp4_global_scale(max(self._amaxes[part] for part in parts)))
 
-    def _amax(self, reader: Reader, module: Module) -> float:
-        with naming_non_finite(module):
-            return max(map(reader.backend.amax, self._parts(reader, module)))
+    def _measure(self, reader: Reader, part: tuple[Module, range], wait: bool) -> None:
+        if part not in self._amaxes and (lock := self._locks[part]).acquire(wait):
+            try:
+                with naming_non_finite(part[0]):
+                    if part not in self._amaxes:
+                        self._amaxes[part] = reader.backend.amax(reader.weight(*part))
+            finally:
+                lock.release()
 
     def _parts(self, reader: Reader, module: Module) -> Iterator[Tensor]:
         return (reader.weight(module, rows) for rows in row_ranges(self._plan.entry_of[module.name]))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.model.activations import fake_quantizer
 from mqtui.formats.schemes import Scheme
-from mqtui_kernels.reference import nvfp4_global_scale
+from mqtui_kernels.codec import nvfp4_global_scale
 
 
 class Fisher:

@@ -1,4 +1,4 @@
-"""GPTQ's column loop as one Triton kernel. A program keeps a few rows' targets in registers throughout."""
+"""LDLQ's loop over a panel's columns in Triton. A program keeps a few rows in registers throughout."""
 
 # Triton gives annotations its own meaning, and checks these functions' types when it compiles them.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
@@ -13,7 +13,7 @@ import triton.language as tl
 from mqtui_kernels.backends import source_digest
 from mqtui_kernels.codec import GRIDS, Grid
 from mqtui_kernels.gpu.elements import round_to_grid
-from mqtui_kernels.sweep import PANEL, TWO_SIDED_PANEL, Panel, Swept
+from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel, RoundedPanel
 
 
 @dataclass(frozen=True)
@@ -27,28 +27,28 @@ class Variant:
     source: str = source_digest()
 
 
-def sweep_on_gpu(panel: Panel, launch: Callable[..., None]) -> Swept:
+def round_panel_on_gpu(panel: Panel, launch: Callable[..., None]) -> RoundedPanel:
     count, width, height = panel.weights.shape
-    swept = Swept(torch.empty_like(panel.weights), torch.empty_like(panel.weights))
-    tensors, sizes = (*panel.tensors, *swept), (width, height, panel.steps.shape[1])
-    if panel.row_shares is None:
+    rounded = RoundedPanel(torch.empty_like(panel.weights), torch.empty_like(panel.weights))
+    tensors, sizes = (*panel.tensors, *rounded), (width, height, panel.scales.shape[1])
+    if panel.output_factor is None:
         variant = Variant(GRIDS[panel.element])
-        launch(sweep, variant, (triton.cdiv(height, variant.tile_groups), count), *tensors, *sizes)
+        launch(ldlq, variant, (triton.cdiv(height, variant.tile_groups), count), *tensors, *sizes)
     else:
         variant = Variant(GRIDS[panel.element], TWO_SIDED_PANEL, tile_groups=16, n_warps=8)
-        block_rows, misses = panel.row_shares.shape[2], torch.empty_like(panel.weights)
+        block_rows, residuals = panel.output_factor.shape[2], torch.empty_like(panel.weights)
         programs = triton.cdiv(height, block_rows), count
-        launch(two_sided_sweep, variant, programs, *tensors, misses, *sizes, block_rows)
-    return swept
+        launch(two_sided_ldlq, variant, programs, *tensors, residuals, *sizes, block_rows)
+    return rounded
 
 
 @triton.jit(do_not_specialize=["width", "n_groups"])
-def sweep(
+def ldlq(
     weights_ptr,
-    carried_ptr,
-    shares_ptr,
+    accumulated_ptr,
+    input_factor_ptr,
     groups_ptr,
-    steps_ptr,
+    scales_ptr,
     zeros_ptr,
     values_ptr,
     errors_ptr,
@@ -64,36 +64,38 @@ def sweep(
     places = tl.arange(0, V.tile_width)
     columns = matrix * width + places
     inside = (places < width)[:, None] & live[None, :]
-    taken = tl.load(carried_ptr + columns[:, None] * height + rows[None, :], inside, other=0.0)
+    taken = tl.load(accumulated_ptr + columns[:, None] * height + rows[None, :], inside, other=0.0)
     j = 0
     while j < width:
         column = matrix * width + j
         group = (matrix * n_groups + tl.load(groups_ptr + column)) * height
         weight = tl.load(weights_ptr + column * height + rows, live, other=0.0)
-        step = tl.load(steps_ptr + group + rows, live, other=1.0)
+        scale = tl.load(scales_ptr + group + rows, live, other=1.0)
         zero = tl.load(zeros_ptr + group + rows, live, other=0.0)
         target = weight + tl.sum(tl.where((places == j)[:, None], taken, 0.0), 0)
-        value = round_to_grid(tl.div_rn(target, step) + zero, GRID)
-        error = weight - (value - zero) * step
+        value = round_to_grid(tl.div_rn(target, scale) + zero, GRID)
+        error = weight - (value - zero) * scale
         tl.store(values_ptr + column * height + rows, value, live)
         tl.store(errors_ptr + column * height + rows, error, live)
-        shares = tl.load(shares_ptr + columns * width + j, (places > j) & (places < width), other=0.0)
-        taken += shares[:, None] * error[None, :]
+        input_factor = tl.load(
+            input_factor_ptr + columns * width + j, (places > j) & (places < width), other=0.0
+        )
+        taken += input_factor[:, None] * error[None, :]
         j += 1
 
 
 @triton.jit(do_not_specialize=["width", "n_groups", "block_rows"])
-def two_sided_sweep(
+def two_sided_ldlq(
     weights_ptr,
-    carried_ptr,
-    shares_ptr,
+    accumulated_ptr,
+    input_factor_ptr,
     groups_ptr,
-    steps_ptr,
+    scales_ptr,
     zeros_ptr,
-    row_shares_ptr,
+    output_factor_ptr,
     values_ptr,
     errors_ptr,
-    misses_ptr,
+    residuals_ptr,
     width,
     height,
     n_groups,
@@ -103,7 +105,7 @@ def two_sided_sweep(
     """A program takes one block of rows, a tile at a time.
 
     A weight depends on those above it and to its left, so a tile is rounded along its anti-diagonals. Earlier
-    tiles reach it by matrix products with their misses, W − Ŵ.
+    tiles reach it by matrix products with their residuals, W − Ŵ.
     """
     GRID: tl.constexpr = V.grid
     ROWS: tl.constexpr = V.tile_groups
@@ -115,16 +117,16 @@ def two_sided_sweep(
     # With the block's start in the pointers, offsets fit 32 bits and take half the registers.
     start = matrix * width * height + block
     weights_ptr += start
-    carried_ptr += start
+    accumulated_ptr += start
     values_ptr += start
     errors_ptr += start
-    misses_ptr += start
-    steps_ptr += matrix * n_groups * height + block
+    residuals_ptr += start
+    scales_ptr += matrix * n_groups * height + block
     zeros_ptr += matrix * n_groups * height + block
     columns = j * height
     groups = tl.load(groups_ptr + matrix * width + j, j < width, other=0).to(tl.int32) * height
-    shares_ptr += matrix * width * width
-    row_shares_ptr += (matrix * height + block) * block_rows
+    input_factor_ptr += matrix * width * width
+    output_factor_ptr += (matrix * height + block) * block_rows
     first = 0
     while first < n_rows:
         rows = first + i
@@ -133,34 +135,34 @@ def two_sided_sweep(
         wanted = weights
         earlier = 0
         while earlier < first:
-            above = tl.load(misses_ptr + columns + earlier + i, j < width, other=0.0)
+            above = tl.load(residuals_ptr + columns + earlier + i, j < width, other=0.0)
             places = rows * block_rows + earlier + tl.arange(0, ROWS)[:, None]
-            down = tl.load(row_shares_ptr + places, rows < n_rows, other=0.0)
-            wanted += tl.dot(above, down, input_precision="ieee")
+            row_factor = tl.load(output_factor_ptr + places, rows < n_rows, other=0.0)
+            wanted += tl.dot(above, row_factor, input_precision="ieee")
             earlier += ROWS
-        carried = tl.load(carried_ptr + columns + rows, inside, other=0.0)
-        steps = tl.load(steps_ptr + groups + rows, inside, other=1.0)
+        accumulated = tl.load(accumulated_ptr + columns + rows, inside, other=0.0)
+        scales = tl.load(scales_ptr + groups + rows, inside, other=1.0)
         zeros = tl.load(zeros_ptr + groups + rows, inside, other=0.0)
-        misses = tl.zeros_like(weights)
+        residuals = tl.zeros_like(weights)
         errors = tl.zeros_like(weights)
         diagonal = 0
         while diagonal < width + tl.minimum(ROWS, n_rows - first) - 1:
             # On this diagonal, row i has its weight in column `diagonal - i`, and column j in row `own_row`.
             own_column, own_row = diagonal - i, first + diagonal - j
             is_left = (j < own_column) & (own_column < width)
-            across = tl.load(shares_ptr + own_column * width + j, is_left, other=0.0)
+            from_columns = tl.load(input_factor_ptr + own_column * width + j, is_left, other=0.0)
             is_above = (rows < own_row) & (own_row < n_rows)
-            along = tl.load(row_shares_ptr + own_row * block_rows + rows, is_above, other=0.0)
-            with_rows = wanted + tl.sum(along * misses, 1, keep_dims=True)
-            targets = with_rows + carried + tl.sum(across * errors, 0, keep_dims=True)
-            values = round_to_grid(tl.div_rn(targets, steps) + zeros, GRID)
-            stored = (values - zeros) * steps
+            from_rows = tl.load(output_factor_ptr + own_row * block_rows + rows, is_above, other=0.0)
+            with_rows = wanted + tl.sum(from_rows * residuals, 1, keep_dims=True)
+            targets = with_rows + accumulated + tl.sum(from_columns * errors, 0, keep_dims=True)
+            values = round_to_grid(tl.div_rn(targets, scales) + zeros, GRID)
+            stored = (values - zeros) * scales
             now = inside & (j == own_column)
-            misses = tl.where(now, weights - stored, misses)
+            residuals = tl.where(now, weights - stored, residuals)
             errors = tl.where(now, with_rows - stored, errors)
             tl.store(values_ptr + columns + rows, values, now)
             diagonal += 1
         tl.store(errors_ptr + columns + rows, errors, inside)
-        tl.store(misses_ptr + columns + rows, misses, inside)
-        tl.debug_barrier()  # other threads of this program read those misses
+        tl.store(residuals_ptr + columns + rows, residuals, inside)
+        tl.debug_barrier()  # other threads of this program read those residuals
         first += ROWS

@@ -1,4 +1,4 @@
-"""The part of verification that reads data: scales, stored shapes and checksums.
+"""The part of verification that reads data: scales and stored shapes.
 
 Like tensors are read together, since a model of small experts has tens of thousands of each kind.
 """
@@ -14,12 +14,9 @@ import numpy as np
 import numpy.typing as npt
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.digests import file_sha256
-from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.errors import Problem
 from mqtui.text import names_text
-from mqtui.verification.manifest import read_manifest
 
 _PIECE_BYTES = 1 << 20
 _SCALES = ("weight_scale", "weight_global_scale", "input_scale", "input_global_scale", "weight_scale_2")
@@ -56,16 +53,6 @@ def check_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
             yield Problem(
                 "error", f"{names_text(names)} {fault}.", "Quantize it again.", code=code, module=module_name
             )
-
-
-def check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
-    source = checkpoint.source
-    if MANIFEST in source.files and (manifest := read_manifest(source.fetch(MANIFEST).parent)):
-        recorded = {shard.file: shard.sha256 for shard in manifest.shards}
-        for file in checkpoint.shards:
-            if file in recorded and file_sha256(source.fetch(file)) != recorded[file]:
-                cause = f"{file} no longer has the checksum in {MANIFEST}."
-                yield Problem("error", cause, "Copy or quantize it again.", code="checksum-wrong", where=file)
 
 
 def _pieces(checkpoint: Checkpoint, tensors: list[TensorInfo]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""The `quantization_config` and `config.json` that a plan writes."""
+"""The `quantization_config` that a plan writes."""
 
 import json
 from collections import defaultdict
@@ -9,18 +9,14 @@ from typing import Any
 from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
-from mqtui.checkpoint.descriptions import without_descriptions
-from mqtui.checkpoint.roles import text_tables
+from mqtui.containers.compressed_tensors.targets import Names, TargetWriter
+from mqtui.containers.container import OutputModules
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
-from mqtui.plan.entries import Entry
-from mqtui.plan.targets import Names, TargetWriter
-
-FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 
 
 def quantization_config(
-    checkpoint: Checkpoint, entries: Sequence[Entry], kv_cache: Activations | None
+    checkpoint: Checkpoint, entries: Sequence[OutputModules], kv_cache: Activations | None
 ) -> dict[str, Any] | None:
     """One group for each distinct scheme, with disjoint targets; `None` if nothing is quantized."""
     dense: list[Names] = []
@@ -28,17 +24,19 @@ def quantization_config(
     for entry in entries:
         if entry.scheme:
             extras = json.dumps(kept) if (kept := _kept_extras(checkpoint, entry)) else "{}"
-            members[entry.module.role != "moe.routed", entry.scheme, entry.storage, extras].append(
+            members[entry.modules[0].role != "moe.routed", entry.scheme, entry.storage, extras].append(
                 entry.names
             )
-        elif entry.module.kind not in ("other", "embedding"):
+        elif entry.modules[0].kind not in ("other", "embedding"):
             dense.append(entry.names)
-            if entry.module.is_bank:  # servers look a stacked bank up under its experts' names
-                projections = split_bank(entry.module, checkpoint.modules, checkpoint.model_type)
+            if entry.modules[0].is_bank:  # servers look a stacked bank up under its experts' names
+                projections = split_bank(entry.modules[0], checkpoint.modules, checkpoint.model_type)
                 dense += (tuple(module.name for module in experts) for experts in projections)
     if not members and not kv_cache:
         return None
-    embeddings = [entry.names for entry in entries if entry.module.kind == "embedding" and not entry.scheme]
+    embeddings = [
+        entry.names for entry in entries if entry.modules[0].kind == "embedding" and not entry.scheme
+    ]
     everything = [*dense, *embeddings, *(names for cohorts in members.values() for names in cohorts)]
     writer = _writer(checkpoint, frozenset(everything))
 
@@ -69,12 +67,8 @@ def _writer(checkpoint: Checkpoint, cohorts: frozenset[Names]) -> TargetWriter:
     return TargetWriter(cohorts, checkpoint.config)
 
 
-def _kept_extras(checkpoint: Checkpoint, entry: Entry) -> dict[str, Any]:
-    winner = (
-        checkpoint.matching.winner(entry.module.name)
-        if entry.action == "keep" and not entry.repacked
-        else None
-    )
+def _kept_extras(checkpoint: Checkpoint, entry: OutputModules) -> dict[str, Any]:
+    winner = checkpoint.matching.winner(entry.names[0]) if entry.is_copied else None
     return winner.group.extras if winner else {}
 
 
@@ -84,11 +78,3 @@ def _declare(scheme: Scheme, storage: str | None, extras: dict[str, Any]) -> dic
         weights["actorder"] = extras.pop("actorder")
     activations = declare_activations(scheme.activations, scheme) if scheme.activations else None
     return {"format": storage, "weights": weights, "input_activations": activations} | extras
-
-
-def model_config(checkpoint: Checkpoint, quantization: dict[str, Any] | None, untie: bool) -> dict[str, Any]:
-    """The source's `config.json`, with its old description of the weights replaced."""
-    config = without_descriptions(checkpoint.config)
-    for table in text_tables(config) if untie else ():
-        table["tie_word_embeddings"] = False
-    return config | ({"quantization_config": quantization} if quantization else {})

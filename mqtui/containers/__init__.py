@@ -1,0 +1,1 @@
+"""The kinds of file that a checkpoint is written to. Only a container knows the names of its tensors."""

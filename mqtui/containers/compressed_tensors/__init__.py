@@ -1,0 +1,1 @@
+"""compressed-tensors: safetensors shards, and a `quantization_config` that describes them."""

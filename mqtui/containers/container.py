@@ -1,0 +1,99 @@
+"""What a container does for the plan, the engine and the verifier. `registry.py` lists the containers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.headers import Listed, TensorInfo
+from mqtui.errors import Problem
+from mqtui.formats.schemes import Activations, Scheme
+from mqtui.formats.tensors import Specs
+
+if TYPE_CHECKING:  # planning starts sooner without NumPy
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class OutputModules(NamedTuple):
+    """Like modules, as the output will hold them."""
+
+    modules: Cohort
+    names: tuple[str, ...]
+    scheme: Scheme | None
+    storage: str | None
+    is_copied: bool
+    """Whether their tensors are the source's, byte for byte."""
+
+
+class EncodedRows(NamedTuple):
+    """The same rows of B modules of one shape, as the kernels encode them."""
+
+    scheme: Scheme
+    shape: tuple[int, ...]
+    """Of a whole module."""
+    first_row: int
+    codes: NDArray[np.uint8]  # [B, rows, bytes]; each row is one little-endian bit stream
+    scales: NDArray[np.uint8]  # [B, blocks of rows, bytes]
+    zero_points: NDArray[np.int8] | None  # [B, rows, groups]
+    global_scales: Sequence[float]
+
+
+class TensorPart(NamedTuple):
+    """Some bytes of one parameter of each of B modules."""
+
+    parameter: str
+    start_byte: int
+    data: NDArray[Any]  # [B, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    file: str
+    header: bytes
+    """Everything before the data."""
+    listed: list[Listed]
+    """In stored order."""
+    offsets: list[int]
+    """Within the data, ending with its length."""
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.header) + self.offsets[-1]
+
+    @cached_property
+    def tensors(self) -> list[TensorInfo]:
+        return [
+            TensorInfo(name, self.file, dtype, shape, len(self.header) + start, end - start)
+            for (name, dtype, shape), (start, end) in zip(self.listed, pairwise(self.offsets), strict=True)
+        ]
+
+
+class Container(Protocol):
+    def specs(self, scheme: Scheme, shape: tuple[int, ...], scale_dtype: str) -> Specs:
+        """The tensors that a quantized [out, in] module becomes. The first must be one that `pack` fills."""
+
+    def pack(self, rows: EncodedRows) -> Iterable[TensorPart]:
+        """Where the rows' codes and scales go in those tensors."""
+
+    def lay_out(self, tensors: Mapping[str, list[Listed]]) -> list[Shard]:
+        """The output files, given every output tensor under the source file that it comes from."""
+
+    def config(
+        self, source: Checkpoint, modules: Sequence[OutputModules], kv_cache: Activations | None
+    ) -> dict[str, Any]:
+        """The source's config, with what the container has to say about the output's weights."""
+
+    def metadata_files(self, config: Mapping[str, Any], shards: Sequence[Shard]) -> dict[str, bytes]:
+        """The files that must stand beside the shards."""
+
+    def open(self, folder: Path) -> Checkpoint:
+        """Read an output back from its files alone."""
+
+    def check(self, checkpoint: Checkpoint, values: bool) -> Iterable[Problem]:
+        """The faults in a checkpoint's metadata and, with `values`, in its scales."""

@@ -1,1 +1,0 @@
-"""Streaming without torch: plain weights go from the file through the CPU kernels into the output."""
