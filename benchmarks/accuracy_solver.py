@@ -26,8 +26,8 @@ def plain_scale(weight: torch.Tensor) -> torch.Tensor:
 
 
 def mqtui_solver(weight: torch.Tensor):
-    from mqtui.engine.quantize import gptq
-    from mqtui.engine.quantize.cholesky import factor
+    from mqtui.engine.methods import gptq
+    from mqtui.engine.methods.cholesky import factor
     from mqtui_kernels.backends import load_backend
     from mqtui_kernels.codec import Codec
 

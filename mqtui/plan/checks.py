@@ -15,6 +15,7 @@ from mqtui.formats.schemes import GROUP_SIZES
 from mqtui.plan.entries import Entry, repacking_obstacle
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
+from mqtui.preset.methods import METHODS
 from mqtui.preset.model import Calibration, Group, Preset
 from mqtui.text import counted, one_line, size_text
 
@@ -62,8 +63,13 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
             where="calibration",
         )
     for index, group in enumerate(preset.groups):
-        if group.rounding == "rtn" and group.n_candidates != Group.model_fields["n_candidates"].default:
-            cause = f"n_candidates is not used in {group_title(preset, index)}: rtn makes no search."
+        if (
+            not METHODS[group.rounding].searches_scales
+            and group.n_candidates != Group.model_fields["n_candidates"].default
+        ):
+            cause = (
+                f"n_candidates is not used in {group_title(preset, index)}: {group.rounding} makes no search."
+            )
             yield Problem(
                 "warning", cause, 'Use method = "mse".', code="setting-unused", where="n_candidates"
             )
@@ -100,14 +106,14 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
         cause = f"{{modules}} are quantized by name, though roles leave out {DENSE_BY_DEFAULT[module.kind]}."
         yield Problem("warning", cause, code="quantized-by-name")
     if not module.tied and (strays := modifiers(module)):
-        cause = f"{{modules}} hold {one_line(strays[0])} beside their weight, so are no plain linear layers."
+        cause = f"{{modules}} hold {one_line(strays[0])} beside their weight, so are not plain linear layers."
         yield Problem("error", cause, "Exclude them.", code="not-linear")
     if module.tied:
         cause = "{modules} is tied to the embedding. It is untied, and its own weight adds {size}."
         yield Problem("warning", cause, code="head-untied")
-    if entry.group and entry.group.rounding == "imatrix" != entry.rounding:
+    if entry.group and METHODS[entry.group.rounding].needs and not entry.needs:
         why = "n_candidates = 1" if entry.group.n_candidates == 1 else entry.format.upper()
-        cause = f"imatrix has no effect on {{modules}}: {why} leaves no scale to choose."
+        cause = f"{entry.group.rounding} has no effect on {{modules}}: {why} leaves no scale to choose."
         yield Problem("warning", cause, code="method-has-no-effect")
     if entry.transcoded:
         severity: Severity = "note" if module.is_foreign else "warning"

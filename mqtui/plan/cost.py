@@ -13,7 +13,7 @@ from mqtui.plan.destination import missing_shards
 from mqtui.plan.duration import Work, Workloads, runs_on_text, searching
 from mqtui.plan.machine import Machine, has_bf16_products, this_machine
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.preset.methods import Needs
 from mqtui.text import duration_text, size_text
 
 # The memory of a process that holds no model: without torch, with torch and transformers, and with CUDA too.
@@ -97,13 +97,9 @@ class _Estimator:
         self._workloads = Workloads(plan.checkpoint, machine)
         self._footprint, self._depth = self._workloads.footprint, self._workloads.depth
         on_text = [entry for entry in plan.entries if runs_on_text(entry.modules)]
-        self._solved = [entry.modules for entry in on_text if entry.rounding in SWEEPING_METHODS]
+        self._solved = [entry.modules for entry in on_text if Needs.HESSIAN in entry.needs]
         self._smoothed = [entry.modules for entry in on_text if entry.transform]
-        self._guided_heights = [
-            entry.module.shape[0]
-            for entry in on_text
-            if entry.rounding == "guided" and entry.module.role not in ("moe.routed", "lm_head")
-        ]
+        self._guided_heights = [entry.module.shape[0] for entry in on_text if Needs.GRADIENTS in entry.needs]
         self._takes_gradients = bool(self._guided_heights) or any(
             entry.is_calibrated for entry in plan.entries if entry.module.kind == "embedding"
         )

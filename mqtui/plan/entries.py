@@ -14,7 +14,7 @@ from mqtui.formats.compressed_tensors import STRAY_SCALES
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs, stored_scale_dtype
 from mqtui.plan.selection import Choice
-from mqtui.preset.methods import METHODS, TRANSFORMS
+from mqtui.preset.methods import METHODS, Needs
 from mqtui.preset.model import Group, Preset
 from mqtui.runtimes.serving.weights import Written
 
@@ -68,7 +68,12 @@ class Entry:
             return None
         rounding = self.group.rounding
         has_choice = self.group.n_candidates > 1 and self.scheme.definition.searches_scales
-        return rounding if has_choice or METHODS[rounding].search != rounding else "rtn"
+        return rounding if has_choice or METHODS[rounding].solver else "rtn"
+
+    @cached_property
+    def needs(self) -> Needs:
+        """What calibration must measure to round these modules."""
+        return METHODS[self.rounding].needs.for_role(self.module.role) if self.rounding else Needs.NOTHING
 
     @property
     def transform(self) -> str | None:
@@ -77,8 +82,7 @@ class Entry:
     @property
     def is_calibrated(self) -> bool:
         """Whether its weights, and not only an activation scale, depend on calibration."""
-        steps = METHODS.get(self.rounding or ""), TRANSFORMS.get(self.transform or "")
-        return any(step.needs_calibration for step in steps if step)
+        return bool(self.needs or self.transform)
 
     @property
     def measured_scale(self) -> str | None:

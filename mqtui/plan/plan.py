@@ -18,7 +18,7 @@ from mqtui.formats.schemes import Activations
 from mqtui.plan.checks import check_entries, check_unused
 from mqtui.plan.entries import Entry, make_entries, output_tensors
 from mqtui.plan.selection import choose, group_title
-from mqtui.plan.smoothing import Smoothing, plan_smoothing
+from mqtui.plan.transforms import TransformPlan, plan_transforms
 from mqtui.preset.model import Preset
 from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.serving.assessment import Serving, assess
@@ -43,7 +43,7 @@ class Plan:
     """The attention modules that get measured KV-cache scales, each with its key projection."""
     config: dict[str, Any]
     """The `config.json` to write."""
-    smoothing: Smoothing
+    transforms: dict[str, TransformPlan]
     verdicts: dict[str, Verdict]
     problems: tuple[Problem, ...]
     serving: Serving | None = None
@@ -56,6 +56,11 @@ class Plan:
     @property
     def needs_calibration(self) -> bool:
         return bool(self.cached_attention) or any(entry.needs_calibration for entry in self.entries)
+
+    @property
+    def transformed_tensors(self) -> list[str]:
+        """Those that a transform changes although they are not quantized."""
+        return [tensor for planned in self.transforms.values() for tensor in planned.changed]
 
     @cached_property
     def entry_of(self) -> dict[str, Entry]:
@@ -142,8 +147,8 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     if not is_changed and not errors_in(problems):
         problems.append(CHANGES_NOTHING)
     problems += check_entries(checkpoint, preset, entries)
-    smoothing = _smoothing(checkpoint, entries)
-    problems += smoothing.problems
+    transforms = plan_transforms(checkpoint, entries)
+    problems += (problem for planned in transforms.values() for problem in planned.problems)
     is_calibrated = bool(cached_attention) or any(entry.needs_calibration for entry in entries)
     problems += check_unused(checkpoint, preset, is_calibrated)
     problems += serving.problems if serving else ()
@@ -166,20 +171,11 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         tuple(entries),
         cached_attention,
         config,
-        smoothing,
+        transforms,
         verdicts,
         worst_first(problems),
         serving,
     )
-
-
-def _smoothing(checkpoint: Checkpoint, entries: list[Entry]) -> Smoothing:
-    awq = {name for entry in entries if entry.transform == "awq" for name in entry.names}
-    if not awq:
-        return Smoothing()
-    quantized = {name for entry in entries if entry.action == "quantize" for name in entry.names}
-    decoded = {name for entry in entries if entry.action == "decode" for name in entry.names}
-    return plan_smoothing(checkpoint, awq, quantized, decoded)
 
 
 def _without_cache_scales(entry: Entry) -> Entry:

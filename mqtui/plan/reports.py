@@ -87,7 +87,7 @@ def output_json(plan: Plan) -> Json:
         "size_bytes": plan.size_bytes,
         "bits_per_weight": round(plan.bits_per_weight, 3),
         "quantization_config": plan.quantization_config,
-        "smoothed_tensors": list(plan.smoothing.touched),
+        "smoothed_tensors": plan.transformed_tensors,
     }
 
 

@@ -1,34 +1,75 @@
-"""How weights are rounded, and what is done to them first. The engine holds the work itself."""
+"""How weights are rounded, and what is done to them first.
 
-from typing import Literal, NamedTuple
+A row names its work as `module:function`, which is imported only when a job needs it.
+"""
 
-Search = Literal["rtn", "mse", "imatrix"]
+from enum import Flag, auto
+from typing import NamedTuple
+
+
+class Needs(Flag):
+    """What calibration must measure for a method."""
+
+    NOTHING = 0
+    IMPORTANCE = auto()
+    """The mean square of each input column, which weighs the search for scales."""
+    HESSIAN = auto()
+    """XᵀX of the inputs that the model gives as quantized so far."""
+    GRADIENTS = auto()
+    """The gradient of the model's loss at the layer's output."""
+
+    def for_role(self, role: str | None) -> "Needs":
+        """Experts get other tokens once the model is quantized, and the head's gradient is the loss's own."""
+        return self & ~Needs.GRADIENTS if role in ("moe.routed", "lm_head") else self
 
 
 class Method(NamedTuple):
     summary: str
-    needs_calibration: bool
-    search: Search
-    """How its scales are chosen, or first chosen."""
+    needs: Needs = Needs.NOTHING
+    solver: str | None = None
+    """An `engine.methods.solver.Solver`, if it needs a Hessian. Otherwise weights go to the nearest code."""
+    searches_scales: bool = True
     stands_for: tuple[str, str] | None = None
-    """The rounding method and the transform, if it is short for a pair."""
+
+    @property
+    def needs_calibration(self) -> bool:
+        return bool(self.needs)
 
 
 class Transform(NamedTuple):
+    """A change to a block's weights that keeps its function. Calibration makes it before rounding."""
+
     summary: str
-    needs_calibration: bool
+    planner: str
+    """A `plan.transforms.Planner`, which says from the headers what will change."""
+    work: str
+    """An `engine.transforms.block.Work`, which changes a loaded block."""
+    needs_calibration: bool = True
 
-
-TRANSFORMS = {"awq": Transform("enlarge the columns with large inputs before rounding", True)}
 
 METHODS = {
-    "rtn": Method("round to nearest, with the scale that spans each group", False, "rtn"),
-    "mse": Method("search each group's scale for the least weight error", False, "mse"),
-    "imatrix": Method("the same search, weighted by how strongly each input fires", True, "imatrix"),
-    "gptq": Method("round column by column, correcting the rest for each error", True, "imatrix"),
-    "guided": Method("gptq, guided by what the model's predictions depend on", True, "imatrix"),
-    "awq": Method("the awq transform, then imatrix", True, "imatrix", ("imatrix", "awq")),
+    "rtn": Method("round to nearest, with the scale that spans each group", searches_scales=False),
+    "mse": Method("search each group's scale for the least weight error"),
+    "imatrix": Method("the same search, weighted by how strongly each input fires", Needs.IMPORTANCE),
+    "gptq": Method(
+        "round column by column, correcting the rest for each error",
+        Needs.IMPORTANCE | Needs.HESSIAN,
+        "mqtui.engine.methods.gptq:quantize",
+    ),
+    "guided": Method(
+        "gptq, guided by what the model's predictions depend on",
+        Needs.IMPORTANCE | Needs.HESSIAN | Needs.GRADIENTS,
+        "mqtui.engine.methods.guided:quantize",
+    ),
+    "awq": Method("the awq transform, then imatrix", Needs.IMPORTANCE, stands_for=("imatrix", "awq")),
+}
+TRANSFORMS = {
+    "awq": Transform(
+        "enlarge the columns with large inputs before rounding",
+        "mqtui.plan.awq:plan_awq",
+        "mqtui.engine.transforms.awq:rescale",
+    )
 }
 CALIBRATED_METHODS = tuple(name for name, method in METHODS.items() if method.needs_calibration)
 SWEEPING_METHODS = ("gptq", "guided")
-"""They round fp32 weights in turn, on the inputs that the model gives as quantized so far."""
+Search = str

@@ -168,7 +168,7 @@ def make_manifest(
             {"file": shard.file, "size_bytes": shard.size_bytes, "sha256": checksums[shard.file]}
             for shard in plan.shards
         ],
-        "smoothed_tensors": list(plan.smoothing.touched),
+        "smoothed_tensors": plan.transformed_tensors,
         "smoke": SmokeRecord.of("off", plan.preset.smoke, SmokeResult()).model_dump(mode="json"),
         "builtin_text": plan.needs_calibration and plan.preset.calibration.is_builtin,
         "card": True,

@@ -3,8 +3,10 @@ import torch
 
 from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import observing
-from mqtui.engine.quantize import gptq, guided
-from mqtui.engine.quantize.cholesky import factor
+from mqtui.engine.methods import gptq, guided
+from mqtui.engine.methods.cholesky import factor
+from mqtui.engine.methods.output_hessian import OutputHessian
+from mqtui.engine.methods.solver import CrossTerm, Layer, Siblings
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui.errors import JobError
 from mqtui_kernels.codec import Codec
@@ -22,7 +24,7 @@ def test_panels_give_the_codes_of_the_papers_column_by_column_update():
     weight, x = torch.randn(8, 352), correlated(2000, 352)
     hessian = x.T @ x
     start = ReferenceBackend().encode(weight, CODEC).quantized
-    steps, zeros = gptq.grid_of(start, CODEC, len(weight))
+    steps, zeros = gptq.scales_of_rows(start, CODEC, len(weight))
     columns, *grid = (matrix.T.contiguous()[None] for matrix in (weight, steps, zeros))
     gptq.round_columns(columns, *grid, factor([hessian.clone()]), CODEC, ReferenceBackend())
     values = columns[0].T
@@ -60,8 +62,10 @@ def test_compensation_undoes_half_a_distortion_of_the_inputs(rows):
     weight, original = torch.randn(rows, 32), correlated(500, 32)
     now = original @ (torch.eye(32) + 0.02 * torch.randn(32, 32))
     (factored,) = factor([now.T @ now])
-    shift = gptq.Drift((original - now).T @ now).solved(factored)
-    fitted = gptq.LayerProblem(None, weight, MatrixScales(), factored, factored.importance, shift).target()
+    shift = gptq.correction_for(CrossTerm((original - now).T @ now), factored)
+    fitted = gptq.LayerProblem(
+        Layer(None, weight, MatrixScales()), factored, factored.diagonal, shift
+    ).target()
     half_way = (original + now) / 2 @ weight.T
     assert (now @ fitted.T - half_way).norm() < 0.1 * (now @ weight.T - half_way).norm()
 
@@ -72,18 +76,16 @@ def test_a_factor_gives_the_inverse_that_the_paper_works_with():
     (factored,), hessian = factor([x.T @ x]), x.T @ x
     dampened = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(40))[factored.order][:, factored.order]
     upper = torch.linalg.cholesky(dampened.double().inverse(), upper=True).float()
-    torch.testing.assert_close(factored.feedback.inverse(), (upper / upper.diagonal()[:, None]).T)
-    torch.testing.assert_close(
-        factored.unexplained[factored.order], upper.diagonal() ** -2, rtol=1e-4, atol=0
-    )
+    torch.testing.assert_close(factored.triangle.inverse(), (upper / upper.diagonal()[:, None]).T)
+    torch.testing.assert_close(factored.pivots, upper.diagonal() ** -2, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("token_weights", [None, torch.linspace(0.5, 1.5, 300)])
-def test_a_layers_outputs_give_the_same_drift_as_its_inputs(token_weights):
+def test_a_layers_outputs_give_the_same_cross_term_as_its_inputs(token_weights):
     torch.manual_seed(0)
     layer, original = torch.nn.Linear(48, 16).requires_grad_(False), correlated(300, 48)
 
-    now, drifts = original + 0.1 * torch.randn(300, 48), []
+    now, cross_terms = original + 0.1 * torch.randn(300, 48), []
     for option in ("keep", "keep_outputs"):
         with observing({"layer": layer}, **{option: ["layer"]}) as seen:
             for batch in original.split(200):
@@ -91,10 +93,10 @@ def test_a_layers_outputs_give_the_same_drift_as_its_inputs(token_weights):
         hessian = HessianSum(48, layer.weight.device, seen["layer"], token_weights)
         for batch in now.split(200):
             hessian.add(batch, layer.weight)
-        drifts.append(hessian.total()[1].products)
+        cross_terms.append(hessian.total()[1].matrix)
     weighed = now if token_weights is None else now * token_weights[:, None]
-    torch.testing.assert_close(drifts[0], (original - now).T @ weighed, atol=1e-3, rtol=0)
-    torch.testing.assert_close(drifts[1], layer.weight @ drifts[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(cross_terms[0], (original - now).T @ weighed, atol=1e-3, rtol=0)
+    torch.testing.assert_close(cross_terms[1], layer.weight @ cross_terms[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -112,14 +114,14 @@ def test_experts_solved_together_get_the_codes_they_get_alone(codec):
     quantizer, experts = Quantizer(Counting(), codec, 2, per_tensor=False), []
     for heights in [(4, 4), (4, 4), (5,), (8,)]:
         x = correlated(400, 160) * torch.rand(160)
-        modules = [(quantizer, torch.randn(rows, 160), MatrixScales()) for rows in heights]
-        experts.append(gptq.Siblings(modules, x.T @ x, None))
+        modules = [Layer(quantizer, torch.randn(rows, 160), MatrixScales()) for rows in heights]
+        experts.append(Siblings(modules, x.T @ x, None))
     copies = [expert._replace(hessian=expert.hessian.clone()) for expert in experts]
     together = iter(gptq.quantize(copies))
     assert panels == [3, 3, 1, 1]
     for expert in experts:
-        for module in expert.modules:
-            (alone,) = gptq.quantize([gptq.Siblings([module], expert.hessian.clone())])
+        for module in expert.layers:
+            (alone,) = gptq.quantize([Siblings([module], expert.hessian.clone())])
             assert next(together).codes.equal(alone.codes)
 
 
@@ -129,13 +131,13 @@ def test_experts_solved_together_get_the_codes_they_get_alone(codec):
 )
 def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec, is_guided, monkeypatch):
     torch.manual_seed(0)
-    x, weight, drift = (
+    x, weight, cross_term = (
         correlated(400, 64),
         torch.randn(70, 64),
-        gptq.Drift(torch.randn(70, 64), of_outputs=True),
+        CrossTerm(torch.randn(70, 64), includes_weight=True),
     )
-    guide, heights = guided.Guide.empty(70, 12, weight.device), []
-    guide.add(correlated(400, 70))
+    outputs, heights = OutputHessian.empty(70, 12, weight.device), []
+    outputs.add(correlated(400, 70))
 
     class Measuring(ReferenceBackend):
         def round_panel(self, panel):
@@ -144,9 +146,13 @@ def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec,
 
     def solved():
         sets = [
-            gptq.Siblings([(Quantizer(Measuring(), codec, 2, False), weight, MatrixScales())], x.T @ x, drift)
+            Siblings(
+                [Layer(Quantizer(Measuring(), codec, 2, False), weight, MatrixScales(), outputs)],
+                x.T @ x,
+                cross_term,
+            )
         ]
-        (quantized,) = guided.quantize(sets, [guide]) if is_guided else gptq.quantize(sets)
+        (quantized,) = guided.quantize(sets) if is_guided else gptq.quantize(sets)
         return ReferenceBackend().decode(quantized, codec, 64, torch.float32)
 
     whole = solved()

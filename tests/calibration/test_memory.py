@@ -89,7 +89,7 @@ def test_activations_that_wait_on_disk_give_the_same_bytes_and_leave_no_file(lla
 def test_experts_in_several_waves_get_the_same_bytes(tmp_path, monkeypatch):
     plan = make_plan(save_narrow("qwen3_moe", tmp_path / "source"), GUIDED, calibration=TEXT)
     execute(plan, tmp_path / "at-once")
-    monkeypatch.setattr("mqtui.engine.calibration.encoder.EXPERT_HESSIAN_BYTES", 4 * (64**2 + 96**2))
+    monkeypatch.setattr("mqtui.engine.calibration.block_quantizer.EXPERT_HESSIAN_BYTES", 4 * (64**2 + 96**2))
     execute(plan, tmp_path / "in-waves")
     assert digests(tmp_path / "in-waves") == digests(tmp_path / "at-once")
 
@@ -117,7 +117,7 @@ def test_a_large_state_is_saved_seldom_and_resuming_gives_the_same_bytes(
         execute(plan, tmp_path / "resumed")
     assert saved == ["before-step-0", "before-step-2"]
     if damaged:
-        (tmp_path / "resumed.mqtui-partial/calibration/guides-4").write_bytes(b"noise")
+        (tmp_path / "resumed.mqtui-partial/calibration/output-hessians-4").write_bytes(b"noise")
     progress = [event for event in execute(plan, tmp_path / "resumed") if isinstance(event, Progress)]
     assert [event.done for event in progress if event.label == "Calibrating"] == [2, 3, 4, 5]
     assert any(event.label == "Taking gradients" for event in progress) == damaged

@@ -3,7 +3,7 @@ import torch
 
 from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import LayerInput
-from mqtui.engine.quantize.cholesky import factor
+from mqtui.engine.methods.cholesky import factor
 
 
 @pytest.mark.parametrize("sink_norm", [1, 1000])

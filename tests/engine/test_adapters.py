@@ -11,8 +11,8 @@ from support.adapters import load_adapted, save_adapter, save_merged
 from support.commands import group, plan, quantize
 
 import mqtui
-from mqtui.engine.io import merging
 from mqtui.engine.stream import Streamer
+from mqtui.engine.transforms import adapter as merging
 from mqtui.verification.original import recorded_original
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,6 +1,6 @@
 """Run the real calibration on a simulated card without values, over a checkpoint of any size.
 
-`simulated_cuda` must be installed. Files are counted instead of being read or written, but for the guides.
+`simulated_cuda` must be installed. Files are counted instead of being read or written, but for the gradients.
 """
 
 import gc
@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mqtui import load_preset, open_checkpoint, resolve
-from mqtui.engine.calibration import guides, run, state
+from mqtui.engine.calibration import output_hessians, run, state
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io import tensor_files
@@ -76,7 +76,7 @@ def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):
         files.scratch_bytes += tensor.nbytes
         return counts.exempt(torch.empty(prod(tensor.shape), dtype=tensor.dtype).view(tensor.shape))
 
-    def write(path, content, real=guides.write_atomically):
+    def write(path, content, real=output_hessians.write_atomically):
         files.scratch_bytes += len(content)
         real(path, content)
 
@@ -85,7 +85,7 @@ def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):
             mock.patch.object(tensor_files, "read_pieces", read),
             mock.patch.object(state.PassState, "save", save),
             mock.patch.object(storage, "_on_disk", on_disk),
-            mock.patch.object(guides, "write_atomically", write),
+            mock.patch.object(output_hessians, "write_atomically", write),
             mock.patch(
                 "psutil.virtual_memory", lambda: SimpleNamespace(available=host_bytes, total=host_bytes)
             ),

@@ -11,8 +11,8 @@ from mqtui.engine.calibration.observe import LayerInput, pool, require_finite
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.model.storage import Storage
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui.engine.quantize.quantizer import is_weighted
 from mqtui.plan.plan import Plan
+from mqtui.preset.methods import Needs
 
 
 def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Embedding]:
@@ -21,7 +21,7 @@ def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Em
     owners = {
         name: streamed.owner(streamed.targets[f"{name}.weight"])
         for name in names
-        if is_weighted(plan.entry_of[name]) and f"{name}.weight" in streamed.targets
+        if Needs.IMPORTANCE in plan.entry_of[name].needs and f"{name}.weight" in streamed.targets
     }
     width = getattr(streamed.model.config.get_text_config(), "hidden_size", None)
     return {
@@ -35,11 +35,11 @@ def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Em
 def as_input(
     name: str, gradients: list[Tensor], ranks: Ranks, device: torch.device, storage: Storage
 ) -> LayerInput:
-    """The gradients at the first block's input, in the part of a layer's inputs."""
+    """The gradients at the first block's input, standing in for a layer's inputs."""
     seen = {name: LayerInput([name])}
     for gradient in gradients:
         rows = gradient.flatten(0, -2).to(device, torch.float32)
-        # A hundredth of the tokens has a hundred times the median's energy, and would hide the rest.
+        # A hundredth of the tokens has a hundred times the median's squared norm, and would hide the rest.
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
         seen[name].add(rows := rows / lengths.sqrt().clamp(min=1e-15))
         seen[name].batches.append(storage.keep(rows))

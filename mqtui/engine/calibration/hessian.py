@@ -1,4 +1,4 @@
-"""Sum a layer's Hessian, and its drift from the original model, on the device as the batches pass."""
+"""Sum a layer's Hessian, and its cross term with the original model, on the device as the batches pass."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.hardware.ranks import ALONE, Ranks
+from mqtui.engine.methods.cholesky import add_gram, mirrored
+from mqtui.engine.methods.solver import CrossTerm
 from mqtui.engine.model.blocks import Stop
 from mqtui.engine.model.products import product_dtype
-from mqtui.engine.quantize.cholesky import add_gram, mirrored
-from mqtui.engine.quantize.gptq import Drift
 
 # Of the residual stream at a token, over the median. Attention sinks reach a thousand.
 _MOST_USUAL_NORM = 3.0
@@ -34,13 +34,13 @@ class HessianSum:
         if original:
             rows = original.outputs[0].shape[1] if original.outputs else columns
             self._cross = torch.zeros(rows, columns, device=device)
-            self._restored = _shares_to_restore(original.stream_norms)
+            self._restored = _restored_fractions(original.residual_norms)
 
-    def add(self, x: Tensor, weight: Tensor | None = None, stream: Tensor | None = None) -> None:
+    def add(self, x: Tensor, weight: Tensor | None = None, residual: Tensor | None = None) -> None:
         """`x` is [tokens, K]. If the original's outputs were kept, `weight` is the matrix that gave them.
 
-        `stream` is the residual stream that the output is added to. What that has lost so far counts as
-        drift too, so that the layer can put some of it back.
+        `residual` is the residual stream that the output is added to. What that has lost so far counts as
+        input error too, so that the layer can put some of it back.
         """
         own, dtype = slice(self.tokens, self.tokens + len(x)), product_dtype(x.device, x.dtype)
 
@@ -51,26 +51,30 @@ class HessianSum:
         if original := self._original:
             if original.outputs:
                 assert weight is not None
-                drift = original.outputs[self._batch_count].to(x) - linear(x, weight)
+                difference = original.outputs[self._batch_count].to(x) - linear(x, weight)
             else:
-                drift = original.batches[self._batch_count].to(x) - x
-            if stream is not None and self._restored is not None:
-                lost = original.stream[self._batch_count].to(stream) - stream
-                drift.addcmul_(lost, self._restored[own].to(drift.dtype), value=1 / original.stream_gain)
-            self._cross += weighed(drift).T @ operand
+                difference = original.batches[self._batch_count].to(x) - x
+            if residual is not None and self._restored is not None:
+                lost = original.residuals[self._batch_count].to(residual) - residual
+                difference.addcmul_(
+                    lost, self._restored[own].to(difference.dtype), value=1 / original.residual_gain
+                )
+            self._cross += weighed(difference).T @ operand
         self.tokens, self._batch_count = own.stop, self._batch_count + 1
 
-    def total(self, ranks: Ranks = ALONE) -> tuple[Tensor, Drift | None]:
+    def total(self, ranks: Ranks = ALONE) -> tuple[Tensor, CrossTerm | None]:
         """Over all the ranks, each of which must ask, once."""
         gram = mirrored(ranks.sum(self._gram))
         # The fewer tokens there are per column, the less the entries off the diagonal are believed.
         gram.diagonal().mul_(1 + 0.25 * len(gram) / sum(ranks.gather(self.tokens)))
-        return gram, Drift(ranks.sum(self._cross), bool(self._original.outputs)) if self._original else None
+        if not self._original:
+            return gram, None
+        return gram, CrossTerm(ranks.sum(self._cross), bool(self._original.outputs))
 
 
 def hessian_of(seen: LayerInput, device: torch.device, token_weights: Tensor | None = None) -> Tensor:
     """From inputs that were kept whole."""
-    hessian = HessianSum(len(seen.energy), device, token_weights=token_weights)
+    hessian = HessianSum(len(seen.diagonal), device, token_weights=token_weights)
     for batch in seen.batches:
         hessian.add(batch.to(device))
     return hessian.total(seen.ranks)[0]
@@ -78,33 +82,34 @@ def hessian_of(seen: LayerInput, device: torch.device, token_weights: Tensor | N
 
 @contextmanager
 def summing(
-    sums: Mapping[nn.Module, HessianSum], stream_reader: nn.Module | None = None, stop: bool = False
+    sums: Mapping[nn.Module, HessianSum], residual_reader: nn.Module | None = None, stop: bool = False
 ) -> Iterator[None]:
     """Add what each layer receives to its sum. With `stop`, a pass ends once all of them have run."""
-    streams: list[Tensor] = []
+    residuals: list[Tensor] = []
     last = [*sums][-1]
 
     def add(hessian: HessianSum, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         if args[0].numel():
-            stream = streams.pop().flatten(0, -2) if streams else None
-            hessian.add(args[0].reshape(-1, args[0].shape[-1]), layer.get_parameter("weight"), stream)
+            residual = residuals.pop().flatten(0, -2) if residuals else None
+            hessian.add(args[0].reshape(-1, args[0].shape[-1]), layer.get_parameter("weight"), residual)
         if stop and layer is last:
             raise Stop
 
     with ExitStack() as hooks:
-        if stream_reader:
+        if residual_reader:
             hooks.enter_context(
-                stream_reader.register_forward_pre_hook(lambda _, args: streams.append(args[0]))
+                residual_reader.register_forward_pre_hook(lambda _, args: residuals.append(args[0]))
             )
         for layer, hessian in sums.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(add, hessian)))
         yield
 
 
-def _shares_to_restore(norms: list[Tensor]) -> Tensor | None:
-    """[tokens, 1]. Later layers read the stream through a norm, so only relative loss matters.
+def _restored_fractions(norms: list[Tensor]) -> Tensor | None:
+    """[tokens, 1]. How much of each token's residual error to undo.
 
-    In full, a sink's loss would outweigh that of all other tokens, and the layer would spoil them to undo it.
+    Later layers read the residual stream through a norm, so only its relative error matters. An attention
+    sink's whole error would outweigh that of all other tokens, and the layer would spoil them to undo it.
     """
     if not norms:
         return None

@@ -25,17 +25,17 @@ class LayerInput:
     tokens: int = 0
     peak: Tensor = field(default_factory=lambda: torch.zeros(()))
     """The largest magnitude. It stays on the device until `observing` ends, so that nothing waits for it."""
-    energy: Tensor = field(default_factory=lambda: torch.zeros(()))
-    """[K], each column's sum of squares."""
+    diagonal: Tensor = field(default_factory=lambda: torch.zeros(()))
+    """[K], each column's sum of squares, which is the diagonal of the Hessian XᵀX."""
     batches: list[Tensor] = field(default_factory=list)
     """[tokens, K] each, on the CPU, if they were asked for."""
     outputs: list[Tensor] = field(default_factory=list)
     """[tokens, N] each, what its one reader made of it before adding a bias, if that was asked for."""
-    stream: list[Tensor] = field(default_factory=list)
+    residuals: list[Tensor] = field(default_factory=list)
     """[tokens, N] each, the residual stream that those are added to, if that was asked for."""
-    stream_norms: list[Tensor] = field(default_factory=list)
+    residual_norms: list[Tensor] = field(default_factory=list)
     """[tokens] each, on the device."""
-    stream_gain: float = 1.0
+    residual_gain: float = 1.0
     ranks: Ranks = ALONE
     """Those whose tokens the figures cover. The batches are this rank's own, and may be none."""
 
@@ -47,12 +47,12 @@ class LayerInput:
         wide = x.to(torch.float32, copy=True).abs_()
         self.tokens += len(x)
         self.peak = wide.amax().maximum(self.peak)
-        self.energy = self.energy + wide.square_().sum(0)
+        self.diagonal = self.diagonal + wide.square_().sum(0)
 
     def importance(self) -> Tensor:
         """[K] with a mean of 1. A floor, higher after few tokens, protects columns that were silent."""
-        energy = self.energy + self.energy.median() * (0.01 + 4 / self.tokens)
-        return (energy / energy.mean()).where(energy.any(), 1.0).clamp(min=2.0**-40)
+        diagonal = self.diagonal + self.diagonal.median() * (0.01 + 4 / self.tokens)
+        return (diagonal / diagonal.mean()).where(diagonal.any(), 1.0).clamp(min=2.0**-40)
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def observing(
     stop: bool = False,
     *,
     keep_outputs: Collection[str] = (),
-    streams: Mapping[str, Residual] | None = None,
+    residuals: Mapping[str, Residual] | None = None,
     storage: Storage = IN_MEMORY,
     ranks: Ranks = ALONE,
 ) -> Iterator[dict[str, LayerInput]]:
@@ -97,28 +97,32 @@ def observing(
             product = output if linear.bias is None else output - linear.bias
             seen[name].outputs.append(storage.keep(product.flatten(0, -2), dtypes[name]))
 
-    def record_stream(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def record_residual(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         rows = args[0].flatten(0, -2)
         readings[name].append(storage.keep(rows, dtypes[name]))
         norms[name].append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
 
-    streams = {name: stream for name, stream in (streams or {}).items() if name in linears}
-    readings: dict[str, list[Tensor]] = {name: [] for name in streams}
-    norms: dict[str, list[Tensor]] = {name: [] for name in streams}
+    residuals = {name: residual for name, residual in (residuals or {}).items() if name in linears}
+    readings: dict[str, list[Tensor]] = {name: [] for name in residuals}
+    norms: dict[str, list[Tensor]] = {name: [] for name in residuals}
     with ExitStack() as hooks:
         for name, linear in linears.items():
-            if name in streams:
-                reader = streams[name].reader
-                hooks.enter_context(reader.register_forward_pre_hook(partial(record_stream, name)))
+            if name in residuals:
+                reader = residuals[name].reader
+                hooks.enter_context(reader.register_forward_pre_hook(partial(record_residual, name)))
             hooks.enter_context(linear.register_forward_pre_hook(partial(record, name)))
             if name in keep_outputs:
                 hooks.enter_context(linear.register_forward_hook(partial(record_output, name)))
         yield seen
     require_finite(seen, dtypes)
     pool(seen, ranks, next((linear.get_parameter("weight").device for linear in linears.values()), None))
-    for name in streams.keys() & seen.keys():
+    for name in residuals.keys() & seen.keys():
         own = seen[name]
-        own.stream, own.stream_norms, own.stream_gain = readings[name], norms[name], streams[name].gain
+        own.residuals, own.residual_norms, own.residual_gain = (
+            readings[name],
+            norms[name],
+            residuals[name].gain,
+        )
 
 
 def require_finite(seen: Mapping[str, LayerInput], dtypes: Mapping[str, torch.dtype]) -> None:
@@ -139,9 +143,11 @@ def pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None)
     if ranks.count == 1:
         return
     own = {found.readers[0]: found for found in seen.values()}
-    figures = [(found.readers, found.tokens, found.peak.cpu(), found.energy.cpu()) for found in own.values()]
+    figures = [
+        (found.readers, found.tokens, found.peak.cpu(), found.diagonal.cpu()) for found in own.values()
+    ]
     seen.clear()
-    for readers, tokens, peak, energy in chain(*ranks.gather(figures)):
+    for readers, tokens, peak, diagonal in chain(*ranks.gather(figures)):
         if readers[0] not in seen:
             local = own.get(readers[0], LayerInput(readers))
             fresh = LayerInput(readers, batches=local.batches, outputs=local.outputs, ranks=ranks)
@@ -149,4 +155,4 @@ def pool(seen: dict[str, LayerInput], ranks: Ranks, device: torch.device | None)
         pooled = seen[readers[0]]
         pooled.tokens += tokens
         pooled.peak = pooled.peak.maximum(peak)
-        pooled.energy = pooled.energy + energy.to(device)
+        pooled.diagonal = pooled.diagonal + diagonal.to(device)

@@ -27,7 +27,9 @@ class PassState:
     quantized: States = None
     """The same activations in the model as quantized so far, for GPTQ; none while the two are equal."""
     idle: tuple[str, ...] = ()
-    unsmoothed: tuple[str, ...] = ()
+    """The modules that no token has reached."""
+    untransformed: tuple[tuple[str, str], ...] = ()
+    """Each transform with a module that it has skipped."""
 
     @classmethod
     def start(cls, tokens: Tensor, footprint: Footprint, device: torch.device) -> Self:

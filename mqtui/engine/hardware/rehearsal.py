@@ -5,17 +5,17 @@ import torch
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.hardware.devices import Hardware, selected
 from mqtui.engine.io.tensor_files import DTYPES
-from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.preset.methods import Needs
 from mqtui_kernels.spot_check import sample_weight
 
 
 def self_test(plan: Plan, hardware: Hardware) -> None:
     kernels = dict.fromkeys(
-        (Quantizer.planned(entry, hardware.backend), _encoded_dtype(entry), is_weighted(entry))
+        (Quantizer.planned(entry, hardware.backend), _encoded_dtype(entry), Needs.IMPORTANCE in entry.needs)
         for entry in plan.entries
         if entry.action == "quantize" and not entry.transcoded
     )
@@ -28,7 +28,7 @@ def self_test(plan: Plan, hardware: Hardware) -> None:
 
 def _encoded_dtype(entry: Entry) -> torch.dtype:
     dtype = entry.module.main_tensor.dtype
-    is_widened = entry.module.scheme or entry.rounding in SWEEPING_METHODS or dtype not in ("BF16", "F16")
+    is_widened = entry.module.scheme or Needs.HESSIAN in entry.needs or dtype not in ("BF16", "F16")
     return torch.float32 if is_widened else DTYPES[dtype]
 
 

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -15,12 +17,21 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module, Slice
 from mqtui.engine.io.files import Piece, read_pieces
-from mqtui.engine.io.merging import Merger
 from mqtui.engine.io.source_formats import StoredRows
 from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes, read_part, read_rows
+from mqtui.engine.transforms.adapter import MergedAdapter
 from mqtui.formats.tensors import FLOAT_DTYPES, ceil_div
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
+
+
+class WeightView(Protocol):
+    """Weights that stand in for the stored ones."""
+
+    def changes(self, module: Module) -> bool: ...
+
+    def weight(self, module: Module, rows: range) -> Tensor:
+        """Some rows of the [out, in] matrix of a module that it changes."""
 
 
 class Reader:
@@ -37,7 +48,16 @@ class Reader:
         self.backend = backend
         self.device = torch.device(device)
         self.path_of: Callable[[str], Path] = path_of or cache(checkpoint.source.fetch)
-        self._merger = Merger(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
+        self._merger = (
+            MergedAdapter(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
+        )
+        self._views: list[WeightView] = [self._merger] if self._merger else []
+
+    def through(self, view: WeightView) -> Self:
+        """A reader that asks this view first."""
+        reader = copy(self)
+        reader._views = [view, *self._views]
+        return reader
 
     def tensor(self, name: str) -> Tensor:
         """A tensor as stored, with any adapter merged in."""
@@ -70,7 +90,7 @@ class Reader:
         """
         stacks, pieces = [], defaultdict(list)
         for modules, rows in wanted:
-            if not _is_plain(modules[0]) or any(self._merger_of(module.main_tensor) for module in modules):
+            if not _is_plain(modules[0]) or any(view.changes(own) for view in self._views for own in modules):
                 weights = [self.weight(module, rows) for module in modules]
                 stacks.append(torch.stack(weights) if len(weights) > 1 else weights[0][None])
                 continue
@@ -91,28 +111,27 @@ class Reader:
         for file, own in pieces.items():
             read_pieces(self.path_of(file), own)
 
-    def _merger_of(self, tensor: TensorInfo) -> Merger | None:
+    def _merger_of(self, tensor: TensorInfo) -> MergedAdapter | None:
         adapter = self.checkpoint.adapter
         return self._merger if adapter and tensor.name in adapter.changes else None
 
     def weight(self, module: Module, rows: range | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """The module's [out, in] matrix, or some of its rows; by default in a dtype that holds it."""
         rows = range(module.shape[0]) if rows is None else rows
-        if module.is_bank and module.scheme:
+        if view := next((view for view in self._views if view.changes(module)), None):
+            weight = view.weight(module, rows)
+        elif module.is_bank and module.scheme:
             return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])
-        if module.scheme:
+        elif module.scheme:
             return self._decode(module, rows, dtype)
-        weight = self._dense(module, rows).to(self.device, non_blocking=True)
+        else:
+            weight = self._dense(module, rows).to(self.device, non_blocking=True)
         return weight.to(
             dtype or (torch.float32 if weight.dtype == torch.float64 else weight.dtype)
         ).contiguous()
 
     def _dense(self, module: Module, rows: range) -> Tensor:
         tensor = module.main_tensor
-        if merger := self._merger_of(tensor):
-            if module.kind == "conv1d":
-                return merger.rows(tensor.name)[:, rows.start : rows.stop].T
-            return merger.rows(tensor.name, rows)
         path, pinned = self.path_of(tensor.file), self.device.type == "cuda"
         if place := module.slice:
             own = place.rows[rows.start : rows.stop]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.tensor_files import read_bytes, read_part, read_rows
-from mqtui.engine.quantize.codecs import make_codec
+from mqtui.engine.quantize.quantizer import make_codec
 from mqtui.errors import InputError
 from mqtui.formats import gptq
 from mqtui.formats.bitsandbytes import STATES, State

@@ -9,7 +9,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.source_formats import Codes, StoredRows, unusable
 from mqtui.engine.io.tensor_files import DTYPES
-from mqtui.engine.quantize.codecs import codec_of
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.formats.format import PACKED
 from mqtui.plan.entries import Entry
 from mqtui_kernels.bit_fields import pack_fields, unpack_fields
@@ -23,7 +23,7 @@ def transcode(
     reader: Reader, entry: Entry, module: Module, rows: range, global_scale: float
 ) -> Encoded | None:
     """Nothing if the stored scales do not suit the new layout, so that the rows must be requantized."""
-    codec = codec_of(entry)
+    codec = Quantizer.planned(entry, reader.backend).codec
     stored, stored_codec, places = StoredRows(module, rows, reader.path_of).read()
     is_alike = replace(stored_codec, scale_type=codec.scale_type) == codec and places is None
     if not is_alike or stored.global_scale != global_scale:

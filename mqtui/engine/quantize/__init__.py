@@ -1,1 +1,1 @@
-"""The module quantizer, with its rounding methods and transforms."""
+"""The module quantizer: from a scheme and a matrix to codes and scales."""

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
-from mqtui.engine.quantize.codecs import candidate_count, codec_of, make_codec
-from mqtui.engine.quantize.damage import naming_non_finite as naming_non_finite
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
-from mqtui.formats.tensors import stored_scale_dtype
+from mqtui.formats.tensors import SCALE_DTYPES, stored_scale_dtype
 from mqtui.plan.entries import Entry
 from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.codec import Codec, Encoded, Quantized, nvfp4_global_scale
+from mqtui_kernels.codec import Codec, Element, Encoded, Quantized, ScaleType, nvfp4_global_scale
+
+_SCALE_TYPES = {dtype: name for name, dtype in SCALE_DTYPES.items()} | {"F8_E8M0": "e8m0"}
 
 Parts = Callable[[], Iterable[Tensor]]
 """Yields a matrix, some rows at a time. It is called once for each pass."""
@@ -37,8 +37,13 @@ class Quantizer:
 
     @classmethod
     def planned(cls, entry: Entry, backend: Backend) -> Self:
-        assert entry.scheme
-        return cls(backend, codec_of(entry), candidate_count(entry), entry.scheme.strategy == "tensor")
+        scheme, group = entry.scheme, entry.group
+        assert scheme and group and entry.rounding
+        codec = make_codec(
+            scheme, entry.module.shape[1], entry.scale_dtype, entry.storage == PACKED, group.signed_scales
+        )
+        n_candidates = group.n_candidates if METHODS[entry.rounding].searches_scales else 1
+        return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
 
     @classmethod
     def trial(
@@ -99,6 +104,13 @@ class Quantizer:
         return float(self.round_trip(weight, scales=scales).sub_(weight).square_().sum(0) @ importance)
 
 
-def is_weighted(entry: Entry) -> bool:
-    """Whether the search for its scales goes by the importance of each column."""
-    return entry.rounding is not None and METHODS[entry.rounding].search == "imatrix"
+def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool, signed: bool = False) -> Codec:
+    """A scale per tensor is handled as the same scale on every row, so that rows can be streamed."""
+    block_rows, group_size = scheme.tile(1, columns)
+    element, scale_type = (
+        cast(Element, scheme.definition.element),
+        cast(ScaleType, _SCALE_TYPES[scale_dtype]),
+    )
+    return Codec(
+        element, scale_type, group_size, block_rows, scheme.symmetric, packed or not scheme.is_integer, signed
+    )

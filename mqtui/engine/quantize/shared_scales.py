@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer, naming_non_finite
+from mqtui.engine.quantize.damage import naming_non_finite
+from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
 from mqtui.engine.tasks import row_ranges, sharing_a_global_scale
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import nvfp4_global_scale

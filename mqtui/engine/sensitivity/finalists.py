@@ -1,7 +1,7 @@
 """Run a few plans side by side, one block at a time, and measure each one's KL against the original.
 
-Nothing is written. Weights are rounded on the first rows of the text, and KL is taken on the others. Plain
-GPTQ on the original's inputs stands in for the sweeping methods, so that all the plans share one rounding.
+Nothing is written. Weights are rounded on the first rows of the text, and KL is taken on the others. Solvers
+get the original model's inputs and no gradients, so that all the plans share one rounding of a module.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.evaluation.scoring import score_logits
+from mqtui.engine.methods.solver import Layer, Siblings, solver_of
 from mqtui.engine.model.blocks import text_batches, token_count
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.step import States, Step
-from mqtui.engine.quantize import gptq
-from mqtui.engine.quantize.quantizer import Quantizer, is_weighted
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.sensitivity.fisher import rounded_input
 from mqtui.events import Emit, Progress
 from mqtui.plan.entries import Entry
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.preset.methods import Needs
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Quantized
 
@@ -53,10 +53,10 @@ def run_finalists(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
         own = {name: layer for name, layer in layers.items() if layer in inside}
         entries = [{}, *(_quantized_entries(plan, own) for plan in plans)]
         watched = {name: own[name] for found in entries for name in found if own[name] is not embedding}
-        swept = {name for found in entries for name in found if found[name].rounding in SWEEPING_METHODS}
+        solved = {name for found in entries for name in found if Needs.HESSIAN in found[name].needs}
         with runner.loaded(index):
             step = runner.step(index, tuning, tuned)
-            with observing(watched, keep=swept, stop=block is runner.head) as seen:
+            with observing(watched, keep=solved, stop=block is runner.head) as seen:
                 if block is runner.head:
                     step.run_until_stopped()
                 else:
@@ -108,10 +108,12 @@ class _Rounder:
 
     @staticmethod
     def _round(weight: Tensor, quantizer: Quantizer, entry: Entry, seen: LayerInput | None) -> Quantized:
-        if seen and entry.rounding in SWEEPING_METHODS:
-            modules = [(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))]
-            return gptq.quantize([gptq.Siblings(modules, hessian_of(seen, weight.device))])[0]
-        return quantizer.encode(weight, seen.importance() if seen and is_weighted(entry) else None).quantized
+        if seen and Needs.HESSIAN in entry.needs:
+            layer = Layer(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))
+            return solver_of(entry.rounding)([Siblings([layer], hessian_of(seen, weight.device))])[0]
+        return quantizer.encode(
+            weight, seen.importance() if seen and Needs.IMPORTANCE in entry.needs else None
+        ).quantized
 
 
 def _divergences(

@@ -27,8 +27,8 @@ class Fisher:
         """The KL from rounding the layer's input, for each scheme that does."""
         self.remaining = 1.0
         """The share of the weights' cost that the method leaves."""
-        self.swept: Scheme | None = None
-        """The scheme on which that share was found, if the method sweeps."""
+        self.solved_scheme: Scheme | None = None
+        """The scheme on which that share was found, if the method has a solver."""
 
     def weight_costs(self, error: Tensor, rows: range) -> tuple[float, float]:
         """The KL from an fp32 error in some rows of the weight, and the same if all columns counted alike."""
@@ -71,7 +71,7 @@ class LinearFisher(Fisher):
 def rounded_input(x: Tensor, scheme: Scheme, amax: float) -> Tensor:
     assert scheme.activations
     scale = None
-    if scheme.input_scale_name == "input_global_scale":
+    if scheme.has_global_scale:
         scale = torch.tensor([nvfp4_global_scale(amax)], device=x.device)
     elif scheme.input_scale_name:
         scale = torch.tensor([(amax or 1.0) / (127.5 if scheme.is_integer else 448)], device=x.device)

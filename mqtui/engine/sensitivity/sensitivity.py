@@ -11,16 +11,18 @@ from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
 from mqtui.engine.context import RunContext
+from mqtui.engine.methods.solver import solver_of
 from mqtui.engine.model.blocks import Batch, text_batches
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.storage import choose_storage, scratch_folder
 from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fisher, LinearFisher
-from mqtui.engine.sensitivity.sweep_gains import SweepTrial, conclude
+from mqtui.engine.sensitivity.solver_trials import SolverTrial
 from mqtui.engine.sensitivity.trials import trial_quantizer
 from mqtui.errors import InputError
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import divides
 from mqtui.formats.schemes import Scheme
+from mqtui.preset.methods import METHODS
 from mqtui.text import names_text
 
 BATCH_TOKENS = 512
@@ -48,27 +50,30 @@ def take_fishers(
         )
     fishers: dict[str, Fisher] = {}
     observers: dict[nn.Linear, Observer] = {}
-    sweeps: dict[str, SweepTrial] = {}
+    trials: dict[str, SolverTrial] = {}
     for module in modules:
         linear, fitting = linears[module.name], [scheme for scheme in schemes if divides(scheme, module)]
         fishers[module.name] = fisher = LinearFisher(module.name, linear, fitting, tokens.numel(), device)
         observers[linear] = fisher.observe
         if rounding.sweep and fitting:
-            fisher.swept = min(fitting, key=_oddness)
-            quantizer = trial_quantizer(reader, module, fisher.swept, rounding)
-            is_guided = rounding.sweep == "guided" and module.role not in ("moe.routed", "lm_head")
-            sweeps[module.name] = SweepTrial(linear, quantizer, is_guided)
-            observers[linear] = partial(_observe_both, fisher, sweeps[module.name])
+            fisher.solved_scheme = min(fitting, key=_distance_from_usual)
+            quantizer = trial_quantizer(reader, module, fisher.solved_scheme, rounding)
+            needs = METHODS[rounding.sweep].needs.for_role(module.role)
+            trials[module.name] = SolverTrial(linear, quantizer, solver_of(rounding.sweep), needs)
+            observers[linear] = partial(_observe_both, fisher, trials[module.name])
+
+    def conclude(_: int) -> None:
+        for trial in trials.values():
+            trial.conclude()
+
     runner.load_stem()
     # Gradients of different rows are independent with mean zero, so a batch's sum may be squared as one.
     batches = text_batches(tokens, max(1, BATCH_TOKENS // tokens.shape[1]))
     with scratch_folder() as folder:
         runner.storage = choose_storage(reader.checkpoint, tokens.numel(), folder, context)
-        gradients = backpropagate(
-            runner, batches, observers, seed, folder, context.emit, lambda _: conclude(sweeps)
-        )
-    for name, sweep in sweeps.items():
-        fishers[name].remaining = sweep.remaining
+        gradients = backpropagate(runner, batches, observers, seed, folder, context.emit, conclude)
+    for name, trial in trials.items():
+        fishers[name].remaining = trial.remaining
     for module in (first for first, *_ in cohorts if first.kind == "embedding"):
         fishers[module.name] = table = EmbeddingFisher(module.name, module.shape, tokens.numel(), device)
         multiplier = _embedding_multiplier(runner, module, batches[0])
@@ -80,14 +85,14 @@ def take_fishers(
     return fishers
 
 
-def _oddness(scheme: Scheme) -> tuple[int, int]:
+def _distance_from_usual(scheme: Scheme) -> tuple[int, int]:
     """Its distance from int4 in groups of 64, which lies amid what a fit usually chooses."""
     return abs(scheme.bits - 4), abs((scheme.group_size or 0) - 64)
 
 
-def _observe_both(fisher: LinearFisher, sweep: SweepTrial, x: Tensor, gradient: Tensor) -> None:
+def _observe_both(fisher: LinearFisher, trial: SolverTrial, x: Tensor, gradient: Tensor) -> None:
     fisher.observe(x, gradient)
-    sweep.observe(x, gradient)
+    trial.observe(x, gradient)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Quantize a module under each candidate with the real kernels, and weigh what was lost."""
+"""Quantize a module under each scheme with the real kernels, and weigh what was lost."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -8,7 +8,8 @@ from torch import Tensor
 from mqtui.checkpoint.checkpoint import Cohort
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.quantize.quantizer import Quantizer, naming_non_finite
+from mqtui.engine.quantize.damage import naming_non_finite
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.sensitivity.fisher import Fisher
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import KEEP
@@ -33,9 +34,14 @@ def divergences(
         own_part, even_part = fisher.weight_costs(error, rows)
         own[scheme] += own_part
         even[scheme] += even_part
-    if fisher.swept and even[fisher.swept]:
-        # A search spares the few dear columns best on a coarse grid. A sweep spares them on any.
-        own = {scheme: own[fisher.swept] * even[scheme] / even[fisher.swept] for scheme in schemes}
+    if fisher.solved_scheme and even[fisher.solved_scheme]:
+        # The scale search protects the few important columns better the coarser the grid is, while error
+        # feedback protects them on any grid. So costs follow each scheme's unweighted error, in the
+        # proportion that the scheme of the solver's trial showed.
+        own = {
+            scheme: own[fisher.solved_scheme] * even[scheme] / even[fisher.solved_scheme]
+            for scheme in schemes
+        }
     return {scheme: costs[scheme] + fisher.remaining * own[scheme] for scheme in schemes}
 
 

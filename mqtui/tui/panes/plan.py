@@ -172,7 +172,7 @@ def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
         yield "Stored by", checkpoint.matching.explain(module.name)
     if module.slice:
         yield "Bank", module.slice.bank.name
-    if smoothed := [name for name in plan.smoothing.touched if name.startswith(f"{module.name}.")]:
+    if smoothed := [name for name in plan.transformed_tensors if name.startswith(f"{module.name}.")]:
         yield "AWQ scales", names_text(smoothed)
     stored = [(name, tensor.dtype, tensor.shape) for name, tensor in module.tensors.items()]
     yield "Tensors", "the embedding's (tied)" if module.tied else _tensor_lines(stored)

@@ -10,17 +10,28 @@ from torch import Tensor
 
 from mqtui.checkpoint.adapter import Adapter, Change
 from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.module import Module
 from mqtui.engine.io.tensor_files import DTYPES, read_part, read_rows
 from mqtui.errors import InputError
 
 STEP_WEIGHTS = 1 << 18  # merged at a time, so that the fp32 intermediates stay in the cache
 
 
-class Merger:
+class MergedAdapter:
+    """A `WeightView`. It also gives tensors that are not matrices."""
+
     def __init__(self, adapter: Adapter, path_of: Callable[[str], Path], device: torch.device) -> None:
         self._changes, self._base_path, self._device = adapter.changes, path_of, device
         self._own_path = cache(adapter.source.fetch)
         self._column_norms: dict[Change, Tensor] = {}
+
+    def changes(self, module: Module) -> bool:
+        return module.main_tensor.name in self._changes
+
+    def weight(self, module: Module, rows: range) -> Tensor:
+        if module.kind == "conv1d":
+            return self.rows(module.main_tensor.name)[:, rows.start : rows.stop].T
+        return self.rows(module.main_tensor.name, rows)
 
     def rows(self, name: str, rows: range | None = None) -> Tensor:
         """As the merged tensor would be stored: in the base's dtype and orientation."""

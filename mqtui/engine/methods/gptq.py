@@ -13,102 +13,93 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mqtui.engine.quantize.cholesky import Factored, factor
-from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
+from mqtui.engine.methods.cholesky import Factored, factor
+from mqtui.engine.methods.solver import CrossTerm, Layer, Siblings
 from mqtui.plan.workload import SOLVED_WEIGHTS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
 from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel
 from mqtui_kernels.reference import scale_values
 
-# The share of the earlier modules' error that a module tries to undo.
+# The share of the earlier layers' error that a layer tries to undo. QEP calls it the propagation strength.
 _COMPENSATION = 0.5
-# Earlier errors reach this many columns in one product. For each panel, a CPU would wait for its memory.
+# GPTQ's lazy batch: the errors of all earlier columns reach this many columns in one matrix product. With a
+# product for each panel, a CPU would wait for its memory.
 _SPAN = 4 * PANEL
 # In the weights and factors of one batch of experts. More would not stay in a CPU's cache.
 _MOST_CPU_NUMBERS = 2**21
 
 
-class Drift(NamedTuple):
-    """How the quantized model's inputs X differ from the original model's, X₀."""
-
-    products: Tensor
-    """(X₀ − X)ᵀX [K, K]."""
-    of_outputs: bool = False
-    """The one weight is already applied, W (X₀ − X)ᵀX [N, K], which is smaller where that has few rows."""
-
-    def solved(self, factored: Factored) -> "Drift":
-        return self._replace(products=factored.solve(self.products))
-
-
-class Siblings(NamedTuple):
-    """Weights that share their input. Solving them overwrites the Hessian."""
-
-    modules: Sequence[tuple[Quantizer, Tensor, MatrixScales]]
-    hessian: Tensor
-    drift: Drift | None = None
-
-
 class RowFeedback(NamedTuple):
-    """How errors pass between a weight's rows, which come in blocks of R."""
+    """The factored output Hessian, by which errors pass between a weight's rows. They come in blocks of R."""
 
     order: Tensor  # [N], in which they are rounded; each stays in its block
-    shares: Tensor  # [N, R] in that order, as `Panel.output_factor`
+    factor: Tensor  # [N, R] in that order, as `Panel.output_factor`
 
 
 @dataclass(frozen=True, eq=False)
 class LayerProblem:
-    """One weight, with all that rounding it takes."""
+    """One layer, with all that rounding it takes."""
 
-    quantizer: Quantizer
-    weight: Tensor
-    scales: MatrixScales
+    layer: Layer
     factored: Factored
     importance: Tensor
-    shift: Drift | None
-    """The drift, solved."""
+    """[K], for the search for scales."""
+    correction: CrossTerm | None
+    """The cross term, times H⁻¹."""
     rows: RowFeedback | None = None
 
     @property
-    def block_rows(self) -> int:
-        return self.rows.shares.shape[1] if self.rows else 1
+    def weight(self) -> Tensor:
+        return self.layer.weight
+
+    @property
+    def codec(self) -> Codec:
+        return self.layer.quantizer.codec
+
+    @property
+    def feedback_rows(self) -> int:
+        """R: how many rows pass errors to each other."""
+        return self.rows.factor.shape[1] if self.rows else 1
 
     def target(self) -> Tensor:
-        """The weight in fp32, moved towards the least-squares fit of the original model's outputs.
-
-        This lets a module undo error that the modules before it have added.
-        """
+        """The weight in fp32, moved towards the least-squares fit of the original model's outputs."""
         weight = self.weight.float()
-        if self.shift is None:
+        if self.correction is None:
             return weight
-        if self.shift.of_outputs:
-            return weight.add(self.shift.products, alpha=_COMPENSATION)
-        return weight.addmm(weight, self.shift.products, alpha=_COMPENSATION)
+        if self.correction.includes_weight:
+            return weight.add(self.correction.matrix, alpha=_COMPENSATION)
+        return weight.addmm(weight, self.correction.matrix, alpha=_COMPENSATION)
 
     def parts(self) -> Iterator["LayerProblem"]:
         """Runs of rows that share no scale and pass no error to each other, each small enough to solve."""
-        (height, width), unit = self.weight.shape, lcm(self.quantizer.codec.block_rows, self.block_rows)
+        (height, width), unit = self.weight.shape, lcm(self.codec.block_rows, self.feedback_rows)
         step = max(1, SOLVED_WEIGHTS // width // unit) * unit
         for first in range(0, height, step):
-            own, shift, rows = slice(first, first + step), self.shift, self.rows
-            if shift and shift.of_outputs:
-                shift = shift._replace(products=shift.products[own])
+            own, correction, rows = slice(first, first + step), self.correction, self.rows
+            if correction and correction.includes_weight:
+                correction = correction._replace(matrix=correction.matrix[own])
             if rows:
-                rows = RowFeedback(rows.order[own] - first, rows.shares[own])
-            yield replace(self, weight=self.weight[own], shift=shift, rows=rows)
+                rows = RowFeedback(rows.order[own] - first, rows.factor[own])
+            yield replace(
+                self, layer=self.layer._replace(weight=self.weight[own]), correction=correction, rows=rows
+            )
 
 
 def quantize(sets: Sequence[Siblings]) -> list[Quantized]:
-    """The modules of all the sets, in order."""
     problems = []
-    for (modules, _, drift), factored in zip(sets, factor([one.hessian for one in sets]), strict=True):
-        shift = drift and drift.solved(factored)
-        problems += [LayerProblem(*module, factored, factored.importance, shift) for module in modules]
+    for (layers, _, cross_term), factored in zip(sets, factor([own.hessian for own in sets]), strict=True):
+        correction = correction_for(cross_term, factored)
+        problems += [LayerProblem(layer, factored, factored.diagonal, correction) for layer in layers]
     return solve(problems)
 
 
+def correction_for(cross_term: CrossTerm | None, factored: Factored) -> CrossTerm | None:
+    return cross_term and cross_term._replace(matrix=factored.solve(cross_term.matrix))
+
+
 def solve(problems: Sequence[LayerProblem]) -> list[Quantized]:
-    """Nothing here waits for the device."""
+    """Choose scales, round and pack. Nothing here waits for the device."""
     parts = [list(problem.parts()) for problem in problems]
     solved: dict[LayerProblem, Quantized] = {}
     for batch in _batches([part for own in parts for part in own]):
@@ -120,8 +111,8 @@ def _batches(problems: list[LayerProblem]) -> Iterator[list[list[LayerProblem]]]
     """Siblings of one codec are stacked into one matrix, and stacks of one shape are rounded side by side."""
     siblings: dict[Hashable, list[list[LayerProblem]]] = defaultdict(list)
     for problem in problems:
-        stacks = siblings[problem.factored, problem.quantizer.codec, problem.block_rows]
-        ends_a_block = stacks and _height(stacks[-1]) % problem.block_rows == 0
+        stacks = siblings[problem.factored, problem.codec, problem.feedback_rows]
+        ends_a_block = stacks and _height(stacks[-1]) % problem.feedback_rows == 0
         if ends_a_block and _height([*stacks[-1], problem]) * problem.weight.shape[1] <= SOLVED_WEIGHTS:
             stacks[-1].append(problem)
         else:
@@ -129,7 +120,7 @@ def _batches(problems: list[LayerProblem]) -> Iterator[list[list[LayerProblem]]]
     alike: dict[tuple[Codec, int, int, int], list[list[LayerProblem]]] = defaultdict(list)
     for stack in (stack for stacks in siblings.values() for stack in stacks):
         first = stack[0]
-        alike[first.quantizer.codec, first.block_rows, _height(stack), first.weight.shape[1]].append(stack)
+        alike[first.codec, first.feedback_rows, _height(stack), first.weight.shape[1]].append(stack)
     for (*_, height, width), stacks in alike.items():
         most = _MOST_CPU_NUMBERS if stacks[0][0].weight.is_cpu else SOLVED_WEIGHTS
         size = max(1, most // ((height + width) * width))
@@ -142,9 +133,9 @@ def _height(stack: list[LayerProblem]) -> int:
 
 def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quantized]]:
     first = batch[0][0]
-    backend, codec, width = first.quantizer.backend, first.quantizer.codec, first.weight.shape[1]
+    backend, codec, width = first.layer.quantizer.backend, first.codec, first.weight.shape[1]
     # Everything is transposed, so that a column is contiguous.
-    columns, steps, zeros = (
+    columns, scales, zeros = (
         first.weight.new_empty(len(batch), size, _height(batch[0]), dtype=torch.float32)
         for size in (width, *[codec.scale_shape(1, width)[1]] * 2)
     )
@@ -153,15 +144,15 @@ def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quan
         for at, problem in enumerate(stack):
             places[problem] = index, slice(None), slice(_height(stack[:at]), _height(stack[: at + 1]))
     starts = {
-        problem: _search_scales(problem, columns[place], steps[place], zeros[place])
+        problem: _search_scales(problem, columns[place], scales[place], zeros[place])
         for problem, place in places.items()
     }
     output_factor = None
     if first.rows:
-        shares = [problem.rows.shares for problem in places if problem.rows]
-        output_factor = torch.cat(shares).view(len(batch), -1, first.block_rows)
+        factors = [problem.rows.factor for problem in places if problem.rows]
+        output_factor = torch.cat(factors).view(len(batch), -1, first.feedback_rows)
     round_columns(
-        columns, steps, zeros, [stack[0].factored for stack in batch], codec, backend, output_factor
+        columns, scales, zeros, [stack[0].factored for stack in batch], codec, backend, output_factor
     )
     for problem, place in places.items():
         codes = backend.pack(columns[place].contiguous().T.contiguous(), codec)
@@ -171,11 +162,11 @@ def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quan
 
 
 def _search_scales(problem: LayerProblem, *transposed: Tensor) -> Quantized:
-    """Fill in a weight's columns, steps and zero points, with its rows in the order they are rounded."""
+    """Fill in a weight's columns, scales and zero points, with its rows in the order they are rounded."""
     target = problem.target()
-    start = problem.quantizer.codes(target, problem.importance, problem.scales)
-    grid = grid_of(start, problem.quantizer.codec, len(target))
-    for source, destination in zip((target, *grid), transposed, strict=True):
+    start = problem.layer.quantizer.codes(target, problem.importance, problem.layer.scales)
+    of_rows = scales_of_rows(start, problem.codec, len(target))
+    for source, destination in zip((target, *of_rows), transposed, strict=True):
         ordered = source.index_select(0, problem.rows.order) if problem.rows else source
         # torch transposes in tiles that fit the cache only into a contiguous matrix.
         destination.copy_(ordered.T if destination.is_contiguous() else ordered.T.contiguous())
@@ -184,34 +175,34 @@ def _search_scales(problem: LayerProblem, *transposed: Tensor) -> Quantized:
 
 def round_columns(
     columns: Tensor,
-    steps: Tensor,
+    scales: Tensor,
     zeros: Tensor,
     factors: list[Factored],
     codec: Codec,
     backend: Backend,
     output_factor: Tensor | None = None,
 ) -> None:
-    """Turn transposed fp32 matrices [B, K, N] into grid values. Steps and zeros are [B, groups, N]."""
+    """Turn transposed fp32 matrices [B, K, N] into grid values. Scales and zeros are [B, groups, N]."""
     orders = _stacked([factored.order for factored in factors])
-    feedback = _stacked([factored.feedback for factored in factors])
+    input_factor = _stacked([factored.triangle for factored in factors])
     count, width, height = columns.shape
     places = orders + width * torch.arange(count, device=orders.device)[:, None]
     groups, panel_width = orders // codec.group_size, PANEL if output_factor is None else TWO_SIDED_PANEL
-    # Until a column is rounded, its place in `errors` holds what it takes on from earlier spans.
+    # Until a column is rounded, its place in `errors` holds the error feedback from earlier spans.
     errors, lines = torch.empty_like(columns), columns.view(-1, height)
     for first in range(0, width, panel_width):
         here, start = slice(first, first + panel_width), first - first % _SPAN
         if first == start:
             span = slice(start, start + _SPAN)
-            errors[:, span].baddbmm_(feedback[:, span, :start], errors[:, :start], beta=0)
-        errors[:, here].baddbmm_(feedback[:, here, start:first], errors[:, start:first])
+            errors[:, span].baddbmm_(input_factor[:, span, :start], errors[:, :start], beta=0)
+        errors[:, here].baddbmm_(input_factor[:, here, start:first], errors[:, start:first])
         panel = Panel(
             codec.element,
             weights=lines.index_select(0, places[:, here].flatten()).view(count, -1, height),
             accumulated=errors[:, here].contiguous(),
-            input_factor=feedback[:, here, here].contiguous(),
+            input_factor=input_factor[:, here, here].contiguous(),
             groups=groups[:, here].contiguous(),
-            scales=steps,
+            scales=scales,
             zeros=zeros,
             output_factor=output_factor,
         )
@@ -219,12 +210,12 @@ def round_columns(
         lines.index_copy_(0, places[:, here].flatten(), values.flatten(0, 1))
 
 
-def grid_of(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's steps and zero points, fp32 [N, groups]."""
-    steps = scale_values(start.scale, codec, start.global_scale)
-    zeros = torch.zeros_like(steps) if start.zero_point is None else start.zero_point.float()
-    blocks = torch.arange(rows, device=steps.device) // codec.block_rows
-    return steps[blocks], zeros[blocks]
+def scales_of_rows(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's scales and zero points, fp32 [N, groups]."""
+    scales = scale_values(start.scale, codec, start.global_scale)
+    zeros = torch.zeros_like(scales) if start.zero_point is None else start.zero_point.float()
+    blocks = torch.arange(rows, device=scales.device) // codec.block_rows
+    return scales[blocks], zeros[blocks]
 
 
 def _below_each_other(parts: list[Quantized]) -> Quantized:

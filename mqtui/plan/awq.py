@@ -14,6 +14,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_config
 from mqtui.errors import Problem
+from mqtui.plan.transforms import TransformPlan
 from mqtui.text import names_text
 
 PairKind = Literal["attention norm", "value", "feed-forward norm", "up"]
@@ -47,28 +48,23 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Smoothing:
+class AwqPlan(TransformPlan):
     pairs: tuple[Pair, ...] = ()
-    touched: tuple[str, ...] = ()
-    """The tensors that change although they are not quantized."""
-    problems: tuple[Problem, ...] = ()
 
 
-def plan_smoothing(
+def plan_awq(
     checkpoint: Checkpoint, awq: Collection[str], quantized: Collection[str], decoded: Collection[str]
-) -> Smoothing:
+) -> AwqPlan:
     """The pairs for the modules named in `awq`, given all that the plan quantizes and decodes."""
-    if not awq:
-        return Smoothing()
     pairs, skipped = [], defaultdict(list)
-    for pair in _candidates(checkpoint):
+    for pair in _pairs(checkpoint):
         if names := [module.name for module in pair.consumers if module.name in awq]:
             kept = [part for part in pair.members if part.name not in quantized and part.name not in decoded]
             if obstacle := _obstacle(checkpoint, pair, kept):
                 skipped[obstacle[0]].append((names, obstacle[1]))
             else:
                 pairs.append(pair)
-    touched = tuple(
+    changed = tuple(
         dict.fromkeys(
             tensor
             for pair in pairs
@@ -77,8 +73,8 @@ def plan_smoothing(
         )
     )
     problems = (
-        [Problem("note", f"AWQ folds its scales into {names_text(touched)}.", code="awq-folds")]
-        if touched
+        [Problem("note", f"AWQ folds its scales into {names_text(changed)}.", code="awq-folds")]
+        if changed
         else []
     )
     unpaired = set(awq) - {module.name for pair in pairs for module in pair.consumers}
@@ -93,7 +89,7 @@ def plan_smoothing(
     if names := [name for name in checkpoint.selectable if name in unpaired]:
         message = f"AWQ has nothing to fold into before {names_text(names)}. They are rounded without it."
         problems.append(Problem("note", message, code="awq-unpaired", module=names[0]))
-    return Smoothing(tuple(pairs), touched, tuple(problems))
+    return AwqPlan(changed, tuple(problems), tuple(pairs))
 
 
 def _obstacle(checkpoint: Checkpoint, pair: Pair, kept: list[Module]) -> tuple[str, str] | None:
@@ -109,7 +105,7 @@ def _obstacle(checkpoint: Checkpoint, pair: Pair, kept: list[Module]) -> tuple[s
     return None
 
 
-def _candidates(checkpoint: Checkpoint) -> Iterator[Pair]:
+def _pairs(checkpoint: Checkpoint) -> Iterator[Pair]:
     blocks: dict[str, dict[str, Module]] = defaultdict(dict)
     for module in checkpoint.selectable.values():
         if (block := _BLOCK.match(module.name)) and not module.place.mtp:

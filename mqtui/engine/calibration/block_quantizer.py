@@ -4,8 +4,10 @@ The host waits for a GPU a few times for each stage of a block, however many exp
 """
 
 import io
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -18,38 +20,37 @@ from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
+from mqtui.engine.methods.output_hessian import OutputHessian, token_weights
+from mqtui.engine.methods.solver import CrossTerm, Layer, Siblings, solver_of
 from mqtui.engine.model.blocks import token_count
 from mqtui.engine.model.step import Step
 from mqtui.engine.model.trace import Residual
-from mqtui.engine.quantize import gptq, guided
 from mqtui.engine.quantize.damage import damaged_weights
-from mqtui.engine.quantize.gptq import Drift
-from mqtui.engine.quantize.guided import Guide
-from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
+from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.plan.plan import Plan
 from mqtui.plan.workload import EXPERT_HESSIAN_BYTES
-from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.preset.methods import Needs
 from mqtui_kernels.codec import Encoded, Quantized
 
 Names = tuple[str, ...]
 """Modules that share one Hessian, in the order they run."""
 
 
-class _LoadedReader(Reader):
-    """Answers with the model's own weights for some modules."""
+class _LoadedWeights:
+    """A `WeightView` of the model's own weights, for some modules."""
 
-    def __init__(self, reader: Reader, loaded: Mapping[str, Tensor]) -> None:
-        super().__init__(reader.checkpoint, reader.backend, reader.device, reader.path_of)
-        self._loaded = loaded
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
 
-    def weight(self, module: Module, rows: range | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        if (weight := self._loaded.get(module.name)) is None:
-            return super().weight(module, rows, dtype)
-        return weight[slice(rows.start, rows.stop) if rows else slice(None)].to(dtype or weight.dtype)
+    def changes(self, module: Module) -> bool:
+        return module.name in self._weights
+
+    def weight(self, module: Module, rows: range) -> Tensor:
+        return self._weights[module.name][rows.start : rows.stop]
 
 
-class Encoder:
+class BlockQuantizer:
     """Writes modules to the output and, with `install`, puts their quantized weights into the model."""
 
     def __init__(
@@ -58,78 +59,83 @@ class Encoder:
         reader: Reader,
         sink: Sink,
         linears: Mapping[str, nn.Linear | nn.Embedding],
-        rescaled: Collection[str],
-        guides: Mapping[str, Guide],
+        transformed: Collection[str],
+        output_hessians: Mapping[str, OutputHessian],
         install: bool,
     ) -> None:
-        self._guides, self._ranks = guides, sink.ranks
+        self._output_hessians, self._ranks = output_hessians, sink.ranks
         self._plan, self._sink, self._linears, self._install = plan, sink, linears, install
-        # AWQ has changed the `rescaled` weights. Others are read again only if loading has rounded them.
+        # Weights that no transform has changed are read again if loading them has lost precision.
         loaded = {
             name: layer.weight
             for name, layer in linears.items()
-            if name in rescaled or _is_exact(plan.checkpoint.selectable[name], layer.weight)
+            if name in transformed or _is_exact(plan.checkpoint.selectable[name], layer.weight)
         }
-        self._reader, self._scales = _LoadedReader(reader, loaded), SharedScales(plan)
+        self._reader, self._scales = reader.through(_LoadedWeights(loaded)), SharedScales(plan)
 
-    def search(self, importances: Mapping[str, Tensor | None]) -> None:
+    def round_to_nearest(self, importances: Mapping[str, Tensor | None]) -> None:
+        """Quantize modules with no error feedback, under scales found with this importance."""
         if not (self._ranks.leads or self._install):
             return
         results = {}
         for name, importance in importances.items():
-            quantizer, weight, scales = self._prepared(name, importance)
+            quantizer, weight, scales, _ = self._layer(name, importance)
             results[name] = quantizer.codes(weight, importance, scales)
         self._finish(results)
 
     def alone(self, name: str, seen: LayerInput) -> None:
         """Quantize a module that comes after no other, by whichever calibrated method it has."""
-        if self._plan.entry_of[name].rounding in SWEEPING_METHODS:
-            self._round({(name,): (hessian_of(seen, self._reader.device), None)})
+        if Needs.HESSIAN in self._plan.entry_of[name].needs:
+            self._solve({(name,): (hessian_of(seen, self._reader.device), None)})
         else:
-            self.search({name: seen.importance()})
+            self.round_to_nearest({name: seen.importance()})
 
-    def gptq(
+    def sequentially(
         self,
         names: Collection[str],
         original: Mapping[str, LayerInput],
         step: Step,
-        streams: Mapping[str, Residual],
+        residuals: Mapping[str, Residual],
     ) -> None:
-        """Quantize modules in the order they run, each on the inputs that those before it now give."""
-        stages: dict[LayerInput | None, dict[tuple[LayerInput, bool], list[str]]] = {}
+        """Solve modules in the order they run, each on the inputs that those before it now give.
+
+        A stage is the modules that share an input in the `original` model, or else all the experts.
+        """
+        stages: dict[LayerInput | None, dict[Hashable, list[str]]] = {}
         for name, seen in original.items():
             if name in names:
                 # Quantization reroutes some tokens, so experts have no original input to compare with.
                 stage = stages.setdefault(None if is_expert(self._plan, name) else seen, {})
-                stage.setdefault((seen, name in self._guides), []).append(name)
+                method = self._plan.entry_of[name].rounding
+                stage.setdefault((seen, method, name in self._output_hessians), []).append(name)
         for before, stage in stages.items():
             sets = [tuple(members) for members in stage.values()]
             if before:
-                self._dense_stage(sets, before, step, streams.get(sets[0][0]))
-                before.batches, before.outputs, before.stream = [], [], []
+                self._dense_stage(sets, before, step, residuals.get(sets[0][0]))
+                before.batches, before.outputs, before.residuals = [], [], []
                 continue
             for wave in self._waves(sets):
                 idle = self._expert_stage(wave, step)
-                self.search({name: original[name].importance() for name in idle})
+                self.round_to_nearest({name: original[name].importance() for name in idle})
 
     def _dense_stage(
-        self, sets: list[Names], before: LayerInput, step: Step, stream: Residual | None
+        self, sets: list[Names], before: LayerInput, step: Step, residual: Residual | None
     ) -> None:
         # The inputs of a layer that its block calls twice do not pair up with those of a pass that stops.
         original = before if len(before.outputs or before.batches) == len(step.batches) else None
         sums = {}
         for names in sets:
-            guides = [self._guides[name] for name in names if name in self._guides]
-            weights = guided.token_weights(guides, token_count(step.batches)) if guides else None
-            sums[names] = HessianSum(len(before.energy), self._reader.device, original, weights)
+            known = [self._output_hessians[name] for name in names if name in self._output_hessians]
+            weights = token_weights(known, token_count(step.batches)) if known else None
+            sums[names] = HessianSum(len(before.diagonal), self._reader.device, original, weights)
         layers: dict[nn.Module, HessianSum] = {self._linears[names[0]]: sums[names] for names in sets}
         # A GPU runs a part of the block again sooner than its inputs would come back from the host.
         caching = (
             step.caching_sublayer(self._linears[sets[0][0]]) if step.device.type == "cpu" else nullcontext()
         )
-        with caching, summing(layers, stream and stream.reader, stop=True):
+        with caching, summing(layers, residual and residual.reader, stop=True):
             step.run_until_stopped()
-        self._round({names: sums[names].total(self._ranks) for names in sets})
+        self._solve({names: sums[names].total(self._ranks) for names in sets})
 
     def _expert_stage(self, sets: list[Names], step: Step) -> list[str]:
         """Returns the modules that get no token any more."""
@@ -137,7 +143,7 @@ class Encoder:
         with summing({self._linears[names[0]]: sums[names] for names in sets}):
             step.run_until_stopped()
         reached = set[Names]().union(*self._ranks.gather({names for names in sets if sums[names].tokens}))
-        self._round({names: sums[names].total(self._ranks) for names in sets if names in reached})
+        self._solve({names: sums[names].total(self._ranks) for names in sets if names in reached})
         return [name for names in sets if names not in reached for name in names]
 
     def _waves(self, sets: list[Names]) -> Iterator[list[Names]]:
@@ -156,30 +162,23 @@ class Encoder:
     def _columns(self, names: Names) -> int:
         return self._linears[names[0]].weight.shape[1]
 
-    def _round(self, sums: Mapping[Names, tuple[Tensor, Drift | None]]) -> None:
+    def _solve(self, sums: Mapping[Names, tuple[Tensor, CrossTerm | None]]) -> None:
         """The ranks share the sets between them, and all get every result."""
         ranks, results = self._ranks, dict[str, Quantized]()
-        for is_guided in (False, True):
-            own = [
-                names
-                for names in [*sums][ranks.rank :: ranks.count]
-                if (names[0] in self._guides) == is_guided
-            ]
-            sets = [gptq.Siblings([*map(self._prepared, names)], *sums[names]) for names in own]
-            modules = [name for names in own for name in names]
-            if is_guided:
-                solved = guided.quantize(sets, [self._guides[name] for name in modules])
-            else:
-                solved = gptq.quantize(sets)
-            results |= zip(modules, solved, strict=True)
+        by_method: dict[str | None, list[Names]] = defaultdict(list)
+        for names in [*sums][ranks.rank :: ranks.count]:
+            by_method[self._plan.entry_of[names[0]].rounding].append(names)
+        for method, own in by_method.items():
+            solved = solver_of(method)([Siblings([*map(self._layer, names)], *sums[names]) for names in own])
+            results |= zip(chain(*own), solved, strict=True)
         self._finish(_pooled(results, ranks, self._reader.device) if ranks.count > 1 else results)
 
-    def _prepared(
-        self, name: str, importance: Tensor | None = None
-    ) -> tuple[Quantizer, Tensor, MatrixScales]:
+    def _layer(self, name: str, importance: Tensor | None = None) -> Layer:
         module = self._plan.checkpoint.selectable[name]
         scales = self._scales.of(self._reader, module, importance)
-        return self._quantizer(name), self._reader.weight(module), scales
+        return Layer(
+            self._quantizer(name), self._reader.weight(module), scales, self._output_hessians.get(name)
+        )
 
     def _quantizer(self, name: str) -> Quantizer:
         return Quantizer.planned(self._plan.entry_of[name], self._reader.backend)

@@ -34,26 +34,21 @@ def mirrored(gram: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Factored:
-    """A dampened Hessian H, in rounding order, as H = FᵀDF.
+    """A dampened Hessian H, in rounding order, as H = LᵀDL.
 
-    With F, a column can correct for the distance of those before it from their original weights. That gives
+    With L, a column can correct for the distance of those before it from their original weights. That gives
     GPTQ's codes without inverting anything (LDLQ: Chee et al., arXiv:2307.13304).
     """
 
-    order: Tensor  # [K], columns by falling diagonal
-    feedback: Tensor  # [K, K], F: lower triangular, with ones on its diagonal
-    pivots: Tensor  # [K], D's diagonal
-    importance: Tensor  # [K], H's diagonal in the original order
-
-    @property
-    def unexplained(self) -> Tensor:
-        """[K] in the original order: what a column's error still costs once later columns have corrected."""
-        return self.pivots[self.order.argsort()]
+    order: Tensor  # [K], columns by falling diagonal (act-order)
+    triangle: Tensor  # [K, K], L: lower triangular, with ones on its diagonal
+    pivots: Tensor  # [K], D's diagonal: what a column's error still costs once later columns have corrected
+    diagonal: Tensor  # [K], H's diagonal in the original order
 
     def solve(self, matrix: Tensor) -> Tensor:
         """matrix H⁻¹, both [N, K] in the original order."""
-        matrix = _divided(matrix.index_select(1, self.order), self.feedback, upper=False).div_(self.pivots)
-        matrix = _divided(matrix, self.feedback.T, upper=True)
+        matrix = _divided(matrix.index_select(1, self.order), self.triangle, upper=False).div_(self.pivots)
+        matrix = _divided(matrix, self.triangle.T, upper=True)
         return matrix.index_select(1, self.order.argsort())
 
 
@@ -79,22 +74,22 @@ def _try_to_factor(hessians: dict[int, Tensor], dampening: float) -> dict[int, F
     attempts, failures = {}, []
     for index, hessian in hessians.items():
         order, level = hessian.diagonal().argsort(descending=True, stable=True), hessian.diagonal().mean()
-        importance = hessian.diagonal() + dampening * level.where(level != 0, 1.0)
+        diagonal = hessian.diagonal() + dampening * level.where(level != 0, 1.0)
         backwards = order.flip(0)  # Cholesky's factorization runs from the last column to be rounded
         dampened = _permuted(hessian, backwards, hessian.new_empty(hessian.shape))
-        dampened.diagonal().copy_(importance[backwards])
+        dampened.diagonal().copy_(diagonal[backwards])
         # LAPACK stores columns together, so it can factor the transpose in place.
         failures.append(order.new_empty((), dtype=torch.int32))
         torch.linalg.cholesky_ex(dampened.T, out=(dampened.T, failures[-1]))
-        attempts[index] = order, dampened, importance
+        attempts[index] = order, dampened, diagonal
     found = {}
     for index, failed in zip(hessians, torch.stack(failures).tolist(), strict=True):
-        order, upper, importance = attempts.pop(index)
+        order, upper, diagonal = attempts.pop(index)
         if not failed:
             root = upper.diagonal().clone()
             reverse = torch.arange(len(order) - 1, -1, -1, device=order.device)
-            feedback = _permuted(upper.div_(root[:, None]), reverse, hessians[index])
-            found[index] = Factored(order, feedback, root.flip(0).square(), importance)
+            triangle = _permuted(upper.div_(root[:, None]), reverse, hessians[index])
+            found[index] = Factored(order, triangle, root.flip(0).square(), diagonal)
     return found
 
 

@@ -1,0 +1,1 @@
+"""The methods that round with error feedback. `preset/methods.py` lists them."""

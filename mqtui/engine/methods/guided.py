@@ -1,0 +1,69 @@
+"""GPTQ, guided by how much the model's predictions depend on each token and on each output.
+
+GPTQ counts the error in all of a layer's outputs on all tokens alike. Here the Hessian that calibration hands
+over has its tokens weighted by their gradient, and a row's error is also fed back into the rows that can make
+up for it (two-sided LDLQ). `output_hessian.py` has both statistics and their papers. The constants were
+chosen on SmolLM2-135M-Instruct's own text.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import pad
+
+from mqtui.engine.methods import gptq
+from mqtui.engine.methods.cholesky import factor, mirrored
+from mqtui.engine.methods.solver import Layer, Siblings
+from mqtui_kernels.codec import Quantized
+
+# Correlations between outputs are noisy, and more so after few tokens. The output Hessian's diagonal is
+# raised by 5,000 / tokens of itself, within these bounds.
+_DAMPENING_TOKENS, _LEAST_OUTPUT_DAMPENING, _MOST_OUTPUT_DAMPENING = 5000, 0.25, 0.6
+# Weak correlations between inputs are mostly noise, so this much of the median is added to the input
+# Hessian's diagonal. The mean would follow the few huge inputs.
+_INPUT_DAMPENING = 0.2
+
+
+def quantize(sets: Sequence[Siblings]) -> list[Quantized]:
+    """Sets that have no output Hessians get plain GPTQ."""
+    guided = [own for own in sets if own.layers[0].output_hessian]
+    plain = iter(gptq.quantize([own for own in sets if not own.layers[0].output_hessian]))
+    for own in guided:
+        own.hessian.diagonal().add_(_INPUT_DAMPENING * own.hessian.diagonal().median())
+    factors = factor([own.hessian for own in guided])
+    rows = iter(_row_feedback([layer for own in guided for layer in own.layers]))
+    problems = []
+    for (layers, _, cross_term), factored in zip(guided, factors, strict=True):
+        # A clipped weight costs its column's whole diagonal. A rounded one costs only the pivot, since later
+        # columns make up for the rest. The search for scales trades the two, so it gets their geometric mean.
+        diagonal, pivots = factored.diagonal, factored.pivots[factored.order.argsort()]
+        importance = (diagonal / diagonal.mean() * pivots / pivots.mean()).sqrt()
+        correction = gptq.correction_for(cross_term, factored)
+        problems += [
+            gptq.LayerProblem(layer, factored, importance, correction, next(rows)) for layer in layers
+        ]
+    solved = iter(gptq.solve(problems))
+    return [next(solved if layer.output_hessian else plain) for own in sets for layer in own.layers]
+
+
+def _row_feedback(layers: Sequence[Layer]) -> list[gptq.RowFeedback]:
+    """Factor every block of each layer's output Hessian, as the input Hessian is factored."""
+    dampened, shapes = [], []
+    for _, weight, _, hessian in layers:
+        assert hessian
+        blocks = hessian.blocks.to(weight.device, non_blocking=weight.is_cuda)
+        dampening = _DAMPENING_TOKENS / len(hessian.squared_norms)
+        dampening = min(max(dampening, _LEAST_OUTPUT_DAMPENING), _MOST_OUTPUT_DAMPENING)
+        for block, rows in zip(blocks, weight.split(blocks.shape[1]), strict=True):
+            dampened.append(
+                mirrored(block[: len(rows), : len(rows)].to(torch.float32, copy=True).contiguous())
+            )
+            dampened[-1].diagonal().mul_(1 + dampening)
+        shapes.append(blocks.shape[:2])
+    factors, found = iter(factor(dampened)), []
+    for count, size in shapes:
+        own = [next(factors) for _ in range(count)]
+        order = torch.cat([index * size + factored.order for index, factored in enumerate(own)])
+        stacked = torch.cat([pad(factored.triangle, (0, size - len(factored.order))) for factored in own])
+        found.append(gptq.RowFeedback(order, stacked))
+    return found

@@ -1,0 +1,55 @@
+"""What a method that needs a Hessian is given, and how calibration and `fit` call it."""
+
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mqtui.engine.methods.output_hessian import OutputHessian
+from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
+from mqtui.preset.methods import METHODS
+from mqtui_kernels.codec import Quantized
+
+
+class Layer(NamedTuple):
+    """One linear layer to quantize."""
+
+    quantizer: Quantizer
+    weight: Tensor  # [N, K]
+    scales: MatrixScales
+    output_hessian: OutputHessian | None = None
+    """Given if the method needs gradients, and they reach this layer."""
+
+
+class CrossTerm(NamedTuple):
+    """How the quantized model's inputs X differ from the original model's, X₀.
+
+    With it a layer aims at the original model's outputs, and so undoes error from the layers before it
+    (asymmetric calibration: Li et al., GPTAQ, arXiv:2504.02692; Arai and Ichikawa, QEP, arXiv:2504.09629).
+    """
+
+    matrix: Tensor
+    """(X₀ − X)ᵀX [K, K]."""
+    includes_weight: bool = False
+    """The matrix is W (X₀ − X)ᵀX [N, K] instead, which is smaller for a layer with few rows."""
+
+
+class Siblings(NamedTuple):
+    """Layers that share their input X, as q, k and v do. A solver may overwrite the Hessian."""
+
+    layers: Sequence[Layer]
+    hessian: Tensor
+    """XᵀX [K, K]. Where the layers have output Hessians, tokens count as `token_weights` says."""
+    cross_term: CrossTerm | None = None
+
+
+Solver = Callable[[Sequence[Siblings]], list[Quantized]]
+"""Quantizes the layers of all the sets, in order. It gets many sets at once, so that it can batch experts."""
+
+
+def solver_of(method: str | None) -> Solver:
+    name = method and METHODS[method].solver
+    assert name, f"{method} has no solver"
+    solver: Solver = resolve_name(name)
+    return solver
