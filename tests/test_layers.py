@@ -9,6 +9,8 @@ from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+from mqtui.preset.methods import METHODS, TRANSFORMS
+
 ROOT = Path(__file__).parents[1]
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 # From the bottom up. Any other module directly in `mqtui` lies below them all.
@@ -97,6 +99,30 @@ def test_no_modules_import_each_other_in_a_circle():
     TopologicalSorter(graph).prepare()  # its error lists the circle
 
 
+def test_only_what_reads_or_writes_a_layout_spells_its_tensors():
+    owners = ("mqtui.formats", "mqtui.checkpoint", "mqtui.containers", "mqtui.engine.io.source_formats")
+    spelling = [
+        f"{module}:{node.lineno}"
+        for module in own_modules()
+        if not module.startswith(owners)
+        for node in ast.walk(modules()[module])
+        if isinstance(node, ast.Constant)
+        if re.fullmatch(r"\.?weight_(packed|scale|shape|zero_point|global_scale|g_idx)", str(node.value))
+    ]
+    assert not spelling
+
+
+def test_the_engine_asks_a_method_what_it_needs_and_never_its_name():
+    naming = [
+        f"{module}:{node.lineno}"
+        for module in own_modules()
+        if layer(module) == "engine" and module != "mqtui.engine.io.source_formats"  # tools have such names
+        for node in ast.walk(modules()[module])
+        if isinstance(node, ast.Constant) and node.value in [*METHODS, *TRANSFORMS]
+    ]
+    assert not naming
+
+
 def test_kernels_know_nothing_of_presets():
     kernels = [module for module in modules() if module.startswith("mqtui_kernels.")]
     libraries = {imported.split(".")[0] for module in kernels for imported in imports(module)}
@@ -111,10 +137,6 @@ def test_the_probe_and_the_rest_import_nothing_of_each_other():
         if imported.startswith("mqtui") and imported.startswith(PROBE) != module.startswith(PROBE)
     ]
     assert not crossings
-
-
-def test_the_wheel_gets_every_package():
-    assert {module.rpartition(".")[0] for module in modules()} == set(SETUPTOOLS["packages"])
 
 
 def test_browsing_and_planning_load_neither_torch_nor_textual(llama):

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import parse_declared
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS, parse_declared
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_tables
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.containers.container import Container, Shard
 from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
@@ -20,7 +21,6 @@ from mqtui.plan.entries import Entry, make_entries, output_tensors
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.transforms import TransformPlan, plan_transforms
 from mqtui.preset.model import Preset
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt
@@ -119,7 +119,11 @@ class Plan:
 def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     """Apply a preset to a checkpoint's headers. What is wrong is in `problems`, not raised."""
     choices, problems = choose(checkpoint, preset)
-    container = CONTAINERS["compressed-tensors"]
+    if not (container := CONTAINERS.get(preset.container)):
+        cause = f"{excerpt(preset.container)} is not a container."
+        remedy = f"Use {' or '.join(CONTAINERS)}."
+        problems.append(Problem("error", cause, remedy, code="unknown-container", where="container"))
+        container = CONTAINERS[COMPRESSED_TENSORS]
     entries = list(make_entries(checkpoint, preset, container, choices))
 
     declared = checkpoint.declared
@@ -137,7 +141,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     config = container.config(checkpoint, [entry.in_output for entry in entries], kv_cache)
     for table in text_tables(config) if untie else ():
         table["tie_word_embeddings"] = False
-    inventory = _inventory(entries, config)
+    inventory = _inventory(entries, config, preset.container)
     serving = None
     if preset.serve:
         serving = assess(checkpoint, inventory, [entry.written for entry in entries], preset.serve)
@@ -192,7 +196,7 @@ def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:
     }
 
 
-def _inventory(entries: list[Entry], config: dict[str, Any]) -> Inventory:
+def _inventory(entries: list[Entry], config: dict[str, Any], container: str) -> Inventory:
     """The output as runtimes will see it: the written config is read back and matched afresh."""
     weights = [
         WeightSet(entry.modules, entry.scheme, entry.storage)
@@ -201,4 +205,4 @@ def _inventory(entries: list[Entry], config: dict[str, Any]) -> Inventory:
     ]
     kinds = {module.name: module.kind for like in weights for module in (like.modules[0], like.modules[-1])}
     declared = parse_declared(config.get("quantization_config"))
-    return Inventory(config, Matching(declared, kinds, model_type=None), weights)
+    return Inventory(config, Matching(declared, kinds, model_type=None), weights, container=container)

@@ -295,6 +295,7 @@ class Preset(_Section):
     output: Text | None = None
     decode_foreign: bool = False
     """Decode to BF16, rather than repack, the modules in another tool's format that no group changes."""
+    container: Text = "compressed-tensors"
     exclude: Selectors = ()
     extra_files: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
     """Names, folders or globs within the source, to copy beside what the model needs."""

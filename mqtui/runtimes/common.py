@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui.runtimes.gpus import GENERATIONS
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, finding_for, quantized
 
 Siblings = Callable[[WeightSet], list[WeightSet]]

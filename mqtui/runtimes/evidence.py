@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.renames import WRAPPERS
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, Status, finding_for
 from mqtui.text import template
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from mqtui.checkpoint.checkpoint import cohorts_text
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import Priority
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.formats.schemes import Scheme
-from mqtui.runtimes.inventory import Inventory, WeightSet
 
 Status = Literal["loads", "unknown", "refuses", "loads wrong"]
 
@@ -57,3 +58,5 @@ class Runtime(NamedTuple):
     """These run on every checkpoint."""
     quantization_checks: tuple[Check, ...]
     """These run only on a checkpoint in compressed-tensors' format."""
+    container: str = COMPRESSED_TENSORS
+    """The one that it reads."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from mqtui.checkpoint.matching import FILE_ORDER
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 from mqtui.runtimes.vllm import check_family_is_known
 

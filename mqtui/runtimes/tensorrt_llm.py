@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from mqtui.checkpoint.matching import SORTED
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.formats.schemes import SHORTHANDS, make_scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
-from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 from mqtui.runtimes.vllm import check_family_is_known
 from mqtui.text import names_text

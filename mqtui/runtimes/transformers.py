@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from mqtui.checkpoint.declared import DeclaredGroup
 from mqtui.checkpoint.matching import SORTED
 from mqtui.checkpoint.module import Module
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.preset.selectors import REGEX_PREFIX
 from mqtui.runtimes.evidence import DENSE, EXPERTS, Evidence, kind_of
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 
 EVIDENCE = Evidence("transformers")

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem, Severity, errors_in
 from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import gpu_name, native_capability
-from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.weights import stored
@@ -150,6 +150,11 @@ def _for_any_gpu(finding: Finding, least: float | None) -> Finding | None:
 
 
 def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
+    if inventory.container != runtime.container:
+        yield Finding(
+            "refuses", f"it does not read {inventory.container}", f'Set container = "{runtime.container}"'
+        )
+        return
     declared = inventory.matching.declared
     if not inventory.model_type:
         remedy = "Put the model's config.json beside the weights"

@@ -1,47 +1,25 @@
 """vLLM: the names that it looks up, the layers that it fuses, and what its loader took."""
 
-import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqtui.checkpoint.matching import FILE_ORDER, Matching
+from mqtui.checkpoint.renames import UNNAMED_LAYERS, VLLM_RENAMES, vllm_names
 from mqtui.checkpoint.roles import text_config
+from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
 from mqtui.runtimes.evidence import NOT_TRIED, Evidence, short_name, split_layer
 from mqtui.runtimes.gpus import GENERATIONS
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for, quantized
 
 EVIDENCE = Evidence("vllm")
-
-DRAFT_LAYER = "midlayer"
-"""An EAGLE draft's only layer, which vLLM numbers after the last of the model that it drafts for."""
 
 _KIMI_FUSED = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
 """The projections that vLLM's class for Kimi Linear fuses, according to its source."""
 
 _FIRST_FP8_GPU = 8.9
-
-_BERT = ((r"attention\.self\.(query|key|value)$", "attention.output.qkv_proj"),)
-_RENAMES = {
-    "bert": _BERT,
-    "falcon_h1": ((r"self_attn\.", ""),),
-    "granitemoehybrid": ((r"mamba\.", "mixer."),),
-    "kimi_linear": ((r"f_a_proj$", "in_proj_qkvgfab"),),
-    "nemotron_h": ((r"(experts\.\d+)\.up_proj$", r"\1.None"),),  # its experts' missing gate has that name
-    "roberta": _BERT,
-    "whisper": (
-        (r"(fc[12])$", r"mlp.\1"),
-        (r"encoder_attn\.[kv]_proj$", "encoder_attn.kv_proj"),
-        (r"(layers\.\d+)\.", r"\1.layers."),  # likely a bug, so targets also cover the earlier names
-    ),
-    "xlm-roberta": _BERT,
-}
-"""By family, the steps from a stored name to the one that vLLM matches against the targets."""
-_UNNAMED_LAYERS = {"minicpm3": (".q_a_proj", "ReplicatedLinear")}
-"""Layers that vLLM builds without a name, so that only their class can be a target."""
 
 
 class _ExpertLimit(NamedTuple):
@@ -60,29 +38,6 @@ _EXPERT_LIMITS = (
     _ExpertLimit(lambda scheme: scheme.has_global_scale, 64, 1, "unknown"),
     _ExpertLimit(lambda _: True, 32, 32, "unknown"),  # no other sizes were tried
 )
-
-
-def is_draft(config: dict[str, Any]) -> bool:
-    return "eagle" in str(config.get("architectures")).lower() and config.get("num_hidden_layers") == 1
-
-
-def vllm_names(name: str, config: dict[str, Any]) -> list[str]:
-    """The stored name, then its form after each step of renaming."""
-    names = [name]
-    for pattern, replacement in _RENAMES.get(str(config.get("model_type")), ()):
-        names.append(re.sub(pattern, replacement, names[-1]))
-    depth = config.get("num_hidden_layers")
-    if config.get("model_type") == "falcon_h1" and isinstance(depth, int):  # numbered after all the layers
-        names.append(
-            re.sub(r"layers\.(\d+)\.mamba", lambda found: f"{depth + int(found[1])}.mixer", names[-1])
-        )
-    return names
-
-
-def vllm_class(name: str, config: dict[str, Any]) -> str | None:
-    """The class name that vLLM matches against the targets, if it builds this layer without a name."""
-    ending, class_name = _UNNAMED_LAYERS.get(str(config.get("model_type")), ("", None))
-    return class_name if name.endswith(ending) else None
 
 
 def _model(inventory: Inventory) -> Iterator[Finding]:
@@ -122,7 +77,7 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _names(inventory: Inventory) -> Iterator[Finding]:
-    if inventory.model_type not in _RENAMES:
+    if inventory.model_type not in VLLM_RENAMES:
         return
     own = {weights.name: vllm_names(weights.name, inventory.config)[-1] for weights, _ in inventory.quantized}
     matching = Matching(inventory.matching.declared, dict.fromkeys(own.values(), "linear"), model_type=None)
@@ -138,9 +93,9 @@ def _names(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _classes(inventory: Inventory) -> Iterator[Finding]:
-    if inventory.model_type not in _UNNAMED_LAYERS:
+    if inventory.model_type not in UNNAMED_LAYERS:
         return
-    ending, class_name = _UNNAMED_LAYERS[inventory.model_type]
+    ending, class_name = UNNAMED_LAYERS[inventory.model_type]
     matching = Matching(inventory.matching.declared, {class_name: "linear"}, model_type=None)
     hit = matching.winner(class_name, FILE_ORDER)
     unnamed = [weights for weights in inventory.weights if weights.name.endswith(ending)]

@@ -1,21 +1,17 @@
-"""Hold a stored checkpoint's config against its tensors, without loading it."""
+"""Find a stored checkpoint's faults, without loading it."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.digests import file_sha256
-from mqtui.checkpoint.files import CONFIG, MANIFEST
+from mqtui.checkpoint.files import MANIFEST
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import Container
 from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, worst_first
-from mqtui.formats.tensors import FLOAT_DTYPES
-from mqtui.runtimes.inventory import Inventory, WeightSet
 from mqtui.runtimes.verdicts import Verdict, judge
-from mqtui.text import excerpt, names_text, one_line
 from mqtui.verification.manifest import read_manifest
 
 
@@ -42,16 +38,12 @@ def verify(
 
     They are its scales and, unless `checksums` is off, every byte of the shards in an mqtui manifest.
     """
-    inventory = Inventory.stored(checkpoint)
-    problems = [*checkpoint.file_problems, *checkpoint.declared.problems, *_check_declaration(inventory)]
-    problems += _check_modules(inventory)
-    problems += _check_cache_scales(checkpoint)
-    problems += _check_status(checkpoint)
+    problems = [*checkpoint.file_problems, *checkpoint.declared.problems]
     if values is None:
         values = checkpoint.source.revision is None
     problems += container.check(checkpoint, values)
     problems += _check_checksums(checkpoint) if values and checksums else ()
-    return Verification(worst_first(problems), judge(inventory), values)
+    return Verification(worst_first(problems), judge(Inventory.stored(checkpoint)), values)
 
 
 def _check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
@@ -62,83 +54,3 @@ def _check_checksums(checkpoint: Checkpoint) -> Iterator[Problem]:
             if file in recorded and file_sha256(source.fetch(file)) != recorded[file]:
                 cause = f"{file} no longer has the checksum in {MANIFEST}."
                 yield Problem("error", cause, "Copy or quantize it again.", code="checksum-wrong", where=file)
-
-
-def _check_declaration(inventory: Inventory) -> Iterator[Problem]:
-    unmatched = defaultdict(list)
-    for hit in inventory.matching.unmatched:
-        unmatched[hit.group.name].append(hit.target)
-    for group, targets in unmatched.items():
-        cause = f"In {one_line(group)}, no module matches {names_text(targets, 5)}."
-        yield Problem("error", cause, "Correct the target.", code="target-unmatched", where=CONFIG)
-    if transforms := inventory.matching.declared.online_transforms:
-        cause = f"The transforms {names_text(transforms)} act at run time, and are not checked."
-        yield Problem("warning", cause, code="online-transform", where=CONFIG)
-
-
-def _check_modules(inventory: Inventory) -> Iterator[Problem]:
-    faults: dict[str, list[Cohort]] = defaultdict(list)
-    disputed = []
-    for weights in inventory.weights:
-        if fault := _fault(inventory, weights):
-            faults[fault].append(weights.modules)
-        if inventory.matching.dissent(weights.name):
-            disputed.append(weights.modules)
-    for fault, cohorts in faults.items():
-        cause = one_line(f"{cohorts_text(cohorts)}: {fault}.")
-        yield Problem(
-            "error", cause, "Quantize it again.", code="module-misdeclared", module=cohorts[0][0].name
-        )
-    if disputed:
-        first = disputed[0][0].name
-        why = inventory.matching.explain(first)
-        cause = f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {why}."
-        yield Problem("warning", one_line(cause), code="targets-overlap", module=first)
-    if unknown := [weights.modules for weights in inventory.weights if weights.module.kind == "unknown"]:
-        cause = f"{cohorts_text(unknown)} have no known role; no role selects them."
-        yield Problem("note", cause, code="no-role", module=unknown[0][0].name)
-
-
-def _fault(inventory: Inventory, weights: WeightSet) -> str | None:
-    matching, module = inventory.matching, weights.module
-    if not matching.declared.is_compressed:
-        return module.storage_fault
-    if weights.scheme and module.name in matching.not_converted:
-        return f"stored as {module.label}, but {matching.explain(module.name)}"
-    if not matching.declared.is_foreign and inventory.misread(weights):
-        hit = matching.winner(module.name)
-        if hit and hit.group.scheme:
-            stored = "dense" if module.main_tensor.dtype in FLOAT_DTYPES else "as"
-            return (
-                f"declared {hit.group.scheme.label} by {hit.group.name}, but stored {stored} {module.label}"
-            )
-        return f"stored quantized as {module.label}, but declared dense ({matching.explain(module.name)})"
-    if not weights.scheme and "weight_scale" in module.tensors and module.main_tensor.dtype in FLOAT_DTYPES:
-        return "stored dense, but with a weight_scale"
-    return module.storage_fault
-
-
-def _check_cache_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
-    declared = checkpoint.declared
-    measured = declared.kv_cache and not declared.kv_cache.dynamic and not declared.is_foreign
-    if measured and not any(name.endswith(".k_scale") for name in checkpoint.tensors):
-        cause = "kv_cache_scheme is declared, but no k_scale is stored."
-        yield Problem("error", cause, "Remove it or calibrate.", code="cache-scales-missing", where=CONFIG)
-
-
-def _check_status(checkpoint: Checkpoint) -> Iterator[Problem]:
-    """transformers goes by `quantization_status`: without "compressed", it expects float weights."""
-    declared = checkpoint.declared
-    packed = [cohort for cohort in checkpoint.cohorts if cohort[0].scheme]
-    if declared.is_foreign or not declared.groups or not packed:
-        return
-    status, stored = declared.raw.get("quantization_status"), f"{cohorts_text(packed)} are stored compressed"
-    problem = partial(Problem, code="status-contradicts-tensors", where=CONFIG)
-    if status is None:
-        yield problem("warning", f"quantization_status is missing, but {stored}.", 'Set it to "compressed".')
-    elif status != "compressed":
-        cause = f"quantization_status is {excerpt(status)}, but {stored}."
-        yield problem("error", cause, 'Set it to "compressed".')
-    elif not declared.is_compressed:
-        cause = f"The format is {excerpt(declared.raw['format'])}, but {stored}."
-        yield problem("error", cause, f"Set it to {packed[0][0].layout!r}.")

@@ -175,7 +175,7 @@ def test_awq_keeps_the_function_of_modules_outside_its_group(family, tmp_path):
     events = execute(plan, tmp_path / "output")
     before, after = tensors(source), tensors(tmp_path / "output")
     changed = {name for name in before.keys() & after.keys() if not torch.equal(before[name], after[name])}
-    assert changed and changed <= set(plan.smoothing.touched)
+    assert changed and changed <= set(plan.transformed_tensors)
     assert "AWQ left" not in warnings(events)
     assert distance(ours(tmp_path / "output"), stock(source)) < 0.02
 

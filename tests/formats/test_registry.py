@@ -63,7 +63,7 @@ def test_a_transform_goes_with_any_method(llama, keys, expected):
     planned = plan(llama, group("mlp", "W4A16", **keys))
     entry = planned.entry_of[UP]
     assert (entry.method, entry.rounding, entry.transform, planned.needs_calibration) == expected
-    assert bool(planned.smoothing.touched) == bool(entry.transform)
+    assert bool(planned.transformed_tensors) == bool(entry.transform)
 
 
 def test_the_editor_offers_a_format_once_it_is_registered(request):

@@ -13,6 +13,7 @@ from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.headers import Listed, build_header, data_offsets
 from mqtui.containers.compressed_tensors.config import quantization_config
+from mqtui.containers.compressed_tensors.config_checks import check_config
 from mqtui.containers.container import EncodedRows, OutputModules, Shard, TensorPart
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import layout_specs
@@ -64,6 +65,7 @@ class CompressedTensors:
         return open_checkpoint(folder)
 
     def check(self, checkpoint: Checkpoint, values: bool) -> Iterable[Problem]:
+        yield from check_config(checkpoint)
         if values:
             from mqtui.containers.compressed_tensors.value_checks import check_scales
 

@@ -11,9 +11,8 @@ from functools import lru_cache
 from itertools import dropwhile
 from typing import Any
 
-from mqtui.checkpoint.renames import WRAPPERS, part_alias
+from mqtui.checkpoint.renames import DRAFT_LAYER, WRAPPERS, is_draft, part_alias, vllm_class, vllm_names
 from mqtui.checkpoint.roles import FUSED_SETS, without_expert
-from mqtui.runtimes.vllm import DRAFT_LAYER, is_draft, vllm_class, vllm_names
 from mqtui.text import natural_key
 
 Names = tuple[str, ...]

@@ -12,6 +12,7 @@ from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.roles import text_config
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.engine.evaluation.scoring import running
 from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.memory import memory_of
@@ -20,7 +21,6 @@ from mqtui.engine.model.architecture import empty_model, named_class, stock_conf
 from mqtui.engine.model.runner import Runner
 from mqtui.errors import InputError, JobError
 from mqtui.plan.memory import Footprint
-from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.verdicts import judge
 from mqtui.text import names_text
 

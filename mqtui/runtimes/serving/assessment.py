@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import InputError, Problem, errors_in
 from mqtui.preset.model import Serve
 from mqtui.runtimes.gpus import CARDS, GIB, Gpu, find_gpu, installed_gpus
-from mqtui.runtimes.inventory import Inventory
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import BATCH_TOKENS, Cache, plan_cache
 from mqtui.runtimes.serving.speed import check_speed, lacks_usual_kernel

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings, text_config
@@ -36,9 +37,11 @@ class Inventory:
     """Whether its files are incomplete, or contradict each other."""
     ranks: int = 1
     """The tensor-parallel size."""
+    container: str = COMPRESSED_TENSORS
 
-    @classmethod
-    def stored(cls, checkpoint: Checkpoint) -> "Inventory":
+    @staticmethod
+    @lru_cache(maxsize=1)  # verifying needs it twice, and it takes a while for many experts
+    def stored(checkpoint: Checkpoint) -> "Inventory":
         alike: dict[object, list[Module]] = defaultdict(list)
         matching = checkpoint.matching
         for position, cohort in enumerate(checkpoint.cohorts):
@@ -49,7 +52,7 @@ class Inventory:
                     groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
                     alike[position, module.name in matching.ignored, *groups].append(module)
         weights = [WeightSet(tuple(like), like[0].scheme, like[0].layout) for like in alike.values()]
-        return cls(checkpoint.config, matching, weights, bool(errors_in(checkpoint.file_problems)))
+        return Inventory(checkpoint.config, matching, weights, bool(errors_in(checkpoint.file_problems)))
 
     @cached_property
     def model_type(self) -> str:
