@@ -1,8 +1,8 @@
-"""One job from end to end: guard, calibrate, stream, verify, smoke-test, publish."""
+"""One job from end to end: check, calibrate, stream, verify, smoke-test, and move the output into place."""
 
 import time
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import Reading, SourceWatch, file_sha256, recalled
-from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.checkpoint.side_files import SideFiles, require_cached
 from mqtui.engine.context import RunContext
 from mqtui.engine.finish import check_errors, finished_output, unchanged_digests, verify_against_plan
-from mqtui.engine.gate import Gate
 from mqtui.engine.hardware.checked import Rejection
-from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.devices import choose_hardware, reads_fp8, writes_fp8
 from mqtui.engine.hardware.ranks import ALONE, Ranks
-from mqtui.engine.hardware.rehearsal import reads_fp8, self_test, writes_fp8
+from mqtui.engine.hardware.self_test import self_test
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.journal import ON_BUILTIN_TEXT, Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.small_files import update_small_files, write_small_files
 from mqtui.engine.io.workspace import Workspace
+from mqtui.engine.job_models import JobOptions, OutputSummary, QuantizeResult, Status, WorstError
 from mqtui.engine.quantize.damage import DamagedWeights
 from mqtui.engine.resume import pending_batches, recover
+from mqtui.engine.smoke_stage import SmokeStage
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import share
 from mqtui.errors import InputError, JobError, require_no_errors
@@ -37,7 +37,8 @@ from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.text import counted
-from mqtui.verification.manifest import Manifest, SmokeRecord, fingerprint, make_manifest, read_manifest
+from mqtui.verification.figures import SmokeRecord, SmokeResult
+from mqtui.verification.manifest import Manifest, SpotCheck, fingerprint, make_manifest, read_manifest
 
 _LESS_MEMORY = (
     "Lower the calibration's samples or sequence_length, close other programs, or choose another device; "
@@ -45,20 +46,7 @@ _LESS_MEMORY = (
 )
 
 
-@dataclass(frozen=True)
-class Options:
-    """How a plan is run. None of this belongs in a preset."""
-
-    output: str | Path | None = None
-    device: str = "auto"
-    backend: str = "auto"
-    force: bool = False
-    smoke: bool = True
-    drop_source: bool = False
-    trust_remote_code: bool = False
-
-
-def run_job(plan: Plan, options: Options, emit: Emit = discard) -> dict[str, Any]:
+def run_job(plan: Plan, options: JobOptions, emit: Emit = discard) -> QuantizeResult:
     """Run the plan and describe the result. Under torchrun, only rank 0's description is complete."""
     plan.require_sound()
     try:
@@ -84,7 +72,7 @@ class _Written(NamedTuple):
 
 
 class _Job:
-    def __init__(self, plan: Plan, options: Options, emit: Emit) -> None:
+    def __init__(self, plan: Plan, options: JobOptions, emit: Emit) -> None:
         self._started = time.monotonic()
         self._plan, self._options = plan, options
         self._ranks = Ranks()
@@ -96,13 +84,13 @@ class _Job:
         self._workspace = Workspace(output_path(plan, options.output))
         self._fingerprint = fingerprint(plan)
         self._context = RunContext(self._hardware, self._emit, self._ranks, options.trust_remote_code)
-        self._gate = Gate(plan, self._context)
+        self._smoke_stage = SmokeStage(plan, self._context)
         self._side_files: dict[str, Path] = {}
         self._unfinished: Manifest | None = None
         """Of an earlier attempt that got as far as the smoke test."""
         require_no_errors(check_placement(plan, self._workspace.output))
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> QuantizeResult:
         ranks = self._ranks
         with (
             self._hardware.in_use(_LESS_MEMORY, "device"),
@@ -121,14 +109,14 @@ class _Job:
             return None
         return finished_output(self._plan, self._fingerprint, self._workspace.output, self._emit)
 
-    def _confirm(self, written: Checkpoint, manifest: Manifest) -> dict[str, Any]:
-        """An output that is already there must still pass today's gate."""
+    def _confirm(self, written: Checkpoint, manifest: Manifest) -> QuantizeResult:
+        """An output that is already there must still pass today's smoke test."""
         self._workspace.discard()
         self._fetch_side_files()
         smoke = self._smoke(written, manifest.smoke, "The output is left as it is.")
         update_small_files(self._plan, self._workspace.output, self._side_files, self._emit)
-        is_known = manifest.smoke and self._gate.is_answered_by(manifest.smoke)
-        return self._result("already done") | {"smoke": None if is_known else smoke}
+        is_known = manifest.smoke and self._smoke_stage.is_answered_by(manifest.smoke)
+        return self._result("already done", smoke=None if is_known else smoke)
 
     def _fetch_side_files(self) -> None:
         files = SideFiles(self._plan.checkpoint, self._plan.preset.extra_files)
@@ -148,7 +136,7 @@ class _Job:
         require_no_errors(check_machine(plan, this_machine(device)))
         self._fetch_side_files()
         if options.smoke:
-            self._gate.announce(options.drop_source)
+            self._smoke_stage.announce(options.drop_source)
         if adapter := plan.checkpoint.adapter:
             self._emit(
                 Stage(message=f"Merging {adapter.name} into {counted(len(adapter.changes), 'tensor')}")
@@ -189,7 +177,7 @@ class _Job:
         plan, ranks, workspace = self._plan, self._ranks, self._workspace
         own_folder = workspace.folder / f"downloads-{ranks.rank}" if self._options.drop_source else None
         downloads = Downloads(plan.checkpoint.source, plan.checkpoint.shards, own_folder, self._emit, watch)
-        self._sign()
+        self._record_backend()
         try:
             if plan.needs_calibration:
                 # Where disk is short, the ranks must not each download the whole source.
@@ -205,17 +193,17 @@ class _Job:
                 workspace.discard()
             raise
         downloads.close(keep_files=False)
-        self._sign()
+        self._record_backend()
 
-    def _sign(self) -> None:
+    def _record_backend(self) -> None:
         """Back ends differ in a searched scale's last bits, so the manifest names all that took part."""
         (self._workspace.folder / f"{self._hardware.backend.name}.backend").touch()
 
-    def _spot_check(self, rejections: list[Rejection]) -> dict[str, Any]:
-        return {
-            "passed": sorted(path.stem for path in self._workspace.folder.glob("*.backend")),
-            "rejected": [rejection._asdict() for rejection in dict.fromkeys(rejections)],
-        }
+    def _spot_check(self, rejections: list[Rejection]) -> SpotCheck:
+        return SpotCheck(
+            passed=sorted(path.stem for path in self._workspace.folder.glob("*.backend")),
+            rejected=[rejection._asdict() for rejection in dict.fromkeys(rejections)],
+        )
 
     def _calibrate(self, downloads: Downloads, output: Output, ranks: Ranks) -> None:
         from mqtui.engine.calibration.run import calibrate  # imports transformers, which takes seconds
@@ -241,14 +229,15 @@ class _Job:
         own = output.checksums.of(self._workspace.checkpoint / shard.file for shard in shards)
         return {file: digest for part in ranks.gather(own) for file, digest in part.items()}
 
-    def _finish(self, filled: _Written) -> dict[str, Any]:
+    def _finish(self, filled: _Written) -> QuantizeResult:
         plan, workspace, errors = self._plan, self._workspace, filled.errors
         digests = unchanged_digests(plan, self._fingerprint, filled.readings)
         backend = self._hardware.backend.name
         plan = plan.on_builtin_text() if filled.on_builtin_text else plan
-        manifest = make_manifest(plan, self._fingerprint, backend, errors, filled.checksums, digests)
         spot_check = self._spot_check(filled.rejections)
-        manifest["spot_check"] = cut_paths_in(spot_check)
+        manifest = make_manifest(
+            plan, self._fingerprint, backend, spot_check, errors, filled.checksums, digests
+        )
         write_small_files(plan, workspace.checkpoint, self._side_files, manifest)
         try:
             check_errors(plan, errors, self._emit)
@@ -256,18 +245,16 @@ class _Job:
         except JobError:
             workspace.discard()  # resuming would only arrive here again
             raise
-        kept = (
-            f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job publishes it."
-        )
+        kept = f"The checkpoint is kept in {workspace.checkpoint}; without the smoke test, the job finishes."
         if smoke := self._smoke(written, self._earlier_smoke(filled.checksums, digests), kept):
             update_small_files(plan, workspace.checkpoint, self._side_files, self._emit)
         workspace.require_replaceable(plan, self._options.force)
-        workspace.publish()
+        workspace.move_into_place()
         for file, checksum in filled.checksums.items():
             recalled(file_sha256, workspace.output / file, checksum)
         worst = max(errors, key=errors.__getitem__, default=None)
-        worst_error = {"module": worst, "relative_error": errors[worst]} if worst else None
-        return self._result("done") | {"worst_error": worst_error, "smoke": smoke, "spot_check": spot_check}
+        worst_error = WorstError(module=worst, relative_error=errors[worst]) if worst else None
+        return self._result("done", worst_error=worst_error, smoke=smoke, spot_check=spot_check)
 
     def _earlier_smoke(self, checksums: dict[str, str], digests: dict[str, str]) -> SmokeRecord | None:
         if not (earlier := self._unfinished):
@@ -276,28 +263,26 @@ class _Job:
         is_measured = earlier.smoke and earlier.smoke.kl is not None
         return earlier.smoke if is_measured and then == (self._fingerprint, digests, checksums) else None
 
-    def _smoke(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> dict[str, Any] | None:
+    def _smoke(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> SmokeResult | None:
         if not self._options.smoke:
-            self._gate.waive()
+            self._smoke_stage.waive()
             return None
         try:
-            return self._gate.test(written, earlier, remedy)
+            return self._smoke_stage.test(written, earlier, remedy)
         except JobError as error:
-            raise JobError.of(error.problems, self._result("failed") | error.result) from None
+            raise JobError.of(error.problems, self._result("failed").model_dump() | error.result) from None
 
-    def _result(self, status: str) -> dict[str, Any]:
+    def _result(self, status: Status, **found: Any) -> QuantizeResult:
         plan = self._plan
-        return {
-            "status": status,
-            "source": source_json(plan.checkpoint),
-            "output": {"path": str(self._workspace.output)} | output_json(plan),
-            "backend": self._hardware.backend.name,
-            "devices": list(self._hardware.device_names),
-            "ranks": self._ranks.count,
-            "elapsed_s": round(time.monotonic() - self._started, 2),
-            "runtimes": verdicts_json(plan.verdicts),
-            "problems": problems_json(plan.problems),
-            "worst_error": None,
-            "smoke": None,
-            "spot_check": None,
-        }
+        return QuantizeResult(
+            status=status,
+            source=source_json(plan.checkpoint),
+            output=OutputSummary(path=str(self._workspace.output), **output_json(plan)),
+            backend=self._hardware.backend.name,
+            devices=list(self._hardware.device_names),
+            ranks=self._ranks.count,
+            elapsed_s=round(time.monotonic() - self._started, 2),
+            runtimes=verdicts_json(plan.verdicts),
+            problems=problems_json(plan.problems),
+            **found,
+        )

@@ -66,8 +66,7 @@ class MeasureRequest(Request, frozen=True):
     def context(self, emit: Emit, other_schemes: Iterable[Scheme] = ()) -> "RunContext":
         """On a device that can compute with the source and with all the schemes."""
         from mqtui.engine.context import RunContext
-        from mqtui.engine.hardware.devices import choose_hardware
-        from mqtui.engine.hardware.rehearsal import reads_fp8
+        from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 
         schemes = *self.options.candidates(), *other_schemes
         fp8 = reads_fp8(self.recipe.checkpoint) or not all(scheme.is_integer for scheme in schemes)

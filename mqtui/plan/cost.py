@@ -16,9 +16,9 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.methods import Needs
 from mqtui.text import duration_text, size_text
 
-# The memory of a process that holds no model: without torch, with torch and transformers, and with CUDA too.
-_BARE_BYTES, _TORCH_BYTES, _CUDA_BYTES = 200_000_000, 600_000_000, 2_500_000_000
-_BARE_START_S, _TORCH_START_S = 1.0, 6.0
+# The memory of a process that holds no model: with torch, with transformers as well, and with CUDA too.
+_TORCH_BYTES, _TRANSFORMERS_BYTES, _CUDA_BYTES = 450_000_000, 600_000_000, 2_500_000_000
+_TORCH_START_S, _TRANSFORMERS_START_S = 2.5, 6.0
 _STREAMING_DEVICE_BYTES = 500_000_000
 _FRAGMENTATION = 1.15
 _SMOKE_TOKENS, _SMOKE_LENGTH = 2048, 128
@@ -52,7 +52,9 @@ def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -
     peaks = [estimator.streaming_peak(), *([estimator.smoke_peak()] if smoke else [])]
     if plan.needs_calibration:
         peaks += [estimator.calibration_peak(), *([estimator.sampling_peak()] if estimator.samples else [])]
-    start_s = _TORCH_START_S if smoke or plan.needs_calibration or estimator.machine.gpu else _BARE_START_S
+    start_s = (
+        _TRANSFORMERS_START_S if smoke or plan.needs_calibration or estimator.machine.gpu else _TORCH_START_S
+    )
     return Cost(
         elapsed_s=round(start_s + estimator.work(smoke).elapsed_s(estimator.machine.speed()), 1),
         host_bytes=max(peak.host_bytes for peak in peaks),
@@ -69,7 +71,7 @@ def scratch_bytes(plan: Plan, device: str = "auto") -> int:
 def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
     """What a plan needs beside disk space. Only what cannot be made smaller counts."""
     machine = machine or this_machine()
-    needed, problems = _BARE_BYTES, []
+    needed, problems = _TORCH_BYTES, []
     if plan.needs_calibration:
         if (path := plan.preset.calibration_file) and not os.path.exists(path):  # noqa: PTH110
             cause = f"The calibration file {path} does not exist."
@@ -177,13 +179,13 @@ class _Estimator:
 
     def _peak(self, on_device: float, on_host: float = 0) -> _Peak:
         if self._on_cpu:
-            return _Peak(int(_TORCH_BYTES + _FRAGMENTATION * (on_device + on_host)), 0)
+            return _Peak(int(_TRANSFORMERS_BYTES + _FRAGMENTATION * (on_device + on_host)), 0)
         # A tensor passes through the host's memory as it is read.
         on_host += self._footprint.embedding_bytes
         return _Peak(int(_CUDA_BYTES + _FRAGMENTATION * on_host), int(_FRAGMENTATION * on_device))
 
     def streaming_peak(self) -> _Peak:
-        return _Peak(_BARE_BYTES, 0) if self._on_cpu else _Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES)
+        return _Peak(_TORCH_BYTES, 0) if self._on_cpu else _Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES)
 
     def sampling_peak(self) -> _Peak:
         footprint, shape = self._footprint, self._sampled_shape

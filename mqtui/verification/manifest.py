@@ -22,8 +22,7 @@ from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import entry_json
 from mqtui.preset.model import Preset
-from mqtui.verification.figures import SmokeRecord as SmokeRecord
-from mqtui.verification.figures import SmokeResult
+from mqtui.verification.figures import SmokeRecord, SmokeResult
 
 MANIFEST_VERSION = 1
 
@@ -55,9 +54,10 @@ class SourceRecord(BaseModel):
         return digest_of(self.revision, self.digests, self.files, self.adapter and self.adapter.identity)
 
 
-class _ShardRecord(BaseModel, extra="allow"):
-    file: str
-    sha256: str
+class SpotCheck(BaseModel, frozen=True):
+    passed: list[str]
+    """The back ends that wrote weights."""
+    rejected: list[dict[str, str]]
 
 
 class _FileRecord(BaseModel):
@@ -72,13 +72,14 @@ class _ModuleRecord(BaseModel, extra="allow"):
 
 
 class Manifest(BaseModel, extra="allow"):
-    """The fields are those that mqtui reads back. The others are kept as they are."""
-
     version: int
+    mqtui: str = ""
     fingerprint: str
     source: SourceRecord
-    shards: list[_ShardRecord]
-    modules: list[_ModuleRecord]
+    backend: str = ""
+    spot_check: SpotCheck | None = None
+    shards: list[_FileRecord]
+    smoothed_tensors: list[str] = []
     files: list[_FileRecord] | None = None
     """Every file that mqtui wrote, but for the manifest. Older manifests have no list."""
     smoke: SmokeRecord | None = None
@@ -86,6 +87,7 @@ class Manifest(BaseModel, extra="allow"):
     """Whether it was calibrated on the built-in text, which may have stood in for the model's own."""
     card: bool = False
     """Whether README.md is mqtui's. With an older manifest, it is the source's."""
+    modules: list[_ModuleRecord]
 
 
 def fingerprint(plan: Plan) -> str:
@@ -139,61 +141,50 @@ def make_manifest(
     plan: Plan,
     plan_fingerprint: str,
     backend: str,
+    spot_check: SpotCheck,
     errors: Mapping[str, float],
     checksums: Mapping[str, str],
     source_digests: Mapping[str, str],
-) -> dict[str, Any]:
-    """The fields of a `Manifest`, without `files`, and as if the smoke test were off."""
-    source = plan.checkpoint.source
-    origin: dict[str, Any] = {
-        "name": _public_name(source),
-        "revision": source.revision,
-        "digests": source_digests,
-        "files": file_digests(plan.checkpoint),
-    }
-    if adapter := plan.checkpoint.adapter:
-        origin["adapter"] = {"name": _public_adapter(adapter), "identity": adapter.identity()}
+) -> Manifest:
+    """Without `files`, and as if the smoke test were off."""
+    source, adapter = plan.checkpoint.source, plan.checkpoint.adapter
     modules: list[dict[str, Any]] = []
     for entry in plan.entries:
         if entry.tensor_count:
             common = entry_json(entry)
             modules += ({"name": name, **common, "relative_error": errors.get(name)} for name in entry.names)
-    return {
-        "version": MANIFEST_VERSION,
-        "mqtui": version("mqtui"),
-        "fingerprint": plan_fingerprint,
-        "source": origin,
-        "backend": backend,
-        "shards": [
-            {"file": shard.file, "size_bytes": shard.size_bytes, "sha256": checksums[shard.file]}
-            for shard in plan.shards
+    return Manifest(
+        version=MANIFEST_VERSION,
+        mqtui=version("mqtui"),
+        fingerprint=plan_fingerprint,
+        source=SourceRecord(
+            name=_public_name(source),
+            revision=source.revision,
+            digests=dict(source_digests),
+            files=file_digests(plan.checkpoint),
+            adapter=adapter and _AdapterRecord(name=_public_adapter(adapter), identity=adapter.identity()),
+        ),
+        backend=backend,
+        spot_check=SpotCheck.model_validate(cut_paths_in(spot_check.model_dump())),
+        shards=[
+            _FileRecord(file=own.file, size_bytes=own.size_bytes, sha256=checksums[own.file])
+            for own in plan.shards
         ],
-        "smoothed_tensors": plan.transformed_tensors,
-        "smoke": SmokeRecord.of("off", plan.preset.smoke, SmokeResult()).model_dump(mode="json"),
-        "builtin_text": plan.needs_calibration and plan.preset.calibration.is_builtin,
-        "card": True,
-        "modules": modules,
-    }
+        smoothed_tensors=plan.transformed_tensors,
+        smoke=SmokeRecord.of("off", plan.preset.smoke, SmokeResult()),
+        builtin_text=plan.needs_calibration and plan.preset.calibration.is_builtin,
+        card=True,
+        modules=[*map(_ModuleRecord.model_validate, modules)],
+    )
 
 
-def list_files(folder: Path, checksums: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The manifest's `files`. `checksums` are those that are already known."""
-    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return [_listing(folder, file, checksums.get(file)) for file in files if file != MANIFEST]
-
-
-def record_files(folder: Path, files: Collection[str]) -> None:
-    """List files that were written or deleted after the manifest."""
-    manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-    listed = [own for own in manifest.files or () if own.file not in files]
-    listed += (_FileRecord(**_listing(folder, file, None)) for file in files if (folder / file).exists())
-    manifest.files = sorted(listed, key=lambda own: own.file)
-    write_manifest(folder, manifest)
-
-
-def _listing(folder: Path, file: str, checksum: str | None) -> dict[str, Any]:
-    path = folder / file
-    return {"file": file, "size_bytes": path.stat().st_size, "sha256": checksum or file_sha256(path)}
+def record_files(folder: Path, manifest: Manifest, files: Collection[str]) -> None:
+    """Write the manifest, after listing these files anew. They are new, changed or gone."""
+    listed = [own for own in manifest.files or manifest.shards if own.file not in files]
+    for file in files:
+        if (path := folder / file).exists():
+            listed.append(_FileRecord(file=file, size_bytes=path.stat().st_size, sha256=file_sha256(path)))
+    write_manifest(folder, manifest.model_copy(update={"files": sorted(listed, key=lambda own: own.file)}))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -9,7 +9,9 @@ from support.adapters import save_adapter
 from support.commands import digests, group, plan, quantize
 
 import mqtui
-from mqtui.engine.calibration.data import calibration_tokens
+from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.context import RunContext
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
 from mqtui.fit.options import FitOptions
 from mqtui.jobs.compare import CompareRequest
@@ -64,8 +66,10 @@ def sampled(model, **calibration):
         mqtui.open_checkpoint(model),
         build_preset({"calibration": CALIBRATION | calibration}),
     )
-    return calibration_tokens(
-        checkpoint, Reader(checkpoint, load_backend("reference")), "cpu", settings.calibration
+    return load_tokens(
+        Reader(checkpoint, load_backend("reference")),
+        settings.calibration,
+        RunContext(choose_hardware("cpu")),
     ).tolist()
 
 

@@ -5,7 +5,7 @@ import transformers
 
 from mqtui import open_checkpoint
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.loader import load_model
+from mqtui.engine.model.runner import Runner
 from mqtui_kernels.backends import load_backend
 from support.families import BYTE_VOCABULARY
 from support.tiny import logits
@@ -17,9 +17,8 @@ def open_reader(folder):
     return Reader(open_checkpoint(folder), load_backend("cpu"))
 
 
-def ours(folder, **options):
-    reader = open_reader(folder)
-    return load_model(reader.checkpoint, reader, "cpu", **options)
+def ours(folder, packed=None, trust_remote_code=False):
+    return Runner(open_reader(folder), trust_remote_code).load_all(packed)
 
 
 def stock(folder):

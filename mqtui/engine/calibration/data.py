@@ -16,7 +16,6 @@ from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
 from mqtui.engine.calibration.texts import builtin_records, hub_records, token_rows
 from mqtui.engine.context import RunContext
-from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer, named_class
@@ -41,11 +40,6 @@ def load_tokens(reader: Reader, settings: Calibration, context: RunContext, fold
     if settings.is_sampled:
         return _self_sampled(reader, shape, settings, context)
     return context.ranks.by_leader(lambda: _from_text(checkpoint, settings, shape, folder, context))
-
-
-def calibration_tokens(checkpoint: Checkpoint, reader: Reader, device: str, settings: Calibration) -> Tensor:
-    """`load_tokens` outside a job."""
-    return load_tokens(reader, settings, RunContext(choose_hardware(device)))
 
 
 def _from_text(

@@ -12,7 +12,7 @@ from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.methods.cholesky import add_gram, mirrored
 from mqtui.engine.methods.solver import CrossTerm
-from mqtui.engine.model.blocks import Stop
+from mqtui.engine.model.blocks import StopForward
 from mqtui.engine.model.products import product_dtype
 
 # Of the residual stream at a token, over the median. Attention sinks reach a thousand.
@@ -93,7 +93,7 @@ def summing(
             residual = residuals.pop().flatten(0, -2) if residuals else None
             hessian.add(args[0].reshape(-1, args[0].shape[-1]), layer.get_parameter("weight"), residual)
         if stop and layer is last:
-            raise Stop
+            raise StopForward
 
     with ExitStack() as hooks:
         if residual_reader:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.engine.hardware.ranks import ALONE, Ranks
-from mqtui.engine.model.blocks import Stop
+from mqtui.engine.model.blocks import StopForward
 from mqtui.engine.model.storage import IN_MEMORY, Storage
 from mqtui.engine.model.trace import Residual
 from mqtui.errors import JobError
@@ -90,7 +90,7 @@ def observing(
                 own.batches.append(storage.keep(rows, dtypes[name]))
             latest = (x, own) if may_share else None
         if stop:
-            raise Stop
+            raise StopForward
 
     def record_output(name: str, linear: Any, _: Any, output: Tensor) -> None:
         if output.numel():

@@ -25,9 +25,8 @@ from mqtui.engine.evaluation.placement import fits
 from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, running, score
 from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.evaluation.vocabulary import require_same_tokens
-from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory
-from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.errors import InputError, Problem
 from mqtui.events import Emit, Note, Progress, Stage

@@ -23,9 +23,8 @@ from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no
 from mqtui.engine.evaluation.placement import Placement, load_whole, placements
 from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, predict, running, score_outputs
 from mqtui.engine.evaluation.task_type import task_type_of
-from mqtui.engine.hardware.devices import choose_hardware
+from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
-from mqtui.engine.hardware.rehearsal import reads_fp8
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.runner import Runner, generate_greedily

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.hardware.checked import CheckedBackend
 from mqtui.engine.hardware.memory import is_out_of_memory, release_memory
 from mqtui.errors import InputError, JobError
 from mqtui.events import Emit, Note, discard
+from mqtui.formats.schemes import Scheme
+from mqtui.plan.plan import Plan
 from mqtui.text import counted, error_text
 from mqtui_kernels.backends import ALIASES
 from mqtui_kernels.codec import Codec
@@ -110,6 +113,23 @@ def choose_hardware(
         on_cpu.backend.rejections += hardware.backend.rejections
         return on_cpu
     return hardware
+
+
+def reads_fp8(checkpoint: Checkpoint) -> bool:
+    """Whether decoding or running it takes 8-bit floats."""
+    schemes = {cohort[0].scheme for cohort in checkpoint.cohorts}
+    return bool(checkpoint.declared.kv_cache) or any(map(_is_float, schemes))
+
+
+def writes_fp8(plan: Plan) -> bool:
+    return bool(plan.cached_attention) or any(_is_float(entry.scheme) for entry in plan.entries)
+
+
+def _is_float(scheme: Scheme | None) -> bool:
+    """The 4-bit floats count too, for their scales."""
+    if scheme is None:
+        return False
+    return not scheme.is_integer or bool(scheme.activations and scheme.activations.type == "float")
 
 
 def _probe(hardware: Hardware) -> None:

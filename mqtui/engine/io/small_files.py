@@ -1,12 +1,10 @@
 """All of an output but its shards: the config, side files, the preset, the card and the manifest."""
 
-import json
 import os
 import shutil
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.digests import file_sha256
@@ -19,10 +17,10 @@ from mqtui.plan.plan import Plan
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
 from mqtui.verification.card import card_text
-from mqtui.verification.manifest import SmokeRecord, list_files, preset_as_run, read_manifest, record_files
+from mqtui.verification.manifest import Manifest, preset_as_run, read_manifest, record_files
 
 
-def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: dict[str, Any]) -> None:
+def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], manifest: Manifest) -> None:
     for file, path in copied.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         if may_hold_paths(file):
@@ -31,12 +29,11 @@ def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], mani
             shutil.copyfile(path, folder / file)
     contents = plan.container.metadata_files(cut_paths_in(plan.config, _has_code(plan)), plan.shards) | {
         PRESET_AS_RUN: preset_text(preset_as_run(plan)).encode(),
-        CARD: card_text(plan, SmokeRecord.model_validate(manifest["smoke"]), folder).encode(),
+        CARD: card_text(plan, manifest.smoke, folder).encode(),
     }
     for file, content in contents.items():
         (folder / file).write_bytes(content)
-    files = list_files(folder, {shard["file"]: shard["sha256"] for shard in manifest["shards"]})
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"files": files}) + "\n", encoding="utf-8")
+    record_files(folder, manifest, {*copied, *contents})
     for path in (*folder.rglob("*"), folder):
         make_durable(path)
 
@@ -78,7 +75,7 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     update(PRESET_AS_RUN, preset_text(preset_as_run(plan)).encode())
     update(CARD, card_text(plan, manifest.smoke, folder).encode())
     if written:
-        record_files(folder, written)
+        record_files(folder, manifest, written)
         make_durable(folder / MANIFEST)
         make_durable(folder)
     if stale:

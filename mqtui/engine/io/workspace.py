@@ -69,7 +69,7 @@ class Workspace:
         if self.folder.exists():
             shutil.rmtree(self.folder)
 
-    def publish(self) -> None:
+    def move_into_place(self) -> None:
         if self.output.exists():
             self._keep_access()
             self.output.rename(self._replaced)

@@ -12,7 +12,7 @@ Stack = dict[str, nn.Module]
 """Blocks that run one after another, by their names in the model."""
 
 
-class Stop(BaseException):
+class StopForward(BaseException):
     """Ends a forward pass early. It is not a failure, so `except Exception` does not catch it."""
 
 

@@ -13,7 +13,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.hardware.memory import trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.activations import quantize_activations
-from mqtui.engine.model.blocks import Batch, Stop, find_stacks, replaced
+from mqtui.engine.model.blocks import Batch, StopForward, find_stacks, replaced
 from mqtui.engine.model.experts import Expert
 from mqtui.engine.model.packed import keep_packed
 from mqtui.engine.model.products import fast_products
@@ -100,7 +100,7 @@ class Runner:
 
         def leave(body: nn.Module, _: Any, output: Any) -> None:
             if body is entered[0]:
-                raise Stop(output[0])
+                raise StopForward(output[0])
 
         self._drop(self._head_names)
         with self._paging(self._outside_blocks - self._head_names), ExitStack() as hooks:
@@ -110,7 +110,7 @@ class Runner:
                 hooks.enter_context(body.register_forward_hook(leave))
             try:
                 self.model(**batch, use_cache=False)
-            except Stop as stop:
+            except StopForward as stop:
                 hidden: Tensor = stop.args[0]
                 return hidden
         raise TypeError(f"{type(self.model).__name__} has no body apart from its head")

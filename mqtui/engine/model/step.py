@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.model.architecture import model_faults
-from mqtui.engine.model.blocks import Batch, Stop, hidden_in, replaced
+from mqtui.engine.model.blocks import Batch, StopForward, hidden_in, replaced
 from mqtui.engine.model.products import fast_products, slow_dtypes
 from mqtui.engine.model.storage import Storage
 from mqtui.engine.model.streamed import StreamedModel
@@ -73,13 +73,13 @@ class Step:
 
         def capture(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             calls.append((args, kwargs))
-            raise Stop
+            raise StopForward
 
         with (
             self.module.register_forward_pre_hook(capture, prepend=True, with_kwargs=True),
             replaced(self._later, _stop),
             model_faults(self._name, NO_CALIBRATION),
-            suppress(Stop),
+            suppress(StopForward),
         ):
             self._forward(batch, previous)
         return calls.pop() if calls else None
@@ -228,7 +228,7 @@ class Step:
     def run_until_stopped(self) -> None:
         with self._widened():
             for batch in range(len(self.batches)):
-                with suppress(Stop):
+                with suppress(StopForward):
                     self._run(batch)
 
 
@@ -239,7 +239,7 @@ def _runs_faster_in_fp32(module: nn.Module, device: torch.device, dtype: torch.d
 
 
 def _stop(*_: Any, **__: Any) -> None:
-    raise Stop
+    raise StopForward
 
 
 def _moved(tree: Any, device: torch.device, copy: bool = False) -> Any:

@@ -6,7 +6,6 @@ transformers takes seconds to import, so a job without a smoke test never import
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import MANIFEST
@@ -20,7 +19,7 @@ from mqtui.verification.figures import SmokeRecord, SmokeResult, requires_kl
 from mqtui.verification.manifest import read_manifest, write_manifest
 
 
-class Gate:
+class SmokeStage:
     """Fails a job whose checkpoint does not load, or whose KL is above `max_kl`."""
 
     def __init__(self, plan: Plan, context: RunContext) -> None:
@@ -53,7 +52,7 @@ class Gate:
             message = f"The smoke test is off, so max_kl = {self._settings.max_kl:g} is not checked."
             self._context.emit(Note(message=message, severity="warning", options=("smoke",)))
 
-    def test(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> dict[str, Any]:
+    def test(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> SmokeResult:
         """Test the checkpoint, and record the result in its manifest. `remedy` is added to any failure's.
 
         `earlier` is a record of the same weights. What it has measured is not measured again.
@@ -70,7 +69,7 @@ class Gate:
         is_compared = any(figure is not None for figure in (result.kl, result.cosine, result.rank_agreement))
         status = "skipped" if result.skipped else "passed" if is_compared else "not compared"
         _record(written, SmokeRecord.of(status, self._settings, result))
-        return result.model_dump()
+        return result
 
     def is_answered_by(self, record: SmokeRecord) -> bool:
         """Whether an earlier run made the same test as this one would, whatever its max_kl was."""
