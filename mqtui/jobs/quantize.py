@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from mqtui.checkpoint.side_files import SideFiles
+from mqtui.engine.job_models import JobOptions
 from mqtui.errors import Problem, errors_in, require_no_errors
 from mqtui.events import Emit
 from mqtui.jobs.outcome import Outcome
@@ -80,9 +81,9 @@ class QuantizeRequest(Request, frozen=True):
         ]
 
     def _perform(self, emit: Emit) -> Result:
-        from mqtui.engine.job import Options, run_job
+        from mqtui.engine.job import run_job
 
         if self.force and is_leader():  # only now, since a queued job's turn comes after those that run
             others = (own for own in users_of(self.output) if own.request.get("output") != str(self.output))
             require_no_errors(in_use(self.output, own.id[:8]) for own in others if own.state == "running")
-        return run_job(self.recipe.plan, Options(**self.model_dump(exclude={"kind", "recipe"})), emit)
+        return run_job(self.recipe.plan, JobOptions(**self.model_dump()), emit).model_dump()

@@ -16,6 +16,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.identity import digest_of, file_digests, identity
+from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.checkpoint.sources import Source
 from mqtui.locations import aliased_path, path_alias

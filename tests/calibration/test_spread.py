@@ -13,7 +13,8 @@ from support.predictions import distance, ours, stock
 from support.tiny import save_narrow, tensors
 
 from mqtui import load_preset, open_checkpoint, resolve
-from mqtui.engine.job import Options, run_job
+from mqtui.engine.job import run_job
+from mqtui.engine.job_models import JobOptions
 
 MORTAL = Path(__file__).parents[1] / "support" / "mortal_run.py"
 PRESET = """
@@ -71,7 +72,7 @@ def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path):
     assert outcome.stderr.count("Calibrating on 15 tokens, over 2 ranks") == 2
     assert "starts again" not in outcome.stderr
 
-    options = Options(output=tmp_path / "one", device="cpu", backend="reference", smoke=False)
+    options = JobOptions(output=tmp_path / "one", device="cpu", backend="reference", smoke=False)
     run_job(resolve(open_checkpoint(source), load_preset(preset)), options)
     one, two = tensors(tmp_path / "one"), tensors(tmp_path / "two")
     for name in one:
