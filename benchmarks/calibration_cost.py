@@ -19,6 +19,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
@@ -31,7 +32,13 @@ HERE = Path(__file__).parent
 def run(*words, program=MQTUI):
     """From empty caches of text and of compiled kernels. The Hub's stays where it is."""
     with tempfile.TemporaryDirectory(dir=Path.home()) as cache:
-        return measure([*program, *words], XDG_CACHE_HOME=cache, MQTUI_KERNEL_CACHE=cache, HF_HOME=HF_HOME)
+        return measure(
+            [*program, *words],
+            XDG_CACHE_HOME=cache,
+            MQTUI_KERNEL_CACHE=cache,
+            NUMBA_CACHE_DIR=cache,
+            HF_HOME=HF_HOME,
+        )
 
 
 def planned(*words):
@@ -47,11 +54,11 @@ def jobs(arguments):
     )
     for model in arguments.models:
         rows = {}
-        for preset in arguments.presets:
+        for preset, seed in product(arguments.presets, arguments.seeds):
             for version, program in programs.items():
                 output, words = (
-                    arguments.work / f"{Path(model).name}-{preset}-{version}",
-                    (preset, "--model", model),
+                    arguments.work / f"{Path(model).name}-{preset}-{seed}-{version}",
+                    (preset, "--model", model, "--set", f"calibration.seed={seed}"),
                 )
                 shutil.rmtree(output, ignore_errors=True)
                 cost, timing = planned(*words), run("run", *words, "--output", output, program=program)
@@ -134,6 +141,7 @@ def main():
     parser.add_argument("--text", type=Path, help="prose whose second half is scored")
     parser.add_argument("--models", nargs="+", default=[SMALL])
     parser.add_argument("--presets", nargs="+", default=["int4"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of the calibration")
     parser.add_argument("--other", help="an interpreter that has another version of mqtui")
     parser.add_argument("--samples", type=int, default=2, help="of 1,024 tokens each")
     parser.add_argument("--device", default="auto")

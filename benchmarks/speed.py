@@ -23,22 +23,23 @@ RECIPES = {
     **{scheme: [{"select": "linear", "scheme": scheme}] for scheme in ("FP8_DYNAMIC", "NVFP4A16")},
 }
 OTHER_SCHEMES = ("W4A16", "W4A16_ASYM", "FP8_BLOCK", "MXFP4A16")
-# The command line, with a clock around the rehearsal and around each check of real rows.
+# The command line, with a clock around the self-test and around each check of real rows.
 TIMED_CHECKS = """
 import atexit, os, threading, time
 from pathlib import Path
 from mqtui.cli.main import main
-from mqtui.engine.direct.encoder import Encoder
-import mqtui_kernels.cpu.matrices  # LLVM, which the job needs anyway
+from mqtui.engine import job
+from mqtui.engine.hardware import checked
+import mqtui_kernels.cpu.backend  # LLVM, which the job needs anyway
 spent = []
 def timed(work, on_main_thread):
-    def run(*arguments):
-        started, result = time.perf_counter(), work(*arguments)
+    def run(*arguments, **options):
+        started, result = time.perf_counter(), work(*arguments, **options)
         if (threading.current_thread() is threading.main_thread()) == on_main_thread:
             spent.append(time.perf_counter() - started)
         return result
     return run
-Encoder.rehearse, Encoder._fault = timed(Encoder.rehearse, True), timed(Encoder._fault, False)
+job.self_test, checked.encoding_fault = timed(job.self_test, True), timed(checked.encoding_fault, False)
 atexit.register(lambda: Path(os.environ["SPENT"]).write_text(str(sum(spent))))
 raise SystemExit(main())
 """
@@ -72,14 +73,15 @@ class Bench:
         return self.fresh(source, ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', source, self.output])
 
     def compare(self, source, recipes):
-        """mqtui and the copy take turns, since a disk's speed drifts."""
+        """mqtui, the earlier mqtui and the copy take turns, since a disk's speed drifts."""
         arguments, rows, copies = self.arguments, [], []
         for name, groups in recipes.items():
             self.compiled([group | {"select": "linear"} for group in groups] if len(groups) == 1 else groups)
-            runs = [self.job(source, groups)]
-            for _ in range(max(1, arguments.repeats // len(recipes))):
-                copies.append(self.copy(source))
-            runs += [self.job(source, groups) for _ in range(arguments.repeats - 1)]
+            runs, earlier = [], []
+            for _ in range(arguments.repeats):
+                runs.append(self.job(source, groups))
+                earlier += [self.job(source, groups, self.earlier)] if self.earlier else []
+            copies += [self.copy(source) for _ in range(max(1, arguments.repeats // len(recipes)))]
             ours, more = median(runs), []
             if arguments.peer_python:
                 command = [arguments.peer_python, PEER, source, self.output, json.dumps(groups)]
@@ -87,17 +89,19 @@ class Bench:
                 figures = seconds(peer), gigabytes(peer), f"{peer.elapsed_s / ours.elapsed_s:.1f}×"
                 more += [f"over {figure}" if peer.stopped else figure for figure in figures]
             if self.earlier:
-                more.append(seconds(self.job(source, groups, self.earlier)))
+                more.append(seconds(median(earlier)))
             rows.append((name, ours, more))
         copy = median(copies)
-        print(f"{size_bytes(source) / 1e9:.2f} GB, which take {seconds(copy)} to copy durably.\n")
+        print(f"{size_bytes(source) / 1e9:.2f} GB, which take {seconds(copy)} to copy durably.")
+        importing = median([measure([sys.executable, "-c", "import torch"]) for _ in range(3)])
+        print(f"Each of mqtui's times includes {seconds(importing)} to import torch.\n")
         others = ["llm-compressor", "Its peak", "Speed-up"] if arguments.peer_python else []
         head("Recipe", "Time", "÷ copy", "Peak", *others, *["Earlier mqtui"] * bool(self.earlier))
         for name, ours, more in rows:
             row(name, seconds(ours), f"{ours.elapsed_s / copy.elapsed_s:.2f}", gigabytes(ours), *more)
 
     def large_tensors(self):
-        self.compare(self.source(), RECIPES)
+        self.compare(self.source(layers=self.arguments.large_layers), RECIPES)
 
     def small_experts(self):
         self.compare(self.source("experts"), {"int4 g32": [{"select": "moe", **INT4}]})
@@ -131,7 +135,9 @@ class Bench:
         for name, program in (("mqtui", MQTUI), ("Earlier mqtui", self.earlier))[: 1 + bool(self.earlier)]:
             with tempfile.TemporaryDirectory() as cache:
                 runs = [
-                    self.job(self.source(layers=1), MIXED, program, MQTUI_KERNEL_CACHE=cache)
+                    self.job(
+                        self.source(layers=1), MIXED, program, MQTUI_KERNEL_CACHE=cache, NUMBA_CACHE_DIR=cache
+                    )
                     for _ in range(2)
                 ]
             row(name, *map(seconds, runs))
@@ -190,13 +196,14 @@ def main():
     parts = ["large_tensors", "small_experts", "other_jobs", "scaling", "the_first_run", "the_spot_check"]
     parts.append("planning")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a scratch folder for 25 GB; it keeps the sources")
+    parser.add_argument("work", type=Path, help="a scratch folder for 45 GB; it keeps the sources")
     parser.add_argument("--peer-python", help="an interpreter that has llmcompressor")
     parser.add_argument("--peer-limit-s", type=float, help="stop the peer then, and print lower bounds")
     parser.add_argument("--earlier-python", help="an interpreter that has another mqtui")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--layers", type=int, default=10, help="of 436 MB each; of experts, 302 MB")
-    parser.add_argument("--scaling-layers", nargs="+", type=int, default=[1, 10, 23])
+    parser.add_argument("--large-layers", type=int, default=37, help="in the first part; 37 make 16 GB")
+    parser.add_argument("--scaling-layers", nargs="+", type=int, default=[1, 10, 37])
     parser.add_argument(
         "--repeats", type=int, default=3, help="of mqtui and the copy, in the first two parts"
     )
