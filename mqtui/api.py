@@ -56,7 +56,7 @@ def run(
     request = QuantizeRequest.of(
         plan, output, device=device, force=force, smoke=smoke, trust_remote_code=trust_remote_code
     )
-    return request.run(progress or discard)
+    return request.run(progress or discard).model_dump()
 
 
 def fit(
@@ -121,7 +121,7 @@ def smoke(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    return request.run(progress or discard)
+    return request.run(progress or discard).model_dump()
 
 
 def compare(
@@ -148,7 +148,7 @@ def compare(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    return request.run(progress or discard)
+    return request.run(progress or discard).model_dump()
 
 
 def _texts(given: str | Path | Sequence[str | Path]) -> tuple[str, ...]:

@@ -64,9 +64,9 @@ def execute(arguments: argparse.Namespace) -> int:
     with progress_display() as emit:
         result = request.run(emit)
     if arguments.json:
-        print_json(result)
+        print_json(result.model_dump())
     else:
-        _print_comparison(Comparison.model_validate(result))
+        _print_comparison(result)
     return 0
 
 

@@ -19,7 +19,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with progress_display() as emit:
         result = DoctorRequest().run(emit)
     if arguments.json:
-        print_json(result)
+        print_json(result.model_dump())
     else:
         print(report_text(result))
-    return 0 if result["ok"] else JobError.exit_code
+    return 0 if result.ok else JobError.exit_code

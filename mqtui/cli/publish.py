@@ -29,11 +29,11 @@ def execute(arguments: argparse.Namespace) -> int:
     with progress_display() as emit:
         result = PublishRequest(folder=expand(arguments.folder), **options).run(emit)
     if arguments.json:
-        print_json(result)
+        print_json(result.model_dump())
         return 0
-    rows = [(file["file"], size_text(file["size_bytes"])) for file in result["files"]]
-    print_table(("File", ">Size"), [*rows, *((file, "deleted") for file in result["deleted"])])
-    verb = "Would publish" if arguments.dry_run else result["status"].capitalize()
-    amount = f"{counted(len(result['files']), 'file')}, {size_text(result['size_bytes'])}"
-    print_line(f"{verb} {amount}, in {'private' if result['private'] else 'public'}: {result['url']}", "bold")
+    rows = [(file.file, size_text(file.size_bytes)) for file in result.files]
+    print_table(("File", ">Size"), [*rows, *((file, "deleted") for file in result.deleted)])
+    verb = "Would publish" if arguments.dry_run else result.status.capitalize()
+    amount = f"{counted(len(result.files), 'file')}, {size_text(result.size_bytes)}"
+    print_line(f"{verb} {amount}, in {'private' if result.private else 'public'}: {result.url}", "bold")
     return 0

@@ -1,7 +1,6 @@
 """Run a preset: plan, quantize, verify and smoke-test."""
 
 import argparse
-from typing import Any
 
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
@@ -49,24 +48,21 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         result = request.run(emit)
     if not is_leader():
         return 0
-    path = result["output"]["path"]
+    path = result.output.path
     if arguments.json:
-        print_json(result | {"serve": serve_json(plan.serving, path)})
+        print_json(result.model_dump() | {"serve": serve_json(plan.serving, path)})
         return 0
-    if result["smoke"]:
-        print_smoke(result["smoke"])
-    if result["status"] == "already done":
+    if result.smoke:
+        print_smoke(result.smoke)
+    if result.status == "already done":
         print_line(f"{path} is already the finished, up-to-date output of this plan. Nothing to do.")
     else:
         print_verdicts(plan.verdicts, with_reasons=False)
-        print_line(f"Wrote {path} in {result['elapsed_s']:.1f} s, with {_kernels_text(result)}", "bold")
+        checked = "" if result.backend == "reference" else ", which passed their spot check"
+        print_line(
+            f"Wrote {path} in {result.elapsed_s:.1f} s, with the {result.backend} kernels{checked}", "bold"
+        )
         print_line(plan_command.summary(plan))
     print_serving(plan.serving)
     print_command(path, plan.serving, plan.verdicts["vllm"])
     return 0
-
-
-def _kernels_text(result: dict[str, Any]) -> str:
-    backend = result["backend"]
-    checked = backend != "reference" and backend in result["spot_check"]["passed"]
-    return f"the {backend} kernels" + (", which passed their spot check" if checked else "")

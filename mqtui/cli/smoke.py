@@ -66,14 +66,13 @@ def execute(arguments: argparse.Namespace) -> int:
     with progress_display() as emit:
         result = request.run(emit)
     if arguments.json:
-        print_json(result)
+        print_json(result.model_dump())
     else:
         print_smoke(result)
     return 0
 
 
-def print_smoke(fields: dict[str, Any]) -> None:
-    result = SmokeResult(**fields)
+def print_smoke(result: SmokeResult) -> None:
     if result.skipped:
         print_line(f"Smoke test skipped: {result.skipped}.")
         print()

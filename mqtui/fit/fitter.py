@@ -21,7 +21,7 @@ from mqtui.fit.writer import Assignment, PresetWriter
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.selection import choose
-from mqtui.preset.methods import SWEEPING_METHODS
+from mqtui.preset.methods import METHODS
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import size_text
@@ -144,10 +144,8 @@ class Fitter:
     ) -> None:
         self._measurement = measurement
         # An imatrix job gets the very text that was measured. The others keep their longer default.
-        if measurement.text_shape and options.chosen_method(model_runs=True) not in (
-            *SWEEPING_METHODS,
-            "awq",
-        ):
+        method = METHODS.get(options.chosen_method(model_runs=True))
+        if measurement.text_shape and method and not method.solver:
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
         self._choices = choices = Choices.of(checkpoint, base, options, measurement.predicts_kl)

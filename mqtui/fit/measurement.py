@@ -14,12 +14,12 @@ from mqtui.errors import InputError, require_no_errors
 from mqtui.fit.options import EFFORTS, FitOptions
 from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import CALIBRATED_METHODS, SWEEPING_METHODS, Search
+from mqtui.preset.methods import AFTER_TRANSFORM, METHODS, TRANSFORMS, Needs
 from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.verification.manifest import calibration_facts
 
-MEASUREMENT_VERSION = 3
+MEASUREMENT_VERSION = 4
 """Raise it whenever the same inputs would give other costs."""
 
 _REFINEMENTS = {"signed_scales", "n_candidates", "scale_dtype"}
@@ -30,9 +30,8 @@ Costs = dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
 class Measurement(BaseModel, frozen=True, extra="forbid"):
     schemes: tuple[str, ...]
     """The measured schemes, as `FitOptions` takes them."""
-    search: Search
-    sweep: str | None = None
-    """The error-feedback method (gptq or guided) whose gain the costs include."""
+    method: str
+    """The one whose costs these are."""
     text_shape: tuple[int, int] | None
     """The samples and their length; none if the model was not run."""
     costs: dict[str, Costs]
@@ -62,18 +61,25 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
 
 
 class Rounding(NamedTuple):
-    """How the measurement approximates a method. GPTQ and AWQ start from the imatrix scale search."""
+    """How weights are rounded while measuring. No transform is applied."""
 
-    search: Search
-    sweep: str | None
+    method: str
     signed_scales: bool
 
     @classmethod
     def of(cls, options: FitOptions, model_runs: bool) -> Self:
-        method, signed = options.chosen_method(model_runs), EFFORTS[options.effort].signed_scales
-        if method in CALIBRATED_METHODS and model_runs:
-            return cls("imatrix", method if method in SWEEPING_METHODS else None, signed)
-        return cls("rtn" if method == "rtn" else "mse", None, signed)
+        method = options.chosen_method(model_runs)
+        method = AFTER_TRANSFORM if method in TRANSFORMS else method
+        is_possible = model_runs or not METHODS[method].needs
+        return cls(method if is_possible else "mse", EFFORTS[options.effort].signed_scales)
+
+    @property
+    def needs(self) -> Needs:
+        return METHODS[self.method].needs
+
+    @property
+    def solves(self) -> bool:
+        return Needs.HESSIAN in self.needs
 
 
 def fingerprint(plan: Plan) -> str:

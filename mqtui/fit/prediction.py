@@ -44,11 +44,7 @@ def predict(plan: Plan, measurement: Measurement) -> Prediction:
             continue
         total += cohort_cost(measurement, cohort[0], entry.scheme) * len(entry.modules) / len(cohort)
         measured = entry.scheme.label in measurement.costs[cohort[0].name]
-        rough |= (
-            not measured
-            or entry.method != (measurement.sweep or measurement.search)
-            or entry.transform is not None
-        )
+        rough |= not measured or entry.method != measurement.method or entry.transform is not None
     return Prediction(total, rough)
 
 

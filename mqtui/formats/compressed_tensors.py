@@ -21,6 +21,8 @@ from mqtui.formats.tensors import (
 CACHE_PARAMETERS = frozenset(
     {"kv_scale", *(f"{part}_{what}" for part in "qkv" for what in ("scale", "zero_point"))}
 )
+SHAPE_PARAMETER = "weight_shape"
+"""The one tensor whose values a loader needs before it can build a module."""
 CACHE_SCALES = ("k_scale", "v_scale")
 ACTIVATION_PARAMETERS = frozenset(
     {"input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"}

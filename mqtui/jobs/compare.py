@@ -15,16 +15,15 @@ from mqtui.comparison.result import Comparison
 from mqtui.comparison.wording import error_text
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, require_no_errors
 from mqtui.events import Emit
-from mqtui.jobs.request import Request, Result
+from mqtui.jobs.request import Request
 from mqtui.plan.destination import check_spelling
 from mqtui.text import names_text
 from mqtui.verification.checks import verify
 from mqtui.verification.original import mismatch, recorded_original
 
 
-class CompareRequest(Request, CompareOptions, frozen=True):
-    """Its result is a `Comparison`."""
-
+class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
+    result_type: ClassVar = Comparison
     resumable: ClassVar[bool] = True
     keeps_result: ClassVar[bool] = True
 
@@ -42,10 +41,8 @@ class CompareRequest(Request, CompareOptions, frozen=True):
     def places(self) -> tuple[str, ...]:
         return (self.against,) if self.against else ()
 
-    def summary(self, result: Result) -> str:
-        comparison = Comparison.model_validate(result)
-        best = comparison.ranked[0]
-        return f"{comparison.measure.error} {error_text(best.error)} at best"
+    def summary(self, result: Comparison) -> str:
+        return f"{result.measure.error} {error_text(result.ranked[0].error)} at best"
 
     @cached_property
     def _candidates(self) -> list[Checkpoint]:
@@ -75,7 +72,7 @@ class CompareRequest(Request, CompareOptions, frozen=True):
         found = (mismatch(candidate, self._original) for candidate in self._candidates if self.against)
         return [replace(problem, remedy="", options=()) for problem in found if problem]
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> Comparison:
         from mqtui.engine.evaluation.compare import compare
 
         original = self._original
@@ -92,7 +89,7 @@ class CompareRequest(Request, CompareOptions, frozen=True):
             except OSError as error:
                 failure: MqtuiError = from_os_error(error)
                 raise type(failure).of(failure.problems, comparison.model_dump()) from None
-        return comparison.model_dump() | {"reports": list(map(str, self.reports))}
+        return comparison.model_copy(update={"reports": list(map(str, self.reports))})
 
 
 def _address(checkpoint: Checkpoint) -> str:

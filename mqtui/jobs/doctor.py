@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from textwrap import wrap
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
+from mqtui.engine.hardware.report import CacheReport, DeviceReport, DoctorReport, KernelReport
 from mqtui.errors import JobError
 from mqtui.events import Emit
 from mqtui.jobs.redaction import redacted, without_secrets
-from mqtui.jobs.request import Request, Result
+from mqtui.jobs.request import Request
 from mqtui.text import counted, printable, size_text
 
 _WIDTH = 74
@@ -17,55 +18,56 @@ _WIDTH = 74
 _INDENT = 10
 
 
-class DoctorRequest(Request, frozen=True):
+class DoctorRequest(Request[DoctorReport], frozen=True):
+    result_type: ClassVar = DoctorReport
+
     kind: Literal["doctor"] = "doctor"
 
     @property
     def title(self) -> str:
         return "Doctor"
 
-    def summary(self, result: Result) -> str:
+    def summary(self, result: DoctorReport) -> str:
         return _conclusion(result)
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> DoctorReport:
         try:
             from mqtui.engine.hardware.doctor import examine
         except (ImportError, OSError) as error:
             cause = without_secrets(f"A library that mqtui needs cannot be loaded: {error}.")
             raise JobError(cause, "Install it again.", code="broken-install", result={"ok": False}) from None
-        result: Result = redacted(examine(emit))
-        return result
+        return self.parse_result(redacted(examine(emit).model_dump()))
 
 
-def report_text(result: Result) -> str:
+def report_text(result: DoctorReport) -> str:
     """Plain lines, the same from the command line and from the app."""
-    versions = [f"{name}=={version}" for name, version in result["versions"].items() if version]
+    versions = [f"{name}=={version}" for name, version in result.versions.items() if version]
     facts = [
-        ("System", result["system"]),
+        ("System", result.system),
         ("Versions", " ".join(versions)),
-        ("Compiler", result["compiler"] or "none found"),
-        ("Hub", result["hub"]),
-        *(("Device", _device_text(device)) for device in result["devices"]),
-        *(("Cache", _cache_text(cache)) for cache in result["caches"]),
+        ("Compiler", result.compiler or "none found"),
+        ("Hub", result.hub),
+        *(("Device", _device_text(device)) for device in result.devices),
+        *(("Cache", _cache_text(cache)) for cache in result.caches),
     ]
     lines = [
         *(_labelled(*fact) for fact in facts),
         "",
         "Kernels, each checked against the reference, in GB/s of BF16 weights:",
-        *_aligned(list(_kernel_rows(result["kernels"]))),
+        *_aligned(list(_kernel_rows(result.kernels))),
         "",
         *(
             _labelled(problem["severity"], f"{problem['message']} [{problem['code']}]")
-            for problem in result["problems"]
+            for problem in result.problems
         ),
-        _labelled("Result", _conclusion(result)),
+        _labelled("DoctorReport", _conclusion(result)),
     ]
     return printable("\n".join(lines))
 
 
-def _conclusion(result: Result) -> str:
-    failures = sum(problem["severity"] == "error" for problem in result["problems"])
-    return "all checks passed" if result["ok"] else f"{counted(failures, 'check')} failed"
+def _conclusion(result: DoctorReport) -> str:
+    failures = sum(problem["severity"] == "error" for problem in result.problems)
+    return "all checks passed" if result.ok else f"{counted(failures, 'check')} failed"
 
 
 def _labelled(label: str, text: str) -> str:
@@ -73,24 +75,24 @@ def _labelled(label: str, text: str) -> str:
     return label.ljust(_INDENT) + ("\n" + " " * _INDENT).join(lines)
 
 
-def _device_text(device: dict[str, Any]) -> str:
-    capability = f", capability {device['capability']}" if device["capability"] else ""
-    memory = f"{size_text(device['free_bytes'])} of {size_text(device['total_bytes'])} free"
-    return f"{device['device']}: {device['name']}{capability}, {memory}"
+def _device_text(device: DeviceReport) -> str:
+    capability = f", capability {device.capability}" if device.capability else ""
+    memory = f"{size_text(device.free_bytes)} of {size_text(device.total_bytes)} free"
+    return f"{device.device}: {device.name}{capability}, {memory}"
 
 
-def _cache_text(cache: dict[str, Any]) -> str:
-    room = f"{size_text(cache['free_bytes'])} free" if cache["writable"] else "read-only"
-    return f"{cache['name']} in {cache['path']}: {size_text(cache['size_bytes'])}, {room}"
+def _cache_text(cache: CacheReport) -> str:
+    room = f"{size_text(cache.free_bytes)} free" if cache.writable else "read-only"
+    return f"{cache.name} in {cache.path}: {size_text(cache.size_bytes)}, {room}"
 
 
-def _kernel_rows(kernels: list[dict[str, Any]]) -> Iterator[list[str]]:
-    formats = list(dict.fromkeys(trial["format"] for trial in kernels))
+def _kernel_rows(kernels: list[KernelReport]) -> Iterator[list[str]]:
+    formats = list(dict.fromkeys(trial.format for trial in kernels))
     yield ["", *formats, "copy"]
-    for (device, backend), own in groupby(kernels, itemgetter("device", "backend")):
+    for (device, backend), own in groupby(kernels, attrgetter("device", "backend")):
         trials = list(own)
-        rates = [f"{trial['gb_per_s']:.4g}" if trial["agrees"] else "FAILED" for trial in trials]
-        copies = [trial["copy_gb_per_s"] for trial in trials if trial["agrees"]]
+        rates = [f"{trial.gb_per_s:.4g}" if trial.agrees else "FAILED" for trial in trials]
+        copies = [trial.copy_gb_per_s for trial in trials if trial.copy_gb_per_s]
         yield [f"{device} {backend}", *rates, f"{max(copies):.4g}" if copies else ""]
 
 

@@ -1,7 +1,7 @@
 """The steps of a fit, which the command line, the API and the app share.
 
-A step that needs the model returns a request, and its result goes to `record`. The caller runs the request,
-because a command does so at once and the app through its queue.
+A step that needs the model returns a request, and its result becomes `measurement`. The caller runs the
+request, because a command does so at once and the app through its queue.
 """
 
 from typing import Any
@@ -15,7 +15,6 @@ from mqtui.fit.options import FitOptions
 from mqtui.fit.serving import fit_target, has_target, require_room_on_target
 from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.jobs.recipe import Recipe
-from mqtui.jobs.request import Result
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset
 
@@ -37,9 +36,6 @@ class FitFlow:
             self.measurement = cached
             return None
         return self.request
-
-    def record(self, result: Result) -> None:
-        self.measurement = Measurement.model_validate(result)
 
     def solve(self, budget: Budget, on_target: bool = True) -> None:
         """Allocate bits for every budget. On a target GPU, the plan for this budget also fits its memory."""
@@ -79,8 +75,8 @@ def run_fit(
         require_room_on_target(recipe.checkpoint, recipe.preset, options)
     flow = FitFlow(request, recipe.preset)
     if measuring := flow.measuring(remeasure):
-        flow.record(measuring.run(emit))
+        flow.measurement = measuring.run(emit)
     flow.solve(budget)
     if reranking := flow.reranking(flow.within(budget), budget):
-        flow.record(reranking.run(emit))
+        flow.measurement = reranking.run(emit)
     return flow

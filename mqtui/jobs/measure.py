@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from mqtui.errors import Problem
 from mqtui.events import Emit
@@ -10,7 +10,7 @@ from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
 from mqtui.formats.schemes import Scheme
 from mqtui.jobs.recipe import Recipe
-from mqtui.jobs.request import Request, Result
+from mqtui.jobs.request import Request
 from mqtui.plan.destination import check_spelling
 from mqtui.plan.plan import Plan, resolve
 from mqtui.text import counted
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from mqtui.engine.context import RunContext
 
 
-class MeasureRequest(Request, frozen=True):
-    """Its result is a `Measurement`."""
+class MeasureRequest(Request[Measurement], frozen=True):
+    result_type: ClassVar = Measurement
 
     kind: Literal["measure"] = "measure"
     recipe: Recipe
@@ -41,8 +41,8 @@ class MeasureRequest(Request, frozen=True):
     def places(self) -> tuple[str, ...]:
         return (self.recipe.model,)
 
-    def summary(self, result: Result) -> str:
-        return counted(len(result["schemes"]), "candidate")
+    def summary(self, result: Measurement) -> str:
+        return counted(len(result.schemes), "scheme")
 
     def cached(self) -> Measurement | None:
         """An earlier result, which makes the job needless."""
@@ -57,11 +57,11 @@ class MeasureRequest(Request, frozen=True):
         require_room(choices.smallest(), self.size_bytes, self.bits)
         return check_spelling(self.recipe.model)
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> Measurement:
         from mqtui.engine.sensitivity.measure import measure
 
         recipe, context = self.recipe, self.context(emit)
-        return measure(recipe.checkpoint, recipe.preset, self.options, context, self.device).model_dump()
+        return measure(recipe.checkpoint, recipe.preset, self.options, context, self.device)
 
     def context(self, emit: Emit, other_schemes: Iterable[Scheme] = ()) -> "RunContext":
         """On a device that can compute with the source and with all the schemes."""
@@ -74,8 +74,10 @@ class MeasureRequest(Request, frozen=True):
         return RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
 
 
-class FinalistsRequest(Request, frozen=True):
+class FinalistsRequest(Request[Measurement], frozen=True):
     """Its result is the `Measurement`, with these plans' KL added."""
+
+    result_type: ClassVar = Measurement
 
     kind: Literal["finalists"] = "finalists"
     measuring: MeasureRequest
@@ -94,16 +96,14 @@ class FinalistsRequest(Request, frozen=True):
     def places(self) -> tuple[str, ...]:
         return self.measuring.places
 
-    def summary(self, result: Result) -> str:
+    def summary(self, result: Measurement) -> str:
         return counted(len(self.recipes), "plan")
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> Measurement:
         from mqtui.engine.sensitivity.measure import measure_finalists
 
         first = self.measuring
         plans = [resolve(first.recipe.checkpoint, recipe.preset) for recipe in self.recipes]
         schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
         context = first.context(emit, schemes)
-        return measure_finalists(
-            plans, first.recipe.preset, first.options, context, first.device
-        ).model_dump()
+        return measure_finalists(plans, first.recipe.preset, first.options, context, first.device)

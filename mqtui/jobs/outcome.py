@@ -1,25 +1,16 @@
 """The figures that the history and the library keep of a checkpoint."""
 
-from pydantic import BaseModel
-
 from mqtui.text import size_text
+from mqtui.verification.figures import Figures
 
 
-class Outcome(BaseModel, frozen=True):
-    """The size and the time come from the job. `kl` and the fields after it come from its smoke test."""
+class Outcome(Figures, frozen=True):
+    """The size and the time come from the job. The other figures come from its smoke test."""
 
     size_bytes: int
     bits_per_weight: float | None = None
     elapsed_s: float | None = None
     """These two are unknown for a checkpoint that was added to the library afterwards."""
-    kl: float | None = None
-    kl_low: float | None = None
-    kl_high: float | None = None
-    top1_agreement: float | None = None
-    cosine: float | None = None
-    rank_agreement: float | None = None
-    label_agreement: float | None = None
-    """These three are measured on models that generate no text."""
     tokens: int | None = None
     text_id: str | None = None
     """Figures can be ranked together only where this is the same."""

@@ -22,7 +22,7 @@ _STDERR_TAIL_BYTES = 8192
 _STDERR_TAIL_LINES = 12
 
 
-async def run_worker(request: Request, emit: Emit = discard) -> Result:
+async def run_worker(request: Request[Result], emit: Emit = discard) -> Result:
     """As `request.run`, in a subprocess. Cancelling this stops the worker, and waits until it is gone."""
     try:
         # -P keeps a `kernels` or `mqtui` in the current folder from shadowing the installed packages.
@@ -44,7 +44,7 @@ async def run_worker(request: Request, emit: Emit = discard) -> Result:
         async for line in process.stdout:
             reply = _reply(line)
             if isinstance(reply, Finished):
-                return reply.result
+                return request.parse_result(reply.result)
             if isinstance(reply, Failed):
                 raise reply.error()
             if reply:

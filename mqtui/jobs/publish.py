@@ -5,13 +5,15 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import BaseModel
 
 from mqtui.checkpoint.allowed import is_weights
 from mqtui.checkpoint.files import CARD
 from mqtui.errors import JobError, Problem, errors_in, require_no_errors
 from mqtui.events import Emit, Note, Progress, Stage
-from mqtui.jobs.request import Request, Result
+from mqtui.jobs.request import Request
 from mqtui.text import counted, excerpt, names_text, size_text
 from mqtui.verification.checks import verify
 from mqtui.verification.release import Release
@@ -24,9 +26,29 @@ if TYPE_CHECKING:  # the Hub client is slow to import
 _REPORT_BYTES = 4 << 20
 
 
-class PublishRequest(Request, frozen=True):
+class PublishedFile(BaseModel, frozen=True):
+    file: str
+    size_bytes: int
+
+
+class PublishResult(BaseModel, frozen=True):
+    status: str
+    repo: str
+    url: str
+    private: bool
+    existed: bool | None
+    """Unknown in a dry run without a token."""
+    commit: str | None
+    size_bytes: int
+    files: list[PublishedFile]
+    deleted: list[str]
+    problems: list[dict[str, Any]]
+
+
+class PublishRequest(Request[PublishResult], frozen=True):
     """It holds no token: the Hub's client finds that in the environment or in its own file."""
 
+    result_type: ClassVar = PublishResult
     resumable: ClassVar[bool] = True
 
     kind: Literal["publish"] = "publish"
@@ -47,8 +69,8 @@ class PublishRequest(Request, frozen=True):
     def places(self) -> tuple[str, ...]:
         return (str(self.folder),)
 
-    def summary(self, result: Result) -> str:
-        return f"{result['status']} · {'private' if result['private'] else 'public'} · {result['url']}"
+    def summary(self, result: PublishResult) -> str:
+        return f"{result.status} · {'private' if result.private else 'public'} · {result.url}"
 
     @cached_property
     def release(self) -> Release:
@@ -71,7 +93,7 @@ class PublishRequest(Request, frozen=True):
             severity: Literal["error", "warning"] = "warning" if self.dry_run else "error"
             yield Problem(severity, "There is no token for the Hub.", remedy, code="hub-no-token")
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> PublishResult:
         from huggingface_hub import CommitOperationAdd, constants, get_token
 
         from mqtui.checkpoint.upload import Repository
@@ -106,18 +128,18 @@ class PublishRequest(Request, frozen=True):
                 status = "already published" if commit == parent else "published"
                 if holdings and self.public and not holdings.is_public:
                     repository.make_public()
-        return {
-            "status": status,
-            "repo": name,
-            "url": f"{constants.ENDPOINT}/{name}",
-            "private": not self.public,
-            "existed": holdings is not None if repository else None,
-            "commit": commit,
-            "size_bytes": release.size_bytes,
-            "files": [{"file": file, "size_bytes": size} for file, size in release.files.items()],
-            "deleted": deleted,
-            "problems": [problem.json() for problem in (*self._check(), *warnings)],
-        }
+        return PublishResult(
+            status=status,
+            repo=name,
+            url=f"{constants.ENDPOINT}/{name}",
+            private=not self.public,
+            existed=holdings is not None if repository else None,
+            commit=commit,
+            size_bytes=release.size_bytes,
+            files=[PublishedFile(file=file, size_bytes=size) for file, size in release.files.items()],
+            deleted=deleted,
+            problems=[problem.json() for problem in (*self._check(), *warnings)],
+        )
 
     def _verified(
         self, stack: ExitStack, emit: Emit

@@ -5,33 +5,29 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from mqtui.checkpoint.side_files import SideFiles
-from mqtui.engine.job_models import JobOptions
+from mqtui.engine.job_models import JobOptions, QuantizeResult
 from mqtui.errors import Problem, errors_in, require_no_errors
 from mqtui.events import Emit
+from mqtui.jobs import library
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
-from mqtui.jobs.request import Request, Result, is_leader
+from mqtui.jobs.request import Request, is_leader
 from mqtui.jobs.usage import in_use, users_of
 from mqtui.plan import destination
 from mqtui.plan.cost import check_machine, scratch_bytes
 from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
+from mqtui.verification.figures import SmokeResult
 from mqtui.verification.manifest import fingerprint, read_manifest
 from mqtui.verification.ownership import foreign_files
 
 
-class QuantizeRequest(Request, frozen=True):
+class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
+    result_type: ClassVar = QuantizeResult
     resumable: ClassVar[bool] = True
 
     kind: Literal["quantize"] = "quantize"
     recipe: Recipe
-    output: Path
-    device: str = "auto"
-    backend: str = "auto"
-    force: bool = False
-    smoke: bool = True
-    drop_source: bool = False
-    trust_remote_code: bool = False
 
     @classmethod
     def of(cls, plan: Plan, output: str | Path | None = None, **options: Any) -> Self:
@@ -45,11 +41,13 @@ class QuantizeRequest(Request, frozen=True):
     def places(self) -> tuple[str, ...]:
         return self.recipe.model, str(self.output)
 
-    def summary(self, result: Result) -> str:
-        return "already up to date" if result["status"] == "already done" else self.outcome(result).brief
+    def summary(self, result: QuantizeResult) -> str:
+        return "already up to date" if result.status == "already done" else self.outcome(result).brief
 
-    def outcome(self, result: Result) -> Outcome:
-        return Outcome.model_validate((result["smoke"] or {}) | result["output"] | result)
+    def outcome(self, result: QuantizeResult) -> Outcome:
+        return Outcome.model_validate(
+            vars(result.output) | vars(result.smoke or SmokeResult()) | {"elapsed_s": result.elapsed_s}
+        )
 
     def _check(self) -> Iterator[Problem]:
         if not is_leader():  # it would find the leader's lock on the output
@@ -80,10 +78,13 @@ class QuantizeRequest(Request, frozen=True):
             *destination.check_disk(plan, output, self.drop_source, scratch_bytes(plan, self.device)),
         ]
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> QuantizeResult:
         from mqtui.engine.job import run_job
 
         if self.force and is_leader():  # only now, since a queued job's turn comes after those that run
             others = (own for own in users_of(self.output) if own.request.get("output") != str(self.output))
             require_no_errors(in_use(self.output, own.id[:8]) for own in others if own.state == "running")
-        return run_job(self.recipe.plan, JobOptions(**self.model_dump()), emit).model_dump()
+        result = run_job(self.recipe.plan, self, emit)
+        if is_leader():
+            library.register(self.model_dump(), self.outcome(result), is_new=result.status == "done")
+        return result

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 from mqtui.errors import JobError, MqtuiError
 from mqtui.events import Emit, Stage, discard
@@ -21,7 +22,7 @@ from mqtui.jobs.migration import migrate
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.record import current_folder
 from mqtui.jobs.recorder import cancelled
-from mqtui.jobs.request import Result
+from mqtui.jobs.request import Request, Result
 from mqtui.jobs.store import Store
 from mqtui.jobs.supervisor import start_supervisor
 from mqtui.jobs.wire import REPLIES, AnyRequest, Failed, Finished
@@ -68,11 +69,11 @@ class JobQueue:
         self._announce([job])
         return job
 
-    async def run(self, request: AnyRequest, emit: Emit = discard) -> Result:
+    async def run(self, request: Request[Result], emit: Emit = discard) -> Result:
         """As `request.run`, once its turn has come. Cancelling this cancels the job."""
-        job = self.submit(request, is_awaited=True)
+        job = self.submit(cast(AnyRequest, request), is_awaited=True)
         try:
-            return await self.follow(job, emit)
+            return request.parse_result(await self.follow(job, emit))
         finally:
             with suppress(DatabaseError):
                 if job.is_active and not self._is_detached:
@@ -80,7 +81,7 @@ class JobQueue:
                 if not request.keeps_result:
                     self._store.delete_result(job.id)
 
-    async def follow(self, job: Job, emit: Emit = discard) -> Result:
+    async def follow(self, job: Job, emit: Emit = discard) -> dict[str, Any]:
         """The job's events so far and to come, and its result if kept. Cancelling this leaves it running."""
         ahead = [other for other in self.active if other.is_on_this_host]
         if job.state == "queued" and job in ahead[1:]:
@@ -222,7 +223,7 @@ class JobQueue:
         else:
             self._logs.pop(job.id).close()
 
-    def _result(self, job: Job) -> Result:
+    def _result(self, job: Job) -> dict[str, Any]:
         reply = None
         if job.state in ("done", "failed"):
             with suppress(ValueError):

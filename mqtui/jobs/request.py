@@ -4,19 +4,17 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from pydantic import BaseModel
 
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, worst_first
 from mqtui.events import Emit, Note, discard
-from mqtui.jobs import library
 from mqtui.jobs.outcome import Outcome as Outcome
 from mqtui.jobs.record import JobRecord, current_folder
 from mqtui.jobs.recorder import recording
 
-Result = dict[str, Any]
-"""What `--json` prints."""
+Result = TypeVar("Result", bound=BaseModel)
 
 
 def is_leader() -> bool:
@@ -24,9 +22,11 @@ def is_leader() -> bool:
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-class Request(BaseModel, frozen=True):
+class Request(BaseModel, Generic[Result], frozen=True):
     """Its fields are the options that a problem can name. Only `_perform` may import the engine."""
 
+    result_type: ClassVar[type[BaseModel]]
+    """The class of its `Result`, whose fields are what `--json` prints."""
     resumable: ClassVar[bool] = False
     """Whether a job that stopped leaves work to carry on from."""
     keeps_result: ClassVar[bool] = False
@@ -49,6 +49,10 @@ class Request(BaseModel, frozen=True):
     def outcome(self, result: Result) -> Outcome | None:
         """The library's figures, for a kind of job that writes a checkpoint to its `output`."""
         return None
+
+    def parse_result(self, fields: dict[str, Any]) -> Result:
+        """A result that has come from a worker, or from the history."""
+        return cast(Result, self.result_type.model_validate(fields))
 
     def preflight(self) -> tuple[Problem, ...]:
         """The problems that can be found without torch and without the weights. An error stops `run`."""
@@ -86,10 +90,7 @@ class Request(BaseModel, frozen=True):
         with _system_errors_explained():
             for problem in warnings:
                 emit(Note.of(problem))
-            result = self._perform(emit)
-        if is_leader() and (outcome := self.outcome(result)):
-            library.register(self.model_dump(), outcome, is_new=result["status"] == "done")
-        return result
+            return self._perform(emit)
 
     def _check(self) -> Iterable[Problem]:
         """Find problems before the work. It raises instead where a fault leaves nothing more to check."""

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.comparison.wording import smoke_phrases
 from mqtui.errors import JobError, Problem
 from mqtui.events import Emit
 from mqtui.jobs.compare import loading_faults
-from mqtui.jobs.request import Request, Result
+from mqtui.jobs.request import Request
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Smoke
@@ -20,8 +20,15 @@ from mqtui.verification.figures import SmokeResult
 from mqtui.verification.original import mismatch, recorded_original
 
 
-class SmokeRequest(Request, frozen=True):
+class SmokeReport(SmokeResult, frozen=True):
+    problems: list[dict[str, Any]]
+    """What is wrong with the original."""
+
+
+class SmokeRequest(Request[SmokeReport], frozen=True):
     """A setting that is `None` takes the default of a preset's `[smoke]`."""
+
+    result_type: ClassVar = SmokeReport
 
     kind: Literal["smoke"] = "smoke"
     model: str
@@ -49,10 +56,10 @@ class SmokeRequest(Request, frozen=True):
     def places(self) -> tuple[str, ...]:
         return (self.model,)
 
-    def summary(self, result: Result) -> str:
-        if result["skipped"]:
+    def summary(self, result: SmokeReport) -> str:
+        if result.skipped:
             return "skipped"
-        return next(iter(smoke_phrases(SmokeResult(**result))), "no original").partition(" (")[0]
+        return next(iter(smoke_phrases(result)), "no original").partition(" (")[0]
 
     @cached_property
     def _opened(self) -> tuple[Checkpoint, Checkpoint | None, Problem | None]:
@@ -85,7 +92,7 @@ class SmokeRequest(Request, frozen=True):
             yield from check_spelling(checkpoint.name)
         yield from filter(None, self._opened[2:])
 
-    def _perform(self, emit: Emit) -> Result:
+    def _perform(self, emit: Emit) -> SmokeReport:
         from mqtui.engine.context import RunContext
         from mqtui.engine.evaluation.smoke import UserText, smoke_test
         from mqtui.engine.hardware.devices import choose_hardware
@@ -98,4 +105,4 @@ class SmokeRequest(Request, frozen=True):
         hardware = choose_hardware(self.device, self.backend, emit)
         context = RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
         result = smoke_test(checkpoint, original, self._settings(), context, text, self.answers_only)
-        return result.model_dump() | {"problems": [problem.json()] if problem else []}
+        return SmokeReport(**vars(result), problems=[problem.json()] if problem else [])

@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 from mqtui.errors import MqtuiError
 from mqtui.events import Stage
@@ -22,6 +23,7 @@ from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.process import run_worker
 from mqtui.jobs.record import JobRecord
 from mqtui.jobs.recorder import POLL_INTERVAL_S, Recorder
+from mqtui.jobs.request import Request
 from mqtui.jobs.store import Store
 from mqtui.jobs.wire import REQUESTS, Failed, Finished
 
@@ -57,7 +59,7 @@ def _await_turn(store: Store, id: str, attempt: int) -> JobRecord | None:
 
 
 async def _run(store: Store, record: JobRecord, recorder: Recorder) -> None:
-    request = REQUESTS.validate_python(record.request)
+    request: Request[Any] = REQUESTS.validate_python(record.request)
     recorder.on_event(Stage(message="Starting a worker"))
     worker = asyncio.create_task(run_worker(request, recorder.on_event))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.cancel)
@@ -77,7 +79,7 @@ async def _run(store: Store, record: JobRecord, recorder: Recorder) -> None:
     except MqtuiError as error:
         recorder.fail(error, Failed.of(error) if keeps_result else None)
     else:
-        finished = Finished(result=result) if keeps_result else None
+        finished = Finished(result=result.model_dump()) if keeps_result else None
         recorder.succeed(request.summary(result), request.outcome(result), finished)
 
 

@@ -1,6 +1,6 @@
 """Requests and replies as JSON. A worker reads one request, and writes events and then one result."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -12,7 +12,6 @@ from mqtui.jobs.doctor import DoctorRequest
 from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
 from mqtui.jobs.publish import PublishRequest
 from mqtui.jobs.quantize import QuantizeRequest
-from mqtui.jobs.request import Result
 from mqtui.jobs.smoke import SmokeRequest
 
 AnyRequest = Annotated[
@@ -31,13 +30,13 @@ AnyRequest = Annotated[
 
 class Finished(BaseModel, frozen=True):
     kind: Literal["finished"] = "finished"
-    result: Result
+    result: dict[str, Any]
 
 
 class Failed(BaseModel, frozen=True):
     kind: Literal["failed"] = "failed"
     problems: tuple[Problem, ...]
-    result: Result
+    result: dict[str, Any]
     is_bad_input: bool
 
     @classmethod

@@ -32,7 +32,7 @@ def main() -> int:
     try:
         request = REQUESTS.validate_python(json.loads(sys.stdin.buffer.readline()))
         threading.Thread(target=_stop_with_the_supervisor, daemon=True).start()
-        send(Finished(result=request.run_unrecorded(send)))
+        send(Finished(result=request.run_unrecorded(send).model_dump()))
     except MqtuiError as error:
         send(Failed.of(error))
         return error.exit_code

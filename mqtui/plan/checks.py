@@ -64,11 +64,11 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
         )
     for index, group in enumerate(preset.groups):
         if (
-            not METHODS[group.rounding].searches_scales
+            not METHODS[group.method].searches_scales
             and group.n_candidates != Group.model_fields["n_candidates"].default
         ):
             cause = (
-                f"n_candidates is not used in {group_title(preset, index)}: {group.rounding} makes no search."
+                f"n_candidates is not used in {group_title(preset, index)}: {group.method} makes no search."
             )
             yield Problem(
                 "warning", cause, 'Use method = "mse".', code="setting-unused", where="n_candidates"
@@ -111,9 +111,9 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     if module.tied:
         cause = "{modules} is tied to the embedding. It is untied, and its own weight adds {size}."
         yield Problem("warning", cause, code="head-untied")
-    if entry.group and METHODS[entry.group.rounding].needs and not entry.needs:
+    if entry.group and METHODS[entry.group.method].needs and not entry.needs:
         why = "n_candidates = 1" if entry.group.n_candidates == 1 else entry.format.upper()
-        cause = f"{entry.group.rounding} has no effect on {{modules}}: {why} leaves no scale to choose."
+        cause = f"{entry.group.method} has no effect on {{modules}}: {why} leaves no scale to choose."
         yield Problem("warning", cause, code="method-has-no-effect")
     if entry.transcoded:
         severity: Severity = "note" if module.is_foreign else "warning"
@@ -155,11 +155,11 @@ def _about_the_rest(entry: Entry, preset: Preset) -> Iterator[Problem]:
             "{modules} are in another tool's format and not quantized by any group: decoded to BF16, {size}."
         )
         obstacle = repacking_obstacle(module, preset)
-        if preset.keeps_foreign:
+        if not preset.decode_foreign:
             remedy = f"They cannot be kept: {obstacle}."
             yield Problem("warning", cause, remedy, code="decoded")
         else:
-            remedy = "" if obstacle else "With version = 2, a preset keeps them as they are."
+            remedy = "" if obstacle else "With decode_foreign = false, a preset keeps them as they are."
             yield Problem("note", cause, remedy, code="decoded")
     elif module.kind == "unknown" and not entry.scheme:
         cause = "{modules} have no known role and stay unquantized: {size}."

@@ -63,12 +63,11 @@ class Entry:
 
     @cached_property
     def rounding(self) -> str | None:
-        """The method, less any transform that it stands for. A search of one scale is plain rounding."""
-        if not (self.group and self.scheme and self.action == "quantize"):
+        """The method in effect. A search that has only one scale to try is plain rounding."""
+        if not (self.group and self.scheme and self.method):
             return None
-        rounding = self.group.rounding
         has_choice = self.group.n_candidates > 1 and self.scheme.definition.searches_scales
-        return rounding if has_choice or METHODS[rounding].solver else "rtn"
+        return self.method if has_choice or METHODS[self.method].solver else "rtn"
 
     @cached_property
     def needs(self) -> Needs:
@@ -77,7 +76,7 @@ class Entry:
 
     @property
     def transform(self) -> str | None:
-        return self.group.applied_transform if self.group and self.action == "quantize" else None
+        return self.group.transform if self.group and self.action == "quantize" else None
 
     @property
     def is_calibrated(self) -> bool:
@@ -202,7 +201,7 @@ def repacking_obstacle(module: Module, preset: Preset) -> str | None:
 
 
 def _passes_through(preset: Preset, module: Module, group: Group | None) -> bool:
-    is_left_alone = preset.keeps_foreign and (group is None or group.format == "keep")
+    is_left_alone = not preset.decode_foreign and (group is None or group.format == "keep")
     return (
         is_left_alone
         and module.is_foreign

@@ -2,13 +2,13 @@
 
 import os
 import re
-import tomllib
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import tomli
 import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -22,14 +22,7 @@ from mqtui.text import did_you_mean, excerpt, one_line
 
 MAX_PRESET_BYTES = 4_000_000
 MAX_MISTAKES = 20
-_LONG_KEY = re.compile(
-    r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]{0,200}+"|'[^'\n]{0,200}+')[ \t]*+\.){64}"""
-)
-# A no-break space from a web page is a space, except within a string or a comment.
-_PASTED_SPACE = re.compile(
-    r"""(?P<text>"{3}[\s\S]*?(?:"{3}|\Z)|'{3}[\s\S]*?(?:'{3}|\Z)|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)"""
-    r"|[\u00a0\u2007\u202f]"
-)
+_NO_BREAK_SPACES = dict.fromkeys((0xA0, 0x2007, 0x202F), " ")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z][a-z]+ )")
 CALIBRATION_SUFFIXES = (".txt", ".json", ".jsonl")
 _ADVICE = {
@@ -93,15 +86,16 @@ def parse_preset(text: str, origin: str = "preset") -> Preset:
 
 def parse_toml(text: str, origin: str) -> dict[str, Any]:
     not_toml = partial(InputError, code="preset-not-toml", where=origin)
-    too_deep = not_toml(f"{origin} nests keys or lists too deeply.", "A preset has two levels. Is it one?")
-    if _LONG_KEY.search(text):  # tomllib takes quadratic time and memory on these
-        raise too_deep
     try:
-        table = tomllib.loads(_PASTED_SPACE.sub(lambda found: found["text"] or " ", text))
-        repr(table)  # refuses an integer that is too long to print, as tomllib does for decimal ones
+        table = tomli.loads(text)  # unlike tomllib, it limits the parts of a key, which take quadratic time
+        repr(table)  # refuses an integer that is too long to print, as tomli does for decimal ones
     except RecursionError:
-        raise too_deep from None
+        raise not_toml(
+            f"{origin} nests keys or lists too deeply.", "A preset has two levels. Is it one?"
+        ) from None
     except ValueError as error:
+        if (spaced := text.translate(_NO_BREAK_SPACES)) != text:  # it was pasted from a web page
+            return parse_toml(spaced, origin)
         found = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1].strip(" \t\r")[:200] if found else ""
         remedy = (

@@ -29,11 +29,6 @@ class Method(NamedTuple):
     solver: str | None = None
     """An `engine.methods.solver.Solver`, if it needs a Hessian. Otherwise weights go to the nearest code."""
     searches_scales: bool = True
-    stands_for: tuple[str, str] | None = None
-
-    @property
-    def needs_calibration(self) -> bool:
-        return bool(self.needs)
 
 
 class Transform(NamedTuple):
@@ -44,7 +39,6 @@ class Transform(NamedTuple):
     """A `plan.transforms.Planner`, which says from the headers what will change."""
     work: str
     """An `engine.transforms.block.Work`, which changes a loaded block."""
-    needs_calibration: bool = True
 
 
 METHODS = {
@@ -61,7 +55,6 @@ METHODS = {
         Needs.IMPORTANCE | Needs.HESSIAN | Needs.GRADIENTS,
         "mqtui.engine.methods.guided:quantize",
     ),
-    "awq": Method("the awq transform, then imatrix", Needs.IMPORTANCE, stands_for=("imatrix", "awq")),
 }
 TRANSFORMS = {
     "awq": Transform(
@@ -70,6 +63,5 @@ TRANSFORMS = {
         "mqtui.engine.transforms.awq:rescale",
     )
 }
-CALIBRATED_METHODS = tuple(name for name, method in METHODS.items() if method.needs_calibration)
-SWEEPING_METHODS = ("gptq", "guided")
-Search = str
+AFTER_TRANSFORM = "imatrix"
+"""A transform's name may stand as a method. It then means that transform, followed by this method."""

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.locations import aliased_path
-from mqtui.preset.methods import METHODS, TRANSFORMS
+from mqtui.preset.methods import AFTER_TRANSFORM, METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
@@ -135,7 +135,7 @@ class Group(_Section):
     dynamic: bool | None = None
     scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
     transform: Annotated[str, _one_of(TRANSFORMS)] | None = None
-    method: Annotated[str, _one_of(METHODS)] = "mse"
+    method: Annotated[str, _one_of(lambda: [*METHODS, *TRANSFORMS])] = "mse"
     n_candidates: Annotated[Count, Field(le=1000)] = 8
 
     @model_validator(mode="after")
@@ -149,23 +149,15 @@ class Group(_Section):
             if spare:
                 raise ValueError(f'format = "{self.format}" quantizes nothing. Remove {", ".join(spare)}')
         self.target()
+        if self.method in TRANSFORMS:
+            vars(self).update(method=AFTER_TRANSFORM, transform=self.method)  # the model is frozen
+            self.model_fields_set.add("transform")
         return self
 
     @property
-    def rounding(self) -> str:
-        """The rounding method alone: `imatrix` where the method is `awq`."""
-        return (METHODS[self.method].stands_for or (self.method,))[0]
-
-    @property
-    def applied_transform(self) -> str | None:
-        """The `transform`, or the one that the method stands for."""
-        return self.transform or (METHODS[self.method].stands_for or (None,))[-1]
-
-    @property
     def needs_calibration(self) -> bool:
-        """Whether the method or the transform does. A scheme's activation scales may need it too."""
-        transform = TRANSFORMS.get(self.transform or "")
-        return METHODS[self.method].needs_calibration or bool(transform and transform.needs_calibration)
+        """For its method or its transform. A scheme's activation scales may need it too."""
+        return bool(METHODS[self.method].needs or self.transform)
 
     def target(self) -> Scheme | None:
         """The scheme that the keys add up to; none for `bf16` and `keep`."""
@@ -310,11 +302,6 @@ class Preset(_Section):
     """The file's stem, which names the default output."""
     folder: Path = Field(default=Path(), exclude=True)
     """Where the preset's relative paths start."""
-
-    @property
-    def keeps_foreign(self) -> bool:
-        """Whether another tool's modules pass through when no group changes them."""
-        return not self.decode_foreign
 
     @property
     def calibration_file(self) -> Path | None:

@@ -122,7 +122,7 @@ def _named(typed: str) -> Gpu:
         return Gpu(f"{size_bytes / GIB:.4g} GB GPU", size_bytes)
     cards = _cards_by_key()
     if key not in cards:
-        raise _unusable(f"{excerpt(typed)} is no GPU that mqtui knows.", _nearest(key), "unknown-gpu")
+        raise _unusable(f"{excerpt(typed)} is not a GPU that mqtui knows.", _nearest(key), "unknown-gpu")
     for card in cards[key]:
         if not size_bytes or 0.9 < card.memory_bytes / size_bytes < 1.05:
             return card

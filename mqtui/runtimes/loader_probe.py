@@ -17,6 +17,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError
+from mqtui.formats.compressed_tensors import SHAPE_PARAMETER
 from mqtui.runtimes.runtime import Status
 from mqtui.text import names_text
 
@@ -49,7 +50,7 @@ class Headers:
         return cls(checkpoint.config, checkpoint.tensors, checkpoint.modules.values())
 
     def json(self) -> dict[str, Any]:
-        shapes = {f"{module.name}.weight_shape": module.shape for module in self.modules}
+        shapes = {f"{module.name}.{SHAPE_PARAMETER}": module.shape for module in self.modules}
         return {
             "config": self.config,
             "tensors": {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()},

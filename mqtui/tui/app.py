@@ -259,7 +259,7 @@ def _freeze_checkpoint_objects() -> None:
 
 async def _devices() -> dict[str, str]:
     try:
-        return await run_worker(DevicesRequest())
+        return (await run_worker(DevicesRequest())).root
     except MqtuiError:  # a job will meet the same fault, and report it
         return {"auto": "a GPU if there is one"}
 

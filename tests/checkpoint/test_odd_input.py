@@ -180,7 +180,7 @@ def test_sound_headers_of_mutated_tensors(source, tmp_path):
         ("x = {" + ".".join("a" * 500_000) + " = 1}", "too deeply"),
         ("exclude = " + "[" * 5000 + "]" * 5000, "too deeply"),
         ("version = " + "9" * 5000, "digits"),
-        ("version = 0x" + "9" * 5000, "version"),
+        ("version = 0x" + "9" * 5000, "digits"),
         ("[calibration]\nsamples = 1_000_000_000", "samples"),
         ("[calibration]\nsamples = 100_000\nsequence_length = 100_000", "limit of 1,000,000,000 tokens"),
         ("version\u200b = 1", "invisible character U\\+200B"),
@@ -192,9 +192,10 @@ def test_a_preset_past_a_limit_is_refused(text, cause):
         parse_preset(text)
 
 
-def test_a_no_break_space_is_a_space_except_in_text():
-    preset = parse_preset('model\xa0=\xa0"my\xa0model"  # it\'s\n\xa0output = "a"')
-    assert (preset.model, preset.output) == ("my\xa0model", "a")
+def test_no_break_spaces_are_spaces_in_a_pasted_preset_and_stay_in_the_text_of_a_sound_one():
+    pasted = parse_preset('model\xa0=\xa0"my\xa0model"  # it\'s\n\xa0output = "a"')
+    assert (pasted.model, pasted.output) == ("my model", "a")
+    assert parse_preset('model = "my\xa0model"').model == "my\xa0model"
 
 
 @pytest.mark.parametrize("depth", [33, 900, 100_000])

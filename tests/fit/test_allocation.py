@@ -41,7 +41,7 @@ def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
             for scheme in FitOptions(schemes=schemes).candidates()
             if divides(scheme, first)
         }
-    return Measurement(schemes=schemes, search="imatrix", text_shape=(2, 16), costs=costs)
+    return Measurement(schemes=schemes, method="imatrix", text_shape=(2, 16), costs=costs)
 
 
 def fitter_for(checkpoint, *groups, schemes=DEFAULT_SCHEMES, fragile=(), **keys):

@@ -189,7 +189,7 @@ def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "{}", '{"schemes": ["W4A16:32"], "search": "mse", "text_shape": null, "costs": {}}']
+    "content", ["", "{}", '{"schemes": ["W4A16:32"], "method": "mse", "text_shape": null, "costs": {}}']
 )
 def test_a_damaged_cache_file_is_a_miss(llama, content):
     run(llama)

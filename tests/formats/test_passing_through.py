@@ -60,7 +60,7 @@ def test_version_1_decodes_what_version_2_keeps(llama, tmp_path):
     for keys, fate in (({}, "BF16"), ({"version": 1}, "BF16"), ({"version": 2}, "FP8 W8A8 block")):
         planned = plan(source, group("attention", "W4A16"), **keys)
         assert planned.entry_of[UP].label == fate
-        assert ("version = 2" in messages(planned, "note")) == (fate == "BF16")
+        assert ("decode_foreign = false" in messages(planned, "note")) == (fate == "BF16")
     assert plan(source, group("mlp", format="bf16"), version=2).entry_of[UP].action == "decode"
 
 

@@ -40,7 +40,7 @@ async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, lla
 async def test_a_bad_target_is_explained_and_not_taken(start, llama):
     async with start(llama) as user:
         await choose(user, "[b]4091")
-        await user.sees("'[b]4091' is no GPU", "RTX 4090")
+        await user.sees("'[b]4091' is not a GPU", "RTX 4090")
         await user.press("enter up")
         await user.fill("4090")
         await user.press("down")

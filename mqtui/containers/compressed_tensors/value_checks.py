@@ -16,15 +16,15 @@ import numpy.typing as npt
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.errors import Problem
+from mqtui.formats.compressed_tensors import CACHE_SCALES
 from mqtui.text import names_text
 
 _PIECE_BYTES = 1 << 20
 _SCALES = ("weight_scale", "weight_global_scale", "input_scale", "input_global_scale", "weight_scale_2")
 _FOREIGN_SCALES = ("weight_scale_inv", "scale", "scales", "SCB", "weight.absmax", "weight.nested_absmax")
-_CACHE_SCALES = ("k_scale", "v_scale")
 _GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
 _SHAPE_FORMATS = {"I64": "<2q", "I32": "<2i"}
-_ANY_SCALES = frozenset(_SCALES + _FOREIGN_SCALES + _CACHE_SCALES)
+_ANY_SCALES = frozenset(_SCALES + _FOREIGN_SCALES + CACHE_SCALES)
 
 # Sign aside, floats order as their bits do. Per dtype: those bits, the least usable and the first non-finite.
 _BIT_RANGES: dict[str, tuple[npt.DTypeLike, int, int]] = {
@@ -88,7 +88,7 @@ def _unusable(checkpoint: Checkpoint) -> list[str]:
         signed = is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
         for parameter, first in cohort[0].tensors.items():
             is_index = parameter == "weight.absmax" and first.dtype == "U8"  # into a table
-            if parameter in (_ANY_SCALES if scheme else _CACHE_SCALES) and not is_index:
+            if parameter in (_ANY_SCALES if scheme else CACHE_SCALES) and not is_index:
                 for tensor in [module.tensors[parameter] for module in cohort]:
                     alike[tensor.file, tensor.dtype, signed, is_foreign].append(tensor)
     return [

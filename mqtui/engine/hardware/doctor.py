@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
 
 import httpx2
 import torch
@@ -17,6 +16,7 @@ from mqtui.engine.hardware.checked import c_compiler
 from mqtui.engine.hardware.devices import FAST_BACKENDS, selected
 from mqtui.engine.hardware.kernel_trials import try_format
 from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.hardware.report import CacheReport, DeviceReport, DoctorReport, KernelReport
 from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.events import Emit, Progress, discard
 from mqtui.formats.registry import written_formats
@@ -39,27 +39,29 @@ _LITTLE_DISK_BYTES = 10_000_000_000
 _HUB_TIMEOUT_S = 5
 
 
-def examine(emit: Emit = discard) -> dict[str, Any]:
+def examine(emit: Emit = discard) -> DoctorReport:
     """The report of `mqtui doctor`. Only a device or a kernel that fails is an error."""
     problems: list[Problem] = []
     devices = list(_devices(problems))
-    report = {
-        "system": f"{platform.platform()}, {torch.backends.cpu.get_cpu_capability()}",
-        "versions": _versions(),
-        "compiler": _without_home(c_compiler() or "") or None,
-        "devices": devices,
-        "hub": _hub_login(problems),
-        "caches": list(_caches(problems)),
-        "kernels": list(_kernels([torch.device(device["device"]) for device in devices], problems, emit)),
-    }
-    described = [
-        {
-            key: _without_home(value) if isinstance(value, str) else value
-            for key, value in problem.json().items()
-        }
-        for problem in worst_first(problems)
-    ]
-    return {"ok": not errors_in(problems)} | report | {"problems": described}
+    hub, caches = _hub_login(problems), list(_caches(problems))
+    kernels = list(_kernels([torch.device(own.device) for own in devices], problems, emit))
+    return DoctorReport(
+        ok=not errors_in(problems),
+        system=f"{platform.platform()}, {torch.backends.cpu.get_cpu_capability()}",
+        versions=_versions(),
+        compiler=_without_home(c_compiler() or "") or None,
+        devices=devices,
+        hub=hub,
+        caches=caches,
+        kernels=kernels,
+        problems=[
+            {
+                key: _without_home(value) if isinstance(value, str) else value
+                for key, value in problem.json().items()
+            }
+            for problem in worst_first(problems)
+        ],
+    )
 
 
 def _versions() -> dict[str, str | None]:
@@ -70,9 +72,11 @@ def _versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | installed | toolkits
 
 
-def _devices(problems: list[Problem]) -> Iterator[dict[str, Any]]:
-    def described(device: torch.device, name: str, capability: str | None = None) -> dict[str, Any]:
-        return {"device": str(device), "name": name, "capability": capability} | memory_of(device)._asdict()
+def _devices(problems: list[Problem]) -> Iterator[DeviceReport]:
+    def described(device: torch.device, name: str, capability: str | None = None) -> DeviceReport:
+        return DeviceReport(
+            device=str(device), name=name, capability=capability, **memory_of(device)._asdict()
+        )
 
     yield described(torch.device("cpu"), f"{platform.machine()}, {os.cpu_count()} cores")
     for index in range(torch.cuda.device_count()):
@@ -112,7 +116,7 @@ def _hub_login(problems: list[Problem]) -> str:
     return "unreachable"
 
 
-def _caches(problems: list[Problem]) -> Iterator[dict[str, Any]]:
+def _caches(problems: list[Problem]) -> Iterator[CacheReport]:
     folders = {
         "models": (Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE"),
         "measurements": (cache_folder(), "XDG_CACHE_HOME"),
@@ -129,16 +133,16 @@ def _caches(problems: list[Problem]) -> Iterator[dict[str, Any]]:
             cause = f"The disk of {folder} has only {size_text(free_bytes)} free for models."
             problems.append(Problem("warning", cause, remedy, code="little-disk", where=str(folder)))
         files = (Path(parent, file) for parent, _, files in os.walk(folder) for file in files)
-        yield {
-            "name": name,
-            "path": _without_home(str(folder)),
-            "size_bytes": sum(path.lstat().st_size for path in files if os.path.lexists(path)),
-            "free_bytes": free_bytes,
-            "writable": writable,
-        }
+        yield CacheReport(
+            name=name,
+            path=_without_home(str(folder)),
+            size_bytes=sum(path.lstat().st_size for path in files if os.path.lexists(path)),
+            free_bytes=free_bytes,
+            writable=writable,
+        )
 
 
-def _kernels(devices: list[torch.device], problems: list[Problem], emit: Emit) -> Iterator[dict[str, Any]]:
+def _kernels(devices: list[torch.device], problems: list[Problem], emit: Emit) -> Iterator[KernelReport]:
     trials = [
         (format, backend, device)
         for device in devices

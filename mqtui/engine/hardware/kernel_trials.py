@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from mqtui.engine.hardware.checked import CheckedBackend
 from mqtui.engine.hardware.devices import Hardware
+from mqtui.engine.hardware.report import KernelReport
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.errors import JobError, Problem
 from mqtui.events import discard
@@ -24,9 +25,8 @@ _TIMED_S = 0.1
 _N_CANDIDATES = Group.model_fields["n_candidates"].default
 
 
-def try_format(format: Format, backend: str, device: torch.device) -> tuple[dict[str, Any], list[Problem]]:
-    """Rates are gigabytes of BF16 weights a second: with the default method, and for a mere copy."""
-    row = {"backend": backend, "device": str(device), "format": format.name}
+def try_format(format: Format, backend: str, device: torch.device) -> tuple[KernelReport, list[Problem]]:
+    report = partial(KernelReport, backend=backend, device=str(device), format=format.name)
     hardware = Hardware((str(device),), CheckedBackend([backend], str(device), discard))
     quantizers = [
         Quantizer.trial(scheme, (_ROWS[backend], _COLUMNS), "BF16", _N_CANDIDATES, hardware.backend)
@@ -38,13 +38,11 @@ def try_format(format: Format, backend: str, device: torch.device) -> tuple[dict
                 _check(quantizer, device)
             weight = torch.randn(_ROWS[backend], _COLUMNS, device=device).mul_(0.02).bfloat16()
             copy, scales = torch.empty_like(weight), quantizers[0].matrix_scales(lambda: [weight])
-            rates = {
-                "gb_per_s": _rate(lambda: quantizers[0].encode(weight, scales=scales), weight),
-                "copy_gb_per_s": _rate(lambda: copy.copy_(weight), weight),
-            }
+            rate = _rate(lambda: quantizers[0].encode(weight, scales=scales), weight)
+            copy_rate = _rate(lambda: copy.copy_(weight), weight)
     except JobError as error:
-        return row | {"agrees": False, "gb_per_s": None, "copy_gb_per_s": None}, list(error.problems)
-    return row | {"agrees": True} | rates, []
+        return report(), list(error.problems)
+    return report(agrees=True, gb_per_s=rate, copy_gb_per_s=copy_rate), []
 
 
 def _schemes(format: Format) -> Iterator[Scheme]:

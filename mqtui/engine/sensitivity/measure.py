@@ -46,7 +46,7 @@ from mqtui.text import counted, duration_text
 # Less text than a job takes by default: ranking modules needs less than GPTQ does.
 _CPU_SHAPE = (32, 128)
 _GPU_SHAPE = (64, 512)
-# In forward passes over the same tokens: writing them, and measuring without and with trial sweeps.
+# In forward passes over the same tokens: writing them, and measuring without and with trials of a solver.
 _SAMPLING_PASSES = 1.5
 _PASSES = (4.0, 5.5)
 _WEIGHTS_ONLY = "Or go by the weights only, which does not run the model."
@@ -71,13 +71,12 @@ def measure(
             seed = base.calibration.seed
             fishers = take_fishers(runner, cohorts, schemes, rounding, tokens, seed, context)
             shape = tokens.shape[0], tokens.shape[1]
-        emit(Stage(message=f"Trying {len(schemes)} candidates with the {hardware.description}"))
+        emit(Stage(message=f"Trying {len(schemes)} schemes with the {hardware.description}"))
         costs = {}
         for done, cohort in enumerate(cohorts, 1):
             costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, rounding, fishers)
-            emit(Progress(label="Trying candidates", done=done, total=len(cohorts), unit="modules"))
-    search, sweep, _ = rounding
-    measurement = Measurement(schemes=texts, search=search, sweep=sweep, text_shape=shape, costs=costs)
+            emit(Progress(label="Trying schemes", done=done, total=len(cohorts), unit="modules"))
+    measurement = Measurement(schemes=texts, method=rounding.method, text_shape=shape, costs=costs)
     return _kept(measurement, path, emit)
 
 
@@ -129,12 +128,12 @@ def _prepared(
     try:
         _require_text_generator(checkpoint)
         runner = Runner.for_steps(reader, context.trust_remote_code)
-        # A sweep's job samples its longer text anyway, so measuring takes half of that.
-        settings = base.calibration if rounding.sweep else _settings(base.calibration, checkpoint, device)
+        # A solver's job samples its longer text anyway, so measuring takes half of that.
+        settings = base.calibration if rounding.solves else _settings(base.calibration, checkpoint, device)
         samples, length = text_shape(checkpoint, settings, device.type == "cpu")
-        rows = -(-samples // 2) if rounding.sweep else samples
+        rows = -(-samples // 2) if rounding.solves else samples
         if trials:
-            passes = _SAMPLING_PASSES * settings.is_sampled + _PASSES[bool(rounding.sweep)] * rows / samples
+            passes = _SAMPLING_PASSES * settings.is_sampled + _PASSES[rounding.solves] * rows / samples
             machine = this_machine(str(device))
             forward = Workloads(checkpoint, machine).forward(samples * length, length, BATCH_TOKENS)
             elapsed_s = (forward * passes + searching(trials)).elapsed_s(machine.speed())

@@ -22,7 +22,6 @@ from mqtui.errors import InputError
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import divides
 from mqtui.formats.schemes import Scheme
-from mqtui.preset.methods import METHODS
 from mqtui.text import names_text
 
 BATCH_TOKENS = 512
@@ -55,11 +54,11 @@ def take_fishers(
         linear, fitting = linears[module.name], [scheme for scheme in schemes if divides(scheme, module)]
         fishers[module.name] = fisher = LinearFisher(module.name, linear, fitting, tokens.numel(), device)
         observers[linear] = fisher.observe
-        if rounding.sweep and fitting:
+        if rounding.solves and fitting:
             fisher.solved_scheme = min(fitting, key=_distance_from_usual)
             quantizer = trial_quantizer(reader, module, fisher.solved_scheme, rounding)
-            needs = METHODS[rounding.sweep].needs.for_role(module.role)
-            trials[module.name] = SolverTrial(linear, quantizer, solver_of(rounding.sweep), needs)
+            needs = rounding.needs.for_role(module.role)
+            trials[module.name] = SolverTrial(linear, quantizer, solver_of(rounding.method), needs)
             observers[linear] = partial(_observe_both, fisher, trials[module.name])
 
     def conclude(_: int) -> None:

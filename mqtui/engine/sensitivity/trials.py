@@ -14,6 +14,7 @@ from mqtui.engine.sensitivity.fisher import Fisher
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import KEEP
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
+from mqtui.preset.methods import METHODS, Needs
 from mqtui_kernels.codec import Encoded
 
 _PART_WEIGHTS = 1 << 21
@@ -27,7 +28,9 @@ def divergences(
     costs = {scheme: fisher.input_costs.get(scheme, 0.0) for scheme in schemes}
     if not fisher.columns.any():  # as in an expert that the text never chose
         return costs
-    importance = fisher.inputs.importance() if rounding.search == "imatrix" and fisher.inputs.tokens else None
+    importance = (
+        fisher.inputs.importance() if Needs.IMPORTANCE in rounding.needs and fisher.inputs.tokens else None
+    )
     own, even = dict.fromkeys(schemes, 0.0), dict.fromkeys(schemes, 0.0)
     for scheme, quantizer, rows, weight, encoded in _trials(reader, module, schemes, rounding, importance):
         error = quantizer.decode(encoded.quantized, module.shape[1]).sub_(weight)
@@ -58,7 +61,7 @@ def relative_errors(
 
 
 def trial_quantizer(reader: Reader, module: Module, scheme: Scheme, rounding: Rounding) -> Quantizer:
-    n_candidates = 1 if rounding.search == "rtn" else KEEP.n_candidates
+    n_candidates = KEEP.n_candidates if METHODS[rounding.method].searches_scales else 1
     plain = Quantizer.trial(scheme, module.shape, reader.checkpoint.float_dtype, n_candidates, reader.backend)
     signed = rounding.signed_scales and scheme.admits_signed_scales
     return replace(plain, codec=replace(plain.codec, signed_scales=signed))

@@ -10,7 +10,7 @@ from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
-from mqtui.preset.methods import METHODS
+from mqtui.preset.methods import METHODS, TRANSFORMS
 from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
@@ -37,7 +37,10 @@ class FitDialog(Form[MeasureRequest]):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
             yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))
-            yield row("Method", Choice({None: "default"} | {name: name for name in METHODS}, id="method"))
+            yield row(
+                "Method",
+                Choice({None: "default"} | {name: name for name in METHODS | TRANSFORMS}, id="method"),
+            )
             yield row("Schemes", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
             if self._plan.preset.groups:
                 yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
@@ -86,7 +89,7 @@ class FitDialog(Form[MeasureRequest]):
             offered = " ".join(options.schemes) or EFFORTS[options.effort].summary
             text = looks.lines(
                 [
-                    looks.muted(f"{offered}\n{method}: {METHODS[method].summary}"),
+                    looks.muted(f"{offered}\n{method}: {(METHODS | TRANSFORMS)[method].summary}"),
                     looks.plain("This has been measured already.", "$text-success")
                     if measured
                     else looks.plain(cost),

@@ -25,7 +25,7 @@ from mqtui.locations import short_path
 from mqtui.preset.model import Group, Preset, expand
 from mqtui.text import one_line
 from mqtui.tui import looks
-from mqtui.tui.background import in_thread, while_open
+from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, Confirm
 from mqtui.tui.dialogs.compare import CompareDialog
 from mqtui.tui.messages import Publish
@@ -104,7 +104,7 @@ class CompareScreen(Screen[Preset | None]):
     async def on_mount(self) -> None:
         self._say(looks.invitation("[b]esc[/b] leaves it running."))
         try:
-            result = await self._queue.follow(self._job, while_open(self, self._show_event))
+            result = await self._queue.follow(self._job, self._show_event)
         except MqtuiError as error:
             self._bars.clear()
             self._say(looks.problem_lines(error.problems))

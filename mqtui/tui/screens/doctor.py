@@ -48,7 +48,7 @@ class DoctorScreen(Screen[None]):
         else:
             self._report = report_text(result)
             self._say(looks.plain(self._report))
-            style = "$text-success" if result["ok"] else "$text-error"
+            style = "$text-success" if result.ok else "$text-error"
             page.border_subtitle = looks.plain(request.summary(result), style)
         self.refresh_bindings()
 

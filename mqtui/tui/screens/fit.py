@@ -139,7 +139,7 @@ class FitScreen(Screen[Plan | None]):
         self._measuring = True
         self.remove_class("-ready")
         try:
-            self._flow.record(await self._queue.run(request, self._show_event))
+            self._flow.measurement = await self._queue.run(request, self._show_event)
         finally:
             self._measuring = False
 

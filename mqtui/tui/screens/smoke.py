@@ -24,7 +24,6 @@ from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.text import one_line
 from mqtui.tui import looks
-from mqtui.tui.background import while_open
 from mqtui.tui.widgets.controls import Field, Page
 from mqtui.verification.figures import SmokeResult
 from mqtui.verification.manifest import read_manifest
@@ -110,12 +109,12 @@ class SmokeScreen(Screen[None]):
         self._say(looks.muted(f"Loading {short_path(self._request.model)}…"))
         try:
             result = await self._queue.run(
-                self._request.model_copy(update={"prompts": (prompt,)}), while_open(self, self._show_event)
+                self._request.model_copy(update={"prompts": (prompt,)}), self._show_event
             )
         except MqtuiError as error:
             self._say(looks.problem_lines(error.problems))
         else:
-            self._say(_verdict(SmokeResult(**result)))
+            self._say(_verdict(result))
 
     def _show_event(self, event: Event) -> None:
         if isinstance(event, Token):

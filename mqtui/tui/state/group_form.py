@@ -82,8 +82,8 @@ def group_values(group: Group) -> Values:
     scheme = group.target()
     own = scheme_values(scheme) if scheme else {"format": group.format}
     return own | {
-        "method": group.rounding,
-        "transform": group.applied_transform,
+        "method": group.method,
+        "transform": group.transform,
         "scale_dtype": group.scale_dtype,
     }
 
@@ -150,7 +150,7 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
     scheme = next(iter(left))
     if scheme.admits_signed_scales:
         decide("signed_scales", [False, True])
-    decide("method", [name for name, method in METHODS.items() if not method.stands_for])
+    decide("method", [*METHODS])
     decide("transform", [None, *TRANSFORMS])
     if not FORMATS[scheme.format].scale_type:
         decide("scale_dtype", [None, *SCALE_DTYPES])
