@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -74,7 +74,7 @@ class Shard:
         ]
 
 
-class Container(Protocol):
+class Container(Hashable, Protocol):
     def specs(self, scheme: Scheme, shape: tuple[int, ...], scale_dtype: str) -> Specs:
         """The tensors that a quantized [out, in] module becomes. The first must be one that `pack` fills."""
 

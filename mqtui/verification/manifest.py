@@ -163,7 +163,9 @@ def make_manifest(
             revision=source.revision,
             digests=dict(source_digests),
             files=file_digests(plan.checkpoint),
-            adapter=adapter and _AdapterRecord(name=_public_adapter(adapter), identity=adapter.identity()),
+            adapter=_AdapterRecord(name=_public_adapter(adapter), identity=adapter.identity())
+            if adapter
+            else None,
         ),
         backend=backend,
         spot_check=SpotCheck.model_validate(cut_paths_in(spot_check.model_dump())),

@@ -16,7 +16,8 @@ from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.model.activations import tap_cache
 from mqtui.errors import JobError
-from mqtui.plan.plan import CACHE_SCALES, Plan
+from mqtui.formats.compressed_tensors import CACHE_SCALES
+from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import GRIDS, nvfp4_global_scale
 
 

@@ -43,7 +43,9 @@ class SolverTrial:
         weight, quantizer, seen = self._linear.weight[:_ROWS].float(), self._quantizer, LayerInput([""])
         seen.add(inputs := x[:cut].to(weight.device))
         given = outputs if Needs.GRADIENTS in self._needs else None
-        hessian = HessianSum(x.shape[1], weight.device, None, given and token_weights([given], len(x))[:cut])
+        hessian = HessianSum(
+            x.shape[1], weight.device, None, token_weights([given], len(x))[:cut] if given else None
+        )
         hessian.add(inputs)
         layer = Layer(quantizer, weight, quantizer.matrix_scales(lambda: [weight]), given)
         (solved,) = self._solver([Siblings([layer], *hessian.total())])

@@ -67,8 +67,8 @@ def meaning(key: str, value: object) -> str:
         return f"{value} weights share a scale: smaller groups are more exact and a little larger"
     if key == "format" and value in FORMATS:
         return FORMATS[str(value)].summary
-    described = {"method": METHODS.get(str(value)), "transform": TRANSFORMS.get(str(value))}.get(key)
-    calibrates = described and described.needs_calibration
+    is_calibrated = (key == "method" and METHODS[str(value)].needs) or (key == "transform" and value)
+    calibrates = is_calibrated
     return _MEANINGS.get((key, value), "") + ("; calibrates" if calibrates else "")
 
 
