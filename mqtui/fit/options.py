@@ -74,8 +74,7 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
 
     def chosen_method(self, model_runs: bool) -> str:
         method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")
-        checked = _group({"scheme": "W4A16", "method": method}, "The method", "method")
-        return checked.transform or checked.method
+        return _group({"scheme": "W4A16", "method": method}, "The method", "method").method
 
     def scheme_lists(self, model_runs: bool = True) -> list[Fallbacks]:
         """A scheme that the user names has no fallback."""

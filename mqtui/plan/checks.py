@@ -64,11 +64,11 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
         )
     for index, group in enumerate(preset.groups):
         if (
-            not METHODS[group.method].searches_scales
+            not METHODS[group.rounding].searches_scales
             and group.n_candidates != Group.model_fields["n_candidates"].default
         ):
             cause = (
-                f"n_candidates is not used in {group_title(preset, index)}: {group.method} makes no search."
+                f"n_candidates is not used in {group_title(preset, index)}: {group.rounding} makes no search."
             )
             yield Problem(
                 "warning", cause, 'Use method = "mse".', code="setting-unused", where="n_candidates"
@@ -111,9 +111,9 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
     if module.tied:
         cause = "{modules} is tied to the embedding. It is untied, and its own weight adds {size}."
         yield Problem("warning", cause, code="head-untied")
-    if entry.group and METHODS[entry.group.method].needs and not entry.needs:
+    if entry.group and METHODS[entry.group.rounding].needs and not entry.needs:
         why = "n_candidates = 1" if entry.group.n_candidates == 1 else entry.format.upper()
-        cause = f"{entry.group.method} has no effect on {{modules}}: {why} leaves no scale to choose."
+        cause = f"{entry.group.rounding} has no effect on {{modules}}: {why} leaves no scale to choose."
         yield Problem("warning", cause, code="method-has-no-effect")
     if entry.transcoded:
         severity: Severity = "note" if module.is_foreign else "warning"

@@ -67,7 +67,7 @@ class Entry:
         if not (self.group and self.scheme and self.method):
             return None
         has_choice = self.group.n_candidates > 1 and self.scheme.definition.searches_scales
-        return self.method if has_choice or METHODS[self.method].solver else "rtn"
+        return self.group.rounding if has_choice or METHODS[self.group.rounding].solver else "rtn"
 
     @cached_property
     def needs(self) -> Needs:
@@ -76,7 +76,7 @@ class Entry:
 
     @property
     def transform(self) -> str | None:
-        return self.group.transform if self.group and self.action == "quantize" else None
+        return self.group.applied_transform if self.group and self.action == "quantize" else None
 
     @property
     def is_calibrated(self) -> bool:

@@ -149,15 +149,22 @@ class Group(_Section):
             if spare:
                 raise ValueError(f'format = "{self.format}" quantizes nothing. Remove {", ".join(spare)}')
         self.target()
-        if self.method in TRANSFORMS:
-            vars(self).update(method=AFTER_TRANSFORM, transform=self.method)  # the model is frozen
-            self.model_fields_set.add("transform")
         return self
+
+    @property
+    def rounding(self) -> str:
+        """The method, less any transform that it stands for."""
+        return AFTER_TRANSFORM if self.method in TRANSFORMS else self.method
+
+    @property
+    def applied_transform(self) -> str | None:
+        """The `transform`, or the one that the method stands for."""
+        return self.transform or (self.method if self.method in TRANSFORMS else None)
 
     @property
     def needs_calibration(self) -> bool:
         """For its method or its transform. A scheme's activation scales may need it too."""
-        return bool(METHODS[self.method].needs or self.transform)
+        return bool(METHODS[self.rounding].needs or self.applied_transform)
 
     def target(self) -> Scheme | None:
         """The scheme that the keys add up to; none for `bf16` and `keep`."""

@@ -16,7 +16,7 @@ def test_a_layer_restores_what_the_stream_lost_whatever_its_sinks_lost(sink_norm
     stream[is_sink] = sink_norm * stream[0]
     lost[is_sink] = 0.1 * sink_norm * torch.randn(32)
 
-    original = LayerInput(["o"], outputs=[x @ weight.T], stream=[stream], stream_norms=[stream.norm(dim=1)])
+    original = LayerInput(["o"], outputs=[x @ weight.T], residuals=[stream], residual_norms=[stream.norm(dim=1)])
     sums = HessianSum(32, x.device, original)
     sums.add(x, weight, stream - lost)
     hessian, drift = sums.total()

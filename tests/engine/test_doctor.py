@@ -16,7 +16,7 @@ def test_every_format_is_tried_on_every_back_end_and_a_wrong_one_is_singled_out(
         return real(self, quantized, codec, *arguments) * (2 if codec.block_rows > 1 else 1)
 
     monkeypatch.setattr(CpuBackend, "decode", decode)
-    report = doctor.examine()
+    report = doctor.examine().model_dump()
     rows = {(row["backend"], row["format"]): row for row in report["kernels"] if row["device"] == "cpu"}
     assert rows.keys() == {(name, format) for name in ("cpu", "reference") for format in written_formats()}
     assert not rows.pop(("cpu", "fp8"))["agrees"] and not report["ok"]
@@ -39,6 +39,6 @@ def test_the_login_is_tried_and_neither_token_nor_home_is_reported(monkeypatch, 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(doctor, "get_session", lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
     monkeypatch.setattr(doctor, "written_formats", dict)
-    report = doctor.examine()
+    report = doctor.examine().model_dump()
     assert report["hub"] == state and report["ok"]
     assert not any(secret in json.dumps(report) for secret in (TOKEN, "someone", str(user_folders)))

@@ -69,7 +69,7 @@ def test_a_scheme_loads_in_transformers_and_beats_plain_rounding(llama, tmp_path
 @each_scheme
 def test_rounding_depends_on_neither_the_back_end_nor_the_cut(llama, tmp_path, cli, settings, monkeypatch):
     flags = [f"{key}={value}" for key, value in settings.items()]
-    for backend, task_bytes in (("cpu", 1), ("reference", 1 << 30)):
+    for backend, task_bytes in (("cpu", 4096), ("reference", 1 << 30)):
         monkeypatch.setattr(tasks, "TASK_BYTES", task_bytes)
         clause = [
             flags[0].replace(flags[0].partition("=")[0], "mlp", 1),

@@ -54,7 +54,7 @@ def test_a_format_that_is_only_read_cannot_be_asked_for(llama):
         ({}, ("mse", "mse", None, False)),
         ({"method": "imatrix", "n_candidates": 1}, ("imatrix", "rtn", None, False)),
         ({"method": "gptq", "n_candidates": 1}, ("gptq", "gptq", None, True)),
-        ({"method": "awq"}, ("imatrix", "imatrix", "awq", True)),
+        ({"method": "awq"}, ("awq", "imatrix", "awq", True)),
         ({"method": "gptq", "transform": "AWQ"}, ("gptq", "gptq", "awq", True)),
         ({"method": "rtn", "transform": "awq"}, ("rtn", "rtn", "awq", True)),
     ],

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from mqtui.engine.hardware import doctor
+from mqtui.engine.hardware.report import KernelReport
 from mqtui.errors import Problem
 from mqtui.jobs.redaction import without_secrets
 
@@ -14,9 +15,9 @@ def failing_kernel(monkeypatch):
     def try_format(format, backend, device):
         row = {"backend": backend, "device": str(device), "format": format.name}
         if (backend, format.name) != ("cpu", "int8"):
-            return row | {"agrees": True, "gb_per_s": 1.25, "copy_gb_per_s": 9.5}, []
+            return KernelReport(**row, agrees=True, gb_per_s=1.25, copy_gb_per_s=9.5), []
         problem = Problem("error", "It said made-up-token.", "Use other kernels.", code="kernel-mismatch")
-        return row | {"agrees": False, "gb_per_s": None, "copy_gb_per_s": None}, [problem]
+        return KernelReport(**row), [problem]
 
     monkeypatch.setenv("HF_TOKEN", "made-up-token")
     monkeypatch.setattr(doctor, "try_format", try_format)

@@ -78,14 +78,14 @@ def measured(model, schemes=("W8A16:32",), method=None, **calibration):
         mqtui.open_checkpoint(model), build_preset({"calibration": CALIBRATION | calibration})
     )
     request = MeasureRequest(recipe=recipe, options=FitOptions(schemes=schemes, method=method))
-    return (request.cached().model_dump() if request.cached() else request.run())["costs"]
+    return (request.cached() or request.run()).costs
 
 
 def compared(model):
     candidate = quantize(model.with_name("source"), model.with_name("candidate"), INT8)
     found = CompareRequest(candidates=[str(candidate)], against=str(model), tokens=64, max_new_tokens=6).run()
     shutil.rmtree(candidate)
-    return found["original"]["answers"], found["original"]["perplexity"], found["candidates"][0]["kl"]
+    return found.original.answers, found.original.perplexity, found.candidates[0].kl
 
 
 @pytest.fixture

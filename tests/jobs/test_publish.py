@@ -80,7 +80,7 @@ def test_an_upload_that_is_cut_off_resumes(cli, hub, output):
     assert list(hub.repos[REPO].files) == [".gitattributes"]
 
     hub.fault, events = lambda method, path: None, []
-    assert PublishRequest(folder=output, repo=REPO).run(events.append)["status"] == "published"
+    assert PublishRequest(folder=output, repo=REPO).run(events.append).status == "published"
     shards = read_manifest(output).shards
     assert len(shards) > 2 and hub.received == [shard.sha256 for shard in shards]
     bar = [event for event in events if isinstance(event, Progress) and event.label == "Uploading"]

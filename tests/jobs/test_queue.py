@@ -149,6 +149,6 @@ async def test_a_home_that_cannot_be_written_costs_only_the_history(order, tmp_p
     for kind in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / "file"))
     async with serving() as queue:
-        assert (await queue.run(order))["status"] == "done"
-    assert order.run()["status"] == "already done"
+        assert (await queue.run(order)).status == "done"
+    assert order.run().status == "already done"
     assert load_jobs() == []

@@ -78,6 +78,7 @@ def test_an_entry_keeps_what_was_read_from_its_manifest():
     (path,) = (install(SECOND) / "library").iterdir()
     written = edit(path, stamp="1:2:3", fingerprint="abc", original="def", path="/models/caf\udce9")
     (entry,) = load_entries()
+    written["outcome"] |= {"perplexity": None, "original_perplexity": None}
     assert stored(entry) | {"version": 1} == written
 
 

@@ -46,7 +46,10 @@ def test_a_calibrated_job_and_its_smoke_test_stay_on_the_named_card(run, cards, 
     assert cards[1].reserved < 1000
 
 
-def test_every_card_streams_through_pinned_memory_and_writes_what_the_cpu_does(run, cards, small, tmp_path):
+def test_every_card_streams_through_pinned_memory_and_writes_what_the_cpu_does(
+    run, cards, small, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 2048)  # or one thread would take the whole model
     assert run(PLAIN, model=small, device="all", flags=NO_SMOKE).json["backend"] == "triton"
     assert run(PLAIN, model=small, device="cpu", output="cpu", flags=NO_SMOKE).json["backend"] == "cpu"
     assert shard(tmp_path / "out") == shard(tmp_path / "cpu")
@@ -102,7 +105,7 @@ def test_without_a_c_compiler_the_reference_takes_over_on_the_gpu(run, no_compil
 
 def test_doctor_gives_each_card_its_own_failure_and_remedy(no_compiler, monkeypatch):
     monkeypatch.setattr(doctor, "written_formats", lambda: {"nvfp4": FORMATS["nvfp4"]})
-    report = doctor.examine()
+    report = doctor.examine().model_dump()
     failed = {(row["backend"], row["device"]) for row in report["kernels"] if not row["agrees"]}
     assert failed == {("triton", "cuda:0"), ("triton", "cuda:1")} and not report["ok"]
     errors = [problem for problem in report["problems"] if problem["severity"] == "error"]

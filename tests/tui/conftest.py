@@ -5,6 +5,7 @@ import pytest
 from support import twins
 from textual._compositor import Compositor
 
+from mqtui.jobs.devices import Devices
 from mqtui.tui import app as app_module
 from mqtui.tui.app import MqtuiApp
 
@@ -72,7 +73,7 @@ def no_device_search(monkeypatch):
     """Spares the seconds that a worker takes to import torch."""
 
     async def answer(request):
-        return {"cpu": "this machine's processor"}
+        return Devices({"cpu": "this machine's processor"})
 
     monkeypatch.setattr(app_module, "run_worker", answer)
 

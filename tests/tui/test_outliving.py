@@ -19,8 +19,8 @@ MORTAL_RUN = Path(__file__).parents[1] / "support/mortal_run.py"
 SMOKE_TEST_OFF = b"\x1b[B\x1b[B\x1b[D"  # down, down, left
 # Looking for devices would cost each app a worker that imports torch.
 APP = """
-import asyncio, mqtui.cli.main, mqtui.tui.app
-mqtui.tui.app.run_worker = lambda request: asyncio.sleep(0, {"cpu": "the processor"})
+import asyncio, mqtui.cli.main, mqtui.jobs.devices, mqtui.tui.app
+mqtui.tui.app.run_worker = lambda request: asyncio.sleep(0, mqtui.jobs.devices.Devices({"cpu": "it"}))
 mqtui.cli.main.main()
 """
 

@@ -82,8 +82,8 @@ def group_values(group: Group) -> Values:
     scheme = group.target()
     own = scheme_values(scheme) if scheme else {"format": group.format}
     return own | {
-        "method": group.method,
-        "transform": group.transform,
+        "method": group.rounding,
+        "transform": group.applied_transform,
         "scale_dtype": group.scale_dtype,
     }
 
