@@ -32,9 +32,9 @@ def load(folder):
 
 
 def load_output(original, output):
-    """transformers reads granite's experts only from stacked banks, so mqtui decodes them into those."""
+    """transformers reads granite's experts only from stacked experts, so mqtui decodes them into those."""
     source, quantized = mqtui.open_checkpoint(original), mqtui.open_checkpoint(output)
-    if not any(module.is_bank for module in source.modules.values()):
+    if not any(module.is_stacked for module in source.modules.values()):
         return load(output)
     reader, weights = Reader(quantized, load_backend("cpu")), {}
     for file in source.shards:

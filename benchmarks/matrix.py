@@ -107,7 +107,7 @@ class Transformers:
 
 
 def quantizable(checkpoint):
-    modules = (cohort[0] for cohort in checkpoint.cohorts)
+    modules = (module_set[0] for module_set in checkpoint.module_sets)
     return [module for module in modules if module.kind not in ("other", "conv1d") and not module.place.mtp]
 
 
@@ -136,7 +136,9 @@ class Matrix:
     def _plan(self, checkpoint, names, scheme):
         if scheme is None:
             return trials.plan(checkpoint, [], kv_cache="fp8")
-        modules = (module for cohort in checkpoint.cohorts for module in cohort if module.kind != "other")
+        modules = (
+            module for module_set in checkpoint.module_sets for module in module_set if module.kind != "other"
+        )
         chosen = [module.name for module in modules if short_name(module) in names and not module.place.mtp]
         return trials.plan(checkpoint, [{"select": chosen, **trials.EVERY_SCHEME[scheme]}])
 

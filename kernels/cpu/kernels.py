@@ -20,7 +20,7 @@ from mqtui_kernels.cpu.elements import (
     widen,
 )
 from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, Variable, constant, full, loop
-from mqtui_kernels.cpu.tiles import Crosswise, PerGroup, Place, Tile, tiles
+from mqtui_kernels.cpu.tiles import Crosswise, PerGroup, Position, Tile, tiles
 from mqtui_kernels.search import Search
 
 _TURNS = 8  # the candidates that are under way together
@@ -138,7 +138,7 @@ class _TileEncoder:
         # A float grid mirrors at zero, so the scratch holds magnitudes, which need no lower clamp.
         self.weight, self.float_type, self.unsigned = weight, variant.float_type, not self.grid.is_integer
 
-        def read(group: Value, place: Place, bounds: Sequence[Value]) -> list[Value]:
+        def read(group: Value, place: Position, bounds: Sequence[Value]) -> list[Value]:
             x = widen(weight.load(place.in_matrix), variant.float_type)
             scratch.store(place.in_tile, abs(x) if self.unsigned else x)
             return [bounds[0].min(x), bounds[1].max(x)]
@@ -217,7 +217,7 @@ class _TileEncoder:
                 products = [(a * weights, b) for a, b in products]
             return [a.multiply_add(b, total) for (a, b), total in zip(products, totals, strict=True)]
 
-        def measure_at(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
+        def measure_at(group: Value, place: Position, totals: Sequence[Value]) -> list[Value]:
             weights = importance.load(place.column) if self.weighted else None
             return measure(self.x.load(place.in_tile), totals, inverses[group], zeros[group], weights)
 
@@ -242,7 +242,7 @@ class _TileEncoder:
         unit = floor_power_of_two(self.high.max(-self.low)).clamp(2.0**-126, 2.0**126)
         steps, zeros, per_unit = map(PerGroup, (scale / self.global_scale, zero, full(1.0) / unit))
 
-        def write(group: Value, place: Place, totals: Sequence[Value]) -> list[Value]:
+        def write(group: Value, place: Position, totals: Sequence[Value]) -> list[Value]:
             x = self.x.load(place.in_tile)
             target = x / steps[group]
             if not self.codec.symmetric:

@@ -24,7 +24,7 @@ from mqtui_kernels.cpu.simd import (
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     """Where one vector of a group lies, in elements."""
 
     in_matrix: Value
@@ -46,18 +46,18 @@ class Tile:
     def lanes_in_use(self) -> Value:
         return lane_indices() < self.count.to(I32)
 
-    def vectors(self, group: Value) -> Iterator[Place]:
+    def vectors(self, group: Value) -> Iterator[Position]:
         along = (self.first + group) * self.group_size  # as if each block were one row
         column = along % self.columns
         corner = along if self.block_rows == 1 else (along - column) * self.block_rows + column
         for row in loop(self.block_rows):
             for offset in loop(self.group_size, LANES):
                 in_tile = (group * self.block_rows + row) * self.group_size + offset
-                yield Place(corner + row * self.columns + offset, in_tile, column + offset)
+                yield Position(corner + row * self.columns + offset, in_tile, column + offset)
 
     def reduce(
         self,
-        step: Callable[[Value, Place, Sequence[Value]], Sequence[Value]],
+        step: Callable[[Value, Position, Sequence[Value]], Sequence[Value]],
         combiners: Sequence[Callable[[Value, Value], Value]],
     ) -> list[Value]:
         """Fold `step(group, place, totals)` over each group from zero. Lane i of each result is group i's."""

@@ -17,7 +17,7 @@ from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel, RoundedPanel
 
 
 @dataclass(frozen=True)
-class Variant:
+class PanelVariant:
     """What the kernel is compiled for. Its tile is not tuned: no GPU has timed it."""
 
     grid: Grid
@@ -32,10 +32,10 @@ def round_panel_on_gpu(panel: Panel, launch: Callable[..., None]) -> RoundedPane
     rounded = RoundedPanel(torch.empty_like(panel.weights), torch.empty_like(panel.weights))
     tensors, sizes = (*panel.tensors, *rounded), (width, height, panel.scales.shape[1])
     if panel.output_factor is None:
-        variant = Variant(GRIDS[panel.element])
+        variant = PanelVariant(GRIDS[panel.element])
         launch(ldlq, variant, (triton.cdiv(height, variant.tile_groups), count), *tensors, *sizes)
     else:
-        variant = Variant(GRIDS[panel.element], TWO_SIDED_PANEL, tile_groups=16, n_warps=8)
+        variant = PanelVariant(GRIDS[panel.element], TWO_SIDED_PANEL, tile_groups=16, n_warps=8)
         block_rows, residuals = panel.output_factor.shape[2], torch.empty_like(panel.weights)
         programs = triton.cdiv(height, block_rows), count
         launch(two_sided_ldlq, variant, programs, *tensors, residuals, *sizes, block_rows)

@@ -192,7 +192,7 @@ class _Overlay:
         if parameter not in module.tensors:
             return f"{owner}.{parameter}"
         base = module.tensors[parameter]
-        if module.is_bank or (factor and len(base.shape) > 2):
+        if module.is_stacked or (factor and len(base.shape) > 2):
             raise unsupported(self._source, f"changes {module.name}, a stack of experts or a convolution")
         if not {tensor.dtype, base.dtype} <= FLOAT_DTYPES.keys() and (factor or tensor.dtype != base.dtype):
             raise unsupported(self._source, f"holds {one_line(key)} as {tensor.dtype}")

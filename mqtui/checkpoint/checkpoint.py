@@ -13,7 +13,6 @@ from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, merge_headers
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.allowed import model_files
-from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.declared import Declared, parse_declared
 from mqtui.checkpoint.descriptions import find_description
 from mqtui.checkpoint.files import CONFIG, read_json, read_tensors
@@ -24,6 +23,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings, text_config, without_expert
 from mqtui.checkpoint.sizes import check_sizes
 from mqtui.checkpoint.sources import Source
+from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.checkpoint.strays import check_strays
 from mqtui.errors import InputError, Problem, errors_in, require_no_errors
 from mqtui.formats.tensors import FLOAT_DTYPES
@@ -31,9 +31,9 @@ from mqtui.preset.model import expand
 from mqtui.preset.selectors import match_names
 from mqtui.text import names_text, natural_key, one_line
 
-Cohort = tuple[Module, ...]
+ModuleSet = tuple[Module, ...]
 """One projection of all the like experts of a layer, or any other module alone. Planning goes by
-cohorts, which keeps it quick on tens of thousands of experts."""
+module sets, which keeps it quick on tens of thousands of experts."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,8 +42,8 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
     modules: dict[str, Module]
-    """The modules as stored, so an expert bank is one module and a tied head is absent."""
-    alike: list[Cohort]
+    """The modules as stored, so a stacked tensor of experts is one module and a tied head is absent."""
+    stored_sets: list[ModuleSet]
     """The same modules, with the identically stored experts of each projection in one tuple."""
     matching: Matching
     tied_head: Module | None
@@ -118,48 +118,48 @@ class Checkpoint:
         text = text_config(self.config)
         named = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
         sizes = dict.fromkeys(FLOAT_DTYPES, 0)
-        for own in self.alike:
+        for own in self.stored_sets:
             if not own[0].scheme and (weight := own[0].tensors.get("weight")) and weight.dtype in sizes:
                 sizes[weight.dtype] += weight.size_bytes * len(own)
         configured = named.get(str(text.get("dtype") or text.get("torch_dtype")))
         return configured or max(sizes, key=sizes.__getitem__)
 
     @cached_property
-    def cohorts(self) -> list[Cohort]:
-        """Everything a preset can decide on, in natural order: banks split, a tied head included."""
-        cohorts: list[Cohort] = [(self.tied_head,)] if self.tied_head else []
-        for own in self.alike:
-            banks = split_bank(own[0], self.modules, self.model_type) if own[0].is_bank else []
-            cohorts += banks or [own]
-        return sorted(cohorts, key=lambda cohort: natural_key(cohort[0].name))
+    def module_sets(self) -> list[ModuleSet]:
+        """Everything a preset can decide on, in natural order, with experts unstacked and any tied head."""
+        module_sets: list[ModuleSet] = [(self.tied_head,)] if self.tied_head else []
+        for own in self.stored_sets:
+            unstacked = unstack(own[0], self.modules, self.model_type) if own[0].is_stacked else []
+            module_sets += unstacked or [own]
+        return sorted(module_sets, key=lambda module_set: natural_key(module_set[0].name))
 
     @cached_property
-    def cohort_names(self) -> list[frozenset[str]]:
-        return [frozenset([module.name for module in cohort]) for cohort in self.cohorts]
+    def module_set_names(self) -> list[frozenset[str]]:
+        return [frozenset([module.name for module in module_set]) for module_set in self.module_sets]
 
     @cached_property
     def layer_count(self) -> int:
         """The number of layers in the language model, not counting MTP blocks and vision towers."""
-        places = (cohort[0].place for cohort in self.cohorts)
+        places = (module_set[0].place for module_set in self.module_sets)
         layers = (place.layer for place in places if place.role not in (None, "vision") and not place.mtp)
         return 1 + max((layer for layer in layers if layer is not None), default=-1)
 
     @cached_property
     def selectable(self) -> dict[str, Module]:
-        """The modules of `cohorts` by name."""
-        return {module.name: module for cohort in self.cohorts for module in cohort}
+        """The modules of `module_sets` by name."""
+        return {module.name: module for module_set in self.module_sets for module in module_set}
 
     @cached_property
     def _names(self) -> frozenset[str]:
         return frozenset(self.selectable.keys() | self.modules.keys())
 
     def named_by(self, selector: str) -> set[str]:
-        """The module names that a name, glob or regex matches. Matching a bank matches its experts."""
+        """The module names that a name, glob or regex matches. A stacked tensor stands for its experts."""
         if selector not in self._selections:
             names = match_names(selector, self._names)
-            for cohort in self.cohorts:
-                if cohort[0].slice and cohort[0].slice.bank.name in names:
-                    names.update(module.name for module in cohort)
+            for module_set in self.module_sets:
+                if module_set[0].slice and module_set[0].slice.stacked.name in names:
+                    names.update(module.name for module in module_set)
             self._selections[selector] = names
         return self._selections[selector]
 
@@ -168,14 +168,14 @@ class Checkpoint:
         return [self.selectable[name] for name in fused_siblings(module.name) if name in self.selectable]
 
 
-def cohort_name(cohort: Cohort) -> str:
+def module_set_name(module_set: ModuleSet) -> str:
     """The first module's name, with `*` for the expert where there are several."""
-    name = cohort[0].name
-    return without_expert(name).replace(".experts.0.", ".experts.*.") if len(cohort) > 1 else name
+    name = module_set[0].name
+    return without_expert(name).replace(".experts.0.", ".experts.*.") if len(module_set) > 1 else name
 
 
-def cohorts_text(cohorts: Iterable[Cohort]) -> str:
-    return _names_text(tuple(map(cohort_name, cohorts)))
+def module_sets_text(module_sets: Iterable[ModuleSet]) -> str:
+    return _names_text(tuple(map(module_set_name, module_sets)))
 
 
 _names_text = lru_cache(maxsize=64)(names_text)  # most problems recur each time a preset is edited
@@ -220,7 +220,7 @@ def _read(files: Source) -> Checkpoint:
     folded = fold_modules(files, config, declared, tensors)
     # After a missing shard or an unknown format, these checks would only report its consequences.
     if not errors_in((*damage, *declared.problems)):
-        problems += (*check_strays(folded.alike, declared), *check_sizes(config, folded.alike))
+        problems += (*check_strays(folded.stored_sets, declared), *check_sizes(config, folded.stored_sets))
     return Checkpoint(files, config, tensors, *folded, (*damage, *problems))
 
 

@@ -18,7 +18,7 @@ from mqtui.checkpoint.sources import Source, file_stamp
 from mqtui.locations import cache_folder
 
 _WINDOW_BYTES = 16 << 20
-_LEAST_RECALLED_BYTES = 64 << 20
+_LEAST_CACHED_BYTES = 64 << 20
 
 
 class Reading(NamedTuple):
@@ -47,9 +47,9 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def recalled(digest: Callable[[Path], str], path: Path, known: str | None = None) -> str:
+def cached_digest(digest: Callable[[Path], str], path: Path, known: str | None = None) -> str:
     """The digest, cached for a large file until its size or times change. `known` is cached as given."""
-    if path.stat().st_size < _LEAST_RECALLED_BYTES:
+    if path.stat().st_size < _LEAST_CACHED_BYTES:
         return known or digest(path)
     key = os.fsencode(f"{digest.__name__} {file_stamp(path)} {path.resolve()}")
     kept = cache_folder() / "digests" / hashlib.sha256(key).hexdigest()
@@ -61,7 +61,9 @@ def recalled(digest: Callable[[Path], str], path: Path, known: str | None = None
 
 def digests_of(source: Source, files: Iterable[str]) -> dict[str, str]:
     """Empty for a Hub source, because its commit already identifies the content."""
-    return {} if source.revision else {file: recalled(content_digest, source.fetch(file)) for file in files}
+    return (
+        {} if source.revision else {file: cached_digest(content_digest, source.fetch(file)) for file in files}
+    )
 
 
 class SourceWatch:
@@ -103,7 +105,7 @@ class SourceWatch:
         self._news.append(reading)
 
 
-class Comparison(NamedTuple):
+class SourceChanges(NamedTuple):
     same: dict[str, Reading]
     """The unchanged files, each with its current stamp and its digest."""
     changed: set[str]
@@ -111,7 +113,7 @@ class Comparison(NamedTuple):
     """The files whose stamp changed before their digest was taken."""
 
 
-def compare_with_now(source: Source, readings: Iterable[Reading]) -> Comparison:
+def compare_with_now(source: Source, readings: Iterable[Reading]) -> SourceChanges:
     """Only files that were touched, or that lack a digest, are read."""
     digests: dict[tuple[str, str], str | None] = {}
     for file, stamp, digest in readings:
@@ -127,7 +129,7 @@ def compare_with_now(source: Source, readings: Iterable[Reading]) -> Comparison:
             changed.add(file)
         elif not digest and stamp != now[file].stamp:
             unknown.add(file)
-    return Comparison({file: now[file] for file in now.keys() - changed - unknown}, changed, unknown)
+    return SourceChanges({file: now[file] for file in now.keys() - changed - unknown}, changed, unknown)
 
 
 def _stamp(source: Source, file: str) -> str:

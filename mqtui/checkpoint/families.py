@@ -13,7 +13,7 @@ _GATE_FIRST = (
     "qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_moe solar_open"
 )
 INTERLEAVED = dict.fromkeys(_GATE_FIRST.split(), False) | {"gpt_oss": True}
-"""True where a stacked bank alternates gate and up rows, and false where the gate is its first half."""
+"""True where stacked experts alternate gate and up rows, and false where the gate is the first half."""
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _BIASED = {

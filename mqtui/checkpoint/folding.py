@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from mqtui.checkpoint.banks import BANK_TENSOR, is_bank_name
 from mqtui.checkpoint.declared import Declared
 from mqtui.checkpoint.families import lacks_bias
 from mqtui.checkpoint.headers import TensorInfo
@@ -13,6 +12,7 @@ from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Family, Place, classify, text_config, without_expert
 from mqtui.checkpoint.sources import Source
+from mqtui.checkpoint.stacked_experts import STACKED_TENSOR, is_stacked_name
 from mqtui.formats import bitsandbytes
 from mqtui.formats.compressed_tensors import as_declared, layout_fault
 from mqtui.formats.gptq import SPARE_BIAS
@@ -28,7 +28,7 @@ _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 
 class Folded(NamedTuple):
     modules: dict[str, Module]
-    alike: list[tuple[Module, ...]]
+    stored_sets: list[tuple[Module, ...]]
     """The same modules, with the peers experts of one projection together and in order."""
     matching: Matching
     """The declared groups, matched against them."""
@@ -56,19 +56,19 @@ def fold_modules(
         kinds[head_name] = "linear"
     matching = Matching(declared, kinds, family.model_type)
 
-    alike, readings = [], dict[object, Stored]()
+    stored_sets, readings = [], dict[object, Stored]()
     for peers in peer_sets:
         for stored, names in _by_storage(peers, matching, readings).items():
             if peers.place.kind == "conv1d" and not stored.scheme:
                 stored = stored._replace(shape=stored.shape[::-1])
-            alike.append(tuple([Module(name, grouped[name], stored, peers.place) for name in names]))
-    by_name = {module.name: module for own in alike for module in own}
+            stored_sets.append(tuple([Module(name, grouped[name], stored, peers.place) for name in names]))
+    by_name = {module.name: module for own in stored_sets for module in own}
     modules = {name: by_name[name] for name in grouped}  # in the order of the files
     head = None
     if embedding:
         place = Place("lm_head", "linear", None, False)
         head = Module(head_name, grouped[embedding], modules[embedding].stored, place, tied=True)
-    return Folded(modules, alike, matching, head)
+    return Folded(modules, stored_sets, matching, head)
 
 
 def _by_storage(peers: _Peers, matching: Matching, readings: dict[object, Stored]) -> dict[Stored, list[str]]:
@@ -100,7 +100,7 @@ def _group_tensors(tensors: Mapping[str, TensorInfo], config: dict[str, Any]) ->
     grouped: dict[str, Parameters] = defaultdict(dict)
     for name, tensor in tensors.items():
         module, _, parameter = name.rpartition(".")
-        if module.endswith(".experts") and (found := BANK_TENSOR.fullmatch(name)):
+        if module.endswith(".experts") and (found := STACKED_TENSOR.fullmatch(name)):
             module, parameter = found[1], found[2] or "weight"
         elif ".weight." in name and (found := bitsandbytes.TENSOR_NAME.fullmatch(name)):
             module, parameter = found.groups()
@@ -119,12 +119,14 @@ def _infer(
     settings = declared.raw | ({"quant_method": declared.method} if declared.method else {})
     by_module = settings.get("quantized_layers")
     by_module = by_module if isinstance(by_module, dict) else {}
-    alike: dict[tuple[object, ...], list[str]] = defaultdict(list)
+    stored_sets: dict[tuple[object, ...], list[str]] = defaultdict(list)
     for name, own in grouped.items():
         own_settings = str(by_module.get(name)) if by_module else ""
-        alike[without_expert(name), own_settings, *own, *map(_DTYPE_AND_SHAPE, own.values())].append(name)
+        stored_sets[without_expert(name), own_settings, *own, *map(_DTYPE_AND_SHAPE, own.values())].append(
+            name
+        )
     readings: dict[object, Stored] = {}
-    for names in map(_in_order, alike.values()):
+    for names in map(_in_order, stored_sets.values()):
         name, own = names[0], grouped[names[0]]
         signature = tuple((parameter, tensor.dtype, tensor.shape) for parameter, tensor in own.items())
         given = by_module[name] if isinstance(by_module.get(name), dict) else {}
@@ -145,7 +147,7 @@ def _without_states(signature: Signature) -> Signature:
 
 def _place(name: str, shape: tuple[int, ...], family: Family) -> Place:
     place = classify(without_expert(name), len(shape) == 2 and all(shape), family)
-    if len(shape) == 3 and all(shape) and is_bank_name(name):
+    if len(shape) == 3 and all(shape) and is_stacked_name(name):
         return place._replace(role="moe.routed", kind="linear")
     return place
 

@@ -13,14 +13,14 @@ from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Spec, Stored
 
 
 class Slice(NamedTuple):
-    """Where one expert's projection lies in a stacked bank."""
+    """Where one expert's projection lies in a stacked tensor of experts."""
 
-    bank: "Module"
+    stacked: "Module"
     expert: int
     rows: range
     """Its output rows within the expert's [out, in] matrix; gpt-oss interleaves them."""
     transposed: bool
-    """Whether the bank holds each expert as [in, out]."""
+    """Whether the stacked tensor holds each expert as [in, out]."""
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +29,7 @@ class Module:
 
     name: str
     tensors: dict[str, TensorInfo]
-    """By the last part of their names. A slice has its bank's; a tied head, the embedding's."""
+    """By the last part of their names. A slice has its stacked tensor's; a tied head, the embedding's."""
     stored: Stored
     place: Place
     slice: Slice | None = None
@@ -60,14 +60,14 @@ class Module:
         return self.place.layer
 
     @property
-    def is_bank(self) -> bool:
+    def is_stacked(self) -> bool:
         return len(self.shape) == 3 and self.role == "moe.routed"
 
     @property
-    def holds_unknown_bank(self) -> bool:
+    def holds_unknown_experts(self) -> bool:
         """Stacked experts under names that no rule knows."""
-        is_candidate = self.place.role is None and ("expert" in self.name or "moe" in self.name)
-        return is_candidate and any(len(tensor.shape) == 3 for tensor in self.tensors.values())
+        is_moe = self.place.role is None and ("expert" in self.name or "moe" in self.name)
+        return is_moe and any(len(tensor.shape) == 3 for tensor in self.tensors.values())
 
     @property
     def is_foreign(self) -> bool:
@@ -128,5 +128,5 @@ class Module:
         """What the module adds to the checkpoint's size."""
         size_bytes = 0 if self.tied else sum(tensor.size_bytes for tensor in self.tensors.values())
         if self.slice:
-            return size_bytes * prod(self.shape) // prod(self.slice.bank.shape)
+            return size_bytes * prod(self.shape) // prod(self.slice.stacked.shape)
         return size_bytes

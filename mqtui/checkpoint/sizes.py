@@ -30,7 +30,7 @@ class _StoredShapes:
         self.layers: set[int] = set()
         self.experts: dict[int, Counter[str]] = defaultdict(Counter)
         """By layer, how many there are of each projection."""
-        self.bank_lengths: set[int] = set()
+        self.stacked_counts: set[int] = set()
         self.has_head = False
         self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for own in alike:
@@ -43,8 +43,8 @@ class _StoredShapes:
                 if expert := _EXPERT.match(found[2] or ""):
                     self.experts[layer][found[2][expert.end() :]] += len(own)
                     self._add(f"expert.{module.name.rpartition('.')[2]}", module)
-                elif module.is_bank:
-                    self.bank_lengths.add(module.shape[0])
+                elif module.is_stacked:
+                    self.stacked_counts.add(module.shape[0])
                 else:
                     self._add(found[2], module)
             elif found := _OUTSIDE.fullmatch(module.name):
@@ -87,7 +87,7 @@ def _layers(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
 
 
 def _experts(sizes: dict[str, int], stored: _StoredShapes) -> Iterator[str]:
-    counts = {max(experts.values()) for experts in stored.experts.values()} | stored.bank_lengths
+    counts = {max(experts.values()) for experts in stored.experts.values()} | stored.stacked_counts
     yield from _compare(sizes, _EXPERT_KEYS, counts, "a layer's experts number")
 
 

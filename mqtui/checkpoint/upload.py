@@ -35,7 +35,7 @@ _COMMIT_ATTEMPTS, _MAX_COMMITS = 6, 200
 _PUBLISH_AGAIN = "Publish again: shards that have arrived are not sent twice."
 
 
-class Stored(NamedTuple):
+class RemoteFile(NamedTuple):
     """One version of a file in a repository."""
 
     id: str | None
@@ -56,7 +56,7 @@ class Holdings(NamedTuple):
 
     commit: str | None
     is_public: bool
-    files: dict[str, Stored]
+    files: dict[str, RemoteFile]
 
 
 class WatchedFile(io.BufferedReader):
@@ -100,7 +100,7 @@ class Repository:
             self._api.auth_check(self.name, write=True)
         return Holdings(info.sha, not info.private, _files(info))
 
-    def history(self) -> set[tuple[str, Stored]]:
+    def history(self) -> set[tuple[str, RemoteFile]]:
         """Every version of every file, in any commit of any branch, tag or pull request."""
         with self._hub_call():
             refs = self._api.list_repo_refs(self.name, include_pull_requests=True)
@@ -223,9 +223,11 @@ class Repository:
         )
 
 
-def _files(info: ModelInfo) -> dict[str, Stored]:
+def _files(info: ModelInfo) -> dict[str, RemoteFile]:
     return {
-        file.rfilename: Stored(file.lfs.sha256 if file.lfs else file.blob_id, bool(file.lfs), file.size or 0)
+        file.rfilename: RemoteFile(
+            file.lfs.sha256 if file.lfs else file.blob_id, bool(file.lfs), file.size or 0
+        )
         for file in info.siblings or ()
     }
 

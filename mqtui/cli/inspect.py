@@ -4,7 +4,7 @@ import argparse
 from collections import defaultdict
 from dataclasses import replace
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, open_checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
@@ -65,7 +65,7 @@ def _named(checkpoint: Checkpoint, selector: str) -> set[str]:
             f"--module: {error}.", "Give a name, a glob or re:REGEX.", code="bad-selector"
         ) from None
     if not names:
-        hint = did_you_mean(selector, (cohort[0].name for cohort in checkpoint.cohorts))
+        hint = did_you_mean(selector, (module_set[0].name for module_set in checkpoint.module_sets))
         remedy = f"{hint} Without --module, all are listed.".lstrip()
         raise InputError(f"No module matches {selector!r}.", remedy, code="no-such-module")
     return names
@@ -89,21 +89,21 @@ def _print_tree(checkpoint: Checkpoint) -> None:
     print_line(checkpoint.name, "bold")
     print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}")
     print()
-    folded: dict[tuple[str, ...], list[Cohort]] = defaultdict(list)
-    by_label: dict[str, list[Cohort]] = defaultdict(list)
-    for cohort in sorted(checkpoint.alike, key=lambda cohort: natural_key(cohort[0].name)):
-        module = cohort[0]
+    folded: dict[tuple[str, ...], list[ModuleSet]] = defaultdict(list)
+    by_label: dict[str, list[ModuleSet]] = defaultdict(list)
+    for module_set in sorted(checkpoint.stored_sets, key=lambda module_set: natural_key(module_set[0].name)):
+        module = module_set[0]
         role = module.role or ("" if module.kind == "other" else f"({module.kind})")
-        folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(cohort)
-        by_label[module.label].append(cohort)
+        folded[template(module.name), role, "×".join(map(str, module.shape)), module.label].append(module_set)
+        by_label[module.label].append(module_set)
     rows = [
-        (fold(module.name for cohort in own for module in cohort)[0], *labels, *_totals(own))
+        (fold(module.name for module_set in own for module in module_set)[0], *labels, *_totals(own))
         for (_, *labels), own in folded.items()
     ]
     print_table(("Modules", "Role", "Shape", "Stored", ">Count", ">Size"), rows)
     print_table(("Stored", ">Modules", ">Size"), [(label, *_totals(own)) for label, own in by_label.items()])
 
 
-def _totals(cohorts: list[Cohort]) -> tuple[str, str]:
-    size_bytes = sum(cohort[0].size_bytes * len(cohort) for cohort in cohorts)
-    return f"{sum(map(len, cohorts)):,}", size_text(size_bytes)
+def _totals(module_sets: list[ModuleSet]) -> tuple[str, str]:
+    size_bytes = sum(module_set[0].size_bytes * len(module_set) for module_set in module_sets)
+    return f"{sum(map(len, module_sets)):,}", size_text(size_bytes)

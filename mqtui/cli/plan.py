@@ -4,14 +4,14 @@ import argparse
 from collections import defaultdict
 from pathlib import Path
 
-from mqtui.checkpoint.checkpoint import cohort_name, open_checkpoint
+from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
 from mqtui.errors import InputError, errors_in, worst_first
 from mqtui.plan.cost import check_machine, cost_of
 from mqtui.plan.destination import output_path
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import load_preset
@@ -94,7 +94,7 @@ def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
     return InputError.exit_code if errors_in(problems) else 0
 
 
-def _planned(entry: Entry) -> str:
+def _planned(entry: ModulePlan) -> str:
     if entry.repacked:
         return f"{entry.label} (repack)"
     if entry.action == "keep":
@@ -104,7 +104,7 @@ def _planned(entry: Entry) -> str:
 
 
 def _rows(plan: Plan) -> list[tuple[str, ...]]:
-    folded: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+    folded: dict[tuple[str, ...], list[ModulePlan]] = defaultdict(list)
     for entry in plan.entries:
         group = entry.choice.group
         decided = "excluded" if entry.choice.excluded_by else ""
@@ -116,7 +116,9 @@ def _rows(plan: Plan) -> list[tuple[str, ...]]:
             folded[template(entry.module.name), entry.module.label, _planned(entry), decided].append(entry)
     return [
         (
-            fold(cohort_name(entry.modules) for entry in entries)[0] if name else "(norms and other tensors)",
+            fold(module_set_name(entry.modules) for entry in entries)[0]
+            if name
+            else "(norms and other tensors)",
             f"{sum(len(entry.modules) for entry in entries):,}",
             *labels,
             size_text(sum(entry.source_bytes for entry in entries)),
@@ -127,7 +129,7 @@ def _rows(plan: Plan) -> list[tuple[str, ...]]:
 
 
 def _totals(plan: Plan) -> list[tuple[str, ...]]:
-    by_label: dict[str, list[Entry]] = defaultdict(list)
+    by_label: dict[str, list[ModulePlan]] = defaultdict(list)
     for entry in plan.entries:
         if entry.tensor_count:
             by_label[entry.label if entry.scheme else "unquantized"].append(entry)

@@ -8,7 +8,7 @@ from typing import Any
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import PRESET_AS_RUN
 from mqtui.checkpoint.module import Module
-from mqtui.comparison.result import Layer, Repair
+from mqtui.comparison.result import LayerError, Repair
 from mqtui.errors import InputError
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.preset.files import load_preset
@@ -21,10 +21,10 @@ _WORST_SHARE = 0.1  # of the blocks
 _INT8 = {"format": "int8", "activation_bits": 16, "strategy": "channel"}  # which suits any width
 
 
-def describe_layers(checkpoint: Checkpoint, errors: Mapping[str, float]) -> list[Layer]:
+def describe_layers(checkpoint: Checkpoint, errors: Mapping[str, float]) -> list[LayerError]:
     quantized, total = _quantized(checkpoint), sum(error**2 for error in errors.values())
     return [
-        Layer(
+        LayerError(
             name=name,
             error=error,
             share=error**2 / total if total else 0.0,
@@ -35,7 +35,7 @@ def describe_layers(checkpoint: Checkpoint, errors: Mapping[str, float]) -> list
     ]
 
 
-def repairs_of(checkpoint: Checkpoint, layers: Sequence[Layer]) -> list[Repair]:
+def repairs_of(checkpoint: Checkpoint, layers: Sequence[LayerError]) -> list[Repair]:
     """A repair for the worst tenth of the blocks (or a worse embedding or head), then one for each layer."""
     quantized = _quantized(checkpoint)
     worst_first = sorted(
@@ -72,7 +72,9 @@ def _quantized(checkpoint: Checkpoint) -> dict[str, list[Module]]:
     return dict(found)
 
 
-def _repair(checkpoint: Checkpoint, layers: list[Layer], quantized: Mapping[str, list[Module]]) -> Repair:
+def _repair(
+    checkpoint: Checkpoint, layers: list[LayerError], quantized: Mapping[str, list[Module]]
+) -> Repair:
     modules = [module for layer in layers for module in quantized[layer.name]]
     narrow = [module for module in modules if module.scheme and module.scheme.bits < 8]
     group: dict[str, Any] = {"select": [layers[0].name]}

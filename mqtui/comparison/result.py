@@ -63,7 +63,7 @@ class Passage(BaseModel, frozen=True):
     """What each model puts first at the worst piece."""
 
 
-class Layer(BaseModel, frozen=True):
+class LayerError(BaseModel, frozen=True):
     name: str
     """A block's number, `embedding` or `lm_head`."""
     error: float
@@ -101,7 +101,7 @@ class Candidate(RankedFigures, frozen=True):
     size_bytes: int
     kinds: dict[str, RankedFigures]
     passages: list[Passage]
-    layers: list[Layer]
+    layers: list[LayerError]
     repairs: list[Repair]
     """The first is for the worst few layers together; then one for each layer that more bits could help."""
     answers: list[str]

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.headers import Listed, TensorInfo
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Activations, Scheme
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # planning starts sooner without NumPy
 class OutputModules(NamedTuple):
     """Like modules, as the output will hold them."""
 
-    modules: Cohort
+    modules: ModuleSet
     names: tuple[str, ...]
     scheme: Scheme | None
     storage: str | None

@@ -7,11 +7,11 @@ from pathlib import Path
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import (
     Reading,
+    cached_digest,
     compare_with_now,
     content_digest,
     digests_of,
     file_sha256,
-    recalled,
 )
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
@@ -74,7 +74,7 @@ def unchanged_digests(plan: Plan, identity: str, readings: Iterable[Reading]) ->
             where=source.name,
         )
     digests = {
-        file: recalled(content_digest, source.fetch(file), own.digest) for file, own in now.same.items()
+        file: cached_digest(content_digest, source.fetch(file), own.digest) for file, own in now.same.items()
     }
     digests |= digests_of(source, set(plan.checkpoint.shards) - digests.keys())
     return dict(sorted(digests.items()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.digests import Reading, SourceWatch, file_sha256, recalled
+from mqtui.checkpoint.digests import Reading, SourceWatch, cached_digest, file_sha256
 from mqtui.checkpoint.side_files import SideFiles, require_cached
 from mqtui.engine.context import RunContext
 from mqtui.engine.finish import check_errors, finished_output, unchanged_digests, verify_against_plan
@@ -251,7 +251,7 @@ class _Job:
         workspace.require_replaceable(plan, self._options.force)
         workspace.move_into_place()
         for file, checksum in filled.checksums.items():
-            recalled(file_sha256, workspace.output / file, checksum)
+            cached_digest(file_sha256, workspace.output / file, checksum)
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = WorstError(module=worst, relative_error=errors[worst]) if worst else None
         return self._result("done", worst_error=worst_error, smoke=smoke, spot_check=spot_check)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
-from mqtui.checkpoint.digests import Comparison, compare_with_now
+from mqtui.checkpoint.digests import SourceChanges, compare_with_now
 from mqtui.engine.io.files import read_pieces
-from mqtui.engine.io.journal import CALIBRATION, Extent, Record, Work, read_journals, replace_journals
+from mqtui.engine.io.journal import CALIBRATION, Extent, FinishedWork, Record, read_journals, replace_journals
 from mqtui.engine.io.output import prepare_shards
 from mqtui.engine.io.workspace import Workspace
 from mqtui.engine.tasks import Batch, Copy, make_batches
@@ -19,7 +19,7 @@ from mqtui.plan.plan import Plan
 from mqtui.text import names_text
 
 
-def recover(plan: Plan, workspace: Workspace, fingerprint: str, emit: Emit) -> Work | None:
+def recover(plan: Plan, workspace: Workspace, fingerprint: str, emit: Emit) -> FinishedWork | None:
     """The work to go on from; or none, and then the work folder is gone."""
     if workspace.holds(fingerprint):
         work = read_journals(workspace.folder)
@@ -39,7 +39,9 @@ def pending_batches(plan: Plan, done: dict[str, Record]) -> tuple[list[Batch], i
     return [batch for batch in batches if batch.key not in done], done_bytes
 
 
-def _repaired(plan: Plan, workspace: Workspace, work: Work, source: Comparison, emit: Emit) -> Work:
+def _repaired(
+    plan: Plan, workspace: Workspace, work: FinishedWork, source: SourceChanges, emit: Emit
+) -> FinishedWork:
     emit(Note(message=f"Resuming the interrupted job in {workspace.folder}."))
     prepare_shards(plan, workspace.checkpoint)
     sound = dict(_sound_extents(workspace.checkpoint, work.written, emit))
@@ -47,7 +49,9 @@ def _repaired(plan: Plan, workspace: Workspace, work: Work, source: Comparison, 
     if damaged:
         message = f"Finished work is damaged, so it is done again: {names_text(sorted(damaged))}."
         emit(Note(message=message, severity="warning"))
-    work = Work(_unaffected(plan, work.done, damaged, source.unknown), sound, list(source.same.values()))
+    work = FinishedWork(
+        _unaffected(plan, work.done, damaged, source.unknown), sound, list(source.same.values())
+    )
     replace_journals(workspace.folder, work)
     return work
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.formats.schemes import Scheme
-from mqtui.plan.entries import Entry, output_name
+from mqtui.plan.entries import ModulePlan, output_name
 from mqtui.plan.plan import Plan
 
 TASK_BYTES = 8 << 20  # large enough to hide Python's overhead, small enough to stay in the cache
@@ -25,7 +25,7 @@ class Copy(NamedTuple):
 
 
 class Compute(NamedTuple):
-    entry: Entry
+    entry: ModulePlan
     module: Module
     rows: range
     size_bytes: int
@@ -52,12 +52,12 @@ def row_unit(*schemes: Scheme | None) -> int:
     )
 
 
-def row_ranges(entry: Entry) -> list[range]:
+def row_ranges(entry: ModulePlan) -> list[range]:
     """Cuts that split no block and no word of packed zero points, in the source or in the output."""
     module = entry.module
     height, width = module.shape[0], prod(module.shape[1:])
     wanted = TASK_BYTES // 2 // width
-    unit = 1 if module.is_bank else row_unit(module.scheme, entry.scheme)
+    unit = 1 if module.is_stacked else row_unit(module.scheme, entry.scheme)
     step = max(unit, wanted // unit * unit)
     return [range(start, min(start + step, height)) for start in range(0, height, step)]
 

@@ -25,7 +25,7 @@ from mqtui.engine.quantize.damage import damaged_weights, naming_non_finite
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.quantize.shared_scales import SharedScales
 from mqtui.engine.tasks import Compute, Copy, Task
-from mqtui.plan.entries import Entry, output_name
+from mqtui.plan.entries import ModulePlan, output_name
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import EncodedStack, NonFiniteError
 
@@ -33,7 +33,7 @@ from mqtui_kernels.codec import EncodedStack, NonFiniteError
 class _Stack(NamedTuple):
     """The same rows of like modules. Rows are quantized independently, so stacking changes no byte."""
 
-    entry: Entry
+    entry: ModulePlan
     rows: range
     only: Module | None
     """Set for a module that cannot share a call: it has a scale per tensor, or ends in a partial block."""
@@ -90,7 +90,7 @@ class Worker:
         return cast(Reader, self._thread.reader)
 
     def _beside_weight(self, reader: Reader, task: Compute) -> list[Part]:
-        """An expert's part of its bank's bias, and an activation scale that the source has measured."""
+        """An expert's part of a stacked bias, and an activation scale that the source has measured."""
         entry, module, rows, _ = task
         tensors = {"bias": reader.expert_bias(module)} if "bias" in entry.outputs else {}
         if rows and entry.scheme and entry.scheme.input_scale_name and not entry.measured_scale:
@@ -120,7 +120,9 @@ class Worker:
         is_alone = quantizer.per_tensor or len(task.rows) % quantizer.codec.block_rows
         return _Stack(task.entry, task.rows, task.module if is_alone else None)
 
-    def _encode(self, reader: Reader, entry: Entry, modules: list[Module], weights: Tensor) -> EncodedStack:
+    def _encode(
+        self, reader: Reader, entry: ModulePlan, modules: list[Module], weights: Tensor
+    ) -> EncodedStack:
         quantizer, scales = self._quantizer(entry), [self._scales.of(reader, module) for module in modules]
         try:
             return self._backend.encode_many(

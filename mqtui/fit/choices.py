@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
 from mqtui.errors import InputError, Problem
 from mqtui.fit.options import KEEP, Fallbacks, carrying_over, divides
 from mqtui.fit.units import EXPERTS, Unit
@@ -35,14 +35,18 @@ def allowed_choices(
     trials.attempt({unit: unit.follows or KEEP for unit in units})
     free = [unit for unit in units if not unit.follows]
     # With decode_foreign, a kept module of another tool's becomes BF16, so offer its own scheme as well.
-    foreign = {unit: first.scheme for unit in free if (first := unit.cohorts[0][0]).is_foreign}
+    foreign = {unit: first.scheme for unit in free if (first := unit.module_sets[0][0]).is_foreign}
     trials.attempt(
         {unit: choice for unit, stored in foreign.items() if stored and (choice := carrying_over(stored))}
     )
     for fallbacks in scheme_lists:
         waiting = free
         for scheme, choice in fallbacks.choices.items():
-            suited = [unit for unit in waiting if all(divides(scheme, cohort[0]) for cohort in unit.cohorts)]
+            suited = [
+                unit
+                for unit in waiting
+                if all(divides(scheme, module_set[0]) for module_set in unit.module_sets)
+            ]
             if not scheme.symmetric and len(fallbacks.choices) > 1:
                 # Expert kernels are the last to get zero points, so experts take them only on request.
                 suited = [unit for unit in suited if unit.kind != EXPERTS]
@@ -118,18 +122,18 @@ class _Trials:
         if stuck:
             reasons = [problem.message for problem in self._refused.values()]
             raise InputError(
-                f"No scheme suits {cohorts_text(cohort for unit in stuck for cohort in unit.cohorts)}. "
+                f"No scheme suits {module_sets_text(own for unit in stuck for own in unit.module_sets)}. "
                 f"{reasons[-1] if reasons else 'No group size divides their input width.'}",
                 "Name other schemes.",
                 code="no-candidate-suits",
-                module=stuck[0].cohorts[0][0].name,
+                module=stuck[0].module_sets[0][0].name,
                 options=("schemes",),
             )
         return allowed
 
 
 def _names(unit: Unit) -> Iterator[str]:
-    for cohort in unit.cohorts:
-        yield from (module.name for module in cohort)
-        if cohort[0].slice:  # a bank that is kept stays stacked
-            yield cohort[0].slice.bank.name
+    for module_set in unit.module_sets:
+        yield from (module.name for module in module_set)
+        if module_set[0].slice:  # a tensor of experts that is kept stays stacked
+            yield module_set[0].slice.stacked.name

@@ -15,7 +15,7 @@ from mqtui.fit.choices import AllowedChoices, ChoiceSize, allowed_choices
 from mqtui.fit.knapsack import Frontier
 from mqtui.fit.measurement import Measurement, fingerprint
 from mqtui.fit.options import KEEP, FitOptions
-from mqtui.fit.prediction import cohort_cost, predict
+from mqtui.fit.prediction import module_set_cost, predict
 from mqtui.fit.units import EXPERTS, Unit, make_units, pinned_groups
 from mqtui.fit.writer import Assignment, PresetWriter
 from mqtui.formats.schemes import Scheme
@@ -99,9 +99,11 @@ class Choices:
         """Common manual recipes: one scheme throughout, or the same with attention in the widest scheme."""
         plain = {unit: unit.follows or KEEP for unit in self.allowed}
         body = [
-            unit for unit in self.allowed if not unit.follows and unit.cohorts[0][0].role in ROLES["linear"]
+            unit
+            for unit in self.allowed
+            if not unit.follows and unit.module_sets[0][0].role in ROLES["linear"]
         ]
-        attention = [unit for unit in body if unit.cohorts[0][0].role == "attention"]
+        attention = [unit for unit in body if unit.module_sets[0][0].role == "attention"]
         finest = {
             unit: max(quantized, key=lambda choice: self.allowed[unit][choice].size_bytes)
             for unit in attention
@@ -256,4 +258,6 @@ class Fitter:
     def _cost(self, unit: Unit, scheme: Scheme | None, size: ChoiceSize) -> float:
         if size.lossless or not scheme:
             return 0.0
-        return sum(cohort_cost(self._measurement, cohort[0], scheme) for cohort in unit.cohorts)
+        return sum(
+            module_set_cost(self._measurement, module_set[0], scheme) for module_set in unit.module_sets
+        )

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from mqtui.atomic import read_cache, sealed, write_atomically
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.identity import cache_key, cache_path, digest_of
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
@@ -35,7 +35,7 @@ class Measurement(BaseModel, frozen=True, extra="forbid"):
     text_shape: tuple[int, int] | None
     """The samples and their length; none if the model was not run."""
     costs: dict[str, Costs]
-    """For each cohort as a whole, by its first module's name: nats of KL per token if the model was run,
+    """For each module set as a whole, by its first module's name: nats of KL per token if the model was run,
     otherwise the squared weight error over the squared norm."""
     finalists: dict[str, float] = {}
     """The measured KL of whole plans from a shortlist, by `fingerprint`."""
@@ -105,27 +105,30 @@ def is_fittable(module: Module, embeddings: bool) -> bool:
     return module.role in (*ROLES["linear"], "lm_head") and module.kind == "linear"
 
 
-def fittable_cohorts(checkpoint: Checkpoint, embeddings: bool = False) -> list[Cohort]:
+def fittable_module_sets(checkpoint: Checkpoint, embeddings: bool = False) -> list[ModuleSet]:
     require_no_errors((*checkpoint.file_problems, *checkpoint.declared.problems))
     # With several embeddings of tokens, names do not tell which one feeds the text's blocks.
     embeddings &= (
-        sum(is_token_embedding(first) and is_fittable(first, True) for first, *_ in checkpoint.cohorts) == 1
+        sum(is_token_embedding(first) and is_fittable(first, True) for first, *_ in checkpoint.module_sets)
+        == 1
     )
-    cohorts = [cohort for cohort in checkpoint.cohorts if is_fittable(cohort[0], embeddings)]
-    if not cohorts:
+    module_sets = [
+        module_set for module_set in checkpoint.module_sets if is_fittable(module_set[0], embeddings)
+    ]
+    if not module_sets:
         raise InputError(
             f"{checkpoint.name} has no attention, MLP or expert layers that can be quantized.",
             "Inspect it to see what it holds.",
             code="nothing-to-fit",
             where=checkpoint.name,
         )
-    return cohorts
+    return module_sets
 
 
 def measurement_path(checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str) -> Path:
     """Named after all that the costs depend on. Budgets, runtimes and pinned groups are not part of it."""
     runs = not options.weights_only
-    labels = sorted(scheme.label for scheme in options.candidates())
+    labels = sorted(scheme.label for scheme in options.choices())
     facts = MEASUREMENT_VERSION, Rounding.of(options, runs), options.fits_embeddings, labels
     text = (calibration_facts(base), bool(this_machine(device).gpu)) if runs else None
     return cache_path("fit", cache_key(checkpoint), facts, text)
@@ -134,7 +137,7 @@ def measurement_path(checkpoint: Checkpoint, base: Preset, options: FitOptions, 
 def load_measurement(
     checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str = "auto"
 ) -> Measurement | None:
-    fittable_cohorts(checkpoint, options.fits_embeddings)  # refuses what cannot be measured
+    fittable_module_sets(checkpoint, options.fits_embeddings)  # refuses what cannot be measured
     try:
         return Measurement.model_validate_json(
             read_cache(measurement_path(checkpoint, base, options, device)) or b""

@@ -89,7 +89,7 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
             scheme_lists.append(Fallbacks(choices, needs_evidence=not self.schemes and texts not in _FEW))
         return scheme_lists
 
-    def candidates(self) -> dict[Scheme, Group]:
+    def choices(self) -> dict[Scheme, Group]:
         """Every scheme that may be chosen."""
         return {
             scheme: group for fallbacks in self.scheme_lists() for scheme, group in fallbacks.choices.items()

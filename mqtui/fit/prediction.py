@@ -28,40 +28,42 @@ class Prediction(NamedTuple):
 def predict(plan: Plan, measurement: Measurement) -> Prediction:
     """The sum of every quantized module's own cost."""
     checkpoint = plan.checkpoint
-    cohort_of = {
-        module.name: cohort
-        for cohort in checkpoint.cohorts
-        if cohort[0].name in measurement.costs
-        for module in cohort
+    module_set_of = {
+        module.name: module_set
+        for module_set in checkpoint.module_sets
+        if module_set[0].name in measurement.costs
+        for module in module_set
     }
     total, rough = 0.0, bool(plan.cached_attention)
     for entry in plan.entries:
         if entry.action != "quantize" or not entry.scheme or entry.transcoded:
             continue
-        cohort = cohort_of.get(entry.module.name)
-        if cohort is None:
+        module_set = module_set_of.get(entry.module.name)
+        if module_set is None:
             rough = True
             continue
-        total += cohort_cost(measurement, cohort[0], entry.scheme) * len(entry.modules) / len(cohort)
-        measured = entry.scheme.label in measurement.costs[cohort[0].name]
+        total += (
+            module_set_cost(measurement, module_set[0], entry.scheme) * len(entry.modules) / len(module_set)
+        )
+        measured = entry.scheme.label in measurement.costs[module_set[0].name]
         rough |= not measured or entry.method != measurement.method or entry.transform is not None
     return Prediction(total, rough)
 
 
 def sensitivities(checkpoint: Checkpoint, measurement: Measurement) -> dict[str, float]:
-    """What each module alone costs in int4 with groups of 32. A stacked bank has its experts' sum."""
+    """What each module alone costs in int4 with groups of 32. A stacked tensor has its experts' sum."""
     found: dict[str, float] = defaultdict(float)
-    for cohort in checkpoint.cohorts:
-        first = cohort[0]
+    for module_set in checkpoint.module_sets:
+        first = module_set[0]
         if first.name in measurement.costs:
-            cost = cohort_cost(measurement, first, REFERENCE)
-            found.update(dict.fromkeys((module.name for module in cohort), cost / len(cohort)))
+            cost = module_set_cost(measurement, first, REFERENCE)
+            found.update(dict.fromkeys((module.name for module in module_set), cost / len(module_set)))
             if first.slice:
-                found[first.slice.bank.name] += cost
+                found[first.slice.stacked.name] += cost
     return dict(found)
 
 
-def cohort_cost(measurement: Measurement, first: Module, scheme: Scheme) -> float:
+def module_set_cost(measurement: Measurement, first: Module, scheme: Scheme) -> float:
     """As measured, or else scaled from the measured scheme of the most similar precision."""
     costs = measurement.costs[first.name]
     if scheme.label in costs:
@@ -85,4 +87,4 @@ def typical_error(scheme: Scheme, columns: int) -> float:
 
 @cache
 def _by_label(schemes: tuple[str, ...]) -> dict[str, Scheme]:
-    return {scheme.label: scheme for scheme in FitOptions(schemes=schemes).candidates()}
+    return {scheme.label: scheme for scheme in FitOptions(schemes=schemes).choices()}

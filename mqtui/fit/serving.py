@@ -6,7 +6,7 @@ from mqtui.fit.budget import Budget
 from mqtui.fit.fitter import Choices, Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
-from mqtui.fit.prediction import cohort_cost, predict
+from mqtui.fit.prediction import module_set_cost, predict
 from mqtui.formats.schemes import make_scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Preset
@@ -81,7 +81,9 @@ def cache_cost(plan: Plan, measurement: Measurement) -> float:
         for attention in plan.cached_attention
         for leaf in ("k_proj", "v_proj", "qkv_proj")
     )
-    return sum(cohort_cost(measurement, modules[name], _FP8) for name in names if name in measurement.costs)
+    return sum(
+        module_set_cost(measurement, modules[name], _FP8) for name in names if name in measurement.costs
+    )
 
 
 def _serving(plan: Plan) -> Serving:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings
-from mqtui.fit.measurement import fittable_cohorts
+from mqtui.fit.measurement import fittable_module_sets
 from mqtui.fit.options import KEEP
 from mqtui.plan.selection import choose
 from mqtui.preset.model import Group, Preset
@@ -21,24 +21,24 @@ class Unit:
     kind: str
     """The same for this unit's counterpart in every layer."""
     layer: int | None
-    cohorts: tuple[Cohort, ...]
+    module_sets: tuple[ModuleSet, ...]
     follows: Group | None
     """The choice that it must take because the base preset pins some of its modules."""
 
     @cached_property
     def templates(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(template(cohort[0].name) for cohort in self.cohorts))
+        return tuple(dict.fromkeys(template(module_set[0].name) for module_set in self.module_sets))
 
     @property
     def is_embedding(self) -> bool:
         """Whether the unit is the token embedding, or a head that is tied to it."""
-        first = self.cohorts[0][0]
+        first = self.module_sets[0][0]
         return first.tied or first.kind == "embedding"
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Units that agree in this get the same verdict from every runtime."""
-        return self.kind, *(cohort[0].stored for cohort in self.cohorts)
+        return self.kind, *(module_set[0].stored for module_set in self.module_sets)
 
 
 def pinned_groups(checkpoint: Checkpoint, base: Preset) -> dict[str, Group]:
@@ -46,9 +46,9 @@ def pinned_groups(checkpoint: Checkpoint, base: Preset) -> dict[str, Group]:
     choices, _ = choose(checkpoint, base)
     return {
         module.name: KEEP if choice.group is None else base.groups[choice.group]
-        for cohort, choice in choices
+        for module_set, choice in choices
         if choice.matched or choice.excluded_by
-        for module in cohort
+        for module in module_set
     }
 
 
@@ -57,20 +57,20 @@ def make_units(
 ) -> list[Unit]:
     """Every unit with a module that the base preset leaves open."""
     # transformers decodes the routed experts of all layers by one scheme.
-    one_bank = "transformers" in base.runtimes
-    members: dict[tuple[str, int | None], list[Cohort]] = defaultdict(list)
-    for cohort in fittable_cohorts(checkpoint, embeddings):
-        kind = _kind(cohort[0])
-        members[kind, None if one_bank and kind == EXPERTS else cohort[0].layer].append(cohort)
+    one_scheme = "transformers" in base.runtimes
+    members: dict[tuple[str, int | None], list[ModuleSet]] = defaultdict(list)
+    for module_set in fittable_module_sets(checkpoint, embeddings):
+        kind = _kind(module_set[0])
+        members[kind, None if one_scheme and kind == EXPERTS else module_set[0].layer].append(module_set)
     units = []
-    for (kind, layer), cohorts in members.items():
-        groups = [pinned.get(module.name) for cohort in cohorts for module in cohort]
+    for (kind, layer), module_sets in members.items():
+        groups = [pinned.get(module.name) for module_set in module_sets for module in module_set]
         if not all(groups):
             leader = next(filter(None, groups), None)
             follows = leader and leader.model_copy(
                 update={"name": None, "select": KEEP.select, "layers": None}
             )
-            units.append(Unit(kind, layer, tuple(cohorts), follows))
+            units.append(Unit(kind, layer, tuple(module_sets), follows))
     ends = [unit for unit in units if unit.is_embedding]
     if checkpoint.tied_head and len(ends) < 2:  # the base decides one of the pair, and so both
         return [unit for unit in units if unit not in ends]

@@ -21,14 +21,16 @@ _WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_h
 class PresetWriter:
     def __init__(self, checkpoint: Checkpoint, base: Preset, pinned: Collection[str]) -> None:
         self._base = base
-        firsts = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
+        firsts = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].kind != "other"]
         # What a glob must not reach by mistake. The group in `_shield` takes back MTP modules.
         self._everything = list(
             {template(module.name) for module in firsts if not (module.place.mtp and module.role)}
         )
         self._selectors: dict[str, str] = {}
         unpinned = [
-            cohort[0] for cohort in checkpoint.cohorts if any(module.name not in pinned for module in cohort)
+            module_set[0]
+            for module_set in checkpoint.module_sets
+            if any(module.name not in pinned for module in module_set)
         ]
         self._roles = {
             role: {

@@ -1,4 +1,4 @@
-"""gpt-oss: whole banks of experts in MXFP4, as `_blocks` of 32 codes and their `_scales`."""
+"""gpt-oss: stacked experts in MXFP4, as `_blocks` of 32 codes and their `_scales`."""
 
 from mqtui.formats.dialects import Dialect
 from mqtui.formats.schemes import make_scheme

@@ -13,7 +13,7 @@ from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
 from mqtui.fit.serving import fit_target, has_target, require_room_on_target
-from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
+from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset
@@ -48,11 +48,11 @@ class FitFlow:
     def within(self, budget: Budget) -> Plan:
         return self._solved.get(budget) or self.fitter.within(budget)
 
-    def reranking(self, plan: Plan, budget: Budget) -> FinalistsRequest | None:
+    def reranking(self, plan: Plan, budget: Budget) -> RerankRequest | None:
         """The job that measures the KL of the plans on the shortlist, unless that is needless or cached."""
         self.shortlist = self.fitter.shortlist(plan, budget)
         unmeasured = self.measurement.unmeasured(self.shortlist) if len(self.shortlist) > 1 else []
-        return FinalistsRequest.of(self.request, unmeasured) if unmeasured else None
+        return RerankRequest.of(self.request, unmeasured) if unmeasured else None
 
     @property
     def best(self) -> Plan:

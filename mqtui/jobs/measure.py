@@ -68,13 +68,13 @@ class MeasureRequest(Request[Measurement], frozen=True):
         from mqtui.engine.context import RunContext
         from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 
-        schemes = *self.options.candidates(), *other_schemes
+        schemes = *self.options.choices(), *other_schemes
         fp8 = reads_fp8(self.recipe.checkpoint) or not all(scheme.is_integer for scheme in schemes)
         hardware = choose_hardware(self.device, self.backend, emit, fp8=fp8)
         return RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
 
 
-class FinalistsRequest(Request[Measurement], frozen=True):
+class RerankRequest(Request[Measurement], frozen=True):
     """Its result is the `Measurement`, with these plans' KL added."""
 
     result_type: ClassVar = Measurement
@@ -90,7 +90,7 @@ class FinalistsRequest(Request[Measurement], frozen=True):
 
     @property
     def title(self) -> str:
-        return f"Finalists for {Path(self.measuring.recipe.model).name}"
+        return f"Re-ranking for {Path(self.measuring.recipe.model).name}"
 
     @property
     def places(self) -> tuple[str, ...]:
@@ -100,10 +100,10 @@ class FinalistsRequest(Request[Measurement], frozen=True):
         return counted(len(self.recipes), "plan")
 
     def _perform(self, emit: Emit) -> Measurement:
-        from mqtui.engine.sensitivity.measure import measure_finalists
+        from mqtui.engine.sensitivity.measure import rerank
 
         first = self.measuring
         plans = [resolve(first.recipe.checkpoint, recipe.preset) for recipe in self.recipes]
         schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
         context = first.context(emit, schemes)
-        return measure_finalists(plans, first.recipe.preset, first.options, context, first.device)
+        return rerank(plans, first.recipe.preset, first.options, context, first.device)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from mqtui.checkpoint.allowed import is_weights
 from mqtui.checkpoint.files import CARD, CONFIG, MANIFEST, MAX_INDEX_BYTES, PRESET_AS_RUN
-from mqtui.checkpoint.upload import Holdings, Repository, Stored
+from mqtui.checkpoint.upload import Holdings, RemoteFile, Repository
 from mqtui.errors import JobError, Problem
 from mqtui.text import names_text
 from mqtui.verification.manifest import Manifest
@@ -102,7 +102,7 @@ class Update:
             cause = f"The history of {name} also shows {_EARLIER}{names_text(sorted(described))}."
             yield Problem("warning", cause, code="exposes-history", where=name)
 
-    def _is_ours(self, file: str, stored: Stored) -> bool:
+    def _is_ours(self, file: str, stored: RemoteFile) -> bool:
         if stored.is_large and file in self.checksums:
             return stored.id == self.checksums[file]
         is_alike = file in self.changed or stored.size_bytes == self.release.files[file]

@@ -9,7 +9,7 @@ from mqtui.events import Event
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.doctor import DoctorRequest
-from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
+from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.publish import PublishRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.smoke import SmokeRequest
@@ -19,7 +19,7 @@ AnyRequest = Annotated[
     | SmokeRequest
     | CompareRequest
     | MeasureRequest
-    | FinalistsRequest
+    | RerankRequest
     | DoctorRequest
     | DevicesRequest
     | PublishRequest,

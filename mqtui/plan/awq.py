@@ -97,8 +97,8 @@ def _obstacle(checkpoint: Checkpoint, pair: Pair, kept: list[Module]) -> tuple[s
     for module in kept:
         if module.scheme:
             return "which is already quantized", module.name
-        if module.slice or module.is_bank:
-            return "which stays in a stacked bank", module.name
+        if module.slice or module.is_stacked:
+            return "which stays in a stacked tensor of experts", module.name
     attention = pair.producer.name.rpartition(".")[0]
     if pair.kind == "value" and f"{attention}.v_scale" in checkpoint.tensors:
         return "whose output has a stored KV-cache scale", pair.producer.name
@@ -126,7 +126,7 @@ def _block_pairs(modules: dict[str, Module], config: dict[str, object]) -> Itera
         second = None  # this block normalizes outputs, not inputs
     readers: dict[bool, list[Module]] = {True: [], False: []}
     for name, module in modules.items():
-        is_matrix = len(module.shape) == 2 or module.is_bank
+        is_matrix = len(module.shape) == 2 or module.is_stacked
         if is_matrix and module.kind != "conv1d" and not _INNER_LEAVES.fullmatch(name.rpartition(".")[2]):
             # With one norm, attention and the feed-forward run side by side on its output.
             readers[name.partition(".")[0] in attention or second is None].append(module)
@@ -155,4 +155,4 @@ def _block_pairs(modules: dict[str, Module], config: dict[str, object]) -> Itera
 
 
 def _of_width(readers: list[Module], norm: Module) -> tuple[Module, ...]:
-    return tuple(module for module in readers if module.is_bank or module.shape[1:] == norm.shape)
+    return tuple(module for module in readers if module.is_stacked or module.shape[1:] == norm.shape)

@@ -7,12 +7,12 @@ from functools import lru_cache
 
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
-from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
 from mqtui.checkpoint.strays import modifiers
 from mqtui.errors import Problem, Severity
 from mqtui.formats.schemes import GROUP_SIZES
-from mqtui.plan.entries import Entry, repacking_obstacle
+from mqtui.plan.entries import ModulePlan, repacking_obstacle
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
 from mqtui.preset.methods import METHODS
@@ -22,9 +22,9 @@ from mqtui.text import counted, one_line, size_text
 _NOTABLE_SHARE = 0.2  # of the source: more than this in matrices of no role is worth a warning
 
 
-def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entry]) -> Iterator[Problem]:
+def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[ModulePlan]) -> Iterator[Problem]:
     """A remark's cause has `{modules}` for all that it applies to, and may have `{size}` for their output."""
-    concerned: dict[Problem, list[Entry]] = defaultdict(list)
+    concerned: dict[Problem, list[ModulePlan]] = defaultdict(list)
     for entry in entries:
         for remark in _remarks(entry):
             concerned[remark].append(entry)
@@ -35,11 +35,11 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Entr
     for remark, own in concerned.items():
         size_bytes = sum(entry.size_bytes for entry in own)
         cause = remark.cause.replace("{size}", size_text(size_bytes), 1)
-        cause = cause.replace("{modules}", cohorts_text(entry.modules for entry in own), 1)
+        cause = cause.replace("{modules}", module_sets_text(entry.modules for entry in own), 1)
         is_notable = remark.code == "no-role" and size_bytes > _NOTABLE_SHARE * source_bytes
         severity = "warning" if is_notable else remark.severity
         yield replace(remark, severity=severity, cause=cause, module=own[0].module.name)
-    by_group: dict[int, list[Entry]] = defaultdict(list)
+    by_group: dict[int, list[ModulePlan]] = defaultdict(list)
     for entry in entries:
         if entry.action == "quantize" and entry.choice.group is not None:
             by_group[entry.choice.group].append(entry)
@@ -87,7 +87,7 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
 
 
 @lru_cache(maxsize=4096)  # an edit leaves most entries as they were
-def _remarks(entry: Entry) -> list[Problem]:
+def _remarks(entry: ModulePlan) -> list[Problem]:
     remarks = [*_about_quantizing(entry)] if entry.action == "quantize" else []
     if fault := entry.module.storage_fault:
         cause = f"mqtui cannot read {{modules}} of the source: {fault}."
@@ -96,7 +96,7 @@ def _remarks(entry: Entry) -> list[Problem]:
     return remarks
 
 
-def _about_quantizing(entry: Entry) -> Iterator[Problem]:
+def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
     module = entry.module
     if module.kind == "conv1d":
         cause = "{modules} are Conv1D layers, stored [in, out], and loaders do not take quantized Conv1D."
@@ -137,11 +137,11 @@ def _about_quantizing(entry: Entry) -> Iterator[Problem]:
             yield Problem("warning", cause, code="not-calibrated")
 
 
-def _about_the_rest(entry: Entry, preset: Preset) -> Iterator[Problem]:
+def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:
     module = entry.module
-    if module.is_bank and entry.group and entry.group.target():
+    if module.is_stacked and entry.group and entry.group.target():
         cause = (
-            "{modules} are expert banks of an ambiguous layout. "
+            "{modules} are stacked experts of an ambiguous layout. "
             "Their shapes and the model_type do not tell gate from up."
         )
         yield Problem("error", cause, "Exclude them.", code="bank-ambiguous")
@@ -164,14 +164,14 @@ def _about_the_rest(entry: Entry, preset: Preset) -> Iterator[Problem]:
     elif module.kind == "unknown" and not entry.scheme:
         cause = "{modules} have no known role and stay unquantized: {size}."
         yield Problem("note", cause, "Select by name those that are linear layers.", code="no-role")
-    elif module.holds_unknown_bank:
+    elif module.holds_unknown_experts:
         cause = (
             "{modules} hold experts stacked in a way that mqtui cannot split, and stay unquantized: {size}."
         )
         yield Problem("note", cause, "Use a release with a tensor for each expert.", code="no-role")
 
 
-def _check_widths(entries: list[Entry], title: str) -> Iterator[Problem]:
+def _check_widths(entries: list[ModulePlan], title: str) -> Iterator[Problem]:
     """All the modules of one group whose input width the scheme does not divide, and what would."""
     scheme = entries[0].scheme
     assert scheme
@@ -193,7 +193,7 @@ def _check_widths(entries: list[Entry], title: str) -> Iterator[Problem]:
     count = counted(sum(len(entry.modules) for entry in offenders), "module")
     cause = (
         f"In {title}, {unit} does not divide the input width ({', '.join(map(str, bad))}) of {count}: "
-        f"{cohorts_text(entry.modules for entry in offenders)}."
+        f"{module_sets_text(entry.modules for entry in offenders)}."
     )
     yield Problem(
         "error", cause, remedy, code="width-not-divided", module=offenders[0].module.name, where=title

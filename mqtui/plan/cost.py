@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from mqtui.checkpoint.checkpoint import Cohort
+from mqtui.checkpoint.checkpoint import ModuleSet
 from mqtui.errors import InputError, Problem
 from mqtui.plan import workload
 from mqtui.plan.destination import missing_shards
@@ -213,7 +213,7 @@ class _Estimator:
         head_bytes = footprint.vocabulary * footprint.token_bytes
         working = [
             batch_bytes,
-            *(self._solver_bytes(cohort, batch_bytes) for cohort in (*solved, *self._smoothed)),
+            *(self._solver_bytes(module_set, batch_bytes) for module_set in (*solved, *self._smoothed)),
         ]
         on_device = footprint.block_bytes + max(working) + self._expert_hessian_bytes(solved)
         if self._takes_gradients and solves:
@@ -225,7 +225,7 @@ class _Estimator:
         held_bytes = 0 if self._spills else self._held_bytes(solved)
         return self._peak(footprint.embedding_bytes + on_device, held_bytes)
 
-    def _held_bytes(self, solved: Collection[Cohort]) -> int:
+    def _held_bytes(self, solved: Collection[ModuleSet]) -> int:
         """The activations on the host. AWQ keeps its layers' inputs, and GPTQ on a CPU keeps the widest."""
         kept = [*self._smoothed, *(solved if self._on_cpu else ())]
         widest = max((own[0].shape[1] * self._workloads.active(own) for own in kept), default=0)
@@ -233,16 +233,16 @@ class _Estimator:
             workload.HELD_STATES if solved or self._smoothed else 2
         ) * self._state_bytes + 2 * widest * self._tokens
 
-    def _solver_bytes(self, cohort: Cohort, batch_bytes: int) -> int:
+    def _solver_bytes(self, module_set: ModuleSet, batch_bytes: int) -> int:
         """A Hessian and the cross term of asymmetric calibration, with the largest temporary buffers."""
-        rows, columns = cohort[0].shape
+        rows, columns = module_set[0].shape
         hessian, cross_term = 4 * columns**2, 4 * min(rows, columns) * columns
-        rounding = cross_term + 16 * min(2 * rows * columns * len(cohort), workload.SOLVED_WEIGHTS)
-        whole_head = 8 * rows * columns if cohort[0].layer is None else 0
+        rounding = cross_term + 16 * min(2 * rows * columns * len(module_set), workload.SOLVED_WEIGHTS)
+        whole_head = 8 * rows * columns if module_set[0].layer is None else 0
         return hessian + cross_term + max(batch_bytes, hessian, 3 * cross_term, rounding, whole_head)
 
     @staticmethod
-    def _expert_hessian_bytes(solved: Collection[Cohort]) -> int:
+    def _expert_hessian_bytes(solved: Collection[ModuleSet]) -> int:
         """`gate_proj` and `up_proj` share a Hessian, so each input width counts once for an expert."""
         sizes = {own[0].shape[1]: len(own) for own in solved if own[0].role == "moe.routed"}
         return 2 * min(

@@ -4,7 +4,7 @@ import glob
 from collections import defaultdict
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, module_sets_text
 from mqtui.errors import InputError, Problem
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.preset.files import build_preset
@@ -38,27 +38,31 @@ def scheme_keys(scheme: Scheme) -> dict[str, Any]:
 
 def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
     """The problems list what a preset cannot express. A checkpoint does not show the rounding method."""
-    by_scheme: dict[Scheme, list[Cohort]] = defaultdict(list)
-    for cohort in checkpoint.cohorts:
-        if cohort[0].scheme:
-            by_scheme[cohort[0].scheme].append(cohort)
+    by_scheme: dict[Scheme, list[ModuleSet]] = defaultdict(list)
+    for module_set in checkpoint.module_sets:
+        if module_set[0].scheme:
+            by_scheme[module_set[0].scheme].append(module_set)
     if not by_scheme:
         cause = f"{checkpoint.name} is not quantized, so it has no recipe."
         raise InputError(cause, "Name one that is.", code="not-quantized", where=checkpoint.name)
 
-    mtp = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].place.mtp]
+    mtp = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].place.mtp]
     exclude_mtp = bool(mtp) and not any(module.scheme for module in mtp)
-    selectable = [cohort for cohort in checkpoint.cohorts if not (exclude_mtp and cohort[0].place.mtp)]
+    selectable = [
+        module_set for module_set in checkpoint.module_sets if not (exclude_mtp and module_set[0].place.mtp)
+    ]
     groups, problems = [], []
-    for scheme, cohorts in by_scheme.items():
+    for scheme, module_sets in by_scheme.items():
         written = _nearest_writable(scheme)
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
-            message = f"A preset cannot describe the {scheme.label} of {cohorts_text(cohorts)}: {fate}."
-            first = cohorts[0][0].name
+            message = (
+                f"A preset cannot describe the {scheme.label} of {module_sets_text(module_sets)}: {fate}."
+            )
+            first = module_sets[0][0].name
             problems.append(Problem("warning", message, code="scheme-not-expressible", module=first))
         if written:
-            for layers, selectors in _selectors_for(checkpoint, selectable, cohorts).items():
+            for layers, selectors in _selectors_for(checkpoint, selectable, module_sets).items():
                 groups.append({"select": selectors, "layers": layers} | scheme_keys(written))
 
     table: dict[str, Any] = {
@@ -79,15 +83,15 @@ def _nearest_writable(scheme: Scheme) -> Scheme | None:
 
 
 def _selectors_for(
-    checkpoint: Checkpoint, cohorts: list[Cohort], wanted: list[Cohort]
+    checkpoint: Checkpoint, module_sets: list[ModuleSet], wanted: list[ModuleSet]
 ) -> dict[str | None, list[str]]:
-    """Selectors that take exactly the wanted cohorts, by the `layers` filter that each needs."""
-    allowed = {cohort[0] for cohort in wanted}
+    """Selectors that take exactly the wanted module sets, by the `layers` filter that each needs."""
+    allowed = {module_set[0] for module_set in wanted}
     left = set(allowed)
     found: dict[str | None, list[str]] = defaultdict(list)
 
-    def take(selector: str, matched: list[Cohort], by_layer: bool) -> None:
-        modules = [cohort[0] for cohort in matched]
+    def take(selector: str, matched: list[ModuleSet], by_layer: bool) -> None:
+        modules = [module_set[0] for module_set in matched]
         mixed_layers = {module.layer for module in modules if module not in allowed}
         covered = [module for module in modules if module in left]
         if mixed_layers:
@@ -99,14 +103,19 @@ def _selectors_for(
 
     for by_layer in (False, True):
         for role in _WIDEST_FIRST:
-            matched = [cohort for cohort in cohorts if cohort[0].role in ROLES[role]]
+            matched = [module_set for module_set in module_sets if module_set[0].role in ROLES[role]]
             # A wide role is worth naming only where it saves naming several narrow ones.
-            if len(ROLES[role]) == 1 or len({cohort[0].role for cohort in matched if cohort[0] in left}) > 1:
+            if (
+                len(ROLES[role]) == 1
+                or len({module_set[0].role for module_set in matched if module_set[0] in left}) > 1
+            ):
                 take(role, matched, by_layer)
-    uncovered = [cohort[0].name for cohort in wanted if cohort[0] in left]
+    uncovered = [module_set[0].name for module_set in wanted if module_set[0] in left]
     for pattern in dict.fromkeys(template(glob.escape(name)) for name in uncovered):
         names = checkpoint.named_by(pattern)
-        take(pattern, [cohort for cohort in cohorts if cohort[0].name in names], by_layer=True)
-    if rest := [module.name for cohort in wanted if cohort[0] in left for module in cohort]:
+        take(
+            pattern, [module_set for module_set in module_sets if module_set[0].name in names], by_layer=True
+        )
+    if rest := [module.name for module_set in wanted if module_set[0] in left for module in module_set]:
         found[None] += rest
     return found

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from math import ceil, prod
 from typing import Self
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.plan.machine import Machine, Speed
 from mqtui.plan.memory import Footprint
 
@@ -39,9 +39,9 @@ class Work:
         return float(sum(amount / rate for amount, rate in amounts))
 
 
-def runs_on_text(cohort: Cohort) -> bool:
+def runs_on_text(module_set: ModuleSet) -> bool:
     """Whether these are linear layers that calibration's text passes through."""
-    first = cohort[0]
+    first = module_set[0]
     is_matrix = first.kind in ("linear", "conv1d") and len(first.shape) == 2
     return is_matrix and not first.place.mtp and first.role != "vision"
 
@@ -52,16 +52,22 @@ class Workloads:
     def __init__(self, checkpoint: Checkpoint, machine: Machine) -> None:
         self.footprint, self._machine = Footprint.of(checkpoint), machine
         self.depth = max(checkpoint.layer_count, 1)
-        matrices = [cohort for cohort in checkpoint.cohorts if runs_on_text(cohort)]
-        in_blocks = [cohort for cohort in matrices if cohort[0].layer is not None]
-        self._block_weights = sum(prod(cohort[0].shape) * self.active(cohort) for cohort in in_blocks)
-        self._head_weights = sum(prod(cohort[0].shape) for cohort in matrices if cohort[0].layer is None)
-        self._experts = sum(len(cohort) for cohort in matrices if cohort[0].role == "moe.routed") // 3
+        matrices = [module_set for module_set in checkpoint.module_sets if runs_on_text(module_set)]
+        in_blocks = [module_set for module_set in matrices if module_set[0].layer is not None]
+        self._block_weights = sum(
+            prod(module_set[0].shape) * self.active(module_set) for module_set in in_blocks
+        )
+        self._head_weights = sum(
+            prod(module_set[0].shape) for module_set in matrices if module_set[0].layer is None
+        )
+        self._experts = (
+            sum(len(module_set) for module_set in matrices if module_set[0].role == "moe.routed") // 3
+        )
 
-    def active(self, cohort: Cohort) -> int:
+    def active(self, module_set: ModuleSet) -> int:
         """How many of the modules one token passes through."""
-        is_routed = cohort[0].role == "moe.routed"
-        return min(self.footprint.experts_per_token, len(cohort)) if is_routed else len(cohort)
+        is_routed = module_set[0].role == "moe.routed"
+        return min(self.footprint.experts_per_token, len(module_set)) if is_routed else len(module_set)
 
     def reading(self) -> Work:
         """All the weights, once. The system keeps a checkpoint in memory if there is room."""
@@ -107,15 +113,15 @@ class Workloads:
             operations=steps * self._operations(used * self._experts),
         )
 
-    def solving(self, cohorts: Collection[Cohort], tokens: int) -> Work:
+    def solving(self, module_sets: Collection[ModuleSet], tokens: int) -> Work:
         """GPTQ's Hessians, cross terms, factors and rounding, as if no modules shared their input."""
         total = Work()
-        for cohort in cohorts:
-            rows, columns = cohort[0].shape
-            products = tokens * self.active(cohort) * columns * (columns + 2 * min(rows, columns))
+        for module_set in module_sets:
+            rows, columns = module_set[0].shape
+            products = tokens * self.active(module_set) * columns * (columns + 2 * min(rows, columns))
             each = columns**3 / 3 + 3 * rows * columns**2 + 4 * _SEARCH_FLOPS * rows * columns
             total += Work(
-                flops=products, fp32_flops=len(cohort) * each, operations=len(cohort) * 100 + columns
+                flops=products, fp32_flops=len(module_set) * each, operations=len(module_set) * 100 + columns
             )
         return total
 

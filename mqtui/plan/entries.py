@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.headers import Listed
 from mqtui.checkpoint.module import Module
 from mqtui.containers.container import Container, OutputModules
 from mqtui.formats.compressed_tensors import STRAY_SCALES
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs, stored_scale_dtype
-from mqtui.plan.selection import Choice
+from mqtui.plan.selection import GroupMatch
 from mqtui.preset.methods import METHODS, Needs
 from mqtui.preset.model import Group, Preset
-from mqtui.runtimes.serving.weights import Written
+from mqtui.runtimes.serving.weights import ServedModules
 
 Action = Literal["quantize", "decode", "keep"]
 
@@ -24,11 +24,11 @@ _remembered = lru_cache(maxsize=4096)  # an edit leaves most entries as they wer
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class ModulePlan:
     """Like modules that share one fate: the experts of one projection, or a module alone."""
 
-    modules: Cohort
-    choice: Choice
+    modules: ModuleSet
+    choice: GroupMatch
     group: Group | None
     action: Action
     scheme: Scheme | None
@@ -115,10 +115,10 @@ class Entry:
         return (carried + sum(spec.size_bytes for spec in self.outputs.values())) * len(self.modules)
 
     @property
-    def written(self) -> Written:
+    def written(self) -> ServedModules:
         stored = self.module.tensors
         carried = {name: Spec(stored[name].dtype, stored[name].shape) for name in self.carried}
-        return Written(self.modules, self.scheme, {**carried, **self.outputs})
+        return ServedModules(self.modules, self.scheme, {**carried, **self.outputs})
 
     @cached_property
     def in_output(self) -> OutputModules:
@@ -131,12 +131,12 @@ class Entry:
 
 
 def output_name(module: Module, parameter: str) -> str:
-    """The name of a computed tensor. A bank that stays stacked is a bare parameter."""
-    bare = module.is_bank and module.main_tensor.name != f"{module.name}.weight"
+    """The name of a computed tensor. A tensor of experts that stays stacked is a bare parameter."""
+    bare = module.is_stacked and module.main_tensor.name != f"{module.name}.weight"
     return module.name if bare else f"{module.name}.{parameter}"
 
 
-def output_tensors(entries: Iterable[Entry]) -> dict[str, list[Listed]]:
+def output_tensors(entries: Iterable[ModulePlan]) -> dict[str, list[Listed]]:
     """Every tensor that is written for these entries, under the source file that it comes from."""
     tensors: dict[str, list[Listed]] = defaultdict(list)
     for entry in entries:
@@ -152,33 +152,33 @@ def output_tensors(entries: Iterable[Entry]) -> dict[str, list[Listed]]:
 
 
 def make_entries(
-    checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[Cohort, Choice]]
-) -> Iterator[Entry]:
+    checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[ModuleSet, GroupMatch]]
+) -> Iterator[ModulePlan]:
     targets = [group.target() for group in preset.groups]
     groups = [None if choice.group is None else preset.groups[choice.group] for _, choice in choices]
     split, untie = set(), False
-    for (cohort, choice), group in zip(choices, groups, strict=True):
-        module = cohort[0]
+    for (module_set, choice), group in zip(choices, groups, strict=True):
+        module = module_set[0]
         is_quantized = choice.group is not None and targets[choice.group] is not None
         if module.slice and (is_quantized or _passes_through(preset, module, group)):
-            split.add(_bank_owner(module))
+            split.add(_moe_block(module))
         # transformers unties the head of a quantized embedding, so it then needs a weight of its own.
         untie |= is_quantized and module.kind == "embedding"
     stacked = set()
-    for (cohort, choice), group in zip(choices, groups, strict=True):
-        module = cohort[0]
-        if module.slice and _bank_owner(module) not in split:
-            if module.slice.bank in stacked:
+    for (module_set, choice), group in zip(choices, groups, strict=True):
+        module = module_set[0]
+        if module.slice and _moe_block(module) not in split:
+            if module.slice.stacked in stacked:
                 continue
-            stacked.add(module.slice.bank)
-            cohort = (module.slice.bank,)
+            stacked.add(module.slice.stacked)
+            module_set = (module.slice.stacked,)
         target = None if choice.group is None else targets[choice.group]
-        if group and target and len(cohort[0].shape) == 2:
-            yield _quantized(checkpoint, container, cohort, choice, group, target)
-        elif _passes_through(preset, cohort[0], group):
-            yield _repacked(container, cohort, choice, group)
+        if group and target and len(module_set[0].shape) == 2:
+            yield _quantized(checkpoint, container, module_set, choice, group, target)
+        elif _passes_through(preset, module_set[0], group):
+            yield _repacked(container, module_set, choice, group)
         else:
-            yield _unquantized(checkpoint, cohort, choice, group, untie)
+            yield _unquantized(checkpoint, module_set, choice, group, untie)
 
 
 def repacking_obstacle(module: Module, preset: Preset) -> str | None:
@@ -189,10 +189,10 @@ def repacking_obstacle(module: Module, preset: Preset) -> str | None:
         return f"compressed-tensors has no {scheme.format.upper()}"
     if module.stored.reordered:
         return "compressed-tensors has no activation order"
-    if (module.slice or module.is_bank) and preset.runtimes:
-        return "compressed-tensors has no stacked banks, and the runtimes load these experts only stacked"
-    if module.is_bank:
-        return "their bank cannot be split into experts"
+    if (module.slice or module.is_stacked) and preset.runtimes:
+        return "compressed-tensors has no stacked experts, and the runtimes load these experts only stacked"
+    if module.is_stacked:
+        return "their tensor cannot be split into experts"
     if module.kind in ("conv1d", "embedding") or module.tied:
         return "they are not linear layers"
     if module.shape[1] % (scheme.group_size or 1) or module.shape[1] % scheme.word_width:
@@ -210,7 +210,7 @@ def _passes_through(preset: Preset, module: Module, group: Group | None) -> bool
     )
 
 
-def _bank_owner(module: Module) -> str:
+def _moe_block(module: Module) -> str:
     return module.name.rpartition(".experts.")[0]
 
 
@@ -225,9 +225,14 @@ def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
 
 @_remembered
 def _quantized(
-    checkpoint: Checkpoint, container: Container, cohort: Cohort, choice: Choice, group: Group, scheme: Scheme
-) -> Entry:
-    module = cohort[0]
+    checkpoint: Checkpoint,
+    container: Container,
+    module_set: ModuleSet,
+    choice: GroupMatch,
+    group: Group,
+    scheme: Scheme,
+) -> ModulePlan:
+    module = module_set[0]
     asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
     held = _transcodable_scale(checkpoint, module, scheme)
     transcoded = bool(held) and not group.needs_calibration and asked in (None, held, "F32")
@@ -235,8 +240,17 @@ def _quantized(
         scheme, asked or (held if transcoded else None) or checkpoint.float_dtype
     )
     carried, outputs = _rewritten(module, container.specs(scheme, module.shape, scale_dtype))
-    return Entry(
-        cohort, choice, group, "quantize", scheme, scheme.storage, carried, outputs, scale_dtype, transcoded
+    return ModulePlan(
+        module_set,
+        choice,
+        group,
+        "quantize",
+        scheme,
+        scheme.storage,
+        carried,
+        outputs,
+        scale_dtype,
+        transcoded,
     )
 
 
@@ -255,38 +269,40 @@ def _scale_dtype(module: Module) -> str | None:
 
 
 @_remembered
-def _repacked(container: Container, cohort: Cohort, choice: Choice, group: Group | None) -> Entry:
-    module = cohort[0]
+def _repacked(
+    container: Container, module_set: ModuleSet, choice: GroupMatch, group: Group | None
+) -> ModulePlan:
+    module = module_set[0]
     scheme = module.scheme
     assert scheme
     scale_dtype = stored_scale_dtype(scheme, _scale_dtype(module) or "F32")
     specs = dict(container.specs(scheme, module.shape, scale_dtype))
     if scheme.input_scale_name:
         specs[scheme.input_scale_name] = Spec("F32", (1,))
-    return Entry(
-        cohort, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs), scale_dtype
+    return ModulePlan(
+        module_set, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs), scale_dtype
     )
 
 
 @_remembered
 def _unquantized(
-    checkpoint: Checkpoint, cohort: Cohort, choice: Choice, group: Group | None, untie: bool
-) -> Entry:
-    module = cohort[0]
+    checkpoint: Checkpoint, module_set: ModuleSet, choice: GroupMatch, group: Group | None, untie: bool
+) -> ModulePlan:
+    module = module_set[0]
     to_bf16 = group is not None and group.format == "bf16" and module.format != "bf16"
     if module.tied and not untie:
-        return Entry(cohort, choice, group, "keep", None, None, ())
+        return ModulePlan(module_set, choice, group, "keep", None, None, ())
     if module.kind != "conv1d" and module.layout != UNREADABLE and (to_bf16 or module.is_foreign):
         carried, outputs = _rewritten(module, {"weight": Spec("BF16", module.shape)})
-        return Entry(cohort, choice, group, "decode", None, None, carried, outputs)
+        return ModulePlan(module_set, choice, group, "decode", None, None, carried, outputs)
     if module.slice or module.tied:
         carried, outputs = _rewritten(module, {"weight": Spec(module.main_tensor.dtype, module.shape)})
-        return Entry(cohort, choice, group, "keep", None, None, carried, outputs)
+        return ModulePlan(module_set, choice, group, "keep", None, None, carried, outputs)
     carried = tuple(module.tensors)
     declared = checkpoint.declared
     if not module.scheme and (declared.is_foreign or not declared.is_compressed):
         # No written config describes these scales, and loaders would report them as unexpected.
         carried = tuple(parameter for parameter in carried if parameter not in STRAY_SCALES)
-    return Entry(
-        cohort, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
+    return ModulePlan(
+        module_set, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
     )

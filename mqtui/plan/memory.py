@@ -41,9 +41,9 @@ class Footprint:
             return tensor_bytes(checkpoint.float_dtype, [count])
 
         layers = Counter[int | None]()
-        for cohort in checkpoint.cohorts:
-            layers[cohort[0].layer] += cohort[0].weight_count * len(cohort)
-        matrices = [cohort[0] for cohort in checkpoint.cohorts if len(cohort[0].shape) > 1]
+        for module_set in checkpoint.module_sets:
+            layers[module_set[0].layer] += module_set[0].weight_count * len(module_set)
+        matrices = [module_set[0] for module_set in checkpoint.module_sets if len(module_set[0].shape) > 1]
         widths = [module.shape[-1] for module in matrices] or [1]
         hidden, heads = size("hidden_size", min(widths)), size("num_attention_heads", 1)
         cached = 2 * size("num_key_value_heads", heads) * size("head_dim", hidden // heads)

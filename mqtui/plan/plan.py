@@ -17,7 +17,7 @@ from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, CACHE_SCALES
 from mqtui.formats.schemes import Activations
 from mqtui.plan.checks import check_entries, check_unused
-from mqtui.plan.entries import Entry, make_entries, output_tensors
+from mqtui.plan.entries import ModulePlan, make_entries, output_tensors
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.transforms import TransformPlan, plan_transforms
 from mqtui.preset.model import Preset
@@ -37,7 +37,7 @@ class Plan:
     checkpoint: Checkpoint
     preset: Preset
     container: Container
-    entries: tuple[Entry, ...]
+    entries: tuple[ModulePlan, ...]
     """Every module of the output, and a tied head, in natural order."""
     cached_attention: dict[str, Module]
     """The attention modules that get measured KV-cache scales, each with its key projection."""
@@ -63,7 +63,7 @@ class Plan:
         return [tensor for planned in self.transforms.values() for tensor in planned.changed]
 
     @cached_property
-    def entry_of(self) -> dict[str, Entry]:
+    def entry_of(self) -> dict[str, ModulePlan]:
         return {module.name: entry for entry in self.entries for module in entry.modules}
 
     @cached_property
@@ -94,7 +94,7 @@ class Plan:
     def size_bytes(self) -> int:
         return sum(shard.size_bytes for shard in self.shards)
 
-    def why(self, entry: Entry) -> str:
+    def why(self, entry: ModulePlan) -> str:
         """Which group decided, and over which others."""
         titles = [group_title(self.preset, index) for index in entry.choice.matched]
         if entry.choice.excluded_by:
@@ -182,7 +182,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     )
 
 
-def _without_cache_scales(entry: Entry) -> Entry:
+def _without_cache_scales(entry: ModulePlan) -> ModulePlan:
     return replace(entry, carried=tuple(name for name in entry.carried if name not in CACHE_PARAMETERS))
 
 
@@ -196,7 +196,7 @@ def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:
     }
 
 
-def _inventory(entries: list[Entry], config: dict[str, Any], container: str) -> Inventory:
+def _inventory(entries: list[ModulePlan], config: dict[str, Any], container: str) -> Inventory:
     """The output as runtimes will see it: the written config is read back and matched afresh."""
     weights = [
         WeightSet(entry.modules, entry.scheme, entry.storage)

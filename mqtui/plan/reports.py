@@ -10,7 +10,7 @@ from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.cost import cost_of
 from mqtui.plan.destination import output_path
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.serving.command import serve_command
@@ -32,7 +32,7 @@ def scheme_json(module: Module, format: str, scheme: Scheme | None) -> Json:
     }
 
 
-def entry_json(entry: Entry) -> Json:
+def entry_json(entry: ModulePlan) -> Json:
     """What all the modules of an entry have in common."""
     group = entry.choice.group
     return scheme_json(entry.module, entry.format, entry.scheme) | {

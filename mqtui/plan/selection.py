@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.errors import Problem, Severity
@@ -13,10 +13,10 @@ from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
 from mqtui.text import did_you_mean, one_line, ranges_text, template
 
 Hits = dict[int, frozenset[str] | None]
-"""The cohorts that a selector matches, by index, each with the matched names or `None` for all."""
+"""The module sets that a selector matches, by index, each with the matched names or `None` for all."""
 
 
-class Choice(NamedTuple):
+class GroupMatch(NamedTuple):
     matched: tuple[int, ...] = ()
     """The index of every group that selects the module, in order."""
     excluded_by: str | None = None
@@ -31,8 +31,10 @@ def group_title(preset: Preset, index: int) -> str:
     return f"group {index + 1}" + (f" ({one_line(name)})" if name else "")
 
 
-def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, Choice]], list[Problem]]:
-    """Every cohort with its choice. A cohort that a selector matches only in part is split."""
+def choose(
+    checkpoint: Checkpoint, preset: Preset
+) -> tuple[list[tuple[ModuleSet, GroupMatch]], list[Problem]]:
+    """Every module set with its choice. A module set that a selector matches only in part is split."""
     problems: list[Problem] = []
     claims: dict[int, list[tuple[int | str, frozenset[str] | None]]] = defaultdict(list)
     for index, group in enumerate(preset.groups):
@@ -52,13 +54,13 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
             claims[position].append((selector, names))
 
     choices = []
-    for position, cohort in enumerate(checkpoint.cohorts):
+    for position, module_set in enumerate(checkpoint.module_sets):
         own = claims.get(position, [])
         if all(names is None for _, names in own):
-            choices.append((cohort, _choice(tuple(claimant for claimant, _ in own))))
+            choices.append((module_set, _choice(tuple(claimant for claimant, _ in own))))
             continue
         parts: dict[tuple[int | str, ...], list[Module]] = defaultdict(list)
-        for module in cohort:
+        for module in module_set:
             parts[tuple(who for who, names in own if names is None or module.name in names)].append(module)
         choices += ((tuple(modules), _choice(claimants)) for claimants, modules in parts.items())
 
@@ -72,10 +74,10 @@ def choose(checkpoint: Checkpoint, preset: Preset) -> tuple[list[tuple[Cohort, C
 
 
 @lru_cache(maxsize=1024)
-def _choice(claimants: tuple[int | str, ...]) -> Choice:
+def _choice(claimants: tuple[int | str, ...]) -> GroupMatch:
     """Each claimant is the index of a group that selects the module, or an exclude pattern that does."""
     matched = tuple(dict.fromkeys(who for who in claimants if isinstance(who, int)))
-    return Choice(matched, next((who for who in claimants if isinstance(who, str)), None))
+    return GroupMatch(matched, next((who for who in claimants if isinstance(who, str)), None))
 
 
 def _has_role(module: Module, selector: str) -> bool:
@@ -88,36 +90,40 @@ def _has_role(module: Module, selector: str) -> bool:
 
 @lru_cache(maxsize=64)  # an edit leaves most selectors as they were
 def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
-    cohorts = checkpoint.cohorts
+    module_sets = checkpoint.module_sets
     if selector in ROLES:
         whole_mtp = excluding and selector == "mtp"
         return {
             position: None
-            for position, cohort in enumerate(cohorts)
-            if _has_role(cohort[0], selector) or (whole_mtp and cohort[0].place.mtp)
+            for position, module_set in enumerate(module_sets)
+            if _has_role(module_set[0], selector) or (whole_mtp and module_set[0].place.mtp)
         }
     taken = checkpoint.named_by(selector)
     if not taken:
         return {}
     hits: Hits = {}
-    for position, (cohort, names) in enumerate(zip(cohorts, checkpoint.cohort_names, strict=True)):
-        if (excluding or cohort[0].kind != "other" or cohort[0].scheme) and not names.isdisjoint(taken):
+    for position, (module_set, names) in enumerate(
+        zip(module_sets, checkpoint.module_set_names, strict=True)
+    ):
+        if (excluding or module_set[0].kind != "other" or module_set[0].scheme) and not names.isdisjoint(
+            taken
+        ):
             hits[position] = None if names <= taken else names & taken
     if excluding:
         return hits
     # A broad pattern means the linear layers; an embedding has to be asked for on its own.
-    return {at: names for at, names in hits.items() if cohorts[at][0].kind != "embedding"} or hits
+    return {at: names for at, names in hits.items() if module_sets[at][0].kind != "embedding"} or hits
 
 
 def _in_layers(checkpoint: Checkpoint, hits: Hits, group: Group) -> Hits:
     if group.layers is None:
         return hits
     layers = parse_layers(group.layers, checkpoint.layer_count)
-    return {at: names for at, names in hits.items() if checkpoint.cohorts[at][0].layer in layers}
+    return {at: names for at, names in hits.items() if checkpoint.module_sets[at][0].layer in layers}
 
 
 def _layers(checkpoint: Checkpoint) -> set[int]:
-    return {cohort[0].layer for cohort in checkpoint.cohorts if cohort[0].layer is not None}
+    return {module_set[0].layer for module_set in checkpoint.module_sets if module_set[0].layer is not None}
 
 
 def _missing_layers(checkpoint: Checkpoint, group: Group, title: str) -> list[Problem]:
@@ -131,7 +137,9 @@ def _missing_layers(checkpoint: Checkpoint, group: Group, title: str) -> list[Pr
 
 def _unmatched(checkpoint: Checkpoint, where: str, selector: str, severity: Severity) -> Problem:
     if hits := _select(checkpoint, selector):
-        layers = ranges_text(layer for at in hits if (layer := checkpoint.cohorts[at][0].layer) is not None)
+        layers = ranges_text(
+            layer for at in hits if (layer := checkpoint.module_sets[at][0].layer) is not None
+        )
         condition, remedy = " in the given layers", f"Its modules are in layers: {layers or 'none'}."
     elif selector not in ROLES and checkpoint.named_by(selector):
         condition = " that has a weight matrix"
@@ -143,7 +151,7 @@ def _unmatched(checkpoint: Checkpoint, where: str, selector: str, severity: Seve
 
 
 def _suggestion(checkpoint: Checkpoint, selector: str) -> str:
-    matrices = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
+    matrices = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].kind != "other"]
     roles = [role for role in ROLES if any(_has_role(module, role) for module in matrices)]
     listing = f" The roles here are: {', '.join(roles) or 'none'}. Inspecting the model lists the names."
     if selector in ROLES:

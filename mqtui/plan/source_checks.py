@@ -6,11 +6,11 @@ from dataclasses import replace
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.text import names_text
 
 
-def check_source(checkpoint: Checkpoint, entries: Sequence[Entry]) -> Iterator[Problem]:
+def check_source(checkpoint: Checkpoint, entries: Sequence[ModulePlan]) -> Iterator[Problem]:
     declared = checkpoint.declared
     yield from (replace(problem, severity="error") for problem in declared.problems)
     if _is_in_mistral_layout(checkpoint):

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import Problem
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.preset.methods import TRANSFORMS
 
 
@@ -23,7 +23,7 @@ Planner = Callable[[Checkpoint, Collection[str], Collection[str], Collection[str
 """It gets the names of the modules that ask for the transform, that are quantized, and that are decoded."""
 
 
-def plan_transforms(checkpoint: Checkpoint, entries: Sequence[Entry]) -> dict[str, TransformPlan]:
+def plan_transforms(checkpoint: Checkpoint, entries: Sequence[ModulePlan]) -> dict[str, TransformPlan]:
     plans = {}
     for transform in dict.fromkeys(entry.transform for entry in entries if entry.transform):
         selected = {name for entry in entries if entry.transform == transform for name in entry.names}

@@ -36,9 +36,9 @@ def _unloadable(inventory: Inventory) -> Iterator[Finding]:
         "Try it, or decode them with a bf16 group",
     )
     yield from finding_for(
-        quantized(inventory, lambda weights, _: weights.module.is_bank),
+        quantized(inventory, lambda weights, _: weights.module.is_stacked),
         "unknown",
-        "are quantized as stacked banks, which was never tried",
+        "are quantized as stacked experts, which was never tried",
         "Select them in a preset to write them per expert",
     )
 
@@ -68,7 +68,7 @@ def fused_layers(inventory: Inventory, siblings: Siblings) -> Iterator[Finding]:
         "Use FP8_DYNAMIC for their fused sets",
     )
     yield from finding_for(
-        filter(inventory.in_mixed_bank, inventory.weights),
+        filter(inventory.in_mixed_layer, inventory.weights),
         "loads wrong",
         "differ in scheme within one layer's experts, of which only the first is checked",
         "Give all experts and all three projections of a layer one scheme",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from mqtui.checkpoint.checkpoint import cohorts_text
+from mqtui.checkpoint.checkpoint import module_sets_text
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import Priority
 from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
@@ -34,7 +34,7 @@ def finding_for(
 ) -> Iterator[Finding]:
     """One finding for all these modules, if there are any. `reason` follows their names in a sentence."""
     if found := list(weights):
-        names = cohorts_text(weights.modules for weights in found)
+        names = module_sets_text(weights.modules for weights in found)
         yield Finding(status, f"{names} {reason}", remedy, found[0].name, gpus)
 
 

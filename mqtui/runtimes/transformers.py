@@ -13,7 +13,7 @@ from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 EVIDENCE = Evidence("transformers")
 
 _LINEAR_EXPERTS = ("llama4", "llama4_text")
-"""Quantized, these families keep each expert as a linear layer. Others decode theirs into one float bank."""
+"""Quantized, these families keep each expert as a linear layer. Others decode them into one tensor."""
 _LINEAR_ROUTERS = (*_LINEAR_EXPERTS, "jamba", "phimoe")
 
 
@@ -75,7 +75,7 @@ def _experts(inventory: Inventory) -> Iterator[Finding]:
         return
     if inventory.model_type in _LINEAR_EXPERTS:
         yield from finding_for(
-            (weights for weights in inventory.weights if weights.module.is_bank),
+            (weights for weights in inventory.weights if weights.module.is_stacked),
             "loads wrong",
             "are stacked, but a quantized model of this family is loaded per expert, so they would be random",
             "Quantize the experts too",

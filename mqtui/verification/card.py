@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE_CARD
 from mqtui.checkpoint.sources import Source
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.text import counted, one_line, ranges_text, size_text
@@ -91,7 +91,7 @@ def _introduction(plan: Plan, folder: Path) -> Iterator[str]:
             yield f"[The {owner}'s own card]({file}) is kept.{terms}"
 
 
-def _method(entry: Entry) -> str:
+def _method(entry: ModulePlan) -> str:
     if entry.action == "quantize":
         steps = filter(None, (entry.transform, entry.rounding))
         return "the source's codes" if entry.transcoded else " + ".join(steps)
@@ -99,7 +99,7 @@ def _method(entry: Entry) -> str:
 
 
 def _parts(plan: Plan) -> Iterator[str]:
-    alike: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    alike: dict[tuple[str, str, str], list[ModulePlan]] = defaultdict(list)
     for entry in plan.entries:
         if entry.tensor_count:
             module = entry.module

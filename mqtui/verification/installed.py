@@ -76,7 +76,9 @@ def _answer(probe: LoaderProbe, checkpoint: Checkpoint) -> Answer:
     if answer.status != "refuses" or answer.stage == "load" or answer.lacks_the_model:
         return answer
     quantized = [
-        cohort[0].name for cohort in checkpoint.cohorts if cohort[0].kind == "embedding" and cohort[0].scheme
+        module_set[0].name
+        for module_set in checkpoint.module_sets
+        if module_set[0].kind == "embedding" and module_set[0].scheme
     ]
     decode = {"select": ["*", *quantized], "format": "bf16"}
     control = probe.ask(planned_headers(resolve(checkpoint, build_preset({"group": [decode]}))))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mqtui.checkpoint.digests import file_sha256, recalled
+from mqtui.checkpoint.digests import cached_digest, file_sha256
 from mqtui.checkpoint.files import ADAPTER_CARD, CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, kept_name
 from mqtui.checkpoint.headers import ShardError, parse_header
 from mqtui.checkpoint.sources import Source, read_header
@@ -49,7 +49,7 @@ def _is_own(folder: Path, file: str, manifest: Manifest | None, source: Source) 
         if path.parent == folder and any(map(path.match, _SHARD_NAMES)):
             return True
     elif checksums := [shard.sha256 for shard in manifest.shards if shard.file == file]:
-        return not _is_shard(path) or recalled(file_sha256, path) in checksums
+        return not _is_shard(path) or cached_digest(file_sha256, path) in checksums
     elif manifest.files is not None:
         recorded = {(own.size_bytes, own.sha256) for own in manifest.files if own.file == file}
         return any(size == path.stat().st_size and digest == file_sha256(path) for size, digest in recorded)

@@ -4,6 +4,7 @@ import torch
 from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.methods.cholesky import factor
+from mqtui.engine.methods.gptq import correction_for
 
 
 @pytest.mark.parametrize("sink_norm", [1, 1000])
@@ -16,11 +17,13 @@ def test_a_layer_restores_what_the_stream_lost_whatever_its_sinks_lost(sink_norm
     stream[is_sink] = sink_norm * stream[0]
     lost[is_sink] = 0.1 * sink_norm * torch.randn(32)
 
-    original = LayerInput(["o"], outputs=[x @ weight.T], residuals=[stream], residual_norms=[stream.norm(dim=1)])
+    original = LayerInput(
+        ["o"], outputs=[x @ weight.T], residuals=[stream], residual_norms=[stream.norm(dim=1)]
+    )
     sums = HessianSum(32, x.device, original)
     sums.add(x, weight, stream - lost)
-    hessian, drift = sums.total()
-    moved = 0.5 * drift.solved(*factor([hessian])).products
+    hessian, cross_term = sums.total()
+    moved = 0.5 * correction_for(cross_term, *factor([hessian])).matrix
 
     left = (lost - x @ moved.T)[~is_sink]
     assert left.norm() < 0.6 * lost[~is_sink].norm()

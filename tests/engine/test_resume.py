@@ -14,7 +14,7 @@ from support import tiny
 from support.commands import digests, group, write_preset
 
 from mqtui.engine.io import output as output_module
-from mqtui.engine.io.journal import Work, read_journals
+from mqtui.engine.io.journal import FinishedWork, read_journals
 from mqtui.engine.stream import Streamer
 
 MORTAL = Path(__file__).parents[1] / "support" / "mortal_run.py"
@@ -139,7 +139,7 @@ def test_a_journal_of_another_version_is_not_believed(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("mqtui.engine.io.journal._VERSION", 1)
         interrupt(job, monkeypatch)
-    assert read_journals(job.folder / "out.mqtui-partial") == Work()
+    assert read_journals(job.folder / "out.mqtui-partial") == FinishedWork()
     job.finishes_like_an_unbroken_run()
 
 

@@ -37,7 +37,7 @@ def experts(tmp_path_factory):
         ("qwen3_moe", [group("moe", "MXFP4A16")], torch.bfloat16),
         ("gpt_oss", [group("moe", "FP8_BLOCK")], torch.bfloat16),
     ],
-    ids=["zero points", "global scales", "blocks", "mx", "interleaved bank"],
+    ids=["zero points", "global scales", "blocks", "mx", "interleaved stacked tensor"],
 )
 def test_stacks_of_experts_give_the_bytes_and_errors_of_parts_of_single_ones(
     tmp_path, monkeypatch, family, groups, dtype
@@ -70,10 +70,10 @@ def test_experts_are_taken_out_of_their_banks(tmp_path, experts):
         )
         weights[f"{parent}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
         weights[f"{parent}.experts.down_proj"] = down
-    banks = tiny.rewrite(experts, tmp_path / "banks", weights)
+    stacks = tiny.rewrite(experts, tmp_path / "banks", weights)
     stacked, apart = (
         quantize(source, tmp_path / f"from-{source.name}", group("moe", "NVFP4A16"))
-        for source in (banks, experts)
+        for source in (stacks, experts)
     )
     assert digests(stacked)["model.safetensors"] == digests(apart)["model.safetensors"]
 

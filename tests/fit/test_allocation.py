@@ -12,7 +12,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import InputError
 from mqtui.fit.budget import Budget
 from mqtui.fit.fitter import Fitter
-from mqtui.fit.measurement import Measurement, fingerprint, fittable_cohorts
+from mqtui.fit.measurement import Measurement, fingerprint, fittable_module_sets
 from mqtui.fit.options import FitOptions, divides
 from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
@@ -34,11 +34,11 @@ DEFAULT_SCHEMES = FitOptions().scheme_names
 
 def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
     rng, costs = random.Random(0), {}
-    for first, *_ in fittable_cohorts(checkpoint, embeddings=True):
+    for first, *_ in fittable_module_sets(checkpoint, embeddings=True):
         weight = rng.lognormvariate(0, 1) * (1e6 if first.name in fragile else 1)
         costs[first.name] = {
             scheme.label: weight * typical_error(scheme, first.shape[1])
-            for scheme in FitOptions(schemes=schemes).candidates()
+            for scheme in FitOptions(schemes=schemes).choices()
             if divides(scheme, first)
         }
     return Measurement(schemes=schemes, method="imatrix", text_shape=(2, 16), costs=costs)
@@ -248,8 +248,8 @@ def test_any_plan_has_a_prediction_and_unmeasured_schemes_make_it_rough(model):
 
     int4 = predicted(group("moe", "W4A16", group_size=32, method="imatrix"))
     by_module = sensitivities(checkpoint, measurement)
-    banks = [name for name, module in checkpoint.modules.items() if module.is_bank]
-    assert int4 == (pytest.approx(sum(by_module[name] for name in banks)), False)
+    stacks = [name for name, module in checkpoint.modules.items() if module.is_stacked]
+    assert int4 == (pytest.approx(sum(by_module[name] for name in stacks)), False)
     assert int4.cost == pytest.approx(sum(cost for name, cost in by_module.items() if ".experts." in name))
     fp8 = predicted(group("moe", "FP8_DYNAMIC"))
     assert fp8.rough

@@ -13,11 +13,11 @@ from mqtui.engine.calibration.data import load_tokens
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.sensitivity.measure import measure, measure_finalists
+from mqtui.engine.sensitivity.measure import measure, rerank
 from mqtui.errors import InputError, MqtuiError
 from mqtui.events import discard
 from mqtui.fit.fitter import Fitter
-from mqtui.fit.measurement import fittable_cohorts, load_measurement, measurement_path
+from mqtui.fit.measurement import fittable_module_sets, load_measurement, measurement_path
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import predict, typical_error
 from mqtui.preset.files import build_preset
@@ -95,7 +95,7 @@ def test_a_finalists_kl_is_what_transformers_then_shows(sharp, tmp_path):
         [group("embedding", "W3A16")],
     ]
     plans = [plan(sharp, *groups) for groups in recipes]
-    measurement = measure_finalists(plans, preset, INT4, context(), "cpu")
+    measurement = rerank(plans, preset, INT4, context(), "cpu")
     for index, groups in enumerate(recipes):
         actual = shown_kl(sharp, quantize(sharp, tmp_path / str(index), *groups), preset, slice(4, None))
         assert measurement.kl_of(plans[index]) == pytest.approx(actual, rel=0.05)
@@ -105,7 +105,7 @@ def test_a_finalists_kl_is_what_transformers_then_shows(sharp, tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_next", "llava"])
 def test_every_linear_layer_of_the_text_path_gets_a_cost(tmp_path, family):
     measurement = run(tiny.save(family, tmp_path / family), FitOptions(schemes=("W4A16:32", "W8A16:32")))
-    assert len(measurement.costs) == len(fittable_cohorts(open_checkpoint(tmp_path / family)))
+    assert len(measurement.costs) == len(fittable_module_sets(open_checkpoint(tmp_path / family)))
     assert all(0 < 20 * costs["W8A16 g32"] < costs["W4A16 g32"] for costs in measurement.costs.values())
 
 
@@ -128,7 +128,7 @@ def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
     schemes += tuple(f"W{bits}A16:32" for bits in (2, 3, 5, 6, 7))
     options = FitOptions(schemes=schemes, weights_only=True)
     measured = run(llama, options).costs["model.layers.0.mlp.up_proj"]
-    assert {each.label: typical_error(each, 128) for each in options.candidates()} == pytest.approx(
+    assert {each.label: typical_error(each, 128) for each in options.choices()} == pytest.approx(
         measured, rel=0.15
     )
 

@@ -81,8 +81,8 @@ def test_gpt_oss_banks_pass_through_unless_a_runtime_must_load_them(tmp_path):
         tensors[f"{name}_scales"] = foreign.octets(experts, rows, columns // 32, low=116, high=121)
     source = tiny.rewrite(dense, tmp_path / "source", tensors, quantization_config={"quant_method": "mxfp4"})
     assert "only stacked" in messages(plan(source, version=2), "warning")
-    output, bank = quantize(source, tmp_path / "out", version=2), "model.layers.1.mlp.experts.gate_up_proj"
-    meant = convert_moe_packed_tensors(tensors[f"{bank}_blocks"], tensors[f"{bank}_scales"])
+    output, stacked = quantize(source, tmp_path / "out", version=2), "model.layers.1.mlp.experts.gate_up_proj"
+    meant = convert_moe_packed_tensors(tensors[f"{stacked}_blocks"], tensors[f"{stacked}_scales"])
     assert torch.equal(outsiders.decoded(output, "model.layers.1.mlp.experts.2.up_proj"), meant[2, :, 1::2].T)
     assert size_bytes(output) <= 1.05 * size_bytes(source)
 

@@ -157,7 +157,7 @@ def test_another_user_is_asked_for_the_model_and_finds_the_original_beside_it(
 
 
 def test_a_large_files_digest_is_recalled_only_while_it_is_untouched(model, monkeypatch, tmp_path):
-    monkeypatch.setattr("mqtui.checkpoint.digests._LEAST_RECALLED_BYTES", 1)
+    monkeypatch.setattr("mqtui.checkpoint.digests._LEAST_CACHED_BYTES", 1)
     output = quantize(model[0], tmp_path / "out", INT8)
     with monkeypatch.context() as patch:
         patch.setattr("mqtui.checkpoint.digests.xxh3_128", None)

@@ -38,7 +38,7 @@ def build(family, dtype=torch.bfloat16, **overrides):
 
 
 def save(family, folder, dtype=torch.bfloat16, shard_size="1GB", stacked=False, **overrides):
-    """With `stacked`, experts are saved as the banks that transformers holds in memory."""
+    """With `stacked`, experts are saved as the stacked tensors that transformers holds in memory."""
     build(family, dtype, **overrides).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not stacked
     )

@@ -63,7 +63,7 @@ def random_plans(checkpoint, random, count):
 
 def _random_recipe(checkpoint, random):
     """Two to four groups over roles, projections and layers, as people mix them, mistakes included."""
-    modules = [cohort[0] for cohort in checkpoint.cohorts if cohort[0].kind != "other"]
+    modules = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].kind != "other"]
     roles = sorted({module.role for module in modules if module.role} - {"vision"})
     leaves = sorted({"*." + module.name.rpartition(".")[2] for module in modules if "." in module.name})
     groups = []

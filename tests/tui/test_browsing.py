@@ -30,7 +30,9 @@ async def test_experts_fold_unfold_and_filter(start, deepseek):
 
         await user.press("slash w o _ a space f p 8")
         await user.until(lambda: "experts" not in user.text.partition("³Layers")[0])
-        assert {cohort[0].name.rpartition(".")[2] for cohort in tree.root.data.cohorts} == {"wo_a"}
+        assert {module_set[0].name.rpartition(".")[2] for module_set in tree.root.data.module_sets} == {
+            "wo_a"
+        }
         await user.press("z z")
         await user.sees("nothing matches")
         await user.press("escape")

@@ -74,10 +74,10 @@ def test_commas_inside_a_regex_do_not_split_it():
 def test_each_row_selects_its_own_weights_and_sizes_add_up(tmp_path, stacked):
     source = tiny.save("qwen3_5_moe_text", tmp_path, stacked=stacked)
     whole = plan(source, group("*.layers.0.*.experts.1.*", "W8A8"), group("attention", "W4A16"))
-    root = outline(whole.checkpoint.cohorts)
-    assert sum(each.size_bytes for each in shares(whole, root.cohorts)) == whole.tensor_bytes
+    root = outline(whole.checkpoint.module_sets)
+    assert sum(each.size_bytes for each in shares(whole, root.module_sets)) == whole.tensor_bytes
     for branch in walk(root):
-        own = {module.name for cohort in branch.cohorts for module in cohort if module.role}
+        own = {module.name for module_set in branch.module_sets for module in module_set if module.role}
         if own:
             select, layers = selection(whole.checkpoint, branch)
             preset = whole.preset.model_copy(

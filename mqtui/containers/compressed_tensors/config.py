@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from mqtui.checkpoint.banks import split_bank
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
+from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.containers.compressed_tensors.targets import Names, TargetWriter
 from mqtui.containers.container import OutputModules
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
@@ -29,15 +29,15 @@ def quantization_config(
             )
         elif entry.modules[0].kind not in ("other", "embedding"):
             dense.append(entry.names)
-            if entry.modules[0].is_bank:  # servers look a stacked bank up under its experts' names
-                projections = split_bank(entry.modules[0], checkpoint.modules, checkpoint.model_type)
+            if entry.modules[0].is_stacked:  # servers look these up under their experts' names
+                projections = unstack(entry.modules[0], checkpoint.modules, checkpoint.model_type)
                 dense += (tuple(module.name for module in experts) for experts in projections)
     if not members and not kv_cache:
         return None
     embeddings = [
         entry.names for entry in entries if entry.modules[0].kind == "embedding" and not entry.scheme
     ]
-    everything = [*dense, *embeddings, *(names for cohorts in members.values() for names in cohorts)]
+    everything = [*dense, *embeddings, *(names for module_sets in members.values() for names in module_sets)]
     writer = _writer(checkpoint, frozenset(everything))
 
     # transformers decodes all experts by the first group that mentions them, so routed ones lead.
@@ -63,8 +63,8 @@ def quantization_config(
 
 
 @lru_cache(maxsize=4)
-def _writer(checkpoint: Checkpoint, cohorts: frozenset[Names]) -> TargetWriter:
-    return TargetWriter(cohorts, checkpoint.config)
+def _writer(checkpoint: Checkpoint, module_sets: frozenset[Names]) -> TargetWriter:
+    return TargetWriter(module_sets, checkpoint.config)
 
 
 def _kept_extras(checkpoint: Checkpoint, entry: OutputModules) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, module_sets_text
 from mqtui.checkpoint.files import CONFIG
 from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
 from mqtui.errors import Problem
@@ -33,25 +33,25 @@ def _check_declaration(inventory: Inventory) -> Iterator[Problem]:
 
 
 def _check_modules(inventory: Inventory) -> Iterator[Problem]:
-    faults: dict[str, list[Cohort]] = defaultdict(list)
+    faults: dict[str, list[ModuleSet]] = defaultdict(list)
     disputed = []
     for weights in inventory.weights:
         if fault := _fault(inventory, weights):
             faults[fault].append(weights.modules)
         if inventory.matching.dissent(weights.name):
             disputed.append(weights.modules)
-    for fault, cohorts in faults.items():
-        cause = one_line(f"{cohorts_text(cohorts)}: {fault}.")
+    for fault, module_sets in faults.items():
+        cause = one_line(f"{module_sets_text(module_sets)}: {fault}.")
         yield Problem(
-            "error", cause, "Quantize it again.", code="module-misdeclared", module=cohorts[0][0].name
+            "error", cause, "Quantize it again.", code="module-misdeclared", module=module_sets[0][0].name
         )
     if disputed:
         first = disputed[0][0].name
         why = inventory.matching.explain(first)
-        cause = f"Runtimes disagree on {cohorts_text(disputed)}. For {first}: {why}."
+        cause = f"Runtimes disagree on {module_sets_text(disputed)}. For {first}: {why}."
         yield Problem("warning", one_line(cause), code="targets-overlap", module=first)
     if unknown := [weights.modules for weights in inventory.weights if weights.module.kind == "unknown"]:
-        cause = f"{cohorts_text(unknown)} have no known role; no role selects them."
+        cause = f"{module_sets_text(unknown)} have no known role; no role selects them."
         yield Problem("note", cause, code="no-role", module=unknown[0][0].name)
 
 
@@ -85,10 +85,13 @@ def _check_cache_scales(checkpoint: Checkpoint) -> Iterator[Problem]:
 def _check_status(checkpoint: Checkpoint) -> Iterator[Problem]:
     """transformers goes by `quantization_status`: without "compressed", it expects float weights."""
     declared = checkpoint.declared
-    packed = [cohort for cohort in checkpoint.cohorts if cohort[0].scheme]
+    packed = [module_set for module_set in checkpoint.module_sets if module_set[0].scheme]
     if declared.is_foreign or not declared.groups or not packed:
         return
-    status, stored = declared.raw.get("quantization_status"), f"{cohorts_text(packed)} are stored compressed"
+    status, stored = (
+        declared.raw.get("quantization_status"),
+        f"{module_sets_text(packed)} are stored compressed",
+    )
     problem = partial(Problem, code="status-contradicts-tensors", where=CONFIG)
     if status is None:
         yield problem("warning", f"quantization_status is missing, but {stored}.", 'Set it to "compressed".')

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
 from mqtui.checkpoint.module import Module
@@ -19,12 +19,12 @@ class WeightSet:
 
     __slots__ = ("is_routed", "is_split_expert", "module", "modules", "name", "scheme", "storage")
 
-    def __init__(self, modules: Cohort, scheme: Scheme | None, storage: str | None) -> None:
+    def __init__(self, modules: ModuleSet, scheme: Scheme | None, storage: str | None) -> None:
         self.modules, self.scheme, self.storage = modules, scheme, storage
         # Every check of every runtime reads these.
         self.module, self.name = modules[0], modules[0].name
         self.is_routed = self.module.role == "moe.routed"
-        self.is_split_expert = self.is_routed and not self.module.is_bank
+        self.is_split_expert = self.is_routed and not self.module.is_stacked
         """Whether each expert has tensors of its own, rather than a slice of one stacked tensor."""
 
 
@@ -44,11 +44,11 @@ class Inventory:
     def stored(checkpoint: Checkpoint) -> "Inventory":
         alike: dict[object, list[Module]] = defaultdict(list)
         matching = checkpoint.matching
-        for position, cohort in enumerate(checkpoint.cohorts):
-            if cohort[0].slice:
-                alike[cohort[0].slice.bank] = [cohort[0].slice.bank]
-            elif cohort[0].kind != "other":
-                for module in cohort:
+        for position, module_set in enumerate(checkpoint.module_sets):
+            if module_set[0].slice:
+                alike[module_set[0].slice.stacked] = [module_set[0].slice.stacked]
+            elif module_set[0].kind != "other":
+                for module in module_set:
                     groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
                     alike[position, module.name in matching.ignored, *groups].append(module)
         weights = [WeightSet(tuple(like), like[0].scheme, like[0].layout) for like in alike.values()]
@@ -84,20 +84,20 @@ class Inventory:
         return {weights.name: weights for weights in self.weights}
 
     def usual_siblings(self, weights: WeightSet) -> list[WeightSet]:
-        """The fused set that most servers put these in. Routed experts fall under `in_mixed_bank`."""
+        """The fused set that most servers put these in. Routed experts fall under `in_mixed_layer`."""
         names = () if weights.is_routed else fused_siblings(weights.name)
         return [self.by_name[name] for name in names if name in self.by_name]
 
     @cached_property
-    def _bank_schemes(self) -> dict[str, set[Scheme | None]]:
+    def _expert_schemes(self) -> dict[str, set[Scheme | None]]:
         schemes = defaultdict(set)
         for weights in self.weights:
             if weights.is_routed:
                 schemes[weights.name.rpartition(".experts.")[0]].add(weights.scheme)
         return schemes
 
-    def in_mixed_bank(self, weights: WeightSet) -> bool:
-        return weights.is_routed and len(self._bank_schemes[weights.name.rpartition(".experts.")[0]]) > 1
+    def in_mixed_layer(self, weights: WeightSet) -> bool:
+        return weights.is_routed and len(self._expert_schemes[weights.name.rpartition(".experts.")[0]]) > 1
 
     def all_misread(self, priority: Priority) -> list[WeightSet]:
         """Cached by priority. Unless targets overlap, all priorities give the same answer."""
@@ -119,7 +119,7 @@ class Inventory:
         for module in {weights.modules[0], weights.modules[-1]}:
             hit = self.matching.winner(module.name, priority)
             # A class target takes a router only where that is a linear layer, which headers do not show.
-            unsure = module.tied or module.is_bank or module.kind in ("router", "unknown", "conv1d")
+            unsure = module.tied or module.is_stacked or module.kind in ("router", "unknown", "conv1d")
             if hit and hit.is_class and unsure and not weights.scheme:
                 continue
             if (hit.group.scheme if hit else None) != weights.scheme:
@@ -130,4 +130,4 @@ class Inventory:
         """A linear layer that the config neither targets nor ignores."""
         listed = weights.name in self.matching.ignored or weights.name in self.matching.hits
         module = weights.module
-        return module.kind == "linear" and not (listed or module.is_bank or module.role == "lm_head")
+        return module.kind == "linear" and not (listed or module.is_stacked or module.role == "lm_head")

@@ -16,7 +16,7 @@ from mqtui.checkpoint.roles import FUSED_SETS, without_expert
 from mqtui.text import natural_key
 
 Names = tuple[str, ...]
-"""Of a cohort's modules."""
+"""Of a module set's modules."""
 
 _ANY_PREFIX = r"(.*\.)?"
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.(.+)", re.DOTALL)
@@ -44,13 +44,13 @@ def _by_parent(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 class TargetWriter:
-    def __init__(self, cohorts: Iterable[Names], config: dict[str, Any]) -> None:
-        """`cohorts` holds the name of every module that a target could wrongly take."""
+    def __init__(self, module_sets: Iterable[Names], config: dict[str, Any]) -> None:
+        """`module_sets` holds the name of every module that a target could wrongly take."""
         self._model_type = str(config.get("model_type", ""))
         self._config = config
         self._is_draft = is_draft(config)
         self._expert_counts: Counter[str] = Counter()
-        for names in cohorts:
+        for names in module_sets:
             self._expert_counts[without_expert(names[0])] += len(names)
         self._names = list(self._expert_counts)
         self._stacks = {found[1] for name in self._names if (found := _NUMBERED.fullmatch(name))}
@@ -58,19 +58,19 @@ class TargetWriter:
         self._tails: dict[tuple[str, ...], str] = {}
         self._remembered = lru_cache(maxsize=16)(self._targets)  # an edit leaves most sets as they were
 
-    def write(self, cohorts: Iterable[Names]) -> list[str]:
-        return list(self._remembered(tuple(cohorts)))
+    def write(self, module_sets: Iterable[Names]) -> list[str]:
+        return list(self._remembered(tuple(module_sets)))
 
-    def write_group(self, cohorts: Sequence[Names]) -> list[str]:
+    def write_group(self, module_sets: Sequence[Names]) -> list[str]:
         """As `write`, and taking the classes of the layers that vLLM builds without a name."""
-        *targets, last = self.write(cohorts)
-        classes = {vllm_class(names[0], self._config) for names in cohorts}
+        *targets, last = self.write(module_sets)
+        classes = {vllm_class(names[0], self._config) for names in module_sets}
         return [*targets, last + "".join(f"|{name}$" for name in classes if name)]
 
-    def _targets(self, cohorts: Sequence[Names]) -> list[str]:
+    def _targets(self, module_sets: Sequence[Names]) -> list[str]:
         members: dict[str, list[str]] = defaultdict(list)
-        for cohort in cohorts:
-            members[without_expert(cohort[0])] += cohort
+        for module_set in module_sets:
+            members[without_expert(module_set[0])] += module_set
         targets = []
         siblings: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in sorted(members, key=natural_key):

@@ -83,13 +83,13 @@ def _contents(checkpoint: Checkpoint, tensors: Iterable[TensorInfo]) -> dict[str
 def _unusable(checkpoint: Checkpoint) -> list[str]:
     """Kernels for weight-only integers take negative scales, and other tools' loaders take zeros too."""
     alike: dict[tuple[str, str, bool, bool], list[TensorInfo]] = defaultdict(list)
-    for cohort in checkpoint.alike:
-        scheme, is_foreign = cohort[0].scheme, cohort[0].is_foreign
+    for module_set in checkpoint.stored_sets:
+        scheme, is_foreign = module_set[0].scheme, module_set[0].is_foreign
         signed = is_foreign or bool(scheme and scheme.is_integer and not scheme.activations)
-        for parameter, first in cohort[0].tensors.items():
+        for parameter, first in module_set[0].tensors.items():
             is_index = parameter == "weight.absmax" and first.dtype == "U8"  # into a table
             if parameter in (_ANY_SCALES if scheme else CACHE_SCALES) and not is_index:
-                for tensor in [module.tensors[parameter] for module in cohort]:
+                for tensor in [module.tensors[parameter] for module in module_set]:
                     alike[tensor.file, tensor.dtype, signed, is_foreign].append(tensor)
     return [
         tensor.name

@@ -117,7 +117,7 @@ def choose_hardware(
 
 def reads_fp8(checkpoint: Checkpoint) -> bool:
     """Whether decoding or running it takes 8-bit floats."""
-    schemes = {cohort[0].scheme for cohort in checkpoint.cohorts}
+    schemes = {module_set[0].scheme for module_set in checkpoint.module_sets}
     return bool(checkpoint.declared.kv_cache) or any(map(_is_float, schemes))
 
 

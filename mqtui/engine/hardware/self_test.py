@@ -5,7 +5,7 @@ import torch
 from mqtui.engine.hardware.devices import Hardware, selected
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.quantize.quantizer import Quantizer
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import Needs
 from mqtui_kernels.spot_check import sample_weight
@@ -24,7 +24,7 @@ def self_test(plan: Plan, hardware: Hardware) -> None:
     hardware.backend.forget()
 
 
-def _encoded_dtype(entry: Entry) -> torch.dtype:
+def _encoded_dtype(entry: ModulePlan) -> torch.dtype:
     dtype = entry.module.main_tensor.dtype
     is_widened = entry.module.scheme or Needs.HESSIAN in entry.needs or dtype not in ("BF16", "F16")
     return torch.float32 if is_widened else DTYPES[dtype]

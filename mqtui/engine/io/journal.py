@@ -45,7 +45,7 @@ class Extent(NamedTuple):
 
 
 @dataclass
-class Work:
+class FinishedWork:
     done: dict[str, Record] = field(default_factory=dict)
     written: dict[Extent, int] = field(default_factory=dict)
     """The checksum of each."""
@@ -57,15 +57,15 @@ class Journal:
         self._path = _path(folder, rank)
         self._line_count = self._path.read_bytes().count(b"\n") if self._path.exists() else 0
 
-    def append(self, work: Work) -> None:
+    def append(self, work: FinishedWork) -> None:
         with self._path.open("ab") as stream:
             stream.write(_line(self._line_count, work))
         make_durable(self._path)
         self._line_count += 1
 
 
-def read_journals(folder: Path) -> Work:
-    work = Work()
+def read_journals(folder: Path) -> FinishedWork:
+    work = FinishedWork()
     for path in sorted(folder.glob("journal-*")):
         for number, line in enumerate(path.read_bytes().split(b"\n")):
             content = json.loads(unsealed(line) or "{}")
@@ -77,7 +77,7 @@ def read_journals(folder: Path) -> Work:
     return work
 
 
-def replace_journals(folder: Path, work: Work) -> None:
+def replace_journals(folder: Path, work: FinishedWork) -> None:
     """Leave one journal, which holds just this work."""
     write_atomically(_path(folder, 0), _line(0, work))
     make_durable(_path(folder, 0))
@@ -101,7 +101,7 @@ def _path(folder: Path, rank: int) -> Path:
     return folder / f"journal-{rank}"
 
 
-def _line(number: int, work: Work) -> bytes:
+def _line(number: int, work: FinishedWork) -> bytes:
     done = {key: vars(record) for key, record in work.done.items()}
     content = {"version": _VERSION, "line": number, "done": done}
     content |= {"written": list(work.written.items()), "read": work.read}

@@ -18,7 +18,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.containers.container import EncodedRows
 from mqtui.engine.io.checksums import Checksums
 from mqtui.engine.io.files import Piece, adjacent, make_durable, write_pieces
-from mqtui.engine.io.journal import Extent, Journal, Record, Work
+from mqtui.engine.io.journal import Extent, FinishedWork, Journal, Record
 from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import Encoded, EncodedStack
@@ -113,7 +113,7 @@ class Output:
             record, self._pending = self._pending, Record()
         written = dict(self._unrecorded.popleft() for _ in range(len(self._unrecorded)))
         self._sync(file for file, unsynced in list(self._unsynced.items()) if unsynced)
-        self._journal.append(Work({key: record}, written, self._watch.news()))
+        self._journal.append(FinishedWork({key: record}, written, self._watch.news()))
         self.done[key] = record
 
     def _sync(self, files: Iterable[str]) -> None:

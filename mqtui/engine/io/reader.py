@@ -120,7 +120,7 @@ class Reader:
         rows = range(module.shape[0]) if rows is None else rows
         if view := next((view for view in self._views if view.changes(module)), None):
             weight = view.weight(module, rows)
-        elif module.is_bank and module.scheme:
+        elif module.is_stacked and module.scheme:
             return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])
         elif module.scheme:
             return self._decode(module, rows, dtype)
@@ -166,7 +166,7 @@ class Reader:
         return Quantized(codes, scale, zero_point, stored.global_scale)
 
     def expert_bias(self, module: Module) -> Tensor:
-        """One expert's part of its bank's bias."""
+        """One expert's part of a stacked bias."""
         assert module.slice
         tensor = module.tensors["bias"]
         return read_part(self.path_of(tensor.file), tensor, module.slice.expert, module.slice.rows)
@@ -184,8 +184,8 @@ def _is_looked_up(module: Module) -> bool:
     return module.scheme is not None and module.scheme.definition.type == "table"
 
 
-def _whole_expert(bank: Module, expert: int) -> Module:
-    """One expert of a quantized bank, whose logical shape is the float one: [experts, in, out]."""
-    _, columns, rows = bank.shape
-    stored = bank.stored._replace(shape=(rows, columns))
-    return replace(bank, stored=stored, slice=Slice(bank, expert, range(rows), transposed=True))
+def _whole_expert(stacked: Module, expert: int) -> Module:
+    """One expert of a quantized stacked tensor, whose logical shape is the float one: [experts, in, out]."""
+    _, columns, rows = stacked.shape
+    stored = stacked.stored._replace(shape=(rows, columns))
+    return replace(stacked, stored=stored, slice=Slice(stacked, expert, range(rows), transposed=True))

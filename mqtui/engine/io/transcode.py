@@ -11,7 +11,7 @@ from mqtui.engine.io.source_formats import Codes, StoredRows, unusable
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.formats.format import PACKED
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.codec import Encoded, Quantized
 from mqtui_kernels.reference import scale_values
@@ -20,7 +20,7 @@ _REQUANTIZE = 'Give it a scheme in a group of the preset, or format = "bf16".'
 
 
 def transcode(
-    reader: Reader, entry: Entry, module: Module, rows: range, global_scale: float
+    reader: Reader, entry: ModulePlan, module: Module, rows: range, global_scale: float
 ) -> Encoded | None:
     """Nothing if the stored scales do not suit the new layout, so that the rows must be requantized."""
     codec = Quantizer.planned(entry, reader.backend).codec
@@ -35,7 +35,7 @@ def transcode(
     return Encoded(stored, squared_error=0.0, squared_norm=0.0)
 
 
-def repack(reader: Reader, entry: Entry, module: Module, rows: range) -> Encoded:
+def repack(reader: Reader, entry: ModulePlan, module: Module, rows: range) -> Encoded:
     """Some rows of a module that is kept in its scheme. What would lose anything raises."""
     scheme = entry.scheme
     assert scheme

@@ -26,7 +26,7 @@ from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.files import CONFIG, read_json
 from mqtui.checkpoint.side_files import SideFiles, tokenizer_folder
 from mqtui.engine.hardware.memory import is_out_of_memory
-from mqtui.engine.model.experts import Experts, is_bank
+from mqtui.engine.model.experts import Experts, is_stacked
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.text import error_text
 
@@ -57,7 +57,7 @@ def model_faults(
 
 
 class _WithoutLargeTensors(TorchFunctionMode):
-    """accelerate empties a parameter only once it has been allocated, and one bank of experts may not fit.
+    """accelerate empties a parameter only once it has been allocated, and one layer's experts may not fit.
 
     Buffers must keep their values, so this goes by size. Tables of positions start as zeros, but are smaller.
     """
@@ -103,7 +103,7 @@ def empty_model(
             where=CONFIG,
         ) from error
     for name, module in list(model.named_modules()):
-        if is_bank(module):
+        if is_stacked(module):
             model.set_submodule(name, Experts(module))
     has_pooler = any("pooler." in name for name in checkpoint.tensors)
     if not has_pooler and getattr(model, "pooler", None) is not None:

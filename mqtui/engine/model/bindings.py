@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.experts import BANK_PARAMETERS, PROJECTIONS, Experts
+from mqtui.engine.model.experts import PROJECTIONS, STACKED_PARAMETERS, Experts
 from mqtui.errors import JobError
 from mqtui.formats.layouts import QUANTIZATION_PARAMETERS
 from mqtui.formats.tensors import DENSE
@@ -62,13 +62,13 @@ class NameMapping:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in transforms if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in transforms if isinstance(rule, WeightConverter)]
-        self._banks = {
+        self._stacked = {
             f"{name}.{leaf}": module
             for name, module in model.named_modules()
             if isinstance(module, Experts)
-            for leaf in BANK_PARAMETERS
+            for leaf in STACKED_PARAMETERS
         }
-        self._known = self._state | dict.fromkeys(self._banks, True)
+        self._known = self._state | dict.fromkeys(self._stacked, True)
 
     def translate(self, key: str) -> tuple[str | None, str | None]:
         """The parameter that a tensor goes to, if any, and the pattern of the converter on its way."""
@@ -117,10 +117,10 @@ class NameMapping:
 
     def _binding(self, name: str, found: list[tuple[SourceTensor, str | None]]) -> Binding:
         sources, patterns = zip(*found, strict=True)
-        if name in self._banks:
-            bank, (parent, _, leaf) = self._banks[name], name.rpartition(".")
-            targets = tuple(f"{parent}.{part}" for part in bank.split_names(leaf))
-            return Binding(sources, targets, lambda tensors: bank.split(leaf, tensors[0]))
+        if name in self._stacked:
+            stacked, (parent, _, leaf) = self._stacked[name], name.rpartition(".")
+            targets = tuple(f"{parent}.{part}" for part in stacked.split_names(leaf))
+            return Binding(sources, targets, lambda tensors: stacked.split(leaf, tensors[0]))
         if patterns[0] is None:
             return Binding(sources, (name,))
         converter = next(rule for rule in self._converters if patterns[0] in rule.source_patterns)
@@ -147,7 +147,7 @@ def _stored_tensors(checkpoint: Checkpoint, reader: Reader) -> Iterator[SourceTe
         if decoded:
             yield SourceTensor(f"{module.name}.weight", module, partial(reader.weight, module))
         for parameter, tensor in module.tensors.items():
-            # The slices of a bank all list its bias.
+            # The slices of a stacked tensor all list its bias.
             if not (decoded and parameter in QUANTIZATION_PARAMETERS) and tensor.name not in seen:
                 seen.add(tensor.name)
                 yield SourceTensor(tensor.name, module, partial(reader.tensor, tensor.name))

@@ -1,4 +1,4 @@
-"""Expert banks as ordinary linear layers.
+"""Stacked experts as ordinary linear layers.
 
 transformers stacks a layer's experts in 3-D parameters. One `nn.Linear` per projection lets experts be
 observed, quantized and kept packed like every other module.
@@ -13,14 +13,14 @@ from mqtui.errors import InputError
 
 # Families that store one module per expert name its projections in either of two ways.
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-BANK_PARAMETERS = {
+STACKED_PARAMETERS = {
     f"{projection}{suffix}"
     for projection in ("gate_up_proj", "up_proj", "down_proj")
     for suffix in ("", "_bias")
 }
 
 
-def is_bank(module: nn.Module) -> bool:
+def is_stacked(module: nn.Module) -> bool:
     down = getattr(module, "down_proj", None)
     return isinstance(down, nn.Parameter) and down.ndim == 3
 
@@ -37,21 +37,23 @@ class Expert(nn.Module):
 class Experts(nn.ModuleList):
     """Replaces transformers' module of fused 3-D expert weights, but still uses its activation function."""
 
-    def __init__(self, bank: Any) -> None:
-        if any(name not in BANK_PARAMETERS for name, _ in bank.named_parameters()):
+    def __init__(self, stacked: Any) -> None:
+        if any(name not in STACKED_PARAMETERS for name, _ in stacked.named_parameters()):
             raise InputError(
-                f"mqtui cannot run experts of the kind {type(bank).__name__}.",
+                f"mqtui cannot run experts of the kind {type(stacked).__name__}.",
                 "Use rtn or mse, and no smoke test.",
                 code="unknown-experts",
             )
-        # Only Llama 4's bank does not declare its layout.
-        self.transposed: bool = getattr(bank, "is_transposed", True)
-        self.interleaved = not getattr(bank, "is_concatenated", True)
-        self.gated: bool = getattr(bank, "has_gate", True)
-        count, hidden, width = (bank.down_proj.mT if self.transposed else bank.down_proj).shape
-        bias = hasattr(bank, "down_proj_bias")
-        super().__init__(Expert(hidden, width, self.gated, bias, bank.down_proj.dtype) for _ in range(count))
-        self._bank = (bank,)  # in a tuple, so that its empty parameters are not registered as ours
+        # Only Llama 4's module does not declare its layout.
+        self.transposed: bool = getattr(stacked, "is_transposed", True)
+        self.interleaved = not getattr(stacked, "is_concatenated", True)
+        self.gated: bool = getattr(stacked, "has_gate", True)
+        count, hidden, width = (stacked.down_proj.mT if self.transposed else stacked.down_proj).shape
+        bias = hasattr(stacked, "down_proj_bias")
+        super().__init__(
+            Expert(hidden, width, self.gated, bias, stacked.down_proj.dtype) for _ in range(count)
+        )
+        self._stacked = (stacked,)  # in a tuple, so that its empty parameters are not registered as ours
 
     def forward(self, hidden: Tensor, chosen: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """`hidden` is [tokens, H]; `chosen` and `weights` are [tokens, top_k]."""
@@ -78,20 +80,20 @@ class Experts(nn.ModuleList):
         return torch.cat([self._run(expert, x) for expert, x in parts if len(x)])
 
     def _run(self, expert: Any, x: Tensor) -> Tensor:
-        (bank,) = self._bank
+        (stacked,) = self._stacked
         if not self.gated:
-            inner = bank.act_fn(expert.up_proj(x))
-        elif hasattr(bank, "_apply_gate"):
+            inner = stacked.act_fn(expert.up_proj(x))
+        elif hasattr(stacked, "_apply_gate"):
             parts = [expert.gate_proj(x), expert.up_proj(x)]
             joined = torch.stack(parts, -1).flatten(-2) if self.interleaved else torch.cat(parts, -1)
-            inner = bank._apply_gate(joined)
+            inner = stacked._apply_gate(joined)
         else:
-            inner = bank.act_fn(expert.gate_proj(x)) * expert.up_proj(x)
+            inner = stacked.act_fn(expert.gate_proj(x)) * expert.up_proj(x)
         result: Tensor = expert.down_proj(inner)
         return result
 
     def split_names(self, leaf: str) -> list[str]:
-        """The parameters, relative to this module, that `split` fills from the bank's parameter `leaf`."""
+        """The parameters, relative to this module, that `split` fills from the stacked parameter `leaf`."""
         projection = leaf.removesuffix("_bias")
         parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
         kind = "weight" if leaf == projection else "bias"

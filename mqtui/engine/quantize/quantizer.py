@@ -10,7 +10,7 @@ from torch import Tensor
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import SCALE_DTYPES, stored_scale_dtype
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Element, Encoded, Quantized, ScaleType, nvfp4_global_scale
@@ -36,7 +36,7 @@ class Quantizer:
     per_tensor: bool
 
     @classmethod
-    def planned(cls, entry: Entry, backend: Backend) -> Self:
+    def planned(cls, entry: ModulePlan, backend: Backend) -> Self:
         scheme, group = entry.scheme, entry.group
         assert scheme and group and entry.rounding
         codec = make_codec(

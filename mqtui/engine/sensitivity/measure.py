@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.data import load_tokens
 from mqtui.engine.context import RunContext
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.runner import Runner
-from mqtui.engine.sensitivity.finalists import run_finalists
 from mqtui.engine.sensitivity.fisher import Fisher
+from mqtui.engine.sensitivity.reranking import measure_plans
 from mqtui.engine.sensitivity.sensitivity import BATCH_TOKENS, take_fishers
 from mqtui.engine.sensitivity.trials import divergences, relative_errors
 from mqtui.errors import InputError, JobError
@@ -29,7 +29,7 @@ from mqtui.fit.measurement import (
     Measurement,
     Rounding,
     fingerprint,
-    fittable_cohorts,
+    fittable_module_sets,
     load_measurement,
     measurement_path,
     save_measurement,
@@ -57,11 +57,13 @@ def measure(
 ) -> Measurement:
     """Measure afresh and cache the result, under the `device` as the user named it."""
     emit, hardware = context.emit, context.hardware
-    cohorts = fittable_cohorts(checkpoint, options.fits_embeddings)
+    module_sets = fittable_module_sets(checkpoint, options.fits_embeddings)
     path = measurement_path(checkpoint, base, options, device)
-    texts, schemes = tuple(options.scheme_names), options.candidates().keys()
+    texts, schemes = tuple(options.scheme_names), options.choices().keys()
     rounding = Rounding.of(options, model_runs=not options.weights_only)
-    trials = len(schemes) * sum(math.prod(cohort[0].shape) * len(cohort) for cohort in cohorts)
+    trials = len(schemes) * sum(
+        math.prod(module_set[0].shape) * len(module_set) for module_set in module_sets
+    )
 
     with _reading(checkpoint, context) as reader:
         fishers, shape = None, None
@@ -69,18 +71,18 @@ def measure(
             runner, tokens = _prepared(reader, base, rounding, context, trials)
             emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
             seed = base.calibration.seed
-            fishers = take_fishers(runner, cohorts, schemes, rounding, tokens, seed, context)
+            fishers = take_fishers(runner, module_sets, schemes, rounding, tokens, seed, context)
             shape = tokens.shape[0], tokens.shape[1]
         emit(Stage(message=f"Trying {len(schemes)} schemes with the {hardware.description}"))
         costs = {}
-        for done, cohort in enumerate(cohorts, 1):
-            costs[cohort[0].name] = _cohort_costs(reader, cohort, schemes, rounding, fishers)
-            emit(Progress(label="Trying schemes", done=done, total=len(cohorts), unit="modules"))
+        for done, module_set in enumerate(module_sets, 1):
+            costs[module_set[0].name] = _module_set_costs(reader, module_set, schemes, rounding, fishers)
+            emit(Progress(label="Trying schemes", done=done, total=len(module_sets), unit="modules"))
     measurement = Measurement(schemes=texts, method=rounding.method, text_shape=shape, costs=costs)
     return _kept(measurement, path, emit)
 
 
-def measure_finalists(
+def rerank(
     plans: Sequence[Plan], base: Preset, options: FitOptions, context: RunContext, device: str = "auto"
 ) -> Measurement:
     """The measurement, with the KL of these plans on its text."""
@@ -90,8 +92,8 @@ def measure_finalists(
     known = known or measure(checkpoint, base, options, context, device)
     with _reading(checkpoint, context) as reader:
         runner, tokens = _prepared(reader, base, Rounding.of(options, True), context)
-        emit(Stage(message=f"Running {counted(len(plans), 'finalist')}"))
-        kls = run_finalists(runner, plans, tokens, emit)
+        emit(Stage(message=f"Measuring the KL of {counted(len(plans), 'plan')}"))
+        kls = measure_plans(runner, plans, tokens, emit)
     found = {
         fingerprint(plan): kl if math.isfinite(kl) else sys.float_info.max
         for plan, kl in zip(plans, kls, strict=True)
@@ -169,25 +171,27 @@ def _settings(given: Calibration, checkpoint: Checkpoint, device: torch.device) 
     return given.model_copy(update=shape)
 
 
-def _cohort_costs(
+def _module_set_costs(
     reader: Reader,
-    cohort: Cohort,
+    module_set: ModuleSet,
     schemes: Collection[Scheme],
     rounding: Rounding,
     fishers: dict[str, Fisher] | None,
 ) -> Costs:
-    fitting = [scheme for scheme in schemes if divides(scheme, cohort[0])]
+    fitting = [scheme for scheme in schemes if divides(scheme, module_set[0])]
     if fishers is None:
-        costs = relative_errors(reader, cohort, fitting, rounding)
+        costs = relative_errors(reader, module_set, fitting, rounding)
     else:
-        parts = [divergences(reader, module, fitting, rounding, fishers[module.name]) for module in cohort]
+        parts = [
+            divergences(reader, module, fitting, rounding, fishers[module.name]) for module in module_set
+        ]
         costs = {scheme: sum(part[scheme] for part in parts) for scheme in fitting}
     if not all(map(math.isfinite, costs.values())):
         raise JobError(
-            f"The gradient at {cohort[0].name} is not finite.",
+            f"The gradient at {module_set[0].name} is not finite.",
             f"A float16 model may need bfloat16 in its config.json. {_WEIGHTS_ONLY}",
             code="activations-not-finite",
-            module=cohort[0].name,
+            module=module_set[0].name,
             options=("weights_only",),
         )
     return {scheme.label: cost for scheme, cost in costs.items()}

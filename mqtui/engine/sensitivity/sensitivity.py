@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mqtui.checkpoint.checkpoint import Cohort
+from mqtui.checkpoint.checkpoint import ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
 from mqtui.engine.context import RunContext
@@ -29,7 +29,7 @@ BATCH_TOKENS = 512
 
 def take_fishers(
     runner: Runner,
-    cohorts: list[Cohort],
+    module_sets: list[ModuleSet],
     schemes: Collection[Scheme],
     rounding: Rounding,
     tokens: Tensor,
@@ -37,7 +37,7 @@ def take_fishers(
     context: RunContext,
 ) -> dict[str, Fisher]:
     reader, linears, device = runner.weights.reader, runner.weights.linears(), runner.device
-    modules = [module for cohort in cohorts for module in cohort if module.kind != "embedding"]
+    modules = [module for module_set in module_sets for module in module_set if module.kind != "embedding"]
     if strangers := [module.name for module in modules if module.name not in linears]:
         raise InputError(
             f"{names_text(strangers)} are not linear layers once the model is loaded, so their effect "
@@ -73,7 +73,7 @@ def take_fishers(
         gradients = backpropagate(runner, batches, observers, seed, folder, context.emit, conclude)
     for name, trial in trials.items():
         fishers[name].remaining = trial.remaining
-    for module in (first for first, *_ in cohorts if first.kind == "embedding"):
+    for module in (first for first, *_ in module_sets if first.kind == "embedding"):
         fishers[module.name] = table = EmbeddingFisher(module.name, module.shape, tokens.numel(), device)
         multiplier = _embedding_multiplier(runner, module, batches[0])
         for batch, gradient in zip(batches, gradients, strict=True):

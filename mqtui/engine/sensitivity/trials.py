@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from mqtui.checkpoint.checkpoint import Cohort
+from mqtui.checkpoint.checkpoint import ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.damage import naming_non_finite
@@ -49,11 +49,11 @@ def divergences(
 
 
 def relative_errors(
-    reader: Reader, cohort: Cohort, schemes: Collection[Scheme], rounding: Rounding
+    reader: Reader, module_set: ModuleSet, schemes: Collection[Scheme], rounding: Rounding
 ) -> dict[Scheme, float]:
     """Squared error over squared norm. A layer's experts count as one module, and a few stand for all."""
     errors, norms = dict.fromkeys(schemes, 0.0), dict.fromkeys(schemes, 0.0)
-    for module in cohort[:: max(1, len(cohort) // _SAMPLED_EXPERTS)]:
+    for module in module_set[:: max(1, len(module_set) // _SAMPLED_EXPERTS)]:
         for scheme, *_, encoded in _trials(reader, module, schemes, rounding, None):
             errors[scheme] += encoded.squared_error
             norms[scheme] += encoded.squared_norm

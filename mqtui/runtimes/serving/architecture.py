@@ -109,7 +109,7 @@ def count(config: dict[str, Any], *keys: str) -> int | None:
 def architecture(checkpoint: Checkpoint) -> Architecture:
     config = text_config(checkpoint.config)
     layers: dict[int, dict[str, Module]] = defaultdict(dict)
-    for module in (cohort[0] for cohort in checkpoint.cohorts):
+    for module in (module_set[0] for module_set in checkpoint.module_sets):
         is_tower = re.search(r"vis(ion|ual)|audio|speech", split_layer(module.name)[0])
         if module.layer is not None and not (module.place.mtp or module.role == "vision" or is_tower):
             layers[module.layer][split_layer(module.name)[1]] = module
@@ -123,7 +123,7 @@ def architecture(checkpoint: Checkpoint) -> Architecture:
     except _UnknownLayer:
         by_layer = []
     caching = by_layer[: len(by_layer) - (count(config, "num_kv_shared_layers") or 0)]
-    matrices = (cohort[0] for cohort in checkpoint.cohorts if len(cohort[0].shape) > 1)
+    matrices = (module_set[0] for module_set in checkpoint.module_sets if len(module_set[0].shape) > 1)
     return Architecture(
         is_decoder,
         heads=next(filter(None, (reader.query_heads for reader in readers)), None),

@@ -15,7 +15,7 @@ from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import BATCH_TOKENS, Cache, plan_cache
 from mqtui.runtimes.serving.speed import check_speed, lacks_usual_kernel
 from mqtui.runtimes.serving.splits import check_ranks, check_schemes, working_ranks
-from mqtui.runtimes.serving.weights import Sharding, Written
+from mqtui.runtimes.serving.weights import ServedModules, Sharding
 from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.text import counted, size_text
 
@@ -119,7 +119,7 @@ class Serving:
 
 
 def assess(
-    checkpoint: Checkpoint, inventory: Inventory, written: Sequence[Written], target: Serve
+    checkpoint: Checkpoint, inventory: Inventory, written: Sequence[ServedModules], target: Serve
 ) -> Serving:
     """`inventory` and `written` describe what is served: the checkpoint itself, or a plan's output."""
     try:
@@ -148,7 +148,11 @@ def assess(
 
 
 def _measured(
-    checkpoint: Checkpoint, inventory: Inventory, written: Sequence[Written], target: Serve, gpu: Gpu | None
+    checkpoint: Checkpoint,
+    inventory: Inventory,
+    written: Sequence[ServedModules],
+    target: Serve,
+    gpu: Gpu | None,
 ) -> Serving:
     model, declared = architecture(checkpoint), inventory.matching.declared
     family = EVIDENCE.families.get(checkpoint.model_type)

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from mqtui.checkpoint.checkpoint import Checkpoint, cohorts_text
+from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
 from mqtui.errors import Problem
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.formats.tensors import ceil_div
 from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, Written, partition_of
+from mqtui.runtimes.serving.weights import VOCABULARY_STEP, ServedModules, Sharding, partition_of
 from mqtui.text import counted
 
 MOST_SUGGESTED_RANKS = 64
@@ -66,7 +66,7 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     )
 
 
-def _partition_width(written: Written, scheme: Scheme, sharding: Sharding) -> int | None:
+def _partition_width(written: ServedModules, scheme: Scheme, sharding: Sharding) -> int | None:
     """Each rank's length of the partitioned dimension, if scales or packed words run along it."""
     module = written.module
     partition = sharding.partition(module)
@@ -80,11 +80,11 @@ def _partition_width(written: Written, scheme: Scheme, sharding: Sharding) -> in
     return None
 
 
-def check_schemes(written: Sequence[Written], sharding: Sharding) -> Iterator[Problem]:
+def check_schemes(written: Sequence[ServedModules], sharding: Sharding) -> Iterator[Problem]:
     if sharding.ranks == 1:
         return
     widths: dict[Scheme, set[int]] = defaultdict(set)
-    offenders: dict[Scheme, list[tuple[Written, int]]] = defaultdict(list)
+    offenders: dict[Scheme, list[tuple[ServedModules, int]]] = defaultdict(list)
     mixers = []
     for own in written:
         if not (scheme := own.scheme) or not sharding.is_loaded(own.module):
@@ -103,12 +103,12 @@ def check_schemes(written: Sequence[Written], sharding: Sharding) -> Iterator[Pr
         lengths = ", ".join(map(str, sorted({width for _, width in found})))
         cause = (
             f"On {sharding.ranks} GPUs each gets a width of {lengths}, which the {unit} of {step} in "
-            f"{scheme.label} do not divide: {cohorts_text(own.modules for own, _ in found)}."
+            f"{scheme.label} do not divide: {module_sets_text(own.modules for own, _ in found)}."
         )
         yield _uneven(cause, _remedy(scheme, widths[scheme]), found[0][0])
     if mixers:
         cause = (
-            f"{cohorts_text(own.modules for own in mixers)} hold one Mamba group, which vLLM can give to "
+            f"{module_sets_text(own.modules for own in mixers)} hold one Mamba group, which vLLM can give to "
             f"{sharding.ranks} GPUs only if it is neither packed nor scaled in groups."
         )
         yield _uneven(cause, "Use FP8_DYNAMIC or W8A8 for them, or one GPU.", mixers[0])
@@ -126,5 +126,5 @@ def _remedy(scheme: Scheme, widths: set[int]) -> str:
     )
 
 
-def _uneven(cause: str, remedy: str, first: Written) -> Problem:
+def _uneven(cause: str, remedy: str, first: ServedModules) -> Problem:
     return Problem("error", cause, remedy, code="split-not-divided", module=first.module.name)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Place
 from mqtui.formats.format import PACKED
@@ -38,10 +38,10 @@ _EXCEPTIONS: dict[str, tuple[str, Partition | None]] = {
 _NEVER_BUILT = re.compile(r"vision_model\.head\b|rotary_emb")
 
 
-class Written(NamedTuple):
+class ServedModules(NamedTuple):
     """Modules that are stored alike, with the tensors that each has in the checkpoint that is served."""
 
-    modules: Cohort
+    modules: ModuleSet
     scheme: Scheme | None
     tensors: Specs
 
@@ -50,15 +50,15 @@ class Written(NamedTuple):
         return self.modules[0]
 
 
-def stored(checkpoint: Checkpoint) -> list[Written]:
-    cohorts = dict.fromkeys(
-        (first.slice.bank,) if (first := own[0]).slice else own for own in checkpoint.cohorts
+def stored(checkpoint: Checkpoint) -> list[ServedModules]:
+    module_sets = dict.fromkeys(
+        (first.slice.stacked,) if (first := own[0]).slice else own for own in checkpoint.module_sets
     )
     return [
-        Written(
+        ServedModules(
             own, own[0].scheme, {name: Spec(info.dtype, info.shape) for name, info in own[0].tensors.items()}
         )
-        for own in cohorts
+        for own in module_sets
         if not own[0].tied
     ]
 
@@ -90,7 +90,7 @@ def _partition(name: str, place: Place, family: str) -> Partition | None:
 @lru_cache(maxsize=16384)
 def partition_of(module: Module, family: str) -> Partition | None:
     """How vLLM shards this module, or None if it is replicated on every rank."""
-    return "outputs" if module.holds_unknown_bank else _partition(module.name, module.place, family)
+    return "outputs" if module.holds_unknown_experts else _partition(module.name, module.place, family)
 
 
 class Sharding:
@@ -124,7 +124,7 @@ class Sharding:
             state and state.per_group and state.groups < self.ranks and self.partition(module) == "mixer"
         )
 
-    def weights_bytes(self, written: Iterable[Written], is_tied: bool) -> int:
+    def weights_bytes(self, written: Iterable[ServedModules], is_tied: bool) -> int:
         written = [own for own in written if self.is_loaded(own.module, is_tied)]
         total = sum(self._module_bytes(own) * len(own.modules) for own in written)
         if self._checkpoint.model_type.startswith("gemma4"):  # keys that are also values are loaded twice
@@ -145,7 +145,7 @@ class Sharding:
             return module.layer is None or module.layer <= (count(tower, "num_hidden_layers") or 24) + used
         return True
 
-    def _module_bytes(self, written: Written) -> float:
+    def _module_bytes(self, written: ServedModules) -> float:
         is_row_parallel, is_fp32 = (
             self.partition(written.module) == "inputs",
             self._checkpoint.float_dtype == "F32",

@@ -53,7 +53,7 @@ class FitDialog(Form[MeasureRequest]):
     def action_accept(self) -> None:
         request = self._request()
         try:
-            request.options.candidates()
+            request.options.choices()
         except InputError:
             self.app.bell()
         else:

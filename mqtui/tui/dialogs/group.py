@@ -11,7 +11,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Static
 
 from mqtui.checkpoint.background import BackgroundPool
-from mqtui.checkpoint.checkpoint import cohorts_text
+from mqtui.checkpoint.checkpoint import module_sets_text
 from mqtui.errors import InputError
 from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
@@ -79,7 +79,11 @@ class GroupEditor(Form[Plan]):
 
     def compose(self) -> ComposeResult:
         group, is_new = self._group, self._index == len(self._base.preset.groups)
-        names = {template(cohort[0].name): None for cohort in self._base.checkpoint.cohorts if cohort[0].role}
+        names = {
+            template(module_set[0].name): None
+            for module_set in self._base.checkpoint.module_sets
+            if module_set[0].role
+        }
         suggester = SuggestFromList([*ROLES, *map(one_line, names)])
         with self.form(
             f"{'New group' if is_new else 'Group'} {self._index + 1}", "add" if is_new else "apply"
@@ -219,5 +223,5 @@ def _outcome(plan: Plan, index: int) -> Content:
     if serious := [problem for problem in plan.problems if problem.severity != "note"]:
         lines.append(looks.problem_lines(serious))
     else:
-        lines.append(looks.muted(cohorts_text(entry.modules for entry in own)))
+        lines.append(looks.muted(module_sets_text(entry.modules for entry in own)))
     return looks.lines(lines)

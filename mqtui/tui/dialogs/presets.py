@@ -47,7 +47,7 @@ class PresetPicker(Dialog[Plan]):
             for origin, paths in named.items()
             for name, path in sorted(paths.items())
         ]
-        if any(cohort[0].scheme for cohort in draft.checkpoint.cohorts):
+        if any(module_set[0].scheme for module_set in draft.checkpoint.module_sets):
             self._listed.append(
                 ListedPreset(
                     "as stored here", "The recipe that this checkpoint was made by.", self._from_here

@@ -9,7 +9,7 @@ from textual_plotext import PlotextPlot
 
 from mqtui.comparison import wording
 from mqtui.comparison.plot import Axis
-from mqtui.comparison.result import Candidate, Comparison, Layer, Passage
+from mqtui.comparison.result import Candidate, Comparison, LayerError, Passage
 from mqtui.text import one_line
 from mqtui.tui import looks
 
@@ -104,7 +104,7 @@ def answers(comparison: Comparison, chosen: Candidate) -> Iterator[Content]:
         yield looks.muted("No answers were generated.")
 
 
-def layer_line(layer: Layer, largest: float, width: int) -> Content:
+def layer_line(layer: LayerError, largest: float, width: int) -> Content:
     facts = looks.cell(f" {layer.error:7.2%} {layer.share:4.0%}  {', '.join(layer.schemes)}", 38)
     room, level = max(4, width - 10 - len(facts)), layer.error / largest if largest else 0.0
     bar = looks.cell("━" * round(level * room), room, looks.HEAT.get_color(level).hex)

@@ -16,7 +16,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.text import one_line, template
@@ -35,18 +35,18 @@ Shade = Scheme | int | Literal["", "·", "±"]
 """What a cell shows: a scheme, a grade up to `_SHADES`, or that it is absent, unquantized or mixed."""
 
 
-class Grid(NamedTuple):
+class Cells(NamedTuple):
     rows: list[str]
     layers: list[int]
-    cohorts: dict[Spot, list[Cohort]]
+    module_sets: dict[Spot, list[ModuleSet]]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Grid":
-        found: dict[tuple[str, int], list[Cohort]] = defaultdict(list)
-        for cohort in checkpoint.cohorts:
-            module = cohort[0]
+    def of(cls, checkpoint: Checkpoint) -> "Cells":
+        found: dict[tuple[str, int], list[ModuleSet]] = defaultdict(list)
+        for module_set in checkpoint.module_sets:
+            module = module_set[0]
             if module.layer is not None and module.role not in (None, "vision"):
-                found[template(module.name).partition(".*.")[2], module.layer].append(cohort)
+                found[template(module.name).partition(".*.")[2], module.layer].append(module_set)
         names = {name: index for index, name in enumerate(sorted({name for name, _ in found}))}
         layers = {layer: index for index, layer in enumerate(sorted({layer for _, layer in found}))}
         leaves = [name.rpartition(".")[2] for name in names]
@@ -80,7 +80,7 @@ class LayerMap(ScrollView, can_focus=True):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(id="layers")
-        self._plan, self.grid = plan, Grid.of(plan.checkpoint)
+        self._plan, self.grid = plan, Cells.of(plan.checkpoint)
         self._measures: Mapping[str, ModuleMetric] = {}
         self._figures: dict[Spot, float] = {}
         self._span = (0.0, 0.0)
@@ -89,15 +89,15 @@ class LayerMap(ScrollView, can_focus=True):
 
     @property
     def branch(self) -> Branch | None:
-        if not (cohorts := self.grid.cohorts.get(self._cursor)):
+        if not (module_sets := self.grid.module_sets.get(self._cursor)):
             return None
-        first, last = cohorts[0][0].name.split("."), cohorts[-1][-1].name.split(".")
+        first, last = module_sets[0][0].name.split("."), module_sets[-1][-1].name.split(".")
         path = tuple(one if one == other else None for one, other in zip(first, last, strict=False))
-        return Branch("", path, cohorts, is_leaf=True)
+        return Branch("", path, module_sets, is_leaf=True)
 
     def show(self, plan: Plan, measures: Mapping[str, ModuleMetric]) -> None:
         if plan.checkpoint is not self._plan.checkpoint:
-            self.grid, self._cursor = Grid.of(plan.checkpoint), (0, 0)
+            self.grid, self._cursor = Cells.of(plan.checkpoint), (0, 0)
         self._plan = plan
         if measures != self._measures:
             self._measures = dict(measures)
@@ -107,7 +107,7 @@ class LayerMap(ScrollView, can_focus=True):
     def set_mode(self, mode: str) -> None:
         self.mode, self._figures = mode, {}
         if measure := self._measures.get(mode):
-            figures = ((spot, measure.of(cohorts)) for spot, cohorts in self.grid.cohorts.items())
+            figures = ((spot, measure.of(module_sets)) for spot, module_sets in self.grid.module_sets.items())
             self._figures = {spot: figure for spot, figure in figures if figure}
         self._span = min(self._figures.values(), default=0), max(self._figures.values(), default=0)
         self._redraw()
@@ -123,7 +123,7 @@ class LayerMap(ScrollView, can_focus=True):
 
     def action_choose(self) -> None:
         if self.branch:
-            self.post_message(self.Chosen(self.branch.cohorts[0][0].name))
+            self.post_message(self.Chosen(self.branch.module_sets[0][0].name))
 
     def on_click(self, event: events.Click) -> None:
         if (at := event.get_content_offset(self)) and at.y and at.x >= self._label_width:
@@ -165,10 +165,10 @@ class LayerMap(ScrollView, can_focus=True):
         self.refresh()
 
     def _schemes(self, spot: Spot) -> list[Scheme | None]:
-        return list({share.entry.scheme: None for share in shares(self._plan, self.grid.cohorts[spot])})
+        return list({share.entry.scheme: None for share in shares(self._plan, self.grid.module_sets[spot])})
 
     def _reading(self) -> Content:
-        if self._cursor not in self.grid.cohorts:
+        if self._cursor not in self.grid.module_sets:
             return Content()
         row, column = self._cursor
         value = " + ".join(
@@ -192,7 +192,7 @@ class LayerMap(ScrollView, can_focus=True):
         )
 
     def _shade(self, spot: Spot) -> Shade:
-        if spot not in self.grid.cohorts:
+        if spot not in self.grid.module_sets:
             return ""
         if spot in self._figures:
             least, most = self._span

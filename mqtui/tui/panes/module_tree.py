@@ -13,7 +13,7 @@ from textual.widgets.tree import TreeNode
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
 from mqtui.text import one_line, ranges_text
@@ -98,7 +98,7 @@ class ModuleTree(Tree[Branch]):
         self.call_after_refresh(self.move_cursor, node)
 
     def explain(self) -> None:
-        found = telling(shares(self._plan, self.branch.cohorts)) if self.branch else []
+        found = telling(shares(self._plan, self.branch.module_sets)) if self.branch else []
         reasons = {self._plan.why(entry) for entry in {one.entry.choice: one.entry for one in found}.values()}
         if not self.root.children:
             self.border_subtitle = muted("nothing matches the filter")
@@ -203,7 +203,7 @@ class ModuleTree(Tree[Branch]):
     def render_label(self, node: Node, base_style: Style, style: Style) -> Text:
         if not (branch := node.data):
             return Text()
-        found = shares(self._plan, branch.cohorts)
+        found = shares(self._plan, branch.module_sets)
         width = self.scrollable_content_region.width - 1
         cells = self._cells(branch, found)
         ancestor = node.parent
@@ -240,7 +240,7 @@ class ModuleTree(Tree[Branch]):
         return row
 
     def _sensitivity_cell(self, branch: Branch) -> Text:
-        share = self._sensitivity and self._sensitivity.of(branch.cohorts)
+        share = self._sensitivity and self._sensitivity.of(branch.module_sets)
         return Text(
             percent(share).rjust(_SENSITIVITY_WIDTH) if share else "",
             self.app.theme_variables["text-secondary"],
@@ -260,7 +260,7 @@ class ModuleTree(Tree[Branch]):
             return self._spelt(stored, most=2)
         return Text.assemble(self._spelt(stored, most=1), " → ", self._spelt(planned, most=2))
 
-    def _spelt(self, holders: Sequence[Module | Entry], most: int) -> Text:
+    def _spelt(self, holders: Sequence[Module | ModulePlan], most: int) -> Text:
         """The one scheme in full, or else the formats if they are few."""
         schemes = {holder.label: holder.scheme for holder in holders}
         if len(schemes) > 1:
@@ -275,5 +275,5 @@ class ModuleTree(Tree[Branch]):
 
 def _is_central(branch: Branch) -> bool:
     """Whether it holds layers of the language model proper."""
-    places = (cohort[0].place for cohort in branch.cohorts)
+    places = (module_set[0].place for module_set in branch.module_sets)
     return any(place.role in ROLES["linear"] and not place.mtp for place in places)

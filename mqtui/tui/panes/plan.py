@@ -13,7 +13,7 @@ from textual.widgets import Static
 from textual.widgets.option_list import Option
 
 from mqtui.errors import Problem
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import preset_text
 from mqtui.text import counted, names_text, one_line, printable, size_text
@@ -128,14 +128,14 @@ class Details(Page):
 
 
 def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> Iterator[tuple[str, str]]:
-    found = shares(plan, branch.cohorts)
+    found = shares(plan, branch.module_sets)
     yield "Name", branch.pattern
     roles = dict.fromkeys(share.module.role or share.module.kind for share in telling(found))
     shapes = dict.fromkeys("×".join(map(str, share.module.shape)) or "scalar" for share in found)
     yield "Role", ", ".join(roles) + (f", shape {' or '.join(list(shapes)[:4])}" if branch.is_leaf else "")
 
     for name, measure in measures.items():
-        if figure := measure.of(branch.cohorts):
+        if figure := measure.of(branch.module_sets):
             meaning = (
                 "int4's damage to the model" if measure.is_share else "the weights' norm in the last job"
             )
@@ -156,7 +156,7 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
             yield "Written", _written_lines(entry)
 
 
-def _fate(entry: Entry) -> str:
+def _fate(entry: ModulePlan) -> str:
     if entry.action == "keep":
         return ", repacked without loss" if entry.repacked else ", kept"
     how = " + ".join(filter(None, (entry.transform, entry.rounding))) or "decoded"
@@ -171,14 +171,14 @@ def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:
     if checkpoint.declared.groups and module.name in checkpoint.modules and module.kind != "other":
         yield "Stored by", checkpoint.matching.explain(module.name)
     if module.slice:
-        yield "Bank", module.slice.bank.name
+        yield "Stacked in", module.slice.stacked.name
     if smoothed := [name for name in plan.transformed_tensors if name.startswith(f"{module.name}.")]:
         yield "AWQ scales", names_text(smoothed)
     stored = [(name, tensor.dtype, tensor.shape) for name, tensor in module.tensors.items()]
     yield "Tensors", "the embedding's (tied)" if module.tied else _tensor_lines(stored)
 
 
-def _written_lines(entry: Entry) -> str:
+def _written_lines(entry: ModulePlan) -> str:
     computed = [(name, *spec) for name, spec in entry.outputs.items()]
     tensors = entry.module.tensors
     carried = [(name, tensors[name].dtype, tensors[name].shape) for name in entry.carried]

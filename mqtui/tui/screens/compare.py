@@ -16,7 +16,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.comparison import wording
 from mqtui.comparison.repair import preset_of
 from mqtui.comparison.report import check_report_path, write_report
-from mqtui.comparison.result import Candidate, Comparison, Layer, Repair
+from mqtui.comparison.result import Candidate, Comparison, LayerError, Repair
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
 from mqtui.jobs.history import Job
@@ -138,7 +138,7 @@ class CompareScreen(Screen[Preset | None]):
         return self._comparison.ranked[at or 0] if self._comparison else None
 
     @property
-    def _layers(self) -> list[Layer]:
+    def _layers(self) -> list[LayerError]:
         """The worst first."""
         return sorted(self._candidate.layers, key=lambda layer: -layer.error) if self._candidate else []
 

@@ -20,7 +20,7 @@ from mqtui.fit.fitter import Point
 from mqtui.fit.prediction import predict
 from mqtui.fit.serving import has_target
 from mqtui.jobs.fitting import FitFlow
-from mqtui.jobs.measure import FinalistsRequest, MeasureRequest
+from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
@@ -135,7 +135,7 @@ class FitScreen(Screen[Plan | None]):
         await in_thread(partial(self._flow.solve, Budget(), on_target=False))
         return False
 
-    async def _run(self, request: MeasureRequest | FinalistsRequest) -> None:
+    async def _run(self, request: MeasureRequest | RerankRequest) -> None:
         self._measuring = True
         self.remove_class("-ready")
         try:

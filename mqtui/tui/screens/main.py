@@ -205,7 +205,9 @@ class MainScreen(Screen[None]):
     def action_edit_group(self) -> None:
         index = self.bench.groups.highlighted if self.bench.groups.has_focus else None
         if index is None and (branch := self.bench.branch):
-            deciding = {entry_for(self.draft.plan, cohort[0]).choice.group for cohort in branch.cohorts}
+            deciding = {
+                entry_for(self.draft.plan, module_set[0]).choice.group for module_set in branch.module_sets
+            }
             index = max((group for group in deciding if group is not None), default=None)
         if index is None:
             self.action_add_group()

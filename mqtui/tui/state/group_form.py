@@ -164,7 +164,7 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
 def input_widths(checkpoint: Checkpoint, preset: Preset, index: int) -> frozenset[int]:
     """The input widths of the matrices that the group decides."""
     choices, _ = choose(checkpoint, preset)
-    own = (cohort[0] for cohort, choice in choices if choice.group == index)
+    own = (module_set[0] for module_set, choice in choices if choice.group == index)
     return frozenset(module.shape[1] for module in own if len(module.shape) == 2)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mqtui.checkpoint.checkpoint import Checkpoint, Cohort
+from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.errors import InputError
 from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
@@ -20,12 +20,20 @@ class ModuleMetric:
     values: Mapping[str, float]
     """A fraction, by module name."""
     is_share: bool
-    """Shares of a whole add up, and are equal within a cohort. Anything else is averaged."""
+    """Shares of a whole add up, and are equal within a module set. Anything else is averaged."""
 
-    def of(self, cohorts: Iterable[Cohort]) -> float | None:
+    def of(self, module_sets: Iterable[ModuleSet]) -> float | None:
         if self.is_share:
-            return sum(self.values.get(cohort[0].name, 0) * len(cohort) for cohort in cohorts) or None
-        known = [value for cohort in cohorts for module in cohort if (value := self.values.get(module.name))]
+            return (
+                sum(self.values.get(module_set[0].name, 0) * len(module_set) for module_set in module_sets)
+                or None
+            )
+        known = [
+            value
+            for module_set in module_sets
+            for module in module_set
+            if (value := self.values.get(module.name))
+        ]
         return sum(known) / len(known) if known else None
 
 
@@ -37,7 +45,7 @@ def percent(fraction: float) -> str:
 
 def sensitivity(checkpoint: Checkpoint, measurement: Measurement) -> ModuleMetric:
     costs = ModuleMetric(sensitivities(checkpoint, measurement), is_share=True)
-    total = costs.of(checkpoint.cohorts) or 1.0
+    total = costs.of(checkpoint.module_sets) or 1.0
     return ModuleMetric({name: cost / total for name, cost in costs.values.items()}, is_share=True)
 
 

@@ -24,9 +24,9 @@ _AGAIN = " [b]a[/b]  quantize more of it, or requantize"
 
 def welcome(plan: Plan) -> Content:
     checkpoint, stored = plan.checkpoint, Counter[str]()
-    for cohort in checkpoint.cohorts:
-        if cohort[0].scheme or cohort[0].is_foreign:
-            stored[cohort[0].label] += len(cohort)
+    for module_set in checkpoint.module_sets:
+        if module_set[0].scheme or module_set[0].is_foreign:
+            stored[module_set[0].label] += len(module_set)
     if not stored:
         return looks.invitation(_START)
     schemes = ", ".join(f"{counted(count, 'module')} in {label}" for label, count in stored.most_common())

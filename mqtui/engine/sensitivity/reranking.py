@@ -22,7 +22,7 @@ from mqtui.engine.model.step import States, Step
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.sensitivity.fisher import rounded_input
 from mqtui.events import Emit, Progress
-from mqtui.plan.entries import Entry
+from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import Needs
 from mqtui_kernels.backends import Backend
@@ -32,7 +32,7 @@ _BATCH_TOKENS = 1024
 
 
 @torch.no_grad()
-def run_finalists(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: Emit) -> list[float]:
+def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: Emit) -> list[float]:
     """Nats a token for each plan."""
     streamed, cut = runner.weights, len(tokens) // 2
     rows = max(1, _BATCH_TOKENS // tokens.shape[1])
@@ -46,9 +46,7 @@ def run_finalists(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
     tuned: States = None
     states: list[States] = [None] * (len(plans) + 1)  # the original's come first
     for index, block in enumerate(runner.text_path):
-        emit(
-            Progress(label="Measuring the finalists", done=index, total=len(runner.text_path), unit="blocks")
-        )
+        emit(Progress(label="Re-ranking plans", done=index, total=len(runner.text_path), unit="blocks"))
         inside = {*block.modules(), *([embedding] if index == 0 else [])}
         own = {name: layer for name, layer in layers.items() if layer in inside}
         entries = [{}, *(_quantized_entries(plan, own) for plan in plans)]
@@ -73,7 +71,7 @@ def run_finalists(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
     return kls
 
 
-def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str, Entry]:
+def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str, ModulePlan]:
     entries = {name: plan.entry_of[name] for name in layers if name in plan.entry_of}
     return {
         name: entry for name, entry in entries.items() if entry.action == "quantize" and not entry.transcoded
@@ -88,7 +86,7 @@ class _Rounder:
         self._rounded: dict[tuple[str, Quantizer, str | None], Quantized] = {}
 
     @contextmanager
-    def installed(self, entries: Mapping[str, Entry]) -> Iterator[None]:
+    def installed(self, entries: Mapping[str, ModulePlan]) -> Iterator[None]:
         with ExitStack() as stack:
             for name, entry in entries.items():
                 layer, quantizer = self._layers[name], Quantizer.planned(entry, self._backend)
@@ -107,7 +105,7 @@ class _Rounder:
             yield
 
     @staticmethod
-    def _round(weight: Tensor, quantizer: Quantizer, entry: Entry, seen: LayerInput | None) -> Quantized:
+    def _round(weight: Tensor, quantizer: Quantizer, entry: ModulePlan, seen: LayerInput | None) -> Quantized:
         if seen and Needs.HESSIAN in entry.needs:
             layer = Layer(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))
             return solver_of(entry.rounding)([Siblings([layer], hessian_of(seen, weight.device))])[0]
@@ -117,7 +115,7 @@ class _Rounder:
 
 
 def _divergences(
-    runner: Runner, rounder: _Rounder, entries: list[dict[str, Entry]], heads: list[Step]
+    runner: Runner, rounder: _Rounder, entries: list[dict[str, ModulePlan]], heads: list[Step]
 ) -> list[float]:
     """`entries` and `heads` have an item for the original, and then one for each plan."""
 

@@ -51,15 +51,15 @@ def test_int4_experts_load_in_transformers_with_the_right_weights(tmp_path, fami
         source, tmp_path / "out", group("moe.routed", "W4A16", group_size=32), runtimes=["transformers"]
     )
     ours, theirs = (tiny.load(each).model.layers[1].mlp.experts for each in (output, source))
-    for bank in ("gate_up_proj", "down_proj"):
-        assert 0.01 < tiny.relative_error(getattr(ours, bank), getattr(theirs, bank)) < 0.1
+    for stacked in ("gate_up_proj", "down_proj"):
+        assert 0.01 < tiny.relative_error(getattr(ours, stacked), getattr(theirs, stacked)) < 0.1
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
 def test_split_experts_compute_what_their_bank_did(tmp_path, family):
     source = tiny.save(family, tmp_path / "source", torch.float32)
     output = quantize(source, tmp_path / "out", group("moe.routed", "W8A16"))
-    name, bank = next(
+    name, stacked = next(
         (name, each)
         for name, each in tiny.build(family, torch.float32).named_modules()
         if name.endswith(".experts")
@@ -78,9 +78,9 @@ def test_split_experts_compute_what_their_bank_did(tmp_path, family):
         (up + 1) * gate * (1.702 * gate).sigmoid() if family == "gpt_oss" else up * gate * gate.sigmoid(),
     )
     if family == "llama4_text":  # every expert gets its own copy of the tokens
-        expected = bank(inputs.repeat(4, 1))[8:12]
+        expected = stacked(inputs.repeat(4, 1))[8:12]
     else:
-        expected = bank(inputs, torch.full((4, 1), 2), torch.ones(4, 1))
+        expected = stacked(inputs, torch.full((4, 1), 2), torch.ones(4, 1))
     assert tiny.relative_error(found, expected) < 0.03
     assert all(each.ndim < 3 for each in stored.values())
 
@@ -88,8 +88,8 @@ def test_split_experts_compute_what_their_bank_did(tmp_path, family):
 def test_unselected_banks_keep_their_bytes_and_are_ignored_by_their_experts_names(tmp_path):
     source = tiny.save("granitemoe", tmp_path / "source")
     output = quantize(source, tmp_path / "out", group("attention", "W8A8"), group("moe", "W4A16", layers="1"))
-    bank = "model.layers.0.block_sparse_moe.input_linear.weight"
-    assert torch.equal(tiny.tensors(output)[bank], tiny.tensors(source)[bank])
+    stacked = "model.layers.0.block_sparse_moe.input_linear.weight"
+    assert torch.equal(tiny.tensors(output)[stacked], tiny.tensors(source)[stacked])
     ignore = tiny.config(output)["quantization_config"]["ignore"]
     assert any(
         outsiders.match_name("model.layers.0.block_sparse_moe.experts.0.gate_proj", each) for each in ignore
