@@ -89,11 +89,13 @@ def _lines(content: memoryview) -> Iterator[tuple[int, int, int]]:
 
 
 def _is_json_lines(path: Path, content: memoryview) -> bool:
-    """Whether the first line is a whole record, and another line follows."""
+    """Whether the first line is a whole record. A list on the only line holds records instead."""
+    lines = [content[start:end] for _, start, end in islice(_lines(content), 2)]
+    if not lines or (len(lines) == 1 and re.match(rb"\s*\[", lines[0])):
+        return False
     try:
-        (_, start, end), _ = islice(_lines(content), 2)
-        _parse(content[start:end], path, "line 1")
-    except (ValueError, InputError):
+        _parse(lines[0], path, "line 1")
+    except InputError:
         return False
     return True
 
@@ -102,10 +104,8 @@ class _JsonLines:
     """One record a line."""
 
     def __init__(self, path: Path, content: memoryview) -> None:
-        self._path, self._content, self._lines = path, content, array("q")
-        for number, start, end in islice(_lines(content), MAX_RECORDS):
-            _parse(content[start:end], path, f"line {number}")
-            self._lines.extend((number, start, end))
+        self._path, self._content = path, content
+        self._lines = array("q", chain.from_iterable(islice(_lines(content), MAX_RECORDS)))
 
     def __len__(self) -> int:
         return len(self._lines) // 3
