@@ -14,7 +14,7 @@ from mqtui.checkpoint.identity import cache_key, cache_path
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
 from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
-from mqtui.engine.calibration.texts import builtin_records, hub_records, token_rows
+from mqtui.engine.calibration.texts import builtin_records, hub_records, require_known_tokens, token_rows
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.io.reader import Reader
@@ -66,19 +66,10 @@ def _from_text(
             code="data-empty",
             where=settings.data,
         )
-    vocabulary = text_config(checkpoint.config).get("vocab_size", 2**31)
-    if (stray := next((id_ for row in rows for id_ in row if not 0 <= id_ < vocabulary), None)) is not None:
-        raise InputError(
-            f"{settings.data} gives token {stray}, but the model has {vocabulary:,} tokens.",
-            "Tokenize it with this model's tokenizer.",
-            code="data-foreign-tokens",
-            where=settings.data,
-        )
-    tokens = torch.tensor(rows)
-    if tokens.numel() < samples * length and (settings.samples or not settings.is_builtin):
-        message = (
-            f"{settings.data} holds {tokens.numel():,} usable tokens of the {samples * length:,} wanted."
-        )
+    require_known_tokens(settings.data, rows, text_config(checkpoint.config).get("vocab_size", 2**31))
+    tokens, wanted = torch.tensor(rows), samples * length
+    if tokens.numel() < wanted and (settings.samples or not settings.is_builtin):
+        message = f"{settings.data} holds {tokens.numel():,} usable tokens of the {wanted:,} wanted."
         context.emit(Note(message=message, severity="warning"))
     return tokens
 

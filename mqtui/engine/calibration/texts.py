@@ -3,8 +3,8 @@
 import random
 import tomllib
 from array import array
-from collections.abc import Iterator
-from itertools import cycle, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from transformers import PreTrainedTokenizerBase
 from mqtui.checkpoint.background import BackgroundPool, first_result
 from mqtui.engine.calibration.text_files import Record, Records, is_turn
 from mqtui.errors import InputError
+
+Chat = list[dict[str, Any]]
 
 _TEXT_KEYS = ("text", "content")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -37,12 +39,14 @@ def builtin_records() -> list[Record]:
     records: list[Record] = []
     for path in sorted(Path(__file__).with_name("text").glob("*.toml")):
         table = tomllib.loads(path.read_text(encoding="utf-8"))
-        chats = [
-            [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
-            for turns in table.get("chats", ())
-        ]
+        chats = map(as_chat, table.get("chats", ()))
         records += [("The built-in text", record) for record in (*table.get("texts", ()), *chats)]
     return records
+
+
+def as_chat(turns: Iterable[str]) -> Chat:
+    """The user and the assistant take turns."""
+    return [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
 
 
 def hub_records(name: str, samples: int, prefer: tuple[str, ...] = ("train",)) -> list[Record]:
@@ -91,9 +95,8 @@ def token_rows(
     """
     order = array("I", (index for index in range(len(records)) if parse_document(*records[index])))
     random.Random(seed).shuffle(order)
-    return list(
-        islice(_fill_rows(map(records.__getitem__, order), tokenizer, samples, sequence_length), samples)
-    )
+    rows = _fill_rows(map(records.__getitem__, order), tokenizer, samples, sequence_length)
+    return list(islice(rows, samples))
 
 
 def _fill_rows(
@@ -138,7 +141,7 @@ def parse_document(where: str, record: Any) -> str | list[Any]:
     if _is_chat(record):
         return [_message(where, turn) for turn in record]
     remedy = 'Give each record a "text" string, or "messages" with a "role" and a "content" each.'
-    raise _bad_record(where, "holds no text", remedy)
+    raise bad_record(where, "holds no text", remedy)
 
 
 def _token_ids(where: str, ids: Any) -> list[int]:
@@ -147,12 +150,12 @@ def _token_ids(where: str, ids: Any) -> list[int]:
         type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in ids
     ):
         return list(map(int, ids))
-    raise _bad_record(where, "has input_ids that are not one list of whole numbers, without quotes")
+    raise bad_record(where, "has input_ids that are not one list of whole numbers, without quotes")
 
 
-def _turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
+def _turns(fields: dict[str, Any]) -> Chat:
     """A record with a field for each side, such as `prompt` and `completion`, as a chat."""
-    turns: list[dict[str, Any]] = []
+    turns: Chat = []
     for key, role in _TURN_KEYS.items():
         if not (content := fields.get(key)):
             continue
@@ -171,7 +174,7 @@ def _message(where: str, turn: dict[str, Any]) -> dict[str, Any]:
     if isinstance(content, list):
         content = "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
     if not isinstance(content, str) and "tool_calls" not in turn:
-        raise _bad_record(where, "has a message without text", 'Give each message a "content" string.')
+        raise bad_record(where, "has a message without text", 'Give each message a "content" string.')
     return turn | {"role": _ROLES.get(role, role), "content": content or ""}
 
 
@@ -189,11 +192,14 @@ def _tokenize(
     if not tokenizer.chat_template:
         text = "\n\n".join(turn["content"] for turn in document)
         return _encode(where, text, tokenizer, count, special=True)
+    return _encode(where, render_chat(where, document, tokenizer), tokenizer, count, special=False)
+
+
+def render_chat(where: str, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> str:
     try:
-        text = str(tokenizer.apply_chat_template(document, tokenize=False))
+        return str(tokenizer.apply_chat_template(chat, tokenize=False))
     except (TemplateError, TypeError, ValueError) as error:
-        raise _bad_record(where, f"is refused by the model's chat template: {error}") from None
-    return _encode(where, text, tokenizer, count, special=False)
+        raise bad_record(where, f"is refused by the model's chat template: {error}") from None
 
 
 def _encode(
@@ -202,15 +208,31 @@ def _encode(
     """A tokenizer takes hundreds of bytes a character, so it gets little more than `count` tokens' worth."""
     end = 4 * (count + _SPARE_TOKENS)
     while True:
-        try:
-            text[:end].encode()
-        except UnicodeEncodeError:
-            raise _bad_record(where, "holds half of a UTF-16 surrogate pair") from None
+        require_unicode(where, text[:end])
         tokens = list(tokenizer(text[:end], add_special_tokens=special, verbose=False)["input_ids"])
         if end >= len(text) or len(tokens) >= count + _SPARE_TOKENS:
             return tokens
         end *= 2
 
 
-def _bad_record(where: str, fault: str, remedy: str = "Repair the record.") -> InputError:
+def require_unicode(where: str, text: str) -> None:
+    """JSON can spell a lone surrogate, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise bad_record(where, "holds half of a UTF-16 surrogate pair") from None
+
+
+def require_known_tokens(where: str, rows: list[list[int]], vocabulary: int) -> None:
+    for token in chain.from_iterable(rows):
+        if not 0 <= token < vocabulary:
+            raise InputError(
+                f"{where} gives token {token}, but the model has {vocabulary:,} tokens.",
+                "Tokenize it with this model's tokenizer.",
+                code="data-foreign-tokens",
+                where=where,
+            )
+
+
+def bad_record(where: str, fault: str, remedy: str = "Repair the record.") -> InputError:
     return InputError(f"{where} {fault}.", remedy, code="data-record-unusable", where=where)

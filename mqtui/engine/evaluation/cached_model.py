@@ -41,9 +41,7 @@ class CachedModel:
     @cached_property
     def runner(self) -> Runner:
         """The runner for scoring. On a CPU no weights stay loaded, since reading them again costs little."""
-        copies = 1 + (
-            2 if self._in_fp32 else 1
-        )  # the room of one is left for activations and the other model
+        copies = 3 if self._in_fp32 else 2  # the room of one is left for activations and the other model
         keep = self._device.type == "cuda" and fits(self.checkpoint, self._device, copies=copies)
         runner = self._runner(torch.float32 if self._in_fp32 else None, keep)
         for done, block in enumerate(runner.blocks.values(), 1):

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from mqtui.errors import InputError
-
-Chat = list[dict[str, Any]]
+from mqtui.engine.calibration.texts import Chat, render_chat
 
 _STAND_IN = "\ue000"  # of private use, so that no real turn starts or ends like it
 
@@ -52,19 +49,11 @@ def _is_answer(turn: dict[str, Any]) -> bool:
 
 
 def _tokens(tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat) -> list[int]:
-    if not tokenizer.chat_template:
+    if tokenizer.chat_template:
+        text = render_chat(where, chat, tokenizer)
+    else:
         text = "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
-        return list(tokenizer(text, verbose=False)["input_ids"])
-    try:
-        text = str(tokenizer.apply_chat_template(chat, tokenize=False))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{where} is refused by the model's chat template: {error}.",
-            "Repair the record.",
-            code="data-record-unusable",
-            where=where,
-        ) from None
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"])
 
 
 def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:

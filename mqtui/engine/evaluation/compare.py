@@ -1,7 +1,7 @@
 """Compare candidates with their original, one model and one batch at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -16,15 +16,14 @@ from mqtui.comparison.result import Candidate, Comparison, Original, TaskScore
 from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.chats import prompt_tokens
+from mqtui.engine.evaluation.compatibility import require_comparable, require_same_tokens
 from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.layer_errors import layer_errors
-from mqtui.engine.evaluation.obstacles import why_not_runnable
 from mqtui.engine.evaluation.overlap import calibration_data, share_seen
 from mqtui.engine.evaluation.passages import worst_passages
 from mqtui.engine.evaluation.placement import fits
 from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, running, score
 from mqtui.engine.evaluation.task_type import task_type_of
-from mqtui.engine.evaluation.vocabulary import require_same_tokens
 from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.model.architecture import load_tokenizer
@@ -64,7 +63,8 @@ class _Comparer:
         self._problems: list[Problem] = []
         _, source = original
         checkpoints, trusted = [source, *candidates.values()], options.trust_remote_code
-        _require_alike(checkpoints, trusted)
+        for checkpoint in checkpoints:
+            require_comparable(source, checkpoint, trusted)
         self._task_type = task_type = task_type_of(source)
         if options.tasks and task_type != "generator":
             cause = f"Tasks need a model that generates text, and {source.name} does not."
@@ -102,7 +102,7 @@ class _Comparer:
         original, corpus = self._original, self._corpus
         seen = {model: self._seen(model) for model in self._candidates}
         for batch in self._batches(original):
-            self._expected(batch)
+            self._expected([corpus.samples[index] for index in batch])
         scores, layers = {}, {}
         for model in self._candidates:
             scores[model.name] = self._scores(model)
@@ -165,47 +165,42 @@ class _Comparer:
 
     def _batches(self, model: CachedModel) -> Iterator[list[int]]:
         """Reports progress from its first block on, so a model whose results are cached shows none."""
-        samples, total = self._corpus.samples, self._corpus.tokens
+        samples, total, done = self._corpus.samples, self._corpus.tokens, 0
         label = "Running the original" if model is self._original else f"Scoring {model.name}"
-        report: Callable[..., Progress] = partial(Progress, label=label, total=total, unit="tokens")
-        done, has_shown = 0, False
+
+        def advance(share: float) -> None:
+            so_far = min(done + int(share * tokens), total - 1)
+            self._emit(Progress(label=label, done=so_far, total=total, unit="tokens"))
+
+        model.on_progress = advance
         for batch in batches_of(samples, self.hardware.device):
             tokens = sum(samples[index].tokens for index in batch)
-
-            def advance(share: float, done: int = done, tokens: int = tokens) -> None:
-                nonlocal has_shown
-                has_shown = True
-                self._emit(report(done=min(done + int(share * tokens), total - 1)))
-
-            model.on_progress = advance
             yield batch
             done += tokens
         model.on_progress = lambda _: None
-        self._emit(
-            report(done=total)
-            if has_shown
-            else Stage(message=f"{model.name}: known from an earlier comparison")
-        )
+        if model.has_run:
+            self._emit(Progress(label=label, done=total, total=total, unit="tokens"))
+        else:
+            self._emit(Stage(message=f"{model.name}: known from an earlier comparison"))
 
-    def _keyed(self, batch: list[int]) -> tuple[list[Sample], list[str]]:
-        samples = [self._corpus.samples[index] for index in batch]
-        return samples, ["outputs", self._options.dtype, text_id(samples)]
+    def _key(self, samples: list[Sample]) -> list[str]:
+        return ["outputs", self._options.dtype, text_id(samples)]
 
-    def _expected(self, batch: list[int]) -> list[Tensor]:
-        samples, key = self._keyed(batch)
-        return self._original.cached(key, lambda: outputs_of(self._original.runner, self._task_type, samples))
+    def _expected(self, samples: list[Sample]) -> list[Tensor]:
+        model = self._original
+        return model.cached(self._key(samples), lambda: outputs_of(model.runner, self._task_type, samples))
 
     def _scores(self, candidate: CachedModel) -> list[Scores]:
         scores: dict[int, Scores] = {}
         for batch in self._batches(candidate):
-            key = [*self._keyed(batch)[1], self._original.identity]
-            parts = iter(candidate.cached(key, partial(self._score_batch, candidate, batch)))
+            samples = [self._corpus.samples[index] for index in batch]
+            key = [*self._key(samples), self._original.identity]
+            parts = iter(candidate.cached(key, partial(self._score_batch, candidate, samples)))
             scores |= {index: Scores(*(next(parts).numpy() for _ in Scores._fields)) for index in batch}
         return [scores[index] for index in sorted(scores)]
 
-    def _score_batch(self, candidate: CachedModel, batch: list[int]) -> list[Tensor]:
-        samples, _ = self._keyed(batch)
-        expected, found = self._expected(batch), outputs_of(candidate.runner, self._task_type, samples)
+    def _score_batch(self, candidate: CachedModel, samples: list[Sample]) -> list[Tensor]:
+        expected, found = self._expected(samples), outputs_of(candidate.runner, self._task_type, samples)
         scores = score(self._task_type, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 
@@ -264,30 +259,3 @@ class _Comparer:
             tasks=tasks,
             seen_in_calibration=seen,
         )
-
-
-def _require_alike(checkpoints: Sequence[Checkpoint], trust_remote_code: bool) -> None:
-    """Every checkpoint must run, and give the same kind of output as the first, which is the original."""
-    for checkpoint in checkpoints:
-        if obstacle := why_not_runnable(checkpoint, trust_remote_code):
-            raise InputError(
-                f"{checkpoint.name} cannot be compared: {obstacle.reason}.",
-                "Read that code, then choose to trust it."
-                if obstacle.options
-                else "Choose a text model that transformers runs.",
-                code="untrusted-code" if obstacle.options else "cannot-compare",
-                where=checkpoint.name,
-                options=obstacle.options,
-            )
-        kinds = [
-            (task_type_of(model), len(model.config.get("id2label") or "ab"))
-            for model in (checkpoints[0], checkpoint)
-        ]
-        if kinds[0][0] != kinds[1][0] or (kinds[0][0] == "classifier" and kinds[0] != kinds[1]):
-            raise InputError(
-                f"{checkpoint.name} and {checkpoints[0].name} give different kinds of output.",
-                "Compare it with the model that it was made from.",
-                code="outputs-differ",
-                where=checkpoint.name,
-                options=("against",),
-            )

@@ -15,6 +15,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.options import DEFAULT_TEXT, DEFAULT_TOKENS
 from mqtui.comparison.result import TaskType
+from mqtui.engine.calibration.texts import Chat, require_known_tokens
 from mqtui.engine.evaluation.chats import chat_tokens
 from mqtui.engine.evaluation.documents import Document, Documents, Ranking, Warn, is_chat
 from mqtui.errors import InputError, Problem
@@ -122,7 +123,7 @@ class Chunker:
             stream = (self._encoded(document) for document in _texts(documents))
         taken = []
         for sample in stream:
-            self._require_known_tokens(sample)
+            require_known_tokens(sample.where, sample.rows, self._vocabulary)
             if len(sample.scored) > tokens:
                 scored = sample.scored[:tokens]
                 sample = sample._replace(rows=[sample.rows[0][: scored[-1] + 1]], scored=scored)
@@ -137,20 +138,19 @@ class Chunker:
         spare: list[Sample] = []
         for document in documents:
             if is_chat(document.content):
-                yield from self._chat(document)
+                yield from self._chat(document, document.content)
                 continue
             windows = self._windows(document, window)
             yield from islice(windows, share)
             spare += islice(windows, max(0, 2 * ceil(tokens / window) - len(spare)))
         yield from spare
 
-    def _chat(self, document: Document) -> Iterator[Sample]:
-        assert isinstance(document.content, list)
+    def _chat(self, document: Document, chat: Chat) -> Iterator[Sample]:
         length = self.sequence_length or min(_CHAT_TOKENS, self.context)
         if not self._tokenizer.chat_template:
             cause = 'The model has no chat template, so chats are written out as "User: … Assistant: …".'
             self._warn(Problem("note", cause, code="no-chat-template"))
-        tokens, scored = chat_tokens(self._tokenizer, document.where, document.content, length)
+        tokens, scored = chat_tokens(self._tokenizer, document.where, chat, length)
         if scored:
             yield Sample(document.kind, document.where, [tokens], scored)
         else:
@@ -161,16 +161,14 @@ class Chunker:
         content, shuffle = document.content, random.Random(0).shuffle
         if isinstance(content, Ranking):
             content = "\n\n".join([content.query, *content.documents])
+        lead = self._lead if isinstance(content, str) else []
+        step = window - len(lead)
         starts = list(range(0, len(content), _PIECE_CHARACTERS))
         shuffle(starts)
         for start in starts:
-            piece, lead = content[start : start + _PIECE_CHARACTERS], []
+            piece = content[start : start + _PIECE_CHARACTERS]
             if isinstance(piece, str):
-                piece, lead = (
-                    self._tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"],
-                    self._lead,
-                )
-            step = window - len(lead)
+                piece = self._tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
             rows = [[*lead, *piece[at : at + step]] for at in range(0, len(piece), step)]
             shuffle(rows)
             for row in (row for row in rows if len(row) > 1):
@@ -206,16 +204,6 @@ class Chunker:
         )
         return Sample(document.kind, document.where, encoded["input_ids"], (), encoded.get("token_type_ids"))
 
-    def _require_known_tokens(self, sample: Sample) -> None:
-        strays = (token for row in sample.rows for token in row if not 0 <= token < self._vocabulary)
-        if (stray := next(strays, None)) is not None:
-            raise InputError(
-                f"{sample.where} gives token {stray}, but the model has {self._vocabulary:,} tokens.",
-                "Tokenize it with this model's tokenizer.",
-                code="data-foreign-tokens",
-                where=sample.where,
-            )
-
 
 def _texts(documents: Documents) -> Iterator[Document]:
     """For a model with one output a text: chats as their words, a .txt file by paragraphs or lines."""
@@ -225,9 +213,7 @@ def _texts(documents: Documents) -> Iterator[Document]:
             yield document._replace(content="\n\n".join(turn["content"] for turn in content))
         elif documents.is_plain_text:
             paragraphs = re.split(r"\n\s*\n", content)
-            parts = [
-                part for part in (paragraphs if len(paragraphs) > 1 else content.split("\n")) if part.strip()
-            ]
+            parts = list(filter(str.strip, paragraphs if len(paragraphs) > 1 else content.split("\n")))
             random.Random(0).shuffle(parts)
             yield from (document._replace(content=part) for part in parts)
         else:

@@ -2,16 +2,22 @@
 
 import json
 import random
-import re
 import tomllib
 from collections.abc import Callable, Iterator
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from mqtui.comparison.options import DEFAULT_TEXT, data_file
 from mqtui.engine.calibration.text_files import Records, file_records
-from mqtui.engine.calibration.texts import hub_records, parse_document
+from mqtui.engine.calibration.texts import (
+    Chat,
+    as_chat,
+    bad_record,
+    hub_records,
+    parse_document,
+    require_unicode,
+)
 from mqtui.engine.evaluation.chats import has_answer
 from mqtui.errors import InputError, Problem
 
@@ -20,7 +26,6 @@ Warn = Callable[[Problem], None]
 _PIECE_TOKENS = 8192  # a .txt file is read in pieces that hold at least this many
 # `hub_records` fetches 64 records a row, which most data sets fill many times over.
 _HUB_TOKENS_PER_ROW = 1024
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Ranking(NamedTuple):
@@ -53,7 +58,7 @@ class Documents:
         self._order, unanswered = [], []
         for index in range(len(self._records)):
             _, where, content = self._document(index)
-            if needs_answers and is_chat(content) and not has_answer(list(content)):  # type: ignore[arg-type]
+            if needs_answers and is_chat(content) and not has_answer(content):
                 unanswered.append(where)
             elif content:
                 self._order.append(index)
@@ -76,24 +81,20 @@ class Documents:
         if self._path:
             where = self.label + where.removeprefix(str(self._path))
         content = _ranking(where, record) or parse_document(where, record)
-        if _SURROGATE.search(json.dumps(content, ensure_ascii=False, default=str)):
-            raise _bad_record(where, "holds half of a UTF-16 surrogate pair", "Repair the record.")
+        require_unicode(where, json.dumps(content, ensure_ascii=False, default=str))
         given = record.get("kind") if isinstance(record, dict) else None
         kind = given.strip() if isinstance(given, str) else ""
         return Document(kind or ("chat" if is_chat(content) else "text"), where, content)
 
 
-def is_chat(content: str | list[Any] | Ranking) -> bool:
+def is_chat(content: str | list[Any] | Ranking) -> TypeGuard[Chat]:
     return isinstance(content, list) and bool(content) and isinstance(content[0], dict)
 
 
 def _default_records() -> list[tuple[str, Any]]:
     """The kinds in turn."""
     text = tomllib.loads(files("mqtui.comparison").joinpath("default_text.toml").read_text(encoding="utf-8"))
-    text["chat"] = [
-        [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
-        for turns in text["chat"]
-    ]
+    text["chat"] = list(map(as_chat, text["chat"]))
     return [
         (f"{kind} {number}", {"kind": kind, "messages" if kind == "chat" else "text": content})
         for number, contents in enumerate(zip(*text.values(), strict=True), 1)
@@ -105,17 +106,10 @@ def _ranking(where: str, record: Any) -> Ranking | None:
     if not (isinstance(record, dict) and "query" in record and "documents" in record):
         return None
     query, documents = record["query"], record["documents"]
-    if (
-        isinstance(documents, list)
-        and len(documents) > 1
-        and all(isinstance(text, str) for text in (query, *documents))
-    ):
+    has_several = isinstance(documents, list) and len(documents) > 1
+    if has_several and all(isinstance(text, str) for text in (query, *documents)):
         return Ranking(query, documents)
-    raise _bad_record(where, "is not a ranking", 'Give a "query" string and two or more "documents" strings.')
-
-
-def _bad_record(where: str, fault: str, remedy: str) -> InputError:
-    return InputError(f"{where} {fault}.", remedy, code="data-record-unusable", where=where)
+    raise bad_record(where, "is not a ranking", 'Give a "query" string and two or more "documents" strings.')
 
 
 def _unanswered(places: list[str], name: str | Path) -> InputError:

@@ -18,8 +18,9 @@ from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model, named_class, stock_config
+from mqtui.engine.model.bindings import misfit
 from mqtui.engine.model.runner import Runner
-from mqtui.errors import InputError, JobError
+from mqtui.errors import InputError
 from mqtui.plan.memory import Footprint
 from mqtui.runtimes.verdicts import judge
 from mqtui.text import names_text
@@ -116,12 +117,8 @@ def load_whole(reader: Reader, loader: str, trust_remote_code: bool) -> PreTrain
     unexpected = [key for key in report["unexpected_keys"] if not _is_never_loaded(checkpoint, key)]
     for keys, fault in ((report["missing_keys"], "finds no weights for"), (unexpected, "has no use for")):
         if keys:
-            raise JobError(
-                f"transformers {fault} {names_text(sorted(keys))}, so {checkpoint.name} would load wrong.",
-                "Check that its config.json belongs to its weights.",
-                code="tensors-do-not-fit-model",
-                where=checkpoint.name,
-            )
+            cause = f"transformers {fault} {names_text(sorted(keys))}, so {checkpoint.name} would load wrong."
+            raise misfit(cause, checkpoint.name)
     return model.eval()  # type: ignore[no-any-return]
 
 

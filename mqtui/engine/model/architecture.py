@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -122,18 +121,16 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> P
             folder, config=config, trust_remote_code=trust_remote_code
         )
     except Exception as error:  # the tokenizers library raises plain exceptions
-        raise InputError(
-            f"{checkpoint.name} has no tokenizer that loads ({error_text(error)}).",
-            _ADD_TOKENIZER,
-            code="no-tokenizer",
-            where=checkpoint.name,
-        ) from error
+        raise _no_tokenizer(checkpoint, f" that loads ({error_text(error)})") from error
     # Given no files, transformers builds some families' tokenizers with special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise InputError(
-            f"{checkpoint.name} has no tokenizer.", _ADD_TOKENIZER, code="no-tokenizer", where=checkpoint.name
-        )
+        raise _no_tokenizer(checkpoint)
     return tokenizer  # type: ignore[no-any-return]
+
+
+def _no_tokenizer(checkpoint: Checkpoint, detail: str = "") -> InputError:
+    cause = f"{checkpoint.name} has no tokenizer{detail}."
+    return InputError(cause, _ADD_TOKENIZER, code="no-tokenizer", where=checkpoint.name)
 
 
 def stock_config(model_type: str, settings: dict[str, Any]) -> PreTrainedConfig:
@@ -159,7 +156,8 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig
             where=CONFIG,
         )
     elif trust_remote_code:
-        config = AutoConfig.from_pretrained(_fetch_side_files(checkpoint), trust_remote_code=True)
+        SideFiles(checkpoint).fetch()
+        config = AutoConfig.from_pretrained(checkpoint.source.fetch(CONFIG).parent, trust_remote_code=True)
         config.update({key: settings[key] for key in settings.keys() & _CHANGED_BY_ADAPTERS})
     else:
         raise InputError(
@@ -170,11 +168,6 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig
             options=("trust_remote_code",),
         )
     return config
-
-
-def _fetch_side_files(checkpoint: Checkpoint) -> Path:
-    SideFiles(checkpoint).fetch()
-    return checkpoint.source.fetch(CONFIG).parent
 
 
 def architecture_name(checkpoint: Checkpoint) -> str:

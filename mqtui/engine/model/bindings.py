@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.experts import PROJECTIONS, STACKED_PARAMETERS, Experts
@@ -83,11 +82,11 @@ class NameMapping:
                 return name, pattern
         return None, None
 
-    def bind(self, checkpoint: Checkpoint, reader: Reader) -> list[Binding]:
+    def bind(self, reader: Reader) -> list[Binding]:
         """Bind every parameter, or raise. Tied parameters may be left to `all_tied_weights_keys`."""
         found: dict[str, list[tuple[SourceTensor, str | None]]] = defaultdict(list)
-        unexpected = []
-        for stored in sorted(_stored_tensors(checkpoint, reader), key=lambda stored: natural_key(stored.key)):
+        checkpoint, unexpected = reader.checkpoint, []
+        for stored in sorted(_stored_tensors(reader), key=lambda stored: natural_key(stored.key)):
             name, pattern = self.translate(stored.key)
             if name and (pattern or name not in found):
                 found[name].append((stored, pattern))
@@ -100,12 +99,8 @@ class NameMapping:
         faults = [f"it lacks {names_text(missing)}"] if missing else []
         faults += [f"the model has no place for {names_text(unexpected)}"] if unexpected else []
         if faults:
-            raise JobError(
-                f"{checkpoint.name} does not fit {type(self._model).__name__}: {'; '.join(faults)}.",
-                "Check that its config.json belongs to its weights.",
-                code="tensors-do-not-fit-model",
-                where=checkpoint.name,
-            )
+            cause = f"{checkpoint.name} does not fit {type(self._model).__name__}: {'; '.join(faults)}."
+            raise misfit(cause, checkpoint.name)
         return bindings
 
     def _is_spare(self, stored: SourceTensor) -> bool:
@@ -138,9 +133,14 @@ class NameMapping:
         return Binding(sources, targets, convert)
 
 
-def _stored_tensors(checkpoint: Checkpoint, reader: Reader) -> Iterator[SourceTensor]:
+def misfit(cause: str, where: str) -> JobError:
+    remedy = "Check that its config.json belongs to its weights."
+    return JobError(cause, remedy, code="tensors-do-not-fit-model", where=where)
+
+
+def _stored_tensors(reader: Reader) -> Iterator[SourceTensor]:
     seen = set()
-    for module in checkpoint.selectable.values():
+    for module in reader.checkpoint.selectable.values():
         if module.tied:
             continue
         decoded = module.slice is not None or module.layout != DENSE

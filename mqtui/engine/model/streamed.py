@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import empty_model
-from mqtui.engine.model.bindings import Binding, NameMapping
-from mqtui.errors import JobError
+from mqtui.engine.model.bindings import Binding, NameMapping, misfit
 
 
 class StreamedModel:
@@ -25,7 +24,7 @@ class StreamedModel:
         self.reader, self.device = reader, reader.device
         self.checkpoint = checkpoint = reader.checkpoint
         self.model = empty_model(checkpoint, trust_remote_code, to_generate=to_generate, dtype=dtype)
-        self.bindings = NameMapping(self.model).bind(checkpoint, reader)
+        self.bindings = NameMapping(self.model).bind(reader)
         self._paths = {module: name for name, module in self.model.named_modules()}
         self.targets = {
             binding.sources[0].key: binding.targets[0] for binding in self.bindings if not binding.convert
@@ -108,14 +107,9 @@ class StreamedModel:
             self._loaded.add(name)
 
     def check_shape(self, key: str, name: str, shape: tuple[int, ...]) -> None:
-        if shape != self._empty[name].shape:
-            raise JobError(
-                f"{key} of {self.checkpoint.name} is {list(shape)}, but its config.json "
-                f"calls for {list(self._empty[name].shape)}.",
-                "Check that the two belong together.",
-                code="tensors-do-not-fit-model",
-                where=key,
-            )
+        if (found := list(shape)) != (wanted := list(self._empty[name].shape)):
+            cause = f"{key} of {self.checkpoint.name} is {found}, but its config.json calls for {wanted}."
+            raise misfit(cause, key)
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, leaf = self.owner(name), name.rpartition(".")[2]
