@@ -41,7 +41,7 @@ class Panel:
     zeros: Tensor  # fp32 [B, G, N]
     output_factor: Tensor | None = None
     """fp32 [B, N, R], the blocks of a block-diagonal matrix, one below the other; the last may be partial.
-    For k < i % R, row i gets [i, k] times the error of its block's k-th row."""
+    For k < i % R, row i gets [i, k] times W − Ŵ of its block's k-th row."""
 
     def __post_init__(self) -> None:
         count, width, height = self.weights.shape

@@ -151,29 +151,31 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
 
 def _two_sided_ldlq(panel: Panel, output_factor: Tensor) -> RoundedPanel:
     """A weight depends on those above it and to its left, so a block's anti-diagonals are rounded in turn."""
-    (_, width, height), block_rows = panel.weights.shape, output_factor.shape[2]
+    (_, width, height), feedback_rows = panel.weights.shape, output_factor.shape[2]
 
     def in_blocks(tensor: Tensor) -> Tensor:
         """[B, X, N] as [X, R, B, blocks]."""
-        padded = pad(tensor, (0, -height % block_rows), value=1.0)
-        result: Tensor = padded.unflatten(2, (-1, block_rows)).permute(1, 3, 0, 2)
+        padded = pad(tensor, (0, -height % feedback_rows), value=1.0)
+        result: Tensor = padded.unflatten(2, (-1, feedback_rows)).permute(1, 3, 0, 2)
         return result
 
     grids = panel.of_columns(panel.scales), panel.of_columns(panel.zeros)
     weights, accumulated, scales, zeros = map(in_blocks, (panel.weights, panel.accumulated, *grids))
-    from_rows = (
+    row_factor = (
         in_blocks(output_factor.mT).permute(2, 3, 1, 0).tril(-1).permute(2, 3, 0, 1)
     )  # [R, R, B, blocks]
-    from_columns = panel.input_factor.tril(-1).permute(1, 2, 0)[..., None]  # [P, P, B, 1]
-    values, residuals, errors = weights.new_zeros(3, *weights.shape)
-    for diagonal in range(width + block_rows - 1):
-        j = torch.arange(max(0, diagonal - block_rows + 1), min(diagonal + 1, width), device=weights.device)
+    column_factor = panel.input_factor.tril(-1).permute(1, 2, 0)[..., None]  # [P, P, B, 1]
+    values, deviations, errors = weights.new_zeros(3, *weights.shape)
+    for diagonal in range(width + feedback_rows - 1):
+        j = torch.arange(
+            max(0, diagonal - feedback_rows + 1), min(diagonal + 1, width), device=weights.device
+        )
         i = diagonal - j
-        wanted = weights[j, i] + (from_rows[i] * residuals[j]).sum(1)
-        target = wanted + accumulated[j, i] + (from_columns[j] * errors[:, i].transpose(0, 1)).sum(1)
+        wanted = weights[j, i] + (row_factor[i] * deviations[j]).sum(1)
+        target = wanted + accumulated[j, i] + (column_factor[j] * errors[:, i].transpose(0, 1)).sum(1)
         values[j, i] = value = round_to_grid(target / scales[j, i] + zeros[j, i], panel.element)
         stored = (value - zeros[j, i]) * scales[j, i]
-        residuals[j, i], errors[j, i] = weights[j, i] - stored, wanted - stored
+        deviations[j, i], errors[j, i] = weights[j, i] - stored, wanted - stored
     return RoundedPanel(*(part.permute(2, 0, 3, 1).flatten(2)[..., :height] for part in (values, errors)))
 
 

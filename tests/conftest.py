@@ -35,6 +35,12 @@ def quick_garbage_collection(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power, and a job syncs some dozens of times."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def user_folders(monkeypatch):
     home = Path(tempfile.mkdtemp(dir=_HOME.name, prefix="home"))
     for kind in ("CACHE", "CONFIG", "DATA", "STATE"):

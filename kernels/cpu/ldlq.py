@@ -76,28 +76,28 @@ def _two_sided_on_cpu(panel: Panel, output_factor: Tensor, launch: Callable[...,
     for source, destination in zip(given, by_row, strict=False):
         destination[..., :width] = source.mT
     spread = pad(panel.input_factor.tril(-1).mT, (0, TWO_SIDED_PANEL - width) * 2).contiguous()
-    residuals = by_row.new_empty(output_factor.shape[2], TWO_SIDED_PANEL)
-    addresses = (tensor.data_ptr() for tensor in (*by_row, spread, output_factor, residuals))
+    deviations = by_row.new_empty(output_factor.shape[2], TWO_SIDED_PANEL)
+    addresses = (tensor.data_ptr() for tensor in (*by_row, spread, output_factor, deviations))
     launch(two_sided_ldlq, GRIDS[panel.element], *addresses, count, height, output_factor.shape[2])
     return RoundedPanel(*by_row[4:, ..., :width].mT.contiguous())
 
 
 def two_sided_ldlq(grid: Grid, *arguments: Value) -> None:
     """Takes the addresses that `_two_sided_on_cpu` prepares, then B, N and R."""
-    *addresses, count, height, block_rows = arguments
-    weights, accumulated, scales, zeros, values, errors, spread, output_factor, residuals = (
+    *addresses, count, height, feedback_rows = arguments
+    weights, accumulated, scales, zeros, values, errors, spread, output_factor, deviations = (
         Array(at, F32) for at in addresses
     )
     starts = range(0, TWO_SIDED_PANEL, LANES)
     for matrix in loop(count):
         for own_row in loop(height):
-            row, place = matrix * height + own_row, own_row % block_rows
+            row, place = matrix * height + own_row, own_row % feedback_rows
             originals = [weights.load(row * TWO_SIDED_PANEL + start) for start in starts]
             sums = [Variable(original) for original in originals]
             for k in loop(place):
-                factor = output_factor[row * block_rows + k]
+                factor = output_factor[row * feedback_rows + k]
                 for start, total in zip(starts, sums, strict=True):
-                    total.value = residuals.load(k * TWO_SIDED_PANEL + start).multiply_add(
+                    total.value = deviations.load(k * TWO_SIDED_PANEL + start).multiply_add(
                         factor, total.value
                     )
             taken = [accumulated.load(row * TWO_SIDED_PANEL + start) for start in starts]
@@ -116,4 +116,4 @@ def two_sided_ldlq(grid: Grid, *arguments: Value) -> None:
                         taken[later] = input_factor.multiply_add(error, taken[later])
                 values.store(at, value)
                 errors.store(at, wanted - stored)
-                residuals.store(place * TWO_SIDED_PANEL + start, originals[vector] - stored)
+                deviations.store(place * TWO_SIDED_PANEL + start, originals[vector] - stored)

@@ -36,9 +36,9 @@ def round_panel_on_gpu(panel: Panel, launch: Callable[..., None]) -> RoundedPane
         launch(ldlq, variant, (triton.cdiv(height, variant.tile_groups), count), *tensors, *sizes)
     else:
         variant = PanelVariant(GRIDS[panel.element], TWO_SIDED_PANEL, tile_groups=16, n_warps=8)
-        block_rows, residuals = panel.output_factor.shape[2], torch.empty_like(panel.weights)
-        programs = triton.cdiv(height, block_rows), count
-        launch(two_sided_ldlq, variant, programs, *tensors, residuals, *sizes, block_rows)
+        feedback_rows, deviations = panel.output_factor.shape[2], torch.empty_like(panel.weights)
+        programs = triton.cdiv(height, feedback_rows), count
+        launch(two_sided_ldlq, variant, programs, *tensors, deviations, *sizes, feedback_rows)
     return rounded
 
 
@@ -84,7 +84,7 @@ def ldlq(
         j += 1
 
 
-@triton.jit(do_not_specialize=["width", "n_groups", "block_rows"])
+@triton.jit(do_not_specialize=["width", "n_groups", "feedback_rows"])
 def two_sided_ldlq(
     weights_ptr,
     accumulated_ptr,
@@ -95,23 +95,23 @@ def two_sided_ldlq(
     output_factor_ptr,
     values_ptr,
     errors_ptr,
-    residuals_ptr,
+    deviations_ptr,
     width,
     height,
     n_groups,
-    block_rows,
+    feedback_rows,
     V: tl.constexpr,
 ):
     """A program takes one block of rows, a tile at a time.
 
     A weight depends on those above it and to its left, so a tile is rounded along its anti-diagonals. Earlier
-    tiles reach it by matrix products with their residuals, W − Ŵ.
+    tiles reach it by matrix products with their deviations, W − Ŵ.
     """
     GRID: tl.constexpr = V.grid
     ROWS: tl.constexpr = V.tile_groups
     matrix = tl.program_id(1).to(tl.int64)
-    block = tl.program_id(0) * block_rows
-    n_rows = tl.minimum(block_rows, height - block)
+    block = tl.program_id(0) * feedback_rows
+    n_rows = tl.minimum(feedback_rows, height - block)
     j = tl.arange(0, V.tile_width)[:, None]
     i = tl.arange(0, ROWS)[None, :]
     # With the block's start in the pointers, offsets fit 32 bits and take half the registers.
@@ -120,13 +120,13 @@ def two_sided_ldlq(
     accumulated_ptr += start
     values_ptr += start
     errors_ptr += start
-    residuals_ptr += start
+    deviations_ptr += start
     scales_ptr += matrix * n_groups * height + block
     zeros_ptr += matrix * n_groups * height + block
     columns = j * height
     groups = tl.load(groups_ptr + matrix * width + j, j < width, other=0).to(tl.int32) * height
     input_factor_ptr += matrix * width * width
-    output_factor_ptr += (matrix * height + block) * block_rows
+    output_factor_ptr += (matrix * height + block) * feedback_rows
     first = 0
     while first < n_rows:
         rows = first + i
@@ -135,34 +135,34 @@ def two_sided_ldlq(
         wanted = weights
         earlier = 0
         while earlier < first:
-            above = tl.load(residuals_ptr + columns + earlier + i, j < width, other=0.0)
-            places = rows * block_rows + earlier + tl.arange(0, ROWS)[:, None]
+            above = tl.load(deviations_ptr + columns + earlier + i, j < width, other=0.0)
+            places = rows * feedback_rows + earlier + tl.arange(0, ROWS)[:, None]
             row_factor = tl.load(output_factor_ptr + places, rows < n_rows, other=0.0)
             wanted += tl.dot(above, row_factor, input_precision="ieee")
             earlier += ROWS
         accumulated = tl.load(accumulated_ptr + columns + rows, inside, other=0.0)
         scales = tl.load(scales_ptr + groups + rows, inside, other=1.0)
         zeros = tl.load(zeros_ptr + groups + rows, inside, other=0.0)
-        residuals = tl.zeros_like(weights)
+        deviations = tl.zeros_like(weights)
         errors = tl.zeros_like(weights)
         diagonal = 0
         while diagonal < width + tl.minimum(ROWS, n_rows - first) - 1:
             # On this diagonal, row i has its weight in column `diagonal - i`, and column j in row `own_row`.
             own_column, own_row = diagonal - i, first + diagonal - j
             is_left = (j < own_column) & (own_column < width)
-            from_columns = tl.load(input_factor_ptr + own_column * width + j, is_left, other=0.0)
+            column_factor = tl.load(input_factor_ptr + own_column * width + j, is_left, other=0.0)
             is_above = (rows < own_row) & (own_row < n_rows)
-            from_rows = tl.load(output_factor_ptr + own_row * block_rows + rows, is_above, other=0.0)
-            with_rows = wanted + tl.sum(from_rows * residuals, 1, keep_dims=True)
-            targets = with_rows + accumulated + tl.sum(from_columns * errors, 0, keep_dims=True)
+            own_factor = tl.load(output_factor_ptr + own_row * feedback_rows + rows, is_above, other=0.0)
+            with_rows = wanted + tl.sum(own_factor * deviations, 1, keep_dims=True)
+            targets = with_rows + accumulated + tl.sum(column_factor * errors, 0, keep_dims=True)
             values = round_to_grid(tl.div_rn(targets, scales) + zeros, GRID)
             stored = (values - zeros) * scales
             now = inside & (j == own_column)
-            residuals = tl.where(now, weights - stored, residuals)
+            deviations = tl.where(now, weights - stored, deviations)
             errors = tl.where(now, with_rows - stored, errors)
             tl.store(values_ptr + columns + rows, values, now)
             diagonal += 1
         tl.store(errors_ptr + columns + rows, errors, inside)
-        tl.store(residuals_ptr + columns + rows, residuals, inside)
-        tl.debug_barrier()  # other threads of this program read those residuals
+        tl.store(deviations_ptr + columns + rows, deviations, inside)
+        tl.debug_barrier()  # other threads of this program read those deviations
         first += ROWS

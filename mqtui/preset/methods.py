@@ -12,7 +12,10 @@ class Needs(Flag):
 
     NOTHING = 0
     IMPORTANCE = auto()
-    """The mean square of each input column, which weighs the search for scales."""
+    """The mean square of each input column, which weighs the search for scales.
+
+    A solver weighs by its Hessian instead. It needs this for the experts that lose all their tokens.
+    """
     HESSIAN = auto()
     """XᵀX of the inputs that the model gives as quantized so far."""
     GRADIENTS = auto()

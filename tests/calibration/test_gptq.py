@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from mqtui.engine.calibration.hessian import HessianSum
 from mqtui.engine.calibration.observe import observing
+from mqtui.engine.calibration.output_hessians import OutputHessians
+from mqtui.engine.hardware.ranks import ALONE
 from mqtui.engine.methods import gptq, guided
 from mqtui.engine.methods.cholesky import factor
 from mqtui.engine.methods.output_hessian import OutputHessian
@@ -134,7 +138,7 @@ def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec,
     x, weight, cross_term = (
         correlated(400, 64),
         torch.randn(70, 64),
-        CrossTerm(torch.randn(70, 64), includes_weight=True),
+        CrossTerm(torch.randn(70, 64), in_output_space=True),
     )
     outputs, heights = OutputHessian.empty(70, 12, weight.device), []
     outputs.add(correlated(400, 70))
@@ -159,3 +163,20 @@ def test_a_weight_too_large_to_solve_at_once_gets_the_same_codes_in_parts(codec,
     monkeypatch.setattr(gptq, "SOLVED_WEIGHTS", 24 * 64)
     assert solved().equal(whole)
     assert (heights[0], max(heights[1:])) == (70, 24)
+
+
+def test_output_hessians_are_dampened_by_the_tokens_of_all_the_ranks(tmp_path):
+    """Two ranks with the same 10,000 tokens must round as one rank that has them twice."""
+    torch.manual_seed(0)
+    x, gradient, layer = correlated(400, 64), correlated(10_000, 48), torch.nn.Linear(64, 48)
+    twins = SimpleNamespace(count=2, gather=lambda value: [value] * 2, sum=lambda tensor: 2 * tensor)
+    codes = []
+    for ranks, repeats in ((twins, 1), (ALONE, 2)):
+        summed, kept = OutputHessian.empty(48, 48, x.device), OutputHessians([{"o": layer}], tmp_path, ranks)
+        for _ in range(repeats):
+            summed.add(gradient)
+        kept._save(0, {"o": summed})
+        quantizer = Quantizer(ReferenceBackend(), CODEC, 2, False)
+        own = Layer(quantizer, layer.weight.detach(), MatrixScales(), kept.of_block(0)["o"])
+        codes.append(guided.quantize([Siblings([own], x.T @ x)])[0].codes)
+    assert codes[0].equal(codes[1])

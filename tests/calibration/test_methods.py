@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from support.commands import INT4, execute, make_plan, quantize
 from support.predictions import TOKENS, distance, divergence, ours, stock
-from support.tiny import save_narrow, tensors
+from support.tiny import rewrite, save_narrow, tensors
 
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.errors import InputError
@@ -58,6 +58,21 @@ def test_gptq_improves_every_kind_of_scale(scheme, tmp_path):
     source = save_narrow("llama", tmp_path / "source", hidden_size=128, intermediate_size=128, head_dim=64)
     plain, gptq = (damage(source, tmp_path, method, scheme, load=ours) for method in ("mse", "gptq"))
     assert gptq < 0.9 * plain
+
+
+@pytest.mark.parametrize("method", ["imatrix", "gptq", "guided"])
+def test_a_scale_per_tensor_clips_the_outliers_of_a_silent_column(method, tmp_path):
+    made, up = save_narrow("llama", tmp_path / "made"), "model.layers.0.mlp.up_proj"
+    weights = tensors(made)
+    weights["model.layers.0.post_attention_layernorm.weight"][5] = 0
+    weights[f"{up}.weight"][0, 5] = 4 * weights[f"{up}.weight"].abs().max()
+    source = rewrite(made, tmp_path / "source", weights)
+    keys = {"select": up, "format": "int8", "activation_bits": 8, "strategy": "tensor"}
+    plain, weighted = (
+        tensors(quantize(source, tmp_path / own, keys | {"method": own}))[f"{up}.weight_scale"]
+        for own in ("mse", method)
+    )
+    assert weighted < 0.9 * plain
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text", "qwen3_5_text", "deepseek_v4"])

@@ -60,6 +60,7 @@ def torchrun(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_calibrate_as_one_does_though_one_is_killed(tmp_path):
     """With so few tokens, some experts get theirs on one rank only."""
     source, preset = save_narrow("granitemoe", tmp_path / "source"), tmp_path / "preset.toml"

@@ -11,6 +11,7 @@ from mqtui_kernels.cpu.backend import CpuBackend
 TOKEN = "hf_" + "s3cret" * 6
 
 
+@pytest.mark.slow
 def test_every_format_is_tried_on_every_back_end_and_a_wrong_one_is_singled_out(monkeypatch):
     def decode(self, quantized, codec, *arguments, real=CpuBackend.decode):
         return real(self, quantized, codec, *arguments) * (2 if codec.block_rows > 1 else 1)

@@ -161,6 +161,7 @@ def test_old_work_is_never_mixed_in(job, monkeypatch, change):
 
 
 @pytest.mark.parametrize("fatal_call", [0, 2], ids=["unbroken", "a rank is killed"])
+@pytest.mark.slow
 def test_two_torchrun_agents_give_the_bytes_of_one_process(job, fatal_call):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -75,6 +75,7 @@ def test_kernels_compile_where_nothing_can_be_written(tmp_path, monkeypatch):
     assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
 
 
+@pytest.mark.slow
 def test_kernels_build_vectorised_and_without_spills():
     pytest.importorskip("triton")
     command = [

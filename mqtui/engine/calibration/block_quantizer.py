@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import chain
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -101,33 +102,34 @@ class BlockQuantizer:
 
         A stage is the modules that share an input in the `original` model, or else all the experts.
         """
-        stages: dict[LayerInput | None, dict[Hashable, list[str]]] = {}
+        stages: dict[LayerInput | Literal["experts"], dict[Hashable, list[str]]] = {}
         for name, seen in original.items():
             if name in names:
                 # Quantization reroutes some tokens, so experts have no original input to compare with.
-                stage = stages.setdefault(None if is_expert(self._plan, name) else seen, {})
+                stage = stages.setdefault("experts" if is_expert(self._plan, name) else seen, {})
                 method = self._plan.entry_of[name].rounding
                 stage.setdefault((seen, method, name in self._output_hessians), []).append(name)
-        for before, stage in stages.items():
+        for original_input, stage in stages.items():
             sets = [tuple(members) for members in stage.values()]
-            if before:
-                self._dense_stage(sets, before, step, residuals.get(sets[0][0]))
-                before.batches, before.outputs, before.residuals = [], [], []
-                continue
-            for wave in self._waves(sets):
-                idle = self._expert_stage(wave, step)
-                self.round_to_nearest({name: original[name].importance() for name in idle})
+            if original_input == "experts":
+                for wave in self._waves(sets):
+                    idle = self._expert_stage(wave, step)
+                    self.round_to_nearest({name: original[name].importance() for name in idle})
+            else:
+                self._dense_stage(sets, original_input, step, residuals.get(sets[0][0]))
+                original_input.batches, original_input.outputs, original_input.residuals = [], [], []
 
     def _dense_stage(
-        self, sets: list[Names], before: LayerInput, step: Step, residual: Residual | None
+        self, sets: list[Names], original_input: LayerInput, step: Step, residual: Residual | None
     ) -> None:
         # The inputs of a layer that its block calls twice do not pair up with those of a pass that stops.
-        original = before if len(before.outputs or before.batches) == len(step.batches) else None
+        is_paired = len(original_input.outputs or original_input.batches) == len(step.batches)
+        original = original_input if is_paired else None
         sums = {}
         for names in sets:
             known = [self._output_hessians[name] for name in names if name in self._output_hessians]
             weights = token_weights(known, token_count(step.batches)) if known else None
-            sums[names] = HessianSum(len(before.diagonal), self._reader.device, original, weights)
+            sums[names] = HessianSum(len(original_input.diagonal), self._reader.device, original, weights)
         layers: dict[nn.Module, HessianSum] = {self._linears[names[0]]: sums[names] for names in sets}
         # A GPU runs a part of the block again sooner than its inputs would come back from the host.
         caching = (
@@ -169,11 +171,15 @@ class BlockQuantizer:
         for names in [*sums][ranks.rank :: ranks.count]:
             by_method[self._plan.entry_of[names[0]].rounding].append(names)
         for method, own in by_method.items():
-            solved = solver_of(method)([Siblings([*map(self._layer, names)], *sums[names]) for names in own])
-            results |= zip(chain(*own), solved, strict=True)
+            sets = [self._siblings(names, *sums[names]) for names in own]
+            results |= zip(chain(*own), solver_of(method)(sets), strict=True)
         self._finish(_pooled(results, ranks, self._reader.device) if ranks.count > 1 else results)
 
-    def _layer(self, name: str, importance: Tensor | None = None) -> Layer:
+    def _siblings(self, names: Names, hessian: Tensor, cross_term: CrossTerm | None) -> Siblings:
+        return Siblings([self._layer(name, hessian.diagonal()) for name in names], hessian, cross_term)
+
+    def _layer(self, name: str, importance: Tensor | None) -> Layer:
+        """The importance serves only to choose a scale per tensor."""
         module = self._plan.checkpoint.selectable[name]
         scales = self._scales.of(self._reader, module, importance)
         return Layer(

@@ -198,7 +198,8 @@ class Calibrator:
         watched = {name: linear for name, linear in linears.items() if plan.entry_of[name].needs_calibration}
         keep = {name for name in self._needing(Needs.HESSIAN, linears) if not is_expert(plan, name)}
         is_head = step.module is self.runner.head
-        # Where a layer narrows its input to the model's width, its outputs give the cross term in fewer
+        # A layer that adds to the residual stream takes its cross term from its outputs. So does one that
+        # narrows its input to the model's width, since that takes fewer
         # products.
         width = getattr(self._streamed.model.config.get_text_config(), "hidden_size", None)
         plain = {name: linears[name] for name in keep if type(linears[name]) is nn.Linear}

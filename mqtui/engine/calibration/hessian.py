@@ -15,7 +15,11 @@ from mqtui.engine.methods.solver import CrossTerm
 from mqtui.engine.model.blocks import StopForward
 from mqtui.engine.model.products import product_dtype
 
-# Of the residual stream at a token, over the median. Attention sinks reach a thousand.
+# The fewer tokens there are per column, the noisier the entries off the diagonal are. So the diagonal is
+# raised by this fraction of itself, times columns / tokens.
+_SHRINKAGE = 0.25
+# Less of the residual stream's error is undone at tokens whose norm is over this multiple of the median.
+# Attention sinks reach a thousand.
 _MOST_USUAL_NORM = 3.0
 
 
@@ -65,8 +69,7 @@ class HessianSum:
     def total(self, ranks: Ranks = ALONE) -> tuple[Tensor, CrossTerm | None]:
         """Over all the ranks, each of which must ask, once."""
         gram = mirrored(ranks.sum(self._gram))
-        # The fewer tokens there are per column, the less the entries off the diagonal are believed.
-        gram.diagonal().mul_(1 + 0.25 * len(gram) / sum(ranks.gather(self.tokens)))
+        gram.diagonal().mul_(1 + _SHRINKAGE * len(gram) / sum(ranks.gather(self.tokens)))
         if not self._original:
             return gram, None
         return gram, CrossTerm(ranks.sum(self._cross), bool(self._original.outputs))
@@ -108,8 +111,9 @@ def summing(
 def _restored_fractions(norms: list[Tensor]) -> Tensor | None:
     """[tokens, 1]. How much of each token's residual error to undo.
 
-    Later layers read the residual stream through a norm, so only its relative error matters. An attention
-    sink's whole error would outweigh that of all other tokens, and the layer would spoil them to undo it.
+    Later layers read the residual stream through a norm, so only its relative squared error matters. An
+    attention sink's whole error would outweigh that of all other tokens, and the layer would spoil them to
+    undo it.
     """
     if not norms:
         return None

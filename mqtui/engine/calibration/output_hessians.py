@@ -68,6 +68,7 @@ class OutputHessians:
         }
         for hessian in hessians.values() if self._ranks.count > 1 else ():
             hessian.blocks = self._ranks.sum(hessian.blocks.float()).bfloat16()
+            hessian.tokens = sum(self._ranks.gather(hessian.tokens))
         return hessians
 
     def _save(self, index: int, hessians: Mapping[str, OutputHessian]) -> None:
@@ -80,7 +81,7 @@ class OutputHessians:
                     module=name,
                 )
         stored = {
-            name: vars(OutputHessian(own.squared_norms.cpu(), own.blocks.bfloat16().cpu()))
+            name: vars(OutputHessian(own.squared_norms.cpu(), own.blocks.bfloat16().cpu(), own.tokens))
             for name, own in hessians.items()
         }
         torch.save(stored, content := io.BytesIO())

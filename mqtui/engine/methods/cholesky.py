@@ -55,7 +55,7 @@ class Factored:
 def factor(hessians: Sequence[Tensor]) -> list[Factored]:
     """Factor each XᵀX [K, K] into its own memory, waiting for the device once for all of them.
 
-    A singular one, from dead inputs or few tokens, is dampened until it factors.
+    Each is dampened by 1%. One that stays singular, from dead inputs or few tokens, is dampened further.
     """
     found: dict[int, Factored] = {}
     for dampening in _DAMPENINGS:

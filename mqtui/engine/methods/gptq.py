@@ -47,7 +47,7 @@ class LayerProblem:
     """[K], for the search for scales."""
     correction: CrossTerm | None
     """The cross term, times H⁻¹."""
-    rows: RowFeedback | None = None
+    row_feedback: RowFeedback | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -60,14 +60,14 @@ class LayerProblem:
     @property
     def feedback_rows(self) -> int:
         """R: how many rows pass errors to each other."""
-        return self.rows.factor.shape[1] if self.rows else 1
+        return self.row_feedback.factor.shape[1] if self.row_feedback else 1
 
     def target(self) -> Tensor:
         """The weight in fp32, moved towards the least-squares fit of the original model's outputs."""
         weight = self.weight.float()
         if self.correction is None:
             return weight
-        if self.correction.includes_weight:
+        if self.correction.in_output_space:
             return weight.add(self.correction.matrix, alpha=_COMPENSATION)
         return weight.addmm(weight, self.correction.matrix, alpha=_COMPENSATION)
 
@@ -76,13 +76,16 @@ class LayerProblem:
         (height, width), unit = self.weight.shape, lcm(self.codec.block_rows, self.feedback_rows)
         step = max(1, SOLVED_WEIGHTS // width // unit) * unit
         for first in range(0, height, step):
-            own, correction, rows = slice(first, first + step), self.correction, self.rows
-            if correction and correction.includes_weight:
+            own, correction, rows = slice(first, first + step), self.correction, self.row_feedback
+            if correction and correction.in_output_space:
                 correction = correction._replace(matrix=correction.matrix[own])
             if rows:
                 rows = RowFeedback(rows.order[own] - first, rows.factor[own])
             yield replace(
-                self, layer=self.layer._replace(weight=self.weight[own]), correction=correction, rows=rows
+                self,
+                layer=self.layer._replace(weight=self.weight[own]),
+                correction=correction,
+                row_feedback=rows,
             )
 
 
@@ -144,30 +147,39 @@ def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quan
         for at, problem in enumerate(stack):
             places[problem] = index, slice(None), slice(_height(stack[:at]), _height(stack[: at + 1]))
     starts = {
-        problem: _search_scales(problem, columns[place], scales[place], zeros[place])
+        problem: _load_target_and_scales(problem, columns[place], scales[place], zeros[place])
         for problem, place in places.items()
     }
     output_factor = None
-    if first.rows:
-        factors = [problem.rows.factor for problem in places if problem.rows]
+    if first.row_feedback:
+        factors = [problem.row_feedback.factor for problem in places if problem.row_feedback]
         output_factor = torch.cat(factors).view(len(batch), -1, first.feedback_rows)
     round_columns(
         columns, scales, zeros, [stack[0].factored for stack in batch], codec, backend, output_factor
     )
     for problem, place in places.items():
         codes = backend.pack(columns[place].contiguous().T.contiguous(), codec)
-        if problem.rows:
-            codes = codes.view(torch.uint8).index_select(0, problem.rows.order.argsort()).view(codes.dtype)
+        if problem.row_feedback:
+            codes = (
+                codes.view(torch.uint8)
+                .index_select(0, problem.row_feedback.order.argsort())
+                .view(codes.dtype)
+            )
         yield problem, replace(starts[problem], codes=codes)
 
 
-def _search_scales(problem: LayerProblem, *transposed: Tensor) -> Quantized:
-    """Fill in a weight's columns, scales and zero points, with its rows in the order they are rounded."""
+def _load_target_and_scales(
+    problem: LayerProblem, columns: Tensor, scales: Tensor, zeros: Tensor
+) -> Quantized:
+    """Correct a weight, choose its scales, and copy those into the transposed buffers in rounding order.
+
+    Of the result, only the scales and zero points are kept: error feedback will give other codes.
+    """
     target = problem.target()
     start = problem.layer.quantizer.codes(target, problem.importance, problem.layer.scales)
     of_rows = scales_of_rows(start, problem.codec, len(target))
-    for source, destination in zip((target, *of_rows), transposed, strict=True):
-        ordered = source.index_select(0, problem.rows.order) if problem.rows else source
+    for source, destination in zip((target, *of_rows), (columns, scales, zeros), strict=True):
+        ordered = source.index_select(0, problem.row_feedback.order) if problem.row_feedback else source
         # torch transposes in tiles that fit the cache only into a contiguous matrix.
         destination.copy_(ordered.T if destination.is_contiguous() else ordered.T.contiguous())
     return start

@@ -1,9 +1,15 @@
 """GPTQ, guided by how much the model's predictions depend on each token and on each output.
 
-GPTQ counts the error in all of a layer's outputs on all tokens alike. Here the Hessian that calibration hands
-over has its tokens weighted by their gradient, and a row's error is also fed back into the rows that can make
-up for it (two-sided LDLQ). `output_hessian.py` has both statistics and their papers. The constants were
-chosen on SmolLM2-135M-Instruct's own text.
+GPTQ minimizes tr(E H Eᵀ) for the error E = W − Ŵ, and so counts all of a layer's outputs and all tokens
+alike. This minimizes tr(H_out E H Eᵀ):
+
+- H = XᵀΩX is the input Hessian, where Ω weighs each token by its gradient. Calibration hands it over.
+- H_out is the `OutputHessian`. Through its LDL factor, a row's error is fed into the rows that can make up
+for   it, as a column's is through H's (two-sided LDLQ, `kernels/ldlq.py`).
+
+H's diagonal is raised three times against noise: for having few tokens (`HessianSum.total`), by a part of its
+median (here), and by GPTQ's usual 1% of its mean (`cholesky.factor`). The constants were chosen on
+SmolLM2-135M-Instruct's own text.
 """
 
 from collections.abc import Sequence
@@ -52,7 +58,7 @@ def _row_feedback(layers: Sequence[Layer]) -> list[gptq.RowFeedback]:
     for _, weight, _, hessian in layers:
         assert hessian
         blocks = hessian.blocks.to(weight.device, non_blocking=weight.is_cuda)
-        dampening = _DAMPENING_TOKENS / len(hessian.squared_norms)
+        dampening = _DAMPENING_TOKENS / hessian.tokens
         dampening = min(max(dampening, _LEAST_OUTPUT_DAMPENING), _MOST_OUTPUT_DAMPENING)
         for block, rows in zip(blocks, weight.split(blocks.shape[1]), strict=True):
             dampened.append(

@@ -1,8 +1,9 @@
 """What the gradient at a layer's output says about the cost of errors there.
 
 The Hessian of the model's KL with respect to a weight is approximated as a Kronecker product (Tseng et al.,
-YAQA, arXiv:2505.22988). Its input side is GPTQ's XᵀX. Its output side is GᵀG, where G [tokens, N] is the
-gradient of the log-likelihood of tokens that the model itself draws, so GᵀG is a Fisher information matrix.
+YAQA, arXiv:2505.22988). Its input side is GPTQ's XᵀX. Its output side comes from G [tokens, N], the
+gradient of the log-likelihood of tokens that the model itself draws. Each token's gradient is split in two:
+its direction goes into ĜᵀĜ, and its squared norm into that token's weight in XᵀX.
 """
 
 from collections.abc import Iterable
@@ -24,12 +25,14 @@ _GRADIENT_SHARE = 0.5
 
 @dataclass
 class OutputHessian:
-    """GᵀG as a block-diagonal matrix, since the whole would be too large to keep for every layer."""
+    """ĜᵀĜ as a block-diagonal matrix, since the whole would be too large to keep for every layer."""
 
     squared_norms: Tensor
     """[tokens], of each token's gradient."""
     blocks: Tensor
-    """[count, R, R], upper triangles. Each token's gradient was first scaled to a norm of 1."""
+    """[count, R, R], upper triangles."""
+    tokens: int = 0
+    """Those in `blocks`. That is summed over all the ranks, while `squared_norms` are one rank's."""
 
     @classmethod
     def empty(cls, outputs: int, most_rows: int, device: torch.device) -> Self:
@@ -41,6 +44,7 @@ class OutputHessian:
         gradient = gradient.to(product_dtype(gradient.device, gradient.dtype))
         norms = torch.linalg.vector_norm(gradient, dim=1)
         self.squared_norms = torch.cat([self.squared_norms, norms.float().square()])
+        self.tokens += len(gradient)
         directions = gradient / norms.where(norms != 0, 1.0)[:, None]
         for total, block in zip(self.blocks, directions.split(self.blocks.shape[1], 1), strict=True):
             add_gram(total[: block.shape[1], : block.shape[1]], block)

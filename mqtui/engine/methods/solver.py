@@ -23,16 +23,18 @@ class Layer(NamedTuple):
 
 
 class CrossTerm(NamedTuple):
-    """How the quantized model's inputs X differ from the original model's, X₀.
+    """How far the quantized model has strayed from the original one, whose values are marked ₀.
 
     With it a layer aims at the original model's outputs, and so undoes error from the layers before it
     (asymmetric calibration: Li et al., GPTAQ, arXiv:2504.02692; Arai and Ichikawa, QEP, arXiv:2504.09629).
     """
 
     matrix: Tensor
-    """(X₀ − X)ᵀX [K, K]."""
-    includes_weight: bool = False
-    """The matrix is W (X₀ − X)ᵀX [N, K] instead, which is smaller for a layer with few rows."""
+    """(X₀ − X)ᵀΩX [K, K], where Ω holds the tokens' weights."""
+    in_output_space: bool = False
+    """The matrix is (X₀Wᵀ − XWᵀ + r(R₀ − R))ᵀΩX [N, K] instead. R is the residual stream, for a layer whose
+    output is added to that, and r the part of its error to undo. A layer that narrows its input takes this
+    form too, which is smaller."""
 
 
 class Siblings(NamedTuple):
@@ -40,7 +42,7 @@ class Siblings(NamedTuple):
 
     layers: Sequence[Layer]
     hessian: Tensor
-    """XᵀX [K, K]. Where the layers have output Hessians, tokens count as `token_weights` says."""
+    """XᵀΩX [K, K], from `HessianSum.total`. Ω is `token_weights` for layers with output Hessians, or 1."""
     cross_term: CrossTerm | None = None
 
 
