@@ -11,24 +11,60 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.headers import Listed, TensorInfo
+from mqtui.checkpoint.module import Module
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Activations, Scheme
-from mqtui.formats.tensors import Specs
+from mqtui.formats.tensors import Spec, Specs
 
 if TYPE_CHECKING:  # planning starts sooner without NumPy
     import numpy as np
     from numpy.typing import NDArray
 
 
-class OutputModules(NamedTuple):
-    """Like modules, as the output will hold them."""
+@dataclass(frozen=True, eq=False)
+class WeightSet:
+    """Modules that are stored alike. A plan's `ModulePlan` is one too, and describes them as written."""
 
     modules: ModuleSet
-    names: tuple[str, ...]
     scheme: Scheme | None
-    storage: str | None
-    is_copied: bool
-    """Whether their tensors are the source's, byte for byte."""
+    """The scheme that their tensors have, whatever the config says."""
+
+    @cached_property
+    def module(self) -> Module:
+        """The first module, which stands for them all."""
+        return self.modules[0]
+
+    @cached_property
+    def name(self) -> str:
+        return self.module.name
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple([module.name for module in self.modules])
+
+    @cached_property
+    def is_routed(self) -> bool:
+        return self.module.role == "moe.routed"
+
+    @property
+    def is_split_expert(self) -> bool:
+        """Whether each expert has tensors of its own, rather than a slice of one stacked tensor."""
+        return self.is_routed and not self.module.is_stacked
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether their tensors are the source's, byte for byte."""
+        return True
+
+    @property
+    def storage(self) -> str:
+        return self.module.layout
+
+    @property
+    def tensors(self) -> Specs:
+        """The tensors of each module. A tied head has none."""
+        stored = {} if self.module.tied else self.module.tensors
+        return {name: Spec(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
 
 
 class EncodedRows(NamedTuple):
@@ -36,7 +72,7 @@ class EncodedRows(NamedTuple):
 
     scheme: Scheme
     shape: tuple[int, ...]
-    """Of a whole module."""
+    """The shape of a whole module."""
     first_row: int
     codes: NDArray[np.uint8]  # [B, rows, bytes]; each row is one little-endian bit stream
     scales: NDArray[np.uint8]  # [B, blocks of rows, bytes]
@@ -58,9 +94,9 @@ class Shard:
     header: bytes
     """Everything before the data."""
     listed: list[Listed]
-    """In stored order."""
+    """The tensors, in the order in which they are stored."""
     offsets: list[int]
-    """Within the data, ending with its length."""
+    """Where each tensor starts within the data, followed by the length of the data."""
 
     @property
     def size_bytes(self) -> int:
@@ -85,7 +121,7 @@ class Container(Hashable, Protocol):
         """The output files, given every output tensor under the source file that it comes from."""
 
     def config(
-        self, source: Checkpoint, modules: Sequence[OutputModules], kv_cache: Activations | None
+        self, source: Checkpoint, modules: Sequence[WeightSet], kv_cache: Activations | None
     ) -> dict[str, Any]:
         """The source's config, with what the container has to say about the output's weights."""
 

@@ -15,6 +15,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_config
 from mqtui.errors import Problem
 from mqtui.plan.transforms import TransformPlan
+from mqtui.runtimes.serving.architecture import size_in
 from mqtui.text import names_text
 
 PairKind = Literal["attention norm", "value", "feed-forward norm", "up"]
@@ -64,19 +65,12 @@ def plan_awq(
                 skipped[obstacle[0]].append((names, obstacle[1]))
             else:
                 pairs.append(pair)
-    changed = tuple(
-        dict.fromkeys(
-            tensor
-            for pair in pairs
-            for tensor in pair.tensors
-            if tensor.removesuffix(".weight") not in quantized
-        )
-    )
-    problems = (
-        [Problem("note", f"AWQ folds its scales into {names_text(changed)}.", code="awq-folds")]
-        if changed
-        else []
-    )
+    rescaled = dict.fromkeys(tensor for pair in pairs for tensor in pair.tensors)
+    changed = tuple(tensor for tensor in rescaled if tensor.removesuffix(".weight") not in quantized)
+    problems = []
+    if changed:
+        message = f"AWQ folds its scales into {names_text(changed)}."
+        problems.append(Problem("note", message, code="awq-folds"))
     unpaired = set(awq) - {module.name for pair in pairs for module in pair.consumers}
     for reason, cases in skipped.items():
         names = [name for names, _ in cases for name in names]
@@ -135,7 +129,7 @@ def _block_pairs(modules: dict[str, Module], config: dict[str, object]) -> Itera
     if second:
         yield Pair("feed-forward norm", second, _of_width(readers[False], second))
 
-    kv_heads = config.get("num_key_value_heads")
+    kv_heads = size_in(config, "num_key_value_heads") or 1
     for name, module in modules.items():
         parent, _, leaf = name.rpartition(".")
         if (
@@ -144,9 +138,8 @@ def _block_pairs(modules: dict[str, Module], config: dict[str, object]) -> Itera
             and f"{parent}.v_norm" not in modules
             and module.kind == value.kind == "linear"
         ):
-            heads = kv_heads if isinstance(kv_heads, int) and kv_heads > 0 else 1
-            if module.shape[1] % value.shape[0] == 0 and value.shape[0] % heads == 0:
-                yield Pair("value", value, (module,), heads)
+            if module.shape[1] % value.shape[0] == 0 and value.shape[0] % kv_heads == 0:
+                yield Pair("value", value, (module,), kv_heads)
         # A clamp between the two projections does not commute with scaling.
         elif (up := modules.get(f"{parent}.{_UP_BEFORE.get(leaf)}")) and not config.get("swiglu_limit"):
             is_gated = modules.keys() & {f"{parent}.gate_proj", f"{parent}.w1"}

@@ -19,11 +19,11 @@ from mqtui.preset.methods import METHODS
 from mqtui.preset.model import Calibration, Group, Preset
 from mqtui.text import counted, one_line, size_text
 
-_NOTABLE_SHARE = 0.2  # of the source: more than this in matrices of no role is worth a warning
+_NOTABLE_SHARE = 0.2  # matrices without a role get a warning if they exceed this share of the source
 
 
 def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[ModulePlan]) -> Iterator[Problem]:
-    """A remark's cause has `{modules}` for all that it applies to, and may have `{size}` for their output."""
+    """Report each remark once. `{modules}` in it becomes all that it concerns, and `{size}` their size."""
     concerned: dict[Problem, list[ModulePlan]] = defaultdict(list)
     for entry in entries:
         for remark in _remarks(entry):
@@ -52,7 +52,7 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Modu
 
 
 def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) -> Iterator[Problem]:
-    """Settings, and parts of the source, that would change nothing."""
+    """Report settings, and parts of the source, that would have no effect."""
     if not is_calibrated and preset.calibration != Calibration():
         # `fit` leaves the size of the text that it measured on.
         yield Problem(
@@ -63,16 +63,11 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
             where="calibration",
         )
     for index, group in enumerate(preset.groups):
-        if (
-            not METHODS[group.rounding].searches_scales
-            and group.n_candidates != Group.model_fields["n_candidates"].default
-        ):
-            cause = (
-                f"n_candidates is not used in {group_title(preset, index)}: {group.rounding} makes no search."
-            )
-            yield Problem(
-                "warning", cause, 'Use method = "mse".', code="setting-unused", where="n_candidates"
-            )
+        is_set = group.n_candidates != Group.model_fields["n_candidates"].default
+        if is_set and not METHODS[group.rounding].searches_scales:
+            title, remedy = group_title(preset, index), 'Use method = "mse".'
+            cause = f"n_candidates is not used in {title}: {group.rounding} makes no search."
+            yield Problem("warning", cause, remedy, code="setting-unused", where="n_candidates")
     files = checkpoint.source.files.keys()
     has_adapter = ADAPTER_CONFIG in files and files & {ADAPTER_WEIGHTS, "adapter_model.bin"}
     if has_adapter and not (checkpoint.adapter or preset.adapter or preset.ignore_adapter):
@@ -172,7 +167,7 @@ def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:
 
 
 def _check_widths(entries: list[ModulePlan], title: str) -> Iterator[Problem]:
-    """All the modules of one group whose input width the scheme does not divide, and what would."""
+    """Report a group's modules whose input width its scheme does not divide, with group sizes that work."""
     scheme = entries[0].scheme
     assert scheme
     offenders = [entry for entry in entries if not scheme.divides(entry.module.shape[1])]

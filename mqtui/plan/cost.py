@@ -1,13 +1,13 @@
-"""What a plan will take of this machine, from its headers, and whether the machine has that."""
+"""Estimate a plan's time, memory and disk space from its headers, and check that this machine has them."""
 
 import os
 from collections.abc import Collection
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import ModuleSet
 from mqtui.errors import InputError, Problem
+from mqtui.formats.tensors import ceil_div
 from mqtui.plan import workload
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.duration import Work, Workloads, runs_on_text, searching
@@ -46,30 +46,66 @@ class _Peak(NamedTuple):
     device_bytes: int
 
 
+def _peak(workloads: Workloads, on_device: float, on_host: float = 0) -> _Peak:
+    """The memory of a process whose tensors take this many bytes."""
+    if not workloads.machine.gpu:
+        return _Peak(int(_TRANSFORMERS_BYTES + _FRAGMENTATION * (on_device + on_host)), 0)
+    # A tensor passes through the host's memory as it is read.
+    on_host += workloads.footprint.embedding_bytes
+    return _Peak(int(_CUDA_BYTES + _FRAGMENTATION * on_host), int(_FRAGMENTATION * on_device))
+
+
 def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -> Cost:
-    estimator = _Estimator(plan, machine or this_machine())
-    smoke = smoke and estimator.smoke_fits
-    peaks = [estimator.streaming_peak(), *([estimator.smoke_peak()] if smoke else [])]
-    if plan.needs_calibration:
-        peaks += [estimator.calibration_peak(), *([estimator.sampling_peak()] if estimator.samples else [])]
-    start_s = (
-        _TRANSFORMERS_START_S if smoke or plan.needs_calibration or estimator.machine.gpu else _TORCH_START_S
+    machine = machine or this_machine()
+    workloads = Workloads(plan.checkpoint, machine)
+    quantized = (entry for entry in plan.entries if entry.action == "quantize")
+    work = workloads.reading() + Work(disk_bytes=2 * plan.tensor_bytes)
+    work += searching(sum(prod(entry.module.shape) * len(entry.modules) for entry in quantized))
+    peaks = [_Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES) if machine.gpu else _Peak(_TORCH_BYTES, 0)]
+    disk_bytes = plan.tensor_bytes + sum(missing_shards(plan).values())
+    smoke = smoke and workloads.footprint.running_bytes() <= max(
+        machine.device_free_bytes, machine.free_bytes
     )
+    if smoke:
+        work += _smoke_work(plan, workloads)
+        peaks.append(_smoke_peak(plan, workloads))
+    if plan.needs_calibration:
+        calibration = _CalibrationCost(plan, machine)
+        work += calibration.work()
+        peaks += [calibration.peak(), calibration.sampling_peak()]
+        disk_bytes += calibration.scratch_bytes()
+    start_s = _TRANSFORMERS_START_S if smoke or plan.needs_calibration or machine.gpu else _TORCH_START_S
     return Cost(
-        elapsed_s=round(start_s + estimator.work(smoke).elapsed_s(estimator.machine.speed()), 1),
+        elapsed_s=round(start_s + work.elapsed_s(machine.speed()), 1),
         host_bytes=max(peak.host_bytes for peak in peaks),
         device_bytes=max(peak.device_bytes for peak in peaks),
-        disk_bytes=plan.tensor_bytes + sum(missing_shards(plan).values()) + estimator.scratch_bytes(),
+        disk_bytes=disk_bytes,
     )
+
+
+def _smoke_work(plan: Plan, workloads: Workloads) -> Work:
+    """The original and the output each answer the prompts and score the text."""
+    answers = workloads.generating(len(plan.preset.smoke.prompts), plan.preset.smoke.max_new_tokens, 1)
+    scoring = workloads.forward(_SMOKE_TOKENS, _SMOKE_LENGTH, _SMOKE_LENGTH) + workloads.head(_SMOKE_TOKENS)
+    return (workloads.reading() * 2 + answers + scoring) * 2
+
+
+def _smoke_peak(plan: Plan, workloads: Workloads) -> _Peak:
+    """transformers holds the output both packed and decoded."""
+    footprint = workloads.footprint
+    logits_bytes = _SMOKE_TOKENS * 3 * footprint.vocabulary
+    if footprint.running_bytes() <= workloads.machine.device_free_bytes:
+        return _peak(workloads, (footprint.dense_bytes + plan.tensor_bytes) / _FRAGMENTATION, logits_bytes)
+    return _peak(workloads, plan.tensor_bytes, footprint.dense_bytes / _FRAGMENTATION + logits_bytes)
 
 
 def scratch_bytes(plan: Plan, device: str = "auto") -> int:
-    """What calibration keeps beside the output while it runs."""
-    return _Estimator(plan, this_machine(device)).scratch_bytes()
+    """The size of the files that calibration keeps beside the output while it runs."""
+    return _CalibrationCost(plan, this_machine(device)).scratch_bytes() if plan.needs_calibration else 0
 
 
 def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
-    """What a plan needs beside disk space. Only what cannot be made smaller counts."""
+    """Check for the calibration file, and for the memory of the steps that cannot be skipped or shrunk."""
     machine = machine or this_machine()
     needed, problems = _TORCH_BYTES, []
     if plan.needs_calibration:
@@ -81,21 +117,21 @@ def check_machine(plan: Plan, machine: Machine | None = None) -> list[Problem]:
             workload.text_shape(plan.checkpoint, plan.preset.calibration, not machine.gpu)
         except InputError as error:
             return list(error.problems)
-        estimator = _Estimator(plan, machine)
-        if not estimator.has_room():
-            return [estimator.refusal()]
-        needed, problems = estimator.calibration_peak().host_bytes, estimator.sampling_problems
-        if estimator.samples and not machine.gpu:
-            needed = max(needed, estimator.sampling_peak().host_bytes)
+        calibration = _CalibrationCost(plan, machine)
+        if not calibration.has_room():
+            return [calibration.refusal()]
+        needed, problems = calibration.peak().host_bytes, calibration.sampling_problems
+        if not machine.gpu:
+            needed = max(needed, calibration.sampling_peak().host_bytes)
     if needed > machine.free_bytes:
         cause = f"The job may need {size_text(needed)} of memory and {size_text(machine.free_bytes)} is free."
         return [*problems, Problem("warning", cause, "Close other programs.", code="little-memory")]
     return problems
 
 
-class _Estimator:
+class _CalibrationCost:
     def __init__(self, plan: Plan, machine: Machine) -> None:
-        self._plan, self.machine, self._on_cpu = plan, machine, not machine.gpu
+        self._plan, self._machine, self._on_cpu = plan, machine, not machine.gpu
         self._workloads = Workloads(plan.checkpoint, machine)
         self._footprint, self._depth = self._workloads.footprint, self._workloads.depth
         on_text = [entry for entry in plan.entries if runs_on_text(entry.modules)]
@@ -106,132 +142,68 @@ class _Estimator:
             entry.is_calibrated for entry in plan.entries if entry.module.kind == "embedding"
         )
 
-    @cached_property
-    def _wanted_shape(self) -> tuple[int, int]:
-        settings = self._plan.preset.calibration
+        settings, footprint = plan.preset.calibration, self._footprint
         try:
-            return workload.text_shape(self._plan.checkpoint, settings, self._on_cpu)
+            shape = workload.text_shape(plan.checkpoint, settings, self._on_cpu)
         except InputError:  # `check_machine` reports it
-            return settings.samples or 1, settings.sequence_length or 1
+            shape = settings.samples or 1, settings.sequence_length or 1
+        self.sampling_problems: list[Problem] = []
+        if settings.is_sampled:
+            device = machine.device_name, machine.device_total_bytes
+            self.sampling_problems = workload.check_self_sampling(footprint, shape, *device)
+        self._samples = settings.is_sampled and not self.sampling_problems
+        """Whether the model generates its own text."""
+        rows, length = shape
+        self._sampled_shape = shape if settings.sequence_length else (2 * rows, ceil_div(length, 2))
 
-    @cached_property
-    def sampling_problems(self) -> list[Problem]:
-        if not self._plan.preset.calibration.is_sampled:
-            return []
-        name, total_bytes = self.machine.device_name, self.machine.device_total_bytes
-        return workload.check_self_sampling(self._footprint, self._wanted_shape, name, total_bytes)
+        is_builtin = settings.is_builtin or self.sampling_problems
+        tokens = min(rows * length, workload.BUILTIN_TOKENS) if is_builtin else rows * length
+        batch_rows = workload.batch_rows(footprint, length, machine.device_free_bytes, self._on_cpu)
+        self._tokens, self._length = tokens, length
+        self._batch_tokens = min(tokens, length * batch_rows)
+        self._gradient_tokens = length * workload.gradient_rows(ceil_div(tokens, length), length)
+        self._state_bytes = tokens * footprint.token_bytes
+        self._checkpoint_bytes = self._gradient_tokens * footprint.token_bytes
+        self._spills = workload.spills(footprint, tokens, machine.free_bytes)
 
-    @property
-    def samples(self) -> bool:
-        return self._plan.preset.calibration.is_sampled and not self.sampling_problems
-
-    @cached_property
-    def _tokens(self) -> int:
-        is_builtin = self._plan.preset.calibration.is_builtin or self.sampling_problems
-        return (
-            min(prod(self._wanted_shape), workload.BUILTIN_TOKENS) if is_builtin else prod(self._wanted_shape)
-        )
-
-    @cached_property
-    def _batch_tokens(self) -> int:
-        length, free_bytes = self._wanted_shape[1], self.machine.device_free_bytes
-        return min(
-            self._tokens, length * workload.batch_rows(self._footprint, length, free_bytes, self._on_cpu)
-        )
-
-    @property
-    def _sampled_shape(self) -> tuple[int, int]:
-        samples, length = self._wanted_shape
-        return (
-            (samples, length)
-            if self._plan.preset.calibration.sequence_length
-            else (2 * samples, -(-length // 2))
-        )
-
-    @cached_property
     def _sampled_rows(self) -> int:
         (samples, length), footprint = self._sampled_shape, self._footprint
-        room_bytes = self.machine.device_free_bytes - footprint.resident_bytes(packed=not self._on_cpu)
-        return min(
-            samples, workload.sampled_rows(footprint.generated_row_bytes(length), room_bytes, self._on_cpu)
-        )
-
-    @property
-    def _state_bytes(self) -> int:
-        return self._tokens * self._footprint.token_bytes
-
-    @property
-    def _gradient_tokens(self) -> int:
-        length = self._wanted_shape[1]
-        return length * workload.gradient_rows(-(-self._tokens // length), length)
-
-    @property
-    def _checkpoint_bytes(self) -> int:
-        return self._gradient_tokens * self._footprint.token_bytes
-
-    @property
-    def _spills(self) -> bool:
-        return workload.spills(self._footprint, self._tokens, self.machine.free_bytes)
-
-    @property
-    def smoke_fits(self) -> bool:
-        return self._footprint.running_bytes() <= max(self.machine.device_free_bytes, self.machine.free_bytes)
-
-    def _peak(self, on_device: float, on_host: float = 0) -> _Peak:
-        if self._on_cpu:
-            return _Peak(int(_TRANSFORMERS_BYTES + _FRAGMENTATION * (on_device + on_host)), 0)
-        # A tensor passes through the host's memory as it is read.
-        on_host += self._footprint.embedding_bytes
-        return _Peak(int(_CUDA_BYTES + _FRAGMENTATION * on_host), int(_FRAGMENTATION * on_device))
-
-    def streaming_peak(self) -> _Peak:
-        return _Peak(_TORCH_BYTES, 0) if self._on_cpu else _Peak(_CUDA_BYTES, _STREAMING_DEVICE_BYTES)
+        room_bytes = self._machine.device_free_bytes - footprint.resident_bytes(packed=not self._on_cpu)
+        row_bytes = footprint.generated_row_bytes(length)
+        return min(samples, workload.sampled_rows(row_bytes, room_bytes, self._on_cpu))
 
     def sampling_peak(self) -> _Peak:
+        if not self._samples:
+            return _Peak(0, 0)
         footprint, shape = self._footprint, self._sampled_shape
         size_bytes = footprint.resident_bytes(packed=not self._on_cpu)
-        size_bytes += self._sampled_rows * footprint.generated_row_bytes(shape[1])
+        size_bytes += self._sampled_rows() * footprint.generated_row_bytes(shape[1])
         widens = self._on_cpu and not has_bf16_products()
-        widens = widens and workload.samples_in_fp32(footprint, shape, self.machine.total_bytes)
-        return self._peak(size_bytes * (2 if widens else 1) / _FRAGMENTATION)
+        widens = widens and workload.samples_in_fp32(footprint, shape, self._machine.total_bytes)
+        return _peak(self._workloads, size_bytes * (2 if widens else 1) / _FRAGMENTATION)
 
-    def smoke_peak(self) -> _Peak:
-        """transformers holds the output both packed and decoded."""
-        footprint = self._footprint
-        model_bytes, logits_bytes = (
-            footprint.dense_bytes + self._plan.tensor_bytes,
-            _SMOKE_TOKENS * 3 * footprint.vocabulary,
-        )
-        if footprint.running_bytes() <= self.machine.device_free_bytes:
-            return self._peak(model_bytes / _FRAGMENTATION, logits_bytes)
-        return self._peak(self._plan.tensor_bytes, footprint.dense_bytes / _FRAGMENTATION + logits_bytes)
-
-    def calibration_peak(self, solves: bool = True) -> _Peak:
+    def peak(self, solves: bool = True) -> _Peak:
         """Without `solves`, the peak if `imatrix` replaced `gptq` and `guided`."""
         footprint, solved = self._footprint, self._solved if solves else []
         batch_bytes = self._batch_tokens * footprint.block_token_bytes
         head_bytes = footprint.vocabulary * footprint.token_bytes
-        working = [
-            batch_bytes,
-            *(self._solver_bytes(module_set, batch_bytes) for module_set in (*solved, *self._smoothed)),
-        ]
-        on_device = footprint.block_bytes + max(working) + self._expert_hessian_bytes(solved)
+        solvers = [self._solver_bytes(module_set, batch_bytes) for module_set in (*solved, *self._smoothed)]
+        working_bytes = max(solvers, default=batch_bytes)
+        on_device = footprint.block_bytes + working_bytes + self._expert_hessian_bytes(solved)
         if self._takes_gradients and solves:
             logits = workload.logit_positions(footprint.vocabulary, self._on_cpu) * footprint.vocabulary
             guide_bytes = 4 * self._guide_numbers() // self._depth
-            on_device = max(
-                on_device, head_bytes + 12 * logits, footprint.block_bytes + batch_bytes + guide_bytes
-            )
+            backward_bytes = footprint.block_bytes + batch_bytes + guide_bytes
+            on_device = max(on_device, head_bytes + 12 * logits, backward_bytes)
         held_bytes = 0 if self._spills else self._held_bytes(solved)
-        return self._peak(footprint.embedding_bytes + on_device, held_bytes)
+        return _peak(self._workloads, footprint.embedding_bytes + on_device, held_bytes)
 
     def _held_bytes(self, solved: Collection[ModuleSet]) -> int:
         """The activations on the host. AWQ keeps its layers' inputs, and GPTQ on a CPU keeps the widest."""
         kept = [*self._smoothed, *(solved if self._on_cpu else ())]
         widest = max((own[0].shape[1] * self._workloads.active(own) for own in kept), default=0)
-        return (
-            workload.HELD_STATES if solved or self._smoothed else 2
-        ) * self._state_bytes + 2 * widest * self._tokens
+        copies = workload.HELD_STATES if solved or self._smoothed else 2
+        return copies * self._state_bytes + 2 * widest * self._tokens
 
     def _solver_bytes(self, module_set: ModuleSet, batch_bytes: int) -> int:
         """A Hessian and the cross term of asymmetric calibration, with the largest temporary buffers."""
@@ -245,16 +217,13 @@ class _Estimator:
     def _expert_hessian_bytes(solved: Collection[ModuleSet]) -> int:
         """`gate_proj` and `up_proj` share a Hessian, so each input width counts once for an expert."""
         sizes = {own[0].shape[1]: len(own) for own in solved if own[0].role == "moe.routed"}
-        return 2 * min(
-            sum(4 * columns**2 * count for columns, count in sizes.items()), workload.EXPERT_HESSIAN_BYTES
-        )
+        hessian_bytes = sum(4 * columns**2 * count for columns, count in sizes.items())
+        return 2 * min(hessian_bytes, workload.EXPERT_HESSIAN_BYTES)
 
     def _guide_numbers(self) -> int:
         return workload.guide_numbers(self._guided_heights, workload.guide_rows(self._guided_heights))
 
     def scratch_bytes(self) -> int:
-        if not self._plan.needs_calibration:
-            return 0
         activations = (4 if self._solved else 2) * self._state_bytes  # the saved state, and the one before it
         if self._spills:
             activations += self._held_bytes(self._solved)
@@ -262,64 +231,39 @@ class _Estimator:
             activations = max(activations, self._depth * self._checkpoint_bytes)
         return activations + 2 * self._guide_numbers()
 
-    def work(self, smoke: bool) -> Work:
-        plan, workloads = self._plan, self._workloads
-        searched = (entry for entry in plan.entries if entry.action == "quantize")
-        total = workloads.reading() + Work(disk_bytes=2 * plan.tensor_bytes)
-        total += searching(sum(prod(entry.module.shape) * len(entry.modules) for entry in searched))
-        if smoke:
-            answers = workloads.generating(
-                len(plan.preset.smoke.prompts), plan.preset.smoke.max_new_tokens, 1
-            )
-            scoring = workloads.forward(_SMOKE_TOKENS, _SMOKE_LENGTH, _SMOKE_LENGTH) + workloads.head(
-                _SMOKE_TOKENS
-            )
-            total += (workloads.reading() * 2 + answers + scoring) * 2
-        return total + self._calibration_work() if plan.needs_calibration else total
-
-    def _calibration_work(self) -> Work:
-        workloads, tokens, length = self._workloads, self._tokens, self._wanted_shape[1]
-        forward, moving = (
-            workloads.forward(tokens, length, self._batch_tokens),
-            workloads.moving_states(tokens),
-        )
+    def work(self) -> Work:
+        workloads, tokens = self._workloads, self._tokens
+        forward = workloads.forward(tokens, self._length, self._batch_tokens)
+        moving = workloads.moving_states(tokens)
         total = forward + moving * 2
-        if self.samples:
-            total += workloads.reading() + workloads.generating(*self._sampled_shape, self._sampled_rows)
+        if self._samples:
+            total += workloads.reading() + workloads.generating(*self._sampled_shape, self._sampled_rows())
         if self._smoothed:
             total += forward + moving * 8 + workloads.solving(self._smoothed, tokens) * 4
         if self._solved:
             # Only a CPU skips the finished parts of a block.
-            total += (
-                forward * (1 if self._on_cpu else 3) + moving * 18 + workloads.solving(self._solved, tokens)
-            )
+            passes = 1 if self._on_cpu else 3
+            total += forward * passes + moving * 18 + workloads.solving(self._solved, tokens)
         if self._takes_gradients:
-            runs = (
-                sum(map(len, workload.backward_schedule(self._depth, self._checkpoint_bytes))) / self._depth
-            )
+            schedule = workload.backward_schedule(self._depth, self._checkpoint_bytes)
+            runs = sum(map(len, schedule)) / self._depth
             backward = forward * (runs + 2.2) + moving * 2 * (runs + 1) + workloads.head(tokens) * 2
             backward += Work(flops=1.2 * tokens * self._guide_numbers())
             total += backward * (self._gradient_tokens / tokens) + workloads.reading() * (runs + 1)
         return total
 
     def has_room(self, solves: bool = True) -> bool:
-        peak = self.calibration_peak(solves)
-        return (
-            peak.host_bytes <= self.machine.total_bytes
-            and peak.device_bytes <= self.machine.device_free_bytes
-        )
+        machine, peak = self._machine, self.peak(solves)
+        return peak.host_bytes <= machine.total_bytes and peak.device_bytes <= machine.device_free_bytes
 
     def refusal(self) -> Problem:
-        machine, peak = self.machine, self.calibration_peak()
+        machine, peak = self._machine, self.peak()
         needed, where, total_bytes = peak.host_bytes, "this machine", machine.total_bytes
         if peak.device_bytes > machine.device_free_bytes:
             needed, where, total_bytes = peak.device_bytes, machine.device_name, machine.device_free_bytes
-        remedy = (
-            'Use method = "imatrix".'
-            if self.has_room(solves=False)
-            else 'Use method = "mse", with no static scales.'
-        )
-        on_cpu = bool(machine.gpu) and _Estimator(self._plan, machine._replace(gpu=None)).has_room()
+        fits_imatrix = self.has_room(solves=False)
+        remedy = 'Use method = "imatrix".' if fits_imatrix else 'Use method = "mse", with no static scales.'
+        on_cpu = bool(machine.gpu) and _CalibrationCost(self._plan, machine._replace(gpu=None)).has_room()
         return Problem(
             "error",
             f"Calibration needs {size_text(needed)} of memory, and {where} has {size_text(total_bytes)}.",

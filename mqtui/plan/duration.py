@@ -13,7 +13,7 @@ _DISK_BYTES_PER_S = 2e9
 _PCIE_BYTES_PER_S = 10e9  # from and to pageable memory
 _BLOCK_OPERATIONS, _EXPERT_OPERATIONS = 120, 10
 _SEARCH_FLOPS = 400
-"""What searching for its scale costs a weight, in a product's fp32 operations."""
+"""The cost of the scale search for each weight, as the equivalent in fp32 matrix-product FLOPs."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Work:
     memory_bytes: float = 0
     operations: float = 0
     transferred_bytes: float = 0
-    """Between the host and a GPU."""
+    """The bytes that are copied between the host and a GPU."""
     disk_bytes: float = 0
 
     def __add__(self, other: Self) -> "Work":
@@ -50,19 +50,18 @@ class Workloads:
     """The work of each step that runs a model, on one machine."""
 
     def __init__(self, checkpoint: Checkpoint, machine: Machine) -> None:
-        self.footprint, self._machine = Footprint.of(checkpoint), machine
+        self.footprint, self.machine = Footprint.of(checkpoint), machine
         self.depth = max(checkpoint.layer_count, 1)
-        matrices = [module_set for module_set in checkpoint.module_sets if runs_on_text(module_set)]
-        in_blocks = [module_set for module_set in matrices if module_set[0].layer is not None]
-        self._block_weights = sum(
-            prod(module_set[0].shape) * self.active(module_set) for module_set in in_blocks
-        )
-        self._head_weights = sum(
-            prod(module_set[0].shape) for module_set in matrices if module_set[0].layer is None
-        )
-        self._experts = (
-            sum(len(module_set) for module_set in matrices if module_set[0].role == "moe.routed") // 3
-        )
+        self._block_weights = self._head_weights = expert_projections = 0
+        for module_set in filter(runs_on_text, checkpoint.module_sets):
+            first = module_set[0]
+            if first.layer is None:
+                self._head_weights += prod(first.shape)
+            else:
+                self._block_weights += prod(first.shape) * self.active(module_set)
+            if first.role == "moe.routed":
+                expert_projections += len(module_set)
+        self._experts = expert_projections // 3
 
     def active(self, module_set: ModuleSet) -> int:
         """How many of the modules one token passes through."""
@@ -70,25 +69,25 @@ class Workloads:
         return min(self.footprint.experts_per_token, len(module_set)) if is_routed else len(module_set)
 
     def reading(self) -> Work:
-        """All the weights, once. The system keeps a checkpoint in memory if there is room."""
+        """Read all the weights once. The page cache holds the checkpoint if there is room."""
         size_bytes = self.footprint.stored_bytes
         return Work(
             memory_bytes=2 * size_bytes,
-            transferred_bytes=size_bytes if self._machine.gpu else 0,
-            disk_bytes=size_bytes if 2 * size_bytes > self._machine.free_bytes else 0,
+            transferred_bytes=size_bytes if self.machine.gpu else 0,
+            disk_bytes=size_bytes if 2 * size_bytes > self.machine.free_bytes else 0,
         )
 
     def moving_states(self, tokens: int) -> Work:
-        """Each block's hidden states, once to or from the host."""
+        """Copy each block's hidden states once, to or from the host."""
         size_bytes = self.depth * tokens * self.footprint.token_bytes
-        return Work(transferred_bytes=size_bytes) if self._machine.gpu else Work(memory_bytes=size_bytes)
+        return Work(transferred_bytes=size_bytes) if self.machine.gpu else Work(memory_bytes=size_bytes)
 
     def forward(self, tokens: int, length: int, batch_tokens: int) -> Work:
         """A pass through the loaded blocks. A CPU's attention is no quicker in 16 bits."""
         attention = tokens * self.depth * length * self.footprint.token_bytes * 2
         return Work(
-            flops=2 * tokens * self._block_weights + (attention if self._machine.gpu else 0),
-            fp32_flops=0 if self._machine.gpu else attention,
+            flops=2 * tokens * self._block_weights + (attention if self.machine.gpu else 0),
+            fp32_flops=0 if self.machine.gpu else attention,
             memory_bytes=tokens * self.depth * self.footprint.block_token_bytes * 2,
             operations=ceil(tokens / batch_tokens) * self._operations(self._experts),
         )
@@ -101,15 +100,13 @@ class Workloads:
     def generating(self, rows: int, length: int, batch_rows: int) -> Work:
         """Every position of every batch reads the weights that it uses, and the cache."""
         footprint, steps = self.footprint, ceil(rows / batch_rows) * length
-        used = (
-            min(1.0, batch_rows * self._block_weights * 2 / max(footprint.dense_bytes, 1))
-            if self._experts
-            else 1.0
-        )
+        used = 1.0
+        if self._experts:
+            used = min(1.0, batch_rows * self._block_weights * 2 / max(footprint.dense_bytes, 1))
         cache_bytes = rows * length**2 / 2 * footprint.cache_token_bytes
         return self.head(rows * length) + Work(
             flops=2 * rows * length * self._block_weights,
-            memory_bytes=steps * used * footprint.dense_bytes + cache_bytes * (1 if self._machine.gpu else 4),
+            memory_bytes=steps * used * footprint.dense_bytes + cache_bytes * (1 if self.machine.gpu else 4),
             operations=steps * self._operations(used * self._experts),
         )
 

@@ -1,4 +1,4 @@
-"""The fate of each module: its action, its scheme and the tensors written for it."""
+"""What a plan does with each module: its action, its scheme and the tensors written for it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,48 +9,34 @@ from typing import Literal
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.headers import Listed
 from mqtui.checkpoint.module import Module
-from mqtui.containers.container import Container, OutputModules
+from mqtui.containers.container import Container, WeightSet
 from mqtui.formats.compressed_tensors import STRAY_SCALES
 from mqtui.formats.schemes import Scheme
 from mqtui.formats.tensors import FLOAT_DTYPES, SCALE_DTYPES, UNREADABLE, Spec, Specs, stored_scale_dtype
 from mqtui.plan.selection import GroupMatch
 from mqtui.preset.methods import METHODS, Needs
 from mqtui.preset.model import Group, Preset
-from mqtui.runtimes.serving.weights import ServedModules
 
 Action = Literal["quantize", "decode", "keep"]
 
-_remembered = lru_cache(maxsize=4096)  # an edit leaves most entries as they were
+_cached = lru_cache(maxsize=4096)  # an edit leaves most entries as they were
 
 
 @dataclass(frozen=True, eq=False)
-class ModulePlan:
-    """Like modules that share one fate: the experts of one projection, or a module alone."""
+class ModulePlan(WeightSet):
+    """Modules that a plan treats alike: the experts of one projection, or a module alone."""
 
-    modules: ModuleSet
     choice: GroupMatch
     group: Group | None
     action: Action
-    scheme: Scheme | None
-    """As written, whether new or kept."""
-    storage: str | None
     carried: tuple[str, ...]
     """The parameters that are copied byte for byte."""
     outputs: Specs = field(default_factory=dict)
     """The parameters that are computed."""
     scale_dtype: str = ""
-    """Of the computed scales."""
+    """The dtype of the computed scales."""
     transcoded: bool = False
     """The source's codes already are the requested format, and are only laid out anew."""
-
-    @property
-    def module(self) -> Module:
-        """The first module, which stands for them all."""
-        return self.modules[0]
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return tuple([module.name for module in self.modules])
 
     @property
     def repacked(self) -> bool:
@@ -97,9 +83,9 @@ class ModulePlan:
 
     @property
     def format(self) -> str:
-        return (
-            self.scheme.format if self.scheme else "bf16" if self.action == "decode" else self.module.format
-        )
+        if self.scheme:
+            return self.scheme.format
+        return "bf16" if self.action == "decode" else self.module.format
 
     @property
     def label(self) -> str:
@@ -111,23 +97,24 @@ class ModulePlan:
 
     @cached_property
     def size_bytes(self) -> int:
-        carried = sum(self.module.tensors[parameter].size_bytes for parameter in self.carried)
-        return (carried + sum(spec.size_bytes for spec in self.outputs.values())) * len(self.modules)
+        return sum(spec.size_bytes for spec in self.tensors.values()) * len(self.modules)
 
     @property
-    def written(self) -> ServedModules:
-        stored = self.module.tensors
-        carried = {name: Spec(stored[name].dtype, stored[name].shape) for name in self.carried}
-        return ServedModules(self.modules, self.scheme, {**carried, **self.outputs})
+    def is_copied(self) -> bool:
+        return self.action == "keep" and not self.repacked
+
+    @property
+    def storage(self) -> str:
+        return self.scheme.storage if self.scheme and self.outputs else self.module.layout
 
     @cached_property
-    def in_output(self) -> OutputModules:
-        is_copied = self.action == "keep" and not self.repacked
-        return OutputModules(self.modules, self.names, self.scheme, self.storage, is_copied)
+    def tensors(self) -> Specs:
+        stored = super().tensors
+        return {**{name: stored[name] for name in self.carried}, **self.outputs}
 
     @property
     def tensor_count(self) -> int:
-        return (len(self.carried) + len(self.outputs)) * len(self.modules)
+        return len(self.tensors) * len(self.modules)
 
 
 def output_name(module: Module, parameter: str) -> str:
@@ -223,7 +210,7 @@ def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
     return () if module.tied else rest, weight
 
 
-@_remembered
+@_cached
 def _quantized(
     checkpoint: Checkpoint,
     container: Container,
@@ -241,16 +228,7 @@ def _quantized(
     )
     carried, outputs = _rewritten(module, container.specs(scheme, module.shape, scale_dtype))
     return ModulePlan(
-        module_set,
-        choice,
-        group,
-        "quantize",
-        scheme,
-        scheme.storage,
-        carried,
-        outputs,
-        scale_dtype,
-        transcoded,
+        module_set, scheme, choice, group, "quantize", carried, outputs, scale_dtype, transcoded
     )
 
 
@@ -268,7 +246,7 @@ def _scale_dtype(module: Module) -> str | None:
     return scale and (scale.dtype if scale.dtype in FLOAT_DTYPES else "F32")
 
 
-@_remembered
+@_cached
 def _repacked(
     container: Container, module_set: ModuleSet, choice: GroupMatch, group: Group | None
 ) -> ModulePlan:
@@ -279,30 +257,26 @@ def _repacked(
     specs = dict(container.specs(scheme, module.shape, scale_dtype))
     if scheme.input_scale_name:
         specs[scheme.input_scale_name] = Spec("F32", (1,))
-    return ModulePlan(
-        module_set, choice, group, "keep", scheme, scheme.storage, *_rewritten(module, specs), scale_dtype
-    )
+    return ModulePlan(module_set, scheme, choice, group, "keep", *_rewritten(module, specs), scale_dtype)
 
 
-@_remembered
+@_cached
 def _unquantized(
     checkpoint: Checkpoint, module_set: ModuleSet, choice: GroupMatch, group: Group | None, untie: bool
 ) -> ModulePlan:
     module = module_set[0]
     to_bf16 = group is not None and group.format == "bf16" and module.format != "bf16"
     if module.tied and not untie:
-        return ModulePlan(module_set, choice, group, "keep", None, None, ())
+        return ModulePlan(module_set, None, choice, group, "keep", ())
     if module.kind != "conv1d" and module.layout != UNREADABLE and (to_bf16 or module.is_foreign):
         carried, outputs = _rewritten(module, {"weight": Spec("BF16", module.shape)})
-        return ModulePlan(module_set, choice, group, "decode", None, None, carried, outputs)
+        return ModulePlan(module_set, None, choice, group, "decode", carried, outputs)
     if module.slice or module.tied:
         carried, outputs = _rewritten(module, {"weight": Spec(module.main_tensor.dtype, module.shape)})
-        return ModulePlan(module_set, choice, group, "keep", None, None, carried, outputs)
+        return ModulePlan(module_set, None, choice, group, "keep", carried, outputs)
     carried = tuple(module.tensors)
     declared = checkpoint.declared
     if not module.scheme and (declared.is_foreign or not declared.is_compressed):
         # No written config describes these scales, and loaders would report them as unexpected.
         carried = tuple(parameter for parameter in carried if parameter not in STRAY_SCALES)
-    return ModulePlan(
-        module_set, choice, group, "keep", module.scheme, module.layout if module.scheme else None, carried
-    )
+    return ModulePlan(module_set, module.scheme, choice, group, "keep", carried)

@@ -7,6 +7,7 @@ from typing import Self
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.formats.tensors import tensor_bytes
+from mqtui.runtimes.serving.architecture import size_in
 
 _LOADING = 1.3  # some weights exist twice while they are decoded
 
@@ -33,10 +34,6 @@ class Footprint:
     def of(cls, checkpoint: Checkpoint) -> Self:
         config = text_config(checkpoint.config)
 
-        def size(key: str, default: int) -> int:
-            value = config.get(key)
-            return value if isinstance(value, int) and value > 0 else default
-
         def dense(count: int) -> int:
             return tensor_bytes(checkpoint.float_dtype, [count])
 
@@ -45,10 +42,11 @@ class Footprint:
             layers[module_set[0].layer] += module_set[0].weight_count * len(module_set)
         matrices = [module_set[0] for module_set in checkpoint.module_sets if len(module_set[0].shape) > 1]
         widths = [module.shape[-1] for module in matrices] or [1]
-        hidden, heads = size("hidden_size", min(widths)), size("num_attention_heads", 1)
-        cached = 2 * size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
+        hidden = size_in(config, "hidden_size") or min(widths)
+        head_size = size_in(config, "head_dim") or hidden // (size_in(config, "num_attention_heads") or 1)
+        cached = 2 * (size_in(config, "num_key_value_heads", "num_attention_heads") or 1) * head_size
         routed = [sum(module.shape[-2:]) for module in matrices if module.role == "moe.routed"]
-        chosen = size("num_experts_per_tok", 1)
+        chosen = size_in(config, "num_experts_per_tok") or 1
         return cls(
             dense_bytes=dense(layers.total()),
             stored_bytes=checkpoint.size_bytes,
@@ -61,7 +59,7 @@ class Footprint:
             token_bytes=dense(hidden),
             cache_token_bytes=dense((max(checkpoint.layer_count, 1) + 1) * cached + 2 * hidden),
             block_token_bytes=dense(16 * hidden + 7 * max(widths) + 6 * chosen * max(routed, default=0)),
-            vocabulary=size("vocab_size", 1),
+            vocabulary=size_in(config, "vocab_size") or 1,
             experts_per_token=chosen,
         )
 
@@ -70,7 +68,7 @@ class Footprint:
         return self.stored_bytes if packed else self.dense_bytes
 
     def running_bytes(self, *, packed: bool = False) -> int:
-        """The whole model on a short text."""
+        """The memory to load the whole model and run it on a short text."""
         return int(self.resident_bytes(packed=packed) * _LOADING)
 
     def generated_row_bytes(self, length: int) -> int:

@@ -10,7 +10,7 @@ from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_tables
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import Container, Shard
 from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
@@ -32,7 +32,7 @@ CHANGES_NOTHING = Problem(
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)  # a large one takes a second to spell out
+@dataclass(frozen=True, eq=False, repr=False)  # the repr of a large plan would take a second
 class Plan:
     checkpoint: Checkpoint
     preset: Preset
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def transformed_tensors(self) -> list[str]:
-        """Those that a transform changes although they are not quantized."""
+        """The tensors that a transform changes although they are not quantized."""
         return [tensor for planned in self.transforms.values() for tensor in planned.changed]
 
     @cached_property
@@ -73,7 +73,7 @@ class Plan:
 
     @cached_property
     def bits_per_weight(self) -> float:
-        """Over the source's weights, scales and unquantized tensors included. An untied head adds none."""
+        """All output bits, scales included, per weight of the source. A tied head counts as no weights."""
         weights = sum(entry.module.weight_count * len(entry.modules) for entry in self.entries)
         return 8 * self.tensor_bytes / max(1, weights)
 
@@ -108,7 +108,7 @@ class Plan:
         )
 
     def on_builtin_text(self) -> "Plan":
-        """As it was run, if the model was too large to write its own calibration text."""
+        """The plan as it is run when the model is too large to write its own calibration text."""
         calibration = self.preset.calibration.on_builtin_text()
         return replace(self, preset=self.preset.model_copy(update={"calibration": calibration}))
 
@@ -138,13 +138,11 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
             problems.append(Problem("error", cause, "Remove it.", code="no-kv-cache", where="kv_cache"))
 
     untie = any(entry.outputs and (entry.module.tied or entry.module.role == "lm_head") for entry in entries)
-    config = container.config(checkpoint, [entry.in_output for entry in entries], kv_cache)
+    config = container.config(checkpoint, entries, kv_cache)
     for table in text_tables(config) if untie else ():
         table["tie_word_embeddings"] = False
     inventory = _inventory(entries, config, preset.container)
-    serving = None
-    if preset.serve:
-        serving = assess(checkpoint, inventory, [entry.written for entry in entries], preset.serve)
+    serving = assess(checkpoint, inventory, preset.serve) if preset.serve else None
     verdicts = judge(inventory, serving)
 
     is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
@@ -198,11 +196,7 @@ def _cached_attention(checkpoint: Checkpoint) -> dict[str, Module]:
 
 def _inventory(entries: list[ModulePlan], config: dict[str, Any], container: str) -> Inventory:
     """The output as runtimes will see it: the written config is read back and matched afresh."""
-    weights = [
-        WeightSet(entry.modules, entry.scheme, entry.storage)
-        for entry in entries
-        if entry.module.kind != "other"
-    ]
-    kinds = {module.name: module.kind for like in weights for module in (like.modules[0], like.modules[-1])}
+    matrices = (entry.modules for entry in entries if entry.module.kind != "other")
+    kinds = {module.name: module.kind for modules in matrices for module in (modules[0], modules[-1])}
     declared = parse_declared(config.get("quantization_config"))
-    return Inventory(config, Matching(declared, kinds, model_type=None), weights, container=container)
+    return Inventory(config, Matching(declared, kinds, model_type=None), entries, container=container)

@@ -32,7 +32,7 @@ def scheme_json(module: Module, format: str, scheme: Scheme | None) -> Json:
     }
 
 
-def entry_json(entry: ModulePlan) -> Json:
+def _entry_json(entry: ModulePlan) -> Json:
     """What all the modules of an entry have in common."""
     group = entry.choice.group
     return scheme_json(entry.module, entry.format, entry.scheme) | {
@@ -45,6 +45,12 @@ def entry_json(entry: ModulePlan) -> Json:
         "stored": entry.module.label,
         "size_bytes": entry.size_bytes // len(entry.modules),
     }
+
+
+def modules_json(plan: Plan) -> list[Json]:
+    """Every module that has tensors in the output."""
+    described = ((entry, _entry_json(entry)) for entry in plan.entries if entry.tensor_count)
+    return [{"name": name, **common} for entry, common in described for name in entry.names]
 
 
 def problems_json(problems: Iterable[Problem]) -> list[Json]:
@@ -97,12 +103,9 @@ def serve_json(serving: Serving | None, source: str, revision: str | None = None
 
 def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None) -> Json:
     files = SideFiles(plan.checkpoint, plan.preset.extra_files)
-    described = ((entry, entry_json(entry)) for entry in plan.entries if entry.tensor_count)
     return {
         "source": source_json(plan.checkpoint),
-        "modules": [
-            {"name": module.name, **common} for entry, common in described for module in entry.modules
-        ],
+        "modules": modules_json(plan),
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
         "serve": serve_json(plan.serving, str(output_path(plan, output))),

@@ -9,20 +9,21 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.errors import InputError, Problem
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Calibration
+from mqtui.runtimes.serving.architecture import size_in
 from mqtui.text import size_text
 
 SOLVED_WEIGHTS = 2**26
 """The most weights that GPTQ rounds at once. It holds about four fp32 copies of them."""
 EXPERT_HESSIAN_BYTES = 2_500_000_000
-"""The most that is summed in one pass over a block's experts. Factoring takes as much again."""
+"""The most memory for experts' Hessians in one pass over a block. Factoring takes as much again."""
 HELD_STATES = 11
-"""How many times the text's hidden states GPTQ holds at once."""
+"""How many copies of the text's hidden states GPTQ holds at once."""
 CHECKPOINTS_IN_MEMORY = 14
 """The blocks' inputs that a backward pass may keep. On half the text, it then holds less than GPTQ does."""
 BUILTIN_TOKENS = 80_000
-"""About as many as the built-in text has."""
+"""The approximate length of the built-in text."""
 
-# By whether the device is a CPU.
+# Each of these has the value for a CPU under True, and for a GPU under False.
 _TEXT_SHAPES = {True: (64, 256), False: (128, 1024)}
 _MOST_BATCH_TOKENS = {True: 2048, False: 8192}
 _MOST_LOGITS = {True: 2**23, False: 2**27}
@@ -43,9 +44,7 @@ _MOST_GUIDE_NUMBERS = 2**32
 
 def text_shape(checkpoint: Checkpoint, settings: Calibration, on_cpu: bool) -> tuple[int, int]:
     samples, length = _TEXT_SHAPES[on_cpu]
-    text = text_config(checkpoint.config)
-    stated = text.get("max_position_embeddings") or text.get("n_positions")
-    context = stated if isinstance(stated, int) and stated > 0 else None
+    context = size_in(text_config(checkpoint.config), "max_position_embeddings", "n_positions")
     if context and (settings.sequence_length or 0) > context:
         raise InputError(
             f"sequence_length = {settings.sequence_length} is past the model's {context:,} positions.",
@@ -84,7 +83,7 @@ def samples_in_fp32(footprint: Footprint, shape: tuple[int, int], total_bytes: i
 
 
 def sampled_rows(row_bytes: int, room_bytes: int, on_cpu: bool) -> int:
-    """How many rows are written side by side, in the room that the weights leave."""
+    """How many sequences are generated in one batch, in the memory that the weights leave."""
     return max(1, min(_MOST_SAMPLED_ROWS[on_cpu], int(_CACHE_SHARE * room_bytes // row_bytes)))
 
 
@@ -99,7 +98,7 @@ def logit_positions(vocabulary: int, on_cpu: bool) -> int:
 
 
 def spills(footprint: Footprint, tokens: int, host_free_bytes: int) -> bool:
-    """Whether activations wait on disk."""
+    """Whether activations are kept on disk instead of in memory."""
     return HELD_STATES * tokens * footprint.token_bytes > _HOST_SHARE * host_free_bytes
 
 

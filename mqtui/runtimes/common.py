@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.formats.schemes import BLOCK_SIZE, Scheme
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.runtime import Finding, finding_for, quantized
@@ -92,6 +93,16 @@ def unusual_modules(inventory: Inventory) -> Iterator[Finding]:
         "are built unquantized by some or all of its model classes",
         "Try it, or exclude them",
     )
+
+
+def newer_gpu_needed(
+    inventory: Inventory, least_capability: Callable[[Scheme], float | None], reason: str
+) -> Iterator[Finding]:
+    """Refuse each scheme on the GPUs that are older than its least compute capability."""
+    needs = [(weights, least_capability(scheme)) for weights, scheme in inventory.quantized]
+    for least in GENERATIONS:
+        found = (weights for weights, needed in needs if needed == least)
+        yield from finding_for(found, "refuses", reason, "Use a newer GPU", older_than(least))
 
 
 def older_than(capability: float) -> tuple[float, ...]:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.renames import WRAPPERS
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.runtimes.runtime import Finding, Status, finding_for
@@ -127,6 +128,11 @@ class Evidence:
     def families(self) -> dict[str, FamilyResults]:
         return {name: FamilyResults(**row) for name, row in self._table["families"].items()}
 
+    def implemented(self, model_type: str) -> FamilyResults | None:
+        """The results of a family that was tried, unless the runtime has no class for it."""
+        family = self.families.get(model_type)
+        return family if family and not family.lacks else None
+
     def kernel(self, kind: str, scheme: str, dtype: str = "bfloat16") -> str:
         """The outcomes of a scheme, by its label, in the reference family."""
         kernels = self._table["kernels"]
@@ -150,19 +156,16 @@ class Evidence:
 
     def check(self, inventory: Inventory, kind: Callable[[Module], str] = kind_of) -> Iterator[Finding]:
         """Look up every quantized module in the table. MTP blocks are not loaded with the model."""
-        family = self.families.get(inventory.model_type)
-        sets_by_key: dict[tuple[str, str, str, Scheme, str | None], list[WeightSet]] = defaultdict(list)
+        family = self.implemented(inventory.model_type)
+        sets_by_key: dict[tuple[str, str, str, Scheme, str], list[WeightSet]] = defaultdict(list)
         for weights, scheme in inventory.quantized:
             module = weights.module
             if not module.place.mtp and module.kind != "conv1d":
-                sets_by_key[
-                    short_name(module), part_of(module), kind(module), scheme, weights.storage
-                ].append(weights)
+                key = short_name(module), part_of(module), kind(module), scheme, weights.storage
+                sets_by_key[key].append(weights)
         faults: dict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
         for (name, part, own_kind, scheme, storage), sets in sets_by_key.items():
-            layer = _LayerKey(
-                family if family and not family.lacks else None, name, part, own_kind, inventory.dtype
-            )
+            layer = _LayerKey(family, name, part, own_kind, inventory.dtype)
             outcomes = self._outcomes(layer, scheme, storage)
             if set(outcomes) != {"y"}:
                 remedy = self._remedy(layer, scheme, {weights.module.shape[-1] for weights in sets})
@@ -171,7 +174,7 @@ class Evidence:
             for status, gpus in self._by_status(outcomes):
                 yield from finding_for(sets, status, _REASONS[status].format(label), remedy, gpus)
 
-    def _outcomes(self, layer: "_LayerKey", scheme: Scheme, storage: str | None) -> str:
+    def _outcomes(self, layer: "_LayerKey", scheme: Scheme, storage: str) -> str:
         """The worse of the kernel's outcome and the family's, on each GPU."""
         is_usual = scheme == _as_written(scheme) and (storage == scheme.storage or not scheme.is_integer)
         letters = list(self.kernel(layer.kind, scheme.label if is_usual else "", layer.dtype))

@@ -60,11 +60,11 @@ class Gpu(NamedTuple):
     name: str
     memory_bytes: int
     capability: float | None = None
-    """Unknown where only a size was given."""
+    """It is None if only a memory size was given."""
 
     @property
     def generation(self) -> float | None:
-        """The capability in `GENERATIONS` that stands for its own."""
+        """The newest capability in `GENERATIONS` that this card has reached."""
         return max((known for known in GENERATIONS if known <= (self.capability or 0)), default=None)
 
 
@@ -102,7 +102,7 @@ def _unusable(cause: str, remedy: str, code: str) -> InputError:
 
 
 def _parts(text: str) -> tuple[str, int]:
-    """The name without what all cards share, and the bytes that it states. Cards are sold by the GiB."""
+    """Split a name into its model, without brand words, and its size in bytes. A GB here is a GiB."""
     size = _SIZE.search(text := text.lower().replace("_", " "))
     size_bytes = round(float(size[1]) * (GIB if size[2] == "g" else MIB)) if size else 0
     return _FILLER.sub("", _SIZE.sub(" ", text, count=1)), size_bytes
@@ -143,7 +143,7 @@ def _nearest(key: str) -> str:
 
 @cache
 def installed_gpus() -> tuple[Gpu, ...]:
-    """Those that CUDA programs would see here. Asking the driver's own tool spares importing torch."""
+    """The GPUs that CUDA programs would see here. nvidia-smi is asked, to avoid importing torch."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout

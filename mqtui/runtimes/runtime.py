@@ -6,10 +6,13 @@ from typing import Literal, NamedTuple
 from mqtui.checkpoint.checkpoint import module_sets_text
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import Priority
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.formats.schemes import Scheme
 
 Status = Literal["loads", "unknown", "refuses", "loads wrong"]
+Basis = Literal["tried", "read", "installed"]
+"""Tiny models were tried in that version, its source was only read, or it was asked about this very model."""
 
 
 class Finding(NamedTuple):
@@ -48,8 +51,7 @@ Check = Callable[[Inventory], Iterable[Finding]]
 class Runtime(NamedTuple):
     name: str
     version: Callable[[], str]
-    is_tried: bool
-    """Whether its verdicts come from running its loader, or only from reading its source."""
+    basis: Basis
     priority: Priority
     """How it chooses among targets that overlap."""
     gpus: tuple[float, ...]
@@ -59,4 +61,4 @@ class Runtime(NamedTuple):
     quantization_checks: tuple[Check, ...]
     """These run only on a checkpoint in compressed-tensors' format."""
     container: str = COMPRESSED_TENSORS
-    """The one that it reads."""
+    """The container that it reads."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from mqtui.checkpoint.matching import FILE_ORDER
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
@@ -57,14 +58,7 @@ def _checks(inventory: Inventory) -> Iterator[Finding]:
         "are neither targeted nor ignored",
         "Add them to ignore in config.json",
     )
-    for least in (8.0, 10.0):
-        yield from finding_for(
-            [weights for weights, scheme in inventory.quantized if _least_capability(scheme) == least],
-            "refuses",
-            "are in a scheme that older GPUs lack",
-            "Use a newer GPU",
-            common.older_than(least),
-        )
+    yield from common.newer_gpu_needed(inventory, _least_capability, "are in a scheme that older GPUs lack")
 
 
 def _least_capability(scheme: Scheme) -> float:
@@ -74,7 +68,7 @@ def _least_capability(scheme: Scheme) -> float:
 SGLANG = Runtime(
     "sglang",
     lambda: "1.0.1",
-    is_tried=False,
+    basis="read",
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
     model_checks=(check_family_is_known,),

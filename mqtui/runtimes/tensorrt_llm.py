@@ -30,14 +30,7 @@ def _schemes(inventory: Inventory) -> Iterator[Finding]:
         "are in a scheme that it lacks",
         f"Use one of {', '.join(_LEAST_GPUS)}",
     )
-    for least in sorted(set(_SCHEMES.values())):
-        yield from finding_for(
-            [weights for weights, scheme in inventory.quantized if _SCHEMES.get(scheme) == least],
-            "refuses",
-            "are in a number type that older GPUs lack",
-            "Use a newer GPU",
-            common.older_than(least),
-        )
+    yield from common.newer_gpu_needed(inventory, _SCHEMES.get, "are in a number type that older GPUs lack")
 
 
 def _targets(inventory: Inventory) -> Iterator[Finding]:
@@ -59,7 +52,7 @@ def _targets(inventory: Inventory) -> Iterator[Finding]:
 TENSORRT_LLM = Runtime(
     "tensorrt-llm",
     lambda: "21156a7",
-    is_tried=False,
+    basis="read",
     priority=SORTED,
     gpus=tuple(GENERATIONS),
     model_checks=(check_family_is_known,),

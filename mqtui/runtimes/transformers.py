@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from mqtui.checkpoint.declared import DeclaredGroup
 from mqtui.checkpoint.matching import SORTED
 from mqtui.checkpoint.module import Module
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.preset.selectors import REGEX_PREFIX
 from mqtui.runtimes.evidence import DENSE, EXPERTS, Evidence, kind_of
 from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
@@ -109,7 +110,7 @@ def _evidence(inventory: Inventory) -> Iterator[Finding]:
 TRANSFORMERS = Runtime(
     "transformers",
     EVIDENCE.version,
-    is_tried=True,
+    basis="tried",
     priority=SORTED,
     gpus=(),
     model_checks=(_model,),

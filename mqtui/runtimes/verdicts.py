@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.containers.compressed_tensors.inventory import Inventory
@@ -10,18 +9,14 @@ from mqtui.errors import Problem, Severity, errors_in
 from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import gpu_name, native_capability
-from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for
+from mqtui.runtimes.runtime import Basis, Finding, Runtime, Status, finding_for
 from mqtui.runtimes.serving.assessment import Serving, assess
-from mqtui.runtimes.serving.weights import stored
 from mqtui.runtimes.sglang import SGLANG
 from mqtui.runtimes.tensorrt_llm import TENSORRT_LLM
 from mqtui.runtimes.transformers import TRANSFORMERS
 from mqtui.runtimes.vllm import VLLM
 
 RUNTIMES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT_LLM)
-
-Basis = Literal["tried", "read", "installed"]
-"""Tiny models were tried in that version, its source was only read, or it was asked about this very model."""
 
 _WORST_FIRST: tuple[Status, ...] = ("refuses", "loads wrong", "unknown", "loads")
 
@@ -58,11 +53,8 @@ class Verdict:
             if finding.is_reported:
                 continue
             severity: Severity = "warning" if finding.status == "unknown" else "error"
-            way_out = (
-                f", or take {self.runtime} out of runtimes"
-                if required and is_named and severity == "error"
-                else ""
-            )
+            can_opt_out = required and is_named and severity == "error"
+            way_out = f", or take {self.runtime} out of runtimes" if can_opt_out else ""
             yield Problem(
                 severity if required else "note",
                 f"{self.runtime} {finding.status}: {finding.reason}.",
@@ -84,7 +76,7 @@ def judge(inventory: Inventory, serving: Serving | None = None) -> dict[str, Ver
 def judge_stored(checkpoint: Checkpoint, target: Serve) -> tuple[Serving, dict[str, Verdict]]:
     """Assess and judge a stored checkpoint for a serving target."""
     inventory = Inventory.stored(checkpoint)
-    serving = assess(checkpoint, inventory, stored(checkpoint), target)
+    serving = assess(checkpoint, inventory, target)
     return serving, judge(inventory, serving)
 
 
@@ -103,9 +95,8 @@ def _split_findings(serving: Serving) -> Iterator[Finding]:
 
 
 def _verdict(runtime: Runtime, inventory: Inventory, serving: Serving | None) -> Verdict:
-    basis: Basis = "tried" if runtime.is_tried else "read"
     findings = [*_findings(runtime, inventory), *(_split_findings(serving) if serving else ())]
-    verdict = summarize(runtime.name, runtime.version(), basis, findings, runtime.gpus)
+    verdict = summarize(runtime.name, runtime.version(), runtime.basis, findings, runtime.gpus)
     if serving and serving.gpu and (generation := serving.gpu.generation):
         here = [finding for finding in findings if finding.gpus is None or generation in finding.gpus]
         on_card = f"on the {serving.gpu.name}, "

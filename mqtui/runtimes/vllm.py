@@ -6,7 +6,8 @@ from typing import NamedTuple
 from mqtui.checkpoint.matching import FILE_ORDER, Matching
 from mqtui.checkpoint.renames import UNNAMED_LAYERS, VLLM_RENAMES, vllm_names
 from mqtui.checkpoint.roles import text_config
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes import common
@@ -56,8 +57,7 @@ def _model(inventory: Inventory) -> Iterator[Finding]:
 
 def check_family_is_known(inventory: Inventory) -> Iterator[Finding]:
     """A server whose model classes were not run is unlikely to support a family that vLLM does not."""
-    family = EVIDENCE.families.get(inventory.model_type)
-    if inventory.model_type and (not family or family.lacks):
+    if inventory.model_type and not EVIDENCE.implemented(inventory.model_type):
         reason = f"no server was seen to load the family {inventory.model_type!r}"
         yield Finding("unknown", reason, "See the runtime's own list of models")
 
@@ -68,8 +68,7 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
     if declared.kv_cache and text_config(inventory.config).get("num_kv_shared_layers"):
         reason = "a tiny model whose layers share their keys did not load with an FP8 KV cache"
         yield Finding("unknown", reason, "Try it, or remove kv_cache")
-    family = EVIDENCE.families.get(inventory.model_type)
-    if declared.kv_cache and family and not family.lacks:
+    if declared.kv_cache and (family := EVIDENCE.implemented(inventory.model_type)):
         outcomes = family.kv_cache or NOT_TRIED * len(GENERATIONS)
         yield from EVIDENCE.findings(
             outcomes, "this family did not load with an FP8 KV cache", "Remove kv_cache"
@@ -81,12 +80,8 @@ def _names(inventory: Inventory) -> Iterator[Finding]:
         return
     own = {weights.name: vllm_names(weights.name, inventory.config)[-1] for weights, _ in inventory.quantized}
     matching = Matching(inventory.matching.declared, dict.fromkeys(own.values(), "linear"), model_type=None)
-    missed = quantized(
-        inventory,
-        lambda weights, _: (
-            own[weights.name] != weights.name and not matching.winner(own[weights.name], FILE_ORDER)
-        ),
-    )
+    renamed = (weights for weights, _ in inventory.quantized if own[weights.name] != weights.name)
+    missed = [weights for weights in renamed if not matching.winner(own[weights.name], FILE_ORDER)]
     if missed:
         reason = f"are renamed, as in {own[missed[0].name]}, and no target has that name"
         yield from finding_for(missed, "refuses", reason, "Write the checkpoint again with this mqtui")
@@ -112,12 +107,9 @@ def _fused_layers(inventory: Inventory) -> Iterator[Finding]:
     def joined(weights: WeightSet) -> list[WeightSet]:
         """The modules that vLLM fused with these in the family's tiny model, in their usual order."""
         usual = inventory.usual_siblings(weights)
-        names = family.fused.get(short_name(weights.module)) if family else None
-        if (
-            names is None
-            and inventory.model_type == "kimi_linear"
-            and short_name(weights.module) in _KIMI_FUSED
-        ):
+        own_name = short_name(weights.module)
+        names = family.fused.get(own_name) if family else None
+        if names is None and inventory.model_type == "kimi_linear" and own_name in _KIMI_FUSED:
             names = _KIMI_FUSED
         if names is None or weights.is_routed:
             return usual
@@ -174,7 +166,7 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
         "refuses",
         "end in a partial block",
         "Use FP8_DYNAMIC for them",
-        tuple(gpu for gpu in GENERATIONS if gpu < _FIRST_FP8_GPU),
+        common.older_than(_FIRST_FP8_GPU),
     )
     hidden = text_config(inventory.config).get("hidden_size")
     experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_split_expert]
@@ -200,7 +192,7 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
 VLLM = Runtime(
     "vllm",
     EVIDENCE.version,
-    is_tried=True,
+    basis="tried",
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
     model_checks=(_model,),

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def _plain(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
-def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def _table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     lines = [headings, ("---",) * len(headings), *(tuple(map(_plain, row)) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
@@ -111,7 +111,7 @@ def _parts(plan: Plan) -> Iterator[str]:
         count = sum(len(entry.modules) for entry in entries)
         size = size_text(sum(entry.size_bytes for entry in entries))
         rows.append((part, layers, f"{count:,}", label, method, size))
-    yield _table(("Part", "Layers", "Modules", "Scheme", "Method", "Size"), list(rows))
+    yield _table(("Part", "Layers", "Modules", "Scheme", "Method", "Size"), rows)
     if (plan.quantization_config or {}).get("kv_cache_scheme"):
         yield "The KV cache is quantized too."
     if plan.needs_calibration:
@@ -123,7 +123,7 @@ def _parts(plan: Plan) -> Iterator[str]:
 
 
 def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
-    rows: list[tuple[str, ...]] = []
+    rows = []
     if smoke and smoke.kl is not None:
         known = smoke.kl_low is not None and smoke.kl_high is not None
         interval = f" (95% interval {smoke.kl_low:.3g} to {smoke.kl_high:.3g})" if known else ""
@@ -152,7 +152,7 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
 
 def _runtimes(plan: Plan) -> Iterator[str]:
     bases = {"tried": "runs of tiny models", "read": "its source code", "installed": "this very model"}
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             f"{runtime} {verdict.version}",
             verdict.status,

@@ -21,7 +21,7 @@ _CACHED = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/[0-9a-f]{40}",
 
 
 def hub_id(source: Source) -> str | None:
-    """Also of a folder in the Hub's cache."""
+    """The id of a source on the Hub, or of a folder in the Hub's cache."""
     if source.revision:
         return source.name
     return "/".join(found.groups()) if (found := _CACHED.fullmatch(source.name)) else None
@@ -34,7 +34,7 @@ def parse_front_matter(card: str) -> object:
 
 
 def read_metadata(card: Path) -> Metadata:
-    """The texts and lists of texts. A card that is absent or broken has none."""
+    """Read the values that are strings or lists of strings. A card that is absent or broken has none."""
     try:
         with card.open("rb") as stream:
             table = parse_front_matter(stream.read(_MOST_BYTES).decode("utf-8-sig", "replace"))

@@ -1,6 +1,7 @@
 """Verdicts from the runtimes that are installed in a user's own interpreter."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -75,11 +76,8 @@ def _answer(probe: LoaderProbe, checkpoint: Checkpoint) -> Answer:
     answer = probe.ask(Headers.stored(checkpoint))
     if answer.status != "refuses" or answer.stage == "load" or answer.lacks_the_model:
         return answer
-    quantized = [
-        module_set[0].name
-        for module_set in checkpoint.module_sets
-        if module_set[0].kind == "embedding" and module_set[0].scheme
-    ]
+    firsts = (module_set[0] for module_set in checkpoint.module_sets)
+    quantized = [module.name for module in firsts if module.kind == "embedding" and module.scheme]
     decode = {"select": ["*", *quantized], "format": "bf16"}
     control = probe.ask(planned_headers(resolve(checkpoint, build_preset({"group": [decode]}))))
     if control.status == "loads":
@@ -90,12 +88,10 @@ def _answer(probe: LoaderProbe, checkpoint: Checkpoint) -> Answer:
 
 
 def _verdict(expected: Verdict, version: str, answers: dict[float | None, Answer]) -> Verdict:
-    failures: dict[Finding, list[float | None]] = {}
+    failures: dict[Finding, list[float | None]] = defaultdict(list)
     for gpu, answer in answers.items():
         if answer.status != "loads":
-            failures.setdefault(Finding(answer.status, answer.reason, _REMEDIES[answer.status]), []).append(
-                gpu
-            )
+            failures[Finding(answer.status, answer.reason, _REMEDIES[answer.status])].append(gpu)
     findings = [
         finding if len(gpus) == len(answers) else finding._replace(gpus=tuple(filter(None, gpus)))
         for finding, gpus in failures.items()

@@ -21,7 +21,7 @@ from mqtui.checkpoint.side_files import SideFiles
 from mqtui.checkpoint.sources import Source
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
-from mqtui.plan.reports import entry_json
+from mqtui.plan.reports import modules_json
 from mqtui.preset.model import Preset
 from mqtui.verification.figures import SmokeRecord, SmokeResult
 
@@ -147,13 +147,8 @@ def make_manifest(
     checksums: Mapping[str, str],
     source_digests: Mapping[str, str],
 ) -> Manifest:
-    """Without `files`, and as if the smoke test were off."""
+    """The manifest does not list `files` yet, and records the smoke test as off."""
     source, adapter = plan.checkpoint.source, plan.checkpoint.adapter
-    modules: list[dict[str, Any]] = []
-    for entry in plan.entries:
-        if entry.tensor_count:
-            common = entry_json(entry)
-            modules += ({"name": name, **common, "relative_error": errors.get(name)} for name in entry.names)
     return Manifest(
         version=MANIFEST_VERSION,
         mqtui=version("mqtui"),
@@ -177,7 +172,7 @@ def make_manifest(
         smoke=SmokeRecord.of("off", plan.preset.smoke, SmokeResult()),
         builtin_text=plan.needs_calibration and plan.preset.calibration.is_builtin,
         card=True,
-        modules=[*map(_ModuleRecord.model_validate, modules)],
+        modules=[_ModuleRecord(**own, relative_error=errors.get(own["name"])) for own in modules_json(plan)],
     )
 
 

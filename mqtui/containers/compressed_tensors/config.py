@@ -10,33 +10,29 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.containers.compressed_tensors.targets import Names, TargetWriter
-from mqtui.containers.container import OutputModules
+from mqtui.containers.container import WeightSet
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
 from mqtui.formats.schemes import Activations, Scheme
 
 
 def quantization_config(
-    checkpoint: Checkpoint, entries: Sequence[OutputModules], kv_cache: Activations | None
+    checkpoint: Checkpoint, entries: Sequence[WeightSet], kv_cache: Activations | None
 ) -> dict[str, Any] | None:
     """One group for each distinct scheme, with disjoint targets; `None` if nothing is quantized."""
     dense: list[Names] = []
-    members: dict[tuple[bool, Scheme, str | None, str], list[Names]] = defaultdict(list)
+    members: dict[tuple[bool, Scheme, str, str], list[Names]] = defaultdict(list)
     for entry in entries:
         if entry.scheme:
             extras = json.dumps(kept) if (kept := _kept_extras(checkpoint, entry)) else "{}"
-            members[entry.modules[0].role != "moe.routed", entry.scheme, entry.storage, extras].append(
-                entry.names
-            )
-        elif entry.modules[0].kind not in ("other", "embedding"):
+            members[not entry.is_routed, entry.scheme, entry.storage, extras].append(entry.names)
+        elif entry.module.kind not in ("other", "embedding"):
             dense.append(entry.names)
-            if entry.modules[0].is_stacked:  # servers look these up under their experts' names
-                projections = unstack(entry.modules[0], checkpoint.modules, checkpoint.model_type)
+            if entry.module.is_stacked:  # servers look these up under their experts' names
+                projections = unstack(entry.module, checkpoint.modules, checkpoint.model_type)
                 dense += (tuple(module.name for module in experts) for experts in projections)
     if not members and not kv_cache:
         return None
-    embeddings = [
-        entry.names for entry in entries if entry.modules[0].kind == "embedding" and not entry.scheme
-    ]
+    embeddings = [entry.names for entry in entries if entry.module.kind == "embedding" and not entry.scheme]
     everything = [*dense, *embeddings, *(names for module_sets in members.values() for names in module_sets)]
     writer = _writer(checkpoint, frozenset(everything))
 
@@ -67,12 +63,12 @@ def _writer(checkpoint: Checkpoint, module_sets: frozenset[Names]) -> TargetWrit
     return TargetWriter(module_sets, checkpoint.config)
 
 
-def _kept_extras(checkpoint: Checkpoint, entry: OutputModules) -> dict[str, Any]:
-    winner = checkpoint.matching.winner(entry.names[0]) if entry.is_copied else None
+def _kept_extras(checkpoint: Checkpoint, entry: WeightSet) -> dict[str, Any]:
+    winner = checkpoint.matching.winner(entry.name) if entry.is_copied else None
     return winner.group.extras if winner else {}
 
 
-def _declare(scheme: Scheme, storage: str | None, extras: dict[str, Any]) -> dict[str, Any]:
+def _declare(scheme: Scheme, storage: str, extras: dict[str, Any]) -> dict[str, Any]:
     weights = declare_weights(scheme)
     if "actorder" in extras:
         weights["actorder"] = extras.pop("actorder")

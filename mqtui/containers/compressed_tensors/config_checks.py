@@ -1,4 +1,4 @@
-"""Hold a stored checkpoint's `quantization_config` against its tensors."""
+"""Check a stored checkpoint's `quantization_config` against its tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from functools import partial
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, module_sets_text
 from mqtui.checkpoint.files import CONFIG
-from mqtui.containers.compressed_tensors.inventory import Inventory, WeightSet
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.container import WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.text import excerpt, names_text, one_line
@@ -88,10 +89,8 @@ def _check_status(checkpoint: Checkpoint) -> Iterator[Problem]:
     packed = [module_set for module_set in checkpoint.module_sets if module_set[0].scheme]
     if declared.is_foreign or not declared.groups or not packed:
         return
-    status, stored = (
-        declared.raw.get("quantization_status"),
-        f"{module_sets_text(packed)} are stored compressed",
-    )
+    status = declared.raw.get("quantization_status")
+    stored = f"{module_sets_text(packed)} are stored compressed"
     problem = partial(Problem, code="status-contradicts-tensors", where=CONFIG)
     if status is None:
         yield problem("warning", f"quantization_status is missing, but {stored}.", 'Set it to "compressed".')

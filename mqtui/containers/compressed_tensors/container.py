@@ -14,7 +14,7 @@ from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.headers import Listed, build_header, data_offsets
 from mqtui.containers.compressed_tensors.config import quantization_config
 from mqtui.containers.compressed_tensors.config_checks import check_config
-from mqtui.containers.container import EncodedRows, OutputModules, Shard, TensorPart
+from mqtui.containers.container import EncodedRows, Shard, TensorPart, WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.schemes import Activations, Scheme
@@ -22,7 +22,7 @@ from mqtui.formats.tensors import DTYPE_BITS, Specs
 
 
 class CompressedTensors:
-    """What takes NumPy is imported on first use, since planning needs none of it."""
+    """The parts that need NumPy are imported on first use, since planning needs none of them."""
 
     def specs(self, scheme: Scheme, shape: tuple[int, ...], scale_dtype: str) -> Specs:
         return layout_specs(scheme, scheme.storage, shape, scale_dtype)
@@ -44,7 +44,7 @@ class CompressedTensors:
         return shards
 
     def config(
-        self, source: Checkpoint, modules: Sequence[OutputModules], kv_cache: Activations | None
+        self, source: Checkpoint, modules: Sequence[WeightSet], kv_cache: Activations | None
     ) -> dict[str, Any]:
         quantization = quantization_config(source, modules, kv_cache)
         return without_descriptions(source.config) | (

@@ -1,38 +1,26 @@
 """A checkpoint, stored or only planned, reduced to what the runtimes' checks read."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings, text_config
+from mqtui.containers.container import WeightSet
 from mqtui.errors import errors_in
 from mqtui.formats.schemes import Scheme
-
-
-class WeightSet:
-    """Modules that are stored alike, with the scheme that their tensors have, whatever the config says."""
-
-    __slots__ = ("is_routed", "is_split_expert", "module", "modules", "name", "scheme", "storage")
-
-    def __init__(self, modules: ModuleSet, scheme: Scheme | None, storage: str | None) -> None:
-        self.modules, self.scheme, self.storage = modules, scheme, storage
-        # Every check of every runtime reads these.
-        self.module, self.name = modules[0], modules[0].name
-        self.is_routed = self.module.role == "moe.routed"
-        self.is_split_expert = self.is_routed and not self.module.is_stacked
-        """Whether each expert has tensors of its own, rather than a slice of one stacked tensor."""
 
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
     config: dict[str, Any]
     matching: Matching
-    weights: list[WeightSet]
+    modules: Sequence[WeightSet]
     is_damaged: bool = False
     """Whether its files are incomplete, or contradict each other."""
     ranks: int = 1
@@ -47,12 +35,12 @@ class Inventory:
         for position, module_set in enumerate(checkpoint.module_sets):
             if module_set[0].slice:
                 alike[module_set[0].slice.stacked] = [module_set[0].slice.stacked]
-            elif module_set[0].kind != "other":
+            else:
                 for module in module_set:
                     groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
                     alike[position, module.name in matching.ignored, *groups].append(module)
-        weights = [WeightSet(tuple(like), like[0].scheme, like[0].layout) for like in alike.values()]
-        return Inventory(checkpoint.config, matching, weights, bool(errors_in(checkpoint.file_problems)))
+        modules = [WeightSet(tuple(like), like[0].scheme) for like in alike.values()]
+        return Inventory(checkpoint.config, matching, modules, bool(errors_in(checkpoint.file_problems)))
 
     @cached_property
     def model_type(self) -> str:
@@ -74,6 +62,11 @@ class Inventory:
         return bool(
             self.config.get("tie_word_embeddings", text_config(self.config).get("tie_word_embeddings"))
         )
+
+    @cached_property
+    def weights(self) -> list[WeightSet]:
+        """The modules that have a weight matrix, which leaves out norms and the like."""
+        return [weights for weights in self.modules if weights.module.kind != "other"]
 
     @cached_property
     def quantized(self) -> list[tuple[WeightSet, Scheme]]:
@@ -100,15 +93,8 @@ class Inventory:
         return weights.is_routed and len(self._expert_schemes[weights.name.rpartition(".experts.")[0]]) > 1
 
     def all_misread(self, priority: Priority) -> list[WeightSet]:
-        """Cached by priority. Unless targets overlap, all priorities give the same answer."""
-        key = priority if self._has_overlaps else SORTED
-        if key not in self._misread:
-            self._misread[key] = [weights for weights in self.weights if self.misread(weights, key)]
-        return self._misread[key]
-
-    @cached_property
-    def _misread(self) -> dict[Priority, list[WeightSet]]:
-        return {}
+        """Unless targets overlap, all priorities give the same answer, which is then found only once."""
+        return _all_misread(self, priority if self._has_overlaps else SORTED)
 
     @cached_property
     def _has_overlaps(self) -> bool:
@@ -131,3 +117,8 @@ class Inventory:
         listed = weights.name in self.matching.ignored or weights.name in self.matching.hits
         module = weights.module
         return module.kind == "linear" and not (listed or module.is_stacked or module.role == "lm_head")
+
+
+@lru_cache(maxsize=2)
+def _all_misread(inventory: Inventory, priority: Priority) -> list[WeightSet]:
+    return [weights for weights in inventory.weights if inventory.misread(weights, priority)]

@@ -16,7 +16,7 @@ from mqtui.checkpoint.roles import FUSED_SETS, without_expert
 from mqtui.text import natural_key
 
 Names = tuple[str, ...]
-"""Of a module set's modules."""
+"""The names of the modules in one module set."""
 
 _ANY_PREFIX = r"(.*\.)?"
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.(.+)", re.DOTALL)
@@ -56,13 +56,13 @@ class TargetWriter:
         self._stacks = {found[1] for name in self._names if (found := _NUMBERED.fullmatch(name))}
         self._leaves_under = _by_parent(self._names)
         self._tails: dict[tuple[str, ...], str] = {}
-        self._remembered = lru_cache(maxsize=16)(self._targets)  # an edit leaves most sets as they were
+        self._cached_targets = lru_cache(maxsize=16)(self._targets)  # an edit leaves most sets as they were
 
     def write(self, module_sets: Iterable[Names]) -> list[str]:
-        return list(self._remembered(tuple(module_sets)))
+        return list(self._cached_targets(tuple(module_sets)))
 
     def write_group(self, module_sets: Sequence[Names]) -> list[str]:
-        """As `write`, and taking the classes of the layers that vLLM builds without a name."""
+        """Like `write`, but also match the classes of the layers that vLLM builds without a name."""
         *targets, last = self.write(module_sets)
         classes = {vllm_class(names[0], self._config) for names in module_sets}
         return [*targets, last + "".join(f"|{name}$" for name in classes if name)]

@@ -1,6 +1,6 @@
 """The part of verification that reads data: scales and stored shapes.
 
-Like tensors are read together, since a model of small experts has tens of thousands of each kind.
+Tensors of one kind are read together, since a model of small experts has tens of thousands of each kind.
 """
 
 import io
@@ -26,7 +26,8 @@ _GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
 _SHAPE_FORMATS = {"I64": "<2q", "I32": "<2i"}
 _ANY_SCALES = frozenset(_SCALES + _FOREIGN_SCALES + CACHE_SCALES)
 
-# Sign aside, floats order as their bits do. Per dtype: those bits, the least usable and the first non-finite.
+# Positive floats sort as their bit patterns do. Each dtype has the integer type of its patterns, the pattern
+# of the smallest usable scale, and the first pattern that is not finite.
 _BIT_RANGES: dict[str, tuple[npt.DTypeLike, int, int]] = {
     "F32": (np.uint32, 1, 0x7F800000),
     "BF16": (np.uint16, 1, 0x7F80),
@@ -71,7 +72,7 @@ def _pieces(checkpoint: Checkpoint, tensors: list[TensorInfo]) -> Iterator[bytes
 
 
 def _contents(checkpoint: Checkpoint, tensors: Iterable[TensorInfo]) -> dict[str, bytes]:
-    """Of small tensors, by name."""
+    """Read the data of small tensors, by name."""
     contents: dict[str, bytes] = {}
     for _, of_file in groupby(sorted(tensors, key=attrgetter("file", "offset")), attrgetter("file")):
         own = list(of_file)

@@ -101,7 +101,8 @@ class _UnknownLayer(Exception):
     """A layer that no rule describes."""
 
 
-def count(config: dict[str, Any], *keys: str) -> int | None:
+def size_in(config: dict[str, Any], *keys: str) -> int | None:
+    """The value of the first of these keys that holds a positive integer."""
     return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
 
 
@@ -122,7 +123,7 @@ def architecture(checkpoint: Checkpoint) -> Architecture:
         by_layer = [reader.mixers() for reader in readers] if is_decoder else []
     except _UnknownLayer:
         by_layer = []
-    caching = by_layer[: len(by_layer) - (count(config, "num_kv_shared_layers") or 0)]
+    caching = by_layer[: len(by_layer) - (size_in(config, "num_kv_shared_layers") or 0)]
     matrices = (module_set[0] for module_set in checkpoint.module_sets if len(module_set[0].shape) > 1)
     return Architecture(
         is_decoder,
@@ -139,8 +140,8 @@ def _listed(config: dict[str, Any], key: str) -> list[Any]:
 
 
 def _max_context(model_type: str, config: dict[str, Any]) -> int | None:
-    stated = [length for key in _LENGTH_KEYS if (length := count(config, key))]
-    limit = count(config, "model_max_length") or min(stated, default=None)
+    stated = [length for key in _LENGTH_KEYS if (length := size_in(config, key))]
+    limit = size_in(config, "model_max_length") or min(stated, default=None)
     if model_type.startswith("gemma3"):
         return limit or 131_072
     rope = config.get("rope_parameters") or config.get("rope_scaling")
@@ -179,11 +180,11 @@ class _LayerReader:
 
     @property
     def query_heads(self) -> int | None:
-        if stated := count(self._config, "num_attention_heads", "n_head", "n_heads"):
+        if stated := size_in(self._config, "num_attention_heads", "n_head", "n_heads"):
             return stated
         query = self._attention.get("q_proj")
         default_size = 256 if self._family.startswith("gemma") else 128
-        size = count(self._config, "head_dim") or self._length("q_norm") or default_size
+        size = size_in(self._config, "head_dim") or self._length("q_norm") or default_size
         return query.shape[0] // size if query and query.shape else None
 
     def _length(self, *leaves: str, axis: int = 0) -> int:
@@ -194,7 +195,7 @@ class _LayerReader:
         return module.shape[1 - axis if module.kind == "conv1d" else axis]
 
     def _required(self, *keys: str) -> int:
-        if found := count(self._config, *keys):
+        if found := size_in(self._config, *keys):
             return found
         raise _UnknownLayer
 
@@ -205,13 +206,13 @@ class _LayerReader:
         value_size = attended // heads
         keys = self._length("k_proj", "wk") or max(0, self._length(*_FUSED) - attended) // 2
         values = self._length("v_proj", "wv") or keys
-        if not keys and count(self._config, "num_kv_shared_layers"):
+        if not keys and size_in(self._config, "num_kv_shared_layers"):
             return Attention(self._required("num_key_value_heads"), 0)
         if not values or values % value_size:
             raise _UnknownLayer
         key_heads = self.key_heads = values // value_size
         if self._family == "gpt_bigcode":  # vLLM believes the config, whatever the weights
-            key_heads = count(self._config, "num_key_value_heads") or key_heads
+            key_heads = size_in(self._config, "num_key_value_heads") or key_heads
         return Attention(key_heads, (keys + values) * value_size // values, *self._attention_type())
 
     def _latent(self) -> Attention:
@@ -226,7 +227,7 @@ class _LayerReader:
 
     def _attention_type(self) -> tuple[AttentionType, int]:
         config, kinds = self._config, _listed(self._config, "layer_types")
-        window, chunk = count(config, "sliding_window"), count(config, "attention_chunk_size")
+        window, chunk = size_in(config, "sliding_window"), size_in(config, "attention_chunk_size")
         if config.get("use_sliding_window") is False:
             window = None
         if self.number < len(kinds):
@@ -234,7 +235,7 @@ class _LayerReader:
                 raise _UnknownLayer
             span = {"window": window, "chunk": chunk}.get(kind)
             return (kind, span) if span else ("full", 0)
-        period = count(config, "sliding_window_pattern", "_sliding_window_pattern")
+        period = size_in(config, "sliding_window_pattern", "_sliding_window_pattern")
         period = period or (4 if chunk else _FULL_ATTENTION_PERIODS.get(self._family))
         if period and (self.number + 1) % period == 0:
             return "full", 0

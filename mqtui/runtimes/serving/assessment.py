@@ -1,7 +1,7 @@
 """Whether a checkpoint serves on given GPUs, and in how much of their memory."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import BATCH_TOKENS, Cache, plan_cache
 from mqtui.runtimes.serving.speed import check_speed, lacks_usual_kernel
 from mqtui.runtimes.serving.splits import check_ranks, check_schemes, working_ranks
-from mqtui.runtimes.serving.weights import ServedModules, Sharding
+from mqtui.runtimes.serving.weights import Sharding
 from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.text import counted, size_text
 
@@ -97,36 +97,32 @@ class Serving:
         return tokens if sequences == 1 else f"{sequences:,} × {tokens}"
 
     def json(self) -> dict[str, Any]:
-        figures = (
-            "fits",
-            "weights_bytes",
-            "kv_bytes",
-            "reserve_bytes",
-            "free_bytes",
-            "context",
-            "max_context",
-        )
         return {
             "gpu": self.gpu and self.gpu.name,
             "capability": self.gpu and self.gpu.capability,
             "memory_bytes": self.gpu and self.gpu.memory_bytes,
             "gpus": self.target.gpus,
             "sequences": self.target.sequences,
-            **{figure: getattr(self, figure) for figure in figures},
+            "fits": self.fits,
+            "weights_bytes": self.weights_bytes,
+            "kv_bytes": self.kv_bytes,
+            "reserve_bytes": self.reserve_bytes,
+            "free_bytes": self.free_bytes,
+            "context": self.context,
+            "max_context": self.max_context,
             "kv_cache": "fp8" if self.is_fp8_cache else None,
             "checked": self.is_checked,
         }
 
 
-def assess(
-    checkpoint: Checkpoint, inventory: Inventory, written: Sequence[ServedModules], target: Serve
-) -> Serving:
-    """`inventory` and `written` describe what is served: the checkpoint itself, or a plan's output."""
+def assess(checkpoint: Checkpoint, inventory: Inventory, target: Serve) -> Serving:
+    """`inventory` describes what is served: the checkpoint itself, or a plan's output."""
+    written = [own for own in inventory.modules if own.tensors]
     try:
         gpu, problems = find_gpu(target.gpu) if target.gpu else None, []
     except InputError as error:
         gpu, problems = None, list(error.problems)
-    serving = _measured(checkpoint, inventory, written, target, gpu)
+    serving = _measured(checkpoint, inventory, target, gpu)
     problems += _check_target(serving)
     if uneven := check_ranks(checkpoint, target.gpus):
         problems.append(uneven)
@@ -137,34 +133,24 @@ def assess(
         problems += check_speed(written, gpu)
     if serving.fits is False and not errors_in(problems):
         more = (ranks for ranks in working_ranks(checkpoint) if target.gpus < ranks <= 16)
-        others = (
-            _measured(checkpoint, inventory, written, target.model_copy(update={"gpus": ranks}), gpu)
-            for ranks in more
-        )
+        targets = (target.model_copy(update={"gpus": ranks}) for ranks in more)
+        others = (_measured(checkpoint, inventory, larger, gpu) for larger in targets)
         problems.insert(0, _does_not_fit(serving, next((other for other in others if other.fits), None)))
     schemes = {own.scheme for own in written if own.scheme}
     needs_triton = any(lacks_usual_kernel(scheme, gpu.generation if gpu else None) for scheme in schemes)
     return replace(serving, problems=tuple(problems), needs_triton_int8=needs_triton)
 
 
-def _measured(
-    checkpoint: Checkpoint,
-    inventory: Inventory,
-    written: Sequence[ServedModules],
-    target: Serve,
-    gpu: Gpu | None,
-) -> Serving:
+def _measured(checkpoint: Checkpoint, inventory: Inventory, target: Serve, gpu: Gpu | None) -> Serving:
     model, declared = architecture(checkpoint), inventory.matching.declared
-    family = EVIDENCE.families.get(checkpoint.model_type)
     is_fp8 = bool(declared.kv_cache) or checkpoint.model_type == "deepseek_v4"
     weights_bytes = cache = None
     if model.is_decoder and not check_ranks(checkpoint, target.gpus):
-        weights_bytes = Sharding(checkpoint, target.gpus).weights_bytes(written, inventory.is_tied)
+        weights_bytes = Sharding(checkpoint, target.gpus).weights_bytes(inventory.modules, inventory.is_tied)
         cache = plan_cache(model.mixers, target.gpus, is_fp8) if model.mixers else None
     is_published = checkpoint.model_type in _CHECKED_AS_PUBLISHED
-    is_checked = cache is not None and (
-        is_published if declared.is_foreign else bool(family and not family.lacks)
-    )
+    is_tried = is_published if declared.is_foreign else bool(EVIDENCE.implemented(checkpoint.model_type))
+    is_checked = is_tried and cache is not None
     return Serving(target, gpu, weights_bytes, cache, is_fp8, model.max_context, is_checked)
 
 

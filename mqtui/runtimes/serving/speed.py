@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from mqtui.containers.container import WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes.gpus import Gpu, gpu_name, native_capability
-from mqtui.runtimes.serving.weights import ServedModules
 from mqtui.text import counted
 
 _FAST_GROUP_SIZES = (None, 32, 64, 128)
 """The Marlin kernels take these. Humming takes the rest on Hopper; elsewhere Exllama or Triton may."""
 
 
-def check_speed(written: Sequence[ServedModules], gpu: Gpu) -> Iterator[Problem]:
+def check_speed(written: Sequence[WeightSet], gpu: Gpu) -> Iterator[Problem]:
     if not (generation := gpu.generation):
         return
-    by_scheme: dict[Scheme, list[ServedModules]] = defaultdict(list)
+    by_scheme: dict[Scheme, list[WeightSet]] = defaultdict(list)
     for own in written:
         if own.scheme and not own.module.place.mtp and own.module.kind != "embedding":
             by_scheme[own.scheme].append(own)

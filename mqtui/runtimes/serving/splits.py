@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
+from mqtui.containers.container import WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.formats.tensors import ceil_div
 from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.weights import VOCABULARY_STEP, ServedModules, Sharding, partition_of
+from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, partition_of
 from mqtui.text import counted
 
 MOST_SUGGESTED_RANKS = 64
@@ -66,7 +67,7 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     )
 
 
-def _partition_width(written: ServedModules, scheme: Scheme, sharding: Sharding) -> int | None:
+def _partition_width(written: WeightSet, scheme: Scheme, sharding: Sharding) -> int | None:
     """Each rank's length of the partitioned dimension, if scales or packed words run along it."""
     module = written.module
     partition = sharding.partition(module)
@@ -80,11 +81,11 @@ def _partition_width(written: ServedModules, scheme: Scheme, sharding: Sharding)
     return None
 
 
-def check_schemes(written: Sequence[ServedModules], sharding: Sharding) -> Iterator[Problem]:
+def check_schemes(written: Sequence[WeightSet], sharding: Sharding) -> Iterator[Problem]:
     if sharding.ranks == 1:
         return
     widths: dict[Scheme, set[int]] = defaultdict(set)
-    offenders: dict[Scheme, list[tuple[ServedModules, int]]] = defaultdict(list)
+    offenders: dict[Scheme, list[tuple[WeightSet, int]]] = defaultdict(list)
     mixers = []
     for own in written:
         if not (scheme := own.scheme) or not sharding.is_loaded(own.module):
@@ -126,5 +127,5 @@ def _remedy(scheme: Scheme, widths: set[int]) -> str:
     )
 
 
-def _uneven(cause: str, remedy: str, first: ServedModules) -> Problem:
+def _uneven(cause: str, remedy: str, first: WeightSet) -> Problem:
     return Problem("error", cause, remedy, code="split-not-divided", module=first.module.name)

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
+from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, Place
+from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
+from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
-from mqtui.formats.tensors import FLOAT_DTYPES, Spec, Specs, ceil_div
-from mqtui.runtimes.serving.architecture import architecture, count
+from mqtui.formats.tensors import FLOAT_DTYPES, Spec, ceil_div
+from mqtui.runtimes.serving.architecture import architecture, size_in
 
 Partition = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
 """How a module is sharded. The last three shard outputs, but replicate heads or groups if there are few."""
@@ -38,32 +39,12 @@ _EXCEPTIONS: dict[str, tuple[str, Partition | None]] = {
 _NEVER_BUILT = re.compile(r"vision_model\.head\b|rotary_emb")
 
 
-class ServedModules(NamedTuple):
-    """Modules that are stored alike, with the tensors that each has in the checkpoint that is served."""
-
-    modules: ModuleSet
-    scheme: Scheme | None
-    tensors: Specs
-
-    @property
-    def module(self) -> Module:
-        return self.modules[0]
-
-
-def stored(checkpoint: Checkpoint) -> list[ServedModules]:
-    module_sets = dict.fromkeys(
-        (first.slice.stacked,) if (first := own[0]).slice else own for own in checkpoint.module_sets
-    )
-    return [
-        ServedModules(
-            own, own[0].scheme, {name: Spec(info.dtype, info.shape) for name, info in own[0].tensors.items()}
-        )
-        for own in module_sets
-        if not own[0].tied
-    ]
-
-
-def _partition(name: str, place: Place, family: str) -> Partition | None:
+@lru_cache(maxsize=16384)
+def partition_of(module: Module, family: str) -> Partition | None:
+    """How vLLM shards this module, or None if it is replicated on every rank."""
+    if module.holds_unknown_experts:
+        return "outputs"
+    name, place = module.name, module.place
     leaf = name.rpartition(".")[2]
     if family in _EXCEPTIONS and re.search(_EXCEPTIONS[family][0], name):
         return _EXCEPTIONS[family][1]
@@ -85,12 +66,6 @@ def _partition(name: str, place: Place, family: str) -> Partition | None:
         if leaf == "in_proj":
             return "mixer"
     return "outputs"
-
-
-@lru_cache(maxsize=16384)
-def partition_of(module: Module, family: str) -> Partition | None:
-    """How vLLM shards this module, or None if it is replicated on every rank."""
-    return "outputs" if module.holds_unknown_experts else _partition(module.name, module.place, family)
 
 
 class Sharding:
@@ -124,15 +99,13 @@ class Sharding:
             state and state.per_group and state.groups < self.ranks and self.partition(module) == "mixer"
         )
 
-    def weights_bytes(self, written: Iterable[ServedModules], is_tied: bool) -> int:
+    def weights_bytes(self, written: Iterable[WeightSet], is_tied: bool) -> int:
         written = [own for own in written if self.is_loaded(own.module, is_tied)]
         total = sum(self._module_bytes(own) * len(own.modules) for own in written)
         if self._checkpoint.model_type.startswith("gemma4"):  # keys that are also values are loaded twice
-            names = {own.module.name for own in written}
-            keys = (own for own in written if own.module.name.endswith("self_attn.k_proj"))
-            total += sum(
-                self._module_bytes(own) for own in keys if own.module.name[:-6] + "v_proj" not in names
-            )
+            names = {own.name for own in written}
+            keys = (own for own in written if own.name.endswith("self_attn.k_proj"))
+            total += sum(self._module_bytes(own) for own in keys if own.name[:-6] + "v_proj" not in names)
         return round(total)
 
     def is_loaded(self, module: Module, is_tied: bool = False) -> bool:
@@ -142,14 +115,12 @@ class Sharding:
         config = self._checkpoint.config
         used, tower = config.get("vision_feature_layer"), config.get("vision_config")
         if type(used) is int and used < 0 and isinstance(tower, dict) and "vision_tower" in module.name:
-            return module.layer is None or module.layer <= (count(tower, "num_hidden_layers") or 24) + used
+            return module.layer is None or module.layer <= (size_in(tower, "num_hidden_layers") or 24) + used
         return True
 
-    def _module_bytes(self, written: ServedModules) -> float:
-        is_row_parallel, is_fp32 = (
-            self.partition(written.module) == "inputs",
-            self._checkpoint.float_dtype == "F32",
-        )
+    def _module_bytes(self, written: WeightSet) -> float:
+        is_row_parallel = self.partition(written.module) == "inputs"
+        is_fp32 = self._checkpoint.float_dtype == "F32"
         replicated, sharded = _held_bytes(
             tuple(written.tensors.items()), written.scheme, is_row_parallel, is_fp32
         )
