@@ -1,9 +1,7 @@
 """One model of a comparison, with its results cached from one comparison to the next."""
 
 import json
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +12,11 @@ from torch import Tensor
 from mqtui.atomic import read_cache, write_cache
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.identity import cache_key, cache_path, digest_of
-from mqtui.comparison.result import TaskType
 from mqtui.engine.context import RunContext
+from mqtui.engine.evaluation.corpus import Sample
 from mqtui.engine.evaluation.placement import fits
-from mqtui.engine.evaluation.scoring import running
+from mqtui.engine.evaluation.scoring import outputs_of, running
+from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.memory import release_memory
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
@@ -27,10 +26,10 @@ _CACHE_VERSION = 1
 
 
 class CachedModel:
-    def __init__(
-        self, checkpoint: Checkpoint, name: str, task_type: TaskType, in_fp32: bool, context: RunContext
-    ) -> None:
-        self.checkpoint, self.name, self._task_type, self._in_fp32 = checkpoint, name, task_type, in_fp32
+    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, context: RunContext) -> None:
+        """`dtype` is what scoring computes in: `fp32` or `model`."""
+        self.checkpoint, self.name, self.dtype = checkpoint, name, dtype
+        self.task_type = task_type_of(checkpoint)
         self._context, self._device = context, context.hardware.device
         self._downloads = Downloads(checkpoint.source, checkpoint.shards, None, context.emit)
         self._reader = Reader(checkpoint, context.hardware.backend, self._device, self._downloads.path)
@@ -41,13 +40,17 @@ class CachedModel:
     @cached_property
     def runner(self) -> Runner:
         """The runner for scoring. On a CPU no weights stay loaded, since reading them again costs little."""
-        copies = 3 if self._in_fp32 else 2  # the room of one is left for activations and the other model
+        in_fp32 = self.dtype == "fp32"
+        copies = 3 if in_fp32 else 2  # the room of one is left for activations and the other model
         keep = self._device.type == "cuda" and fits(self.checkpoint, self._device, copies=copies)
-        runner = self._runner(torch.float32 if self._in_fp32 else None, keep)
+        runner = self._runner(torch.float32 if in_fp32 else None, keep)
         for done, block in enumerate(runner.blocks.values(), 1):
             share = done / len(runner.blocks)
             block.register_forward_hook(lambda *_, share=share: self.on_progress(share))
         return runner
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return outputs_of(self.runner, self.task_type, samples)
 
     def as_served(self) -> Runner:
         """A runner for generating: in the model's own dtype, and keeping its weights if there is room."""
@@ -70,13 +73,11 @@ class CachedModel:
         if (content := read_cache(path)) is None:
             self.has_run, content = True, compute()
             write_cache(path, content)
-        with suppress(OSError):
-            os.utime(path)  # so that cleaning up can go by the last use
         return content
 
     @cached_property
     def identity(self) -> str:
-        return digest_of(_CACHE_VERSION, cache_key(self.checkpoint), self._task_type, self._device.type)
+        return digest_of(_CACHE_VERSION, cache_key(self.checkpoint), self.task_type, self._device.type)
 
     def unload(self) -> None:
         """Give back the memory that scoring took."""
@@ -88,6 +89,6 @@ class CachedModel:
         self._downloads.close(keep_files=True)
 
     def _runner(self, dtype: torch.dtype | None, keep: bool) -> Runner:
-        trusted, generates = self._context.trust_remote_code, self._task_type == "generator"
+        trusted, generates = self._context.trust_remote_code, self.task_type == "generator"
         with running(self.checkpoint):
             return Runner(self._reader, trusted, dtype=dtype, to_generate=generates, keep=keep)

@@ -22,7 +22,7 @@ from mqtui.engine.evaluation.layer_errors import layer_errors
 from mqtui.engine.evaluation.overlap import calibration_data, share_seen
 from mqtui.engine.evaluation.passages import worst_passages
 from mqtui.engine.evaluation.placement import fits
-from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, running, score
+from mqtui.engine.evaluation.scoring import answer, batches_of, running, score
 from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory
@@ -79,9 +79,8 @@ class _Comparer:
             effect = "there is no interval" if count < 2 else "intervals are rough"
             cause = f"With {counted(count, 'sequence')}, {effect}."
             remedy = "Give more text, or cut it into shorter sequences."
-            self._warn(
-                Problem("warning", cause, remedy, code="few-sequences", options=("data", "sequence_length"))
-            )
+            fields = "data", "sequence_length"
+            self._warn(Problem("warning", cause, remedy, code="few-sequences", options=fields))
         asks = task_type == "generator" and options.max_new_tokens
         self._prompts = list(options.prompts or Smoke().prompts) if asks else []
         self._harness = None
@@ -92,9 +91,9 @@ class _Comparer:
         self.hardware = choose_hardware(
             options.device, options.backend, emit, fp8=any(map(reads_fp8, checkpoints))
         )
-        context, in_fp32 = RunContext(self.hardware, emit, trust_remote_code=trusted), options.dtype == "fp32"
+        context = RunContext(self.hardware, emit, trust_remote_code=trusted)
         self._original, *self._candidates = (
-            stack.enter_context(closing(CachedModel(checkpoint, name, task_type, in_fp32, context)))
+            stack.enter_context(closing(CachedModel(checkpoint, name, options.dtype, context)))
             for name, checkpoint in (original, *candidates.items())
         )
 
@@ -106,9 +105,7 @@ class _Comparer:
         scores, layers = {}, {}
         for model in self._candidates:
             scores[model.name] = self._scores(model)
-            layers[model] = layer_errors(
-                original, model, self._task_type, corpus.samples, self._options.dtype
-            )
+            layers[model] = layer_errors(original, model, corpus.samples)
             model.unload()
         original.unload()
         answers = {model: self._answers(model) for model in (original, *self._candidates)}
@@ -187,8 +184,7 @@ class _Comparer:
         return ["outputs", self._options.dtype, text_id(samples)]
 
     def _expected(self, samples: list[Sample]) -> list[Tensor]:
-        model = self._original
-        return model.cached(self._key(samples), lambda: outputs_of(model.runner, self._task_type, samples))
+        return self._original.cached(self._key(samples), partial(self._original.outputs, samples))
 
     def _scores(self, candidate: CachedModel) -> list[Scores]:
         scores: dict[int, Scores] = {}
@@ -200,7 +196,7 @@ class _Comparer:
         return [scores[index] for index in sorted(scores)]
 
     def _score_batch(self, candidate: CachedModel, samples: list[Sample]) -> list[Tensor]:
-        expected, found = self._expected(samples), outputs_of(candidate.runner, self._task_type, samples)
+        expected, found = self._expected(samples), candidate.outputs(samples)
         scores = score(self._task_type, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.repair import EMBEDDING, HEAD
-from mqtui.comparison.result import TaskType
 from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.corpus import Sample, text_id
-from mqtui.engine.evaluation.scoring import logits_of, outputs_of
+from mqtui.engine.evaluation.scoring import logits_of
 from mqtui.engine.model.runner import Runner
 
 _ROWS, _ROW_TOKENS, _FEWEST_TOKENS = 6, 80, 16
@@ -32,15 +31,13 @@ class _Unrelated(BaseException):
     """Not an `Exception`, which `model_faults` would report as a failure of the model's code."""
 
 
-def layer_errors(
-    original: CachedModel, candidate: CachedModel, task_type: TaskType, samples: Sequence[Sample], dtype: str
-) -> dict[str, float]:
+def layer_errors(original: CachedModel, model: CachedModel, samples: Sequence[Sample]) -> dict[str, float]:
     """Each layer's relative error. There are none if the two models' hidden states do not correspond."""
     probe = _probe(original, samples)
-    key = ["layers", dtype, text_id(probe)]
+    key = ["layers", model.dtype, text_id(probe)]
 
     def measure() -> dict[str, float]:
-        computed = cache(lambda: _states(original.runner, task_type, probe))
+        computed = cache(lambda: _states(original, probe))
 
         def state(index: int) -> Tensor:
             """One at a time, since storing and reading make several copies."""
@@ -48,13 +45,11 @@ def layer_errors(
 
         last = original.cached_json([*key, "count"], lambda: len(computed())) - 1
         try:
-            return _errors(
-                original.runner, candidate.runner, task_type, probe, map(state, range(last)), state(last)
-            )
+            return _errors(original, model, probe, map(state, range(last)), state(last))
         except _Unrelated:
             return {}
 
-    return dict(candidate.cached_json([*key, original.identity], measure))
+    return dict(model.cached_json([*key, original.identity], measure))
 
 
 def _probe(original: CachedModel, samples: Sequence[Sample]) -> list[Sample]:
@@ -68,13 +63,12 @@ def _probe(original: CachedModel, samples: Sequence[Sample]) -> list[Sample]:
         if len(probe) < _ROWS and len(row := sample.rows[0]) >= width:
             first = width // 2 if original.checkpoint.config.get("is_encoder_decoder") else 1
             row = [row[0], *row[len(row) - width + 1 :]]
-            probe.append(
-                Sample(sample.kind, sample.where, [row], range(first, width) if sample.scored else ())
-            )
+            scored = range(first, width) if sample.scored else ()
+            probe.append(Sample(sample.kind, sample.where, [row], scored))
     return probe
 
 
-def _states(runner: Runner, task_type: TaskType, probe: list[Sample]) -> list[Tensor]:
+def _states(model: CachedModel, probe: list[Sample]) -> list[Tensor]:
     """What enters the first block, what leaves each, and last a few of the rows that the head takes."""
     states = []
 
@@ -82,18 +76,13 @@ def _states(runner: Runner, task_type: TaskType, probe: list[Sample]) -> list[Te
         states.append(hidden.to("cpu", copy=True))
         return hidden
 
-    with _between_blocks(runner, keep):
-        outputs = torch.cat(outputs_of(runner, task_type, probe))
+    with _between_blocks(model.runner, keep):
+        outputs = torch.cat(model.outputs(probe))
     return [*states, outputs[:: max(1, len(outputs) // _HEAD_ROWS)]]
 
 
 def _errors(
-    original: Runner,
-    runner: Runner,
-    task_type: TaskType,
-    probe: list[Sample],
-    remaining: Iterator[Tensor],
-    last: Tensor,
+    original: CachedModel, model: CachedModel, probe: list[Sample], remaining: Iterator[Tensor], last: Tensor
 ) -> dict[str, float]:
     squares: dict[str, float] = defaultdict(float)
 
@@ -107,17 +96,18 @@ def _errors(
             raise _Unrelated
         return expected
 
-    with _between_blocks(runner, replace):
-        outputs_of(runner, task_type, probe)
-    if task_type == "generator":
-        expected, found = (
-            logits_of(model, last).float().nan_to_num(neginf=0.0) for model in (original, runner)
-        )
+    with _between_blocks(model.runner, replace):
+        model.outputs(probe)
+    if model.task_type == "generator":
+        expected, found = _centred_logits(original, last), _centred_logits(model, last)
         if expected.shape == found.shape:
-            squares[HEAD] = _squared_error(
-                *(side - side.mean(-1, keepdim=True) for side in (expected, found))
-            )
+            squares[HEAD] = _squared_error(expected, found)
     return {layer: math.sqrt(square) for layer, square in squares.items()}
+
+
+def _centred_logits(model: CachedModel, hidden: Tensor) -> Tensor:
+    logits = logits_of(model.runner, hidden).float().nan_to_num(neginf=0.0)
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def _squared_error(expected: Tensor, found: Tensor) -> float:

@@ -22,47 +22,41 @@ def worst_passages(
     scores: Sequence[Scores],
 ) -> list[Passage]:
     """The text around the worst token, for each of the sequences whose worst token is worst."""
-    worst = sorted(zip(samples, scores, strict=True), key=lambda pair: -pair[1].errors.max())[:_PASSAGES]
-    return [_passage(task_type, tokenizer, config, *pair) for pair in worst if pair[1].errors.max() > 0]
+
+    def named(choice: int) -> str | None:
+        if task_type == "generator":
+            return _decoded(tokenizer, [choice])
+        if task_type == "classifier":
+            return str((config.get("id2label") or {}).get(str(choice), choice))
+        return f"document {choice + 1}" if task_type == "reranker" else None
+
+    def passage(sample: Sample, own: Scores) -> Passage:
+        worst = int(own.errors.argmax())
+        original_choice = int(own.original_choices[worst])
+        row = sample.rows[original_choice if task_type == "reranker" else 0]
+        return Passage(
+            kind=sample.kind,
+            where=sample.where,
+            error=float(own.errors[worst]),
+            pieces=_pieces(tokenizer, row, sample, own),
+            original_choice=named(original_choice),
+            candidate_choice=named(int(own.choices[worst])),
+        )
+
+    ranked = sorted(zip(samples, scores, strict=True), key=lambda pair: -pair[1].errors.max())
+    return [passage(sample, own) for sample, own in ranked[:_PASSAGES] if own.errors.max() > 0]
 
 
-def _passage(
-    task_type: TaskType,
-    tokenizer: PreTrainedTokenizerBase,
-    config: dict[str, Any],
-    sample: Sample,
-    scores: Scores,
-) -> Passage:
-    worst = int(scores.errors.argmax())
-    error, choices = (
-        float(scores.errors[worst]),
-        [int(scores.original_choices[worst]), int(scores.choices[worst])],
-    )
-    row = sample.rows[choices[0] if task_type == "reranker" else 0]
-    if sample.scored or len(scores.errors) > 1:
-        positions = sample.scored or range(len(row))
-        errors = dict(zip(positions, scores.errors.tolist(), strict=True))
-        start = max(0, positions[worst] - _TOKENS_BEFORE)
-        texts = _token_texts(tokenizer, row[start : positions[worst] + _TOKENS_AFTER + 1])
-        pieces = [Piece(text=text, error=errors.get(at)) for at, text in enumerate(texts, start)]
-    else:
-        beginning = _decoded(tokenizer, row[: _TOKENS_BEFORE + _TOKENS_AFTER])
-        pieces = [Piece(text=beginning, error=None)]
-    if task_type == "generator":
-        names = [_decoded(tokenizer, [choice]) for choice in choices]
-    elif task_type == "classifier":
-        names = [str((config.get("id2label") or {}).get(str(choice), choice)) for choice in choices]
-    else:
-        names = [f"document {choice + 1}" for choice in choices]
-    original, own = (None, None) if task_type == "embedder" else names
-    return Passage(
-        kind=sample.kind,
-        where=sample.where,
-        error=error,
-        pieces=pieces,
-        original_choice=original,
-        candidate_choice=own,
-    )
+def _pieces(tokenizer: PreTrainedTokenizerBase, row: list[int], sample: Sample, own: Scores) -> list[Piece]:
+    """The tokens around the worst one, or the text's beginning if the model has one output for all of it."""
+    if not sample.scored and len(own.errors) == 1:
+        return [Piece(text=_decoded(tokenizer, row[: _TOKENS_BEFORE + _TOKENS_AFTER]), error=None)]
+    positions = sample.scored or range(len(row))
+    errors = dict(zip(positions, own.errors.tolist(), strict=True))
+    worst = positions[int(own.errors.argmax())]
+    start = max(0, worst - _TOKENS_BEFORE)
+    texts = _token_texts(tokenizer, row[start : worst + _TOKENS_AFTER + 1])
+    return [Piece(text=text, error=errors.get(at)) for at, text in enumerate(texts, start)]
 
 
 def _token_texts(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> list[str]:

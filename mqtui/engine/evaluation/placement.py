@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
-from mqtui.checkpoint.roles import text_config
+from mqtui.checkpoint.roles import Family, classify
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.engine.evaluation.scoring import running
 from mqtui.engine.evaluation.task_type import task_type_of
@@ -52,9 +52,8 @@ def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
     if device.type == "cuda":
         footprint = Footprint.of(checkpoint)
         if footprint.stored_bytes < footprint.dense_bytes and fits(checkpoint, device, packed=True):
-            found.append(
-                Placement(device, OWN, reason or "it fits the GPU only while its weights stay packed")
-            )
+            packed = "it fits the GPU only while its weights stay packed"
+            found.append(Placement(device, OWN, reason or packed))
         if fits(checkpoint, _CPU):
             found.append(Placement(_CPU, loader, reason))
     return list(dict.fromkeys(found))
@@ -124,9 +123,4 @@ def load_whole(reader: Reader, loader: str, trust_remote_code: bool) -> PreTrain
 
 def _is_never_loaded(checkpoint: Checkpoint, key: str) -> bool:
     """MTP blocks serve speculative decoding, which transformers' classes leave out."""
-    layer = re.search(r"layers\.(\d+)\.", key)
-    text = text_config(checkpoint.config)
-    past_the_end = (
-        layer and text.get("num_nextn_predict_layers") and int(layer[1]) >= text["num_hidden_layers"]
-    )
-    return bool(past_the_end or re.search(r"(^|\.)mtp", key) or _LEGACY_BUFFERS.search(key))
+    return classify(key, False, Family.of(checkpoint.config)).mtp or bool(_LEGACY_BUFFERS.search(key))
