@@ -1,10 +1,12 @@
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 import pytest
 from support import twins
 from textual._compositor import Compositor
 
+from mqtui.checkpoint.background import BackgroundPool
 from mqtui.jobs.devices import Devices
 from mqtui.tui import app as app_module
 from mqtui.tui.app import MqtuiApp
@@ -13,8 +15,8 @@ from mqtui.tui.app import MqtuiApp
 class User:
     """Presses keys and reads the screen."""
 
-    def __init__(self, app, pilot):
-        self.app, self.pilot = app, pilot
+    def __init__(self, app, pilot, thread_work):
+        self.app, self.pilot, self._thread_work = app, pilot, thread_work
 
     @property
     def text(self):
@@ -29,13 +31,37 @@ class User:
         return "\n".join(each.message for each in self.app._notifications)
 
     async def press(self, keys):
-        await self.pilot.press(*keys.split())
+        for key in keys.split():
+            await self.pilot.press(key)
+            await self.settle()
         assert self.text  # whatever the keys led to can be drawn
 
     async def fill(self, text):
         """Paste over the focused input: typing a long path key by key is slow."""
         self.app.focused.value = str(text)
-        await self.pilot.pause()
+        await self.settle()
+
+    async def settle(self):
+        """Wait until the app has had nothing to do for several turns of the event loop.
+
+        This replaces the pilot's own wait, which sleeps in steps of 20 ms until the process looks idle.
+        Like that, it gives up after a while, since a test may hold a thread back on purpose.
+        """
+        deadline, quiet_turns = time.monotonic() + 2, 0
+        while quiet_turns < 10 and time.monotonic() < deadline and self.app.is_running:
+            quiet_turns = 0 if self._is_busy() else quiet_turns + 1
+            await asyncio.sleep(0 if quiet_turns else 0.002)
+
+    def _is_busy(self):
+        app, screen = self.app, self.app.screen
+        return (
+            any(worker.group == "keys" and not worker.is_finished for worker in app.workers)
+            or any(not future.done() for future in self._thread_work)
+            or any(node.message_queue_size for node in (app, *app._registry))
+            or not screen.is_mounted
+            or screen._layout_required
+            or screen._callbacks
+        )
 
     async def until(self, condition):
         """It looks often at first and then seldom, which leaves the processor to a running job."""
@@ -54,16 +80,30 @@ def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A test's app has no terminal. `User.text` draws the screen, so the frames in between need not be drawn.
     monkeypatch.setattr(Compositor, "render_update", lambda *arguments, **options: None)
+    monkeypatch.setattr("textual.screen.UPDATE_PERIOD", 0.002)
+    monkeypatch.setattr("textual.app.wait_for_idle", asyncio.sleep)  # see `User.settle`
+    thread_work, submit = [], BackgroundPool.submit
+
+    def submit_and_watch(*arguments, **options):
+        thread_work.append(future := submit(*arguments, **options))
+        return future
+
+    monkeypatch.setattr(BackgroundPool, "submit", submit_and_watch)
 
     @asynccontextmanager
     async def started(target=None, size=(80, 24), wait="Modules"):
         app = MqtuiApp(target and str(target))
         app.animation_level = "none"
         async with app.run_test(size=size) as pilot:
-            user = User(app, pilot)
+            user = User(app, pilot, thread_work)
             await user.sees(wait if target else "Open")
-            await pilot.pause()
-            yield user
+            await user.settle()
+            try:
+                yield user
+            finally:
+                # An app that quits cancels its workers before it takes its screens apart. `run_test` does
+                # not, so a worker that ended at that moment would look for a widget that is gone.
+                app.workers.cancel_all()
 
     return started
 

@@ -1,8 +1,10 @@
 """From marked results to a repaired preset, by keys at 80×24, with a real worker."""
 
+import pytest
 from support.commands import group, quantize
 
 
+@pytest.mark.slow
 async def test_mark_compare_leave_come_back_and_repair(start, llama, tmp_path):
     narrow = group("mlp", format="int3", strategy="group", group_size=128, layers="1")
     quantize(llama, tmp_path / "[red]rough", group("linear", "W8A16"), narrow)

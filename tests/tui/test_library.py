@@ -101,6 +101,7 @@ async def test_a_thousand_results_are_all_listed(start, made, tmp_path):
         await user.sees("998 gone", "./old-0")
 
 
+@pytest.mark.slow
 async def test_a_result_is_published_as_a_job(start, made):
     async with start() as user:
         await user.press("ctrl+l j P")

@@ -60,6 +60,7 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
     assert differing == {"mqtui-manifest.json", "README.md"}  # which record the smoke test
 
 
+@pytest.mark.slow
 async def test_the_next_start_offers_a_job_whose_processes_died(start, llama, tmp_path, no_device_search):
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama))
     async with start(preset) as user:
@@ -87,6 +88,7 @@ async def test_a_folder_in_use_is_not_replaced_unasked(start, llama, tmp_path, n
         assert not user.app.queue.jobs
 
 
+@pytest.mark.slow
 async def test_fit_measures_then_follows_the_budget(start, llama, tmp_path):
     sizes = {"samples": 2, "sequence_length": 16}
     preset = write_preset(tmp_path / "p.toml", group("linear", "W8A16"), model=str(llama), calibration=sizes)
