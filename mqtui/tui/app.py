@@ -4,7 +4,7 @@ import asyncio
 import gc
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from textual import on, work
 from textual.app import SystemCommand
@@ -28,7 +28,18 @@ from mqtui.tui.type_ahead import TypeAheadApp
 if TYPE_CHECKING:
     from mqtui.tui.screens.main import MainScreen
 
+_PROGRESS_INTERVAL_S = 0.25
+
 # The first paint waits for every import above, so the other screens are imported where they are used.
+
+
+@runtime_checkable
+class ListsJobs(Protocol):
+    """A screen that the app tells about the queue."""
+
+    def show_progress(self) -> None: ...
+
+    def job_changed(self, job: Job) -> None: ...
 
 
 class MqtuiApp(TypeAheadApp):
@@ -59,6 +70,7 @@ class MqtuiApp(TypeAheadApp):
 
     def on_mount(self) -> None:
         self.run_worker(self.queue.serve())
+        self.set_interval(_PROGRESS_INTERVAL_S, self._show_progress)
         self.push_screen(OpenScreen(self.queue, self._target), self._show_draft)
         self.theme_changed_signal.subscribe(self, self._remember_theme)
         self.screen_change_signal.subscribe(self, self._cancel_closed_screens_workers, immediate=True)
@@ -94,15 +106,21 @@ class MqtuiApp(TypeAheadApp):
         self._devices = self._devices or asyncio.create_task(_devices())
         return await asyncio.shield(self._devices)
 
-    def _job_changed(self, job: Job) -> None:
-        from mqtui.tui.screens.library import LibraryScreen
-        from mqtui.tui.screens.main import MainScreen
+    def _job_lists(self) -> list[ListsJobs]:
+        """A screen has no widgets until it is mounted, or once the app is closing."""
+        stack = self.screen_stack if self.is_running else []
+        return [screen for screen in stack if screen.is_mounted and isinstance(screen, ListsJobs)]
 
-        if not (self.is_running and self.screen_stack):
+    def _show_progress(self) -> None:
+        if self.queue.active:
+            for screen in self._job_lists():
+                screen.show_progress()
+
+    def _job_changed(self, job: Job) -> None:
+        if not (screens := self._job_lists()):
             return
-        for screen in self.screen_stack:
-            if isinstance(screen, MainScreen | LibraryScreen | OpenScreen) and screen.is_mounted:
-                screen.job_changed(job)
+        for screen in screens:
+            screen.job_changed(job)
         is_in_view = any(pane.display for pane in self.screen.query("JobPane"))
         is_forgotten = all(listed is not job for listed in self.queue.jobs)
         if is_in_view or is_forgotten or self.queue.is_awaited(job):
@@ -134,13 +152,16 @@ class MqtuiApp(TypeAheadApp):
     @on(Compare)
     @work(group="compare")
     async def _compare(self, message: Compare) -> None:
-        from mqtui.tui.screens.compare import compare_marked, show_comparison
+        from mqtui.tui.dialogs.compare import CompareDialog
+        from mqtui.tui.screens.compare import CompareScreen
 
-        if isinstance(subject := message.subject, Job):
-            preset = await show_comparison(self, self.queue, subject)
+        if isinstance(message.subject, Job):
+            job = message.subject
+        elif request := await self.push_screen_wait(CompareDialog(message.subject)):
+            job = self.queue.submit(request)
         else:
-            preset = await compare_marked(self, self.queue, subject)
-        if preset:
+            return
+        if preset := await self.push_screen_wait(CompareScreen(job, self.queue)):
             self.post_message(Open(preset))
 
     @on(Open)
@@ -175,16 +196,13 @@ class MqtuiApp(TypeAheadApp):
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         """Whatever a key would do here and now."""
-        for key, (node, binding, enabled, _) in screen.active_bindings.items():
+        listed = {"command_palette"}  # an action with several keys is listed once
+        for node, binding, enabled, _ in screen.active_bindings.values():
             is_own = binding.tooltip or binding.action.startswith("tab(")
-            if (
-                enabled
-                and is_own
-                and binding.action != "command_palette"
-                and key == _first_key(screen, binding)
-            ):
+            if enabled and is_own and binding.action not in listed:
                 help = f"{binding.tooltip or 'Go to this pane'} ({self.get_key_display(binding)})"
                 yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
+            listed.add(binding.action)
         yield SystemCommand("Theme", "Choose among all themes", self.action_change_theme)
         yield SystemCommand("Doctor", "Check this machine's devices and kernels", self.action_doctor)
 
@@ -262,12 +280,6 @@ async def _devices() -> dict[str, str]:
         return (await run_worker(DevicesRequest())).root
     except MqtuiError:  # a job will meet the same fault, and report it
         return {"auto": "a GPU if there is one"}
-
-
-def _first_key(screen: Screen[Any], binding: Binding) -> str:
-    return next(
-        key for key, active in screen.active_bindings.items() if active.binding.action == binding.action
-    )
 
 
 def run_app(target: str | None) -> int:

@@ -12,8 +12,8 @@ from textual.content import Content
 from textual.theme import Theme
 from textual.widget import Widget
 
-from mqtui.errors import MqtuiError, Problem, Severity, pointing_to
-from mqtui.events import Note
+from mqtui.errors import MqtuiError, Problem, Severity, from_os_error, pointing_to
+from mqtui.events import Note, Stage
 from mqtui.formats.schemes import Scheme
 from mqtui.jobs.outcome import Outcome
 from mqtui.plan.plan import Plan
@@ -158,8 +158,9 @@ def notifying_errors(widget: Widget, title: str = "") -> Iterator[None]:
     """Show an expected failure as a notification, and skip the rest of the block."""
     try:
         yield
-    except MqtuiError as error:
-        widget.notify(error_text(error), title=title, severity="error")
+    except (MqtuiError, OSError) as error:
+        failure = from_os_error(error) if isinstance(error, OSError) else error
+        widget.notify(error_text(failure), title=title, severity="error")
 
 
 def problem_line(notice: Problem | Note) -> Content:
@@ -168,6 +169,16 @@ def problem_line(notice: Problem | Note) -> Content:
 
 def problem_lines(problems: Iterable[Problem]) -> Content:
     return lines(map(problem_line, problems))
+
+
+def log_line(event: Stage | Note) -> Content:
+    return problem_line(event) if isinstance(event, Note) else muted(event.message)
+
+
+def tab_title(tab: str, label: str, is_current: bool) -> Content:
+    """A click on it runs the screen's `tab` action."""
+    style = "b" if is_current else "not b $foreground-muted"
+    return Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{label}")
 
 
 def verdict_mark(plan: Plan, runtime: str) -> Content:

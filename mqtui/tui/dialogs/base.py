@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 from textual import events, on
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.containers import HorizontalGroup, VerticalScroll
 from textual.content import Content
@@ -98,6 +98,10 @@ class Confirm(Dialog[str]):
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
         self.answer(event.button.name)
+
+
+async def confirmed(app: App[Any], heading: str, question: str, no: str, yes: str) -> bool:
+    return await app.push_screen_wait(Confirm(heading, question, [no, yes])) == yes
 
 
 class Ask(Dialog[str]):

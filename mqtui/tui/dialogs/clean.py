@@ -41,9 +41,7 @@ def _size(leftovers: list[Leftover]) -> str:
 
 
 def _line(leftover: Leftover) -> str:
-    what = (
-        f"unfinished {one_line(leftover.path.stem)}"
-        if leftover.kind == "unfinished"
-        else leftover.description
-    )
+    what = leftover.description
+    if leftover.kind == "unfinished":
+        what = f"unfinished {one_line(leftover.path.stem)}"
     return f"{size_text(leftover.size_bytes):>9}  {what}"

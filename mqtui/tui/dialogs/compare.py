@@ -15,7 +15,7 @@ from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.widgets.controls import Choice, Field, row, trust_row
 
 _FIELDS = {
     "data": ("Text", "prose, code and chat; or a .txt, .jsonl or Hub data set"),
@@ -25,6 +25,7 @@ _FIELDS = {
     "against": ("Original", "the model that they were made from"),
     "others": ("Also", "no more; or other folders and Hub ids, with commas"),
 }
+_NOT_A_NUMBER = "The number of tokens is not a whole number. Type one, such as 20000."
 _OUTLOOK = "It runs in the background. What an earlier comparison found is not worked out again."
 
 
@@ -41,7 +42,7 @@ class CompareDialog(Form[CompareRequest]):
             yield row("Candidates", Static(looks.plain(one_line(names), "bold")))
             for key, (caption, placeholder) in _FIELDS.items():
                 yield row(caption, Field(None, placeholder, id=key))
-            yield row("Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted"))
+            yield trust_row()
             yield Static(looks.muted(_OUTLOOK), id="outcome")
 
     def action_accept(self) -> None:
@@ -52,10 +53,7 @@ class CompareDialog(Form[CompareRequest]):
         try:
             request = self._request()
         except ValidationError:
-            self.show(
-                "outcome",
-                looks.marked("error", "The number of tokens is not a whole number. Type one, such as 20000."),
-            )
+            self.show("outcome", looks.marked("error", _NOT_A_NUMBER))
             return
         self.show("outcome", looks.muted("Checking…"))
         if errors := errors_in(await in_thread(request.preflight)):

@@ -15,7 +15,7 @@ from mqtui.text import size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.widgets.controls import Choice, Field, row, trust_row
 
 _PURPOSE = (
     "Fit measures how much each module suffers under each scheme, then spends the bytes of "
@@ -33,21 +33,17 @@ class FitDialog(Form[MeasureRequest]):
     def compose(self) -> ComposeResult:
         serving = self._plan.serving
         estimates = {False: "by running the model", True: "by weight error alone (weaker)"}
+        methods = {None: "default"} | {name: name for name in METHODS | TRANSFORMS}
         with self.form(f"Fit {serving.where}" if serving and serving.gpu else "Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
             yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))
-            yield row(
-                "Method",
-                Choice({None: "default"} | {name: name for name in METHODS | TRANSFORMS}, id="method"),
-            )
+            yield row("Method", Choice(methods, id="method"))
             yield row("Schemes", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
             if self._plan.preset.groups:
                 yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
             if "auto_map" in self._plan.config:
-                yield row(
-                    "Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted")
-                )
+                yield trust_row()
             yield Static(id="outcome")
 
     def action_accept(self) -> None:
@@ -76,23 +72,18 @@ class FitDialog(Form[MeasureRequest]):
     @work(exclusive=True)
     async def review(self) -> None:
         request = self._request()
-        plan, options = self._plan, request.options
         try:
             measured = await in_thread(request.cached)
         except (InputError, OSError) as error:
-            text = looks.marked("error", str(error))
-        else:
-            download = sum(missing_shards(plan).values())
-            cost = "Measuring may take minutes, and is done once."
-            cost += f" It downloads {size_text(download)}." if download else ""
-            method = options.chosen_method(not options.weights_only)
-            offered = " ".join(options.schemes) or EFFORTS[options.effort].summary
-            text = looks.lines(
-                [
-                    looks.muted(f"{offered}\n{method}: {(METHODS | TRANSFORMS)[method].summary}"),
-                    looks.plain("This has been measured already.", "$text-success")
-                    if measured
-                    else looks.plain(cost),
-                ]
-            )
-        self.show("outcome", text)
+            self.show("outcome", looks.marked("error", str(error)))
+            return
+        cost = looks.plain("Measuring may take minutes, and is done once.")
+        if measured:
+            cost = looks.plain("This has been measured already.", "$text-success")
+        elif download_bytes := sum(missing_shards(self._plan).values()):
+            cost += f" It downloads {size_text(download_bytes)}."
+        options = request.options
+        method = options.chosen_method(not options.weights_only)
+        offered = " ".join(options.schemes) or EFFORTS[options.effort].summary
+        summary = looks.muted(f"{offered}\n{method}: {(METHODS | TRANSFORMS)[method].summary}")
+        self.show("outcome", looks.lines([summary, cost]))

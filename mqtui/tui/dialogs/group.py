@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from textual import events, work
+from textual import events, on, work
 from textual.app import ComposeResult
 from textual.content import Content
 from textual.suggester import SuggestFromList
@@ -29,6 +29,7 @@ from mqtui.tui.widgets.controls import Choice, Field, row
 
 _BESIDE_TREE_COLUMNS = 140
 _PAUSE_S = 0.05
+_NOTHING_SELECTED = "Type what to select: a role such as mlp, a name or a glob."
 _CAPTIONS = {
     "format": "Format",
     "activation_bits": "Activations",
@@ -79,15 +80,11 @@ class GroupEditor(Form[Plan]):
 
     def compose(self) -> ComposeResult:
         group, is_new = self._group, self._index == len(self._base.preset.groups)
-        names = {
-            template(module_set[0].name): None
-            for module_set in self._base.checkpoint.module_sets
-            if module_set[0].role
-        }
+        modules = (module_set[0] for module_set in self._base.checkpoint.module_sets)
+        names = dict.fromkeys(template(module.name) for module in modules if module.role)
         suggester = SuggestFromList([*ROLES, *map(one_line, names)])
-        with self.form(
-            f"{'New group' if is_new else 'Group'} {self._index + 1}", "add" if is_new else "apply"
-        ):
+        title, verb = ("New group", "add") if is_new else ("Group", "apply")
+        with self.form(f"{title} {self._index + 1}", verb):
             yield row("Select", Field(", ".join(group.select), id="select", suggester=suggester))
             yield row("Layers", Field(group.layers, "all", id="layers"), "Name", Field(group.name, id="name"))
             yield row("Scheme", Choice(id="scheme"), id="scheme-row")
@@ -96,9 +93,6 @@ class GroupEditor(Form[Plan]):
             yield row("Scales tried", Field(group.n_candidates, id="n_candidates"), id="tuning-row")
             yield Static(id="hint")
             yield Static(id="outcome")
-
-    def on_mount(self) -> None:
-        self._show_choices()
 
     def on_resize(self) -> None:
         self.set_class(self.size.width >= _BESIDE_TREE_COLUMNS, "-beside")
@@ -112,9 +106,6 @@ class GroupEditor(Form[Plan]):
             if key == "format":  # the other choices were made for the previous format
                 self._wanted |= {"strategy": None, "group_size": None, "activation_bits": None}
         self._show_choices()
-
-    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        self._show_hint()
 
     def action_accept(self) -> None:
         inputs = self._inputs()
@@ -156,9 +147,7 @@ class GroupEditor(Form[Plan]):
 
     def _trial(self, fields: Values, wanted: Values) -> GroupPreview:
         if not fields["select"]:
-            return GroupPreview(
-                self._widths, None, "Type what to select: a role such as mlp, a name or a glob."
-            )
+            return GroupPreview(self._widths, None, _NOTHING_SELECTED)
         checkpoint, chosen = self._base.checkpoint, {key: fields[key] for key in ("select", "layers", "name")}
         try:
             widths = group_form.input_widths(
@@ -178,6 +167,7 @@ class GroupEditor(Form[Plan]):
         given = {key: value for key, value in table.items() if value is not None}
         return with_group(self._base.preset, self._index, build_preset({"group": [given]}).groups[0])
 
+    @on(events.Mount)
     def _show_choices(self) -> None:
         self._settled = settled = settle(self._wanted, self._widths)
         names = group_form.shorthands_for(self._widths)
@@ -193,6 +183,7 @@ class GroupEditor(Form[Plan]):
         self.query_one("#tuning-row").display = settled.scheme is not None
         self._show_hint()
 
+    @on(events.DescendantFocus)
     def _show_hint(self) -> None:
         key = self.focused.id if self.focused and self.focused.id else "format"
         hint = _FIELD_HINTS.get(key) or _choice_hint(key, self._settled)

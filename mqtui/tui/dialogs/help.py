@@ -1,6 +1,5 @@
 """Help for what is on screen, gathered from the focused widget outwards."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from rich.table import Table
@@ -34,13 +33,8 @@ class HelpDialog(Dialog[None]):
     def _table(self, node: DOMNode) -> Table:
         table = Table.grid(padding=(0, 2))
         table.add_column(style=f"bold {self.app.theme_variables['text-accent']}", justify="right", width=8)
-        for binding in documented(node):
-            table.add_row(Text(self.app.get_key_display(binding)), Text(binding.tooltip))
+        for binding in node.BINDINGS:
+            if isinstance(binding, Binding) and binding.tooltip:
+                first_key, *_ = Binding.make_bindings([binding])
+                table.add_row(Text(self.app.get_key_display(first_key)), Text(binding.tooltip))
         return table
-
-
-def documented(node: DOMNode) -> Iterator[Binding]:
-    """The bindings that explain themselves, each under its first key."""
-    for binding in node.BINDINGS:
-        if isinstance(binding, Binding) and binding.tooltip:
-            yield next(iter(Binding.make_bindings([binding])))

@@ -25,14 +25,16 @@ from mqtui.tui.state.draft import Draft
 from mqtui.tui.widgets.controls import Listing
 
 Loaded = tuple[Preset, list[Problem]]
+_HERE = "The recipe that this checkpoint was made by."
+_ELSEWHERE = "The recipe of another checkpoint, or a file."
+_ELSEWHERE_HINT = "Copy the recipe of any quantized checkpoint, read from its headers, or of a file."
 
 
 class ListedPreset(NamedTuple):
     name: str
-    origin: str
+    description: str
     load: Callable[[], Loaded] | None
     """`None` where the user has yet to say from where."""
-    path: Path | None = None
 
 
 class PresetPicker(Dialog[Plan]):
@@ -43,23 +45,18 @@ class PresetPicker(Dialog[Plan]):
         self._draft = draft
         named = {"Yours.": user_presets(), "": bundled_presets()}
         self._listed = [
-            ListedPreset(name, origin, partial(_from_file, path), path)
+            ListedPreset(name, f"{origin} {preset_description(path)}".strip(), partial(_from_file, path))
             for origin, paths in named.items()
             for name, path in sorted(paths.items())
         ]
         if any(module_set[0].scheme for module_set in draft.checkpoint.module_sets):
-            self._listed.append(
-                ListedPreset(
-                    "as stored here", "The recipe that this checkpoint was made by.", self._from_here
-                )
-            )
-        self._listed.append(
-            ListedPreset("from elsewhere…", "The recipe of another checkpoint, or a file.", None)
-        )
+            derive = partial(derive_preset, draft.checkpoint)
+            self._listed.append(ListedPreset("as stored here", _HERE, derive))
+        self._listed.append(ListedPreset("from elsewhere…", _ELSEWHERE, None))
 
     def compose(self) -> ComposeResult:
         rows = [
-            Content.assemble(looks.cell(listed.name, 25), " ", looks.muted(one_line(_description(listed))))
+            Content.assemble(looks.cell(listed.name, 25), " ", looks.muted(one_line(listed.description)))
             for listed in self._listed
         ]
         with self.frame("Presets", "[b]enter[/b] use (undoable)  [b]esc[/b] cancel"):
@@ -69,9 +66,7 @@ class PresetPicker(Dialog[Plan]):
     @work(exclusive=True)
     async def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         listed = self._listed[event.option_index]
-        text = looks.muted(
-            "Copy the recipe of any quantized checkpoint, read from its headers, or of a file."
-        )
+        text = looks.muted(_ELSEWHERE_HINT)
         if listed.load:
             await asyncio.sleep(0.05)  # a held key should not start a plan for every row
             text = await in_thread(self._preview, listed, listed.load)
@@ -95,9 +90,6 @@ class PresetPicker(Dialog[Plan]):
             self.notify(problem.message, severity="warning")
         self.answer(plan)
 
-    def _from_here(self) -> Loaded:
-        return derive_preset(self._draft.checkpoint)
-
     def _plan(self, load: Callable[[], Loaded]) -> tuple[Plan, list[Problem]]:
         preset, problems = load()
         return resolve(self._draft.checkpoint, self._draft.adopted(preset)), problems
@@ -107,16 +99,12 @@ class PresetPicker(Dialog[Plan]):
             plan, problems = self._plan(load)
         except MqtuiError as error:
             return looks.problem_lines(error.problems)
-        about = _description(listed) or looks.recipe_text(plan.preset)
+        about = listed.description or looks.recipe_text(plan.preset)
         runtimes = () if errors_in(plan.problems) else plan.preset.runtimes
         verdicts = (looks.verdict_mark(plan, runtime) for runtime in runtimes)
         serious = [problem for problem in (*problems, *plan.problems) if problem.severity != "note"]
         figures = looks.dotted([looks.totals(plan), *verdicts])
         return looks.lines([looks.plain(about), figures, looks.problem_lines(serious)])
-
-
-def _description(listed: ListedPreset) -> str:
-    return f"{listed.origin} {preset_description(listed.path)}".strip() if listed.path else listed.origin
 
 
 def _from_file(path: Path) -> Loaded:

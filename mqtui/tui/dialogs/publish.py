@@ -15,7 +15,7 @@ from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.widgets.controls import Field, row, switch_row
 
 _SWITCHES = {
     "public": ("Public", "let anyone see and download it"),
@@ -42,9 +42,7 @@ class PublishDialog(Form[PublishRequest]):
             yield row("Repository", Field(name, "OWNER/NAME", id="repo"))
             yield row("", Static(looks.muted("OWNER/NAME, or NAME in your own account")))
             for key, (caption, meaning) in _SWITCHES.items():
-                switch = Choice.yes_no(False, id=key)
-                switch.set_styles("width: auto; margin-right: 2;")
-                yield row(caption, switch, Static(looks.muted(meaning)))
+                yield switch_row(caption, meaning, id=key)
             yield Static(id="files")
             yield Static(id="outcome")
 
@@ -55,12 +53,10 @@ class PublishDialog(Form[PublishRequest]):
     async def review(self, accepting: bool = False) -> None:
         request = PublishRequest(folder=self._folder, repo=self.field("repo").text, **self.choices())
         problems = await in_thread(request.preflight)
-        self.show("outcome", looks.lines([*map(looks.problem_line, problems)]))
+        self.show("outcome", looks.problem_lines(problems))
         if release := vars(request).get("release"):  # unless the folder could not be opened
-            amount = (
-                f"{size_text(release.size_bytes)} in {counted(len(release.files), 'file')}, once verified"
-            )
-            self.show("amount", amount)
+            files = counted(len(release.files), "file")
+            self.show("amount", f"{size_text(release.size_bytes)} in {files}, once verified")
             self.show("files", looks.muted(f"Files: {files_text(release.files)}"))
         if accepting and errors_in(problems):
             self.app.bell()

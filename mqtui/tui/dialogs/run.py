@@ -19,7 +19,7 @@ from mqtui.text import counted, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.widgets.controls import Choice, Field, row, switch_row
 
 _SWITCHES = {
     "smoke": ("Smoke test", "compare its answers with the original's"),
@@ -44,7 +44,7 @@ class RunDialog(Form[QuantizeRequest]):
         self.problems: tuple[Problem, ...] = ()
 
     def compose(self) -> ComposeResult:
-        plan = self._plan
+        plan, default_output = self._plan, destination.output_path(self._plan)
         download = "nothing: the weights are on this machine"
         if self._missing:
             download = f"{size_text(sum(self._missing.values()))} in {counted(len(self._missing), 'shard')}"
@@ -56,17 +56,12 @@ class RunDialog(Form[QuantizeRequest]):
             yield row("Free disk", Static(id="free"))
             if plan.needs_calibration:
                 yield row("Calibration", Static(id="calibration"))
-            yield row(
-                "Output",
-                Field(
-                    short_path(self._free_output()), short_path(destination.output_path(plan)), id="output"
-                ),
-                id="output-row",
-            )
+            output = Field(short_path(self._free_output()), short_path(default_output), id="output")
+            yield row("Output", output, id="output-row")
             yield row("Device", Choice({"auto": "auto"}, "auto", id="device"), Static(id="device-name"))
             for key, (caption, meaning) in _SWITCHES.items():
                 if self._applies(key):
-                    yield row(caption, Choice.yes_no(key == "smoke", id=key), Static(looks.muted(meaning)))
+                    yield switch_row(caption, meaning, id=key, value=key == "smoke")
             yield Static(id="outcome")
 
     def _applies(self, key: str) -> bool:
@@ -101,11 +96,9 @@ class RunDialog(Form[QuantizeRequest]):
 
     def _problems(self, request: QuantizeRequest) -> tuple[Problem, ...]:
         """A job that waits in the queue holds no lock yet."""
-        return (
-            (destination.output_taken(request.output),)
-            if request.output in self._taken
-            else request.preflight()
-        )
+        if request.output in self._taken:
+            return (destination.output_taken(request.output),)
+        return request.preflight()
 
     def _cost(self, request: QuantizeRequest) -> Cost:
         return cost_of(self._plan, this_machine(request.device), smoke=request.smoke)

@@ -19,6 +19,12 @@ from mqtui.tui.state.target import remember_target
 from mqtui.tui.widgets.controls import Field, row
 from mqtui.tui.widgets.memory_bar import memory_bar
 
+_FIELDS = {
+    "gpu": ("GPU", "4090, H100, 24GB or auto; empty for none"),
+    "gpus": ("How many", "1"),
+    "context": ("Context", "such as 32k; empty for the longest that fits"),
+    "sequences": ("Sequences", "1, each at the full context"),
+}
 _INVITATION = "Name a GPU to see whether the model fits it. It is remembered for other models."
 
 
@@ -34,20 +40,9 @@ class TargetDialog(Form[Plan]):
         given = self._plan.preset.serve.model_dump(exclude_defaults=True) if self._plan.preset.serve else {}
         names = SuggestFromList(["auto", *(card.name for card in CARDS)], case_sensitive=False)
         with self.form("Where it will be served", "apply"):
-            yield row(
-                "GPU",
-                Field(
-                    given.get("gpu"), "4090, H100, 24GB or auto; empty for none", id="gpu", suggester=names
-                ),
-            )
-            yield row("How many", Field(given.get("gpus"), "1", id="gpus"))
-            yield row(
-                "Context",
-                Field(given.get("context"), "such as 32k; empty for the longest that fits", id="context"),
-            )
-            yield row(
-                "Sequences", Field(given.get("sequences"), "1, each at the full context", id="sequences")
-            )
+            for key, (caption, placeholder) in _FIELDS.items():
+                suggester = names if key == "gpu" else None
+                yield row(caption, Field(given.get(key), placeholder, id=key, suggester=suggester))
             yield Static(id="outcome")
 
     def _target(self) -> Serve | None:

@@ -1,5 +1,6 @@
 """The queue and the history, with the highlighted job's progress and log."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
@@ -8,16 +9,14 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
-from textual.widgets import OptionList, Static
-from textual.widgets.option_list import Option
+from textual.widgets import OptionList
 
-from mqtui.events import Note
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import short_path
 from mqtui.text import moment_text, one_line
 from mqtui.tui import looks
-from mqtui.tui.dialogs.base import Confirm, TextDialog
+from mqtui.tui.dialogs.base import TextDialog, confirmed
 from mqtui.tui.messages import Compare, Open
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
@@ -43,8 +42,7 @@ def _report_lines(job: Job) -> Iterator[Content]:
         yield looks.muted("Started by a command or a script")
     if not job.is_on_this_host:
         yield looks.muted(f"On {job.host}")
-    for event in job.log:
-        yield looks.problem_line(event) if isinstance(event, Note) else looks.muted(event.message)
+    yield from map(looks.log_line, job.log)
     if job.cause:
         yield looks.problem_lines(job.problems) or looks.marked("error", job.cause)
     if job.outcome:
@@ -77,7 +75,7 @@ class JobPane(Vertical):
         self._when_done = when_done or "[b]t[/b] try a prompt  [b]C[/b] compare  [b]P[/b] publish"
         self._listed: list[Job] = []
         self._rows: list[Content] | None = None
-        self._meters: tuple[object, Meters] = (None, Meters())
+        self._meters: dict[tuple[str, int], Meters] = defaultdict(Meters)
         self._report = Content()
 
     def compose(self) -> ComposeResult:
@@ -90,8 +88,7 @@ class JobPane(Vertical):
 
     @property
     def job(self) -> Job | None:
-        index = self.query_one(Listing).highlighted
-        return None if index is None or index >= len(self._listed) else self._listed[index]
+        return self.query_one(Listing).under_cursor(self._listed)
 
     def show(self, job: Job | None = None) -> None:
         """The cursor goes to the given job, or stays with its own."""
@@ -102,8 +99,7 @@ class JobPane(Vertical):
         )
         if rows != self._rows or (rows and index != listing.highlighted):
             self._rows = rows
-            empty = Option(looks.invitation(" No jobs yet. [b]^r[/b] runs an open preset."), disabled=True)
-            listing.replace(rows or [empty], index)
+            listing.replace(rows, index, looks.invitation(" No jobs yet. [b]^r[/b] runs an open preset."))
         self._show_report()
 
     def _row(self, job: Job) -> Content:
@@ -118,15 +114,13 @@ class JobPane(Vertical):
         report = looks.lines(self._lines(self.job)) if self.job else Content()
         if report != self._report:
             self._report = report
-            self.query_one(Page).query_one(Static).update(report)
+            self.query_one(Page).update(report)
             self.query_one(Page).scroll_end(animate=False)
 
     def _lines(self, job: Job) -> Iterator[Content]:
         yield from list(_report_lines(job))[-_MOST_LOG_LINES:]
         for progress in job.unfinished:
-            if self._meters[0] != (run := (job.id, job.attempt)):
-                self._meters = run, Meters()
-            yield self._meters[1].draw(progress, self.size.width - 3)
+            yield self._meters[job.id, job.attempt].draw(progress, self.size.width - 3)
         if keys := self._keys(job):
             yield looks.invitation(keys)
 
@@ -187,10 +181,8 @@ class JobPane(Vertical):
             loss = (
                 "A command or a script waits for it." if job.request.resumable else "Its work so far is lost."
             )
-            question = Confirm(
-                "Cancel the job?", f"{job.request.title} is running. {loss}", ["Go on", "Stop"]
-            )
-            if await self.app.push_screen_wait(question) != "Stop":
+            question = f"{job.request.title} is running. {loss}"
+            if not await confirmed(self.app, "Cancel the job?", question, "Go on", "Stop"):
                 return
         self._change(self._queue.cancel, job)
 
@@ -200,10 +192,7 @@ class JobPane(Vertical):
             loss = "Its log and its result are lost." if self._queue.has_result(job) else "Its log is lost."
             rest = " What it wrote stays on the disk." if job.request.resumable else ""
             text = f"{job.request.title} leaves the history. {loss}{rest}"
-            if (
-                await self.app.push_screen_wait(Confirm("Forget the job?", text, ["Keep", "Forget"]))
-                == "Forget"
-            ):
+            if await confirmed(self.app, "Forget the job?", text, "Keep", "Forget"):
                 self._change(self._queue.forget, job)
 
     def _change(self, change: Callable[[Job], None], job: Job | None) -> None:

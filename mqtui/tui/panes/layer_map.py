@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from rich.segment import Segment
 from rich.style import Style
-from textual import events
+from textual import events, on
 from textual.binding import Binding
 from textual.content import Content
 from textual.geometry import Region, Size
@@ -130,15 +130,6 @@ class LayerMap(ScrollView, can_focus=True):
             x, y = at + self.scroll_offset
             self._go(y - 1, (x - self._label_width) // self._cell_width)
 
-    def on_resize(self) -> None:
-        self._redraw()
-
-    def on_focus(self) -> None:
-        self._redraw()
-
-    def on_blur(self) -> None:
-        self._redraw()
-
     def _go(self, row: int, column: int) -> None:
         if 0 <= row < len(self.grid.rows) and 0 <= column < len(self.grid.layers):
             self._cursor = row, column
@@ -157,6 +148,9 @@ class LayerMap(ScrollView, can_focus=True):
         room = (self.size.width - self._label_width - 1) // max(1, len(self.grid.layers))
         return max(1, min(room, _MOST_CELL_WIDTH))
 
+    @on(events.Resize)
+    @on(events.Focus)
+    @on(events.Blur)
     def _redraw(self) -> None:
         self._painted.clear()
         width = self._label_width + self._cell_width * len(self.grid.layers)

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from rich.style import Style
 from rich.text import Text
+from textual import events, on
 from textual.binding import Binding
 from textual.content import Content
 from textual.widgets import Tree
@@ -97,6 +98,7 @@ class ModuleTree(Tree[Branch]):
             node.expand()
         self.call_after_refresh(self.move_cursor, node)
 
+    @on(Tree.NodeHighlighted)
     def explain(self) -> None:
         found = telling(shares(self._plan, self.branch.module_sets)) if self.branch else []
         reasons = {self._plan.why(entry) for entry in {one.entry.choice: one.entry for one in found}.values()}
@@ -105,15 +107,13 @@ class ModuleTree(Tree[Branch]):
         else:
             self.border_subtitle = muted(one_line(reasons.pop()) if len(reasons) == 1 else "")
 
-    def on_resize(self) -> None:
-        self._lay_out()
-
     def on_focus(self) -> None:
         self._show_captions(focused=True)
 
     def on_blur(self) -> None:
         self._show_captions(focused=False)
 
+    @on(events.Resize)
     def _lay_out(self) -> None:
         """Where the name would be cramped, the shape goes, then the group's name, then the scheme's end."""
         preset, width = self._plan.preset, self.scrollable_content_region.width - 1
@@ -142,12 +142,10 @@ class ModuleTree(Tree[Branch]):
         """The columns' names stand in the border, which costs no row."""
         captions = ""
         for name, width in zip(("shape", "group", "scheme", "size", "sens."), self._columns, strict=True):
-            if width:
-                captions += (
-                    f" {name} ".rjust(width + 1, "─")
-                    if name == "size"
-                    else f" {name} "[: width + 1].ljust(width + 1, "─")
-                )
+            if name == "size" and width:
+                captions += " size ".rjust(width + 1, "─")
+            elif width:
+                captions += f" {name} "[: width + 1].ljust(width + 1, "─")
         room = self.scrollable_content_region.width - 3 - len(captions) - len(self._heading)
         rest = Content(f" {'─' * (room - 1)}{captions}".rstrip()).stylize("not bold $foreground-muted")
         line = "$primary" if focused else "$foreground 25%"
@@ -181,9 +179,6 @@ class ModuleTree(Tree[Branch]):
 
     def on_tree_node_expanded(self, event: Tree.NodeExpanded[Branch]) -> None:
         self._fill(event.node)
-
-    def on_tree_node_highlighted(self) -> None:
-        self.explain()
 
     def action_unfold(self) -> None:
         if (node := self.cursor_node) and node.allow_expand:

@@ -9,8 +9,6 @@ from rich.table import Table
 from rich.text import Text
 from textual.binding import Binding
 from textual.content import Content
-from textual.widgets import Static
-from textual.widgets.option_list import Option
 
 from mqtui.errors import Problem
 from mqtui.plan.entries import ModulePlan
@@ -41,7 +39,7 @@ class GroupList(Listing):
     def on_resize(self) -> None:
         self.show(self._plan)
 
-    def show(self, plan: Plan, highlighted: int | None = None) -> None:
+    def show(self, plan: Plan) -> None:
         """After the groups come the excludes, a row each."""
         self._plan, preset = plan, plan.preset
         counts, sizes = Counter[int | str | None](), Counter[int | str | None]()
@@ -66,7 +64,7 @@ class GroupList(Listing):
             ]
         tally_width = max(map(len, tallies), default=0)
         room = max(8, self.size.width - target_width - tally_width - 8)
-        options: list[Content | Option] = [
+        options = [
             Content(" ").join(
                 [
                     looks.plain(f"{number:>2}", "bold"),
@@ -77,7 +75,7 @@ class GroupList(Listing):
             )
             for (_, number, selection, target, style), tally in zip(rows, tallies, strict=True)
         ]
-        self.replace(options or [Option(welcome(plan), disabled=True)], highlighted)
+        self.replace(options, empty=welcome(plan))
         extras = ["FP8 KV cache"] if preset.kv_cache else []
         if plan.needs_calibration:
             data = preset.calibration.data
@@ -101,7 +99,7 @@ class ProblemList(Listing):
         options = list(map(looks.problem_line, self.problems))
         verdicts = {} if is_blank(plan) else plan.verdicts
         options += map(looks.verdict_line, verdicts.values())
-        self.replace(options or [Option(looks.muted("No problems."), disabled=True)])
+        self.replace(options, empty=looks.muted("No problems."))
         self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)
 
 
@@ -112,7 +110,7 @@ class PresetView(Page):
         theme = "ansi_dark" if self.app.current_theme.dark else "ansi_light"
         text = Syntax("", "toml", theme=theme).highlight(printable(preset_text(plan.preset)))
         text.rstrip()
-        self.query_one(Static).update(text)
+        self.update(text)
 
 
 class Details(Page):
@@ -124,7 +122,7 @@ class Details(Page):
         table.add_column(overflow="fold")
         for label, value in _facts(plan, branch, measures) if branch else ():
             table.add_row(label, Text(printable(value)))
-        self.query_one(Static).update(table)
+        self.update(table)
 
 
 def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,6 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import OptionList, Static
-from textual.widgets.option_list import Option
 
 from mqtui.errors import InputError
 from mqtui.jobs.library import ORDERS, LibraryEntry, matching
@@ -61,8 +60,7 @@ class ResultPane(Vertical):
 
     @property
     def entry(self) -> LibraryEntry | None:
-        index = self.query_one(Listing).highlighted
-        return None if index is None or index >= len(self.listed) else self.listed[index]
+        return self.query_one(Listing).under_cursor(self.listed)
 
     @property
     def chosen(self) -> list[LibraryEntry]:
@@ -84,8 +82,8 @@ class ResultPane(Vertical):
         self.listed = sorted(found, key=ORDERS[self._order], reverse=self._is_reversed)
         self._widths = self._fitting_widths()
         at = next((at for at, entry in enumerate(self.listed) if entry.path == cursor), None)
-        nothing = Option(looks.invitation(" No result matches." if self._entries else _EMPTY), disabled=True)
-        listing.replace(list(map(self._row, self.listed)) or [nothing], at)
+        nothing = looks.invitation(" No result matches." if self._entries else _EMPTY)
+        listing.replace(list(map(self._row, self.listed)), at, nothing)
         self.query_one("#headings", Static).update(Content(" ").join(self._headings()))
         self._show_about()
 

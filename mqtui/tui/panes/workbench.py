@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from textual import events, on
 from textual.app import ComposeResult
 from textual.containers import Container
 from textual.content import Content
@@ -25,7 +26,6 @@ TABS = ("groups", "layers", "details", "problems", "preset", "jobs")
 _TREE_COLUMNS = 92
 _SIDE_COLUMNS = 44, 68
 _MOST_MAP_ROWS = 14
-_PROGRESS_INTERVAL_S = 0.25
 
 
 class Workbench(Container):
@@ -34,11 +34,8 @@ class Workbench(Container):
 
     def __init__(self, plan: Plan, queue: JobQueue) -> None:
         super().__init__()
-        self.modules, self.groups, self.layers_map = (
-            ModuleTree(plan, "¹Modules"),
-            GroupList(plan),
-            LayerMap(plan),
-        )
+        self.modules = ModuleTree(plan, "¹Modules")
+        self.groups, self.layers_map = GroupList(plan), LayerMap(plan)
         self.details, self.preset = Details(id="details"), PresetView(id="preset")
         self.problems, self.jobs = ProblemList(), JobPane(queue)
         self._plan, self._queue = plan, queue
@@ -60,16 +57,6 @@ class Workbench(Container):
         for pane in (self.modules, *self._panes.values()):
             pane.display = pane.id in ("modules", self._tab)
             yield pane.add_class("pane")
-
-    def on_mount(self) -> None:
-        self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
-
-    def _follow_jobs(self) -> None:
-        if self._queue.active:
-            self.show_jobs()
-
-    def on_descendant_focus(self) -> None:
-        self.show_details()
 
     def on_resize(self) -> None:
         wide = self.app.size.width >= WIDE_COLUMNS
@@ -106,6 +93,9 @@ class Workbench(Container):
         elif pane := next((child for child in self.children if child.has_focus_within), None):
             self.screen.maximize(pane, container=False)
 
+    @on(events.DescendantFocus)
+    @on(ModuleTree.NodeHighlighted)
+    @on(LayerMap.Moved)
     def show_details(self) -> None:
         if self.details.display:
             self.details.show(self._plan, self.branch, self._measures)
@@ -130,11 +120,9 @@ class Workbench(Container):
         self.show_jobs()
 
     def show_jobs(self) -> None:
+        """The titles are drawn too, since that of Jobs tells the progress."""
         if self.jobs.display:
             self.jobs.show()
-        self._show_titles()
-
-    def _show_titles(self) -> None:
         for name in self._pinned:
             self._panes[name].border_title = self._title(name, True)
         titles = (self._title(tab, tab == self._tab) for tab in TABS if tab not in self._pinned)
@@ -143,9 +131,8 @@ class Workbench(Container):
     def _title(self, tab: str, is_current: bool) -> Content:
         """A tab's title, with its key as a superscript and a count of any problems or jobs."""
         key = "¹²³⁴⁵⁶⁷"[("modules", *TABS).index(tab)]
-        style = "b" if is_current else "not b $foreground-muted"
         name = tab.capitalize()[: 3 if self._is_cramped and not is_current else None]
-        title = Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{key}{name}")
+        title = looks.tab_title(tab, key + name, is_current)
         serious = [problem for problem in shown_problems(self._plan) if problem.severity != "note"]
         if tab == "problems" and serious:
             title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")

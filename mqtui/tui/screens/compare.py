@@ -1,11 +1,10 @@
 """Follow a comparison as it runs, then choose among its candidates, or go and repair one."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from textual import on, work
-from textual.app import App, ComposeResult
+from textual import events, on, work
+from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
@@ -17,7 +16,7 @@ from mqtui.comparison import wording
 from mqtui.comparison.repair import preset_of
 from mqtui.comparison.report import check_report_path, write_report
 from mqtui.comparison.result import Candidate, Comparison, LayerError, Repair
-from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
+from mqtui.errors import InputError, MqtuiError, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
@@ -26,27 +25,20 @@ from mqtui.preset.model import Group, Preset, expand
 from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.dialogs.base import Ask, Confirm
-from mqtui.tui.dialogs.compare import CompareDialog
+from mqtui.tui.dialogs.base import Ask, confirmed
 from mqtui.tui.messages import Publish
 from mqtui.tui.panes import comparison as views
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
 
 _VIEWS = ("plot", "passages", "layers", "answers", "details")
-
-
-async def compare_marked(app: App[Any], queue: JobQueue, sources: Sequence[str]) -> Preset | None:
-    """Answers with a preset that the user wants to go on from."""
-    request = await app.push_screen_wait(CompareDialog(sources))
-    return await show_comparison(app, queue, queue.submit(request)) if request else None
-
-
-async def show_comparison(app: App[Any], queue: JobQueue, job: Job) -> Preset | None:
-    return await app.push_screen_wait(CompareScreen(job, queue))
+_LEAVE_HINT = looks.invitation("[b]esc[/b] leaves it running.")
+_REPAIR_HINT = looks.invitation(" [b]r[/b] adds that group to its preset; [b]tab[/b] picks layers singly.")
 
 
 class CompareScreen(Screen[Preset | None]):
+    """Dismissed with a preset that the user wants to go on from."""
+
     HELP = (
         "Every candidate was run on the same text as the original. KL is how far its predictions stray: 0 is "
         "identical. Layers gives the error that each layer adds by itself, and its share of the whole."
@@ -102,7 +94,7 @@ class CompareScreen(Screen[Preset | None]):
 
     @work
     async def on_mount(self) -> None:
-        self._say(looks.invitation("[b]esc[/b] leaves it running."))
+        self._say(_LEAVE_HINT)
         try:
             result = await self._queue.follow(self._job, self._show_event)
         except MqtuiError as error:
@@ -114,22 +106,17 @@ class CompareScreen(Screen[Preset | None]):
             self._show_ranking()
         self.refresh_bindings()
 
-    def on_resize(self) -> None:
-        self._show_ranking()
-
     def _show_event(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._bars[event.label] = event
         elif isinstance(event, Stage | Note):
-            self._log.append(
-                looks.problem_line(event) if isinstance(event, Note) else looks.muted(event.message)
-            )
-        self._say(looks.invitation("[b]esc[/b] leaves it running."))
+            self._log.append(looks.log_line(event))
+        self._say(_LEAVE_HINT)
 
     def _say(self, last: Content) -> None:
         bars = (self._meters.draw(bar, self.size.width - 5) for bar in self._bars.values())
         page = self.query_one("#progress", Page)
-        page.query_one(Static).update(looks.lines([*self._log, *bars, last]))
+        page.update(looks.lines([*self._log, *bars, last]))
         page.scroll_end(animate=False)
 
     @property
@@ -145,22 +132,18 @@ class CompareScreen(Screen[Preset | None]):
     @property
     def _repair(self) -> Repair | None:
         """The repair of the layer under the cursor if that list has the focus, or else of the worst few."""
-        layers, repairs = (
-            self.query_one("#layers", Listing),
-            self._candidate.repairs if self._candidate else [],
-        )
-        if layers.has_focus and layers.highlighted is not None:
-            repairs = [
-                repair for repair in repairs if repair.layers == [self._layers[layers.highlighted].name]
-            ]
+        repairs = self._candidate.repairs if self._candidate else []
+        listing = self.query_one("#layers", Listing)
+        if listing.has_focus and (layer := listing.under_cursor(self._layers)):
+            repairs = [repair for repair in repairs if repair.layers == [layer.name]]
         return repairs[0] if repairs else None
 
+    @on(events.Resize)
     def _show_ranking(self) -> None:
         if not (comparison := self._comparison):
             return
-        self.query_one("#basis", Static).update(
-            looks.plain(one_line(wording.basis(comparison)), "$text-primary")
-        )
+        basis = one_line(wording.basis(comparison))
+        self.query_one("#basis", Static).update(looks.plain(basis, "$text-primary"))
         table = wording.overview(comparison)
         for number, cells in enumerate(table.rows):
             cells[0] = f"{number} {cells[0]}" if number else "  original"
@@ -196,13 +179,11 @@ class CompareScreen(Screen[Preset | None]):
                 "answers": views.answers(comparison, candidate),
                 "details": views.details(comparison, candidate, width),
             }
-            page.query_one(Static).update(looks.lines(texts[view]))
+            page.update(looks.lines(texts[view]))
             page.scroll_home(animate=False)
         self._show_remark()
 
-    def on_descendant_focus(self) -> None:
-        self._show_remark()
-
+    @on(events.DescendantFocus)
     @on(OptionList.OptionHighlighted, "#layers")
     def _show_remark(self) -> None:
         lines = []
@@ -210,14 +191,10 @@ class CompareScreen(Screen[Preset | None]):
             lines = [looks.marked("warning", problem["message"]) for problem in comparison.problems[:1]]
             lines += map(looks.plain, wording.verdicts(comparison))
         elif self._view == "layers" and (repair := self._repair):
-            offer = looks.invitation(
-                " [b]r[/b] adds that group to its preset; [b]tab[/b] picks layers singly."
-            )
-            lines = [looks.plain(wording.repair_text(repair)) + offer]
+            lines = [looks.plain(wording.repair_text(repair)) + _REPAIR_HINT]
         elif self._view == "layers":
-            lines = [
-                looks.muted("Nothing here is quantized." if self._layers else "The layers do not correspond.")
-            ]
+            reason = "Nothing here is quantized." if self._layers else "The layers do not correspond."
+            lines = [looks.muted(reason)]
         remark = self.query_one("#remark", Static)
         remark.display = bool(lines)
         remark.update(looks.lines(lines))
@@ -245,11 +222,9 @@ class CompareScreen(Screen[Preset | None]):
 
     @work(exclusive=True, group="preset")
     async def _go_on_from_preset(self, repair: Repair | None) -> None:
-        try:
-            if candidate := self._candidate:
+        if candidate := self._candidate:
+            with looks.notifying_errors(self):
                 self.dismiss(await in_thread(_preset, candidate, repair))
-        except MqtuiError as error:
-            self.notify(looks.error_text(error), severity="error")
 
     @work(group="report")
     async def action_save(self) -> None:
@@ -257,15 +232,12 @@ class CompareScreen(Screen[Preset | None]):
         if not (self._comparison and (typed := await self.app.push_screen_wait(question))):
             return
         path = expand(typed)
-        try:
+        with looks.notifying_errors(self):
             require_no_errors(check_report_path(path))
-            replace = Confirm("Replace it?", f"{short_path(path)} exists.", ["Keep", "Replace"])
-            if not path.exists() or await self.app.push_screen_wait(replace) == "Replace":
+            taken = f"{short_path(path)} exists."
+            if not path.exists() or await confirmed(self.app, "Replace it?", taken, "Keep", "Replace"):
                 write_report(self._comparison, path)
                 self.notify(f"Saved {short_path(path)}.")
-        except (InputError, OSError) as error:
-            failure = from_os_error(error) if isinstance(error, OSError) else error
-            self.notify(looks.error_text(failure), severity="error")
 
     def action_publish(self) -> None:
         if candidate := self._candidate:

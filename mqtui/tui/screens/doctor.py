@@ -5,9 +5,8 @@ from typing import ClassVar
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Footer
 
 from mqtui.errors import MqtuiError
 from mqtui.events import Event, Progress, Stage
@@ -16,6 +15,8 @@ from mqtui.jobs.queue import JobQueue
 from mqtui.tui import looks
 from mqtui.tui.widgets.controls import Page
 from mqtui.tui.widgets.meters import Meters
+
+_LOADING = "Loading the kernels. The first time, compiling them may take minutes."
 
 
 class DoctorScreen(Screen[None]):
@@ -29,37 +30,34 @@ class DoctorScreen(Screen[None]):
     def __init__(self, queue: JobQueue) -> None:
         super().__init__()
         self._queue, self._meters, self._report = queue, Meters(), ""
+        self._page = Page(classes="pane")
+        self._page.border_title = "Doctor"
 
     def compose(self) -> ComposeResult:
-        page = Page(classes="pane")
-        page.border_title = "Doctor"
-        yield page
+        yield self._page
         yield Footer(compact=True, show_command_palette=False)
 
     @work
     async def on_mount(self) -> None:
-        self._say(looks.muted("Loading the kernels. The first time, compiling them may take minutes."))
-        request, page = DoctorRequest(), self.query_one(Page)
+        self._page.update(looks.muted(_LOADING))
+        request = DoctorRequest()
         try:
             result = await self._queue.run(request, self._show_event)
         except MqtuiError as error:
             self._report = str(error)
-            self._say(looks.problem_lines(error.problems))
+            self._page.update(looks.problem_lines(error.problems))
         else:
             self._report = report_text(result)
-            self._say(looks.plain(self._report))
+            self._page.update(looks.plain(self._report))
             style = "$text-success" if result.ok else "$text-error"
-            page.border_subtitle = looks.plain(request.summary(result), style)
+            self._page.border_subtitle = looks.plain(request.summary(result), style)
         self.refresh_bindings()
 
     def _show_event(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self._say(self._meters.draw(event, self.size.width - 5))
+            self._page.update(self._meters.draw(event, self.size.width - 5))
         elif isinstance(event, Stage):
-            self._say(looks.muted(f"{event.message}…"))
-
-    def _say(self, content: Content) -> None:
-        self.query_one(Page).query_one(Static).update(content)
+            self._page.update(looks.muted(f"{event.message}…"))
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._report)

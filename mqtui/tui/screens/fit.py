@@ -26,7 +26,7 @@ from mqtui.plan.plan import Plan
 from mqtui.text import counted, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.dialogs.base import Ask, Confirm
+from mqtui.tui.dialogs.base import Ask, confirmed
 from mqtui.tui.panes.frontier_plot import FrontierPlot
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
@@ -211,12 +211,8 @@ class FitScreen(Screen[Plan | None]):
         marks = [looks.plain(f"● this fit {point.cost:.3g}", "$accent")]
         if marked := self._marked:
             rough = "~" if predict(self._current, self._flow.measurement).rough else ""
-            marks.append(
-                looks.plain(
-                    f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}",
-                    "$secondary",
-                )
-            )
+            yours = f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}"
+            marks.append(looks.plain(yours, "$secondary"))
         plot.border_subtitle = Content("  ").join(marks)
         figures = [looks.totals(plan), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
         figures.append(looks.plain(counted(len(plan.preset.groups), "group")))
@@ -252,8 +248,8 @@ class FitScreen(Screen[Plan | None]):
 
     @work(group="ask")
     async def action_leave(self) -> None:
-        question = Confirm("Stop measuring?", "What has been measured so far is lost.", ["Go on", "Stop"])
-        if not self._measuring or await self.app.push_screen_wait(question) == "Stop":
+        loss = "What has been measured so far is lost."
+        if not self._measuring or await confirmed(self.app, "Stop measuring?", loss, "Go on", "Stop"):
             self.dismiss(None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

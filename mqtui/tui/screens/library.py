@@ -24,7 +24,7 @@ from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import counted, names_text, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
-from mqtui.tui.dialogs.base import Ask, Confirm
+from mqtui.tui.dialogs.base import Ask, confirmed
 from mqtui.tui.dialogs.clean import clean
 from mqtui.tui.messages import Compare, Open, Publish
 from mqtui.tui.panes.jobs import JobPane
@@ -32,7 +32,6 @@ from mqtui.tui.panes.results import ResultPane
 from mqtui.tui.state.target import with_remembered_target
 from mqtui.tui.widgets.controls import Listing
 
-_PROGRESS_INTERVAL_S = 0.25
 _MOST_NAMED = 6
 
 
@@ -65,14 +64,9 @@ class LibraryScreen(Screen[None]):
     def on_mount(self) -> None:
         self.results.show(self._entries())
         self.show_job(self._first_job) if self._first_job else self.action_tab("results")
-        self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
-
-    def _follow_jobs(self) -> None:
-        if self._queue.active:
-            self._show_jobs()
 
     def job_changed(self, job: Job) -> None:
-        self._show_jobs()
+        self.show_progress()
         if job.outcome:
             self._reload()
 
@@ -80,13 +74,15 @@ class LibraryScreen(Screen[None]):
         self.action_tab("jobs")
         self.jobs.show(job)
 
-    def _show_jobs(self) -> None:
+    def show_progress(self) -> None:
         if self.jobs.display:
             self.jobs.show()
+        heading = looks.plain("Library ", "bold $text-accent")
         busy = looks.plain(f" {'●' * min(len(self._queue.active), 3)}".rstrip(), "bold $text-primary")
         for pane in (self.results, self.jobs):
-            tabs = (_tab("results", "¹", pane is self.results), _tab("jobs", "²", pane is self.jobs) + busy)
-            pane.border_title = Content(" ").join([looks.plain("Library ", "bold $text-accent"), *tabs])
+            results = looks.tab_title("results", "¹Results", pane is self.results)
+            jobs = looks.tab_title("jobs", "²Jobs", pane is self.jobs) + busy
+            pane.border_title = Content(" ").join([heading, results, jobs])
 
     @work(exclusive=True, group="load")
     async def _reload(self, cursor: Path | None = None) -> None:
@@ -103,7 +99,7 @@ class LibraryScreen(Screen[None]):
         for pane in (self.results, self.jobs):
             pane.display = pane.id == tab
         self.set_focus(self.query_one(f"#{tab}").query_one(Listing))
-        self._show_jobs()
+        self.show_progress()
 
     def action_other_tab(self) -> None:
         self.action_tab("results" if self.jobs.display else "jobs")
@@ -193,8 +189,7 @@ class LibraryScreen(Screen[None]):
         chosen = self.results.chosen
         with looks.notifying_errors(self):
             removals = [await in_thread(plan_removal, entry) for entry in chosen]
-            question = Confirm("Delete?", _deletion_text(chosen, removals), ["Keep", "Delete"])
-            if await self.app.push_screen_wait(question) == "Delete":
+            if await confirmed(self.app, "Delete?", _deletion_text(chosen, removals), "Keep", "Delete"):
                 await self._delete(chosen, removals)
 
     async def _delete(self, chosen: list[LibraryEntry], removals: list[Removal]) -> None:
@@ -208,14 +203,8 @@ class LibraryScreen(Screen[None]):
             self.notify(f"Freed {size_text(freed_bytes)}.", timeout=3)
         self._reload()
 
-    @work(group="ask")
-    async def action_clean(self) -> None:
-        await clean(self.app)
-
-
-def _tab(name: str, key: str, is_current: bool) -> Content:
-    style = "b" if is_current else "not b $foreground-muted"
-    return Content.from_markup(f"[@click=screen.tab('{name}')][{style}]{key}{name.capitalize()}")
+    def action_clean(self) -> None:
+        self.run_worker(clean(self.app), group="ask")
 
 
 def _serve_command(entry: LibraryEntry) -> tuple[str, list[Problem]]:

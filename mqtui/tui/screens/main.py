@@ -117,6 +117,9 @@ class MainScreen(Screen[None]):
         self.bench.bring_up("jobs")
         self.bench.jobs.show(job)
 
+    def show_progress(self) -> None:
+        self.bench.show_jobs()
+
     def job_changed(self, job: Job) -> None:
         self.bench.show_jobs()
         self.refresh_bindings()
@@ -153,12 +156,9 @@ class MainScreen(Screen[None]):
         self.set_focus(self.query_one("#filter").add_class("-shown"))
 
     def action_escape(self) -> None:
-        self._filter_off()
-        self.bench.bring_up("modules")
-
-    def _filter_off(self) -> None:
         self.query_one("#filter", Input).remove_class("-shown").value = ""
         self.bench.modules.filter("")
+        self.bench.bring_up("modules")
 
     @on(Input.Changed, "#filter")
     def _filter(self, event: Input.Changed) -> None:
@@ -168,11 +168,6 @@ class MainScreen(Screen[None]):
     def _keep_filter(self, event: Input.Submitted) -> None:
         self.bench.bring_up("modules")
         event.input.set_class(bool(event.value.strip()), "-shown")
-
-    @on(Tree.NodeHighlighted)
-    @on(LayerMap.Moved)
-    def _follow_cursor(self) -> None:
-        self.bench.show_details()
 
     def on_tree_node_selected(self, event: Tree.NodeSelected[Branch]) -> None:
         if not event.node.allow_expand:
@@ -202,6 +197,7 @@ class MainScreen(Screen[None]):
         group = Group(select=tuple(select), layers=layers, scheme="W4A16", group_size=32)
         self._edit(len(self.draft.preset.groups), group)
 
+    @on(OptionList.OptionSelected, "#groups")
     def action_edit_group(self) -> None:
         index = self.bench.groups.highlighted if self.bench.groups.has_focus else None
         if index is None and (branch := self.bench.branch):
@@ -215,10 +211,6 @@ class MainScreen(Screen[None]):
             self._edit(index, self.draft.preset.groups[index])
         else:
             self.action_settings()
-
-    @on(OptionList.OptionSelected, "#groups")
-    def _edit_selected(self) -> None:
-        self.action_edit_group()
 
     def _edit(self, index: int, group: Group) -> None:
         self.app.push_screen(GroupEditor(self.draft.plan, index, group, self.show), self._apply)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
-from textual import work
+from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.content import Content
@@ -32,7 +32,7 @@ from mqtui.tui.state.places import Suggestion
 from mqtui.tui.state.target import with_remembered_target
 
 SEARCH_DELAY_S = 0.35
-_PROGRESS_INTERVAL_S = 0.5
+_BANNER = "[b $text-primary]mqtui[/]  [$foreground-muted]quantize a model, module by module"
 _FIRST_STEP = Suggestion(
     "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "a small first try"
 )
@@ -93,12 +93,7 @@ class OpenScreen(Screen[Draft | None]):
         self._rows: list[Suggestion | Job | None] = []
 
     def compose(self) -> ComposeResult:
-        yield Static(
-            Content.from_markup(
-                "[b $text-primary]mqtui[/]  [$foreground-muted]quantize a model, module by module"
-            ),
-            id="banner",
-        )
+        yield Static(_BANNER, id="banner")
         field = Input(one_line(self._target), "Hub id, URL, folder or preset", id="target")
         field.select_on_focus, field.border_title = False, "Open"
         yield field
@@ -113,16 +108,12 @@ class OpenScreen(Screen[Draft | None]):
             self.call_after_refresh(self.open, self._first)
         else:
             self.call_after_refresh(self._scan_cache)
-        self.set_interval(_PROGRESS_INTERVAL_S, self._follow_jobs)
 
-    def _follow_jobs(self) -> None:
-        if self._queue.active and self.is_active and not self._typed:
+    def show_progress(self) -> None:
+        if self.is_active and not self._typed:
             self._list()
 
     def job_changed(self, job: Job) -> None:
-        self._list()
-
-    def on_resize(self) -> None:
         self._list()
 
     @property
@@ -156,13 +147,10 @@ class OpenScreen(Screen[Draft | None]):
 
     def _sections(self) -> Iterator[tuple[str, list[Suggestion] | list[Job] | str]]:
         typed = self._typed
+        words = typed.lower().split()
 
         def matching(found: list[Suggestion]) -> list[Suggestion]:
-            return [
-                place
-                for place in found
-                if all(word in place.target.lower() for word in typed.lower().split())
-            ]
+            return [place for place in found if all(word in place.target.lower() for word in words)]
 
         if not (typed or self._waiting):
             yield "Jobs", [*self._queue.active, *self._queue.interrupted]
@@ -171,12 +159,11 @@ class OpenScreen(Screen[Draft | None]):
         yield "In the Hub cache", matching(self._cached)
         if not (recent or self._cached):
             yield "On the Hub", matching([_FIRST_STEP])
-        yield (
-            f"In {typed.rpartition('/')[0] + '/' if '/' in typed else 'this folder'}",
-            places.folder_places(typed),
-        )
+        folder, slash, _ = typed.rpartition("/")
+        yield f"In {folder + slash or 'this folder'}", places.folder_places(typed)
         yield "Hub search", self._found
 
+    @on(events.Resize)
     def _list(self) -> None:
         listing, width = self.query_one(OptionList), self.size.width - 6
         chosen, options = self._chosen, list[Option]()

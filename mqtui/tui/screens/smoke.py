@@ -131,7 +131,7 @@ class SmokeScreen(Screen[None]):
     def _show_answers(self) -> None:
         differing = first_difference(*self._tokens.values())
         for page in self.query(Page):
-            page.query_one(Static).update(answer_text(self._tokens[str(page.id)], differing))
+            page.update(answer_text(self._tokens[str(page.id)], differing))
             page.scroll_end(animate=False)
 
 

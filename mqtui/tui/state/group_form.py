@@ -67,8 +67,7 @@ def meaning(key: str, value: object) -> str:
         return f"{value} weights share a scale: smaller groups are more exact and a little larger"
     if key == "format" and value in FORMATS:
         return FORMATS[str(value)].summary
-    is_calibrated = (key == "method" and METHODS[str(value)].needs) or (key == "transform" and value)
-    calibrates = is_calibrated
+    calibrates = (key == "method" and METHODS[str(value)].needs) or (key == "transform" and value)
     return _MEANINGS.get((key, value), "") + ("; calibrates" if calibrates else "")
 
 

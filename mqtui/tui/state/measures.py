@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
@@ -24,23 +25,16 @@ class ModuleMetric:
 
     def of(self, module_sets: Iterable[ModuleSet]) -> float | None:
         if self.is_share:
-            return (
-                sum(self.values.get(module_set[0].name, 0) * len(module_set) for module_set in module_sets)
-                or None
-            )
-        known = [
-            value
-            for module_set in module_sets
-            for module in module_set
-            if (value := self.values.get(module.name))
-        ]
+            totals = (self.values.get(module_set[0].name, 0) * len(module_set) for module_set in module_sets)
+            return sum(totals) or None
+        modules = chain.from_iterable(module_sets)
+        known = [value for module in modules if (value := self.values.get(module.name))]
         return sum(known) / len(known) if known else None
 
 
 def percent(fraction: float) -> str:
-    return (
-        f"{fraction:.0%}" if fraction >= 0.1 else f"{fraction:.1%}" if fraction >= 0.01 else f"{fraction:.2%}"
-    )
+    decimals = 0 if fraction >= 0.1 else 1 if fraction >= 0.01 else 2
+    return f"{fraction:.{decimals}%}"
 
 
 def sensitivity(checkpoint: Checkpoint, measurement: Measurement) -> ModuleMetric:

@@ -2,39 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.containers import HorizontalGroup, VerticalScroll
 from textual.content import Content
 from textual.geometry import Size
 from textual.message import Message
 from textual.suggester import Suggester
+from textual.visual import VisualType
 from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, Static
+from textual.widgets.option_list import Option
 
 from mqtui.text import one_line
-from mqtui.tui.looks import plain
+from mqtui.tui.looks import muted
 
-LIST_KEYS: list[BindingType] = [
-    Binding("j", "cursor_down", show=False),
-    Binding("k", "cursor_up", show=False),
-    Binding("g", "first", show=False),
-    Binding("G", "last", show=False),
-]
+Item = TypeVar("Item")
 
 
 class Listing(OptionList):
-    BINDINGS: ClassVar = LIST_KEYS
+    BINDINGS: ClassVar = [
+        Binding("j", "cursor_down", show=False),
+        Binding("k", "cursor_up", show=False),
+        Binding("g", "first", show=False),
+        Binding("G", "last", show=False),
+    ]
 
-    def replace(self, options: Sequence[Any], highlighted: int | None = None) -> None:
-        """The cursor stays where it was, unless it is sent elsewhere."""
-        wanted = (self.highlighted or 0) if highlighted is None else highlighted
-        self.set_options(options)
-        if options and not self.get_option_at_index(index := min(wanted, len(options) - 1)).disabled:
-            self.highlighted = index
+    def replace(self, rows: Sequence[Content], cursor: int | None = None, empty: Content | str = "") -> None:
+        """The cursor stays where it was, unless it is sent elsewhere. `empty` shows if there is no row."""
+        wanted = (self.highlighted or 0) if cursor is None else cursor
+        self.set_options(rows or [Option(empty, disabled=True)])
+        if rows:
+            self.highlighted = min(wanted, len(rows) - 1)
+
+    def under_cursor(self, items: Sequence[Item]) -> Item | None:
+        """`items` are what the rows stand for."""
+        index = self.highlighted
+        return None if index is None or index >= len(items) else items[index]
 
 
 class Page(VerticalScroll):
@@ -50,6 +57,9 @@ class Page(VerticalScroll):
 
     def compose(self) -> ComposeResult:
         yield Static()
+
+    def update(self, text: VisualType) -> None:
+        self.query_one(Static).update(text)
 
 
 class Field(Input):
@@ -93,10 +103,6 @@ class Choice(Widget, can_focus=True):
         super().__init__(id=id)
         self.labels, self.value = labels or {}, value
 
-    @classmethod
-    def yes_no(cls, value: bool, *, id: str) -> "Choice":
-        return cls({False: "no", True: "yes"}, value, id=id)
-
     def offer(self, labels: dict[Any, str], value: Any) -> None:
         if (labels, value) != (self.labels, self.value):
             self.labels, self.value = labels, value
@@ -122,9 +128,7 @@ class Choice(Widget, can_focus=True):
             Content(f" {self.labels[value]} ").stylize(chosen if value == self.value else "$foreground-muted")
             for value in window
         ]
-        return Content.assemble(
-            *parts, plain("…" if len(window) < len(self.labels) else "", "$foreground-muted")
-        )
+        return Content.assemble(*parts, muted("…" if len(window) < len(self.labels) else ""))
 
     def on_click(self, event: events.Click) -> None:
         end = 0
@@ -153,3 +157,11 @@ def row(*parts: str | Widget, id: str | None = None) -> HorizontalGroup:
     """Labels and their controls on one line."""
     widgets = (Label(part, classes="caption") if isinstance(part, str) else part for part in parts)
     return HorizontalGroup(*widgets, id=id, classes="row")
+
+
+def switch_row(caption: str, meaning: str, *, id: str, value: bool = False) -> HorizontalGroup:
+    return row(caption, Choice({False: "no", True: "yes"}, value, id=id), Static(muted(meaning)))
+
+
+def trust_row() -> HorizontalGroup:
+    return row("Model's code", Choice({False: "never run it", True: "run it"}, False, id="trusted"))
