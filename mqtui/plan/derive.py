@@ -48,9 +48,7 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
 
     mtp = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].place.mtp]
     exclude_mtp = bool(mtp) and not any(module.scheme for module in mtp)
-    selectable = [
-        module_set for module_set in checkpoint.module_sets if not (exclude_mtp and module_set[0].place.mtp)
-    ]
+    selectable = [own for own in checkpoint.module_sets if not (exclude_mtp and own[0].place.mtp)]
     groups, problems = [], []
     for scheme, module_sets in by_scheme.items():
         written = _nearest_writable(scheme)
@@ -104,18 +102,15 @@ def _selectors_for(
     for by_layer in (False, True):
         for role in _WIDEST_FIRST:
             matched = [module_set for module_set in module_sets if module_set[0].role in ROLES[role]]
+            roles_left = {module_set[0].role for module_set in matched if module_set[0] in left}
             # A wide role is worth naming only where it saves naming several narrow ones.
-            if (
-                len(ROLES[role]) == 1
-                or len({module_set[0].role for module_set in matched if module_set[0] in left}) > 1
-            ):
+            if len(ROLES[role]) == 1 or len(roles_left) > 1:
                 take(role, matched, by_layer)
     uncovered = [module_set[0].name for module_set in wanted if module_set[0] in left]
     for pattern in dict.fromkeys(template(glob.escape(name)) for name in uncovered):
         names = checkpoint.named_by(pattern)
-        take(
-            pattern, [module_set for module_set in module_sets if module_set[0].name in names], by_layer=True
-        )
+        matched = [module_set for module_set in module_sets if module_set[0].name in names]
+        take(pattern, matched, by_layer=True)
     if rest := [module.name for module_set in wanted if module_set[0] in left for module in module_set]:
         found[None] += rest
     return found

@@ -40,7 +40,7 @@ class ModulePlan(WeightSet):
 
     @property
     def repacked(self) -> bool:
-        """Kept in its scheme and its values, but moved from another tool's layout into ours."""
+        """Whether it keeps its scheme and its values, but moves from another tool's layout into ours."""
         return self.action == "keep" and self.scheme is not None and self.module.is_foreign
 
     @property

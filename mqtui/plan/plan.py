@@ -98,14 +98,12 @@ class Plan:
         """Which group decided, and over which others."""
         titles = [group_title(self.preset, index) for index in entry.choice.matched]
         if entry.choice.excluded_by:
-            return f"excluded by {entry.choice.excluded_by!r}" + (
-                f", overriding {', '.join(titles)}" if titles else ""
-            )
+            overriding = f", overriding {', '.join(titles)}" if titles else ""
+            return f"excluded by {entry.choice.excluded_by!r}{overriding}"
         if not titles:
             return "no group selects it"
-        return f"{titles[-1]} selects it" + (
-            f" and overrides {', '.join(titles[:-1])}" if titles[:-1] else ""
-        )
+        *overridden, last = titles
+        return f"{last} selects it" + (f" and overrides {', '.join(overridden)}" if overridden else "")
 
     def on_builtin_text(self) -> "Plan":
         """The plan as it is run when the model is too large to write its own calibration text."""
@@ -155,12 +153,9 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     problems += check_unused(checkpoint, preset, is_calibrated)
     problems += serving.problems if serving else ()
     if preset.adapter and not checkpoint.adapter:
-        cause = (
-            f"The preset names the adapter {excerpt(preset.adapter)}, but the model was opened without it."
-        )
-        problems.append(
-            Problem("error", cause, "Open both together.", code="adapter-not-opened", where="adapter")
-        )
+        adapter, remedy = excerpt(preset.adapter), "Open both together."
+        cause = f"The preset names the adapter {adapter}, but the model was opened without it."
+        problems.append(Problem("error", cause, remedy, code="adapter-not-opened", where="adapter"))
     for runtime, verdict in verdicts.items():
         problems += verdict.problems(required=runtime in preset.runtimes)
     if damage := errors_in((*checkpoint.file_problems, *declared.problems)):

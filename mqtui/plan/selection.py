@@ -102,12 +102,9 @@ def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> H
     if not taken:
         return {}
     hits: Hits = {}
-    for position, (module_set, names) in enumerate(
-        zip(module_sets, checkpoint.module_set_names, strict=True)
-    ):
-        if (excluding or module_set[0].kind != "other" or module_set[0].scheme) and not names.isdisjoint(
-            taken
-        ):
+    for position, names in enumerate(checkpoint.module_set_names):
+        first = module_sets[position][0]
+        if (excluding or first.kind != "other" or first.scheme) and not names.isdisjoint(taken):
             hits[position] = None if names <= taken else names & taken
     if excluding:
         return hits

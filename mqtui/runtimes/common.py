@@ -14,33 +14,31 @@ Siblings = Callable[[WeightSet], list[WeightSet]]
 
 @lru_cache(maxsize=1)  # the check of every runtime calls this
 def unloadable_anywhere(inventory: Inventory) -> tuple[Finding, ...]:
-    return tuple(_unloadable(inventory))
-
-
-def _unloadable(inventory: Inventory) -> Iterator[Finding]:
-    yield from finding_for(
-        quantized(inventory, lambda weights, _: weights.module.kind == "conv1d"),
-        "refuses",
-        "are Conv1D layers, and loaders do not take quantized Conv1D",
-        "Leave them unquantized",
-    )
-    yield from finding_for(
-        quantized(inventory, lambda weights, _: weights.module.role == "lm_head" and inventory.is_tied),
-        "loads wrong",
-        "would be replaced by the tied embedding",
-        "Set tie_word_embeddings to false in config.json",
-    )
-    yield from finding_for(
-        quantized(inventory, lambda weights, _: weights.name.endswith((".wo_a", ".o_a_proj"))),
-        "unknown",
-        "run as a grouped matmul, which is unconfirmed with requantized weights",
-        "Try it, or decode them with a bf16 group",
-    )
-    yield from finding_for(
-        quantized(inventory, lambda weights, _: weights.module.is_stacked),
-        "unknown",
-        "are quantized as stacked experts, which was never tried",
-        "Select them in a preset to write them per expert",
+    return (
+        *finding_for(
+            quantized(inventory, lambda weights, _: weights.module.kind == "conv1d"),
+            "refuses",
+            "are Conv1D layers, and loaders do not take quantized Conv1D",
+            "Leave them unquantized",
+        ),
+        *finding_for(
+            quantized(inventory, lambda weights, _: weights.module.role == "lm_head" and inventory.is_tied),
+            "loads wrong",
+            "would be replaced by the tied embedding",
+            "Set tie_word_embeddings to false in config.json",
+        ),
+        *finding_for(
+            quantized(inventory, lambda weights, _: weights.name.endswith((".wo_a", ".o_a_proj"))),
+            "unknown",
+            "run as a grouped matmul, which is unconfirmed with requantized weights",
+            "Try it, or decode them with a bf16 group",
+        ),
+        *finding_for(
+            quantized(inventory, lambda weights, _: weights.module.is_stacked),
+            "unknown",
+            "are quantized as stacked experts, which was never tried",
+            "Select them in a preset to write them per expert",
+        ),
     )
 
 
@@ -52,12 +50,11 @@ def fused_layers(inventory: Inventory, siblings: Siblings) -> Iterator[Finding]:
             return False
         return weights.is_routed or any(weights is sibling for sibling in siblings(weights)[:-1])
 
+    def differs_from_siblings(weights: WeightSet) -> bool:
+        return any(sibling.scheme != weights.scheme for sibling in siblings(weights))
+
     yield from finding_for(
-        (
-            weights
-            for weights in inventory.weights
-            if any(sibling.scheme != weights.scheme for sibling in siblings(weights))
-        ),
+        filter(differs_from_siblings, inventory.weights),
         "refuses",
         "form fused sets, yet differ in scheme or are only partly quantized",
         "Select or exclude each fused set as a whole",

@@ -31,6 +31,9 @@ class _ExpertLimit(NamedTuple):
     status: Status = "refuses"
     gpus: tuple[float, ...] | None = None
 
+    def is_broken_by(self, shape: tuple[int, ...], hidden: object, ranks: int) -> bool:
+        return any(size % (self.hidden if size == hidden else self.width * ranks) for size in shape)
+
 
 _EXPERT_LIMITS = (
     _ExpertLimit(lambda scheme: scheme.storage == PACKED and not scheme.group_size, 128, 1),
@@ -171,16 +174,9 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
     hidden = text_config(inventory.config).get("hidden_size")
     experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_split_expert]
     for limit in _EXPERT_LIMITS:
+        limited = (weights for weights, scheme in experts if limit.applies(scheme))
         yield from finding_for(
-            (
-                weights
-                for weights, scheme in experts
-                if limit.applies(scheme)
-                and any(
-                    width % limit.hidden if width == hidden else width % (limit.width * inventory.ranks)
-                    for width in weights.module.shape
-                )
-            ),
+            (own for own in limited if limit.is_broken_by(own.module.shape, hidden, inventory.ranks)),
             limit.status,
             f"are experts whose kernel needs a hidden size that is a multiple of {limit.hidden} and a width "
             f"that is a multiple of {limit.width * inventory.ranks}",

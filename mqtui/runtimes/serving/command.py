@@ -11,6 +11,7 @@ from mqtui.runtimes.serving.cache import BATCH_TOKENS
 _LARGE_CARD_BYTES = 70 * GIB
 _LARGE_BATCH_TOKENS, _USUAL_SEQUENCES, _LARGE_SEQUENCES = 16_384, 256, 1024
 """vLLM's defaults, which grow on large cards."""
+_PLAIN_BYTES = set(range(32, 127)) - set(b"'\\")
 _WITHOUT_CUTLASS_INT8 = ("env", "VLLM_DISABLED_KERNELS=CutlassInt8ScaledMMLinearKernel")
 
 
@@ -34,14 +35,8 @@ def _quoted(word: str) -> str:
     """Control characters are spelled out, so that printing the command cannot drive the terminal."""
     if word.isprintable():
         return shlex.quote(word)
-    return (
-        "$'"
-        + "".join(
-            chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}"
-            for byte in os.fsencode(word)
-        )
-        + "'"
-    )
+    spelt = (chr(byte) if byte in _PLAIN_BYTES else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(spelt)}'"
 
 
 def _limits(serving: Serving) -> Iterator[str]:

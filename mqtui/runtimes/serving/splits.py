@@ -1,5 +1,6 @@
 """What keeps a model from being split over tensor-parallel ranks, and what would work."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,9 +9,8 @@ from mqtui.containers.container import WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
-from mqtui.formats.tensors import ceil_div
 from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.weights import VOCABULARY_STEP, Sharding, partition_of
+from mqtui.runtimes.serving.weights import Sharding, padded_vocabulary, partition_of
 from mqtui.text import counted
 
 MOST_SUGGESTED_RANKS = 64
@@ -33,10 +33,7 @@ def _indivisible_dimension(checkpoint: Checkpoint, ranks: int) -> str | None:
             return counted(state.groups, "Mamba group")
     for module in model.samples:
         partition = partition_of(module, family)
-        if (
-            partition == "vocabulary"
-            and (rows := VOCABULARY_STEP * ceil_div(module.shape[0], VOCABULARY_STEP)) % ranks
-        ):
+        if partition == "vocabulary" and (rows := padded_vocabulary(module)) % ranks:
             return f"vocabulary, padded to {rows:,}"
         if partition == "inputs" and module.role != "vision" and module.shape[-1] % ranks:
             return f"width of {module.shape[-1]:,} in {module.name.rpartition('.')[2]}"
@@ -53,10 +50,8 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     if ranks == 1 or not (dimension := _indivisible_dimension(checkpoint, ranks)):
         return None
     working = working_ranks(checkpoint)
-    nearest = [
-        *[count for count in working if count < ranks][-1:],
-        *[count for count in working if count > ranks][:1],
-    ]
+    position = bisect(working, ranks)
+    nearest = working[max(0, position - 1) : position + 1]
     return Problem(
         "error",
         f"{ranks} GPUs cannot share the model's {dimension}.",

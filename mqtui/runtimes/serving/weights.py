@@ -18,8 +18,7 @@ from mqtui.runtimes.serving.architecture import architecture, size_in
 Partition = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
 """How a module is sharded. The last three shard outputs, but replicate heads or groups if there are few."""
 
-VOCABULARY_STEP = 64
-
+_VOCABULARY_STEP = 64
 _REPLICATED = re.compile(
     r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|shared_expert_gate|[fg]_a_proj)$|indexer|compressor|norm\.|"
     r"embed_vision|patch_embed|embeddings\."
@@ -68,6 +67,10 @@ def partition_of(module: Module, family: str) -> Partition | None:
     return "outputs"
 
 
+def padded_vocabulary(module: Module) -> int:
+    return _VOCABULARY_STEP * ceil_div(module.shape[0], _VOCABULARY_STEP)
+
+
 class Sharding:
     def __init__(self, checkpoint: Checkpoint, ranks: int) -> None:
         self._checkpoint, self._model, self.ranks = checkpoint, architecture(checkpoint), ranks
@@ -83,7 +86,7 @@ class Sharding:
             return 1.0
         rows = module.shape[0]
         if partition == "vocabulary":
-            return VOCABULARY_STEP * ceil_div(rows, VOCABULARY_STEP) / rows / ranks
+            return padded_vocabulary(module) / rows / ranks
         key_heads = self._model.key_heads.get(-1 if module.layer is None else module.layer, ranks)
         if partition == "keys":
             return 1 / min(ranks, key_heads)
