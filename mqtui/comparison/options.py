@@ -15,6 +15,7 @@ from mqtui.preset.model import expand
 DEFAULT_TEXT = "default"
 DEFAULT_TOKENS = 8192
 MAX_TOKENS = 10_000_000
+_LEAST = {"tokens": 2, "sequence_length": 2, "max_new_tokens": 0, "task_limit": 1}
 _FILE_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz", ".py")
 
 
@@ -35,12 +36,7 @@ class CompareOptions(BaseModel, frozen=True):
     trust_remote_code: bool = False
 
     def option_problems(self) -> Iterator[Problem]:
-        for option, least in (
-            ("tokens", 2),
-            ("sequence_length", 2),
-            ("max_new_tokens", 0),
-            ("task_limit", 1),
-        ):
+        for option, least in _LEAST.items():
             value = getattr(self, option)
             if value is not None and not least <= value <= MAX_TOKENS:
                 cause = f"{option.replace('_', ' ').capitalize()} cannot be {value:,}."

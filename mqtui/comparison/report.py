@@ -27,10 +27,8 @@ def check_report_path(path: Path) -> Iterator[Problem]:
     if path.suffix.lower() not in _HTML + _MARKDOWN:
         cause, remedy = f"{path} is not a kind of report that mqtui writes.", "End the name in .html or .md."
     elif path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        cause, remedy = (
-            f"No report can be written to {path}.",
-            "Name a file in a folder that you may write to.",
-        )
+        cause = f"No report can be written to {path}."
+        remedy = "Name a file in a folder that you may write to."
     elif foreign := [file for file in _files(path) if not _is_replaceable(file)]:
         cause = f"{foreign[0]} exists, and is not an unedited report of mqtui's, so it is never replaced."
         remedy = "Move it away, or choose another name."

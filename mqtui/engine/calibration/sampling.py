@@ -68,11 +68,8 @@ def _continued(runner: Runner, scripts: list[Script], draws: Tensor, batch_rows:
             trim_heap()
         done = first_row * length + rows * (position + 1)
         emit(Progress(label="Sampling text", done=done, total=count * length, unit="tokens"))
-        drawn = (
-            draw(logits.softmax(-1, dtype=torch.float32), draws[first_row : first_row + rows, position, None])
-            .flatten()
-            .tolist()
-        )
+        uniform = draws[first_row : first_row + rows, position, None]
+        drawn = draw(logits.softmax(-1, dtype=torch.float32), uniform).flatten().tolist()
         chosen = tokens.new_tensor([[read(token)] for read, token in zip(readers, drawn, strict=True)])
         return logits.zero_().scatter_(1, chosen, 1.0)
 

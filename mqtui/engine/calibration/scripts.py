@@ -126,19 +126,16 @@ class _Writer:
 
     def chats(self) -> Iterator[Script]:
         """None without a template, or if that would take up most of a row."""
-        if (
-            not (frame := _frame(self._tokenizer))
-            or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length
-        ):
+        frame = _frame(self._tokenizer)
+        if not frame or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length:
             return
         start, to_answer, to_request = frame
+        answering = Turn(self._tokens(to_answer), _ANSWER_TOKENS)
+        asking = Turn(self._tokens(to_request), _REQUEST_TOKENS)
+        later = list(islice(cycle((answering, asking)), self._length))
         for request in cycle(_REQUESTS):
-            exchange = (
-                Turn(self._tokens(to_answer), _ANSWER_TOKENS),
-                Turn(self._tokens(to_request), _REQUEST_TOKENS),
-            )
             first = Turn(self._tokens(start + request.format(self._word())), _REQUEST_TOKENS)
-            yield Script([first, *islice(cycle(exchange), self._length)], self._special)
+            yield Script([first, *later], self._special)
 
     def _word(self) -> str:
         """Half of a large vocabulary is pieces of words and other alphabets, so a few draws are made."""
@@ -148,8 +145,5 @@ class _Writer:
         return next((word for word in drawn if word[:1] == " " and word[1:].isalpha()), drawn[0]).strip()
 
     def _tokens(self, text: str) -> list[int]:
-        return [
-            token
-            for token in self._tokenizer.encode(text, add_special_tokens=False)
-            if token < self._vocabulary
-        ]
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        return [token for token in tokens if token < self._vocabulary]

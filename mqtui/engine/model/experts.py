@@ -104,9 +104,6 @@ class Experts(nn.ModuleList):
             stacked = stacked.mT
         if not leaf.startswith("gate_up_proj"):
             return list(stacked)
-        pairs = (
-            stacked.unflatten(1, (-1, 2)).transpose(1, 2)
-            if self.interleaved
-            else stacked.unflatten(1, (2, -1))
-        )
-        return list(pairs.flatten(0, 1))
+        if self.interleaved:
+            return list(stacked.unflatten(1, (-1, 2)).transpose(1, 2).flatten(0, 1))
+        return list(stacked.unflatten(1, (2, -1)).flatten(0, 1))
