@@ -8,11 +8,14 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from mqtui.errors import JobError
 from mqtui.locations import data_folder
 
 _BUSY_TIMEOUT_S = 10
+POLL_TIMEOUT_S = 0.1
+"""A suspended process can hold a lock for hours, so a reader that will soon ask again does not wait."""
 _VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -33,9 +36,10 @@ class DatabaseError(JobError):
 class Database:
     """One object serves one thread. It is connected only during a transaction."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, timeout_s: float | None = None) -> None:
         self.folder = (folder or data_folder()).absolute()
         self.path = self.folder / "mqtui.sqlite3"
+        self._timeout_s = timeout_s or _BUSY_TIMEOUT_S
         self._connection: sqlite3.Connection | None = None
 
     @contextmanager
@@ -54,10 +58,17 @@ class Database:
         finally:
             self._connection = None
 
+    def select(self, query: str, *parameters: object) -> list[Any]:
+        with self.transaction() as connection:
+            return connection.execute(query, parameters).fetchall()
+
+    def change(self, statement: str, *parameters: object) -> None:
+        with self.transaction(write=True) as connection:
+            connection.execute(statement, parameters)
+
     def require_writable(self) -> None:
         """SQLite opens a read-only file without complaint, so this writes to it."""
-        with self.transaction(write=True) as connection:
-            connection.execute(f"PRAGMA user_version = {_VERSION}")
+        self.change(f"PRAGMA user_version = {_VERSION}")
 
     def _explained(self, error: sqlite3.DatabaseError | OSError) -> DatabaseError:
         cause, where = f"The job history and library in {self.path} cannot be used: {error}.", str(self.path)
@@ -65,9 +76,8 @@ class Database:
             remedy = "Move that file away. Your checkpoints are intact: `mqtui list --add` lists them again."
             return DatabaseError(cause, remedy, code="database-damaged", where=where)
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-            return DatabaseError(
-                cause, "Resume or end any suspended mqtui.", code="database-busy", where=where
-            )
+            remedy = "Resume or end any suspended mqtui."
+            return DatabaseError(cause, remedy, code="database-busy", where=where)
         remedy = "Check the disk's free space and the file's permissions."
         return DatabaseError(cause, remedy, code="database-unwritable", where=where)
 
@@ -76,7 +86,7 @@ class Database:
         if write:
             self.folder.mkdir(parents=True, exist_ok=True)
         location = self.path if write or self.path.exists() else ":memory:"
-        connection = sqlite3.connect(location, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
+        connection = sqlite3.connect(location, timeout=self._timeout_s, isolation_level=None)
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
             cause = f"The job history and library in {self.path} were written by a later mqtui."

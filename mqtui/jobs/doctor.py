@@ -60,7 +60,7 @@ def report_text(result: DoctorReport) -> str:
             _labelled(problem["severity"], f"{problem['message']} [{problem['code']}]")
             for problem in result.problems
         ),
-        _labelled("DoctorReport", _conclusion(result)),
+        _labelled("Result", _conclusion(result)),
     ]
     return printable("\n".join(lines))
 

@@ -90,15 +90,14 @@ def matching(entries: Iterable[LibraryEntry], words: Iterable[str]) -> list[Libr
 def _load(query: str, *parameters: bytes) -> list[LibraryEntry]:
     """The entries that the query selects, brought up to date with their folders."""
     migrate(database := Database())
-    with database.transaction() as connection:
-        rows = connection.execute(query, parameters).fetchall()
     stored = []
-    for (text,) in rows:
+    for (text,) in database.select(query, *parameters):
         with suppress(ValueError):  # an unreadable row stays as it is
             stored.append(LibraryEntry.model_validate(json.loads(text)))
     entries = list(map(_up_to_date, stored))
     if changed := [entry for entry, old in zip(entries, stored, strict=True) if entry is not old]:
-        save_entries(*changed)
+        with suppress(DatabaseError):  # the next listing reads their manifests again
+            save_entries(*changed)
     return entries
 
 
@@ -122,14 +121,12 @@ def results_of(model: str) -> list[LibraryEntry]:
 
 def save_entries(*entries: LibraryEntry) -> None:
     rows = [(os.fsencode(entry.path), json_line(entry)) for entry in entries]
-    # A full or read-only home must not fail a finished job.
-    with suppress(DatabaseError), Database().transaction(write=True) as connection:
+    with Database().transaction(write=True) as connection:
         connection.executemany("REPLACE INTO library VALUES (?, ?)", rows)
 
 
 def drop_entry(entry: LibraryEntry) -> None:
-    with Database().transaction(write=True) as connection:
-        connection.execute("DELETE FROM library WHERE path = ?", [os.fsencode(entry.path)])
+    Database().change("DELETE FROM library WHERE path = ?", os.fsencode(entry.path))
 
 
 def register(request: Mapping[str, Any], outcome: Outcome, is_new: bool) -> None:

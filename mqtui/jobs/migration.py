@@ -27,8 +27,7 @@ def migrate(database: Database) -> None:
     folder = database.folder
     files = {path.name: path for name in ("jobs", "history") for path in (folder / name).glob("*.json")}
     files |= {f"library/{path.name}": path for path in (folder / "library").glob("*.json")}
-    with database.transaction() as connection:
-        done = {name for (name,) in connection.execute("SELECT name FROM migrated_files")}
+    done = {name for (name,) in database.select("SELECT name FROM migrated_files")}
     pending = {name: content for name in files.keys() - done if (content := _read(files[name], folder))}
     if not pending:
         return
@@ -67,9 +66,8 @@ def _copy(connection: sqlite3.Connection, path: Path, content: dict[str, Any]) -
         _add_entry(connection, content)
         return
     record = JobRecord(**content)
-    connection.execute(
-        "INSERT OR IGNORE INTO jobs (id, record) VALUES (?, ?)", [record.id, json_line(record)]
-    )
+    row = [record.id, json_line(record)]
+    connection.execute("INSERT OR IGNORE INTO jobs (id, record) VALUES (?, ?)", row)
     with suppress(OSError):  # most jobs have none
         result = (path.parent / "results" / path.name).read_text(errors="replace")
         connection.execute("INSERT OR IGNORE INTO results VALUES (?, ?)", [record.id, result])
@@ -78,10 +76,8 @@ def _copy(connection: sqlite3.Connection, path: Path, content: dict[str, Any]) -
         with suppress(*_UNREADABLE):
             options = {key: request[key] for key in ("device", "trust_remote_code") if key in request}
             entry = {"path": request["output"], "recipe": request["recipe"], "options": options}
-            _add_entry(
-                connection,
-                entry | {"outcome": record.outcome.model_dump(), "created_at": record.submitted_at},
-            )
+            entry |= {"outcome": record.outcome.model_dump(), "created_at": record.submitted_at}
+            _add_entry(connection, entry)
 
 
 def _add_entry(connection: sqlite3.Connection, entry: dict[str, Any]) -> None:

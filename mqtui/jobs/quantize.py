@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.engine.job_models import JobOptions, QuantizeResult
 from mqtui.errors import Problem, errors_in, require_no_errors
-from mqtui.events import Emit
+from mqtui.events import Emit, Note
 from mqtui.jobs import library
+from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, is_leader
@@ -86,5 +87,8 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
             require_no_errors(in_use(self.output, own.id[:8]) for own in others if own.state == "running")
         result = run_job(self.recipe.plan, self, emit)
         if is_leader():
-            library.register(self.model_dump(), self.outcome(result), is_new=result.status == "done")
+            try:
+                library.register(self.model_dump(), self.outcome(result), is_new=result.status == "done")
+            except DatabaseError as error:
+                emit(Note(message=f"The result is not in the library. {error}", severity="warning"))
         return result

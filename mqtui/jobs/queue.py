@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from mqtui.errors import JobError, MqtuiError
 from mqtui.events import Emit, Stage, discard
-from mqtui.jobs.database import DatabaseError
+from mqtui.jobs.database import POLL_TIMEOUT_S, DatabaseError
 from mqtui.jobs.event_log import LogReader, log_path
 from mqtui.jobs.history import Job, in_order, read_jobs
 from mqtui.jobs.migration import migrate
@@ -169,14 +169,15 @@ class JobQueue:
         """Keep `jobs` up to date, until cancelled."""
         while True:
             await asyncio.sleep(_FOLLOW_INTERVAL_S if self.active else 4 * _FOLLOW_INTERVAL_S)
-            self.refresh()
+            self.refresh(POLL_TIMEOUT_S)
 
-    def refresh(self) -> None:
+    def refresh(self, timeout_s: float | None = None) -> None:
+        store = Store(self._store.folder, timeout_s)
         try:
-            revisions = self._store.revisions()
+            revisions = store.revisions()
             ids = {id for id, _ in revisions.items() ^ self._revisions.items()}
             ids |= {job.id for job in self.active}  # a job that dies leaves its revision as it is
-            saved = {job.id: job for job in read_jobs(self._store, ids)}
+            saved = {job.id: job for job in read_jobs(store, ids)}
         except DatabaseError:  # the next change that the user asks for reports it
             return
         self._revisions = revisions
@@ -245,11 +246,13 @@ def _without_result(job: Job) -> MqtuiError:
 
 def _writable_store() -> Store:
     """Where the home cannot be written, the queue lives in a temporary folder, so that jobs still run."""
+    store = Store()
     try:
-        migrate(store := Store())
+        migrate(store)
         store.require_writable()
     except DatabaseError as error:
-        if error.code != "database-unwritable":
+        if error.code == "database-unwritable":
+            return Store(Path(tempfile.mkdtemp(prefix="mqtui-history-")))
+        if error.code != "database-busy":  # the app can browse and plan until the lock is released
             raise
-        return Store(Path(tempfile.mkdtemp(prefix="mqtui-history-")))
     return store

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from mqtui.errors import JobError, MqtuiError, Problem
 from mqtui.events import Emit, Event, Note, Progress, Stage
-from mqtui.jobs.database import DatabaseError
+from mqtui.jobs.database import POLL_TIMEOUT_S, DatabaseError
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.record import JobRecord, State, json_line
 from mqtui.jobs.redaction import without_secrets
@@ -40,9 +40,12 @@ class Recorder:
 
     @property
     def must_stop(self) -> bool:
-        with suppress(DatabaseError):
-            return any(record.must_stop for record in self._store.records([self._record.id]))
-        return False
+        """Whether an app has cancelled the job. A locked database must not hold the work up."""
+        if self._log and not self._record.must_stop:
+            with suppress(DatabaseError):
+                saved = Store(self._store.folder, POLL_TIMEOUT_S).read(self._record.id)
+                self._record.must_stop = bool(saved and saved.must_stop)
+        return self._record.must_stop
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, Progress) and not self._is_due(event):

@@ -18,15 +18,12 @@ from mqtui.jobs.record import JobRecord, json_line
 class Store(Database):
     def revisions(self) -> dict[str, int]:
         """For each job's id, a number that changes whenever the job is saved."""
-        with self.transaction() as connection:
-            return dict(connection.execute("SELECT id, revision FROM jobs"))
+        return dict(self.select("SELECT id, revision FROM jobs"))
 
     def records(self, ids: Iterable[str]) -> Iterator[JobRecord]:
         """Jobs that are unknown or unreadable are left out."""
-        with self.transaction() as connection:
-            rows = [
-                row for id in ids for row in connection.execute("SELECT record FROM jobs WHERE id = ?", [id])
-            ]
+        with self.transaction():
+            rows = [row for id in ids for row in self.select("SELECT record FROM jobs WHERE id = ?", id)]
         for (text,) in rows:
             with suppress(ValueError):
                 if isinstance((record := JobRecord.model_validate(json.loads(text))).request, dict):
@@ -36,44 +33,41 @@ class Store(Database):
         return next(self.records([id]), None)
 
     def save(self, record: JobRecord) -> None:
-        with self.transaction(write=True) as connection:
-            connection.execute("REPLACE INTO jobs (id, record) VALUES (?, ?)", [record.id, json_line(record)])
+        self.change("REPLACE INTO jobs (id, record) VALUES (?, ?)", record.id, json_line(record))
 
     def begin(self, record: JobRecord) -> FileIO:
         """Save a new attempt, and return its event log. The job is alive for as long as that is open."""
         with self.transaction(write=True):
             log = open_locked(log_path(self.folder, record))
             self.save(record)
+            self.delete_result(record.id)
         return log
 
     def end(self, record: JobRecord, result: BaseModel | None = None) -> None:
         """Save the job's final state, with the messages of its event log."""
         path = log_path(self.folder, record)
-        with self.transaction(write=True) as connection:
+        with self.transaction(write=True):
             record.log += read_log(path).messages
             self.save(record)
             if result:
-                connection.execute("REPLACE INTO results VALUES (?, ?)", [record.id, json_line(result)])
+                self.change("REPLACE INTO results VALUES (?, ?)", record.id, json_line(result))
         with suppress(OSError):
             path.unlink()
 
     def has_result(self, id: str) -> bool:
-        with self.transaction() as connection:
-            return bool(connection.execute("SELECT 1 FROM results WHERE job_id = ?", [id]).fetchall())
+        return bool(self.select("SELECT 1 FROM results WHERE job_id = ?", id))
 
     def result(self, id: str) -> str:
         """The JSON that `end` was given, or nothing."""
-        with self.transaction() as connection:
-            rows = connection.execute("SELECT result FROM results WHERE job_id = ?", [id]).fetchall()
+        rows = self.select("SELECT result FROM results WHERE job_id = ?", id)
         return str(rows[0][0]) if rows else ""
 
     def delete_result(self, id: str) -> None:
-        with self.transaction(write=True) as connection:
-            connection.execute("DELETE FROM results WHERE job_id = ?", [id])
+        self.change("DELETE FROM results WHERE job_id = ?", id)
 
     def delete(self, id: str) -> None:
-        with self.transaction(write=True) as connection:
-            connection.execute("DELETE FROM jobs WHERE id = ?", [id])
+        with self.transaction(write=True):
+            self.change("DELETE FROM jobs WHERE id = ?", id)
             self.delete_result(id)
 
     def live(self) -> list[JobRecord]:
@@ -98,7 +92,9 @@ class Store(Database):
                     return record
                 record.state = "cancelled" if record.must_stop else "interrupted"
                 self.end(record)
-        except DatabaseError:
+        except DatabaseError as error:
+            if error.code == "database-busy":  # another process may be saving how the job ended
+                raise
             record.state = "interrupted"
         if output := record.request.get("output"):
             with suppress(MqtuiError, OSError):  # it may have died after its output was complete

@@ -27,6 +27,9 @@ from mqtui.jobs.request import Request
 from mqtui.jobs.store import Store
 from mqtui.jobs.wire import REQUESTS, Failed, Finished
 
+_LOCK_TIMEOUT_S = 7 * 24 * 3600
+"""Giving up on a locked database would lose a finished job's result, and nobody waits for this process."""
+
 
 def start_supervisor(store: Store, record: JobRecord, log: FileIO) -> None:
     """The shell exits at once, so the supervisor is not a child of the app, and has a session of its own."""
@@ -84,7 +87,7 @@ async def _run(store: Store, record: JobRecord, recorder: Recorder) -> None:
 
 
 def main(folder: str, id: str, attempt: str) -> None:
-    store = Store(Path(folder))
+    store = Store(Path(folder), _LOCK_TIMEOUT_S)
     if record := _await_turn(store, id, int(attempt)):
         asyncio.run(_run(store, record, Recorder(store, record, FileIO(os.dup(1), "a"))))
 

@@ -28,7 +28,7 @@ def test_a_failed_check_exits_1_with_its_remedy_and_without_the_token(cli, faili
     assert text.code == as_json.code == 1 and "made-up-token" not in text.out + text.err + as_json.out
     rows = {tuple(line.split()[:2]): line.split()[2:] for line in text.out.splitlines()}
     assert rows["cpu", "cpu"][:3] == ["1.25", "FAILED", "1.25"] and rows["cpu", "cpu"][-1] == "9.5"
-    assert "Use other kernels." in text.out and text.out.endswith("1 check failed\n")
+    assert "Use other kernels." in text.out and text.out.endswith("\nResult    1 check failed\n")
     assert {"backend", "device", "format", "agrees", "gb_per_s"} <= as_json.json["kernels"][0].keys()
 
 
