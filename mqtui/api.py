@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.checkpoint import open_checkpoint as open_checkpoint
 from mqtui.errors import InputError
 from mqtui.events import Emit, Note, discard
 from mqtui.fit.budget import Budget, parse_size
@@ -17,22 +18,10 @@ from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan import plan as planning
 from mqtui.plan.plan import Plan
-from mqtui.preset.files import load_preset
+from mqtui.preset.files import load_preset as load_preset
 from mqtui.preset.model import Preset, expand
 from mqtui.text import excerpt
-from mqtui.verification.checks import verify
-
-__all__ = [
-    "__version__",
-    "compare",
-    "fit",
-    "load_preset",
-    "open_checkpoint",
-    "resolve",
-    "run",
-    "smoke",
-    "verify",
-]
+from mqtui.verification.checks import verify as verify
 
 __version__ = version("mqtui")
 

@@ -1,4 +1,4 @@
-"""The command line: one file a command."""
+"""The command line: one file a command. A flag's `dest` is the field that it sets in a job's request."""
 
 import json
 import sys

@@ -20,7 +20,11 @@ from mqtui.text import size_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folders", nargs="*", metavar="FOLDER", help="look here too, not only beside known outputs"
+        "folders",
+        type=expand,
+        nargs="*",
+        metavar="FOLDER",
+        help="look here too, not only beside known outputs",
     )
     parser.add_argument("--dry-run", action="store_true", help="only show it")
     parser.add_argument("--yes", action="store_true", help="do not ask")
@@ -28,13 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folders = list(map(expand, arguments.folders))
-    for folder in folders:
+    for folder in arguments.folders:
         if not folder.is_dir():
             raise InputError(
                 f"{folder} is not a folder.", "Check the path.", code="path-unusable", where=str(folder)
             )
-    found = find_leftovers(filter(None, [current_folder(), *folders]))
+    found = find_leftovers(filter(None, [current_folder(), *arguments.folders]))
     found = [leftover for leftover in found if arguments.only in (None, leftover.kind)]
     spare = [leftover for leftover in found if not leftover.in_use]
     if found and not arguments.json:

@@ -9,7 +9,7 @@ import argparse
 from rich.text import Text
 
 from mqtui.cli.console import print_json, print_line, print_table, progress_display, results
-from mqtui.cli.smoke import add_device_arguments, device_options
+from mqtui.cli.smoke import add_device_arguments
 from mqtui.comparison import wording
 from mqtui.comparison.options import DEFAULT_TOKENS, data_file, task_file
 from mqtui.comparison.result import Candidate, Comparison, Passage
@@ -45,22 +45,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="lm-evaluation-harness tasks, by name or as YAML files",
     )
     add("--task-limit", type=int, metavar="N", help="questions of each task; default: all")
-    add("--report", action="append", default=[], metavar="FILE", help="a .html or .md file; may be repeated")
+    add(
+        "--report",
+        dest="reports",
+        type=expand,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .html or .md file; may be repeated",
+    )
     add_device_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from mqtui.jobs.compare import CompareRequest
 
-    given = ("against", "tokens", "sequence_length", "dtype", "prompts", "max_new_tokens", "task_limit")
-    request = CompareRequest(
-        candidates=arguments.candidates,
-        data=tuple(str(data_file(name) or name) for name in arguments.data),
-        tasks=tuple(str(task_file(name) or name) for names in arguments.tasks for name in _listed(names)),
-        reports=tuple(map(expand, arguments.report)),
-        **{option: getattr(arguments, option) for option in given},
-        **device_options(arguments),
-    )
+    data = [str(data_file(name) or name) for name in arguments.data]
+    tasks = [str(task_file(name) or name) for names in arguments.tasks for name in _listed(names)]
+    request = CompareRequest.model_validate(vars(arguments) | {"data": data, "tasks": tasks})
     with progress_display() as emit:
         result = request.run(emit)
     if arguments.json:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 import threading
 import time
@@ -24,30 +23,17 @@ from mqtui.text import one_line, printable, size_text
 LOG_INTERVAL_S = 10
 _SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 _STATUS_STYLES = {"loads": "green", "unknown": "yellow"}
-_FLAG_SPELLINGS = {
-    "--no-smoke": "smoke",
-    "--input": "model",
-    "--calibration-data": "data",
-    "--prompt": "prompts",
-    "--report": "reports",
-    "--size": "size_bytes",
-}
 
 _flags: dict[str, str] = {}
 """The running command's flag for each option that a problem may name."""
 _is_quiet = False
 
 
-def set_quiet(is_quiet: bool) -> None:
-    """Keep all but errors off stderr."""
-    global _is_quiet
+def begin_command(parser: argparse.ArgumentParser, is_quiet: bool) -> None:
+    """A flag's `dest` is the name of the option that it sets. When quiet, only errors go to stderr."""
+    global _flags, _is_quiet
+    _flags = {action.dest: action.option_strings[-1] for action in parser._actions if action.option_strings}
     _is_quiet = is_quiet
-
-
-def use_flags_of(parser: argparse.ArgumentParser) -> None:
-    _flags.clear()
-    for flag in re.findall(r"--[\w-]+", parser.format_usage()):
-        _flags[_FLAG_SPELLINGS.get(flag, flag[2:].replace("-", "_"))] = flag
 
 
 def results() -> Console:

@@ -13,10 +13,10 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
-from mqtui.cli.plan import summary
-from mqtui.cli.quantize import add_keeping_argument, save_new_preset
+from mqtui.cli.plan import count_and_size, summary
+from mqtui.cli.quantize import add_preset_arguments, save_new_preset
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, serving_lines
-from mqtui.cli.smoke import add_device_arguments, device_options
+from mqtui.cli.smoke import add_device_arguments
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import Problem, require_no_errors, worst_first
 from mqtui.fit.budget import Budget, parse_size
@@ -43,7 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
-        "--size", metavar="BYTES", help="of all the safetensors files: 5GB, 4.5GiB, 128200000"
+        "--size",
+        dest="size_bytes",
+        type=parse_size,
+        metavar="BYTES",
+        help="of all the safetensors files: 5GB, 4.5GiB, 128200000",
     )
     budget.add_argument("--bits", type=float, metavar="N", help="per weight, over the whole checkpoint")
     parser.add_argument("--save", metavar="PRESET", help="write the preset here; by default it is printed")
@@ -66,16 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="quick",
         help="; ".join(f"{name}: {effort.summary}" for name, effort in EFFORTS.items()) + "; default: quick",
     )
-    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--method", help="as in a preset's group; default: the effort's")
-    parser.add_argument("--calibration-data", dest="data", help="self, a file or a Hub data set")
     for key in ("samples", "sequence-length", "seed"):
         parser.add_argument(f"--{key}", type=int, metavar="N", help="as in a preset's [calibration]")
     parser.add_argument(
         "--weights-only", action="store_true", help="do not run the model: the weaker estimate"
     )
     parser.add_argument("--remeasure", action="store_true", help="replace the cached measurement")
-    add_keeping_argument(parser)
+    add_preset_arguments(parser)
     add_target_arguments(parser)
     add_device_arguments(parser)
 
@@ -84,7 +86,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from mqtui.fit.serving import has_target  # imports NumPy, which no other command needs
     from mqtui.jobs.fitting import run_fit
 
-    budget = Budget(None if arguments.size is None else parse_size(arguments.size), arguments.bits)
+    budget = Budget(arguments.size_bytes, arguments.bits)
     options = FitOptions(
         schemes=_split(arguments.schemes),
         method=arguments.method,
@@ -97,10 +99,9 @@ def execute(arguments: argparse.Namespace) -> int:
     revision = arguments.revision or (base.revision if base.model == arguments.source else None)
     checkpoint = open_checkpoint(arguments.source, revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
+    machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
     with progress_display() as emit:
-        flow = run_fit(
-            checkpoint, base, options, budget, emit, arguments.remeasure, **device_options(arguments)
-        )
+        flow = run_fit(checkpoint, base, options, budget, emit, arguments.remeasure, **machine)
     plan, measurement = flow.best, flow.measurement
     reranked = flow.shortlist if len(flow.shortlist) > 1 else []
     problems = _problems(plan, measurement, budget.size_bytes)
@@ -183,13 +184,8 @@ def _group_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
     for index, group in enumerate(plan.preset.groups):
         entries = [entry for entry in plan.entries if entry.choice.group == index]
         scheme = group.target()
-        yield (
-            ", ".join(group.select),
-            group.layers or "all",
-            scheme.label if scheme else str(group.format),
-            f"{sum(len(entry.modules) for entry in entries):,}",
-            size_text(sum(entry.size_bytes for entry in entries)),
-        )
+        label = scheme.label if scheme else str(group.format)
+        yield ", ".join(group.select), group.layers or "all", label, *count_and_size(entries)
 
 
 def _outcome(plan: Plan, measurement: Measurement) -> str:

@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from mqtui.cli.console import print_json, report, say, set_quiet, use_flags_of
+from mqtui.cli.console import begin_command, print_json, report, say
 from mqtui.cli.streams import guard_streams
 from mqtui.errors import InputError, JobError, MqtuiError, from_os_error
 from mqtui.jobs.redaction import without_secrets
@@ -109,8 +109,7 @@ def _execute(words: list[str]) -> int:
     arguments, unknown = build_parser(words[:1] if is_known else COMMANDS).parse_known_args(words)
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    use_flags_of(arguments.parser)
-    set_quiet(arguments.quiet)
+    begin_command(arguments.parser, arguments.quiet)
     code: int = arguments.execute(arguments)
     return code
 

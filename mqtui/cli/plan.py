@@ -2,6 +2,7 @@
 
 import argparse
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
 
 
-def chosen_preset(arguments: argparse.Namespace) -> Preset:
+def _chosen_preset(arguments: argparse.Namespace) -> Preset:
     keys = set(map(key_of, arguments.set))
     for key in keys & {"model", "revision", "output", *(f"serve.{key}" for key in Serve.model_fields)}:
         if getattr(arguments, flag := key.removeprefix("serve."), None) is not None:
@@ -49,7 +50,7 @@ def chosen_preset(arguments: argparse.Namespace) -> Preset:
     return preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
 
 
-def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
+def make_plan(preset: Preset, model: str | None = None, revision: str | None = None) -> Plan:
     """A model from the command line starts at the current folder."""
     if (source := preset.model if model is None else model) is None:
         raise InputError(
@@ -62,8 +63,12 @@ def make_plan(preset: Preset, model: str | None, revision: str | None) -> Plan:
     return resolve(checkpoint.adapted(preset.adapter, preset.folder), preset)
 
 
+def chosen_plan(arguments: argparse.Namespace) -> Plan:
+    return make_plan(_chosen_preset(arguments), arguments.model, arguments.revision)
+
+
 def execute(arguments: argparse.Namespace) -> int:
-    return show_plan(make_plan(chosen_preset(arguments), arguments.model, arguments.revision), arguments.json)
+    return show_plan(chosen_plan(arguments), arguments.json)
 
 
 def summary(plan: Plan) -> str:
@@ -73,11 +78,11 @@ def summary(plan: Plan) -> str:
     return f"{sizes}, {plan.bits_per_weight:.2f} bits per weight, {tensors} in {shards}"
 
 
-def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
+def show_plan(plan: Plan, as_json: bool) -> int:
     files = SideFiles(plan.checkpoint, plan.preset.extra_files)
     problems = worst_first([*plan.problems, *files.problems(), *check_machine(plan)])
     if as_json:
-        print_json(plan_json(plan, problems, output))
+        print_json(plan_json(plan, problems))
     else:
         print_line(plan.checkpoint.name, "bold")
         print_line(summary(plan))
@@ -90,7 +95,7 @@ def show_plan(plan: Plan, as_json: bool, output: str | None = None) -> int:
         print_problems(problems)
         print_serving(plan.serving)
         if not errors_in(problems):
-            print_command(str(output_path(plan, output)), plan.serving, plan.verdicts["vllm"])
+            print_command(str(output_path(plan)), plan.serving, plan.verdicts["vllm"])
     return InputError.exit_code if errors_in(problems) else 0
 
 
@@ -103,7 +108,7 @@ def _planned(entry: ModulePlan) -> str:
     return f"{entry.label} ({'transcode' if entry.transcoded else how})"
 
 
-def _rows(plan: Plan) -> list[tuple[str, ...]]:
+def _rows(plan: Plan) -> Iterator[tuple[str, ...]]:
     folded: dict[tuple[str, ...], list[ModulePlan]] = defaultdict(list)
     for entry in plan.entries:
         group = entry.choice.group
@@ -114,18 +119,11 @@ def _rows(plan: Plan) -> list[tuple[str, ...]]:
             folded["", "", "keep", ""].append(entry)
         else:
             folded[template(entry.module.name), entry.module.label, _planned(entry), decided].append(entry)
-    return [
-        (
-            fold(module_set_name(entry.modules) for entry in entries)[0]
-            if name
-            else "(norms and other tensors)",
-            f"{sum(len(entry.modules) for entry in entries):,}",
-            *labels,
-            size_text(sum(entry.source_bytes for entry in entries)),
-            size_text(sum(entry.size_bytes for entry in entries)),
-        )
-        for (name, *labels), entries in sorted(folded.items(), key=lambda row: not row[0][0])
-    ]
+    for (name, *labels), entries in sorted(folded.items(), key=lambda row: not row[0][0]):
+        names = (module_set_name(entry.modules) for entry in entries)
+        count, after = count_and_size(entries)
+        before = size_text(sum(entry.source_bytes for entry in entries))
+        yield fold(names)[0] if name else "(norms and other tensors)", count, *labels, before, after
 
 
 def _totals(plan: Plan) -> list[tuple[str, ...]]:
@@ -133,11 +131,9 @@ def _totals(plan: Plan) -> list[tuple[str, ...]]:
     for entry in plan.entries:
         if entry.tensor_count:
             by_label[entry.label if entry.scheme else "unquantized"].append(entry)
-    return [
-        (
-            label,
-            f"{sum(len(entry.modules) for entry in own):,}",
-            size_text(sum(entry.size_bytes for entry in own)),
-        )
-        for label, own in by_label.items()
-    ]
+    return [(label, *count_and_size(entries)) for label, entries in by_label.items()]
+
+
+def count_and_size(entries: list[ModulePlan]) -> tuple[str, str]:
+    count = sum(len(entry.modules) for entry in entries)
+    return f"{count:,}", size_text(sum(entry.size_bytes for entry in entries))

@@ -12,7 +12,7 @@ from mqtui.text import counted, size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="a finished checkpoint")
+    parser.add_argument("folder", type=expand, metavar="FOLDER", help="a finished checkpoint")
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME, or NAME in your own account")
     parser.add_argument("--public", action="store_true", help="let anyone see and download it")
     parser.add_argument("--dry-run", action="store_true", help="check it all, and send no weights")
@@ -25,9 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    options = {key: getattr(arguments, key) for key in ("repo", "public", "dry_run", "replace", "expose_all")}
     with progress_display() as emit:
-        result = PublishRequest(folder=expand(arguments.folder), **options).run(emit)
+        result = PublishRequest.model_validate(vars(arguments)).run(emit)
     if arguments.json:
         print_json(result.model_dump())
         return 0

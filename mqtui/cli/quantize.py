@@ -31,7 +31,7 @@ _TUNING_FLAGS = ("transform", "method", "n_candidates")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--input", required=True, metavar="SOURCE", help="a Hub id or URL, a folder or a file"
+        "--input", dest="model", required=True, metavar="SOURCE", help="a Hub id or URL, a folder or a file"
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument(
@@ -42,18 +42,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for key in (*_SCHEME_FLAGS[1:], *_TUNING_FLAGS):
         parser.add_argument(_flag(key), help=f"as {key} in a preset's group")
     parser.add_argument("--chunk-size", help="has no effect")
-    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
     parser.add_argument("--kv-cache", metavar="fp8")
-    parser.add_argument("--calibration-data", metavar="DATA", help="self, a file or a Hub data set")
     parser.add_argument("--adapter", metavar="SOURCE", help="a PEFT adapter to merge on the way")
-    add_keeping_argument(parser)
+    add_preset_arguments(parser)
     parser.add_argument("--dry-run", action="store_true", help="show the plan and stop")
     parser.add_argument("--save", metavar="PRESET", help="write the preset to this TOML file")
     add_job_arguments(parser)
     add_target_arguments(parser)
 
 
-def add_keeping_argument(parser: argparse.ArgumentParser) -> None:
+def add_preset_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of both commands that make a preset."""
+    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
+    parser.add_argument(
+        "--calibration-data", dest="data", metavar="DATA", help="self, a file or a Hub data set"
+    )
     parser.add_argument(
         "--keep-quantized",
         action="store_true",
@@ -62,19 +65,17 @@ def add_keeping_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    for path in filter(None, (arguments.input, arguments.output)):
+    for path in filter(None, (arguments.model, arguments.output)):
         require_no_errors(check_spelling(path))  # a preset could not name it
     if arguments.chunk_size:
         say("warning", "--chunk-size has no effect: the engine chooses how much to process at a time.")
     preset = preset_from_flags(arguments)
-    plan = make_plan(preset, None, None)
+    plan = make_plan(preset)
     # Without a remedy, the modules are in a form that cannot be repacked.
-    if not arguments.keep_quantized and any(
-        problem.code == "decoded" and problem.remedy for problem in plan.problems
-    ):
-        say(
-            "note", "Unselected quantized modules are decoded. --keep-quantized keeps them at their own size."
-        )
+    could_repack = any(problem.code == "decoded" and problem.remedy for problem in plan.problems)
+    if could_repack and not arguments.keep_quantized:
+        remedy = "--keep-quantized keeps them at their own size."
+        say("note", f"Unselected quantized modules are decoded. {remedy}")
     if arguments.save and not errors_in(plan.problems):
         save_new_preset(preset, expand(arguments.save), arguments.force)
     return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
@@ -122,17 +123,12 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
     groups = [_clause(words, tuning) for words in clauses] or [
         _homogeneous(arguments.select, scheme) | tuning
     ]
-    table = {
-        "decode_foreign": not arguments.keep_quantized,
-        "model": arguments.input,
-        "exclude": arguments.exclude,
-        "group": groups,
-    }
-    table |= given(("revision", "adapter", "output", "kv_cache"))
+    table = given(("model", "revision", "adapter", "output", "kv_cache", "exclude"))
+    table |= {"decode_foreign": not arguments.keep_quantized, "group": groups}
     if arguments.runtimes:
         table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
-    if arguments.calibration_data:
-        table["calibration"] = {"data": arguments.calibration_data}
+    if arguments.data:
+        table["calibration"] = {"data": arguments.data}
     return build_preset(table, "--select").model_copy(update={"serve": chosen_target(arguments)})
 
 

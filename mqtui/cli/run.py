@@ -5,7 +5,7 @@ import argparse
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
 from mqtui.cli.serving import print_command, print_serving
-from mqtui.cli.smoke import add_device_arguments, device_options, print_smoke
+from mqtui.cli.smoke import add_device_arguments, print_smoke
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import serve_json
 
@@ -20,7 +20,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="FOLDER", help="default: the preset's output, or NAME-PRESET here"
     )
     parser.add_argument("--force", action="store_true", help="replace an earlier output of mqtui's")
-    parser.add_argument("--no-smoke", action="store_true", help="skip the smoke test")
+    parser.add_argument("--no-smoke", dest="smoke", action="store_false", help="skip the smoke test")
     parser.add_argument(
         "--drop-source", action="store_true", help="delete each downloaded shard once it is used"
     )
@@ -28,24 +28,15 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    preset = plan_command.chosen_preset(arguments)
-    return run_plan(plan_command.make_plan(preset, arguments.model, arguments.revision), arguments)
+    return run_plan(plan_command.chosen_plan(arguments), arguments)
 
 
 def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
     from mqtui.jobs.quantize import QuantizeRequest  # a tenth of a second, which a dry run is spared
     from mqtui.jobs.request import is_leader
 
-    request = QuantizeRequest.of(
-        plan,
-        arguments.output,
-        force=arguments.force,
-        smoke=not arguments.no_smoke,
-        drop_source=arguments.drop_source,
-        **device_options(arguments),
-    )
     with progress_display() as emit:
-        result = request.run(emit)
+        result = QuantizeRequest.of(plan, **vars(arguments)).run(emit)
     if not is_leader():
         return 0
     path = result.output.path

@@ -1,7 +1,6 @@
 """Generate with a checkpoint, and compare it with its original."""
 
 import argparse
-from typing import Any
 
 from mqtui.cli.console import print_json, print_line, progress_display
 from mqtui.comparison.wording import smoke_phrases
@@ -27,12 +26,8 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def device_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, or a folder")
+    parser.add_argument("model", metavar="SOURCE", help="a Hub id or URL, or a folder")
     parser.add_argument(
         "--against", metavar="SOURCE", help="the original; default: the manifest's, if it is at hand"
     )
@@ -41,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-kl", type=float, metavar="KL", help="fail above this; default: 1.0")
     parser.add_argument(
         "--text",
+        type=expand,
         metavar="FILE",
         help="measure perplexity, KL and agreement on this .txt, .json or .jsonl file",
     )
@@ -53,18 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from mqtui.jobs.smoke import SmokeRequest
 
-    request = SmokeRequest(
-        model=arguments.source,
-        against=arguments.against,
-        prompts=arguments.prompts,
-        max_new_tokens=arguments.max_new_tokens,
-        max_kl=arguments.max_kl,
-        text=expand(arguments.text) if arguments.text else None,
-        text_tokens=arguments.text_tokens,
-        **device_options(arguments),
-    )
     with progress_display() as emit:
-        result = request.run(emit)
+        result = SmokeRequest.model_validate(vars(arguments)).run(emit)
     if arguments.json:
         print_json(result.model_dump())
     else:

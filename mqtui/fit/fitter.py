@@ -159,9 +159,8 @@ class Fitter:
         self._frontier = self._solved(shared_factor=1.0)
         # A preset that changes nothing cannot be run, so such a point is not offered.
         self._last = len(self._frontier.sizes) - 1
-        if not any(
-            group.target() for group in {*base.groups, *self._assignment(self._frontier, self._last).values()}
-        ):
+        largest = self._assignment(self._frontier, self._last)
+        if not any(group.target() for group in {*base.groups, *largest.values()}):
             self._last = max(0, self._last - 1)
 
     @cached_property
@@ -179,7 +178,7 @@ class Fitter:
     def within_size(self, size_bytes: int) -> Plan:
         """The best plan whose safetensors files, headers included, take at most this."""
         require_room(self.smallest, size_bytes=size_bytes)
-        return self._within(self._frontier, size_bytes, attrgetter("size_bytes"))
+        return self._within(self._frontier, size_bytes)
 
     def within_bits(self, bits: float) -> Plan:
         """The best plan whose `bits_per_weight` is at most this."""
@@ -197,9 +196,8 @@ class Fitter:
         if not self._measurement.predicts_kl:
             return [predicted_best]
         has_experts = any(unit.kind == EXPERTS for unit in self._costs)
-        ceiling = predict(predicted_best, self._measurement).cost * (
-            _MOE_TOLERANCE if has_experts else _TOLERANCE
-        )
+        tolerance = _MOE_TOLERANCE if has_experts else _TOLERANCE
+        ceiling = predict(predicted_best, self._measurement).cost * tolerance
 
         def qualifies(plan: Plan) -> bool:
             serves = not (plan.serving and plan.serving.fits is False)
@@ -214,28 +212,23 @@ class Fitter:
         ]
         others = [*islice(filter(qualifies, map(self._choices.plan, recipes)), _MOST_RECIPES)]
         for factor in _SHARED_COST_FACTORS if has_experts else ():
-            others += filter(
-                qualifies,
-                [self._within(self._solved(factor), predicted_best.size_bytes, attrgetter("size_bytes"))],
-            )
+            reweighted = self._within(self._solved(factor), predicted_best.size_bytes)
+            if qualifies(reweighted):
+                others.append(reweighted)
         return [*{fingerprint(plan): plan for plan in (predicted_best, *others, predicted_best)}.values()]
 
     def _solved(self, shared_factor: float) -> Frontier:
-        return Frontier(
-            [
-                [
-                    (self._choices.size_bytes(entry), self._total_cost(entry, shared_factor))
-                    for entry in option_set
-                ]
-                for option_set in self._choices.option_sets
-            ]
-        )
+        def priced(option: Assignment) -> tuple[int, float]:
+            return self._choices.size_bytes(option), self._total_cost(option, shared_factor)
 
-    def _within(self, frontier: Frontier, limit: int, size_of: Callable[[Plan], int]) -> Plan:
+        return Frontier([list(map(priced, option_set)) for option_set in self._choices.option_sets])
+
+    def _within(
+        self, frontier: Frontier, limit: int, size_of: Callable[[Plan], int] = attrgetter("size_bytes")
+    ) -> Plan:
         last = len(frontier.sizes) - len(self._frontier.sizes) + self._last
-        point = max(
-            0, min(last, frontier.last_within(int(frontier.sizes[0]) + limit - size_of(self.smallest)))
-        )
+        spare_bytes = limit - size_of(self.smallest)
+        point = max(0, min(last, frontier.last_within(int(frontier.sizes[0]) + spare_bytes)))
         while point:
             plan = self._choices.plan(self._assignment(frontier, point))
             if (excess := size_of(plan) - limit) <= 0:

@@ -108,10 +108,8 @@ def is_fittable(module: Module, embeddings: bool) -> bool:
 def fittable_module_sets(checkpoint: Checkpoint, embeddings: bool = False) -> list[ModuleSet]:
     require_no_errors((*checkpoint.file_problems, *checkpoint.declared.problems))
     # With several embeddings of tokens, names do not tell which one feeds the text's blocks.
-    embeddings &= (
-        sum(is_token_embedding(first) and is_fittable(first, True) for first, *_ in checkpoint.module_sets)
-        == 1
-    )
+    firsts = (module_set[0] for module_set in checkpoint.module_sets)
+    embeddings &= sum(is_token_embedding(first) and is_fittable(first, True) for first in firsts) == 1
     module_sets = [
         module_set for module_set in checkpoint.module_sets if is_fittable(module_set[0], embeddings)
     ]
@@ -138,10 +136,9 @@ def load_measurement(
     checkpoint: Checkpoint, base: Preset, options: FitOptions, device: str = "auto"
 ) -> Measurement | None:
     fittable_module_sets(checkpoint, options.fits_embeddings)  # refuses what cannot be measured
+    cached = read_cache(measurement_path(checkpoint, base, options, device))
     try:
-        return Measurement.model_validate_json(
-            read_cache(measurement_path(checkpoint, base, options, device)) or b""
-        )
+        return Measurement.model_validate_json(cached or b"")
     except ValidationError:
         return None
 

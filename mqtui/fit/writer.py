@@ -1,7 +1,7 @@
 """Write a choice for each unit as a few groups: roles or projections, with ranges of layers."""
 
 import glob
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from fnmatch import filter as matching
 
@@ -52,8 +52,7 @@ class PresetWriter:
             by_kind[unit.kind][choice].append(unit)
         clauses: dict[tuple[Group, str | None], list[Unit]] = defaultdict(list)
         for units_by_choice in by_kind.values():
-            counts = Counter({choice: len(units) for choice, units in units_by_choice.items()})
-            usual = counts.most_common(1)[0][0]
+            usual = max(units_by_choice, key=lambda choice: len(units_by_choice[choice]))
             if usual != KEEP:
                 clauses[usual, None] += units_by_choice[usual]
             for choice in units_by_choice:

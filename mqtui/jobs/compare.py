@@ -23,7 +23,6 @@ from mqtui.verification.original import mismatch, recorded_original
 
 
 class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
-    result_type: ClassVar = Comparison
     resumable: ClassVar[bool] = True
     keeps_result: ClassVar[bool] = True
 

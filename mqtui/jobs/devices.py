@@ -1,6 +1,6 @@
 """Only torch knows the devices, and the app does not import it. The question is too slight to queue."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import RootModel
 
@@ -12,8 +12,6 @@ Devices = RootModel[dict[str, str]]
 
 
 class DevicesRequest(Request[Devices], frozen=True):
-    result_type: ClassVar = Devices
-
     kind: Literal["devices"] = "devices"
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from textwrap import wrap
-from typing import ClassVar, Literal
+from typing import Literal
 
 from mqtui.engine.hardware.report import CacheReport, DeviceReport, DoctorReport, KernelReport
 from mqtui.errors import JobError
@@ -19,8 +19,6 @@ _INDENT = 10
 
 
 class DoctorRequest(Request[DoctorReport], frozen=True):
-    result_type: ClassVar = DoctorReport
-
     kind: Literal["doctor"] = "doctor"
 
     @property

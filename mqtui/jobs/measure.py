@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from mqtui.errors import Problem
 from mqtui.events import Emit
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 
 class MeasureRequest(Request[Measurement], frozen=True):
-    result_type: ClassVar = Measurement
-
     kind: Literal["measure"] = "measure"
     recipe: Recipe
     """Its preset is the base of the fit."""
@@ -76,8 +74,6 @@ class MeasureRequest(Request[Measurement], frozen=True):
 
 class RerankRequest(Request[Measurement], frozen=True):
     """Its result is the `Measurement`, with these plans' KL added."""
-
-    result_type: ClassVar = Measurement
 
     kind: Literal["finalists"] = "finalists"
     measuring: MeasureRequest

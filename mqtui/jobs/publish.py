@@ -48,7 +48,6 @@ class PublishResult(BaseModel, frozen=True):
 class PublishRequest(Request[PublishResult], frozen=True):
     """It holds no token: the Hub's client finds that in the environment or in its own file."""
 
-    result_type: ClassVar = PublishResult
     resumable: ClassVar[bool] = True
 
     kind: Literal["publish"] = "publish"

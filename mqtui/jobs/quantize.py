@@ -24,7 +24,6 @@ from mqtui.verification.ownership import foreign_files
 
 
 class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
-    result_type: ClassVar = QuantizeResult
     resumable: ClassVar[bool] = True
 
     kind: Literal["quantize"] = "quantize"

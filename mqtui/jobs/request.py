@@ -4,17 +4,18 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, worst_first
 from mqtui.events import Emit, Note, discard
-from mqtui.jobs.outcome import Outcome as Outcome
+from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.record import JobRecord, current_folder
 from mqtui.jobs.recorder import recording
 
 Result = TypeVar("Result", bound=BaseModel)
+"""Its fields are what `--json` prints."""
 
 
 def is_leader() -> bool:
@@ -25,8 +26,6 @@ def is_leader() -> bool:
 class Request(BaseModel, Generic[Result], frozen=True):
     """Its fields are the options that a problem can name. Only `_perform` may import the engine."""
 
-    result_type: ClassVar[type[BaseModel]]
-    """The class of its `Result`, whose fields are what `--json` prints."""
     resumable: ClassVar[bool] = False
     """Whether a job that stopped leaves work to carry on from."""
     keeps_result: ClassVar[bool] = False
@@ -52,7 +51,8 @@ class Request(BaseModel, Generic[Result], frozen=True):
 
     def parse_result(self, fields: dict[str, Any]) -> Result:
         """A result that has come from a worker, or from the history."""
-        return cast(Result, self.result_type.model_validate(fields))
+        result_type: type[Result] = get_type_hints(self._perform)["return"]
+        return result_type.model_validate(fields)
 
     def preflight(self) -> tuple[Problem, ...]:
         """The problems that can be found without torch and without the weights. An error stops `run`."""
@@ -67,10 +67,8 @@ class Request(BaseModel, Generic[Result], frozen=True):
         warnings = self._passed_checks()
         if not is_leader():
             return self._finished(warnings, emit)
-        with recording(JobRecord(request=self.model_dump(), folder=current_folder()), emit) as (
-            recorder,
-            on_event,
-        ):
+        record = JobRecord(request=self.model_dump(), folder=current_folder())
+        with recording(record, emit) as (recorder, on_event):
             result = self._finished(warnings, on_event)
             recorder.succeed(self.summary(result), self.outcome(result))
         return result

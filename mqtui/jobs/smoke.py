@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.comparison.wording import smoke_phrases
@@ -27,8 +27,6 @@ class SmokeReport(SmokeResult, frozen=True):
 
 class SmokeRequest(Request[SmokeReport], frozen=True):
     """A setting that is `None` takes the default of a preset's `[smoke]`."""
-
-    result_type: ClassVar = SmokeReport
 
     kind: Literal["smoke"] = "smoke"
     model: str
