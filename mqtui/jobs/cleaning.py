@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from mqtui.atomic import is_cached
 from mqtui.errors import InputError, MqtuiError, Problem, from_os_error
+from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.history import load_jobs
 from mqtui.jobs.library import load_entries
 from mqtui.jobs.quantize import QuantizeRequest
@@ -45,27 +46,26 @@ class Leftover:
 
 def find_leftovers(folders: Iterable[Path] = ()) -> list[Leftover]:
     """Work is sought beside every output that the history or the library knows, and in `folders`."""
-    jobs = load_jobs()
+    try:
+        jobs, entries = load_jobs(), load_entries()
+    except DatabaseError as error:
+        if error.code != "database-unwritable":
+            raise
+        jobs, entries = [], []  # a full disk has no room to migrate them, and must still be freed
     writers = [(job, job.request.output) for job in jobs if isinstance(job.request, QuantizeRequest)]
     outputs = {output for _, output in writers}
     taken = {output for job, output in writers if job.is_active}
-    parents = {output.parent for output in (*outputs, *(entry.path for entry in load_entries()))}
-    found = [
-        Leftover(
-            "unfinished",
-            work,
-            _disk_bytes(filter(Path.is_file, work.rglob("*"))),
-            output in taken or _is_locked(output),
-        )
-        for parent in sorted(parents | {Path(os.path.realpath(folder)) for folder in folders})
-        for work, output in _work_folders(parent)
-        if output in outputs or (work / "fingerprint").is_file()
-    ]
+    parents = {output.parent for output in (*outputs, *(entry.path for entry in entries))}
+    found = []
+    for parent in sorted(parents | {Path(os.path.realpath(folder)) for folder in folders}):
+        for work, output in _work_folders(parent):
+            if output in outputs or (work / "fingerprint").is_file():
+                size_bytes = _disk_bytes(filter(Path.is_file, work.rglob("*")))
+                found.append(Leftover("unfinished", work, size_bytes, output in taken or _is_locked(output)))
     is_busy = any(job.state == "running" for job in jobs)
-    caches = (cache_folder() / name for name in _CACHES)
-    found += (
-        Leftover("cache", cache, _disk_bytes(own), is_busy) for cache in caches if (own := _cached(cache))
-    )
+    for cache in (cache_folder() / name for name in _CACHES):
+        if files := _cached(cache):
+            found.append(Leftover("cache", cache, _disk_bytes(files), is_busy))
     return found
 
 

@@ -12,6 +12,7 @@ import pytest
 from released.matching import holds
 from support.commands import digests
 
+from mqtui.atomic import write_cache
 from mqtui.errors import JobError
 from mqtui.events import Stage
 from mqtui.jobs.event_log import log_path, open_locked
@@ -21,7 +22,7 @@ from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.record import JobRecord, json_line
 from mqtui.jobs.results import delete_result
 from mqtui.jobs.store import Store
-from mqtui.locations import aliased_path, data_folder
+from mqtui.locations import aliased_path, cache_folder, data_folder
 
 FIRST, SECOND = Path(__file__).parent / "355ef14/jobs", Path(__file__).parent / "1146c85/data"
 DONE = "fb645384de154bed8548b3c226721c76"
@@ -201,6 +202,14 @@ def test_a_damaged_database_is_named_and_stops_no_job(cli, tmp_path, damage):
     assert path.read_bytes() == damaged
     path.unlink()
     assert len(cli("list", "--add", tmp_path / "out", "--json").json["results"]) == 2
+
+
+def test_the_disk_is_freed_even_if_the_history_cannot_be_copied(cli):
+    install(SECOND)
+    Store().path.symlink_to(data_folder() / "no/such/folder")
+    write_cache(cache_folder() / "fit" / ("a" * 64), b"1234")
+    assert cli("list", "--json").json["problems"][0]["code"] == "database-unwritable"
+    assert cli("clean", "--only", "cache", "--yes", "--json").json["freed_bytes"] == 20
 
 
 def test_the_database_of_a_later_release_is_refused(cli):
