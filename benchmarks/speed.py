@@ -23,6 +23,7 @@ RECIPES = {
     **{scheme: [{"select": "linear", "scheme": scheme}] for scheme in ("FP8_DYNAMIC", "NVFP4A16")},
 }
 OTHER_SCHEMES = ("W4A16", "W4A16_ASYM", "FP8_BLOCK", "MXFP4A16")
+IMPORT_TORCH = "import gc; gc.set_threshold(100_000); import torch; gc.freeze()"  # as the command does
 # The command line, with a clock around the self-test and around each check of real rows.
 TIMED_CHECKS = """
 import atexit, os, threading, time
@@ -93,7 +94,7 @@ class Bench:
             rows.append((name, ours, more))
         copy = median(copies)
         print(f"{size_bytes(source) / 1e9:.2f} GB, which take {seconds(copy)} to copy durably.")
-        importing = median([measure([sys.executable, "-c", "import torch"]) for _ in range(3)])
+        importing = median([measure([sys.executable, "-c", IMPORT_TORCH]) for _ in range(3)])
         print(f"Each of mqtui's times includes {seconds(importing)} to import torch.\n")
         others = ["llm-compressor", "Its peak", "Speed-up"] if arguments.peer_python else []
         head("Recipe", "Time", "÷ copy", "Peak", *others, *["Earlier mqtui"] * bool(self.earlier))

@@ -22,6 +22,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("MQTUI_SLOW_TESTS"):
+        pytest.skip("set MQTUI_SLOW_TESTS=1 to run it")
+
+
 @pytest.fixture(autouse=True)
 def quick_garbage_collection(monkeypatch):
     """Let the collector scan only the objects that this test makes.

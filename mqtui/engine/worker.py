@@ -24,7 +24,7 @@ from mqtui.engine.io.transcode import inherited_input_scale, repack, transcode
 from mqtui.engine.quantize.damage import damaged_weights, naming_non_finite
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.quantize.shared_scales import SharedScales
-from mqtui.engine.tasks import Compute, Copy, Task
+from mqtui.engine.tasks import TASK_BYTES, Compute, Copy, Task
 from mqtui.plan.entries import ModulePlan, output_name
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import EncodedStack, NonFiniteError
@@ -69,7 +69,9 @@ class Worker:
                 errors |= {task.module.name: (0.0, 0.0)} if task.entry.transcoded else {}
             else:
                 stacks[self._stack_of(task)].append(task.module)
-        weights = reader.stacks([(modules, stack.rows) for stack, modules in stacks.items()])
+        weights = reader.stacks(
+            [(modules, stack.rows) for stack, modules in stacks.items()], self._thread.memory
+        )
         for (stack, modules), own in zip(stacks.items(), weights, strict=True):
             encoded = self._encode(reader, stack.entry, modules, own)
             parts += self._output.encoded_parts(modules, encoded, stack.rows.start)
@@ -87,6 +89,7 @@ class Worker:
                 torch.cuda.set_device(device)
                 torch.cuda.set_stream(torch.cuda.Stream(device))
             self._thread.reader = Reader(self._plan.checkpoint, self._backend, device, self._path_of)
+            self._thread.memory = self._thread.reader.host_memory(TASK_BYTES)
         return cast(Reader, self._thread.reader)
 
     def _beside_weight(self, reader: Reader, task: Compute) -> list[Part]:

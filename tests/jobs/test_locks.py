@@ -48,6 +48,7 @@ async def test_neither_a_running_command_nor_the_app_waits_for_the_lock():
     assert [job.state for job in load_jobs()] == ["done"]
 
 
+@pytest.mark.slow
 async def test_a_queued_job_saves_its_end_however_long_the_lock_is_held(tmp_path):
     async with serving() as queue:
         with workers_held(tmp_path / "hold"):

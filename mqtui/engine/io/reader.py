@@ -24,6 +24,8 @@ from mqtui.formats.tensors import FLOAT_DTYPES, ceil_div
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
 
+_CACHE_LINE_BYTES = 64
+
 
 class WeightView(Protocol):
     """Weights that stand in for the stored ones."""
@@ -83,10 +85,14 @@ class Reader:
         self._read(pieces)
         return spans
 
-    def stacks(self, wanted: Sequence[tuple[Sequence[Module], range]]) -> list[Tensor]:
+    def host_memory(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+
+    def stacks(self, wanted: Sequence[tuple[Sequence[Module], range]], memory: Tensor) -> list[Tensor]:
         """For each set of like modules, these rows of their matrices, as [modules, rows, in].
 
         Small experts lie side by side in their file, so that one read fills the stacks of all projections.
+        They are read into `memory`, which a caller reuses because fresh memory takes a page fault every 4 kB.
         """
         stacks, pieces = [], defaultdict(list)
         for modules, rows in wanted:
@@ -95,9 +101,11 @@ class Reader:
                 stacks.append(torch.stack(weights) if len(weights) > 1 else weights[0][None])
                 continue
             dtype, columns = DTYPES[modules[0].main_tensor.dtype], modules[0].shape[1]
-            stack = torch.empty(
-                len(modules), len(rows), columns, dtype=dtype, pin_memory=self.device.type == "cuda"
-            )
+            size_bytes = len(modules) * len(rows) * columns * dtype.itemsize
+            if size_bytes > len(memory):  # a few rows may be larger than a run should be
+                memory = self.host_memory(size_bytes)
+            stack = memory[:size_bytes].view(dtype).view(len(modules), len(rows), columns)
+            memory = memory[ceil_div(size_bytes, _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES :]
             for module, buffer in zip(modules, equal_parts(host_bytes(stack), len(modules)), strict=True):
                 tensor, row = module.main_tensor, rows.start
                 if place := module.slice:

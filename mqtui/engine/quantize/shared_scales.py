@@ -15,6 +15,7 @@ from mqtui.engine.tasks import row_ranges, sharing_a_global_scale
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import nvfp4_global_scale
 
+_READ_WEIGHTS = 1 << 19  # at a time, so that they are still in a CPU's cache when the kernel goes over them
 _UNSHARED = MatrixScales()
 
 
@@ -67,11 +68,20 @@ class SharedScales:
     def _measure(self, reader: Reader, part: tuple[Module, range], wait: bool) -> None:
         if part not in self._amaxes and (lock := self._locks[part]).acquire(wait):
             try:
-                with naming_non_finite(part[0]):
-                    if part not in self._amaxes:
-                        self._amaxes[part] = reader.backend.amax(reader.weight(*part))
+                if part not in self._amaxes:
+                    self._amaxes[part] = _amax(reader, *part)
             finally:
                 lock.release()
 
     def _parts(self, reader: Reader, module: Module) -> Iterator[Tensor]:
         return (reader.weight(module, rows) for rows in row_ranges(self._plan.entry_of[module.name]))
+
+
+def _amax(reader: Reader, module: Module, rows: range) -> float:
+    is_cut = reader.device.type == "cpu" and not module.scheme  # stored blocks may not be cut
+    step = max(1, _READ_WEIGHTS // module.shape[1]) if is_cut else len(rows)
+    with naming_non_finite(module):
+        return max(
+            reader.backend.amax(reader.weight(module, rows[at : at + step]))
+            for at in range(0, len(rows), step)
+        )
