@@ -76,7 +76,7 @@ class CheckedBackend(Backend):
         return self._call(
             (weight.dtype, weight.device),
             lambda backend: backend.amax(weight),
-            lambda largest: None if largest == float(weight.abs().max()) else "a wrong maximum",
+            lambda largest: None if largest == self._load("reference").amax(weight) else "a wrong maximum",
             weight,
         )
 
