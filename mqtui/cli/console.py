@@ -22,7 +22,7 @@ from mqtui.text import one_line, printable, size_text
 
 LOG_INTERVAL_S = 10
 _SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
-_STATUS_STYLES = {"loads": "green", "unknown": "yellow"}
+_TONE_STYLES = {"success": "green", "warning": "yellow", "error": "red"}
 
 _flags: dict[str, str] = {}
 """The running command's flag for each option that a problem may name."""
@@ -102,12 +102,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
 def print_verdicts(verdicts: dict[str, Verdict], with_reasons: bool) -> None:
     rows: list[tuple[str | Text, ...]] = []
     for runtime, verdict in verdicts.items():
-        status = Text(verdict.status, _STATUS_STYLES.get(verdict.status, "red"))
-        least, native = (
-            (verdict.least_gpu, verdict.native_gpu) if verdict.status in _STATUS_STYLES else ("", "")
-        )
-        rows.append((f"{runtime} {verdict.version}", status, verdict.basis, least or "", native or ""))
-    print_table(("Runtime", "Verdict", "Basis", "Least GPU", "Native speed"), rows)
+        needs = (verdict.min_version, verdict.least_gpu, verdict.native_gpu)
+        cells = (need if need and verdict.may_load else "" for need in needs)
+        rows.append((f"{runtime} {verdict.version}", Text(verdict.text, _TONE_STYLES[verdict.tone]), *cells))
+    print_table(("Runtime", "Verdict", "Minimum version", "Minimum GPU", "Native speed"), rows)
     if with_reasons:
         print_problems(
             problem for verdict in verdicts.values() for problem in verdict.problems(required=False)

@@ -53,13 +53,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         if not is_leader():  # it would find the leader's lock on the output
             return
         plan = self.recipe.plan
-        unasked = {
-            problem
-            for runtime, verdict in plan.verdicts.items()
-            if runtime not in plan.preset.runtimes
-            for problem in verdict.problems(required=False)
-        }
-        yield from (problem for problem in plan.problems if problem not in unasked)
+        yield from plan.problems
         if not errors_in(plan.problems):
             yield from SideFiles(plan.checkpoint, plan.preset.extra_files).problems()
             yield from self._check_output(plan)

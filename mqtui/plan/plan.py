@@ -157,7 +157,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         cause = f"The preset names the adapter {adapter}, but the model was opened without it."
         problems.append(Problem("error", cause, remedy, code="adapter-not-opened", where="adapter"))
     for runtime, verdict in verdicts.items():
-        problems += verdict.problems(required=runtime in preset.runtimes)
+        problems += verdict.problems(required=True) if runtime in preset.runtimes else ()
     if damage := errors_in((*checkpoint.file_problems, *declared.problems)):
         problems = damage  # whatever else was found may only follow from it
     problems += checkpoint.file_problems

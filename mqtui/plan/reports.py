@@ -65,7 +65,9 @@ def verdicts_json(verdicts: dict[str, Verdict]) -> Json:
             "remedy": "; ".join(dict.fromkeys(finding.remedy for finding in verdict.findings)) or None,
             "least_gpu": verdict.least_gpu,
             "version": verdict.version,
+            "min_version": verdict.min_version,
             "basis": verdict.basis,
+            "logit_error": verdict.logit_error,
             "native_gpu": verdict.native_gpu,
             "gpus": {str(capability): status for capability, status in verdict.gpus.items()},
         }

@@ -36,7 +36,7 @@ def unloadable_anywhere(inventory: Inventory) -> tuple[Finding, ...]:
         *finding_for(
             quantized(inventory, lambda weights, _: weights.module.is_stacked),
             "unknown",
-            "are quantized as stacked experts, which was never tried",
+            "are quantized as stacked experts, which is untested",
             "Select them in a preset to write them per expert",
         ),
     )

@@ -11,8 +11,9 @@ from mqtui.containers.container import WeightSet
 from mqtui.formats.schemes import Scheme
 
 Status = Literal["loads", "unknown", "refuses", "loads wrong"]
-Basis = Literal["tried", "read", "installed"]
-"""Tiny models were tried in that version, its source was only read, or it was asked about this very model."""
+Basis = Literal["computed", "tried", "read", "installed"]
+"""Its logits were compared, tiny models were loaded in it, its source was only read, or the user's own
+installation loaded this very model."""
 
 
 class Finding(NamedTuple):
@@ -62,3 +63,9 @@ class Runtime(NamedTuple):
     """These run only on a checkpoint in compressed-tensors' format."""
     container: str = COMPRESSED_TENSORS
     """The container that it reads."""
+    min_version: Callable[[Inventory], str] | None = None
+    """The oldest release known to read a checkpoint. By default that is `version`, the only one examined."""
+    is_computed: Callable[[Inventory, float | None], bool] | None = None
+    """Whether its logits were compared for such a checkpoint, on a GPU of this capability if one is named."""
+    computes_signed_scales: bool = False
+    """Whether its logits were right with negative scales, in every scheme that admits them and loads."""

@@ -20,7 +20,7 @@ _LINEAR_ROUTERS = (*_LINEAR_EXPERTS, "jamba", "phimoe")
 
 def _model(inventory: Inventory) -> Iterator[Finding]:
     if inventory.model_type and inventory.model_type not in EVIDENCE.families:
-        reason = f"the family {inventory.model_type!r} was never tried in it"
+        reason = f"the family {inventory.model_type!r} has not been tested in it"
         yield Finding("unknown", reason, "The smoke test will show")
 
 
@@ -115,4 +115,5 @@ TRANSFORMERS = Runtime(
     gpus=(),
     model_checks=(_model,),
     quantization_checks=(_config, _other_modules, _experts, _evidence),
+    computes_signed_scales=True,
 )

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem, Severity, errors_in
+from mqtui.formats.schemes import Scheme
 from mqtui.preset.model import Serve
 from mqtui.runtimes import common
-from mqtui.runtimes.gpus import gpu_name, native_capability
+from mqtui.runtimes.gpus import GENERATIONS, gpu_name, native_capability
 from mqtui.runtimes.runtime import Basis, Finding, Runtime, Status, finding_for
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.sglang import SGLANG
@@ -19,6 +21,12 @@ from mqtui.runtimes.vllm import VLLM
 RUNTIMES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT_LLM)
 
 _WORST_FIRST: tuple[Status, ...] = ("refuses", "loads wrong", "unknown", "loads")
+_BASIS_TEXTS = {
+    "computed": "computed",
+    "tried": "tested",
+    "read": "from source",
+    "installed": "your installation",
+}
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,41 @@ class Verdict:
     """The lowest compute capability on which it loads, if that is known."""
     native_capability: float | None = None
     """The lowest compute capability on which quantized activations also make it faster."""
+    min_version: str | None = None
+    """The oldest release known to read these formats, unless it fails to load."""
+    logit_error: float | None = None
+    """The relative error of the logits, if the user's installation computed them for this very model."""
 
     @property
     def status(self) -> Status:
         return _worst(self.findings)
+
+    @property
+    def may_load(self) -> bool:
+        return self.status in ("loads", "unknown")
+
+    @property
+    def word(self) -> str:
+        return _word(self.status)
+
+    @property
+    def basis_text(self) -> str:
+        return "" if self.status == "unknown" else _BASIS_TEXTS[self.basis]
+
+    @property
+    def text(self) -> str:
+        """The verdict as people read it, such as "loads (from source)"."""
+        return f"{self.word} ({self.basis_text})" if self.basis_text else self.word
+
+    @property
+    def mark(self) -> str:
+        """The verdict in one character. It is a tick only if something ran."""
+        loads = "~" if self.basis == "read" else "✓"
+        return {"loads": loads, "unknown": "?"}.get(self.status, "✗")
+
+    @property
+    def tone(self) -> Literal["success", "warning", "error"]:
+        return "success" if self.mark == "✓" else "warning" if self.may_load else "error"
 
     @property
     def least_gpu(self) -> str | None:
@@ -57,7 +96,7 @@ class Verdict:
             way_out = f", or take {self.runtime} out of runtimes" if can_opt_out else ""
             yield Problem(
                 severity if required else "note",
-                f"{self.runtime} {finding.status}: {finding.reason}.",
+                f"{self.runtime} {_word(finding.status)}: {finding.reason}.",
                 f"{finding.remedy}{way_out}.",
                 code=f"runtime-{finding.status.replace(' ', '-')}",
                 module=finding.module,
@@ -80,6 +119,16 @@ def judge_stored(checkpoint: Checkpoint, target: Serve) -> tuple[Serving, dict[s
     return serving, judge(inventory, serving)
 
 
+def computes_signed_scales(runtimes: Iterable[str], scheme: Scheme) -> bool:
+    """Whether all these runtimes are shown to compute the scheme with negative scales, in any family."""
+    shown = {runtime.name for runtime in RUNTIMES if runtime.computes_signed_scales}
+    return scheme.admits_signed_scales and shown.issuperset(runtimes)
+
+
+def _word(status: Status) -> str:
+    return "untested" if status == "unknown" else status
+
+
 def _worst(findings: Iterable[Finding]) -> Status:
     return min((finding.status for finding in findings), key=_WORST_FIRST.index, default="loads")
 
@@ -97,11 +146,16 @@ def _split_findings(serving: Serving) -> Iterator[Finding]:
 def _verdict(runtime: Runtime, inventory: Inventory, serving: Serving | None) -> Verdict:
     findings = [*_findings(runtime, inventory), *(_split_findings(serving) if serving else ())]
     verdict = summarize(runtime.name, runtime.version(), runtime.basis, findings, runtime.gpus)
-    if serving and serving.gpu and (generation := serving.gpu.generation):
-        here = [finding for finding in findings if finding.gpus is None or generation in finding.gpus]
-        on_card = f"on the {serving.gpu.name}, "
-        here = [finding._replace(reason=on_card * bool(finding.gpus) + finding.reason) for finding in here]
-        verdict = replace(verdict, findings=_worst_first(here))
+    card = serving.gpu if serving else None
+    generation = card.generation if card else None
+    if card and generation:
+        restated = (_for_card(finding, card.name, generation) for finding in findings)
+        verdict = replace(verdict, findings=_worst_first(filter(None, restated)))
+    if verdict.may_load:
+        least = runtime.min_version(inventory) if runtime.min_version else verdict.version
+        verdict = replace(verdict, min_version=least)
+    if verdict.status == "loads" and runtime.is_computed and runtime.is_computed(inventory, generation):
+        verdict = replace(verdict, basis="computed")
     schemes = {scheme for _, scheme in inventory.quantized}
     if not (verdict.capability and schemes) or inventory.matching.declared.is_foreign:
         return replace(verdict, capability=None)
@@ -123,6 +177,15 @@ def summarize(
 
 def _worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status)))
+
+
+def _for_card(finding: Finding, card: str, generation: float) -> Finding | None:
+    if finding.gpus is None:
+        return finding
+    if generation not in finding.gpus:
+        return None
+    names_it = GENERATIONS[generation] in finding.reason
+    return finding if names_it else finding._replace(reason=f"on the {card}, {finding.reason}")
 
 
 def _for_any_gpu(finding: Finding, least: float | None) -> Finding | None:
@@ -162,7 +225,7 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
     if errors_in(declared.problems):
         yield Finding("refuses", "its quantization_config is malformed", "Repair config.json")
     elif declared.problems or declared.online_transforms:
-        reason = "its quantization_config has settings or transforms that were never tried"
+        reason = "its quantization_config has settings or transforms that are untested"
         yield Finding("unknown", reason, "Try it in the runtime itself")
     yield from finding_for(
         inventory.all_misread(runtime.priority),

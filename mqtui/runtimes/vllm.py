@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from mqtui.checkpoint.matching import FILE_ORDER, Matching
 from mqtui.checkpoint.renames import UNNAMED_LAYERS, VLLM_RENAMES, vllm_names
 from mqtui.checkpoint.roles import text_config
@@ -21,6 +23,7 @@ _KIMI_FUSED = [f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a")]
 """The projections that vLLM's class for Kimi Linear fuses, according to its source."""
 
 _FIRST_FP8_GPU = 8.9
+_OLDEST_VERSION = "0.11.0"
 
 
 class _ExpertLimit(NamedTuple):
@@ -50,7 +53,7 @@ def _model(inventory: Inventory) -> Iterator[Finding]:
     family = EVIDENCE.families.get(inventory.model_type)
     if not family or family.architecture != inventory.architecture:
         model = inventory.architecture or "a model that names no architecture"
-        yield Finding("unknown", f"{model} was never tried in it", "Verify the output with your own vLLM")
+        yield Finding("unknown", f"{model} has not been tested in it", "Verify the output with your own vLLM")
     elif family.lacks:
         yield Finding("refuses", f"it does not implement {family.architecture}", "Use another runtime")
     else:
@@ -73,9 +76,14 @@ def _config(inventory: Inventory) -> Iterator[Finding]:
         yield Finding("unknown", reason, "Try it, or remove kv_cache")
     if declared.kv_cache and (family := EVIDENCE.implemented(inventory.model_type)):
         outcomes = family.kv_cache or NOT_TRIED * len(GENERATIONS)
-        yield from EVIDENCE.findings(
-            outcomes, "this family did not load with an FP8 KV cache", "Remove kv_cache"
-        )
+        for finding in EVIDENCE.findings(
+            outcomes, "this family fails with an FP8 KV cache", "Remove kv_cache"
+        ):
+            if finding.status == "unknown":
+                names = " or ".join(GENERATIONS[gpu] for gpu in reversed(finding.gpus or ()))
+                reason = f"an FP8 KV cache is not tested {f'on {names}' if names else 'in this family'}"
+                finding = finding._replace(reason=reason, remedy="Try it, or remove kv_cache")
+            yield finding
 
 
 def _names(inventory: Inventory) -> Iterator[Finding]:
@@ -185,6 +193,30 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
         )
 
 
+def _min_version(inventory: Inventory) -> str:
+    """According to the source of 0.11.0, 0.16.0, 0.20.2, 0.25.1 and 0.30.0. One in between may do."""
+    needs = {_first_version(weights, scheme) for weights, scheme in inventory.quantized}
+    needs.add("0.16.0" if inventory.matching.declared.kv_cache else _OLDEST_VERSION)  # 0.11 ignores it
+    return max(needs, key=Version)
+
+
+def _first_version(weights: WeightSet, scheme: Scheme) -> str:
+    is_packed = scheme.storage == PACKED
+    is_odd = is_packed and scheme.bits not in (4, 8)
+    is_unusual_expert = weights.is_routed and (scheme.scale_type or not scheme.symmetric)
+    if scheme.scale_type == "e8m0" or is_unusual_expert:  # no older release was examined for these
+        return EVIDENCE.version()
+    if (is_odd and weights.is_routed) or (is_packed and scheme.activations):
+        return "0.30.0"
+    # Before Humming, packed weights had only Marlin's group sizes and widths.
+    suits_marlin = scheme.group_size in (None, 32, 64, 128) and weights.module.shape[-1] % 128 == 0
+    if is_odd or weights.module.kind == "embedding" or (is_packed and not suits_marlin):
+        return "0.25.1"
+    if weights.module.role == "lm_head":
+        return "0.20.2"
+    return "0.16.0" if weights.is_routed else _OLDEST_VERSION
+
+
 VLLM = Runtime(
     "vllm",
     EVIDENCE.version,
@@ -193,4 +225,6 @@ VLLM = Runtime(
     gpus=tuple(GENERATIONS),
     model_checks=(_model,),
     quantization_checks=(_config, _names, _classes, _fused_layers, _zero_points, _shapes, EVIDENCE.check),
+    min_version=_min_version,
+    computes_signed_scales=True,
 )

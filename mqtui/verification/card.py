@@ -151,17 +151,11 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
 
 
 def _runtimes(plan: Plan) -> Iterator[str]:
-    bases = {"tried": "runs of tiny models", "read": "its source code", "installed": "this very model"}
-    rows = [
-        (
-            f"{runtime} {verdict.version}",
-            verdict.status,
-            (verdict.least_gpu or "") if verdict.status in ("loads", "unknown") else "",
-            bases[verdict.basis],
-        )
-        for runtime, verdict in plan.verdicts.items()
-    ]
-    yield _table(("Runtime", "Verdict", "Least GPU", "Judged from"), rows)
+    rows = []
+    for runtime, verdict in plan.verdicts.items():
+        needs = (verdict.min_version or "", verdict.least_gpu or "") if verdict.may_load else ("", "")
+        rows.append((f"{runtime} {verdict.version}", verdict.text, *needs))
+    yield _table(("Runtime", "Verdict", "Minimum version", "Minimum GPU"), rows)
     yield f"`mqtui verify {_THIS_MODEL}` gives the reasons."
 
 

@@ -103,4 +103,4 @@ def _verdict(expected: Verdict, version: str, answers: dict[float | None, Answer
             findings.append(finding if version == expected.version else doubt)
     verdict = summarize(expected.runtime, version, "installed", findings, sorted(filter(None, answers)))
     native = verdict.capability and max(verdict.capability, expected.native_capability or 0)
-    return replace(verdict, native_capability=native)
+    return replace(verdict, native_capability=native, min_version=expected.min_version)

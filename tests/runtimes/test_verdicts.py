@@ -7,6 +7,8 @@ from support.commands import group, messages, plan, quantize
 from support.families import FAMILIES
 
 import mqtui
+from mqtui.formats.schemes import SHORTHANDS, make_scheme
+from mqtui.runtimes.verdicts import computes_signed_scales
 
 ALL = [group("linear", "W8A16", group_size=32)]
 ATTENTION = [group("attention", "W8A16", group_size=32)]
@@ -76,7 +78,8 @@ def test_a_split_fused_set_stops_the_servers_only(llama, runtime, groups, exclud
         f"{runtime} refuses" in errors and "fused set" in errors and all(name in errors for name in members)
     )
     elsewhere = plan(llama, *groups, exclude=exclude, runtimes=["transformers"])
-    assert not messages(elsewhere, "error") and f"{runtime} refuses" in messages(elsewhere, "note")
+    assert elsewhere.verdicts[runtime].status == "refuses"
+    assert not [problem for problem in elsewhere.problems if problem.code.startswith("runtime-")]
 
 
 def test_the_sglang_verdict_on_dense_layers_is_what_its_parser_did(family):
@@ -113,7 +116,7 @@ def test_experts_of_a_width_that_was_never_tried_draw_a_warning(family, width, s
     checkpoint = family("qwen3_moe", moe_intermediate_size=width)
     planned = trials.plan(checkpoint, [group("moe", "FP8_DYNAMIC")], runtimes=["vllm"])
     assert planned.verdicts["vllm"].status == status
-    assert ("vllm unknown" in messages(planned, "warning")) == (status == "unknown")
+    assert ("vllm untested" in messages(planned, "warning")) == (status == "unknown")
     assert not messages(planned, "error")
 
 
@@ -126,6 +129,57 @@ def test_a_verdict_names_the_least_gpu_and_the_version(llama, cli):
     verdict = cli("plan", "fp8-dynamic", "--model", llama, "--json").json["runtimes"]["vllm"]
     assert (verdict["verdict"], verdict["basis"], verdict["version"]) == ("loads", "tried", "0.35.0")
     assert (verdict["least_gpu"], verdict["native_gpu"]) == ("Turing (7.5)", "Ada (8.9)")
+
+
+@pytest.mark.parametrize(
+    ("name", "groups", "keys", "version"),
+    [
+        ("llama", [group("linear", "W4A16")], {}, "0.11.0"),
+        ("llama", [group("linear", "FP8_DYNAMIC")], {"kv_cache": "fp8"}, "0.16.0"),
+        ("qwen3_moe", [group("moe", "W4A16")], {}, "0.16.0"),
+        ("llama", [group("lm_head", "W8A16")], {}, "0.20.2"),
+        ("llama", [group("model.embed_tokens", "W8A16")], {}, "0.25.1"),
+        ("llama", [group("attention", "W8A8"), group("mlp", "W3A16")], {}, "0.25.1"),
+        ("qwen3_moe", [group("moe", "W3A16")], {}, "0.30.0"),
+        ("llama", [group("linear", "W4A8")], {}, "0.30.0"),
+        ("llama", [group("linear", "MXFP8")], {}, "0.35.0"),
+        ("qwen3_moe", [group("moe", "W4A8")], {}, None),
+    ],
+)
+def test_the_minimum_version_is_that_of_the_newest_feature(family, name, groups, keys, version):
+    assert trials.plan(family(name), groups, **keys).verdicts["vllm"].min_version == version
+
+
+def test_a_plan_gives_each_runtimes_minimum_version(llama, cli):
+    runtimes = cli("plan", "int3", "--model", llama, "--json").json["runtimes"]
+    assert [runtimes[name]["min_version"] for name in ("vllm", "tensorrt-llm")] == ["0.25.1", None]
+    assert "0.25.1" in cli("plan", "int3", "--model", llama).out
+
+
+def test_a_verdict_that_was_only_read_is_not_a_tick(llama, cli):
+    verdicts = plan(llama, group("linear", "FP8_DYNAMIC")).verdicts
+    assert {verdict.status for verdict in verdicts.values()} == {"loads"}
+    assert [name for name, verdict in verdicts.items() if verdict.mark == "✓"] == ["transformers", "vllm"]
+    assert (verdicts["sglang"].text, verdicts["sglang"].tone) == ("loads (from source)", "warning")
+    assert "loads (from source)" in cli("inspect", llama).out
+
+
+def test_an_fp8_cache_on_a_3090_is_untested_and_not_said_to_fail(llama):
+    planned = plan(llama, group("linear", "W4A16"), kv_cache="fp8", serve={"gpu": "3090"}, runtimes=["vllm"])
+    assert "vllm untested: an FP8 KV cache is not tested on Ampere" in messages(planned, "warning")
+    assert not messages(planned, "error")
+
+
+@pytest.mark.parametrize(
+    ("runtimes", "scheme", "expected"),
+    [
+        (["vllm", "transformers"], "W4A16", True),
+        (["vllm", "sglang"], "W4A16", False),
+        (["vllm"], "W4A8", False),
+    ],
+)
+def test_signed_scales_need_evidence_from_every_named_runtime(runtimes, scheme, expected):
+    assert computes_signed_scales(runtimes, make_scheme(*SHORTHANDS[scheme])) == expected
 
 
 def test_a_failure_on_one_recent_gpu_is_a_warning_that_names_it(saved):
@@ -158,7 +212,7 @@ def test_an_output_without_the_names_that_vllm_needs_is_refused(family, tmp_path
 
 def test_a_family_that_was_never_tried_is_unknown(llama, tmp_path):
     planned = plan(tiny.rewrite(llama, tmp_path, model_type="brand_new"), *ALL, runtimes=["transformers"])
-    assert "transformers unknown" in messages(planned, "warning")
+    assert "transformers untested" in messages(planned, "warning")
 
 
 def test_kimi_linear_is_refused_until_its_five_fused_projections_share_a_scheme(family):
