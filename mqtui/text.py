@@ -1,8 +1,10 @@
 """Names, numbers and suggestions as people read them."""
 
 import difflib
+import os
 import re
 import reprlib
+import shlex
 import time
 from collections.abc import Iterable
 from itertools import groupby, pairwise
@@ -11,6 +13,7 @@ from rich.filesize import decimal
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_PLAIN_BYTES = set(range(32, 127)) - set(b"'\\")
 _EXCERPTS = reprlib.Repr()
 _EXCERPTS.maxlevel, _EXCERPTS.maxstring = 2, 200
 
@@ -23,6 +26,18 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """A name as `printable` gives it, which starts no line either."""
     return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def shell_text(words: Iterable[str]) -> str:
+    """A command for a POSIX shell. Control characters are spelled out, so that it is safe to print."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        spelt = (chr(byte) if byte in _PLAIN_BYTES else f"\\{byte:03o}" for byte in os.fsencode(word))
+        return f"$'{''.join(spelt)}'"
+
+    return " ".join(map(quoted, words))
 
 
 def excerpt(value: object) -> str:

@@ -7,13 +7,16 @@ from dataclasses import replace
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, open_checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
-from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
+from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, print_usage
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.plan.options import OPTION_HEADINGS, Option, what_fits
 from mqtui.plan.reports import serve_json
+from mqtui.plan.usage import stored_usage
+from mqtui.preset.model import Preset, Serve
 from mqtui.preset.selectors import clean_selector
 from mqtui.runtimes.verdicts import judge_stored
-from mqtui.text import counted, did_you_mean, fold, natural_key, size_text, template
+from mqtui.text import counted, did_you_mean, fold, natural_key, shell_text, size_text, template
 from mqtui.verification.checks import verify
 from mqtui.verification.reports import module_json, verification_json
 
@@ -32,17 +35,22 @@ def execute(arguments: argparse.Namespace) -> int:
     names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
     is_listed = arguments.json or arguments.module
     modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)] if is_listed else []
-    verification, serving = verify(checkpoint, values=False), None
+    verification, serving, options = verify(checkpoint, values=False), None, []
     if target:
         serving, verdicts = judge_stored(checkpoint, target)
+        if serving.gpu and not errors_in(serving.problems) and (arguments.json or not arguments.module):
+            options = what_fits(checkpoint, Preset(serve=target))
         problems = worst_first((*verification.problems, *serving.problems))
         verification = replace(verification, verdicts=verdicts, problems=problems)
     source = checkpoint.source
     revision = source.revision if arguments.revision or arguments.source.strip() != source.name else None
     if arguments.json:
         described = [module_json(checkpoint, module) for module in modules]
-        serve = serve_json(serving, source.name, revision)
-        print_json(verification_json(checkpoint, verification) | {"modules": described, "serve": serve})
+        fitting = {
+            "serve": serve_json(serving, source.name, revision),
+            "options": [own._asdict() for own in options],
+        }
+        print_json(verification_json(checkpoint, verification) | {"modules": described} | fitting)
     elif arguments.module:
         for module in modules:
             _print_module(checkpoint, module)
@@ -52,9 +60,23 @@ def execute(arguments: argparse.Namespace) -> int:
         print_verdicts(verification.verdicts, with_reasons=True)
         print_problems(verification.problems)
         print_serving(serving)
+        if len(options) > 1:
+            _print_options(options, arguments)
         if serving and verification.ok and not checkpoint.adapter:
-            print_command(source.name, serving, verification.verdicts["vllm"], revision)
+            print_usage(stored_usage(checkpoint, Preset(serve=target), revision))
     return 0 if checkpoint.modules and not (serving and errors_in(serving.problems)) else InputError.exit_code
+
+
+def _print_options(options: list[Option], arguments: argparse.Namespace) -> None:
+    print()
+    preset, size, fits, context = OPTION_HEADINGS
+    print_table((preset, f">{size}", fits, f">{context}"), (option.cells for option in options))
+    if options[0].fits is False:
+        words = ["mqtui", "run", arguments.source]
+        for key in ("revision", *Serve.model_fields):
+            words += [f"--{key}", value] if (value := getattr(arguments, key)) else []
+        print_line("To quantize it to the best that fits:", "dim")
+        print(shell_text(words))
 
 
 def _named(checkpoint: Checkpoint, selector: str) -> set[str]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
-from mqtui.cli.serving import add_target_arguments, chosen_target, print_command, print_serving
+from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, print_usage
 from mqtui.errors import InputError, errors_in, worst_first
 from mqtui.plan.cost import check_machine, cost_of
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json
+from mqtui.plan.usage import planned_usage
 from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset, Serve
 from mqtui.preset.overrides import key_of, overridden
@@ -95,7 +96,7 @@ def show_plan(plan: Plan, as_json: bool) -> int:
         print_problems(problems)
         print_serving(plan.serving)
         if not errors_in(problems):
-            print_command(str(output_path(plan)), plan.serving, plan.verdicts["vllm"])
+            print_usage(planned_usage(plan, str(output_path(plan))))
     return InputError.exit_code if errors_in(problems) else 0
 
 

@@ -4,10 +4,11 @@ import argparse
 
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
-from mqtui.cli.serving import print_command, print_serving
+from mqtui.cli.serving import print_serving, print_usage
 from mqtui.cli.smoke import add_device_arguments, print_smoke
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import serve_json
+from mqtui.plan.usage import planned_usage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,5 +56,5 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         )
         print_line(plan_command.summary(plan))
     print_serving(plan.serving)
-    print_command(path, plan.serving, plan.verdicts["vllm"])
+    print_usage(planned_usage(plan, path))
     return 0

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from mqtui.cli.console import print_line
 from mqtui.errors import InputError
+from mqtui.plan.usage import Usage
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Serve
+from mqtui.runtimes.gpus import memory_text
 from mqtui.runtimes.serving.assessment import Serving
-from mqtui.runtimes.serving.command import serve_command
-from mqtui.runtimes.verdicts import Verdict
-from mqtui.text import counted, size_text
+from mqtui.text import counted
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     target = parser.add_argument_group("where it must run, as in a preset's [serve]")
     target.add_argument("--gpu", help="a card such as 4090 or H100, a size such as 24GB, or auto")
-    target.add_argument("--gpus", metavar="N", help="how many share the model; default: 1")
+    target.add_argument("--gpus", metavar="N", help="the tensor parallel size; default: 1")
     target.add_argument("--context", metavar="TOKENS", help="such as 32k; default: the longest that fits")
     target.add_argument("--sequences", metavar="N", help="that must fit at the full context; default: 1")
 
@@ -40,16 +40,16 @@ def serving_lines(serving: Serving | None) -> list[str]:
         return []
     answer = {True: "Fits", False: "Does not fit", None: "On"}[serving.fits]
     where = f"{answer} {serving.where}" if serving.gpu else f"On {counted(serving.target.gpus, 'GPU')}"
-    cache = "unknown" if serving.kv_bytes is None else size_text(serving.kv_bytes)
+    cache = "unknown" if serving.kv_bytes is None else memory_text(serving.kv_bytes)
     parts = [
-        f"weights {size_text(serving.weights_bytes)}",
+        f"weights {memory_text(serving.weights_bytes)}",
         f"{'FP8 ' * serving.is_fp8_cache}KV cache {cache}",
     ]
     if serving.reserve_bytes:
-        parts.append(f"reserve {size_text(serving.reserve_bytes)}")
+        parts.append(f"reserve {memory_text(serving.reserve_bytes)}")
     if serving.free_bytes is not None:
-        parts.append(f"{size_text(abs(serving.free_bytes))} {'free' if serving.fits else 'missing'}")
-    memory = f" of {size_text(serving.gpu.memory_bytes)}" if serving.gpu else ""
+        parts.append(f"{memory_text(abs(serving.free_bytes))} {'free' if serving.fits else 'missing'}")
+    memory = f" of {serving.gpu.size_text}" if serving.gpu else ""
     lines = [f"{where} with {serving.load}", f"Each GPU{memory}: {', '.join(parts)}"]
     if serving.max_context:
         own = " (the model's limit)" if serving.max_context == serving.model_context else ""
@@ -63,10 +63,13 @@ def print_serving(serving: Serving | None) -> None:
         print_line(line, "" if number else style)
 
 
-def print_command(
-    source: str, serving: Serving | None, verdict: Verdict, revision: str | None = None
-) -> None:
-    """Last, and alone on its line, to be copied."""
-    if verdict.status in ("loads", "unknown") and not (serving and serving.fits is False):
-        print_line("To serve it:", "dim")
-        print(serve_command(source, serving, revision))
+def print_usage(usage: Usage) -> None:
+    """The command comes last, and alone on its line, to be copied."""
+    if any(problem.code == "does-not-fit" for problem in usage.problems):
+        return
+    if usage.command:
+        print_line(f"To serve it at {usage.endpoint}:", "dim")
+        print(usage.command)
+    elif usage.python:
+        print_line("To use it in Python:", "dim")
+        print(usage.python)

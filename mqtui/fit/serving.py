@@ -10,10 +10,9 @@ from mqtui.fit.prediction import module_set_cost, predict
 from mqtui.formats.schemes import make_scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Preset
-from mqtui.runtimes.gpus import native_capability
+from mqtui.runtimes.gpus import memory_text, native_capability
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.assessment import USUAL_CONTEXT, Serving
-from mqtui.text import size_text
 
 _FP8 = make_scheme("fp8", 8, "channel")
 _MOST_STEPS = 8
@@ -113,9 +112,8 @@ def _largest_that_fits(fitter: Fitter, ceiling: Plan) -> Plan:
 
 def _nothing_fits(smallest: Plan, options: FitOptions) -> InputError:
     serving = _serving(smallest)
-    (shortfall,) = (problem for problem in serving.problems if problem.code == "does-not-fit")
     sizes = serving.weights_bytes, serving.kv_bytes, serving.free_bytes
-    weights, cache, excess = (size_text(abs(size_bytes or 0)) for size_bytes in sizes)
+    weights, cache, excess = (memory_text(abs(size_bytes or 0)) for size_bytes in sizes)
     cause = (
         f"Nothing fits {serving.where} with {serving.load}. At {smallest.bits_per_weight:.2f} bits, the "
         f"smallest plan needs {weights} for weights and {cache} for "
@@ -124,7 +122,7 @@ def _nothing_fits(smallest: Plan, options: FitOptions) -> InputError:
     can_narrow = options.effort == "quick" and not options.schemes
     return InputError(
         cause,
-        shortfall.remedy + " A greater effort also offers 2 and 3 bits." * can_narrow,
+        serving.alternatives + " A greater effort also offers 2 and 3 bits." * can_narrow,
         code="nothing-fits",
         where="serve",
         options=("effort",) * can_narrow,

@@ -67,6 +67,10 @@ class Plan:
         return {module.name: entry for entry in self.entries for module in entry.modules}
 
     @cached_property
+    def inventory(self) -> Inventory:
+        return _inventory(list(self.entries), self.config, self.preset.container)
+
+    @cached_property
     def tensor_bytes(self) -> int:
         """The output's size less its headers: unlike `size_bytes`, quick on any checkpoint."""
         return sum(entry.size_bytes for entry in self.entries)

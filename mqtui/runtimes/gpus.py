@@ -1,5 +1,6 @@
 """NVIDIA's generations of GPU by compute capability, and the common cards."""
 
+import math
 import os
 import re
 import subprocess
@@ -21,7 +22,7 @@ GENERATIONS = {
 }
 MIB, GIB = 2**20, 2**30
 
-# By capability, each card with the MiB that nvidia-smi shows. Data-centre GDDR cards lose 6% to ECC.
+# By capability, each card with the MiB that nvidia-smi shows.
 # A name without its size means the first card of that name, so the smaller comes first.
 _MEMORY_MIB = {
     6.0: {"P100": 16384},
@@ -49,6 +50,10 @@ _MEMORY_MIB = {
         "RTX PRO 5000": 48935, "RTX PRO 6000": 97887,
     },
 }  # fmt: skip
+_WITH_ECC = ("p40", "t4", "a10", "a10g", "a40", "l4", "l20", "l40", "l40s")
+"""These are sold by their memory before ECC takes a sixteenth of it."""
+_CPU_MEMORY = {("gh200", size * GIB) for size in (120, 240, 480)}
+"""Superchips are named after their CPU's memory."""
 _SIZE = re.compile(r"(?<![\d.])(\d{1,6}(?:\.\d{1,6})?) ?([gm])(?:i?b|(?<!10g))(?![a-z])")
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|(workstation|server) edition|max.q|"
@@ -67,12 +72,25 @@ class Gpu(NamedTuple):
         """The newest capability in `GENERATIONS` that this card has reached."""
         return max((known for known in GENERATIONS if known <= (self.capability or 0)), default=None)
 
+    @property
+    def size_text(self) -> str:
+        """Its memory as it is sold: `24 GB`."""
+        key, named_bytes = _parts(self.name)
+        usable_bytes = self.memory_bytes * 16 / 15 if key in _WITH_ECC else self.memory_bytes
+        is_named = named_bytes and (key, named_bytes) not in _CPU_MEMORY
+        return f"{named_bytes / GIB if is_named else math.ceil(usable_bytes / GIB):.4g} GB"
+
 
 CARDS = tuple(
     Gpu(name, memory_mib * MIB, capability)
     for capability, cards in _MEMORY_MIB.items()
     for name, memory_mib in cards.items()
 )
+
+
+def memory_text(size_bytes: int) -> str:
+    """Part of a card's memory. Cards are sold by the GiB, so only in that unit do the parts add up."""
+    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.1f} MiB"
 
 
 def gpu_name(capability: float) -> str:
@@ -124,7 +142,7 @@ def _named(typed: str) -> Gpu:
     if key not in cards:
         raise _unusable(f"{excerpt(typed)} is not a GPU that mqtui knows.", _nearest(key), "unknown-gpu")
     for card in cards[key]:
-        if not size_bytes or 0.9 < card.memory_bytes / size_bytes < 1.05:
+        if not size_bytes or (key, size_bytes) in _CPU_MEMORY or 0.9 < card.memory_bytes / size_bytes < 1.05:
             return card
     name = re.sub(r" \d+GB$", "", cards[key][0].name)
     return Gpu(f"{name} {size_bytes / GIB:.4g}GB", size_bytes, cards[key][0].capability)

@@ -7,10 +7,12 @@ from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme
+from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.runtime import Finding, Runtime, finding_for, quantized
 from mqtui.runtimes.vllm import check_family_is_known
+from mqtui.text import shell_text
 
 _FP8_EXPERT_STRATEGIES = (("tensor", "tensor"), ("channel", "token"), ("block", "group"))
 _MARLIN_GROUP_SIZES = (None, 32, 64, 128)
@@ -63,6 +65,23 @@ def _checks(inventory: Inventory) -> Iterator[Finding]:
 
 def _least_capability(scheme: Scheme) -> float:
     return 10.0 if scheme.scale_type and scheme.bits == 8 else 8.0
+
+
+def launch_command(source: str, inventory: Inventory, target: Serve, revision: str | None = None) -> str:
+    words = ["python", "-m", "sglang.launch_server", "--model-path", source]
+    words += ["--revision", revision] if revision else []
+    words += ["--tp-size", str(target.gpus)] if target.gpus > 1 else []
+    words += ["--context-length", str(target.context)] if target.context else []
+    return shell_text(words + ["--disable-shared-experts-fusion"] * bool(_unlike_shared_experts(inventory)))
+
+
+def _unlike_shared_experts(inventory: Inventory) -> list[WeightSet]:
+    """SGLang loads a shared expert as one more routed expert, without comparing their schemes."""
+    routed = {weights.module.layer: weights.scheme for weights in inventory.weights if weights.is_routed}
+    shared = (weights for weights in inventory.weights if weights.module.role == "moe.shared")
+    return [
+        weights for weights in shared if weights.scheme != routed.get(weights.module.layer, weights.scheme)
+    ]
 
 
 SGLANG = Runtime(

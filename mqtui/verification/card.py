@@ -1,7 +1,6 @@
 """An output's model card: what it is, how good it is, and how to serve it and make it again."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE
 from mqtui.checkpoint.sources import Source
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
-from mqtui.runtimes.serving.command import serve_command
+from mqtui.plan.usage import planned_usage
 from mqtui.text import counted, one_line, ranges_text, size_text
 from mqtui.verification.card_metadata import front_matter, hub_id, read_metadata
 from mqtui.verification.figures import SmokeRecord
@@ -160,19 +159,9 @@ def _runtimes(plan: Plan) -> Iterator[str]:
 
 
 def _serving(plan: Plan) -> str:
-    commands = {
-        "vllm": serve_command(_THIS_MODEL, plan.serving),
-        "sglang": shlex.join(("python", "-m", "sglang.launch_server", "--model-path", _THIS_MODEL)),
-        "transformers": shlex.join(("transformers", "serve", _THIS_MODEL)),
-    }
-    usable = [runtime for runtime in commands if plan.verdicts[runtime].status == "loads"] or [
-        runtime for runtime in commands if plan.verdicts[runtime].status == "unknown"
-    ]
-    if not usable:
-        return (
-            f"None of these runtimes loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
-        )
-    return f"```sh\n{commands[usable[0]]}\n```"
+    if not (command := planned_usage(plan, _THIS_MODEL).command):
+        return f"No server loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
+    return f"```sh\n{command}\n```"
 
 
 def _reproduction(plan: Plan) -> Iterator[str]:

@@ -33,8 +33,8 @@ def test_memory_is_as_vllm_reckons_it(vllm, tmp_path, case):
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])
 def test_a_latent_cache_in_fp8_is_as_vllm_reckons_it(vllm, family, name):
     answer = vllm(9.0).ask(Headers.stored(family(name)), context=CONTEXT, kv_cache="fp8")
-    cache = plan_cache(architecture(family(name)).mixers, 1, is_fp8=True)
-    assert cache.sequence_bytes(CONTEXT) == answer.kv_bytes
+    cache = plan_cache(architecture(family(name)).mixers, 1, value_bytes=1)
+    assert cache.sequence_bytes(CONTEXT, 2048) == answer.kv_bytes
 
 
 @pytest.mark.parametrize(

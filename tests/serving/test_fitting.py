@@ -1,18 +1,12 @@
 import pytest
+from support.serving_cases import card_with_room
 
 from mqtui import open_checkpoint
 from mqtui.fit.fitter import Choices
 from mqtui.fit.options import FitOptions
 from mqtui.preset.files import build_preset
-from mqtui.runtimes.gpus import MIB
-from mqtui.runtimes.serving.assessment import RESERVED_BYTES, RESERVED_SHARE
 
 QUICK = ("--samples", 2, "--sequence-length", 16, "--device", "cpu", "--backend", "reference", "--json")
-
-
-def card(name, usable_bytes):
-    """That card, with a memory to suit a tiny model."""
-    return f"{name} {(usable_bytes + RESERVED_BYTES) / (1 - RESERVED_SHARE) / MIB:.4f}MB"
 
 
 @pytest.fixture
@@ -25,7 +19,16 @@ def test_the_fit_fills_the_card_and_halves_the_cache_only_where_that_pays(cli, l
 
     def fit(name, usable_bytes, *flags):
         return cli(
-            "fit", llama, "--gpu", card(name, usable_bytes), "--context", 64, "--sequences", 8, *QUICK, *flags
+            "fit",
+            llama,
+            "--gpu",
+            card_with_room(llama, name, usable_bytes),
+            "--context",
+            64,
+            "--sequences",
+            8,
+            *QUICK,
+            *flags,
         ).json
 
     roomy = fit("4090", 2 * weights + cache)

@@ -28,6 +28,8 @@ def problems(outcome):
         ("a10g", "A10G", 8.6),
         ("Tesla T4", "T4", 7.5),
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000", 12.0),
+        ("NVIDIA GH200 480GB", "GH200", 9.0),
+        ("GH200 144G HBM3e", "GH200 144GB", 9.0),
         ("4090 48GB", "RTX 4090 48GB", 8.9),
         (" 24 GiB ", "24 GB GPU", None),
     ],
@@ -35,6 +37,22 @@ def problems(outcome):
 def test_a_card_is_found_however_it_is_spelt(typed, name, capability):
     gpu = find_gpu(typed)
     assert (gpu.name, gpu.capability) == (name, capability)
+
+
+def test_a_card_is_shown_with_the_memory_that_it_is_sold_with():
+    sold = {
+        "3090": 24,
+        "4060": 8,
+        "T4": 16,
+        "L40S": 48,
+        "H100": 80,
+        "H200": 141,
+        "GH200 480GB": 96,
+        "7.5GB": 7.5,
+    }
+    assert {name: find_gpu(name).size_text for name in sold} == {
+        name: f"{gb} GB" for name, gb in sold.items()
+    }
 
 
 def test_every_card_is_found_by_its_own_name():
@@ -129,7 +147,7 @@ def test_a_window_is_known_without_layer_types(cli, dense_twin):
     [
         (("--gpu", "4091"), "unknown-gpu", "RTX 4090"),
         (("--context", "256k"), "context-beyond-model", "Use 131072 or less"),
-        (("--gpus", 3), "ranks-do-not-divide", "Use 2 or 4"),
+        (("--gpus", 3), "ranks-do-not-divide", "Use 2 or 4 GPUs"),
         (("--gpus", "two"), "preset-invalid", "--gpus 'two'"),
         (("--gpu", "2x4090", "--gpus", 4), "preset-invalid", "number once"),
     ],
@@ -210,20 +228,6 @@ def test_a_run_ends_with_a_command_that_a_shell_reads_rightly(cli, llama, tmp_pa
     ]
     again = cli(*words, "--gpu", "H100", "--json").json
     assert again["status"] == "already done" and again["serve"]["gpu"] == "H100"
-
-
-def test_the_command_overrides_defaults_with_which_vllm_would_not_start(cli, qwen, dense_twin):
-    def command(*words):
-        return cli(*words, "--json").json["serve"]["command"]
-
-    assert "--max-num-seqs 14" in command("inspect", qwen, "--gpu", "5090", "--context", "32k")
-    assert "--max-num-seqs" not in command("inspect", qwen, "--gpu", "B200", "--context", "32k")
-    windows = ("inspect", dense_twin(sliding_window=4096), "--gpu", "H100", "--context", "64k")
-    assert "--max-num-batched-tokens 2048" in command(*windows, "--sequences", 32)
-    assert "--max-num-batched-tokens" not in command(*windows)
-    int8 = ("plan", "w8a8", "--model", dense_twin(2), "--gpu")
-    assert command(*int8, "5090").startswith("env VLLM_DISABLED_KERNELS=")
-    assert command(*int8, "4090").startswith("vllm serve ")
 
 
 def test_flags_change_only_their_own_keys_of_the_target(cli, dense_twin):

@@ -6,6 +6,7 @@ import mqtui
 from mqtui.errors import errors_in
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Serve
+from mqtui.runtimes.gpus import MIB
 from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.verdicts import Verdict, judge_stored
@@ -51,6 +52,12 @@ RECIPES = {
     "mxfp8": {"scheme": "MXFP8"},
     "fp8-cache": {"scheme": "FP8_DYNAMIC"},
 }
+
+
+def card_with_room(folder, name, room_bytes):
+    """That card, with just so much memory for a tiny model's weights and cache."""
+    serving, _ = judge_stored(mqtui.open_checkpoint(folder), Serve(gpu=f"{name} 4GB"))
+    return f"{name} {(serving.reserve_bytes + room_bytes) / MIB:.4f}MB"
 
 
 class Prediction(NamedTuple):

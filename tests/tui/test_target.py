@@ -1,10 +1,9 @@
 from support import twins
 from support.commands import group, write_preset
+from support.serving_cases import card_with_room
 
 import mqtui
 from mqtui.preset.files import build_preset
-from mqtui.runtimes.gpus import MIB
-from mqtui.runtimes.serving.assessment import RESERVED_BYTES, RESERVED_SHARE
 
 
 async def choose(user, *fields):
@@ -19,7 +18,7 @@ async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, lla
     preset = write_preset(tmp_path / "p.toml", group("embedding", "W8A16"), model=str(qwen), runtimes=[])
     async with start(preset) as user:
         await choose(user, "3060", "2", "32k")
-        await user.sees("2×RTX 3060 32k", "short", "It would fit with")
+        await user.sees("2×RTX 3060 32k", "short", "Quantize it")
         await user.press("enter")
         await user.sees("2×RTX 3060 32k", "weights 10.7 GB", "cache 786.4 MB")
         await user.press("2 d")
@@ -45,14 +44,13 @@ async def test_a_bad_target_is_explained_and_not_taken(start, llama):
         await user.fill("4090")
         await user.press("down")
         await user.fill("3")
-        await user.sees("3 GPUs cannot share")
+        await user.sees("tensor parallel size 3")
         await user.press("enter escape")
         assert user.preset.serve is None
 
 
 async def test_fit_starts_at_what_the_card_holds(start, llama, tmp_path):
-    memory_mib = (400_000 + RESERVED_BYTES) / (1 - RESERVED_SHARE) / MIB
-    serve = {"gpu": f"{memory_mib:.4f}MB", "context": 64}
+    serve = {"gpu": card_with_room(llama, "", 400_000), "context": 64}
     preset = write_preset(tmp_path / "p.toml", group("mlp", "W8A8"), model=str(llama), serve=serve)
     fitted = mqtui.fit(llama, base=build_preset({"serve": serve}), weights_only=True)  # fills the cache
     async with start(preset) as user:

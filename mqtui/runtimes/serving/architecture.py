@@ -37,6 +37,7 @@ _ATTENTION_TYPES: dict[str, AttentionType] = {
 _LATENT_WIDTHS = (320, 576)
 """The latent widths that vLLM has kernels for. With any other, it caches whole keys and values."""
 _EXPANDS_LATENTS = ("minicpm3", "axk2")
+_GEMMA4_VIDEO_TOKENS = 2496
 _NOT_A_DECODER = re.compile(r"((?<!LMHead)(?<!GLM)Model|For(MaskedLM|\w+Classification|QuestionAnswering))$")
 _FUSED = ("qkv_proj", "query_key_value", "c_attn", "qkv", "wqkv", "Wqkv", "W_pack")
 _OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "wo")
@@ -52,6 +53,7 @@ class Attention(NamedTuple):
     """The tokens in a window or a chunk."""
     index_width: int = 0
     """The width of the keys that the indexer of a sparse attention layer caches."""
+    is_latent: bool = False
 
 
 class RecurrentState(NamedTuple):
@@ -91,6 +93,35 @@ class Architecture:
     """The key-value heads of each layer."""
     samples: tuple[Module, ...]
     """One matrix of each name and shape, from any layer."""
+    experts_per_token: int
+    unchunked_tokens: int
+    """The tokens of the largest image or video that vLLM must take in one batch."""
+
+    @cached_property
+    def _embedding_shape(self) -> tuple[int, ...]:
+        return max((own.shape for own in self.samples if own.kind == "embedding"), default=(0, 0))
+
+    @property
+    def vocabulary(self) -> int:
+        return self._embedding_shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self._embedding_shape[1]
+
+    @cached_property
+    def mlp_width(self) -> int:
+        """The widest activation of a token, over all the experts that it is routed to."""
+        copies = {"mlp": 1, "moe.shared": 1, "moe.routed": self.experts_per_token}
+        return max((max(own.shape[-2:]) * copies.get(own.role or "", 0) for own in self.samples), default=0)
+
+    @cached_property
+    def has_latent_attention(self) -> bool:
+        return any(isinstance(mixer, Attention) and mixer.is_latent for mixer in self.mixers or ())
+
+    @cached_property
+    def has_vision(self) -> bool:
+        return any(own.role == "vision" for own in self.samples)
 
     @cached_property
     def recurrence(self) -> RecurrentState | None:
@@ -132,6 +163,8 @@ def architecture(checkpoint: Checkpoint) -> Architecture:
         mixers=tuple(mixer for own in caching for mixer in own) or None,
         key_heads={reader.number: reader.key_heads for reader in readers if reader.key_heads},
         samples=tuple({(split_layer(module.name)[1], module.shape): module for module in matrices}.values()),
+        experts_per_token=size_in(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or 1,
+        unchunked_tokens=_GEMMA4_VIDEO_TOKENS * (config.get("use_bidirectional_attention") == "vision"),
     )
 
 
@@ -220,7 +253,7 @@ class _LayerReader:
         if width not in _LATENT_WIDTHS or self._family in _EXPANDS_LATENTS:
             key_size = self._required("qk_nope_head_dim") + self._required("qk_rope_head_dim")
             return Attention(self._required("num_attention_heads"), 2 * key_size)
-        return Attention(1, width, *self._attention_type(), index_width=self._index_width())
+        return Attention(1, width, *self._attention_type(), self._index_width(), is_latent=True)
 
     def _index_width(self) -> int:
         return self._required("index_head_dim") if any("indexer" in name for name in self._modules) else 0

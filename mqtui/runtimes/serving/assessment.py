@@ -10,18 +10,17 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import InputError, Problem, errors_in
 from mqtui.preset.model import Serve
-from mqtui.runtimes.gpus import CARDS, GIB, Gpu, find_gpu, installed_gpus
-from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.cache import BATCH_TOKENS, Cache, plan_cache
-from mqtui.runtimes.serving.speed import check_speed, lacks_usual_kernel
+from mqtui.runtimes.gpus import CARDS, Gpu, find_gpu, installed_gpus, memory_text
+from mqtui.runtimes.serving.architecture import Architecture, architecture
+from mqtui.runtimes.serving.cache import Cache, plan_cache
+from mqtui.runtimes.serving.dtypes import runs_in_fp32
+from mqtui.runtimes.serving.reserve import Batch, activation_bytes, default_batch, reserve_bytes
+from mqtui.runtimes.serving.speed import check_speed
 from mqtui.runtimes.serving.splits import check_ranks, check_schemes, working_ranks
 from mqtui.runtimes.serving.weights import Sharding
 from mqtui.runtimes.vllm import EVIDENCE
-from mqtui.text import counted, size_text
+from mqtui.text import counted
 
-RESERVED_SHARE, RESERVED_BYTES = 0.08, GIB
-"""An estimate of all but weights and cache: the driver, activations, CUDA graphs and kernels' workspaces.
-The share is what vLLM leaves free wherever it cannot measure these."""
 USUAL_CONTEXT = 8192
 """The context length to assume if neither the user nor the model states one."""
 _CHECKED_AS_PUBLISHED = ("deepseek_v4",)
@@ -30,50 +29,79 @@ _CHECKED_AS_PUBLISHED = ("deepseek_v4",)
 
 @dataclass(frozen=True, eq=False)
 class Serving:
-    """Bytes are those of one GPU. A figure is None where it is unknown."""
+    """Bytes are those of one GPU, at the `least_batch`. A figure is None where it is unknown."""
 
     target: Serve
     gpu: Gpu | None
+    model: Architecture
+    inventory: Inventory
+    value_bytes: int
+    """The size of the dtype that the model runs in."""
     weights_bytes: int | None
     cache: Cache | None
     is_fp8_cache: bool
-    model_context: int | None
     is_checked: bool
     """Whether the family's figures were checked against vLLM's own."""
     problems: tuple[Problem, ...] = ()
-    needs_triton_int8: bool = False
+    alternatives: str = ""
+    """If it does not fit, a sentence on the other targets that these weights would fit."""
+
+    @property
+    def model_context(self) -> int | None:
+        return self.model.max_context
+
+    @property
+    def default_batch(self) -> Batch:
+        return default_batch(self.model, self.gpu)
+
+    @property
+    def least_batch(self) -> Batch:
+        """The default of small cards, to which the command lowers a large card's where it must."""
+        return default_batch(self.model, None)
+
+    def _reserve_with(self, batch: Batch) -> int | None:
+        peak_bytes = activation_bytes(self.model, self.target.gpus, batch, self.value_bytes)
+        return reserve_bytes(self.gpu, self.target.gpus, peak_bytes) if self.gpu else None
+
+    def room_with(self, batch: Batch) -> int | None:
+        """What the weights and the reserve leave for the cache."""
+        if not self.gpu or self.weights_bytes is None:
+            return None
+        return self.gpu.memory_bytes - (self._reserve_with(batch) or 0) - self.weights_bytes
+
+    def _cache_bytes(self, context: int, batch: Batch) -> int:
+        return self.cache.sequence_bytes(context, batch.tokens) * self.target.sequences if self.cache else 0
+
+    def longest(self, batch: Batch) -> int:
+        """The longest context that fits and that the model allows, or 0 if none does."""
+        contexts = range(1, (self.model_context or 2**20) + 1)
+        return bisect_right(
+            contexts, self.room_with(batch) or 0, key=lambda own: self._cache_bytes(own, batch)
+        )
 
     @property
     def reserve_bytes(self) -> int | None:
-        return round(RESERVED_SHARE * self.gpu.memory_bytes) + RESERVED_BYTES if self.gpu else None
+        return self._reserve_with(self.least_batch)
 
     @property
     def room_bytes(self) -> int | None:
-        """What the weights leave for the cache."""
-        if not self.gpu or self.weights_bytes is None:
-            return None
-        return self.gpu.memory_bytes - (self.reserve_bytes or 0) - self.weights_bytes
-
-    def cache_bytes(self, context: int, batch_tokens: int = BATCH_TOKENS) -> int | None:
-        return (
-            self.cache.sequence_bytes(context, batch_tokens) * self.target.sequences if self.cache else None
-        )
+        return self.room_with(self.least_batch)
 
     @cached_property
     def max_context(self) -> int | None:
-        """The longest context that fits and that the model allows, or 0 if none does."""
-        if self.room_bytes is None or not self.cache:
-            return None
-        contexts = range(1, (self.model_context or 2**20) + 1)
-        return bisect_right(contexts, self.room_bytes, key=lambda context: self.cache_bytes(context) or 0)
+        return self.longest(self.least_batch) if self.room_bytes is not None and self.cache else None
 
-    @property
+    @cached_property
     def context(self) -> int:
-        return self.target.context or self.max_context or self.model_context or USUAL_CONTEXT
+        """If none was asked for, it is what vLLM finds with its own batch size, unless that is too short."""
+        if self.target.context or not self.max_context:
+            return self.target.context or self.model_context or USUAL_CONTEXT
+        by_default = self.longest(self.default_batch)
+        return by_default if by_default >= USUAL_CONTEXT else self.max_context
 
     @property
     def kv_bytes(self) -> int | None:
-        return self.cache_bytes(self.context)
+        return self._cache_bytes(self.context, self.least_batch) if self.cache else None
 
     @property
     def free_bytes(self) -> int | None:
@@ -135,23 +163,27 @@ def assess(checkpoint: Checkpoint, inventory: Inventory, target: Serve) -> Servi
         more = (ranks for ranks in working_ranks(checkpoint) if target.gpus < ranks <= 16)
         targets = (target.model_copy(update={"gpus": ranks}) for ranks in more)
         others = (_measured(checkpoint, inventory, larger, gpu) for larger in targets)
-        problems.insert(0, _does_not_fit(serving, next((other for other in others if other.fits), None)))
-    schemes = {own.scheme for own in written if own.scheme}
-    needs_triton = any(lacks_usual_kernel(scheme, gpu.generation if gpu else None) for scheme in schemes)
-    return replace(serving, problems=tuple(problems), needs_triton_int8=needs_triton)
+        on_more_gpus = next((other for other in others if other.fits), None)
+        serving = replace(serving, alternatives=_alternatives(serving, on_more_gpus))
+        problems.insert(0, _does_not_fit(serving))
+    return replace(serving, problems=tuple(problems))
 
 
 def _measured(checkpoint: Checkpoint, inventory: Inventory, target: Serve, gpu: Gpu | None) -> Serving:
     model, declared = architecture(checkpoint), inventory.matching.declared
-    is_fp8 = bool(declared.kv_cache) or checkpoint.model_type == "deepseek_v4"
+    value_bytes = 4 if runs_in_fp32(checkpoint.model_type, gpu and gpu.generation) else 2
+    # vLLM's latent attention disregards the KV cache scheme of a compressed-tensors config.
+    is_disregarded = model.has_latent_attention and not declared.is_foreign
+    is_fp8 = bool(declared.kv_cache and not is_disregarded) or checkpoint.model_type == "deepseek_v4"
     weights_bytes = cache = None
     if model.is_decoder and not check_ranks(checkpoint, target.gpus):
-        weights_bytes = Sharding(checkpoint, target.gpus).weights_bytes(inventory.modules, inventory.is_tied)
-        cache = plan_cache(model.mixers, target.gpus, is_fp8) if model.mixers else None
+        sharding = Sharding(checkpoint, target.gpus)
+        weights_bytes = sharding.weights_bytes(inventory.modules, inventory.is_tied, value_bytes)
+        cache = plan_cache(model.mixers, target.gpus, 1 if is_fp8 else value_bytes) if model.mixers else None
     is_published = checkpoint.model_type in _CHECKED_AS_PUBLISHED
     is_tried = is_published if declared.is_foreign else bool(EVIDENCE.implemented(checkpoint.model_type))
     is_checked = is_tried and cache is not None
-    return Serving(target, gpu, weights_bytes, cache, is_fp8, model.max_context, is_checked)
+    return Serving(target, gpu, model, inventory, value_bytes, weights_bytes, cache, is_fp8, is_checked)
 
 
 def _check_target(serving: Serving) -> Iterator[Problem]:
@@ -183,37 +215,36 @@ def _check_knowledge(serving: Serving, family: str) -> Iterator[Problem]:
         remedy = "vLLM reports the longest context that fits as it starts."
         yield Problem("warning", cause, remedy, code="serving-memory-unknown")
     elif not serving.is_checked:
-        cause = (
-            f"The memory figures follow the rules for other models: {family!r} was not checked against vLLM"
-        )
-        yield Problem("note", f"{cause} in this format.", code="serving-memory-estimated")
+        cause = f"The memory figures are estimates: {family!r} was not validated against vLLM in this format."
+        yield Problem("note", cause, code="serving-memory-estimated")
 
 
-def _ways_to_fit(serving: Serving, on_more_gpus: Serving | None) -> list[str]:
-    """List the changes to the target that would make these weights fit."""
+def _alternatives(serving: Serving, on_more_gpus: Serving | None) -> str:
     ways = [f"a context of {serving.max_context:,}"] if serving.max_context else []
     if serving.target.sequences > 1 and serving.kv_bytes and serving.room_bytes:
         sequences = serving.room_bytes * serving.target.sequences // serving.kv_bytes
         ways += [counted(sequences, "sequence")] if sequences > 0 else []
     if on_more_gpus:
-        ways.append(f"{on_more_gpus.target.gpus} GPUs")
+        ways.append(f"{on_more_gpus.target.gpus} GPUs of this kind")
     assert serving.gpu
-    peers = (card for card in CARDS if (card.capability or 0) >= (serving.gpu.capability or 8.0))
+    peers = (card for card in CARDS if (card.capability or 0) >= max(serving.gpu.capability or 0, 8.0))
     by_size = sorted(peers, key=lambda card: card.memory_bytes)
     if card := next((card for card in by_size if replace(serving, gpu=card).fits), None):
-        ways.append(f"a card of {card.memory_bytes / GIB:.0f} GB, such as the {card.name}")
-    return ways
+        ways.append(f"{counted(serving.target.gpus, 'GPU')} of {card.size_text}, such as the {card.name}")
+    return (
+        f"At this size, it fits with {', or '.join(ways)}."
+        if ways
+        else "At this size, it needs several machines."
+    )
 
 
-def _does_not_fit(serving: Serving, on_more_gpus: Serving | None) -> Problem:
-    missing_bytes = -(serving.free_bytes or serving.room_bytes or 0)
-    ways = _ways_to_fit(serving, on_more_gpus)
+def _does_not_fit(serving: Serving) -> Problem:
+    missing = memory_text(-(serving.free_bytes or serving.room_bytes or 0))
+    further = " to fewer bits" * bool(serving.inventory.quantized)
     return Problem(
         "warning",
-        f"With {serving.load}, it needs {size_text(missing_bytes)} more than each GPU has ({serving.where}).",
-        f"It would fit with {', or '.join(ways)}."
-        if ways
-        else "Quantize it further, or use several machines.",
+        f"With {serving.load}, it needs {missing} more than each GPU has ({serving.where}).",
+        f"Quantize it{further}. {serving.alternatives}",
         code="does-not-fit",
         where="serve",
     )

@@ -14,8 +14,6 @@ from mqtui.runtimes.serving.architecture import (
     RecurrentState,
 )
 
-BATCH_TOKENS = 2048
-"""vLLM's default on cards of less than 70 GiB. Two such batches may be under way beyond a window."""
 _BLOCK_TOKENS = 64
 _STATE_BLOCKS = 3
 """Beside attention, prefix caching keeps two copies of a state as well as the running one."""
@@ -30,6 +28,7 @@ class _CacheSpec(NamedTuple):
     span: int = 0
 
     def blocks(self, context: int, batch_tokens: int) -> int:
+        """Beyond a window or a chunk, two batches may be in flight."""
         if self.kind == "state":
             return self.span
         if self.kind == "window":  # which may start within a block
@@ -51,19 +50,20 @@ class Cache:
     def has_states(self) -> bool:
         return any(group.kind == "state" for group in self.groups)
 
-    def sequence_bytes(self, context: int, batch_tokens: int = BATCH_TOKENS) -> int:
+    def sequence_bytes(self, context: int, batch_tokens: int) -> int:
         blocks = sum(count * group.blocks(context, batch_tokens) for group, count in self.groups.items())
         return blocks * self.block_bytes
 
 
-def plan_cache(mixers: Sequence[Mixer], ranks: int, is_fp8: bool) -> Cache:
+def plan_cache(mixers: Sequence[Mixer], ranks: int, value_bytes: int) -> Cache:
+    """`value_bytes` is 1 for an FP8 cache."""
     if compressed := [mixer for mixer in mixers if isinstance(mixer, CompressedAttention)]:
         return _with_packed_pages([page for mixer in compressed for page in _compressed_pages(mixer)])
     attention = [
         (mixer, token_bytes)
         for mixer in mixers
         if isinstance(mixer, Attention)
-        for token_bytes in _token_bytes(mixer, ranks, is_fp8)
+        for token_bytes in _token_bytes(mixer, ranks, value_bytes)
     ]
     states = [_state_bytes(mixer, ranks) for mixer in mixers if isinstance(mixer, RecurrentState)]
     if not attention:
@@ -78,11 +78,11 @@ def plan_cache(mixers: Sequence[Mixer], ranks: int, is_fp8: bool) -> Cache:
     return _with_uniform_pages(pages)
 
 
-def _token_bytes(mixer: Attention, ranks: int, is_fp8: bool) -> Iterator[int]:
-    if mixer.index_width and is_fp8:  # the positional 64 values stay in 16 bits, and each 128 has a scale
+def _token_bytes(mixer: Attention, ranks: int, value_bytes: int) -> Iterator[int]:
+    if mixer.index_width and value_bytes == 1:  # the 64 positional values keep 16 bits; each 128 has a scale
         yield mixer.width + 64 + 4 * (mixer.width // 128)
     else:
-        yield max(1, mixer.heads // ranks) * mixer.width * (1 if is_fp8 else 2)
+        yield max(1, mixer.heads // ranks) * mixer.width * value_bytes
     if mixer.index_width:
         yield mixer.index_width + _INDEX_SCALE_BYTES
 

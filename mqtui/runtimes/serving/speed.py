@@ -7,6 +7,7 @@ from mqtui.containers.container import WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.runtimes.gpus import Gpu, gpu_name, native_capability
+from mqtui.runtimes.serving.kernels import lacks_usual_kernel
 from mqtui.text import counted
 
 _FAST_GROUP_SIZES = (None, 32, 64, 128)
@@ -28,20 +29,17 @@ def check_speed(written: Sequence[WeightSet], gpu: Gpu) -> Iterator[Problem]:
             yield Problem("warning", cause, remedy, code=code, module=modules[0].module.name)
 
 
-def lacks_usual_kernel(scheme: Scheme, generation: float | None) -> bool:
-    """vLLM picks CUTLASS for int8 activations, which has none for Blackwell and raises at the first token."""
-    return scheme.is_integer and scheme.bits == scheme.activation_bits == 8 and (generation or 0) >= 10.0
-
-
 def _slowdown(scheme: Scheme, generation: float) -> tuple[str, str, str] | None:
     if lacks_usual_kernel(scheme, generation):
-        effect = "needs Triton's slower kernel, which the command to serve it selects"
+        effect = "needs Triton's slower kernel, which the serve command selects"
         return "slow-kernel", effect, "For this card, use FP8_DYNAMIC."
     if scheme.is_integer and scheme.activations and scheme.bits < 8:
         return "runs-weight-only", "mostly runs weight-only", "W4A16 is as small and as fast there."
     if generation < (native := native_capability(scheme)):
         other = "W4A16" if scheme.bits < 8 else "FP8_DYNAMIC" if generation >= 8.9 else "W8A8"
-        remedy = f"Its own speed starts with {gpu_name(native)}. For this card, use {other}."
+        remedy = (
+            f"Native {scheme.format.upper()} needs {gpu_name(native)} or newer. For this card, use {other}."
+        )
         return "runs-weight-only", "runs weight-only, with 16-bit activations", remedy
     if scheme.is_integer and scheme.group_size not in _FAST_GROUP_SIZES and generation != 9.0:
         return "slow-kernel", "may get a slow kernel", "Use a group_size of 32, 64 or 128."

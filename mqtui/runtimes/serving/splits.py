@@ -19,7 +19,7 @@ _CANNOT_REPLICATE_KEY_HEADS = ("gpt_oss", "phi3")
 
 
 def _indivisible_dimension(checkpoint: Checkpoint, ranks: int) -> str | None:
-    """Name a dimension of the model that so many ranks cannot share, in any scheme."""
+    """Name a dimension of the model that so many ranks do not divide, in any scheme."""
     model, family = architecture(checkpoint), checkpoint.model_type
     if model.heads and model.heads % ranks:
         return counted(model.heads, "attention head")
@@ -34,7 +34,7 @@ def _indivisible_dimension(checkpoint: Checkpoint, ranks: int) -> str | None:
     for module in model.samples:
         partition = partition_of(module, family)
         if partition == "vocabulary" and (rows := padded_vocabulary(module)) % ranks:
-            return f"vocabulary, padded to {rows:,}"
+            return f"padded vocabulary of {rows:,}"
         if partition == "inputs" and module.role != "vision" and module.shape[-1] % ranks:
             return f"width of {module.shape[-1]:,} in {module.name.rpartition('.')[2]}"
     return None
@@ -54,8 +54,8 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> Problem | None:
     nearest = working[max(0, position - 1) : position + 1]
     return Problem(
         "error",
-        f"{ranks} GPUs cannot share the model's {dimension}.",
-        f"Use {' or '.join(map(str, nearest))}.",
+        f"The model's {dimension} cannot be divided by tensor parallel size {ranks}.",
+        f"Use {' or '.join(map(str, nearest))} GPUs.",
         code="ranks-do-not-divide",
         where="serve.gpus",
         options=("gpus",),

@@ -102,13 +102,15 @@ class Sharding:
             state and state.per_group and state.groups < self.ranks and self.partition(module) == "mixer"
         )
 
-    def weights_bytes(self, written: Iterable[WeightSet], is_tied: bool) -> int:
+    def weights_bytes(self, written: Iterable[WeightSet], is_tied: bool, value_bytes: int) -> int:
+        """`value_bytes` is the size of the dtype that the model runs in."""
         written = [own for own in written if self.is_loaded(own.module, is_tied)]
-        total = sum(self._module_bytes(own) * len(own.modules) for own in written)
+        total = sum(self._module_bytes(own, value_bytes) * len(own.modules) for own in written)
         if self._checkpoint.model_type.startswith("gemma4"):  # keys that are also values are loaded twice
             names = {own.name for own in written}
             keys = (own for own in written if own.name.endswith("self_attn.k_proj"))
-            total += sum(self._module_bytes(own) for own in keys if own.name[:-6] + "v_proj" not in names)
+            doubled = (own for own in keys if own.name[:-6] + "v_proj" not in names)
+            total += sum(self._module_bytes(own, value_bytes) for own in doubled)
         return round(total)
 
     def is_loaded(self, module: Module, is_tied: bool = False) -> bool:
@@ -121,30 +123,32 @@ class Sharding:
             return module.layer is None or module.layer <= (size_in(tower, "num_hidden_layers") or 24) + used
         return True
 
-    def _module_bytes(self, written: WeightSet) -> float:
+    def _module_bytes(self, written: WeightSet, value_bytes: int) -> float:
         is_row_parallel = self.partition(written.module) == "inputs"
-        is_fp32 = self._checkpoint.float_dtype == "F32"
-        replicated, sharded = _held_bytes(
-            tuple(written.tensors.items()), written.scheme, is_row_parallel, is_fp32
-        )
+        tensors, dtype = tuple(written.tensors.items()), self._checkpoint.float_dtype
+        replicated, sharded = _held_bytes(tensors, written.scheme, is_row_parallel, dtype, value_bytes)
         return replicated + sharded * self.share(written.module)
 
 
 @lru_cache(maxsize=1024)
 def _held_bytes(
-    tensors: tuple[tuple[str, Spec], ...], scheme: Scheme | None, is_row_parallel: bool, is_fp32: bool
+    tensors: tuple[tuple[str, Spec], ...],
+    scheme: Scheme | None,
+    is_row_parallel: bool,
+    dtype: str,
+    value_bytes: int,
 ) -> tuple[int, int]:
     """The bytes of a module that are replicated on every rank, and those that are sharded.
 
-    An FP32 model runs in 16 bits. So do the scales of packed integers, while other scales are upcast.
+    Tensors of the checkpoint's `dtype` get `value_bytes`. So do scales of packed integers; others are FP32.
     """
     replicated = sharded = 0
     for name, spec in tensors:
         size_bytes, values = spec.size_bytes, prod(spec.shape)
         if spec.dtype in FLOAT_DTYPES and scheme and "scale" in name:
-            size_bytes = values * (2 if scheme.storage == PACKED else 4)
-        elif spec.dtype == "F32" and is_fp32:
-            size_bytes //= 2
+            size_bytes = values * (value_bytes if scheme.storage == PACKED else 4)
+        elif spec.dtype in (dtype, "BF16", "F16"):
+            size_bytes = values * value_bytes
         per_output = name == "bias" or (spec.shape[-1:] == (1,) and name != "weight")
         if values <= 2 or (is_row_parallel and per_output):
             replicated += size_bytes

@@ -214,7 +214,7 @@ def _serve_command(entry: LibraryEntry) -> tuple[str, list[Problem]]:
     serving, verdicts = judge_stored(checkpoint, target or Serve())
     problems = [*serving.problems, *verdicts["vllm"].problems(required=True)]
     serious = [problem for problem in problems if problem.severity != "note"]
-    return serve_command(str(entry.path), serving if target else None), serious
+    return serve_command(str(entry.path), serving), serious
 
 
 def _deletion_text(chosen: list[LibraryEntry], removals: list[Removal]) -> str:

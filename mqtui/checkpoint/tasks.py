@@ -1,0 +1,49 @@
+"""What a model is for, from its config and the names of its files."""
+
+from typing import Literal
+
+from mqtui.checkpoint.allowed import MODULE_LIST
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.files import read_json
+from mqtui.errors import MqtuiError
+
+Task = Literal[
+    "text-generation",
+    "image-text-to-text",
+    "automatic-speech-recognition",
+    "text2text-generation",
+    "sentence-similarity",
+    "text-classification",
+    "token-classification",
+    "feature-extraction",
+]
+"""The Hub's pipeline tags."""
+
+_TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
+
+
+def task_of(checkpoint: Checkpoint) -> Task:
+    config, classes = checkpoint.config, str(checkpoint.config.get("architectures") or "CausalLM")
+    if "SequenceClassification" in classes:
+        return "text-classification"
+    if "TokenClassification" in classes:
+        return "token-classification"
+    if MODULE_LIST in checkpoint.source.files:
+        return "sentence-similarity"
+    if "ForCTC" in classes or (config.get("is_encoder_decoder") and "num_mel_bins" in config):
+        return "automatic-speech-recognition"
+    generates = any(word in classes for word in ("CausalLM", "Generation", "LMHead", "GLMModel"))
+    if not generates:
+        return "feature-extraction"
+    if config.get("is_encoder_decoder"):
+        return "text2text-generation"
+    return "image-text-to-text" if config.get("vision_config") else "text-generation"
+
+
+def has_chat_template(checkpoint: Checkpoint) -> bool:
+    if _TEMPLATE_FILES & checkpoint.source.files.keys():
+        return True
+    try:
+        return bool(read_json(checkpoint.source, "tokenizer_config.json").get("chat_template"))
+    except (MqtuiError, OSError):  # whatever needs the tokenizer will report it
+        return False

@@ -1,0 +1,113 @@
+"""How to use a checkpoint: a command that serves it, and a Python snippet. Every front end shows this one."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.tasks import Task, has_chat_template, task_of
+from mqtui.errors import Problem
+from mqtui.plan.plan import Plan
+from mqtui.preset.model import Preset, Serve
+from mqtui.runtimes.serving.assessment import Serving, assess
+from mqtui.runtimes.serving.command import serve_command
+from mqtui.runtimes.sglang import launch_command
+from mqtui.runtimes.verdicts import Verdict, judge_stored
+from mqtui.text import shell_text
+
+_GENERATORS = ("text-generation", "image-text-to-text")
+_ENDPOINTS: dict[Task, str] = {
+    "automatic-speech-recognition": "/v1/audio/transcriptions",
+    "sentence-similarity": "/v1/embeddings",
+    "feature-extraction": "/v1/embeddings",
+    "text-classification": "/classify",
+    "token-classification": "/pooling",
+}
+_CHAT_INPUTS: dict[Task, str] = {
+    "text-generation": '[{"role": "user", "content": "Hello!"}]',
+    "image-text-to-text": 'text=[{"role": "user", "content": [{"type": "text", "text": "Hello!"}]}]',
+}
+
+
+class Usage(NamedTuple):
+    runtime: str | None
+    """The runtime that `command` starts."""
+    command: str | None
+    """For a POSIX shell. It is None if no server loads the model."""
+    endpoint: str | None
+    """The path at which that server answers for this kind of model."""
+    python: str | None
+    """It is None if transformers does not load the model."""
+    problems: tuple[Problem, ...]
+    """The errors and warnings for that runtime, on the preset's GPU."""
+
+
+def planned_usage(plan: Plan, name: str) -> Usage:
+    """`name` is the output's path or Hub id."""
+    serving = plan.serving or assess(plan.checkpoint, plan.inventory, Serve())
+    return _usage(name, None, plan.checkpoint, serving, plan.verdicts, plan.preset.runtimes)
+
+
+def stored_usage(checkpoint: Checkpoint, preset: Preset, revision: str | None = None) -> Usage:
+    """The preset gives the GPU and the runtimes."""
+    serving, verdicts = judge_stored(checkpoint, preset.serve or Serve())
+    return _usage(checkpoint.source.name, revision, checkpoint, serving, verdicts, preset.runtimes)
+
+
+def _usage(
+    name: str,
+    revision: str | None,
+    checkpoint: Checkpoint,
+    serving: Serving,
+    verdicts: dict[str, Verdict],
+    wanted: Sequence[str],
+) -> Usage:
+    """The server is one that the preset names if that can be, and else one that is known to load it."""
+    task = task_of(checkpoint)
+    is_chat = task in _GENERATORS and has_chat_template(checkpoint)
+    name = f"./{name}" if name.startswith("-") else name
+    commands = {"vllm": serve_command(name, serving, revision)}
+    if task in _GENERATORS:
+        commands["sglang"] = launch_command(name, serving.inventory, serving.target, revision)
+    if is_chat:
+        commands["transformers"] = shell_text(
+            ["transformers", "serve", name + f"@{revision}" * bool(revision)]
+        )
+    usable = {own for own, verdict in verdicts.items() if verdict.status in ("loads", "unknown")}
+    runtime = min(
+        (own for own in commands if own in usable and task != "text2text-generation"),
+        key=lambda own: (own not in wanted, verdicts[own].status != "loads"),
+        default=None,
+    )
+    endpoint = _ENDPOINTS.get(task, "/v1/chat/completions" if is_chat else "/v1/completions")
+    problems = [*(serving.problems if serving.gpu else ()), *verdicts[runtime or "vllm"].problems(True)]
+    return Usage(
+        runtime,
+        runtime and commands[runtime],
+        runtime and endpoint,
+        _python(name, revision, task, is_chat) if "transformers" in usable else None,
+        tuple(problem for problem in problems if problem.severity != "note"),
+    )
+
+
+def _python(name: str, revision: str | None, task: Task, is_chat: bool) -> str:
+    model = json.dumps(name) if name.isascii() else ascii(name)
+    model += f", revision={json.dumps(revision)}" * bool(revision)
+    if task == "sentence-similarity":
+        return (
+            "from sentence_transformers import SentenceTransformer\n\n"
+            f'model = SentenceTransformer({model})\nprint(model.encode(["Hello!"]))'
+        )
+    if task == "text2text-generation":  # transformers has no pipeline for it
+        return (
+            "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\n"
+            f"model = AutoModelForSeq2SeqLM.from_pretrained({model})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained({model})\n"
+            'inputs = tokenizer("Hello!", return_tensors="pt")\n'
+            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))"
+        )
+    inputs = '"speech.wav"' if task == "automatic-speech-recognition" else '"Hello!"'
+    if task in _GENERATORS:
+        prompt = 'text="Once upon a time"' if task == "image-text-to-text" else '"Once upon a time"'
+        inputs = f"{_CHAT_INPUTS[task] if is_chat else prompt}, max_new_tokens=64"
+    return f'from transformers import pipeline\n\nmodel = pipeline("{task}", {model})\nprint(model({inputs}))'

@@ -1,0 +1,48 @@
+"""The kernels that vLLM must be told to use, because its own choice would fail or compute something else."""
+
+from typing import NamedTuple
+
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.formats.format import PACKED
+from mqtui.formats.schemes import Scheme, make_scheme
+
+_MXFP4A16 = make_scheme("mxfp4", 16, "group")
+_WEIGHTS_EXPERT_INPUTS = ("llama4", "llama4_text")
+"""These apply the router's weight to an expert's input. Marlin then applies it twice, and Humming raises."""
+
+
+class KernelChoice(NamedTuple):
+    environment: dict[str, str]
+    flags: tuple[str, ...]
+
+
+def lacks_usual_kernel(scheme: Scheme, generation: float | None) -> bool:
+    """vLLM picks CUTLASS for int8 activations, which has none for Blackwell and raises at the first token."""
+    return scheme.is_integer and scheme.bits == scheme.activation_bits == 8 and (generation or 0) >= 10.0
+
+
+def _suits_triton(scheme: Scheme | None) -> bool:
+    return scheme is not None and scheme.is_integer and scheme.storage == PACKED and scheme.bits in (4, 8)
+
+
+def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoice:
+    """Without a `generation`, it has only the settings that cost nothing on a card that needs none."""
+    if inventory.matching.declared.is_foreign:
+        return KernelChoice({}, ())
+    served = [weights for weights in inventory.weights if not weights.module.place.mtp]
+    dense = {weights.scheme for weights in served if weights.scheme and not weights.is_routed}
+    experts = {weights.scheme for weights in served if weights.is_routed}
+
+    disabled = []
+    if any(lacks_usual_kernel(scheme, generation) for scheme in dense):
+        disabled.append("CutlassInt8ScaledMMLinearKernel")
+    # On Blackwell, this kernel and CUTLASS's for experts round activations to 4 bits, whatever the config.
+    if _MXFP4A16 in dense and (generation is None or generation >= 10.0):
+        disabled.append("FlashInferMxFp4LinearKernel")
+    backend = None
+    if inventory.model_type in _WEIGHTS_EXPERT_INPUTS and any(map(_suits_triton, experts)):
+        backend = "triton"
+    elif experts == {_MXFP4A16} and generation == 10.0:
+        backend = "deep_gemm"  # its activations are FP8: vLLM offers these experts nothing wider there
+    environment = {"VLLM_DISABLED_KERNELS": ",".join(disabled)} if disabled else {}
+    return KernelChoice(environment, ("--moe-backend", backend) if backend else ())
