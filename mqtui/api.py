@@ -123,6 +123,7 @@ def compare(
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: Emit | None = None,
+    max_kl: float | None = None,
 ) -> dict[str, Any]:
     """Score checkpoints against their original. Returns what `mqtui compare --json` prints."""
     if not candidates:
@@ -132,6 +133,7 @@ def compare(
         against=None if against is None else str(against),
         data=_texts(data),
         tokens=tokens,
+        max_kl=max_kl,
         tasks=_texts(tasks),
         reports=() if report is None else (expand(report),),
         device=device,

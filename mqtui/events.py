@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 from mqtui.errors import Problem, Severity
 
+Side = Literal["original", "quantized"]
+
 
 class Stage(BaseModel, frozen=True):
     """The job has moved on to something else."""
@@ -38,16 +40,30 @@ class Note(BaseModel, frozen=True):
 
 
 class Token(BaseModel, frozen=True):
-    """One generated token of a smoke test; `text` is the whole answer so far."""
+    """One generated token of a smoke test or a chat; `text` is the whole answer so far."""
 
     kind: Literal["token"] = "token"
-    side: Literal["original", "quantized"]
+    side: Side
     prompt: str
     token_id: int
     text: str
 
 
-Event = Stage | Progress | Note | Token
+class Ready(BaseModel, frozen=True):
+    """A chat has loaded its models, or has dealt with a message, and waits for the next."""
+
+    kind: Literal["ready"] = "ready"
+    sides: tuple[Side, ...]
+
+
+class Message(BaseModel, frozen=True):
+    """What a front end tells a running chat."""
+
+    kind: Literal["say", "stop", "clear", "end"]
+    text: str = ""
+
+
+Event = Stage | Progress | Note | Token | Ready
 Emit = Callable[[Event], None]
 
 

@@ -1,7 +1,8 @@
-"""Choose between candidates, by how closely each follows the original.
+"""Compare quantized checkpoints by how closely each follows the original.
 
 mqtui compare name-int4 name-int8 org/name-FP8 --against org/name --report report.html
 mqtui compare name-int4 name-int5 --data chats.jsonl --tokens 50000 --tasks arc_easy
+mqtui compare name-int4 --data chats.jsonl --max-kl 0.1
 """
 
 import argparse
@@ -13,6 +14,7 @@ from mqtui.cli.smoke import add_device_arguments
 from mqtui.comparison import wording
 from mqtui.comparison.options import DEFAULT_TOKENS, data_file, task_file
 from mqtui.comparison.result import Candidate, Comparison, Passage
+from mqtui.errors import JobError
 from mqtui.preset.model import expand
 from mqtui.text import one_line
 
@@ -31,11 +33,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .txt, .json or .jsonl file of text or chats, or a Hub data set; may be repeated",
     )
-    add("--tokens", type=int, metavar="N", help=f"how many to score; default: up to {DEFAULT_TOKENS}")
+    add("--tokens", type=int, metavar="N", help=f"how many tokens to score; default: up to {DEFAULT_TOKENS}")
     add("--sequence-length", type=int, metavar="N", help="default: up to 512 for text, 4096 for chats")
-    add("--dtype", choices=("fp32", "model"), default="fp32", help="to compute in; default: fp32")
-    add("--prompt", action="append", dest="prompts", metavar="TEXT", help="to answer; may be repeated")
-    add("--max-new-tokens", type=int, default=32, metavar="N", help="of each answer; 0 asks for none")
+    add(
+        "--dtype",
+        choices=("fp32", "model"),
+        default="fp32",
+        help="the precision to compute in; default: fp32",
+    )
+    add(
+        "--prompt",
+        action="append",
+        dest="prompts",
+        metavar="TEXT",
+        help="a prompt to answer; may be repeated; default: three of the chats in --data",
+    )
+    add("--max-new-tokens", type=int, default=32, metavar="N", help="the longest answer; 0 for no answers")
+    add("--max-kl", type=float, metavar="KL", help="exit 1 if a candidate's KL is above this")
     add(
         "--tasks",
         action="extend",
@@ -44,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TASK",
         help="lm-evaluation-harness tasks, by name or as YAML files",
     )
-    add("--task-limit", type=int, metavar="N", help="questions of each task; default: all")
+    add("--task-limit", type=int, metavar="N", help="how many questions of each task; default: all")
     add(
         "--report",
         dest="reports",
@@ -52,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a .html or .md file; may be repeated",
+        help="write a .html or .md report; may be repeated",
     )
     add_device_arguments(parser)
 
@@ -63,8 +77,13 @@ def execute(arguments: argparse.Namespace) -> int:
     data = [str(data_file(name) or name) for name in arguments.data]
     tasks = [str(task_file(name) or name) for names in arguments.tasks for name in _listed(names)]
     request = CompareRequest.model_validate(vars(arguments) | {"data": data, "tasks": tasks})
-    with progress_display() as emit:
-        result = request.run(emit)
+    try:
+        with progress_display() as emit:
+            result = request.run(emit)
+    except JobError as error:
+        if error.code == "kl-too-high" and not arguments.json:
+            _print_comparison(Comparison.model_validate(error.result))
+        raise
     if arguments.json:
         print_json(result.model_dump())
     else:
@@ -83,11 +102,12 @@ def _print_comparison(comparison: Comparison) -> None:
     for candidate in comparison.ranked:
         if candidate.error:
             _print_details(comparison, candidate)
-    for table in filter(None, (wording.by_kind(comparison), wording.task_scores(comparison))):
+    tables = wording.recipes(comparison), wording.by_kind(comparison), wording.task_scores(comparison)
+    for table in filter(None, tables):
         print_table([one_line(heading) for heading in table.headings], table.rows)
     print_line(wording.basis(comparison), "bold")
     print_table(*wording.overview(comparison))
-    for verdict in wording.verdicts(comparison):
+    for verdict in (*wording.verdicts(comparison), *wording.assessments(comparison)):
         print_line(verdict)
     for path in comparison.reports:
         print_line(f"Report: {path}")

@@ -1,13 +1,16 @@
 """List every checkpoint that mqtui has written for you, and the jobs.
 
-Whether the app, a command or the Python API made it. The quality is the smoke test's; `mqtui compare` gives
-figures to choose by.
+Bits are those of the quantized weights, with their scales. The quality is the smoke test's; `mqtui compare`
+measures it on more text.
 """
 
 import argparse
 from typing import Any
 
+from rich.text import Text
+
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, results
+from mqtui.cli.smoke import QUALITY_STYLES
 from mqtui.errors import InputError, Problem
 from mqtui.events import Note
 from mqtui.jobs.history import Job, load_jobs
@@ -17,12 +20,17 @@ from mqtui.preset.model import expand
 from mqtui.text import counted, moment_text, size_text
 
 _RECENT_JOBS = 5
-_WIDE_COLUMNS = 110
+_WIDE_COLUMNS = 140
 _ID_CHARACTERS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="*", metavar="WORD", help="only what has every word; try `gone`")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="WORD",
+        help="list only what matches every word, such as a name, `good` or `gone`",
+    )
     parser.add_argument("--sort", choices=ORDERS, default="date", help="default: date")
     parser.add_argument(
         "--add",
@@ -30,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="FOLDER",
-        help="first enter outputs that were moved, or made elsewhere or by an earlier release",
+        help="add outputs that were moved, or made elsewhere, to the library",
     )
     parser.add_argument("--jobs", action="store_true", help="show every job, not only the latest")
     parser.add_argument("--log", metavar="JOB", help="show one job's log; the start of its id is enough")
@@ -63,20 +71,31 @@ def _print_results(entries: list[LibraryEntry], is_filtered: bool) -> None:
             "No result matches." if is_filtered else "No results yet. `mqtui run` or the app makes one."
         )
         return
-    table = [("Result", "Model", "Preset", ">Size", "Quality", "Made"), *map(_result_row, entries)]
-    if results().width < _WIDE_COLUMNS and all(entry.model_name in entry.path.name for entry in entries):
-        table = [(row[0], *row[2:]) for row in table]  # the names say it, and would be folded to make room
-    print_table(table[0], table[1:])
+    rows = list(map(_result_row, entries))
+    headings = list(rows[0])
+    if results().width < _WIDE_COLUMNS:  # or the names would be folded to make room
+        is_in_names = all(entry.model_name in entry.path.name for entry in entries)
+        spared = ("Preset", "Made", "Model") if is_in_names else ("Preset", "Made")
+        headings = [heading for heading in headings if heading not in spared]
+    print_table(headings, ([row[heading] for heading in headings] for row in rows))
     there = [entry for entry in entries if entry.exists]
     size = size_text(sum(entry.outcome.size_bytes for entry in there))
     gone = f"; {len(entries) - len(there):,} gone" if len(there) < len(entries) else ""
     print_line(f"{counted(len(there), 'result')}, {size}{gone}", "bold")
 
 
-def _result_row(entry: LibraryEntry) -> tuple[str, ...]:
-    size = size_text(entry.outcome.size_bytes) if entry.exists else "gone"
-    names = short_path(entry.path), entry.model_name, entry.recipe.label
-    return *names, size, entry.outcome.quality, moment_text(entry.created_at)
+def _result_row(entry: LibraryEntry) -> dict[str, str | Text]:
+    outcome = entry.outcome
+    return {
+        "Result": short_path(entry.path),
+        "Model": entry.model_name,
+        "Preset": entry.recipe.label,
+        "Schemes": outcome.schemes_text,
+        ">Bits": outcome.bits_text,
+        ">Size": size_text(outcome.size_bytes) if entry.exists else "gone",
+        "Quality": Text(outcome.quality_brief, QUALITY_STYLES[outcome.quality] if outcome.quality else ""),
+        "Made": moment_text(entry.created_at),
+    }
 
 
 def _job_row(job: Job) -> tuple[str, ...]:

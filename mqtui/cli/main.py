@@ -18,7 +18,7 @@ from mqtui.jobs.redaction import without_secrets
 from mqtui.text import did_you_mean
 
 COMMANDS = (
-    *("run", "plan", "quantize", "inspect", "verify", "smoke", "compare", "fit", "publish"),
+    *("run", "plan", "quantize", "inspect", "verify", "smoke", "chat", "compare", "fit", "publish"),
     *("list", "clean", "presets", "doctor", "completion"),
 )
 """Each is a module of this package."""

@@ -7,6 +7,7 @@ from mqtui.comparison.wording import smoke_phrases
 from mqtui.preset.model import expand
 from mqtui.verification.figures import SmokeResult
 
+QUALITY_STYLES = {"near-lossless": "green", "good": "green", "degraded": "yellow", "broken": "red"}
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
 
 
@@ -77,4 +78,8 @@ def print_smoke(result: SmokeResult) -> None:
     if result.generations:
         print()
     print_line(f"{measured}loader: {result.loader}")
+    if result.quality:
+        print_line(result.assessment, f"bold {QUALITY_STYLES[result.quality]}")
+    if result.next_step:
+        print_line(result.next_step, "bold")
     print()

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from mqtui.errors import Problem
 from mqtui.preset.model import expand
 
-DEFAULT_TEXT = "default"
+DEFAULT_TEXT, DEFAULT_LABEL = "default", "the default text"
 DEFAULT_TOKENS = 8192
 MAX_TOKENS = 10_000_000
 _LEAST = {"tokens": 2, "sequence_length": 2, "max_new_tokens": 0, "task_limit": 1}
@@ -28,6 +28,8 @@ class CompareOptions(BaseModel, frozen=True):
     """The rounding of 16-bit arithmetic is as large as the whole effect of int8 weights."""
     prompts: tuple[str, ...] | None = None
     max_new_tokens: int = 32
+    max_kl: float | None = None
+    """A candidate above it fails the job."""
     tasks: tuple[str, ...] = ()
     """lm-evaluation-harness's names, or YAML files."""
     task_limit: int | None = None
@@ -42,6 +44,9 @@ class CompareOptions(BaseModel, frozen=True):
                 cause = f"{option.replace('_', ' ').capitalize()} cannot be {value:,}."
                 remedy = f"Give a number from {least} to {MAX_TOKENS:,}."
                 yield Problem("error", cause, remedy, code="number-out-of-range", options=(option,))
+        if self.max_kl is not None and not self.max_kl >= 0:
+            cause, remedy = f"The maximum KL cannot be {self.max_kl:g}.", "Give 0 or more."
+            yield Problem("error", cause, remedy, code="number-out-of-range", options=("max_kl",))
         if not all(prompt.strip() for prompt in self.prompts or ()):
             yield Problem(
                 "error", "A prompt is empty.", "Give it some text.", code="prompt-empty", options=("prompts",)

@@ -11,10 +11,11 @@ from xxhash import xxh3_64_hexdigest
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.local_paths import cut_paths
 from mqtui.comparison import wording
+from mqtui.comparison.options import DEFAULT_LABEL
 from mqtui.comparison.plot import plot_svg
 from mqtui.comparison.result import Candidate, Comparison, Passage
 from mqtui.errors import Problem, require_no_errors
-from mqtui.text import one_line, printable
+from mqtui.text import counted, one_line, printable
 
 _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]|~#$]")
@@ -75,15 +76,32 @@ def html_report(comparison: Comparison) -> str:
     return printable(page.render(comparison=comparison, wording=wording, plot=plot_svg(comparison)))
 
 
+def card_section(comparison: Comparison, candidate: Candidate) -> str:
+    """One candidate's figures in Markdown. It is published, so it never quotes or names the user's text."""
+    original = comparison.original.model_copy(update={"name": "Base model"})
+    own = candidate.model_copy(update={"name": "This model"})
+    alone = comparison.model_copy(update={"original": original, "candidates": [own]})
+    text = "mqtui's bundled text" if comparison.data == [DEFAULT_LABEL] else "text that the publisher chose"
+    flattered = " It overlaps the calibration data, which flatters the result." * bool(
+        own.seen_in_calibration
+    )
+    basis = f"Measured by `mqtui compare` on {counted(comparison.tokens, 'token')} of {text}.{flattered}"
+    tables = filter(None, (wording.overview(alone), wording.task_scores(alone)))
+    return "\n\n".join(
+        ["## Comparison", basis, *(_table(own).replace("Candidate", "Model", 1) for own in tables)]
+    )
+
+
 def _markdown(comparison: Comparison, plot_file: str) -> Iterator[str]:
     yield f"# Candidates for {_escaped(comparison.original.name)}"
     yield _escaped(wording.basis(comparison))
     yield _table(wording.overview(comparison))
     warnings = [f"Warning: {problem['message']}" for problem in comparison.problems]
-    if findings := [*wording.verdicts(comparison), *warnings]:
+    if findings := [*wording.verdicts(comparison), *wording.assessments(comparison), *warnings]:
         yield "\n".join(f"- {_escaped(finding)}" for finding in findings)
     yield f"![{comparison.measure.error} against size]({quote(os.fsencode(plot_file))})"
     for title, table in (
+        ("Recipes", wording.recipes(comparison)),
         ("By kind of text", wording.by_kind(comparison)),
         ("Tasks", wording.task_scores(comparison)),
     ):

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, computed_field
 
-from mqtui.verification.figures import Figures
+from mqtui.verification.figures import Assessed, Figures
 
 TaskType = Literal["generator", "classifier", "embedder", "reranker"]
 
@@ -95,9 +95,11 @@ class TaskScore(BaseModel, frozen=True):
     recovery_stderr: float | None
 
 
-class Candidate(RankedFigures, frozen=True):
+class Candidate(RankedFigures, Assessed, frozen=True):
     source: str
     name: str
+    preset: str | None = None
+    """The name of the preset that made it, if it is in the library."""
     size_bytes: int
     kinds: dict[str, RankedFigures]
     passages: list[Passage]

@@ -40,15 +40,31 @@ def basis(comparison: Comparison) -> str:
 def overview(comparison: Comparison) -> Table:
     """The original, then the candidates from the closest."""
     original = comparison.original
-    headings = ["Candidate", ">Size", *_figure_headings(comparison)]
+    headings = ["Candidate", ">Size", ">Quality", *_figure_headings(comparison)]
     first = [f"{original.name} (original)", size_text(original.size_bytes), *[""] * (len(headings) - 2)]
     if original.perplexity:
         first[-1] = _perplexity_text(original.perplexity)
     rows = [
-        [candidate.name, size_text(candidate.size_bytes), *_figure_cells(candidate)]
+        [candidate.name, size_text(candidate.size_bytes), candidate.quality or "", *_figure_cells(candidate)]
         for candidate in comparison.ranked
     ]
     return Table(headings, [first, *rows])
+
+
+def recipes(comparison: Comparison) -> Table:
+    """How each candidate was made."""
+    rows = [[own.name, own.preset or "", own.schemes_text, own.bits_text] for own in comparison.ranked]
+    return Table(["Candidate", "Preset", "Schemes and methods", ">Quantized bits"], rows)
+
+
+def assessments(comparison: Comparison) -> list[str]:
+    """Why the best candidate is in its band, and the next step for each poor one."""
+    best = comparison.ranked[0]
+    return [
+        f"{own.name}. {own.assessment} {own.next_step or ''}".strip()
+        for own in comparison.ranked
+        if own is best or own.is_poor
+    ]
 
 
 def by_kind(comparison: Comparison) -> Table | None:

@@ -36,6 +36,7 @@ from mqtui.plan.destination import check_disk, check_placement, output_path
 from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
+from mqtui.plan.usage import planned_usage
 from mqtui.text import counted
 from mqtui.verification.figures import SmokeRecord, SmokeResult
 from mqtui.verification.manifest import Manifest, SpotCheck, fingerprint, make_manifest, read_manifest
@@ -115,8 +116,7 @@ class _Job:
         self._fetch_side_files()
         smoke = self._smoke(written, manifest.smoke, "The output is left as it is.")
         update_small_files(self._plan, self._workspace.output, self._side_files, self._emit)
-        is_known = manifest.smoke and self._smoke_stage.is_answered_by(manifest.smoke)
-        return self._result("already done", smoke=None if is_known else smoke)
+        return self._result("already done", smoke=smoke)
 
     def _fetch_side_files(self) -> None:
         files = SideFiles(self._plan.checkpoint, self._plan.preset.extra_files)
@@ -235,8 +235,9 @@ class _Job:
         backend = self._hardware.backend.name
         plan = plan.on_builtin_text() if filled.on_builtin_text else plan
         spot_check = self._spot_check(filled.rejections)
+        on_cpu = self._hardware.device.type == "cpu"
         manifest = make_manifest(
-            plan, self._fingerprint, backend, spot_check, errors, filled.checksums, digests
+            plan, self._fingerprint, backend, spot_check, errors, filled.checksums, digests, on_cpu
         )
         write_small_files(plan, workspace.checkpoint, self._side_files, manifest)
         try:
@@ -284,5 +285,6 @@ class _Job:
             elapsed_s=round(time.monotonic() - self._started, 2),
             runtimes=verdicts_json(plan.verdicts),
             problems=problems_json(plan.problems),
+            command=planned_usage(plan, str(self._workspace.output)).command,
             **found,
         )

@@ -48,6 +48,8 @@ class QuantizeResult(BaseModel, frozen=True):
     elapsed_s: float
     runtimes: dict[str, Any]
     problems: list[dict[str, Any]]
+    command: str | None = None
+    """It serves the output."""
     worst_error: WorstError | None = None
     smoke: SmokeResult | None = None
     spot_check: SpotCheck | None = None

@@ -17,6 +17,7 @@ from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan
 from mqtui.verification.figures import SmokeRecord, SmokeResult, requires_kl
 from mqtui.verification.manifest import read_manifest, write_manifest
+from mqtui.verification.schemes import weights_of
 
 
 class SmokeStage:
@@ -58,20 +59,21 @@ class SmokeStage:
         `earlier` is a record of the same weights. What it has measured is not measured again.
         """
         try:
-            is_known = earlier and self.is_answered_by(earlier)
-            result = SmokeResult(**earlier.model_dump()) if earlier and is_known else self._run(written)
+            if earlier and self._is_answered_by(earlier):
+                result = SmokeResult.model_validate(vars(earlier) | vars(weights_of(written)))
+            else:
+                result = self._run(written)
             result.require_within(self._settings.max_kl)
         except MqtuiError as error:
             self._record_failure(written, earlier, error)
             *others, last = error.problems
             last = replace(last, remedy=f"{last.remedy} {remedy}".lstrip(), options=(*last.options, "smoke"))
             raise JobError.of([*others, last], {"smoke": error.result or None}) from None
-        is_compared = any(figure is not None for figure in (result.kl, result.cosine, result.rank_agreement))
-        status = "skipped" if result.skipped else "passed" if is_compared else "not compared"
+        status = "skipped" if result.skipped else "passed" if result.quality else "not compared"
         _record(written, SmokeRecord.of(status, self._settings, result))
         return result
 
-    def is_answered_by(self, record: SmokeRecord) -> bool:
+    def _is_answered_by(self, record: SmokeRecord) -> bool:
         """Whether an earlier run made the same test as this one would, whatever its max_kl was."""
         settings = self._settings
         if record.kl is None:

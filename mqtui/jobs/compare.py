@@ -1,6 +1,7 @@
 """The job that compares candidates with their original."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +11,26 @@ from mqtui.checkpoint.addresses import PLUS
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.side_files import require_cached
 from mqtui.comparison.options import CompareOptions
-from mqtui.comparison.report import check_report_path, write_report
-from mqtui.comparison.result import Comparison
+from mqtui.comparison.report import card_section, check_report_path, write_report
+from mqtui.comparison.result import Candidate, Comparison
 from mqtui.comparison.wording import error_text
-from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, require_no_errors
+from mqtui.errors import (
+    InputError,
+    JobError,
+    MqtuiError,
+    Problem,
+    errors_in,
+    from_os_error,
+    require_no_errors,
+)
 from mqtui.events import Emit
+from mqtui.jobs import library
+from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.request import Request
 from mqtui.plan.destination import check_spelling
 from mqtui.text import names_text
 from mqtui.verification.checks import verify
-from mqtui.verification.original import mismatch, recorded_original
+from mqtui.verification.original import is_made_from, mismatch, recorded_original
 
 
 class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
@@ -41,7 +52,8 @@ class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
         return (self.against,) if self.against else ()
 
     def summary(self, result: Comparison) -> str:
-        return f"{result.measure.error} {error_text(result.ranked[0].error)} at best"
+        best = result.ranked[0]
+        return f"{best.quality} · {result.measure.error} {error_text(best.error)} at best"
 
     @cached_property
     def _candidates(self) -> list[Checkpoint]:
@@ -62,7 +74,7 @@ class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
             yield from check_report_path(path)
         for checkpoint in (*self._candidates, self._original):
             yield from check_spelling(checkpoint.name)
-            yield from _faults(checkpoint)
+            yield from running_faults(checkpoint)
         yield from self._mismatches
 
     @cached_property
@@ -81,14 +93,39 @@ class CompareRequest(Request[Comparison], CompareOptions, frozen=True):
         candidates = dict(zip(rests if len({*rests}) == len(names) else names, self._candidates, strict=True))
         comparison = compare((name, original), candidates, self, emit)
         problems = [*(problem.json() for problem in self._mismatches), *comparison.problems]
-        comparison = comparison.model_copy(update={"problems": problems})
+        found = [self._with_library(comparison, own, candidates[own.name]) for own in comparison.candidates]
+        comparison = comparison.model_copy(update={"problems": problems, "candidates": found})
         for path in self.reports:
             try:
                 write_report(comparison, path)
             except OSError as error:
                 failure: MqtuiError = from_os_error(error)
                 raise type(failure).of(failure.problems, comparison.model_dump()) from None
-        return comparison.model_copy(update={"reports": list(map(str, self.reports))})
+        comparison = comparison.model_copy(update={"reports": list(map(str, self.reports))})
+        if failures := list(self._above_max_kl(comparison)):
+            raise JobError.of(failures, comparison.model_dump())
+        return comparison
+
+    def _with_library(
+        self, comparison: Comparison, candidate: Candidate, checkpoint: Checkpoint
+    ) -> Candidate:
+        """The library knows the candidate's preset, and keeps its figures for when it is published."""
+        if not (entry := library.read_entry(Path(candidate.source))):
+            return candidate
+        if is_made_from(checkpoint, self._original):
+            entry.comparison = card_section(comparison, candidate)
+            with suppress(DatabaseError):
+                library.save_entries(entry)
+        return candidate.model_copy(update={"preset": entry.recipe.label})
+
+    def _above_max_kl(self, comparison: Comparison) -> Iterator[Problem]:
+        for own in comparison.candidates:
+            if self.max_kl is not None and not own.error <= self.max_kl:
+                cause = (
+                    f"{own.name} has a KL of {error_text(own.error)}, above the maximum of {self.max_kl:g}."
+                )
+                remedy = own.next_step or "Quantize it again with more bits."
+                yield Problem("error", cause, remedy, code="kl-too-high", where=own.source)
 
 
 def _address(checkpoint: Checkpoint) -> str:
@@ -130,7 +167,7 @@ def _common_source(candidates: Sequence[Checkpoint]) -> Checkpoint:
         return original
     cause = f"The candidates were made from different models: {names_text(found)}."
     raise InputError(
-        cause if found else "No candidate names an original that is at hand.",
+        cause if found else "No candidate names an original that can be found.",
         "Name the model to compare them with.",
         code="no-original",
         options=("against",),
@@ -145,7 +182,7 @@ def loading_faults(checkpoint: Checkpoint) -> Iterator[Problem]:
         yield from faults
 
 
-def _faults(checkpoint: Checkpoint) -> Iterator[Problem]:
+def running_faults(checkpoint: Checkpoint) -> Iterator[Problem]:
     require_cached(checkpoint.source, checkpoint.shards)
     yield from loading_faults(checkpoint)
     if transforms := checkpoint.declared.online_transforms:

@@ -23,8 +23,12 @@ from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.record import Moment, json_line
 from mqtui.preset.files import load_preset, preset_text
 from mqtui.verification.manifest import read_manifest
+from mqtui.verification.schemes import weights_in
 
 _KEPT_OPTIONS = ("device", "trust_remote_code")
+_HISTORY_ONLY = {"generations", "command"}
+_STAMP_VERSION = 2
+"""Raise it when an entry takes more from a manifest, so that the stored entries read theirs again."""
 
 
 class LibraryEntry(BaseModel):
@@ -39,6 +43,8 @@ class LibraryEntry(BaseModel):
     fingerprint: str | None = None
     original: str | None = None
     """The identity of the model that it was made from."""
+    comparison: str | None = None
+    """Its latest comparison with that model, as a section for the card that is published."""
 
     @property
     def model(self) -> str:
@@ -56,7 +62,8 @@ class LibraryEntry(BaseModel):
 
     def described(self) -> dict[str, Any]:
         named = {"path": str(self.path), "model": self.model, "preset": self.recipe.label}
-        return named | self.outcome.model_dump() | {"created_at": self.created_at, "exists": self.exists}
+        figures = self.outcome.model_dump(exclude=_HISTORY_ONLY)
+        return named | figures | {"created_at": self.created_at, "exists": self.exists}
 
 
 def _quality(entry: LibraryEntry) -> tuple[object, ...]:
@@ -77,11 +84,12 @@ ORDERS: dict[str, Callable[[LibraryEntry], Any]] = {
 
 
 def matching(entries: Iterable[LibraryEntry], words: Iterable[str]) -> list[LibraryEntry]:
-    """Every word must be in the path, the model or the preset's name. `gone` matches a missing folder."""
+    """Every word must be in the path, model, preset, schemes or band. `gone` matches a missing folder."""
     wanted = [word.casefold() for word in words]
 
     def matches(entry: LibraryEntry) -> bool:
-        text = f"{entry.path} {entry.model} {entry.recipe.label} {'' if entry.exists else 'gone'}".casefold()
+        facts = entry.path, entry.model, entry.recipe.label, entry.outcome.schemes_text, entry.outcome.quality
+        text = " ".join(str(fact) for fact in (*facts, not entry.exists and "gone") if fact).casefold()
         return all(word in text for word in wanted)
 
     return list(filter(matches, entries) if wanted else entries)
@@ -132,12 +140,13 @@ def drop_entry(entry: LibraryEntry) -> None:
 def register(request: Mapping[str, Any], outcome: Outcome, is_new: bool) -> None:
     """Enter a job's output. One that was already done keeps its date and the figures not measured again."""
     options = {key: request[key] for key in _KEPT_OPTIONS if key in request}
+    outcome = Outcome.model_validate(outcome.model_dump(exclude=_HISTORY_ONLY))
     entry = LibraryEntry(path=request["output"], recipe=request["recipe"], outcome=outcome, options=options)
     if not is_new:
         with suppress(InputError):
             known = adopt(entry.path)
-            figures = outcome.model_dump(exclude={"elapsed_s"}, exclude_none=True)
-            entry.created_at, entry.outcome = known.created_at, known.outcome.model_copy(update=figures)
+            entry.created_at, entry.comparison = known.created_at, known.comparison
+            entry.outcome = known.outcome.updated(outcome.model_copy(update={"elapsed_s": None}))
     save_entries(_up_to_date(entry))
 
 
@@ -154,7 +163,7 @@ def _stamp(folder: Path) -> str | None:
         status = os.stat(os.path.join(folder, MANIFEST))  # noqa: PTH116, PTH118  (quicker, for thousands)
     except (OSError, ValueError):
         return None
-    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+    return f"{_STAMP_VERSION}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
 
 
 def _up_to_date(entry: LibraryEntry) -> LibraryEntry:
@@ -167,9 +176,8 @@ def _up_to_date(entry: LibraryEntry) -> LibraryEntry:
     except (InputError, OSError):
         return entry
     if is_same:
-        outcome = entry.outcome.model_copy(update=found.outcome.model_dump(exclude_none=True))
         news = found.model_dump(include={"stamp", "fingerprint", "original"})
-        found = entry.model_copy(update=news | {"outcome": outcome})
+        found = entry.model_copy(update=news | {"outcome": entry.outcome.updated(found.outcome)})
     return found
 
 
@@ -206,7 +214,7 @@ def _found_in(folder: Path) -> LibraryEntry:
         path.stat().st_size for shard in manifest.shards if (path := folder / shard.file).is_file()
     )
     figures = manifest.smoke.model_dump() if manifest.smoke else {}
-    outcome = Outcome.model_validate(figures | {"size_bytes": size_bytes})
+    outcome = Outcome.model_validate(figures | vars(weights_in(manifest)) | {"size_bytes": size_bytes})
     created_at = (folder / MANIFEST).stat().st_mtime
     return LibraryEntry(
         path=folder,

@@ -1,10 +1,10 @@
 """The figures that the history and the library keep of a checkpoint."""
 
 from mqtui.text import size_text
-from mqtui.verification.figures import Figures
+from mqtui.verification.figures import Assessed, Generation
 
 
-class Outcome(Figures, frozen=True):
+class Outcome(Assessed, frozen=True):
     """The size and the time come from the job. The other figures come from its smoke test."""
 
     size_bytes: int
@@ -14,25 +14,21 @@ class Outcome(Figures, frozen=True):
     tokens: int | None = None
     text_id: str | None = None
     """Figures can be ranked together only where this is the same."""
-
-    @property
-    def quality(self) -> str:
-        """The main quality figure as text, or nothing if none was measured."""
-        figures = {
-            "KL {:.4f}": self.kl,
-            "rank {:.3f}": self.rank_agreement,
-            "label {:.0%}": self.label_agreement,
-            "cos {:.4f}": self.cosine,
-        }
-        return next((form.format(value) for form, value in figures.items() if value is not None), "")
+    generations: tuple[Generation, ...] = ()
+    command: str | None = None
+    """The command that serves it. Only the history keeps these two."""
 
     @property
     def loss(self) -> float | None:
-        """The figure that `quality` shows, converted so that less is better."""
+        """The value that `figure` shows, converted so that less is better."""
         agreements = (self.rank_agreement, self.label_agreement, self.cosine)
         losses = (self.kl, *(1 - agreement for agreement in agreements if agreement is not None))
         return next((loss for loss in losses if loss is not None), None)
 
     @property
     def brief(self) -> str:
-        return " · ".join(filter(None, (size_text(self.size_bytes), self.quality)))
+        return " · ".join(filter(None, (size_text(self.size_bytes), self.quality_brief)))
+
+    def updated(self, newer: "Outcome") -> "Outcome":
+        """With all that `newer` knows."""
+        return self.model_copy(update={key: own for key, own in newer if own not in (None, ())})

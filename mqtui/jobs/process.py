@@ -8,7 +8,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from mqtui.errors import JobError
-from mqtui.events import Emit, discard
+from mqtui.events import Emit, Message, discard
 from mqtui.jobs.record import json_line
 from mqtui.jobs.redaction import redacted, without_secrets
 from mqtui.jobs.request import Request, Result
@@ -22,8 +22,13 @@ _STDERR_TAIL_BYTES = 8192
 _STDERR_TAIL_LINES = 12
 
 
-async def run_worker(request: Request[Result], emit: Emit = discard) -> Result:
-    """As `request.run`, in a subprocess. Cancelling this stops the worker, and waits until it is gone."""
+async def run_worker(
+    request: Request[Result], emit: Emit = discard, messages: asyncio.Queue[Message] | None = None
+) -> Result:
+    """As `request.run`, in a subprocess. Cancelling this stops the worker, and waits until it is gone.
+
+    The request is told whatever is put into `messages`.
+    """
     try:
         # -P keeps a `kernels` or `mqtui` in the current folder from shadowing the installed packages.
         process = await asyncio.create_subprocess_exec(
@@ -39,6 +44,7 @@ async def run_worker(request: Request[Result], emit: Emit = discard) -> Result:
         raise JobError(cause, "Close other programs.", code="worker-not-started") from None
     assert process.stdin and process.stdout and process.stderr
     stderr_tail = asyncio.create_task(_tail(process.stderr))
+    relay = asyncio.create_task(_relay(messages or asyncio.Queue(), process.stdin))
     try:
         process.stdin.write(json_line(request).encode())
         async for line in process.stdout:
@@ -51,8 +57,14 @@ async def run_worker(request: Request[Result], emit: Emit = discard) -> Result:
                 emit(reply)
         raise _cause_of_death(await process.wait(), await stderr_tail)
     finally:
+        relay.cancel()
         await _stop(process)
         stderr_tail.cancel()
+
+
+async def _relay(messages: asyncio.Queue[Message], stdin: asyncio.StreamWriter) -> None:
+    while True:
+        stdin.write(json_line(await messages.get()).encode())
 
 
 def _reply(line: bytes) -> Reply | None:

@@ -13,6 +13,7 @@ from mqtui.checkpoint.allowed import is_weights
 from mqtui.checkpoint.files import CARD
 from mqtui.errors import JobError, Problem, errors_in, require_no_errors
 from mqtui.events import Emit, Note, Progress, Stage
+from mqtui.jobs.library import read_entry
 from mqtui.jobs.request import Request
 from mqtui.text import counted, excerpt, names_text, size_text
 from mqtui.verification.checks import verify
@@ -42,6 +43,8 @@ class PublishResult(BaseModel, frozen=True):
     size_bytes: int
     files: list[PublishedFile]
     deleted: list[str]
+    card: str | None = None
+    """The model card as it is published."""
     problems: list[dict[str, Any]]
 
 
@@ -105,7 +108,9 @@ class PublishRequest(Request[PublishResult], frozen=True):
             name = repository.name if repository else self.repo
             holdings = repository.holdings() if repository else None
             checksums = _checksums(large)
-            changed, deleted, warnings = release.addressed_to(name, checksums), [], []
+            entry = read_entry(self.folder.resolve())
+            changed = release.addressed_to(name, checksums, entry.comparison if entry else None)
+            deleted, warnings = [], []
             if repository and holdings:
                 update = Update(repository, holdings, release, checksums, changed)
                 require_no_errors(warnings := [*update.problems(self.public, self.replace, self.expose_all)])
@@ -137,6 +142,7 @@ class PublishRequest(Request[PublishResult], frozen=True):
             size_bytes=release.size_bytes,
             files=[PublishedFile(file=file, size_bytes=size) for file, size in release.files.items()],
             deleted=deleted,
+            card=changed[CARD].decode("utf-8-sig") if CARD in changed else None,
             problems=[problem.json() for problem in (*self._check(), *warnings)],
         )
 

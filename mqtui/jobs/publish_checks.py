@@ -53,7 +53,10 @@ class Update:
     def problems(self, public: bool, may_replace: bool, expose_all: bool) -> Iterator[Problem]:
         name, theirs = self.repository.name, self.holdings.files
         if self.holdings.is_public and not public:
-            cause, remedy = f"{name} exists and is public.", "Ask to publish in public, or name another."
+            cause, remedy = (
+                f"{name} exists and is public.",
+                "Publish it as a public repository, or name another.",
+            )
             yield Problem("error", cause, remedy, code="repository-public", where=name, options=("public",))
             return
         if self.holds_another_model and not may_replace:

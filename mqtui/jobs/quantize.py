@@ -21,6 +21,7 @@ from mqtui.plan.plan import Plan
 from mqtui.verification.figures import SmokeResult
 from mqtui.verification.manifest import fingerprint, read_manifest
 from mqtui.verification.ownership import foreign_files
+from mqtui.verification.schemes import weights_in
 
 
 class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
@@ -45,8 +46,11 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         return "already up to date" if result.status == "already done" else self.outcome(result).brief
 
     def outcome(self, result: QuantizeResult) -> Outcome:
+        manifest = read_manifest(self.output)
+        weights = vars(weights_in(manifest)) if manifest else {}
+        job = {"elapsed_s": result.elapsed_s, "command": result.command}
         return Outcome.model_validate(
-            vars(result.output) | vars(result.smoke or SmokeResult()) | {"elapsed_s": result.elapsed_s}
+            vars(result.output) | vars(result.smoke or SmokeResult()) | weights | job
         )
 
     def _check(self) -> Iterator[Problem]:

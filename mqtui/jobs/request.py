@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 from pydantic import BaseModel
 
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, from_os_error, worst_first
-from mqtui.events import Emit, Note, discard
+from mqtui.events import Emit, Message, Note, discard
 from mqtui.jobs.outcome import Outcome
 from mqtui.jobs.record import JobRecord, current_folder
 from mqtui.jobs.recorder import recording
@@ -48,6 +48,9 @@ class Request(BaseModel, Generic[Result], frozen=True):
     def outcome(self, result: Result) -> Outcome | None:
         """The library's figures, for a kind of job that writes a checkpoint to its `output`."""
         return None
+
+    def tell(self, message: Message) -> None:
+        """Pass a message to the running job, from any thread. Only a chat heeds it."""
 
     def parse_result(self, fields: dict[str, Any]) -> Result:
         """A result that has come from a worker, or from the history."""

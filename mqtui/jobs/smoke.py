@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from mqtui.comparison.wording import smoke_phrases
 from mqtui.errors import JobError, Problem
 from mqtui.events import Emit
 from mqtui.jobs.compare import loading_faults
@@ -17,7 +15,7 @@ from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Smoke
 from mqtui.verification.figures import SmokeResult
-from mqtui.verification.original import mismatch, recorded_original
+from mqtui.verification.original import chosen_original
 
 
 class SmokeReport(SmokeResult, frozen=True):
@@ -57,19 +55,13 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
     def summary(self, result: SmokeReport) -> str:
         if result.skipped:
             return "skipped"
-        return next(iter(smoke_phrases(result)), "no original").partition(" (")[0]
+        return result.quality_brief or "no original"
 
     @cached_property
     def _opened(self) -> tuple[Checkpoint, Checkpoint | None, Problem | None]:
         """The checkpoint, its original, and any problem with that original."""
         checkpoint = open_checkpoint(self.model, self.revision)
-        if self.against:
-            problem = mismatch(checkpoint, named := open_checkpoint(self.against))
-            return checkpoint, named, problem and replace(problem, remedy="", options=())
-        if isinstance(original := recorded_original(checkpoint), Problem):
-            return checkpoint, None, original
-        is_here = original and all(map(original.source.local_path, original.shards))
-        return checkpoint, original if is_here else None, None
+        return checkpoint, *chosen_original(checkpoint, self.against)
 
     def _settings(self) -> Smoke:
         given = self.model_dump(include={"prompts", "max_new_tokens", "max_kl"}, exclude_none=True)

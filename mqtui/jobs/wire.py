@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from mqtui.errors import InputError, JobError, MqtuiError, Problem
 from mqtui.events import Event
+from mqtui.jobs.chat import ChatRequest
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.doctor import DoctorRequest
@@ -18,6 +19,7 @@ AnyRequest = Annotated[
     QuantizeRequest
     | SmokeRequest
     | CompareRequest
+    | ChatRequest
     | MeasureRequest
     | RerankRequest
     | DoctorRequest

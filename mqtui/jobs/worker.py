@@ -1,4 +1,4 @@
-"""The subprocess: one request from stdin, its events to stdout.
+"""The subprocess: one request and then any messages from stdin, its events to stdout.
 
 The supervisor holds stdin open for as long as it wants the work. Closing it cancels the job, so a worker
 never outlives its supervisor, however that process dies.
@@ -7,13 +7,14 @@ never outlives its supervisor, however that process dies.
 import json
 import os
 import signal
-import sys
 import threading
 import time
+from collections.abc import Callable, Iterable
 
 from pydantic import BaseModel
 
 from mqtui.errors import MqtuiError
+from mqtui.events import Message
 from mqtui.jobs.process import GRACE_S, INTERRUPTED
 from mqtui.jobs.record import json_line
 from mqtui.jobs.wire import REQUESTS, Failed, Finished
@@ -23,6 +24,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever a library prints must not land among the replies
+    lines = os.fdopen(os.dup(0), "rb")  # Python aborts at exit if a thread is reading `sys.stdin`
     lock = threading.Lock()
 
     def send(reply: BaseModel) -> None:
@@ -30,8 +32,8 @@ def main() -> int:
             print(json_line(reply), end="", file=replies, flush=True)
 
     try:
-        request = REQUESTS.validate_python(json.loads(sys.stdin.buffer.readline()))
-        threading.Thread(target=_stop_with_the_supervisor, daemon=True).start()
+        request = REQUESTS.validate_python(json.loads(lines.readline()))
+        threading.Thread(target=_heed_the_supervisor, args=(lines, request.tell), daemon=True).start()
         send(Finished(result=request.run_unrecorded(send).model_dump()))
     except MqtuiError as error:
         send(Failed.of(error))
@@ -41,8 +43,10 @@ def main() -> int:
     return 0
 
 
-def _stop_with_the_supervisor() -> None:
-    os.read(0, 1)
+def _heed_the_supervisor(lines: Iterable[bytes], tell: Callable[[Message], None]) -> None:
+    for line in lines:
+        if line.endswith(b"\n"):  # a dying supervisor's last line may be cut short
+            tell(Message.model_validate(json.loads(line)))
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_S)
     os._exit(INTERRUPTED)

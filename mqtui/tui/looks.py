@@ -241,7 +241,7 @@ def outcome_text(outcome: Outcome) -> str:
     """The bits per weight and the quality figures, as one line."""
     facts = [] if outcome.bits_per_weight is None else [f"{outcome.bits_per_weight:.2f} bits"]
     interval = f" ({outcome.kl_low:.4f}–{outcome.kl_high:.4f})" if outcome.kl_high else ""
-    facts.append(outcome.quality + interval or "no quality measured")
+    facts.append(outcome.figure + interval or "no quality measured")
     if outcome.top1_agreement is not None:
         facts.append(f"top-1 {outcome.top1_agreement:.0%} of {outcome.tokens or 0:,} tokens")
     return " · ".join(facts)

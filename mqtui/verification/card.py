@@ -13,7 +13,9 @@ from mqtui.plan.plan import Plan
 from mqtui.plan.usage import planned_usage
 from mqtui.text import counted, one_line, ranges_text, size_text
 from mqtui.verification.card_metadata import front_matter, hub_id, read_metadata
-from mqtui.verification.figures import SmokeRecord
+from mqtui.verification.figures import Assessed, QuantizedWeights, SmokeRecord
+from mqtui.verification.manifest import Manifest
+from mqtui.verification.schemes import weights_in
 
 SIGNATURE = "Made by mqtui"
 
@@ -28,17 +30,19 @@ _FIGURES = (
 )
 
 
-def card_text(plan: Plan, smoke: SmokeRecord | None, folder: Path) -> str:
+def card_text(plan: Plan, manifest: Manifest, folder: Path) -> str:
     """It depends on neither the folder's name nor the day. `folder` holds the cards that were kept."""
+    weights = weights_in(manifest)
     sections = (
         front_matter(plan, read_metadata(folder / SOURCE_CARD), read_metadata(folder / ADAPTER_CARD)),
-        *_introduction(plan, folder),
+        *_introduction(plan, weights, folder),
         "## Parts",
         *_parts(plan),
+        *_calibration(plan, manifest.calibration_shape),
         "## Quality",
-        *_quality(smoke),
+        *_quality(manifest.smoke, weights),
         "## Serve",
-        _LEGEND + _serving(plan),
+        _LEGEND + "\n\n".join(_usage(plan)),
         *_runtimes(plan),
         "## Reproduce",
         *_reproduction(plan),
@@ -46,8 +50,10 @@ def card_text(plan: Plan, smoke: SmokeRecord | None, folder: Path) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def for_repository(card: bytes, repo: str) -> bytes:
-    """The card as published, whose commands name the repository."""
+def for_repository(card: bytes, repo: str, comparison: str | None) -> bytes:
+    """The card as published: its commands name the repository, and it has the section `comparison`."""
+    if comparison and b"\n## Comparison" not in card:
+        card = card.replace(b"\n## Serve\n", f"\n{comparison}\n\n## Serve\n".encode(), 1)
     legend = re.escape(_LEGEND.strip().encode()) + rb"\s*"
     return re.sub(legend, b"", card).replace(_THIS_MODEL.encode(), repo.encode())
 
@@ -68,20 +74,17 @@ def _mention(source: Source) -> str:
     return _plain(Path(source.name).name)
 
 
-def _introduction(plan: Plan, folder: Path) -> Iterator[str]:
+def _introduction(plan: Plan, weights: QuantizedWeights, folder: Path) -> Iterator[str]:
     checkpoint, adapter = plan.checkpoint, plan.checkpoint.adapter
-    sizes: dict[str, int] = defaultdict(int)
-    for entry in plan.entries:
-        if entry.scheme:
-            sizes[entry.label] += entry.size_bytes
     name = Path(hub_id((adapter or checkpoint).source) or checkpoint.short_name).name
-    formats = " + ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
-    yield f"# {_plain(name)}" + (f", {_plain(formats)}" if formats else "")
+    yield "# " + _plain(", ".join(filter(None, (name, weights.schemes_text))))
+    quantized = f", and {weights.bits_text} for those that are quantized" if weights.bits_text else ""
     merged = f", with the adapter {_mention(adapter.source)} merged in," if adapter else ""
     made = "as a compressed-tensors checkpoint" if plan.quantization_config else "unquantized"
     yield (
         f"{_mention(checkpoint.source)}{merged} {made}. Its weights take **{size_text(plan.size_bytes)}** "
-        f"({plan.bits_per_weight:.2f} bits per weight); the source's take {size_text(checkpoint.size_bytes)}."
+        f"({plan.bits_per_weight:.2f} bits per weight{quantized}); "
+        f"the source's take {size_text(checkpoint.size_bytes)}."
     )
     for file, owner in ((SOURCE_CARD, "source"), (ADAPTER_CARD, "adapter")):
         if (folder / file).is_file():
@@ -92,8 +95,9 @@ def _introduction(plan: Plan, folder: Path) -> Iterator[str]:
 
 def _method(entry: ModulePlan) -> str:
     if entry.action == "quantize":
-        steps = filter(None, (entry.transform, entry.rounding))
-        return "the source's codes" if entry.transcoded else " + ".join(steps)
+        steps = " + ".join(filter(None, (entry.transform, entry.rounding)))
+        signed = ", signed scales" if entry.group and entry.group.signed_scales else ""
+        return "the source's codes" if entry.transcoded else steps + signed
     return "decoded" if entry.action == "decode" else "repacked" if entry.repacked else "kept"
 
 
@@ -113,15 +117,20 @@ def _parts(plan: Plan) -> Iterator[str]:
     yield _table(("Part", "Layers", "Modules", "Scheme", "Method", "Size"), rows)
     if (plan.quantization_config or {}).get("kv_cache_scheme"):
         yield "The KV cache is quantized too."
+
+
+def _calibration(plan: Plan, shape: tuple[int, int] | None) -> Iterator[str]:
     if plan.needs_calibration:
         calibration = plan.preset.calibration
         data = file.name if (file := plan.preset.calibration_file) else calibration.data
         origin = "that comes with mqtui" if calibration.is_builtin else f"from {_plain(data)}"
         origin = "that the model wrote itself" if calibration.is_sampled else origin
-        yield f"Calibrated on text {origin}."
+        amount = f"{counted(shape[0], 'sequence')} of {counted(shape[1], 'token')} of " if shape else ""
+        most = "up to " if shape and not calibration.is_sampled else ""  # the text may have been shorter
+        yield f"Calibrated on {most}{amount}text {origin}."
 
 
-def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
+def _quality(smoke: SmokeRecord | None, weights: QuantizedWeights) -> Iterator[str]:
     rows = []
     if smoke and smoke.kl is not None:
         known = smoke.kl_low is not None and smoke.kl_high is not None
@@ -133,6 +142,8 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
     if not (smoke and rows):
         yield "Not measured: the job did not compare this checkpoint with its original."
         return
+    assessed = Assessed.model_validate(vars(smoke) | vars(weights))
+    yield " ".join(filter(None, (assessed.assessment, assessed.next_step)))
     yield _table(("Against the original", "Measured"), rows)
     text = f"the original's answers to {counted(len(smoke.prompts), 'prompt')}"
     if smoke.text_id:
@@ -152,16 +163,22 @@ def _quality(smoke: SmokeRecord | None) -> Iterator[str]:
 def _runtimes(plan: Plan) -> Iterator[str]:
     rows = []
     for runtime, verdict in plan.verdicts.items():
-        needs = (verdict.min_version or "", verdict.least_gpu or "") if verdict.may_load else ("", "")
+        needs = (
+            need if need and verdict.may_load else "" for need in (verdict.min_version, verdict.least_gpu)
+        )
         rows.append((f"{runtime} {verdict.version}", verdict.text, *needs))
     yield _table(("Runtime", "Verdict", "Minimum version", "Minimum GPU"), rows)
     yield f"`mqtui verify {_THIS_MODEL}` gives the reasons."
 
 
-def _serving(plan: Plan) -> str:
-    if not (command := planned_usage(plan, _THIS_MODEL).command):
-        return f"No server loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
-    return f"```sh\n{command}\n```"
+def _usage(plan: Plan) -> Iterator[str]:
+    usage = planned_usage(plan, _THIS_MODEL)
+    if usage.command:
+        yield f"```sh\n{usage.command}\n```"
+    if usage.python:
+        yield f"```python\n{usage.python}\n```"
+    if not (usage.command or usage.python):
+        yield f"No runtime loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
 
 
 def _reproduction(plan: Plan) -> Iterator[str]:

@@ -22,6 +22,7 @@ from mqtui.checkpoint.sources import Source
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import modules_json
+from mqtui.plan.workload import text_shape
 from mqtui.preset.model import Preset
 from mqtui.verification.figures import SmokeRecord, SmokeResult
 
@@ -70,6 +71,13 @@ class _FileRecord(BaseModel):
 class _ModuleRecord(BaseModel, extra="allow"):
     name: str
     relative_error: float | None
+    shape: list[int] = []
+    size_bytes: int = 0
+    scheme: str | None = None
+    method: str | None = None
+    rounding: str | None = None
+    """The method in effect. Older manifests do not have it."""
+    transform: str | None = None
 
 
 class Manifest(BaseModel, extra="allow"):
@@ -86,6 +94,8 @@ class Manifest(BaseModel, extra="allow"):
     smoke: SmokeRecord | None = None
     builtin_text: bool = False
     """Whether it was calibrated on the built-in text, which may have stood in for the model's own."""
+    calibration_shape: tuple[int, int] | None = None
+    """The number of sequences that calibration asked for, and their length."""
     card: bool = False
     """Whether README.md is mqtui's. With an older manifest, it is the source's."""
     modules: list[_ModuleRecord]
@@ -146,9 +156,11 @@ def make_manifest(
     errors: Mapping[str, float],
     checksums: Mapping[str, str],
     source_digests: Mapping[str, str],
+    on_cpu: bool,
 ) -> Manifest:
     """The manifest does not list `files` yet, and records the smoke test as off."""
     source, adapter = plan.checkpoint.source, plan.checkpoint.adapter
+    shape = text_shape(plan.checkpoint, plan.preset.calibration, on_cpu) if plan.needs_calibration else None
     return Manifest(
         version=MANIFEST_VERSION,
         mqtui=version("mqtui"),
@@ -171,6 +183,7 @@ def make_manifest(
         smoothed_tensors=plan.transformed_tensors,
         smoke=SmokeRecord.of("off", plan.preset.smoke, SmokeResult()),
         builtin_text=plan.needs_calibration and plan.preset.calibration.is_builtin,
+        calibration_shape=shape,
         card=True,
         modules=[_ModuleRecord(**own, relative_error=errors.get(own["name"])) for own in modules_json(plan)],
     )
@@ -186,7 +199,8 @@ def record_files(folder: Path, manifest: Manifest, files: Collection[str]) -> No
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_atomically(folder / MANIFEST, manifest.model_dump_json(exclude_unset=True) + "\n")
+    text = manifest.model_dump_json(exclude_unset=True, exclude={"smoke": {"quality"}})  # it is derived
+    write_atomically(folder / MANIFEST, text + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -1,6 +1,7 @@
 """The original of one of mqtui's outputs: the very model that its job read."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
@@ -26,12 +27,32 @@ def recorded_original(output: Checkpoint) -> Checkpoint | Problem | None:
             original = open_checkpoint(address, record.revision, adapter=adapter)
             if not (record.revision or record.digests):
                 cause = f"{output.name} is of a release that did not record its source's content."
-                remedy = "Name the model to hold it against."
+                remedy = "Name the model to compare it with."
                 return Problem("warning", cause, remedy, code="original-unknown", options=("against",))
             if not (problem := mismatch(output, original)):
                 return original
             first_problem = first_problem or problem
     return first_problem
+
+
+def chosen_original(output: Checkpoint, against: str | None) -> tuple[Checkpoint | None, Problem | None]:
+    """The model that the user names, or else the manifest's if it needs no download; and any problem."""
+    if against:
+        problem = mismatch(output, named := open_checkpoint(against))
+        return named, problem and replace(problem, remedy="", options=())
+    if isinstance(original := recorded_original(output), Problem):
+        return None, original
+    is_here = original and all(map(original.source.local_path, original.shards))
+    return original if is_here else None, None
+
+
+def is_made_from(output: Checkpoint, model: Checkpoint) -> bool:
+    """Whether the manifest proves it."""
+    if not (manifest := manifest_of(output)):
+        return False
+    record, source = manifest.source, model.source
+    is_comparable = record.name == source.name if source.revision else bool(record.digests)
+    return is_comparable and not _differences(record, model)
 
 
 def mismatch(output: Checkpoint, model: Checkpoint) -> Problem | None:
@@ -41,7 +62,7 @@ def mismatch(output: Checkpoint, model: Checkpoint) -> Problem | None:
         return None
     cause = f"{model.name} is not, or no longer, the model that {output.name} was made from."
     cause += f" It differs in {names_text(changed, 5)}."
-    remedy = "Quantize it again, or name the model to hold it against."
+    remedy = "Quantize it again, or name the model to compare it with."
     return Problem("warning", cause, remedy, code="original-changed", where=model.name, options=("against",))
 
 

@@ -111,14 +111,16 @@ class Release:
                 cause = f"{shard.file} no longer has the checksum in {MANIFEST}."
                 yield Problem("error", cause, _COPY_AGAIN, code="checksum-wrong", where=shard.file)
 
-    def addressed_to(self, repo: str, checksums: Mapping[str, str]) -> dict[str, bytes]:
+    def addressed_to(
+        self, repo: str, checksums: Mapping[str, str], comparison: str | None
+    ) -> dict[str, bytes]:
         """The files that differ in the repository: the card names it, and the manifest lists what is there.
 
-        `checksums` are those that are already known.
+        `checksums` are those that are already known. `comparison` is a section for the card.
         """
         changed = dict(self._cut)
         if CARD in self.files:
-            changed[CARD] = for_repository(self._content(CARD), repo)
+            changed[CARD] = for_repository(self._content(CARD), repo, comparison)
         listed = []
         for file, size_bytes in self.files.items():
             if file == MANIFEST:

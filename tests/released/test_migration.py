@@ -79,8 +79,9 @@ def test_an_entry_keeps_what_was_read_from_its_manifest():
     (path,) = (install(SECOND) / "library").iterdir()
     written = edit(path, stamp="1:2:3", fingerprint="abc", original="def", path="/models/caf\udce9")
     (entry,) = load_entries()
-    written["outcome"] |= {"perplexity": None, "original_perplexity": None}
-    assert stored(entry) | {"version": 1} == written
+    kept = stored(entry) | {"version": 1}
+    assert kept.pop("outcome").items() >= written.pop("outcome").items()
+    assert kept.items() >= written.items()
 
 
 async def test_a_comparisons_result_is_kept():

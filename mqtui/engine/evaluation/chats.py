@@ -1,17 +1,31 @@
 """Chats as tokens, and which of those the assistant wrote."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from mqtui.engine.calibration.texts import Chat, render_chat
 
+_QUESTION_CHARACTERS = 200
 _STAND_IN = "\ue000"  # of private use, so that no real turn starts or ends like it
 
 
 def has_answer(chat: Chat) -> bool:
     return any(map(_is_answer, chat))
+
+
+def transcript(chat: Chat) -> str:
+    """A chat as it is given to a model without a chat template."""
+    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+
+
+def first_question(chat: Chat) -> str:
+    """The start of the turn that the assistant first answers."""
+    asked = list(takewhile(lambda turn: not _is_answer(turn), chat))
+    text = asked[-1]["content"].strip() if asked else ""
+    return text if len(text) <= _QUESTION_CHARACTERS else f"{text[:_QUESTION_CHARACTERS]}…"
 
 
 def prompt_tokens(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
@@ -49,11 +63,14 @@ def _is_answer(turn: dict[str, Any]) -> bool:
 
 
 def _tokens(tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat) -> list[int]:
-    if tokenizer.chat_template:
-        text = render_chat(where, chat, tokenizer)
-    else:
-        text = "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+    text = render_chat(where, chat, tokenizer) if tokenizer.chat_template else transcript(chat)
     return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"])
+
+
+def first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:
+    """None if one is the beginning of the other."""
+    shared = common_prefix(one, other)
+    return shared if shared < min(len(one), len(other)) else None
 
 
 def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:

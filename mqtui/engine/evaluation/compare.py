@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -31,8 +32,10 @@ from mqtui.errors import InputError, Problem
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.preset.model import Smoke
 from mqtui.text import counted
+from mqtui.verification.schemes import weights_of
 
 _FEW_SEQUENCES = 8
+_CHATS_ANSWERED = 3
 _LESS_MEMORY = "Close other programs, or use shorter sequences or the model's own dtype."
 
 
@@ -69,6 +72,9 @@ class _Comparer:
         if options.tasks and task_type != "generator":
             cause = f"Tasks need a model that generates text, and {source.name} does not."
             raise InputError(cause, "Leave them out.", code="tasks-need-generator", options=("tasks",))
+        if options.max_kl is not None and task_type not in ("generator", "classifier"):
+            cause = f"The outputs of {source.name} are not probabilities, so they have no KL."
+            raise InputError(cause, "Give no maximum.", code="kl-not-checked", options=("max_kl",))
         with running(source):
             self._tokenizer = load_tokenizer(source, trusted)
             for checkpoint in candidates.values():
@@ -82,7 +88,8 @@ class _Comparer:
             fields = "data", "sequence_length"
             self._warn(Problem("warning", cause, remedy, code="few-sequences", options=fields))
         asks = task_type == "generator" and options.max_new_tokens
-        self._prompts = list(options.prompts or Smoke().prompts) if asks else []
+        with running(source):
+            self._prompts = self._chosen_prompts() if asks else {}
         self._harness = None
         if options.tasks:
             from mqtui.engine.evaluation.harness import Harness
@@ -123,7 +130,7 @@ class _Comparer:
             tokens=corpus.tokens,
             sequences=len(corpus.samples),
             dtype="fp32" if self._options.dtype == "fp32" else original.checkpoint.float_dtype.lower(),
-            prompts=self._prompts,
+            prompts=list(self._prompts),
             original=Original(
                 source=original.checkpoint.name,
                 name=original.name,
@@ -200,12 +207,21 @@ class _Comparer:
         scores = score(self._task_type, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 
+    def _chosen_prompts(self) -> dict[str, list[int]]:
+        """The tokens of each. By default they are the shortest openings of the user's own chats."""
+        options = self._options
+        own = [sample for sample in self._corpus.samples if sample.question]
+        if options.prompts or not own:
+            return {text: prompt_tokens(self._tokenizer, text) for text in options.prompts or Smoke().prompts}
+        own.sort(key=lambda sample: sample.scored[0])
+        openings = {sample.question: sample.rows[0][: sample.scored[0]] for sample in own}
+        return dict(islice(openings.items(), _CHATS_ANSWERED))
+
     def _answers(self, model: CachedModel) -> list[str]:
         """Generating reads every weight once a token, so a streamed model answers only if asked to."""
         if not self._prompts:
             return []
-        with running(model.checkpoint):
-            prompts = [prompt_tokens(self._tokenizer, prompt) for prompt in self._prompts]
+        prompts = list(self._prompts.values())
         key = ["answers", prompts, self._options.max_new_tokens]
         if self._options.prompts or fits(model.checkpoint, self.hardware.device):
             with Attempt(last=False):
@@ -242,6 +258,7 @@ class _Comparer:
         layers = describe_layers(checkpoint, errors)
         return Candidate(
             **figures_of(task_type, scores).model_dump(),
+            **vars(weights_of(checkpoint)),
             source=checkpoint.name,
             name=model.name,
             size_bytes=checkpoint.size_bytes,

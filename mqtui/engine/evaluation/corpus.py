@@ -16,7 +16,7 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.options import DEFAULT_TEXT, DEFAULT_TOKENS
 from mqtui.comparison.result import TaskType
 from mqtui.engine.calibration.texts import Chat, require_known_tokens
-from mqtui.engine.evaluation.chats import chat_tokens
+from mqtui.engine.evaluation.chats import chat_tokens, first_question
 from mqtui.engine.evaluation.documents import Document, Documents, Ranking, Warn, is_chat
 from mqtui.errors import InputError, Problem
 
@@ -38,6 +38,8 @@ class Sample(NamedTuple):
     scored: Sequence[int] = ()
     """The positions of the tokens that a generator has to predict."""
     segments: list[list[int]] | None = None
+    question: str = ""
+    """For one of the user's chats, what the first scored token answers."""
 
     @property
     def targets(self) -> list[int]:
@@ -64,6 +66,11 @@ def text_id(samples: Iterable[Sample]) -> str:
     return digest.hexdigest()[:16]
 
 
+def context_of(checkpoint: Checkpoint) -> int:
+    config = text_config(checkpoint.config)
+    return config.get("max_position_embeddings") or config.get("n_positions") or 2**31
+
+
 class Chunker:
     """Cuts documents into samples for one model."""
 
@@ -80,7 +87,7 @@ class Chunker:
         config = text_config(checkpoint.config)
         self._vocabulary = config.get("vocab_size") or len(tokenizer)
         self._has_encoder = bool(checkpoint.config.get("is_encoder_decoder"))
-        self.context: int = config.get("max_position_embeddings") or config.get("n_positions") or 2**31
+        self.context = context_of(checkpoint)
         if task_type != "generator":  # RoBERTa's config counts two positions that no token can take
             self.context = min(self.context, int(tokenizer.model_max_length))
         self._lead = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
@@ -138,21 +145,22 @@ class Chunker:
         spare: list[Sample] = []
         for document in documents:
             if is_chat(document.content):
-                yield from self._chat(document, document.content)
+                yield from self._chat(document, document.content, not documents.is_default)
                 continue
             windows = self._windows(document, window)
             yield from islice(windows, share)
             spare += islice(windows, max(0, 2 * ceil(tokens / window) - len(spare)))
         yield from spare
 
-    def _chat(self, document: Document, chat: Chat) -> Iterator[Sample]:
+    def _chat(self, document: Document, chat: Chat, is_users: bool) -> Iterator[Sample]:
         length = self.sequence_length or min(_CHAT_TOKENS, self.context)
         if not self._tokenizer.chat_template:
             cause = 'The model has no chat template, so chats are written out as "User: … Assistant: …".'
             self._warn(Problem("note", cause, code="no-chat-template"))
         tokens, scored = chat_tokens(self._tokenizer, document.where, chat, length)
         if scored:
-            yield Sample(document.kind, document.where, [tokens], scored)
+            question = first_question(chat) if is_users else ""
+            yield Sample(document.kind, document.where, [tokens], scored, question=question)
         else:
             cause = f"Chats with no answer in their first {length:,} tokens are left out."
             self._warn(Problem("warning", cause, code="chat-too-long", options=("sequence_length",)))

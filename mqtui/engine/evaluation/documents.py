@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
-from mqtui.comparison.options import DEFAULT_TEXT, data_file
+from mqtui.comparison.options import DEFAULT_LABEL, DEFAULT_TEXT, data_file
 from mqtui.engine.calibration.text_files import Records, file_records
 from mqtui.engine.calibration.texts import (
     Chat,
@@ -46,7 +46,8 @@ class Documents:
     def __init__(self, name: str, tokens: int, needs_answers: bool, warn: Warn) -> None:
         """All records are checked now. `tokens` says how much of a Hub data set to fetch."""
         self._path = path = data_file(name)
-        self.label = path.name if path else "the default text" if name == DEFAULT_TEXT else name
+        self.label = path.name if path else DEFAULT_LABEL if name == DEFAULT_TEXT else name
+        self.is_default = name == DEFAULT_TEXT
         self.is_plain_text = bool(path and path.suffix.lower() == ".txt")
         self._records: Records
         if path:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.figures import Scores, figures_of
 from mqtui.engine.context import RunContext
-from mqtui.engine.evaluation.chats import common_prefix, prompt_tokens
+from mqtui.engine.evaluation.chats import first_difference, prompt_tokens
 from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no_room, why_not_runnable
 from mqtui.engine.evaluation.placement import Placement, load_whole, placements
@@ -29,16 +29,14 @@ from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.runner import Runner, generate_greedily
 from mqtui.errors import InputError, MqtuiError
-from mqtui.events import Note, Progress, Stage, Token
+from mqtui.events import Note, Progress, Side, Stage, Token
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Smoke
 from mqtui.verification.figures import Generation, SmokeResult, requires_kl
-
-Side = Literal["original", "quantized"]
+from mqtui.verification.schemes import weights_of
 
 _TOKENS, _SEQUENCE_TOKENS = 2048, 192  # of the default text
 _LARGE_BYTES = 4e9  # on a CPU, a larger model gets half as many tokens
-_LEAST_AGREEMENT = 0.9  # a lower mean cosine or rank agreement draws a warning
 _RANDOM_PROMPT_TOKENS = 8
 
 
@@ -105,11 +103,7 @@ class _SmokeTest:
             obstacle = Obstacle(error.problems[0].cause.removesuffix("."))
             self._emit(obstacle.warning("is skipped"))
             return SmokeResult(skipped=obstacle.reason)
-        result = self._result(self._run("quantized") if self._original else placement)
-        for value, name in ((result.cosine, "cosine"), (result.rank_agreement, "rank agreement")):
-            if value is not None and value < _LEAST_AGREEMENT:
-                self._warn(f"The outputs are far from the original's: the mean {name} is {value:.3f}.")
-        return result
+        return self._result(self._run("quantized") if self._original else placement)
 
     def _warn(self, message: str) -> None:
         self._emit(Note(message=message, severity="warning"))
@@ -237,6 +231,7 @@ class _SmokeTest:
             figures |= {"perplexity": None, "original_perplexity": None}
         return SmokeResult(
             **figures,
+            **vars(weights_of(self._checkpoint)),
             tokens=sum(sample.tokens for sample in self._samples),
             text_id=text_id(self._samples),
             generations=[self._generation(at) for at in range(len(self._answers.get("quantized", ())))],
@@ -247,10 +242,9 @@ class _SmokeTest:
     def _generation(self, index: int) -> Generation:
         own = self._answers["quantized"][index]
         other = self._answers["original"][index] if self._original else []
-        shared = common_prefix(own, other)
         return Generation(
             prompt=self._settings.prompts[index],
             original=self._decode(other) if self._original else None,
             quantized=self._decode(own),
-            first_difference=shared if shared < min(len(own), len(other)) else None,
+            first_difference=first_difference(own, other),
         )

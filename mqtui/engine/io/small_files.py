@@ -29,7 +29,7 @@ def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], mani
             shutil.copyfile(path, folder / file)
     contents = plan.container.metadata_files(cut_paths_in(plan.config, _has_code(plan)), plan.shards) | {
         PRESET_AS_RUN: preset_text(preset_as_run(plan)).encode(),
-        CARD: card_text(plan, manifest.smoke, folder).encode(),
+        CARD: card_text(plan, manifest, folder).encode(),
     }
     for file, content in contents.items():
         (folder / file).write_bytes(content)
@@ -73,7 +73,7 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     for file in sorted(recorded.keys() - side_files.copied().keys() - own):
         update(file, None)
     update(PRESET_AS_RUN, preset_text(preset_as_run(plan)).encode())
-    update(CARD, card_text(plan, manifest.smoke, folder).encode())
+    update(CARD, card_text(plan, manifest, folder).encode())
     if written:
         record_files(folder, manifest, written)
         make_durable(folder / MANIFEST)

@@ -111,7 +111,7 @@ class ResultPane(Vertical):
             _fitted(entry.recipe.label, widths["preset"]),
         )
         is_marked = entry.path in self.marked
-        figures = f"{size:>8}  {entry.outcome.quality:<10} {moment_text(entry.created_at)[: widths['date']]}"
+        figures = f"{size:>8}  {entry.outcome.figure:<10} {moment_text(entry.created_at)[: widths['date']]}"
         style = "bold $text-accent" if is_marked else "" if entry.exists else "$foreground-muted"
         return Content.styled(" ".join(["●" if is_marked else " ", *cells, figures]), style)
 
