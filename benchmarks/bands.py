@@ -1,8 +1,11 @@
 """The measurements behind the quality bands: ever fewer bits without calibration, and what each step costs.
 
-python benchmarks/bands.py FOLDER [generator] [embedder]
+python benchmarks/bands.py FOLDER MODEL [STEP...]
+
+MODEL is a chat model or an embedder. A step is bits and a group size, as in 4g32, or 4g0 for one scale a row.
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -11,35 +14,35 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import mqtui
 from mqtui.engine.evaluation.corpus import Chunker
+from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.preset.files import build_preset
 
-GENERATOR, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-LADDER = [(8, 32), (6, 32), (5, 32), (4, 32), (4, 64), (3, 32), (2, 32)]
+STEPS = ("8g32", "6g32", "5g32", "4g32", "4g0", "3g32", "2g32")
 CAPITALS = {
     "France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Egypt": "Cairo",
     "Kenya": "Nairobi", "Peru": "Lima", "Norway": "Oslo", "Greece": "Athens", "Poland": "Warsaw",
     "Canada": "Ottawa", "Cuba": "Havana", "Iran": "Tehran", "Sweden": "Stockholm", "Austria": "Vienna",
     "Ireland": "Dublin", "Thailand": "Bangkok", "Portugal": "Lisbon", "Hungary": "Budapest",
     "Finland": "Helsinki", "Chile": "Santiago", "Ghana": "Accra", "Nepal": "Kathmandu", "Latvia": "Riga",
+    "Germany": "Berlin", "Russia": "Moscow", "China": "Beijing", "Turkey": "Ankara", "Iraq": "Baghdad",
+    "Denmark": "Copenhagen", "Belgium": "Brussels", "Romania": "Bucharest", "Bulgaria": "Sofia",
+    "Serbia": "Belgrade", "Croatia": "Zagreb", "Estonia": "Tallinn", "Morocco": "Rabat", "Senegal": "Dakar",
+    "Uganda": "Kampala", "Nigeria": "Abuja", "Vietnam": "Hanoi", "Pakistan": "Islamabad", "Jordan": "Amman",
+    "Lebanon": "Beirut", "Venezuela": "Caracas", "Ecuador": "Quito", "Uruguay": "Montevideo",
+    "Australia": "Canberra", "Iceland": "Reykjav", "Mongolia": "Ulaanbaatar",
 }  # fmt: skip
 
 
-def ladder(model, folder):
-    """Each step's name and folder."""
-    for bits, size in LADDER:
-        group = {"select": "linear", "format": f"int{bits}", "activation_bits": 16, "method": "mse"}
-        group |= {"strategy": "group", "group_size": size, "signed_scales": False}
-        preset = build_preset({"group": [group], "runtimes": []})
-        output = folder / f"{Path(model).name}-int{bits}-g{size}"
-        mqtui.run(mqtui.resolve(mqtui.open_checkpoint(model), preset), output, smoke=False)
-        yield f"int{bits} g{size}", output
-
-
-def samples_of(model, task_type):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    return tokenizer, Chunker(mqtui.open_checkpoint(model), tokenizer, task_type, print).corpus(
-        [], None
-    ).samples
+def quantized(model, folder, step):
+    """The output's folder, and its smoke test."""
+    bits, size = map(int, step.split("g"))
+    group = {"select": "linear", "format": f"int{bits}", "activation_bits": 16, "method": "mse"}
+    group |= {"strategy": "group", "group_size": size} if size else {"strategy": "channel"}
+    table = {"group": [group | {"signed_scales": False}], "runtimes": [], "smoke": {"max_kl": math.inf}}
+    output = folder / f"{Path(model).name}-{step}"
+    return output, mqtui.run(mqtui.resolve(mqtui.open_checkpoint(model), build_preset(table)), output)[
+        "smoke"
+    ]
 
 
 def capitals_known(source, tokenizer):
@@ -55,16 +58,13 @@ def capitals_known(source, tokenizer):
     return f"{right} of {len(CAPITALS)} capitals"
 
 
-def generator(folder):
-    tokenizer, steps = AutoTokenizer.from_pretrained(GENERATOR), dict(ladder(GENERATOR, folder))
-    print("original:", capitals_known(GENERATOR, tokenizer))
-    for (name, output), own in zip(steps.items(), mqtui.compare(*steps.values())["candidates"], strict=True):
-        print(
-            f"{name}: {own['quality']}, KL {own['kl']:.4f} ({own['kl_low']:.4f} to {own['kl_high']:.4f}), "
-            f"top-1 {own['top1']:.1%}, perplexity {own['perplexity'] / own['original_perplexity'] - 1:+.1%}, "
-            f"{capitals_known(output, tokenizer)}; {own['answers']}",
-            flush=True,
-        )
+def generator(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    print("original:", capitals_known(model, tokenizer))
+    return lambda output, own: (
+        f"top-1 {own['top1']:.1%}, perplexity {own['perplexity'] / own['original_perplexity'] - 1:+.1%}, "
+        f"{capitals_known(output, tokenizer)}; {own['answers']}"
+    )
 
 
 def similarities(source, samples):
@@ -75,25 +75,37 @@ def similarities(source, samples):
     return (vectors @ vectors.T)[~torch.eye(len(samples), dtype=torch.bool)].reshape(len(samples), -1)
 
 
-def embedder(folder):
-    (_, samples), steps = samples_of(EMBEDDER, "embedder"), dict(ladder(EMBEDDER, folder))
-    before = similarities(EMBEDDER, samples)
-    for (name, output), own in zip(steps.items(), mqtui.compare(*steps.values())["candidates"], strict=True):
+def embedder(model):
+    chunker = Chunker(mqtui.open_checkpoint(model), AutoTokenizer.from_pretrained(model), "embedder", print)
+    samples = chunker.corpus([], None).samples
+    before = similarities(model, samples)
+
+    def describe(output, _):
         after = similarities(output, samples)
         swapped = (before[:, :, None] > before[:, None]) != (after[:, :, None] > after[:, None])
         in_order = 1 - swapped.sum() / (before.numel() * (before.shape[1] - 1))
-        print(
-            f"{name}: {own['quality']}, cosine {own['cosine']:.5f}, pairs in order {in_order:.1%}, "
-            f"same nearest text {(before.argmax(1) == after.argmax(1)).float().mean():.0%}",
-            flush=True,
-        )
+        same_nearest = (before.argmax(1) == after.argmax(1)).float().mean()
+        return f"pairs in order {in_order:.1%}, same nearest text {same_nearest:.0%}"
+
+    return describe
+
+
+def figures_text(own):
+    if own["kl"] is None:
+        return f"{own['quality']}, cosine {own['cosine']:.5f}"
+    return f"{own['quality']}, KL {own['kl']:.4f} ({own['kl_low']:.4f} to {own['kl_high']:.4f})"
 
 
 @torch.no_grad()
-def main(folder, *parts):
-    for part in (generator, embedder):
-        if part.__name__ in parts or not parts:
-            part(Path(folder).absolute())
+def main(folder, model, *steps):
+    describe = (generator if task_type_of(mqtui.open_checkpoint(model)) == "generator" else embedder)(model)
+    for step in steps or STEPS:
+        output, smoke = quantized(model, Path(folder).absolute(), step)
+        (own,) = mqtui.compare(output)["candidates"]
+        print(
+            f"{step}: {figures_text(own)}; smoke test {figures_text(smoke)}; {describe(output, own)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

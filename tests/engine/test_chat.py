@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import tiny
 from support.commands import group, quantize
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ViTConfig, ViTModel
 
 from mqtui.engine.evaluation.conversation import Conversation
 from mqtui.engine.hardware import memory
@@ -155,7 +155,9 @@ def test_an_encoder_decoder_answers_each_message_alone(chat, prompts, tmp_path):
 
 def test_what_cannot_chat_is_refused_with_the_reason(model, chat, tmp_path):
     assert "is not a chat model" in chat(tiny.save("bert", tmp_path / "bert"), "Hi\n").err
-    assert "takes no text" in chat(tiny.save("whisper", tmp_path / "whisper"), "Hi\n").err
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    ViTModel(ViTConfig(**sizes)).save_pretrained(tmp_path / "vit")
+    assert "takes no text" in chat(tmp_path / "vit", "Hi\n").err
     strict = with_template(
         shutil.copytree(model, tmp_path / "strict"), "{{ raise_exception('No system role') }}"
     )
