@@ -50,10 +50,7 @@ class Bench:
         if not record.exists():
             make = self.llama_cpp if case in TYPES else self.scripted if case in SCRIPTS else self.ours
             model, size_bytes, timings = make(case)
-            cost = {
-                "cpu_s": sum(timing.cpu_s for timing in timings),
-                "peak_bytes": max(timing.peak_bytes for timing in timings),
-            }
+            cost = {"cpu_s": sum(timing.cpu_s for timing in timings)}
             record.write_text(json.dumps({"size_bytes": size_bytes} | self.judge.divergences(model) | cost))
         return json.loads(record.read_text())
 
@@ -124,12 +121,12 @@ def main():
     parser.add_argument("--plot", type=Path, help="draw the cases into this file; needs matplotlib")
     arguments = parser.parse_args()
     bench = Bench(arguments)
-    print("| Case | Matrices | KL | Prose | Code | Chat | CPU time | Peak |", "|---" * 8 + "|", sep="\n")
+    print("| Case | Matrices | KL | Prose | Code | Chat | CPU time |", "|---" * 7 + "|", sep="\n")
     for case in arguments.cases:
         result = bench.result(case)
         cells = [f"{result['size_bytes'] / 1e6:.1f} MB"]
         cells += [f"{result[kind]:.3g}" for kind in ("mean", "prose", "code", "chat")]
-        cells += [f"{result['cpu_s']:.0f} s", f"{result['peak_bytes'] / 1e9:.1f} GB"]
+        cells += [f"{result['cpu_s']:.0f} s"]
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
     if arguments.plot:
         from per_byte_plot import draw

@@ -5,11 +5,12 @@ alike. This minimizes tr(H_out E H Eᵀ):
 
 - H = XᵀΩX is the input Hessian, where Ω weighs each token by its gradient. Calibration hands it over.
 - H_out is the `OutputHessian`. Through its LDL factor, a row's error is fed into the rows that can make up
-for   it, as a column's is through H's (two-sided LDLQ, `kernels/ldlq.py`).
+  for it, as a column's is through H's (two-sided LDLQ, `kernels/ldlq.py`).
 
 H's diagonal is raised three times against noise: for having few tokens (`HessianSum.total`), by a part of its
 median (here), and by GPTQ's usual 1% of its mean (`cholesky.factor`). The constants were chosen on
-SmolLM2-135M-Instruct's own text.
+SmolLM2-135M-Instruct's own text. There, the gradient on a quarter of the text instead of half leaves 11% more
+KL. Refining the codes afterwards, or feeding errors from `gate_proj` to `up_proj`, gains 3% or less.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ _INPUT_DAMPENING = 0.2
 
 
 def quantize(sets: Sequence[Siblings]) -> list[Quantized]:
-    """Sets that have no output Hessians get plain GPTQ."""
+    """Sets without output Hessians get plain GPTQ, as routed experts do: guidance gains them nothing."""
     guided = [own for own in sets if own.layers[0].output_hessian]
     plain = iter(gptq.quantize([own for own in sets if not own.layers[0].output_hessian]))
     for own in guided:
