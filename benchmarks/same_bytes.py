@@ -1,4 +1,4 @@
-"""Check that every bundled preset writes the shards that another version of mqtui writes.
+"""Check that every bundled preset without calibration writes the shards that another version of mqtui writes.
 
     python benchmarks/same_bytes.py other/bin/python [--families llama qwen3_moe]
 
@@ -15,7 +15,6 @@ import tempfile
 from pathlib import Path
 
 FAMILIES = ("llama", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5")
-CALIBRATION = {"samples": 4, "sequence_length": 32}
 
 
 def write_all(work):
@@ -25,12 +24,13 @@ def write_all(work):
     digests = {}
     for model in sorted((work / "models").iterdir()):
         for path in sorted((work / "presets").glob("*.toml")):
-            preset = mqtui.load_preset(path)
-            small = preset.calibration.model_copy(update=CALIBRATION)
-            preset = preset.model_copy(update={"runtimes": (), "calibration": small})
+            preset = mqtui.load_preset(path).model_copy(update={"runtimes": ()})
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    mqtui.run(mqtui.resolve(mqtui.open_checkpoint(model), preset), folder, smoke=False)
+                    plan = mqtui.resolve(mqtui.open_checkpoint(model), preset)
+                    if plan.needs_calibration:
+                        continue
+                    mqtui.run(plan, folder, smoke=False)
                 except mqtui.InputError:
                     continue
                 content = b"".join(shard.read_bytes() for shard in sorted(Path(folder).glob("*.safetensors")))

@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` it is the whole program, and sets the process up as its own."""
     if argv is not None:
         return _answer(list(argv))
-    gc.set_threshold(100_000)  # rescanning 100,000 tensors' records would take a third of a plan's time
+    gc.set_threshold(100_000, 50)  # rescanning 100,000 tensors' records would take a third of a plan's time
     atexit.register(_skip_last_collections)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     if sys.argv[1:2] in (["plan"], ["inspect"]) or "--dry-run" in sys.argv:
