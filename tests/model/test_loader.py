@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 import torch
@@ -69,10 +70,22 @@ def test_activations_are_quantized_as_in_stock_transformers(scheme, llama, tmp_p
     assert distance(ours(output), expected) < 0.2 * distance(weights_only, expected)
 
 
-def test_the_kv_cache_is_quantized_as_in_stock_transformers(llama, tmp_path):
-    output = quantize(llama, tmp_path / "output", kv_cache="fp8")
-    expected = stock(output)
-    assert distance(ours(output), expected) < 0.01 * distance(stock(llama), expected)
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # these attend with SDPA, and eagerly
+def test_an_fp8_cache_is_stock_transformers_own_with_the_queries_rounded_too(family, tmp_path, monkeypatch):
+    source = save_narrow(family, tmp_path / "source", torch.bfloat16)
+    output = quantize(source, tmp_path / "output", kv_cache="fp8")
+    found, reference = tiny.logits(ours(output), TOKENS), stock(output)
+    unrounded = tiny.logits(reference, TOKENS)
+    modeling = sys.modules[type(reference).__module__]
+    rotate = modeling.apply_rotary_pos_emb
+
+    def rotate_and_round(*args):
+        queries, keys = rotate(*args)
+        return queries.to(torch.float8_e4m3fn).to(queries.dtype), keys
+
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", rotate_and_round)
+    expected = tiny.logits(reference, TOKENS)
+    assert tiny.relative_error(found, expected) < 0.5 * tiny.relative_error(unrounded, expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v4"])

@@ -1,14 +1,17 @@
 """Quantize activations and the KV cache as a runtime would, with compressed-tensors' own arithmetic."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import AttentionInterface, DynamicCache, PreTrainedConfig
 
 from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
@@ -18,6 +21,10 @@ from mqtui.formats.schemes import Activations
 
 KeysAndValues = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 FakeQuantizer = Callable[[Tensor], Tensor]
+
+_FP8 = Activations(8, "float", "tensor", dynamic=False)
+_CACHE_SCALES = ("k_scale", "v_scale", "q_scale")
+_WITH_ROUNDED_QUERIES = "mqtui_rounded_queries"
 
 
 def quantize_activations(streamed: StreamedModel) -> None:
@@ -32,8 +39,46 @@ def quantize_activations(streamed: StreamedModel) -> None:
     for name, module in checkpoint.modules.items():
         has_scales = {"k_scale", "v_scale"} <= module.tensors.keys()
         if scheme and has_scales and (attention := streamed.attention(name)) is not None:
-            keys, values = (fake_quantizer(scheme, reader.tensor(f"{name}.{side}_scale")) for side in "kv")
-            tap_cache(attention, streamed.model.config, partial(_round_pair, keys, values))
+            scales = {key: reader.tensor(f"{name}.{key}") for key in _CACHE_SCALES if key in module.tensors}
+            rounding_cache(attention, streamed.model.config, scheme=scheme, **scales)
+
+
+def rounding_cache(
+    attention: nn.Module,
+    config: PreTrainedConfig,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    q_scale: Tensor | None = None,
+    scheme: Activations = _FP8,
+) -> ExitStack:
+    """Round an attention module's keys and values from now on, or until the result is closed.
+
+    With an FP8 cache, vLLM's attention kernels take the queries in FP8 too, by default at a scale of 1.
+    """
+    undo, tap = (
+        ExitStack(),
+        partial(_round_pair, *(fake_quantizer(scheme, own) for own in (k_scale, v_scale))),
+    )
+    undo.enter_context(tap_cache(attention, config, tap))
+    if scheme.type == "float" and (own := getattr(attention, "config", None)):
+        if q_scale is None:
+            scheme, q_scale = _FP8, torch.ones(1, device=k_scale.device)
+        # Queries exist only inside `forward`, which gives them to the function that its config names.
+        changed = copy(own)
+        changed._attn_implementation_internal = _WITH_ROUNDED_QUERIES
+        changed.query_rounding = own._attn_implementation, fake_quantizer(scheme, q_scale)
+        attention.config = changed
+        undo.callback(setattr, attention, "config", own)
+    return undo
+
+
+def _attend_with_rounded_queries(attention: Any, queries: Tensor, *args: Any, **kwargs: Any) -> Any:
+    implementation, round_ = attention.config.query_rounding
+    eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
+    return AttentionInterface().get(implementation, eager)(attention, round_(queries), *args, **kwargs)
+
+
+AttentionInterface.register(_WITH_ROUNDED_QUERIES, _attend_with_rounded_queries)
 
 
 def _for_input(module: Module, reader: Reader) -> FakeQuantizer | None:
