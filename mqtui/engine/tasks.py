@@ -62,10 +62,20 @@ def row_ranges(entry: ModulePlan) -> list[range]:
     return [range(start, min(start + step, height)) for start in range(0, height, step)]
 
 
-def sharing_a_global_scale(plan: Plan, module: Module) -> list[Module]:
-    """Servers keep one for a whole fused set, and decode wrongly if its parts differ."""
-    entries, siblings = plan.entry_of, plan.checkpoint.fused_set(module)
-    return [other for other in siblings if entries[other.name].format == entries[module.name].format]
+def sharing_a_scale(plan: Plan, module: Module) -> list[Module]:
+    """Servers keep one global or per-tensor float scale for a whole fused set.
+
+    If its parts differ, they decode NVFP4 wrongly, and round FP8 a second time.
+    """
+    entry = plan.entry_of[module.name]
+    scheme = entry.scheme
+    if not scheme or not (scheme.has_global_scale or (scheme.strategy == "tensor" and not scheme.is_integer)):
+        return [module]
+    siblings = ((other, plan.entry_of[other.name]) for other in plan.checkpoint.fused_set(module))
+    if scheme.has_global_scale:
+        return [other for other, own in siblings if own.format == entry.format]
+    rounded = [other for other, own in siblings if own.scheme == scheme and own.action == "quantize"]
+    return rounded if module in rounded else [module]
 
 
 def runs_of(tasks: Iterable[Task]) -> Iterator[list[Task]]:
@@ -126,8 +136,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
             tasks: list[Task] = [
                 Compute(entry, module, rows, size_bytes * len(rows) // module.shape[0]) for rows in own
             ]
-            shares_a_scale = entry.scheme and entry.scheme.has_global_scale
-            read = plan.checkpoint.fused_set(module) if shares_a_scale else [module]
+            read = sharing_a_scale(plan, module)
             files = {tensor.file for source in read for tensor in source.tensors.values()}
             yield module.main_tensor.file, module.main_tensor.offset, tasks, files
 

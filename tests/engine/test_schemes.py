@@ -163,3 +163,19 @@ def test_selecting_a_tied_head_unties_it(tmp_path, family):
     )
     assert torch.equal(model.get_input_embeddings().weight, original.get_input_embeddings().weight)
     assert 0 < tiny.relative_error(model.lm_head.weight, original.lm_head.weight) < 0.02
+
+
+@pytest.mark.parametrize("method", ["rtn", "mse", "gptq"])
+def test_a_fused_set_has_one_fp8_scale(tmp_path, method):
+    """Servers round the parts of a fused set again if their scales differ."""
+    saved = tiny.save("qwen3_moe", tmp_path / "saved", num_hidden_layers=1)
+    weights = {name: own * (5 if "k_proj" in name else 1) for name, own in tiny.tensors(saved).items()}
+    fp8 = group("linear", format="fp8", activation_bits=16, strategy="tensor", method=method)
+    stored = tiny.tensors(quantize(tiny.rewrite(saved, tmp_path / "source", weights), tmp_path / "out", fp8))
+
+    def scales(parent, *leaves):
+        return {float(stored[f"model.layers.0.{parent}.{leaf}_proj.weight_scale"]) for leaf in leaves}
+
+    (shared,) = scales("self_attn", "q", "k", "v")
+    assert 448 * shared > 0.99 * weights["model.layers.0.self_attn.k_proj.weight"].abs().max()
+    assert len(scales("mlp.experts.1", "gate", "up")) == 1 and scales("self_attn", "o") != {shared}

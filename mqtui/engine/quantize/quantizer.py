@@ -55,11 +55,13 @@ class Quantizer:
         )
         return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
 
-    def matrix_scales(self, parts: Parts, importance: Tensor | None = None) -> MatrixScales:
-        """Nothing is read where every scale lies within a few rows."""
+    def matrix_scales(
+        self, parts: Parts, importance: Tensor | None = None, amax: float | None = None
+    ) -> MatrixScales:
+        """Nothing is read where every scale lies within a few rows. `amax` saves a pass if it is known."""
         if not (self.per_tensor or self.codec.has_global_scale):
             return MatrixScales()
-        amax = max(map(self.backend.amax, parts()))
+        amax = max(map(self.backend.amax, parts())) if amax is None else amax
         if self.codec.has_global_scale:
             return MatrixScales(global_scale=nvfp4_global_scale(amax))
         return MatrixScales(tensor_scale=self._search_tensor_scale(parts, amax, importance))

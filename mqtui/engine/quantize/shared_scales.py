@@ -2,8 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from functools import partial
+from collections.abc import Hashable
 
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.quantize.damage import naming_non_finite
 from mqtui.engine.quantize.quantizer import MatrixScales, Quantizer
-from mqtui.engine.tasks import row_ranges, sharing_a_global_scale
+from mqtui.engine.tasks import row_ranges, sharing_a_scale
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import nvfp4_global_scale
 
@@ -32,17 +31,28 @@ class SharedScales:
         entry = self._plan.entry_of[module.name]
         assert entry.scheme
         if entry.scheme.has_global_scale and module not in self._known:
-            siblings = sharing_a_global_scale(self._plan, module)
+            siblings = sharing_a_scale(self._plan, module)
             self._known |= dict.fromkeys(siblings, self._global_scale(reader, siblings))
         elif entry.scheme.strategy == "tensor":
-            with self._locks[module], naming_non_finite(module):
+            siblings = sharing_a_scale(self._plan, module)
+            with self._locks[siblings[0]]:
                 if module not in self._known:
-                    parts, quantizer = (
-                        partial(self._parts, reader, module),
-                        Quantizer.planned(entry, reader.backend),
-                    )
-                    self._known[module] = quantizer.matrix_scales(parts, importance)
+                    self._known |= dict.fromkeys(siblings, self._tensor_scale(reader, siblings, importance))
         return self._known.get(module, _UNSHARED)
+
+    def _tensor_scale(
+        self, reader: Reader, siblings: list[Module], importance: Tensor | None
+    ) -> MatrixScales:
+        """Siblings share their input, and so its importance, unless only some of them are calibrated."""
+        entries = [self._plan.entry_of[sibling.name] for sibling in siblings]
+        parts = [
+            (own, rows) for own, entry in zip(siblings, entries, strict=True) for rows in row_ranges(entry)
+        ]
+        return Quantizer.planned(entries[0], reader.backend).matrix_scales(
+            lambda: (reader.weight(*part) for part in parts),
+            importance if all(entry.is_calibrated for entry in entries) else None,
+            max(_amax(reader, *part) for part in parts),
+        )
 
     def _global_scale(self, reader: Reader, siblings: list[Module]) -> MatrixScales:
         entries = [self._plan.entry_of[sibling.name] for sibling in siblings]
@@ -72,9 +82,6 @@ class SharedScales:
                     self._amaxes[part] = _amax(reader, *part)
             finally:
                 lock.release()
-
-    def _parts(self, reader: Reader, module: Module) -> Iterator[Tensor]:
-        return (reader.weight(module, rows) for rows in row_ranges(self._plan.entry_of[module.name]))
 
 
 def _amax(reader: Reader, module: Module, rows: range) -> float:
