@@ -1,6 +1,6 @@
 """What names and shapes cannot tell about a model, by its `model_type`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mqtui.checkpoint.roles import text_config
 
@@ -14,6 +14,31 @@ _GATE_FIRST = (
 )
 INTERLEAVED = dict.fromkeys(_GATE_FIRST.split(), False) | {"gpt_oss": True}
 """True where stacked experts alternate gate and up rows, and false where the gate is the first half."""
+
+
+class Stacking(NamedTuple):
+    """How a family publishes its stacked experts."""
+
+    names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    transposed: bool = False
+    """Whether each expert is [in, out]."""
+    interleaved: bool = False
+
+
+_USUALLY_STACKED = (
+    "deepseek_v4 diffusion_gemma gemma4 hy_v4 hy_v4_vl kimi_linear lfm2_moe minimax minimax_m2 minimax_m3_vl "
+    "mistral4 mixtral phimoe"
+)
+_STACKINGS = {
+    **dict.fromkeys(_USUALLY_STACKED.split(), Stacking()),
+    **dict.fromkeys(("llama4", "qwen3_vl_moe"), Stacking(transposed=True)),
+    **dict.fromkeys(
+        ("granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
+        Stacking(("input_linear", "output_linear")),
+    ),
+    "gpt_oss": Stacking(transposed=True, interleaved=True),
+}
+"""The families for which transformers cannot read an unquantized `experts.0.gate_proj`."""
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _BIASED = {
@@ -29,6 +54,10 @@ _BIASED = {
 
 def is_interleaved(model_type: str) -> bool | None:
     return INTERLEAVED.get(model_type.removesuffix("_text"))
+
+
+def stacking_of(model_type: str) -> Stacking | None:
+    return _STACKINGS.get(model_type.removesuffix("_text"))
 
 
 def lacks_bias(config: dict[str, Any], name: str) -> bool:

@@ -64,6 +64,16 @@ class Module:
         return len(self.shape) == 3 and self.role == "moe.routed"
 
     @property
+    def is_bare(self) -> bool:
+        """Whether its weight is a parameter of its parent, and so has no `.weight` in its name."""
+        return self.is_stacked and self.main_tensor.name != f"{self.name}.weight"
+
+    @property
+    def parts(self) -> "tuple[Module, ...]":
+        """The source's modules that it is joined from, if it is not stored itself."""
+        return ()
+
+    @property
     def holds_unknown_experts(self) -> bool:
         """Stacked experts under names that no rule knows."""
         is_moe = self.place.role is None and ("expert" in self.name or "moe" in self.name)

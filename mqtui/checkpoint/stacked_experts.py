@@ -1,10 +1,12 @@
-"""Stacked (3-D) expert weights, and the per-expert modules that they split into."""
+"""Stacked (3-D) expert weights, and the per-expert modules that they split into or are joined from."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from mqtui.checkpoint.families import is_interleaved
+from mqtui.checkpoint.families import Stacking, is_interleaved
 from mqtui.checkpoint.module import Module, Slice
+from mqtui.formats.tensors import Spec, Specs, Stored
 
 STACKED_TENSOR = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 """These have no `.weight` suffix. Their other tensors end in `_bias`, `_blocks` and `_scales`."""
@@ -52,3 +54,59 @@ def unstack(stacked: Module, modules: Mapping[str, Module], model_type: str) -> 
         )
         for leaf, rows in projections.items()
     ]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Restacked(Module):
+    """A stacked tensor that is not stored, but joined from a module for each expert. It has their tensors."""
+
+    experts: tuple[tuple[Module, ...], ...]
+    """For each expert, its gate and up projections, or its down projection."""
+    stacking: Stacking
+
+    @property
+    def parts(self) -> tuple[Module, ...]:
+        return tuple(module for expert in self.experts for module in expert)
+
+    @property
+    def is_bare(self) -> bool:
+        return ".experts." in self.name
+
+    @property
+    def label(self) -> str:
+        return self.experts[0][0].label
+
+    @property
+    def storage_fault(self) -> str | None:
+        return next(filter(None, (module.storage_fault for module in self.parts)), None)
+
+    def specs(self, dtype: str) -> Specs:
+        count, outputs = len(self.experts), self.shape[2 if self.stacking.transposed else 1]
+        bias = self.experts[0][0].tensors.get("bias")
+        return {"weight": Spec(dtype, self.shape)} | (
+            {"bias": Spec(bias.dtype, (count, outputs))} if bias else {}
+        )
+
+
+def restack(block: str, modules: Sequence[Module], stacking: Stacking) -> list[Restacked]:
+    """The two stacked tensors of a block's experts; nothing unless all are whole, alike and gated."""
+    by_name, count = {module.name: module for module in modules}, len(modules) // 3
+    stacked = []
+    for name, leaves in zip(stacking.names, (("gate_proj", "up_proj"), ("down_proj",)), strict=True):
+        names = [[f"{block}.experts.{expert}.{leaf}" for leaf in leaves] for expert in range(count)]
+        if len(modules) % 3 or not all(own in by_name for expert in names for own in expert):
+            return []
+        experts = tuple(tuple(by_name[own] for own in expert) for expert in names)
+        forms = {(module.shape, module.other_parameters) for expert in experts for module in expert}
+        ((rows, columns), others), *unlike = forms
+        if unlike or others not in ((), ("bias",)):
+            return []
+        shape = (rows * len(leaves), columns)[:: -1 if stacking.transposed else 1]
+        tensors = {
+            own.name: own for expert in experts for module in expert for own in module.tensors.values()
+        }
+        stored, place = Stored((count, *shape)), modules[0].place
+        stacked.append(
+            Restacked(f"{block}.{name}", tensors, stored, place, experts=experts, stacking=stacking)
+        )
+    return stacked

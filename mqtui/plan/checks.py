@@ -156,6 +156,9 @@ def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:
         else:
             remedy = "" if obstacle else "With decode_foreign = false, a preset keeps them as they are."
             yield Problem("note", cause, remedy, code="decoded")
+    elif entry.action == "decode" and not entry.group:
+        cause = "{modules} are FP32, and are written in BF16: {size}."
+        yield Problem("note", cause, "To keep them as they are, exclude them.", code="fp32-narrowed")
     elif module.kind == "unknown" and not entry.scheme:
         cause = "{modules} have no known role and stay unquantized: {size}."
         yield Problem("note", cause, "Select by name those that are linear layers.", code="no-role")

@@ -118,9 +118,10 @@ class ModulePlan(WeightSet):
 
 
 def output_name(module: Module, parameter: str) -> str:
-    """The name of a computed tensor. A tensor of experts that stays stacked is a bare parameter."""
-    bare = module.is_stacked and module.main_tensor.name != f"{module.name}.weight"
-    return module.name if bare else f"{module.name}.{parameter}"
+    """The name of a computed tensor."""
+    if module.is_bare:
+        return module.name if parameter == "weight" else f"{module.name}_{parameter}"
+    return f"{module.name}.{parameter}"
 
 
 def output_tensors(entries: Iterable[ModulePlan]) -> dict[str, list[Listed]]:

@@ -17,6 +17,7 @@ from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, CACHE_SCALES
 from mqtui.formats.schemes import Activations
 from mqtui.plan.checks import check_entries, check_unused
+from mqtui.plan.decoding import in_final_form
 from mqtui.plan.entries import ModulePlan, make_entries, output_tensors
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.transforms import TransformPlan, plan_transforms
@@ -64,7 +65,9 @@ class Plan:
 
     @cached_property
     def entry_of(self) -> dict[str, ModulePlan]:
-        return {module.name: entry for entry in self.entries for module in entry.modules}
+        return {
+            module.name: entry for entry in self.entries for module in (*entry.modules, *entry.module.parts)
+        }
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -126,7 +129,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         remedy = f"Use {' or '.join(CONTAINERS)}."
         problems.append(Problem("error", cause, remedy, code="unknown-container", where="container"))
         container = CONTAINERS[COMPRESSED_TENSORS]
-    entries = list(make_entries(checkpoint, preset, container, choices))
+    entries = in_final_form(checkpoint, list(make_entries(checkpoint, preset, container, choices)))
 
     declared = checkpoint.declared
     kv_cache = declared.kv_cache if not declared.is_foreign and declared.is_compressed else None

@@ -40,7 +40,9 @@ def choose(
     for index, group in enumerate(preset.groups):
         title = group_title(preset, index)
         for selector in group.select:
-            hits = _in_layers(checkpoint, _select(checkpoint, selector), group)
+            hits = _in_layers(
+                checkpoint, _select(checkpoint, selector, decoding=group.format == "bf16"), group
+            )
             if not hits:
                 problems.append(_unmatched(checkpoint, title, selector, "error"))
             for position, names in hits.items():
@@ -89,7 +91,7 @@ def _has_role(module: Module, selector: str) -> bool:
 
 
 @lru_cache(maxsize=64)  # an edit leaves most selectors as they were
-def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> Hits:
+def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False, decoding: bool = False) -> Hits:
     module_sets = checkpoint.module_sets
     if selector in ROLES:
         whole_mtp = excluding and selector == "mtp"
@@ -108,8 +110,11 @@ def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False) -> H
             hits[position] = None if names <= taken else names & taken
     if excluding:
         return hits
-    # A broad pattern means the linear layers; an embedding has to be asked for on its own.
-    return {at: names for at, names in hits.items() if module_sets[at][0].kind != "embedding"} or hits
+    # A broad pattern means the linear layers; an embedding has to be named, except to decode it.
+    firsts = ((at, module_sets[at][0]) for at in hits)
+    return {
+        at: hits[at] for at, first in firsts if first.kind != "embedding" or (decoding and first.scheme)
+    } or hits
 
 
 def _in_layers(checkpoint: Checkpoint, hits: Hits, group: Group) -> Hits:

@@ -25,7 +25,7 @@ def test_gradients_round_an_embedding_closer_to_the_original(llama, tmp_path):
 
 def test_a_tied_head_keeps_the_original_weights(llama, tmp_path):
     written = tensors(quantize(llama, tmp_path / "output", EMBEDDING | {"method": "guided"}))
-    assert torch.equal(written["lm_head.weight"], tensors(llama)["model.embed_tokens.weight"])
+    assert torch.equal(written["lm_head.weight"], tensors(llama)["model.embed_tokens.weight"].bfloat16())
 
 
 @torch.no_grad()

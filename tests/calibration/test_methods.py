@@ -186,7 +186,8 @@ def test_methods_mix_and_leave_the_other_groups_bytes(llama, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "qwen3_5_text", "qwen3_moe", "gpt_oss"])
 def test_awq_keeps_the_function_of_modules_outside_its_group(family, tmp_path):
     source = save_narrow(family, tmp_path / "source")
-    plan = make_plan(source, {"select": r"re:.*\.(q|o|down|in)_proj(_qkv)?$", "method": "awq", **FINE})
+    awq = {"select": r"re:.*\.(q|o|down|in)_proj(_qkv)?$", "method": "awq", **FINE}
+    plan = make_plan(source, awq, exclude=["embedding", "lm_head"])
     events = execute(plan, tmp_path / "output")
     before, after = tensors(source), tensors(tmp_path / "output")
     changed = {name for name in before.keys() & after.keys() if not torch.equal(before[name], after[name])}

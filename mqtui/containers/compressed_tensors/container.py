@@ -46,10 +46,12 @@ class CompressedTensors:
     def config(
         self, source: Checkpoint, modules: Sequence[WeightSet], kv_cache: Activations | None
     ) -> dict[str, Any]:
-        quantization = quantization_config(source, modules, kv_cache)
-        return without_descriptions(source.config) | (
-            {"quantization_config": quantization} if quantization else {}
-        )
+        config = without_descriptions(source.config)
+        if not (quantization := quantization_config(source, modules, kv_cache)):
+            return config
+        if source.float_dtype == "F32" and not (config.get("dtype") or config.get("torch_dtype")):
+            config = config | {"dtype": "float32"}  # or loaders would go by an embedding in BF16
+        return config | {"quantization_config": quantization}
 
     def metadata_files(self, config: Mapping[str, Any], shards: Sequence[Shard]) -> dict[str, bytes]:
         index = {

@@ -16,6 +16,7 @@ from torch import Tensor
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module, Slice
+from mqtui.checkpoint.stacked_experts import Restacked
 from mqtui.engine.io.files import Piece, read_pieces
 from mqtui.engine.io.source_formats import StoredRows
 from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes, read_part, read_rows
@@ -126,6 +127,9 @@ class Reader:
     def weight(self, module: Module, rows: range | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """The module's [out, in] matrix, or some of its rows; by default in a dtype that holds it."""
         rows = range(module.shape[0]) if rows is None else rows
+        if isinstance(module, Restacked):
+            experts = _joined(module, rows, lambda part: self.weight(part, None, dtype))
+            return experts.mT.contiguous() if module.stacking.transposed else experts
         if view := next((view for view in self._views if view.changes(module)), None):
             weight = view.weight(module, rows)
         elif module.is_stacked and module.scheme:
@@ -174,10 +178,20 @@ class Reader:
         return Quantized(codes, scale, zero_point, stored.global_scale)
 
     def expert_bias(self, module: Module) -> Tensor:
-        """One expert's part of a stacked bias."""
+        """One expert's part of a stacked bias, or the stacked bias of experts that are stored apart."""
+        if isinstance(module, Restacked):
+            return _joined(
+                module, range(module.shape[0]), lambda part: self.tensor(part.tensors["bias"].name)
+            )
         assert module.slice
         tensor = module.tensors["bias"]
         return read_part(self.path_of(tensor.file), tensor, module.slice.expert, module.slice.rows)
+
+
+def _joined(module: Restacked, experts: range, read: Callable[[Module], Tensor]) -> Tensor:
+    """[experts, out, ...], with each expert's gate and up rows in the family's order."""
+    axis = 1 if module.stacking.interleaved else 0
+    return torch.stack([torch.stack([*map(read, module.experts[at])], axis).flatten(0, 1) for at in experts])
 
 
 def _is_plain(module: Module) -> bool:
