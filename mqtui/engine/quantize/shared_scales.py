@@ -14,7 +14,7 @@ from mqtui.engine.tasks import row_ranges, sharing_a_scale
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import nvfp4_global_scale
 
-_READ_WEIGHTS = 1 << 19  # at a time, so that they are still in a CPU's cache when the kernel goes over them
+_READ_WEIGHTS = 1 << 20  # at a time, so that they are still in a CPU's cache when the kernel goes over them
 _UNSHARED = MatrixScales()
 
 
