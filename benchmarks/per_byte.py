@@ -93,7 +93,7 @@ class Bench:
             ]
             text = {"samples": 32, "sequence_length": 128} if self.effort == "quick" else {}
             text |= self.text
-            preset.write_text(tomli_w.dumps({"group": groups, "calibration": text}))
+            preset.write_text(tomli_w.dumps({"version": 2, "group": groups, "calibration": text}))
         else:
             method, _, signed = case.partition("+")
             preset.write_text(

@@ -62,7 +62,7 @@ class Bench:
 
     def job(self, source, groups, program=MQTUI, **environment):
         preset = self.work / "preset.toml"
-        preset.write_text(tomli_w.dumps({"runtimes": [], "group": groups}))
+        preset.write_text(tomli_w.dumps({"version": 2, "runtimes": [], "group": groups}))
         options = ["--model", source, "--output", self.output, "--device=cpu", "--no-smoke"]
         return self.fresh(source, [*program, "run", preset, *options], **environment)
 

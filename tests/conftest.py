@@ -46,6 +46,13 @@ def no_waiting_for_the_disk(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_time_to_calibrate(request, monkeypatch):
+    """The method `auto` rounds plainly, except in the tests that are marked as being about it."""
+    if not request.node.get_closest_marker("auto"):
+        monkeypatch.setattr("mqtui.plan.auto.MOST_CALIBRATION_S", 0)
+
+
+@pytest.fixture(autouse=True)
 def user_folders(monkeypatch):
     home = Path(tempfile.mkdtemp(dir=_HOME.name, prefix="home"))
     for kind in ("CACHE", "CONFIG", "DATA", "STATE"):

@@ -32,12 +32,17 @@ def task_of(checkpoint: Checkpoint) -> Task:
         return "sentence-similarity"
     if "ForCTC" in classes or (config.get("is_encoder_decoder") and "num_mel_bins" in config):
         return "automatic-speech-recognition"
-    generates = any(word in classes for word in ("CausalLM", "Generation", "LMHead", "GLMModel"))
-    if not generates:
+    if not generates(checkpoint):
         return "feature-extraction"
     if config.get("is_encoder_decoder"):
         return "text2text-generation"
     return "image-text-to-text" if config.get("vision_config") else "text-generation"
+
+
+def generates(checkpoint: Checkpoint) -> bool:
+    """Whether its class can generate tokens, whatever it is used for."""
+    classes = str(checkpoint.config.get("architectures") or "CausalLM")
+    return any(word in classes for word in ("CausalLM", "Generation", "LMHead", "GLMModel"))
 
 
 def has_chat_template(checkpoint: Checkpoint) -> bool:

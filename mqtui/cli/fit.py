@@ -135,12 +135,10 @@ def _split(words: list[str]) -> tuple[str, ...]:
 
 def _base(arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
-    base = (
-        rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset(decode_foreign=True)
-    )
+    base = rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset()
     table = preset_table(base)
-    if arguments.keep_quantized:
-        table["decode_foreign"] = False
+    if arguments.keep_quantized is not None:
+        table["decode_foreign"] = not arguments.keep_quantized
     if arguments.runtimes:
         table["runtimes"] = _split(arguments.runtimes)
     flags = {key: getattr(arguments, key) for key in ("data", "samples", "sequence_length", "seed")}

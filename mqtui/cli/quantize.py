@@ -1,5 +1,7 @@
 """Build a preset from flags, and run it.
 
+It does not calibrate unless it is asked to: --method auto gives the best result.
+
 Mixed form, where each --select is a group with its own settings and the last match wins:
   --select moe=int4 activation-bits=16 strategy=group group-size=32
   --select attention=int8 activation-bits=8 strategy=channel scale-dtype=fp32
@@ -22,6 +24,7 @@ from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
+from mqtui.preset.methods import UNCALIBRATED
 from mqtui.preset.model import UNQUANTIZED, Preset, expand, respelled
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
@@ -59,8 +62,8 @@ def add_preset_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--keep-quantized",
-        action="store_true",
-        help="repack unselected modules that another tool quantized, instead of decoding them",
+        action=argparse.BooleanOptionalAction,
+        help="repack the unselected modules that another tool quantized (default), or decode them to BF16",
     )
 
 
@@ -71,11 +74,6 @@ def execute(arguments: argparse.Namespace) -> int:
         say("warning", "--chunk-size has no effect: the engine chooses how much to process at a time.")
     preset = preset_from_flags(arguments)
     plan = make_plan(preset)
-    # Without a remedy, the modules are in a form that cannot be repacked.
-    could_repack = any(problem.code == "decoded" and problem.remedy for problem in plan.problems)
-    if could_repack and not arguments.keep_quantized:
-        remedy = "--keep-quantized keeps them at their own size."
-        say("note", f"Unselected quantized modules are decoded. {remedy}")
     if arguments.save and not errors_in(plan.problems):
         save_new_preset(preset, expand(arguments.save), arguments.force)
     return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
@@ -110,7 +108,7 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
     def given(keys: tuple[str, ...]) -> dict[str, Any]:
         return {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
 
-    scheme, tuning = given(_SCHEME_FLAGS), given(_TUNING_FLAGS)
+    scheme, tuning = given(_SCHEME_FLAGS), {"method": UNCALIBRATED} | given(_TUNING_FLAGS)
     clauses = [words for words in arguments.select if _is_clause(words[0])]
     if clauses and (scheme or len(clauses) < len(arguments.select)):
         plain = [f"--select {words[0]}" for words in arguments.select if words not in clauses]
@@ -120,11 +118,10 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
             "Give each --select its own settings, or none.",
             code="usage",
         )
-    groups = [_clause(words, tuning) for words in clauses] or [
-        _homogeneous(arguments.select, scheme) | tuning
-    ]
+    groups = [_clause(words) for words in clauses] or [_homogeneous(arguments.select, scheme)]
+    groups = [own if str(own.get("format")).lower() in UNQUANTIZED else tuning | own for own in groups]
     table = given(("model", "revision", "adapter", "output", "kv_cache", "exclude"))
-    table |= {"decode_foreign": not arguments.keep_quantized, "group": groups}
+    table |= {"decode_foreign": arguments.keep_quantized is False, "group": groups}
     if arguments.runtimes:
         table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
     if arguments.data:
@@ -138,7 +135,7 @@ def _is_clause(word: str) -> bool:
     return bool(equals) and (not word.startswith("re:") or value.replace("_", "").isalnum())
 
 
-def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
+def _clause(words: list[str]) -> dict[str, Any]:
     selector, _, format = words[0].rpartition("=")
     group: dict[str, Any] = {
         "select": [selector],
@@ -155,7 +152,7 @@ def _clause(words: list[str], tuning: dict[str, Any]) -> dict[str, Any]:
                 code="usage",
             )
         group[key] = value
-    return group if format.lower() in UNQUANTIZED else tuning | group
+    return group
 
 
 def _is_shorthand(format: str, words: list[str]) -> bool:
@@ -179,6 +176,4 @@ def _homogeneous(selections: list[list[str]], flags: dict[str, Any]) -> dict[str
         )
     if flags.keys() & {"format", "scheme"}:
         return {"select": selectors} | flags
-    eight_bit_inputs = flags.get("activation_bits") == "8" and flags.get("bits") == 8
-    defaults = {"activation_bits": 16, "strategy": "channel" if eight_bit_inputs else "group"}
-    return {"select": selectors, "format": f"int{flags.pop('bits', 4)}"} | defaults | flags
+    return {"select": selectors, "format": f"int{flags.pop('bits', 4)}"} | flags

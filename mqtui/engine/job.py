@@ -133,7 +133,7 @@ class _Job:
         plan, workspace, options = self._plan, self._workspace, self._options
         workspace.require_replaceable(plan, options.force)
         device = self._hardware.device_names[0]
-        require_no_errors(check_machine(plan, this_machine(device)))
+        require_no_errors(check_machine(plan, this_machine(device, options.trust_remote_code)))
         self._fetch_side_files()
         if options.smoke:
             self._smoke_stage.announce(options.drop_source)

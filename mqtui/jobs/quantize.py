@@ -32,6 +32,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
 
     @classmethod
     def of(cls, plan: Plan, output: str | Path | None = None, **options: Any) -> Self:
+        plan = plan.on(this_machine(options.get("device", "auto"), options.get("trust_remote_code", False)))
         return cls(recipe=Recipe.of(plan), output=destination.output_path(plan, output), **options)
 
     @property
@@ -72,7 +73,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
             return []
         return [
             *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),
-            *check_machine(plan, this_machine(self.device)),
+            *check_machine(plan, this_machine(self.device, self.trust_remote_code)),
             *destination.check_disk(plan, output, self.drop_source, scratch_bytes(plan, self.device)),
         ]
 

@@ -36,7 +36,7 @@ class Recipe(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        recipe = cls.pinning(plan.checkpoint, plan.preset)
+        recipe = cls.pinning(plan.checkpoint, plan.pinned)
         if recipe.checkpoint is plan.checkpoint:  # else its adapter was merged only now
             vars(recipe)["plan"] = plan
         return recipe

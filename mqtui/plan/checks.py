@@ -1,22 +1,26 @@
 """What is wrong with a plan, or worth knowing about it, whatever the runtime."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
-from mqtui.checkpoint.roles import DENSE_BY_DEFAULT
+from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import DENSE_BY_DEFAULT, text_config
 from mqtui.checkpoint.strays import modifiers
 from mqtui.errors import Problem, Severity
 from mqtui.formats.schemes import GROUP_SIZES
+from mqtui.plan.duration import runs_on_text
 from mqtui.plan.entries import ModulePlan, repacking_obstacle
+from mqtui.plan.runnable import calibration_obstacle, writes_text
 from mqtui.plan.selection import group_title
 from mqtui.plan.source_checks import check_source
-from mqtui.preset.methods import METHODS
+from mqtui.preset.methods import METHODS, Needs
 from mqtui.preset.model import Calibration, Group, Preset
+from mqtui.runtimes.serving.architecture import size_in
 from mqtui.text import counted, one_line, size_text
 
 _NOTABLE_SHARE = 0.2  # matrices without a role get a warning if they exceed this share of the source
@@ -58,7 +62,7 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
         yield Problem(
             "note" if preset.calibration.is_sampled else "warning",
             "The calibration settings are not used, since no module is calibrated.",
-            'To use them, give a group a method such as "guided".',
+            'To use them, give a group a method such as "gptq".',
             code="calibration-unused",
             where="calibration",
         )
@@ -79,6 +83,35 @@ def check_unused(checkpoint: Checkpoint, preset: Preset, is_calibrated: bool) ->
             code="adapter-beside-model",
             where="adapter",
         )
+
+
+def check_calibration(
+    checkpoint: Checkpoint, entries: Sequence[ModulePlan], cached_attention: Mapping[str, Module]
+) -> Iterator[Problem]:
+    """Report what would keep a plan that needs calibration from getting it."""
+
+    def refusal(reason: str, remedy: str, code: str = "cannot-calibrate") -> Problem:
+        cause = f"{checkpoint.name} {reason}, so it cannot be calibrated."
+        return Problem("error", cause, remedy, code=code, where=checkpoint.name)
+
+    if obstacle := calibration_obstacle(checkpoint):
+        ways = ['method = "auto"'] * any(entry.is_calibrated for entry in entries)
+        ways += ["no transform"] * any(entry.transform for entry in entries)
+        ways += ["a scheme such as FP8_DYNAMIC or NVFP4A16"] * any(own.measured_scale for own in entries)
+        ways += ["no kv_cache"] * bool(cached_attention)
+        remedy = f"{obstacle.remedy} To do without calibration, use {' and '.join(ways)}.".lstrip()
+        yield refusal(obstacle.reason, remedy, obstacle.code)
+        return
+    if not writes_text(checkpoint) and any(
+        Needs.GRADIENTS in entry.needs for entry in entries if runs_on_text(entry.modules)
+    ):
+        yield refusal("predicts no tokens, whose gradient the method needs", 'Use method = "auto" or "gptq".')
+    shared = size_in(text_config(checkpoint.config), "num_kv_shared_layers") or 0
+    if shared and any(
+        (own.layer or 0) >= checkpoint.layer_count - shared for own in cached_attention.values()
+    ):
+        reason = "has layers that read other layers' keys and values, where kv_cache needs a scale"
+        yield refusal(reason, "Remove kv_cache.")
 
 
 @lru_cache(maxsize=4096)  # an edit leaves most entries as they were
@@ -129,7 +162,7 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
             )
         elif entry.is_calibrated:
             cause = "{modules} are not run by calibration, so they use the mse method."
-            yield Problem("warning", cause, code="not-calibrated")
+            yield Problem("note", cause, code="not-calibrated")
 
 
 def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:

@@ -24,7 +24,7 @@ def output_path(plan: Plan, override: str | Path | None = None) -> Path:
     elif plan.preset.output:
         path = plan.preset.locate(plan.preset.output)
     else:
-        path = expand(f"./{plan.checkpoint.short_name}-{plan.preset.label}")
+        path = expand(f"./{plan.checkpoint.short_name}-{plan.pinned.label}")
     # Path.resolve raises on a loop of links, and both do on a NUL. `check_placement` explains those.
     return path if "\0" in str(path) else Path(os.path.realpath(path))
 

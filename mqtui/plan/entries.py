@@ -65,6 +65,11 @@ class ModulePlan(WeightSet):
         return self.group.applied_transform if self.group and self.action == "quantize" else None
 
     @property
+    def how(self) -> str:
+        """The transform and the method that make its codes, such as `awq + imatrix`."""
+        return "" if self.transcoded else " + ".join(filter(None, (self.transform, self.rounding)))
+
+    @property
     def is_calibrated(self) -> bool:
         """Whether its weights, and not only an activation scale, depend on calibration."""
         return bool(self.needs or self.transform)
@@ -222,7 +227,7 @@ def _quantized(
 ) -> ModulePlan:
     module = module_set[0]
     asked = SCALE_DTYPES[group.scale_dtype] if group.scale_dtype else None
-    held = _transcodable_scale(checkpoint, module, scheme)
+    held = transcodable_scale(checkpoint, module, scheme)
     transcoded = bool(held) and not group.needs_calibration and asked in (None, held, "F32")
     scale_dtype = stored_scale_dtype(
         scheme, asked or (held if transcoded else None) or checkpoint.float_dtype
@@ -233,7 +238,7 @@ def _quantized(
     )
 
 
-def _transcodable_scale(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> str | None:
+def transcodable_scale(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> str | None:
     """If the stored codes suit the scheme as they are, a float dtype that holds their scales exactly."""
     if not module.scheme or module.scheme.weights_only != scheme.weights_only:
         return None

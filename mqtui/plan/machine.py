@@ -1,7 +1,6 @@
 """The memory and speed of this machine, found without importing torch."""
 
 import re
-import time
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -37,6 +36,10 @@ _GPU_RATES = {
 }
 _GPU_EFFICIENCY = 0.5
 _LAUNCH_S = 10e-6
+# torch's rates for one core, measured on Zen 5. Without AVX-512, a core is taken to be two thirds as fast.
+_CORE_BF16_FLOPS, _CORE_FP32_FLOPS, _CORE_BYTES_PER_S = 200e9, 55e9, 8e9
+_MOST_CPU_BYTES_PER_S = 100e9
+_IDLE_SHARE = 0.8  # of the host's memory is free when no large program runs
 
 
 class Machine(NamedTuple):
@@ -44,6 +47,12 @@ class Machine(NamedTuple):
     total_bytes: int
     gpu: Gpu | None = None
     """The GPU that a job would run the model on."""
+    trusts_code: bool = False
+    """Whether a job may run the code that comes with a model."""
+
+    def idle(self) -> "Machine":
+        """The machine whatever else runs on it at this moment, so that it always makes the same choice."""
+        return self._replace(free_bytes=int(_IDLE_SHARE * self.total_bytes))
 
     @property
     def device_name(self) -> str:
@@ -65,40 +74,34 @@ class Machine(NamedTuple):
         return Speed(flops, fp32_flops, bytes_per_s, _LAUNCH_S)
 
 
-def this_machine(device: str = "auto") -> Machine:
+def this_machine(device: str = "auto", trusts_code: bool = False) -> Machine:
     """`device` is the job's option. For a GPU that is not NVIDIA's, the CPU's figures are returned."""
     memory = psutil.virtual_memory()
     named = re.match(r"(?:auto|all|cuda)(?::(\d{1,4}))?", device.strip().lower())
-    gpus = installed_gpus() if named and not version("torch").endswith("+cpu") else ()
+    gpus = installed_gpus() if named else ()
+    gpus = () if gpus and version("torch").endswith("+cpu") else gpus
     index = int(named[1] or 0) if named else 0
-    return Machine(memory.available, memory.total, gpus[index] if index < len(gpus) else None)
+    return Machine(memory.available, memory.total, gpus[index] if index < len(gpus) else None, trusts_code)
+
+
+@cache
+def _cpu_flags() -> frozenset[str]:
+    with suppress(OSError):
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    return frozenset()
 
 
 def has_bf16_products() -> bool:
-    with suppress(OSError):
-        return bool(re.search(r"[ _]bf16\b", Path("/proc/cpuinfo").read_text()))
-    return False
+    return any(flag.endswith("bf16") for flag in _cpu_flags())
 
 
 @cache
 def _cpu_speed() -> Speed:
-    """Estimate the CPU's speed from a hundredth of a second of NumPy's matrix products.
-
-    They are too small to be spread over threads, and are timed by this thread's own clock, so that other
-    programs do not sway the result.
-    """
-    import numpy as np
-
-    matrices, timings = np.ones((32, 64, 64), np.float32), []
-    for _ in range(30):
-        started = time.thread_time()
-        matrices @ matrices
-        timings.append(time.thread_time() - started)
+    """From the cores and their instructions. A timing would vary, and the choice of method with it."""
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     cores = min(usable, psutil.cpu_count(logical=False) or usable)
-    operations = 2 * 64 * matrices.size
-    peak = cores * operations / max(min(timings), 1e-5)
-    # The factors are torch's rates relative to NumPy's, measured on two cores of Zen 5.
-    fp32_flops = 0.55 * peak
-    return Speed(2.2 * peak if has_bf16_products() else fp32_flops, fp32_flops, min(peak / 12, 1e11), 8e-6)
+    wide_cores = cores * (1 if "avx512f" in _cpu_flags() else 2 / 3)
+    flops = wide_cores * (_CORE_BF16_FLOPS if has_bf16_products() else _CORE_FP32_FLOPS)
+    bytes_per_s = min(cores * _CORE_BYTES_PER_S, _MOST_CPU_BYTES_PER_S)
+    return Speed(flops, wide_cores * _CORE_FP32_FLOPS, bytes_per_s, 8e-6)

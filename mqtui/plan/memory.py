@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint
@@ -31,6 +32,7 @@ class Footprint:
     experts_per_token: int
 
     @classmethod
+    @lru_cache(maxsize=4)
     def of(cls, checkpoint: Checkpoint) -> Self:
         config = text_config(checkpoint.config)
 

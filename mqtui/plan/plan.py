@@ -1,12 +1,15 @@
 """`resolve` decides everything about a job from headers alone. It reads and writes nothing."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.declared import COMPRESSED_TENSORS, parse_declared
 from mqtui.checkpoint.headers import TensorInfo
+from mqtui.checkpoint.identity import digest_of
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_tables
@@ -16,17 +19,21 @@ from mqtui.containers.registry import CONTAINERS
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, CACHE_SCALES
 from mqtui.formats.schemes import Activations
-from mqtui.plan.checks import check_entries, check_unused
+from mqtui.plan.auto import Auto, settle, with_method
+from mqtui.plan.checks import check_calibration, check_entries, check_unused
 from mqtui.plan.decoding import in_final_form
 from mqtui.plan.entries import ModulePlan, make_entries, output_tensors
+from mqtui.plan.machine import Machine, this_machine
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.transforms import TransformPlan, plan_transforms
-from mqtui.preset.model import Preset
+from mqtui.preset.model import UNNAMED, Group, Preset
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt
 
 _FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
+
+_NAMED_KEYS = Group.model_fields.keys() - {"layers", "scale_dtype", "n_candidates"}
 
 CHANGES_NOTHING = Problem(
     "error", "The preset changes no module.", "Add a group that selects some.", code="changes-nothing"
@@ -37,6 +44,12 @@ CHANGES_NOTHING = Problem(
 class Plan:
     checkpoint: Checkpoint
     preset: Preset
+    """As it was written. `pinned` has what the plan chose for it."""
+    machine: Machine
+    """The machine for which `auto` was chosen."""
+    groups: tuple[Group, ...]
+    """The preset's groups, with nothing left open."""
+    auto: Auto | None
     container: Container
     entries: tuple[ModulePlan, ...]
     """Every module of the output, and a tied head, in natural order."""
@@ -53,6 +66,28 @@ class Plan:
     @property
     def quantization_config(self) -> dict[str, Any] | None:
         return self.config.get("quantization_config")
+
+    @cached_property
+    def pinned(self) -> Preset:
+        """The preset that gives this plan on any machine."""
+        label = _recipe_name(self) if self.preset.label == UNNAMED else self.preset.label
+        return self.preset.model_copy(update={"groups": self.groups, "label": label})
+
+    def on(self, machine: Machine) -> "Plan":
+        """The plan with `auto` chosen for this machine."""
+        if self.auto and machine.idle() != self.machine.idle():
+            return resolve(self.checkpoint, self.preset, machine)
+        return self if machine == self.machine else replace(self, machine=machine)
+
+    def with_method(self, method: str) -> "Plan":
+        """The plan with this method in place of `auto`."""
+        groups = with_method(self.preset.groups, method)
+        return resolve(self.checkpoint, self.preset.model_copy(update={"groups": groups}), self.machine)
+
+    @property
+    def methods(self) -> list[str]:
+        """The methods in effect, each after its transform."""
+        return list(dict.fromkeys(entry.how for entry in self.entries if entry.how))
 
     @property
     def needs_calibration(self) -> bool:
@@ -85,6 +120,13 @@ class Plan:
         return 8 * self.tensor_bytes / max(1, weights)
 
     @cached_property
+    def quantized_bits_per_weight(self) -> float | None:
+        """The same for the quantized modules alone."""
+        quantized = [entry for entry in self.entries if entry.scheme]
+        weights = sum(prod(entry.module.shape) * len(entry.modules) for entry in quantized)
+        return 8 * sum(entry.size_bytes for entry in quantized) / weights if weights else None
+
+    @cached_property
     def shards(self) -> list[Shard]:
         tensors = output_tensors(self.entries)
         for attention, projection in self.cached_attention.items():
@@ -113,7 +155,7 @@ class Plan:
         return f"{last} selects it" + (f" and overrides {', '.join(overridden)}" if overridden else "")
 
     def on_builtin_text(self) -> "Plan":
-        """The plan as it is run when the model is too large to write its own calibration text."""
+        """The plan as it is run when the model cannot write its own calibration text."""
         calibration = self.preset.calibration.on_builtin_text()
         return replace(self, preset=self.preset.model_copy(update={"calibration": calibration}))
 
@@ -121,9 +163,12 @@ class Plan:
         require_no_errors(self.problems)
 
 
-def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
+def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = None) -> Plan:
     """Apply a preset to a checkpoint's headers. What is wrong is in `problems`, not raised."""
+    machine, written = machine or this_machine(), preset
     choices, problems = choose(checkpoint, preset)
+    groups, auto = settle(checkpoint, preset, choices, machine)
+    preset = preset.model_copy(update={"groups": groups})
     if not (container := CONTAINERS.get(preset.container)):
         cause = f"{excerpt(preset.container)} is not a container."
         remedy = f"Use {' or '.join(CONTAINERS)}."
@@ -158,6 +203,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     problems += (problem for planned in transforms.values() for problem in planned.problems)
     is_calibrated = bool(cached_attention) or any(entry.needs_calibration for entry in entries)
     problems += check_unused(checkpoint, preset, is_calibrated)
+    problems += check_calibration(checkpoint, entries, cached_attention) if is_calibrated else ()
     problems += serving.problems if serving else ()
     if preset.adapter and not checkpoint.adapter:
         adapter, remedy = excerpt(preset.adapter), "Open both together."
@@ -170,7 +216,10 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
     problems += checkpoint.file_problems
     return Plan(
         checkpoint,
-        preset,
+        written,
+        machine,
+        groups,
+        auto,
         container,
         tuple(entries),
         cached_attention,
@@ -180,6 +229,18 @@ def resolve(checkpoint: Checkpoint, preset: Preset) -> Plan:
         worst_first(problems),
         serving,
     )
+
+
+def _recipe_name(plan: Plan) -> str:
+    """Such as `w4a16-g32-mse`. Unless one plain group takes all the linear layers, a digest follows."""
+    labels = list(dict.fromkeys(entry.label for entry in plan.entries if entry.action != "keep"))
+    words = [*labels, *plan.methods] if len(labels) == 1 else ["mixed"] if labels else ["repacked"]
+    recipe = plan.preset.model_dump(include={"exclude", "kv_cache", "calibration"}, exclude_defaults=True)
+    groups = [group.model_dump(exclude_defaults=True, exclude={"name"}) for group in plan.groups]
+    is_plain = len(groups) == 1 and groups[0].keys() <= _NAMED_KEYS and groups[0]["select"] == ("linear",)
+    if recipe or not is_plain:
+        words.append(digest_of(recipe, groups)[:4])
+    return re.sub(r"\W+", "-", " ".join(words)).lower()
 
 
 def _without_cache_scales(entry: ModulePlan) -> ModulePlan:

@@ -8,7 +8,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
-from mqtui.plan.cost import cost_of
+from mqtui.plan.cost import cost_of, method_times
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
@@ -94,6 +94,8 @@ def output_json(plan: Plan) -> Json:
         "shards": len(plan.shards),
         "size_bytes": plan.size_bytes,
         "bits_per_weight": round(plan.bits_per_weight, 3),
+        "quantized_bits_per_weight": plan.quantized_bits_per_weight
+        and round(plan.quantized_bits_per_weight, 3),
         "quantization_config": plan.quantization_config,
         "smoothed_tensors": plan.transformed_tensors,
     }
@@ -103,7 +105,7 @@ def serve_json(serving: Serving | None, source: str, revision: str | None = None
     return serving.json() | {"command": serve_command(source, serving, revision)} if serving else None
 
 
-def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None) -> Json:
+def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None, smoke: bool = True) -> Json:
     files = SideFiles(plan.checkpoint, plan.preset.extra_files)
     return {
         "source": source_json(plan.checkpoint),
@@ -112,6 +114,7 @@ def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None
         "runtimes": verdicts_json(plan.verdicts),
         "serve": serve_json(plan.serving, str(output_path(plan, output))),
         "files": {"copied": sorted(files.copied()), "left_out": files.left_out()},
-        "cost": cost_of(plan)._asdict(),
+        "auto": plan.auto and plan.auto._asdict() | {"elapsed_s": method_times(plan, smoke=smoke)},
+        "cost": cost_of(plan, smoke=smoke)._asdict(),
         "problems": problems_json(problems),
     }

@@ -8,6 +8,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.errors import InputError, Problem
 from mqtui.plan.memory import Footprint
+from mqtui.plan.runnable import writes_text
 from mqtui.preset.model import Calibration
 from mqtui.runtimes.serving.architecture import size_in
 from mqtui.text import size_text
@@ -57,13 +58,18 @@ def text_shape(checkpoint: Checkpoint, settings: Calibration, on_cpu: bool) -> t
 
 
 def check_self_sampling(
-    footprint: Footprint, shape: tuple[int, int], device: str, total_bytes: int
+    checkpoint: Checkpoint, shape: tuple[int, int], device: str, total_bytes: int
 ) -> list[Problem]:
-    """Sampling needs the whole model on the device. Otherwise every token would read it from disk.
+    """Say why the built-in text stands in for the model's own, if it does.
 
+    Sampling needs the whole model on the device. Otherwise every token would read it from disk.
     This goes by all the device's memory and not by what is free, so that a machine always chooses alike.
     """
-    on_cpu, (samples, length) = device == "cpu", shape
+    remedy = 'Text like its real input may do better: [calibration] data = "text.txt".'
+    if not writes_text(checkpoint):
+        cause = "The model writes no text of its own, so it is calibrated on mqtui's built-in text."
+        return [Problem("note", cause, remedy, code="cannot-self-sample", where="calibration.data")]
+    footprint, on_cpu, (samples, length) = Footprint.of(checkpoint), device == "cpu", shape
     cache_bytes = min(samples, _FEWEST_SAMPLED_ROWS) * footprint.generated_row_bytes(length)
     needed = ceil((footprint.resident_bytes(packed=not on_cpu) + cache_bytes) / _SAMPLING_SHARE[on_cpu])
     if needed <= total_bytes:
@@ -72,8 +78,7 @@ def check_self_sampling(
         f"To write its own calibration text the model needs {size_text(needed)}, and {device} has "
         f"{size_text(total_bytes)}. It is calibrated on mqtui's built-in text instead."
     )
-    remedy = 'Text like the model\'s real input may do better: [calibration] data = "text.txt".'
-    return [Problem("warning", cause, remedy, code="no-memory-to-sample", where="calibration.data")]
+    return [Problem("note", cause, code="no-memory-to-sample", where="calibration.data")]
 
 
 def samples_in_fp32(footprint: Footprint, shape: tuple[int, int], total_bytes: int) -> bool:

@@ -20,6 +20,22 @@ from mqtui.preset.migration import migrated
 from mqtui.preset.model import PRESET_VERSION, Preset, expand
 from mqtui.text import did_you_mean, excerpt, one_line
 
+RECOMMENDED = "int4"
+"""The bundled preset for a model that is given alone."""
+GOALS = {
+    "Save memory": ("int4", "w4a16", "int5", "int6", "w8a16", "int3", "nvfp4a16", "mxfp4a16"),
+    "Serve faster": ("fp8", "w8a8", "nvfp4", "fp8-block", "fp8-dynamic"),
+    "Name the method": ("gptq", "awq", "w4a16-gptq", "w4a16-imatrix"),
+    "Mix schemes": (
+        "mlp-int4-attention-w8a8",
+        "moe-int4-attention-w8a8",
+        "awq-fp8",
+        "nvfp4-fp8",
+        "smollm2-mixed",
+    ),
+    "Convert": ("bf16", "repack"),
+}
+"""Every bundled preset, in the order that lists show them."""
 MAX_PRESET_BYTES = 4_000_000
 MAX_MISTAKES = 20
 _NO_BREAK_SPACES = dict.fromkeys((0xA0, 0x2007, 0x202F), " ")
@@ -35,7 +51,8 @@ _ADVICE = {
 
 
 def bundled_presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files("mqtui_presets"))).glob("*.toml"))}
+    folder = Path(str(files("mqtui_presets")))
+    return {name: folder / f"{name}.toml" for names in GOALS.values() for name in names}
 
 
 def user_presets() -> dict[str, Path]:

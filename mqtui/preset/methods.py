@@ -47,18 +47,23 @@ class Transform(NamedTuple):
 METHODS = {
     "rtn": Method("round to nearest, with the scale that spans each group", searches_scales=False),
     "mse": Method("search each group's scale for the least weight error"),
-    "imatrix": Method("the same search, weighted by how strongly each input fires", Needs.IMPORTANCE),
+    "imatrix": Method("the same search, weighted by the size of each input", Needs.IMPORTANCE),
     "gptq": Method(
         "round column by column, correcting the rest for each error",
         Needs.IMPORTANCE | Needs.HESSIAN,
         "mqtui.engine.methods.gptq:quantize",
     ),
     "guided": Method(
-        "gptq, guided by what the model's predictions depend on",
+        "gradient-weighted GPTQ, the most accurate",
         Needs.IMPORTANCE | Needs.HESSIAN | Needs.GRADIENTS,
         "mqtui.engine.methods.guided:quantize",
     ),
 }
+AUTO = "auto"
+"""A plan replaces it with the first of `BEST_FIRST` that the model allows and the machine can afford."""
+BEST_FIRST = ("guided", "gptq", "imatrix")
+UNCALIBRATED = "mse"
+"""The best method that does not run the model."""
 TRANSFORMS = {
     "awq": Transform(
         "enlarge the columns with large inputs before rounding",

@@ -2,28 +2,72 @@
 
 from typing import Any
 
+from pydantic import ValidationError
+
 from mqtui.errors import InputError
-from mqtui.preset.model import PRESET_VERSION, respelled
+from mqtui.preset.model import PRESET_VERSION, Group, respelled
+from mqtui.preset.selectors import is_bare_name
 from mqtui.text import excerpt
 
+Table = dict[str, Any]
 
-def migrated(table: dict[str, Any], origin: str) -> dict[str, Any]:
+
+def migrated(table: Table, origin: str) -> Table:
     """The table with the same meaning in today's keys, and without `version`."""
-    version = str(next((value for key, value in table.items() if respelled(key) == "version"), 1))
+    version = str(_value("version", table, PRESET_VERSION))
     if version not in map(str, range(1, PRESET_VERSION + 1)):
         cause = (
             f"{origin} has version {excerpt(version)}, but this mqtui reads versions 1 to {PRESET_VERSION}."
         )
         raise InputError(cause, "Upgrade mqtui.", code="preset-invalid", where="version")
     table = _without("version", table)
-    if version == "1" and "decode_foreign" not in map(respelled, table):
-        table["decode_foreign"] = True
-    for key, groups in table.items():
-        if respelled(key) == "group" and isinstance(groups, list):
-            # chunk_size never changed the weights, and the engine now chooses its own.
-            table[key] = [_without("chunk_size", own) if isinstance(own, dict) else own for own in groups]
-    return table
+    if version == "1":
+        table = _with_defaults(table, {"decode_foreign": True})
+    return table if version == str(PRESET_VERSION) else {key: _entry(key, table[key]) for key in table}
 
 
-def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:
+def _entry(key: str, value: Any) -> Any:
+    if respelled(key) == "group" and isinstance(value, list):
+        return [_group(own) if isinstance(own, dict) else own for own in value]
+    if respelled(key) == "exclude" and isinstance(value, list | str):
+        return [_whole_name(own) for own in ([value] if isinstance(value, str) else value)]
+    return value
+
+
+def _whole_name(selector: Any) -> Any:
+    """Before version 3 a bare name matched only a whole name, and so usually excluded nothing."""
+    is_bare = isinstance(selector, str) and is_bare_name(selector.strip())
+    return f"re:{selector.strip()}$" if is_bare else selector
+
+
+def _group(table: Table) -> Table:
+    """Spell out the old defaults, since version 3 chooses these keys for each model."""
+    table = _without("chunk_size", table)  # it never changed the weights
+    defaults: Table = {"method": "mse", "signed_scales": False}
+    for key, default in defaults.items():
+        if _value(key, table) == default:  # an unquantized group could hold them too
+            table = _without(key, table)
+    try:
+        scheme = Group.model_validate(table).target()
+    except ValidationError:  # it is reported with the rest of the preset's mistakes
+        return table
+    if scheme is None:
+        return table
+    if scheme.is_integer:
+        defaults["group_size"] = scheme.group_size
+    if not scheme.admits_signed_scales:
+        del defaults["signed_scales"]
+    return _with_defaults(table, defaults)
+
+
+def _value(key: str, table: Table, default: Any = None) -> Any:
+    return next((value for typed, value in table.items() if respelled(typed) == key), default)
+
+
+def _with_defaults(table: Table, defaults: Table) -> Table:
+    given = set(map(respelled, table))
+    return table | {key: value for key, value in defaults.items() if key not in given}
+
+
+def _without(key: str, table: Table) -> Table:
     return {typed: value for typed, value in table.items() if respelled(typed) != key}

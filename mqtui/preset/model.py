@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,11 +11,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
 from mqtui.locations import aliased_path
-from mqtui.preset.methods import AFTER_TRANSFORM, METHODS, TRANSFORMS
+from mqtui.preset.methods import AFTER_TRANSFORM, AUTO, METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
-PRESET_VERSION = 2
+PRESET_VERSION = 3
 """The version of every preset that is written. `migration.py` reads the earlier ones."""
 MAX_GROUPS = 10_000
 MAX_GPUS = 1024
@@ -26,6 +26,14 @@ STRATEGIES = ("tensor", "channel", "group", "block")
 SCALE_DTYPES = ("bf16", "fp16", "fp32")
 UNQUANTIZED = ("bf16", "keep")
 """What a group's `format` may be besides a quantized one."""
+UNNAMED = "quantized"
+"""The label of a preset that has no file. A plan names such a preset after its schemes."""
+_OTHER_TOOLS_KEYS = {
+    "targets": 'Write it as select, in a [[group]] table: select = ["linear"]',
+    "ignore": "Write it as exclude, above the first [table] of the file. No role takes lm_head",
+    "num_bits": 'Write it as format, such as format = "int4"',
+}
+"""llm-compressor's keys, with the advice for each."""
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -110,6 +118,8 @@ class _Section(BaseModel):
 
     @classmethod
     def _advice(cls, key: str, keys: list[str]) -> str:
+        if key in _OTHER_TOOLS_KEYS:
+            return f" {_OTHER_TOOLS_KEYS[key]}"
         if key in Preset.model_fields and key != "groups":
             return " Move it above the first [table] of the file"
         if key in Serve.model_fields:
@@ -120,7 +130,10 @@ class _Section(BaseModel):
 
 
 class Group(_Section):
-    """Modules, and what becomes of them. Every setting belongs to this group alone."""
+    """Modules, and what becomes of them. Every setting belongs to this group alone.
+
+    A plan chooses `group_size` and `signed_scales` where they are unset, and the method for `auto`.
+    """
 
     name: str | None = None
     select: Annotated[Selectors, Field(min_length=1)]
@@ -131,18 +144,18 @@ class Group(_Section):
     strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
     group_size: Count | None = None
     symmetric: bool | None = None
-    signed_scales: bool = False
+    signed_scales: bool | None = None
     dynamic: bool | None = None
     scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
     transform: Annotated[str, _one_of(TRANSFORMS)] | None = None
-    method: Annotated[str, _one_of(lambda: [*METHODS, *TRANSFORMS])] = "mse"
+    method: Annotated[str, _one_of(lambda: [AUTO, *METHODS, *TRANSFORMS])] = AUTO
     n_candidates: Annotated[Count, Field(le=1000)] = 8
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.format is None and self.scheme is None:
             raise ValueError(
-                'say what the modules become. Add, for example, scheme = "W4A16" or format = "keep"'
+                'say what the modules become. Add, for example, format = "int4" or format = "keep"'
             )
         if self.format in UNQUANTIZED:
             spare = self.model_dump(exclude_defaults=True, exclude={"name", "select", "layers", "format"})
@@ -163,8 +176,14 @@ class Group(_Section):
 
     @property
     def needs_calibration(self) -> bool:
-        """For its method or its transform. A scheme's activation scales may need it too."""
-        return bool(METHODS[self.rounding].needs or self.applied_transform)
+        """For the method or the transform that it names."""
+        return bool(self.applied_transform or (self.method != AUTO and METHODS[self.method].needs))
+
+    @property
+    def runs_the_model(self) -> bool:
+        """For calibration, or to measure static activation scales."""
+        scheme = self.target()
+        return self.needs_calibration or bool(scheme and scheme.input_scale_name)
 
     def target(self) -> Scheme | None:
         """The scheme that the keys add up to; none for `bf16` and `keep`."""
@@ -176,7 +195,7 @@ class Group(_Section):
         keys = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
         given |= {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
         allowed = FORMATS[given["format"]].strategies
-        given["activation_bits"] = _settle(given, "activation_bits", tuple(allowed))
+        given["activation_bits"] = _settle(given, "activation_bits", sorted(allowed, reverse=True))
         given["strategy"] = _settle(given, "strategy", allowed[given["activation_bits"]])
         scheme = make_scheme(**given)
         self._check_refinements(scheme)
@@ -204,16 +223,16 @@ class Group(_Section):
             raise ValueError("dynamic = false needs 8-bit activations with one scale per token. Remove it")
 
 
-def _settle(given: dict[str, Any], key: str, allowed: tuple[Any, ...]) -> Any:
-    """The value of a key that is required unless the format allows only one."""
-    value = given.get(key, allowed[0] if len(allowed) == 1 else None)
+def _settle(given: dict[str, Any], key: str, allowed: Sequence[Any]) -> Any:
+    """The given value of a key, or else the first that the format allows."""
+    value = given.get(key, allowed[0])
     if value in allowed:
         return value
     context = given["format"]
     if key == "strategy":
         context += f" with activation_bits = {given['activation_bits']}"
-    fault = f"{key} is required for" if value is None else f"{key} = {value!r} does not go with"
-    raise ValueError(f"{fault} {context}. Set it to {' or '.join(map(repr, allowed))}")
+    choices = " or ".join(map(repr, allowed))
+    raise ValueError(f"{key} = {value!r} does not go with {context}. Set it to {choices}")
 
 
 class Calibration(_Section):
@@ -256,7 +275,7 @@ class Smoke(_Section):
 
 
 class Serve(_Section):
-    """Where the output must run. It changes no byte of the output."""
+    """Where the output must run. Of the weights, it affects only a group size that is left to the plan."""
 
     gpu: Annotated[Text, Field(max_length=200), BeforeValidator(_name_text)] | None = None
     """A name, a size such as `24GB`, or `auto`."""
@@ -305,7 +324,7 @@ class Preset(_Section):
     smoke: Smoke = Smoke()
     serve: Serve | None = None
 
-    label: str = Field(default="quantized", exclude=True)
+    label: str = Field(default=UNNAMED, exclude=True)
     """The file's stem, which names the default output."""
     folder: Path = Field(default=Path(), exclude=True)
     """Where the preset's relative paths start."""

@@ -72,10 +72,17 @@ def match_regex(entry: str, names: frozenset[str]) -> frozenset[str]:
     return frozenset(found)
 
 
+def is_bare_name(selector: str) -> bool:
+    """Whether it could be the last part of modules' names, such as `down_proj`."""
+    return bool(re.fullmatch(r"\w+", selector)) and selector.lower() not in ROLES
+
+
 def match_names(selector: str, names: frozenset[str]) -> set[str]:
     """The names that a name, glob or regex selector takes. A real name is never read as a glob."""
     if selector in names:
         return {selector}
+    if is_bare_name(selector):
+        return {name for name in names if name.endswith(f".{selector}")}
     if selector.startswith(REGEX_PREFIX):
         return set(match_regex(selector, names))
     match = re.compile(fnmatch.translate(selector)).match

@@ -110,7 +110,7 @@ def fingerprint(plan: Plan) -> str:
             entry.rounding,
             entry.transform,
             entry.group.n_candidates,
-            entry.group.signed_scales,
+            bool(entry.group.signed_scales),
         )
         facts.append((entry.names, entry.action, entry.label, tuning, entry.carried, dict(entry.outputs)))
     if plan.needs_calibration:
@@ -145,7 +145,7 @@ def preset_as_run(plan: Plan) -> Preset:
     pinned["extra_files"] = tuple(sorted(glob.escape(file) for _, file in extra.values()))
     if adapter := plan.checkpoint.adapter:
         pinned["adapter"] = _public_adapter(adapter)
-    return plan.preset.model_copy(update=pinned | {"calibration": calibration})
+    return plan.pinned.model_copy(update=pinned | {"calibration": calibration})
 
 
 def make_manifest(

@@ -16,6 +16,7 @@ from mqtui.preset.model import Calibration
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.auto,
     pytest.mark.skipif("MQTUI_TRAINED_MODEL" not in os.environ, reason="needs MQTUI_TRAINED_MODEL"),
 ]
 

@@ -118,17 +118,12 @@ def test_a_model_without_one_text_path_is_refused_before_the_work(name, known_to
 
 
 @pytest.mark.parametrize("name", ["LlamaForSequenceClassification", "Qwen3Model", "BertForMaskedLM"])
-def test_a_model_that_writes_no_text_asks_for_some(name, tmp_path):
+def test_a_model_that_writes_no_text_is_calibrated_on_the_builtin_text(name, tmp_path):
     save(name, tmp_path / "source")
-    assert refusal(tmp_path).code == "cannot-self-sample"
-
-
-def test_a_headless_decoder_writes_with_its_embeddings(tmp_path):
-    save("Qwen3Model", tmp_path / "source", tie_word_embeddings=True)
-    events = execute(
+    execute(
         make_plan(tmp_path / "source", {"select": "linear", "method": "imatrix", **INT4}), tmp_path / "out"
     )
-    assert "Sampling text" in {event.label for event in events if event.kind == "progress"}
+    assert 'data = "builtin"' in (tmp_path / "out/mqtui.toml").read_text()
 
 
 def test_cache_scales_for_shared_keys_are_refused_before_the_work(known_tokens, tmp_path):

@@ -26,7 +26,7 @@ def schemes(outcome):
 
 def test_plan_and_inspect_print_the_documented_json(cli, llama):
     planned, stored = (
-        cli("plan", "w4a16", "--model", llama, "--json").json,
+        cli("plan", "int4", "--model", llama, "--json").json,
         cli("inspect", llama, "--json").json,
     )
     common = {"name": UP, "role": "mlp", "shape": [256, 128], "activation_bits": 16}
@@ -99,16 +99,15 @@ def test_a_transform_goes_with_any_method_and_is_every_clauses_default(dry_run):
     }
 
 
-def test_another_tools_modules_are_decoded_unless_asked_to_be_kept(cli, tmp_path):
+def test_another_tools_modules_are_kept_unless_asked_to_be_decoded(cli, tmp_path):
     shards = twins.deepseek_v4_shards(layers=2, experts=2)
     source = twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(2), shards)
     words = ("quantize", "--input", source, "--select", "attention=W8A16", "--dry-run", "--json")
-    decoding, keeping = cli(*words), cli(*words, "--keep-quantized")
+    decoding, keeping = cli(*words, "--no-keep-quantized"), cli(*words)
     for outcome, action in ((decoding, "decode"), (keeping, "keep")):
         assert {module["action"] for module in outcome.json["modules"] if module["role"] == "moe.routed"} == {
             action
         }
-    assert "--keep-quantized" in decoding.err and "--keep-quantized" not in keeping.err
 
 
 def test_a_file_that_is_no_preset_is_never_saved_over(dry_run, tmp_path):
@@ -128,8 +127,7 @@ def test_the_homogeneous_form_shares_its_flags(dry_run):
     [
         ([*MLP, "--select", "attention"], "cannot be combined with --select attention"),
         ([*MLP, "--bits", 8], "cannot be combined with --bits"),
-        (["--select", "mlp=int4", "strategy=group"], "activation_bits is required"),
-        (["--select", "mlp=int4", "activation-bits=16"], "strategy is required"),
+        (["--select", "mlp=int4", "activation-bits=4"], "does not go with int4"),
         ([*MLP, "group_size=32"], "given twice"),
         ([*MLP, "attention"], "is not KEY=VALUE"),
         (["--select", "mlp", "strategy=group"], "needs the mixed form"),

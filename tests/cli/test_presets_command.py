@@ -40,7 +40,6 @@ def test_keys_are_set_by_table_by_group_and_removed():
     ]
     assert (preset.runtimes, preset.revision, preset.kv_cache) == (("vllm", "sglang"), "1234", None)
     assert (preset.exclude, preset.label) == (("*.o_proj",), "mlp-int4-attention-w8a8")
-    assert preset.decode_foreign
 
 
 def test_a_path_that_is_set_starts_at_the_current_folder(tmp_path):
@@ -119,13 +118,13 @@ def test_bash_completes_commands_flags_and_presets(cli, tmp_path, line, expected
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("flags", [(), ("--keep-quantized",)])
+@pytest.mark.parametrize("flags", [(), ("--no-keep-quantized",)])
 def test_fit_and_quantize_write_the_current_version_with_the_same_meaning(cli, llama, flags):
     cli("quantize", "--input", llama, "--select", "mlp", "--dry-run", "--save", "q.toml", *flags)
     cli("fit", llama, "--bits", 12, "--weights-only", "--save", "f.toml", *flags)
     for file in ("f.toml", "q.toml"):
-        assert Path(file).read_text().startswith("version = 2\n")
-        assert load_preset(file).decode_foreign == (not flags)
+        assert Path(file).read_text().startswith("version = 3\n")
+        assert load_preset(file).decode_foreign == bool(flags)
 
 
 @pytest.mark.parametrize("model", ["qwen", "deepseek"])

@@ -10,6 +10,8 @@ from mqtui.plan.machine import Machine, this_machine
 from mqtui.preset.model import Calibration
 from mqtui.runtimes.gpus import GIB, find_gpu
 
+pytestmark = pytest.mark.auto
+
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
@@ -23,9 +25,11 @@ def machine(host_gib, card=None):
     return Machine(int(0.9 * host_gib * GIB), host_gib * GIB, card and find_gpu(card))
 
 
-def planned(folder, preset="int4", **calibration):
+def planned(folder, method="guided", **calibration):
     changes = {"calibration": Calibration(**calibration)}
-    return resolve(open_checkpoint(folder), load_preset(preset).model_copy(update=changes))
+    return resolve(open_checkpoint(folder), load_preset("int4").model_copy(update=changes)).with_method(
+        method
+    )
 
 
 def codes(plan, on):
@@ -59,9 +63,9 @@ def test_activations_move_from_memory_to_disk_on_a_small_host(folders):
 @pytest.mark.parametrize(
     ("on", "remedy", "working"),
     [
-        (machine(64, "3060"), 'Use method = "imatrix". Or calibrate on the CPU', "w4a16-imatrix"),
-        (machine(8), 'Use method = "imatrix".', "w4a16-imatrix"),
-        (machine(4), 'Use method = "mse"', "w4a16"),
+        (machine(64, "3060"), 'Use method = "imatrix". Or calibrate on the CPU', "imatrix"),
+        (machine(8), 'Use method = "imatrix".', "imatrix"),
+        (machine(4), 'Use method = "mse"', "mse"),
     ],
 )
 def test_a_job_that_cannot_fit_is_refused_with_what_would(folders, on, remedy, working):
@@ -76,7 +80,7 @@ def test_plan_and_run_both_refuse_before_anything_is_written(folders, cli, tmp_p
         "psutil.virtual_memory", lambda: type("Memory", (), {"available": GIB, "total": 2 * GIB})
     )
     for words in (["plan"], ["run", "--output", tmp_path / "out"]):
-        outcome = cli(*words, "int4", "--model", folders["8b"], "--json")
+        outcome = cli(*words, "gptq", "--model", folders["8b"], "--json")
         assert outcome.code == 2
         assert "no-memory-to-calibrate" in [problem["code"] for problem in outcome.json["problems"]]
     assert not list(tmp_path.iterdir())
@@ -84,7 +88,10 @@ def test_plan_and_run_both_refuse_before_anything_is_written(folders, cli, tmp_p
 
 def test_the_command_shows_a_cost_that_follows_the_method(folders, cli):
     plain, guided = (
-        cli("plan", name, "--model", folders["8b"], "--json").json["cost"] for name in ("w4a16", "int4")
+        cli("plan", "int4", "--model", folders["8b"], "--set", f"group.method={method}", "--json").json[
+            "cost"
+        ]
+        for method in ("mse", "guided")
     )
     assert plain.keys() == {"elapsed_s", "host_bytes", "device_bytes", "disk_bytes"}
     assert guided["elapsed_s"] > plain["elapsed_s"] > 0 and guided["disk_bytes"] > plain["disk_bytes"]

@@ -52,7 +52,7 @@ def test_settings_stay_in_their_group(llama):
     ("selector", "advice"),
     [
         ("atention", "Did you mean attention"),
-        ("up_proj", "*.up_proj"),
+        ("up_prj", "*.up_proj"),
         ("model.layers.0.mlp.up_prj", UP),
         (r"re:.*mpl\.up_proj$", "up_proj"),
         ("model.layers.0.mlp", "'model.layers.0.mlp.*'"),
@@ -62,6 +62,18 @@ def test_settings_stay_in_their_group(llama):
 def test_a_selector_that_matches_nothing_is_refused_with_the_nearest_names(llama, selector, advice):
     errors = messages(plan(llama, group(["mlp", selector], "W4A16")), "error")
     assert "matches no module" in errors and advice in errors
+
+
+def test_the_last_part_of_a_name_selects_its_modules(llama):
+    assert quantized(plan(llama, group("down_proj", "W8A8"))).keys() == {
+        f"model.layers.{layer}.mlp.down_proj" for layer in (0, 1)
+    }
+    assert "matches no module" in messages(plan(llama, group("proj", "W8A8")), "error")
+
+
+@pytest.mark.parametrize(("version", "count"), [(2, 6), (3, 4)])
+def test_a_bare_name_in_an_older_presets_exclude_still_excludes_nothing(llama, version, count):
+    assert len(quantized(plan(llama, group("mlp", "W8A8"), exclude=["down_proj"], version=version))) == count
 
 
 def test_an_idle_exclude_and_an_overridden_group_only_warn(llama):
@@ -77,7 +89,7 @@ def test_a_preset_that_changes_nothing_is_refused(llama):
 
 def test_a_group_size_that_does_not_divide_names_all_offenders_and_what_fits(tmp_path):
     source = tiny.save("llama", tmp_path, hidden_size=192, num_attention_heads=6)
-    (error,) = messages(plan(source, group("linear", "W4A16")), "error").splitlines()
+    (error,) = messages(plan(source, group("linear", "W4A16", group_size=128)), "error").splitlines()
     assert "of 12 modules" in error and "Set group_size to 16 or 32 or 64" in error
     assert (
         all(f"{leaf}_proj" in error for leaf in ("q", "k", "v", "o", "gate", "up"))

@@ -12,7 +12,7 @@ from mqtui.preset.files import bundled_presets, parse_preset, preset_table, pres
 from mqtui.preset.selectors import parse_layers
 
 ROOT = Path(__file__).parents[2]
-CLEAN = """version = 1
+CLEAN = """version = 3
 exclude = ["mtp"]
 runtimes = ["tensorrt-llm"]
 
@@ -41,7 +41,7 @@ AS_TYPED = {
     "one string for a list": re.sub(r'\[("[\w-]+")\]', r"\1", CLEAN),
     "numbers and text": CLEAN.replace('"0"', "0").replace("32\n", '"32"\n'),
     "torch's dtype names": CLEAN.replace("fp32", "float32"),
-    "no version": CLEAN.replace("version = 1\n", ""),
+    "no version": CLEAN.replace("version = 3\n", ""),
 }
 
 
@@ -56,7 +56,8 @@ def test_a_preset_as_people_type_it_equals_the_clean_one(tmp_path, text):
     [
         ("group_size", "grup_size", "group 1: unknown key grup_size = 32. Did you mean group_size"),
         ('"W4A16"', '"W4A61"', "group 1: scheme = 'W4A61': unknown value. Did you mean W4A16"),
-        ('strategy = "channel"\n', "", "group 2: strategy is required for int8 with activation_bits = 8"),
+        ('select = ["mlp"]', 'targets = ["Linear"]', "Write it as select"),
+        ("exclude", "ignore", "Write it as exclude"),
         ('"channel"', '"group"', "strategy = 'group' does not go with int8"),
         ("= 32", "= 0", "group_size = 0"),
         ("= 32", "= true", "a number is needed"),
@@ -64,13 +65,13 @@ def test_a_preset_as_people_type_it_equals_the_clean_one(tmp_path, text):
         ('"0"', '"3-1"', 'Write "1-3"'),
         ('["mlp"]', '["re:(mlp"]', "not a valid regex"),
         ('["mlp"]', "[]", "the list is empty"),
-        ("version = 1", "version = 3", "Upgrade mqtui"),
+        ("version = 3", "version = 4", "Upgrade mqtui"),
         ('"W4A16"', "W4A16", "scheme = W4A16"),
         ('"fp32"', '"fp32"\noutput = "out"', "Move it above the first [table]"),
         ('"fp32"', '"fp32"\ngroup_size = 64', 'needs strategy = "group"'),
         ('"fp32"', '"fp32"\nsymmetric = false', "symmetric = false needs"),
         ('"W4A16"', '"NVFP4"', "groups of 16"),
-        ("version = 1", "trust_remote_code = true", "unknown key trust_remote_code"),
+        ("version = 3", "trust_remote_code = true", "unknown key trust_remote_code"),
     ],
 )
 def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, old, new, advice):
@@ -99,7 +100,6 @@ def test_an_unclear_context_is_refused(typed):
 @pytest.mark.parametrize(
     ("start", "decodes"),
     [
-        ("", True),
         ("version = 1", True),
         ("version = 1\nDecode-Foreign = false", False),
         ('Version = "2"', False),
@@ -110,9 +110,37 @@ def test_any_version_keeps_its_meaning_and_is_saved_as_the_current_one(start, de
     preset = parse_preset(f'{start}\n[[Group]]\nselect = "mlp"\nscheme = "W8A8"\nchunk-size = 64')
     saved = preset_text(preset)
     assert preset.decode_foreign == decodes
-    assert saved.startswith("version = 2\n")
+    assert saved.startswith("version = 3\n")
     assert "chunk" not in saved
     assert parse_preset(saved) == preset
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("keys", "spelled_out"),
+    [
+        ('scheme = "W4A16"', {"group_size": 128, "signed_scales": False, "method": "mse"}),
+        ('format = "int3"\nstrategy = "group"\nMethod = "gptq"', {"group_size": 32, "method": "gptq"}),
+        ('scheme = "W4A16"\nsigned-scales = true', {"signed_scales": True}),
+        ('scheme = "W8A16"\nstrategy = "channel"', {"group_size": None, "signed_scales": False}),
+        ('scheme = "NVFP4"', {"group_size": None, "method": "mse"}),
+        ('format = "keep"\nmethod = "mse"\nsigned_scales = false', {"format": "keep"}),
+    ],
+)
+def test_an_older_preset_gets_its_old_defaults_spelled_out(version, keys, spelled_out):
+    (group,) = parse_preset(f'version = {version}\n[[group]]\nselect = "mlp"\n{keys}').groups
+    assert {key: getattr(group, key) for key in spelled_out} == spelled_out
+
+
+def test_a_preset_without_a_version_leaves_the_choices_to_the_plan():
+    preset = parse_preset('[[group]]\nselect = "mlp"\nformat = "int4"')
+    (group,) = preset.groups
+    assert (group.method, group.group_size, group.signed_scales) == ("auto", None, None)
+    assert group.target().label == "W4A16 g32" and not preset.decode_foreign
+
+
+def test_every_bundled_file_has_a_goal():
+    assert sorted(bundled_presets()) == sorted(path.stem for path in (ROOT / "presets").glob("*.toml"))
 
 
 def test_layers_count_from_either_end():

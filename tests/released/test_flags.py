@@ -77,7 +77,7 @@ EFFECTS = {
     "--kv-cache": ("fp8", "kv_cache"),
     "--calibration-data": ("builtin", "builtin"),
     "--adapter": ("absent", "absent"),
-    "--keep-quantized": ("", r'version = 2\\n(\\n|")'),
+    "--keep-quantized": ("", r'version = 3\\n(\\n|")', "--no-keep-quantized"),
     "quantize --dry-run": ("", "Planned"),
     "quantize --save": ("new.toml", "Saved the preset"),
     "--module": ("*.up_proj", "weight_packed"),
@@ -161,6 +161,7 @@ def observe(cli, tmp_path, monkeypatch):
 def test_a_released_flag_has_its_effect(observe, command, flag):
     value, effect, *others = EFFECTS.get(f"{command} {flag}") or EFFECTS[flag]
     line = " ".join([COMMANDS[command], *(others or [NEEDS.get(command, "")])])
+    line += f" {NEEDS[command]}" if flag == "--keep-quantized" else ""
     if flag == "--remeasure":
         observe(line)  # fills the cache
     assert not re.search(effect, observe(line))

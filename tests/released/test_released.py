@@ -43,7 +43,8 @@ def key_paths(content, prefix=""):
 
 
 @pytest.mark.parametrize(
-    "line", ["run small.toml --no-smoke", "plan every-key.toml", "inspect output", "verify output"]
+    "line",
+    ["run small.toml --no-smoke --exclude vision", "plan every-key.toml", "inspect output", "verify output"],
 )
 def test_every_json_key_is_printed(cli, interface, line):
     printed = key_paths(cli(*line.split(), "--json").json)

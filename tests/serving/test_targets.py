@@ -169,11 +169,12 @@ def test_groups_that_ranks_cut_are_an_error_with_the_sizes_that_work(dense_twin)
             dense_twin(2, width=11008), group("linear", scheme, **keys), serve={"gpus": 4}, runtimes=[]
         )
 
-    cut = planned("W4A16")
+    cut = planned("W4A16", group_size=128)
     assert "width of 2752" in messages(cut, "error") and "16 or 32 or 64," in messages(cut, "error")
     assert cut.verdicts["vllm"].status == "refuses" and cut.verdicts["transformers"].status == "loads"
     assert "blocks of 128" in messages(planned("FP8_BLOCK"), "error")
-    assert not messages(planned("W4A16", group_size=64), "error")
+    chosen = planned("W4A16")
+    assert chosen.groups[0].group_size == 64 and not messages(chosen, "error")
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,7 @@ def test_an_unknown_cache_is_said_to_be_unknown(cli, dense_twin, keys):
 
 def test_a_run_ends_with_a_command_that_a_shell_reads_rightly(cli, llama, tmp_path):
     output = tmp_path / "it's $(here) [b]"
-    words = ["run", "w4a16", "--model", llama, "--output", output, "--no-smoke"]
+    words = ["run", "int4", "--model", llama, "--output", output, "--no-smoke"]
     last = cli(*words, "--gpu", "L4", "--gpus", 2, "--context", 64).out.splitlines()[-1]
     assert shlex.split(last) == [
         "vllm",

@@ -8,6 +8,7 @@ import tomli_w
 
 import mqtui
 from mqtui.preset.files import build_preset
+from mqtui.preset.model import UNQUANTIZED
 
 INT4 = {"scheme": "W4A16", "group_size": 32}
 
@@ -26,8 +27,15 @@ def group(select, scheme=None, **keys):
     return {"select": select, **({"scheme": scheme} if scheme else {}), **keys}
 
 
+def preset_table(*groups, **keys):
+    """Unless a test says otherwise: no calibration, positive scales, and other tools' modules decoded."""
+    plain = {"method": "mse", "signed_scales": False}
+    groups = [own if own.get("format") in UNQUANTIZED else plain | own for own in groups]
+    return {"decode_foreign": True, **keys, "group": groups}
+
+
 def plan(source, *groups, **keys):
-    return mqtui.resolve(mqtui.open_checkpoint(source), build_preset({"group": list(groups), **keys}))
+    return mqtui.resolve(mqtui.open_checkpoint(source), build_preset(preset_table(*groups, **keys)))
 
 
 def make_plan(source, *groups, **keys):
@@ -51,7 +59,7 @@ def quantize(source, output, *groups, smoke=False, **keys):
 
 
 def write_preset(path, *groups, **keys):
-    path.write_text(tomli_w.dumps({**keys, "group": list(groups)}))
+    path.write_text(tomli_w.dumps(preset_table(*groups, **keys)))
     return path
 
 

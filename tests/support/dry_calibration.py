@@ -56,7 +56,8 @@ def twin_plan(folder, config, samples, length, preset="int4"):
     rows = torch.randint(config["vocab_size"], (samples, length)).tolist()
     (folder / "text.json").write_text(json.dumps([{"input_ids": row} for row in rows]))
     text = Calibration(data=str(folder / "text.json"), samples=samples, sequence_length=length)
-    return resolve(open_checkpoint(source), load_preset(preset).model_copy(update={"calibration": text}))
+    plan = resolve(open_checkpoint(source), load_preset(preset).model_copy(update={"calibration": text}))
+    return plan.with_method("guided")
 
 
 def calibrate(plan, folder, device_bytes, host_bytes, emit=discard):

@@ -93,7 +93,9 @@ class Case(NamedTuple):
             serving, verdicts = judge_stored(checkpoint, serve)
             return Prediction(Headers.stored(checkpoint), serving, verdicts["vllm"])
         cache = "fp8" if self.recipe == "fp8-cache" else None
-        preset = build_preset({"group": [{"select": "linear"} | settings], "kv_cache": cache, "runtimes": []})
+        preset = build_preset(
+            {"group": [{"select": "linear"} | settings], "version": 2, "kv_cache": cache, "runtimes": []}
+        )
         plan = mqtui.resolve(checkpoint, preset.model_copy(update={"serve": serve}))
         if errors_in(problem for problem in plan.problems if problem not in plan.serving.problems):
             return None

@@ -19,6 +19,7 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 from mqtui.runtimes.loader_probe import Answer
 from support import tiny
+from support.commands import preset_table
 
 GROUP_SIZES = (16, 32, 64, 128, 256)
 AWKWARD_SIZES = (
@@ -52,7 +53,7 @@ NAMED_SCHEMES = {label({"scheme": name}): name for name in SHORTHANDS}
 
 
 def plan(checkpoint, groups, **keys):
-    return mqtui.resolve(checkpoint, build_preset({"group": groups, "runtimes": []} | keys))
+    return mqtui.resolve(checkpoint, build_preset(preset_table(*groups, **{"runtimes": []} | keys)))
 
 
 def random_plans(checkpoint, random, count):

@@ -31,6 +31,7 @@ def write_twin(folder, config, shards, metadata=None):
         json.dumps({"metadata": {}, "weight_map": weight_map})
     )
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text("{}")
     return folder
 
 

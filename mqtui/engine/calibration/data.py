@@ -1,6 +1,5 @@
 """The tokens that calibration runs on."""
 
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -18,11 +17,9 @@ from mqtui.engine.calibration.texts import builtin_records, hub_records, require
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import load_tokenizer, named_class
-from mqtui.engine.model.streamed import StreamedModel
-from mqtui.errors import InputError, MqtuiError
+from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.errors import InputError
 from mqtui.events import Note, Stage
-from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import check_self_sampling, text_shape
 from mqtui.preset.model import Calibration, expand, names_data_set
 
@@ -75,14 +72,14 @@ def _from_text(
 
 
 def affordable(checkpoint: Checkpoint, settings: Calibration, context: RunContext) -> Calibration:
-    """With the built-in text, if the model is too large to write its own. All the ranks must ask."""
+    """With the built-in text, if the model cannot write its own here. All the ranks must ask."""
     if not settings.is_sampled:
         return settings
     device, ranks = context.hardware.device, context.ranks
     on_cpu = device.type == "cpu"
     total_bytes = memory_of(device).total_bytes // (ranks.local_count if on_cpu else 1)
     shape = text_shape(checkpoint, settings, on_cpu)
-    own = check_self_sampling(Footprint.of(checkpoint), shape, str(device), total_bytes)
+    own = check_self_sampling(checkpoint, shape, str(device), total_bytes)
     if not (shortage := next(chain(*ranks.gather(own)), None)):
         return settings
     context.emit(Note.of(shortage))
@@ -98,28 +95,9 @@ def _self_sampled(
     path = ranks.by_leader(lambda: cache_path("calibration", cache_key(checkpoint), facts))
     if cached := ranks.by_leader(lambda: read_cache(path)):
         return load(cached)["tokens"]
-    _require_writer(checkpoint, reader, context.trust_remote_code)
     context.emit(Stage(message="Sampling calibration text from the model"))
     tokens = sample_rows(reader, shape, may_join, seed, context)
     release_memory(device)
     if ranks.leads:
         write_cache(path, save({"tokens": tokens}))
     return tokens
-
-
-def _require_writer(checkpoint: Checkpoint, reader: Reader, trust_remote_code: bool) -> None:
-    """A decoder that is stored without its head can still write, if that head is its embeddings."""
-    named = named_class(checkpoint)
-    if not named or named.can_generate():
-        return
-    with suppress(MqtuiError):
-        model = StreamedModel(reader, trust_remote_code).model
-        if getattr(model.config, "is_decoder", True):
-            return
-    raise InputError(
-        f"{checkpoint.name} is a {named.__name__}, which cannot write its own calibration text.",
-        'Give some text like that which it will meet: [calibration] data = "text.txt".',
-        code="cannot-self-sample",
-        where="calibration.data",
-        options=("data",),
-    )

@@ -40,7 +40,11 @@ class Quantizer:
         scheme, group = entry.scheme, entry.group
         assert scheme and group and entry.rounding
         codec = make_codec(
-            scheme, entry.module.shape[1], entry.scale_dtype, entry.storage == PACKED, group.signed_scales
+            scheme,
+            entry.module.shape[1],
+            entry.scale_dtype,
+            entry.storage == PACKED,
+            bool(group.signed_scales),
         )
         n_candidates = group.n_candidates if METHODS[entry.rounding].searches_scales else 1
         return cls(backend, codec, n_candidates, scheme.strategy == "tensor")
