@@ -4,6 +4,7 @@ import asyncio
 import gc
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from textual import on, work
@@ -15,20 +16,23 @@ from textual.screen import Screen
 from mqtui.errors import MqtuiError
 from mqtui.jobs.devices import DevicesRequest
 from mqtui.jobs.history import Job
+from mqtui.jobs.library import read_entry
 from mqtui.jobs.process import run_worker
 from mqtui.jobs.queue import JobQueue
 from mqtui.text import counted, printable
 from mqtui.tui import looks
-from mqtui.tui.messages import Compare, Open, Publish, ShowJob
+from mqtui.tui.messages import Chat, Compare, Open, Publish, ShowJob
 from mqtui.tui.screens.open import OpenScreen
 from mqtui.tui.state.draft import Draft, is_blank
 from mqtui.tui.state.places import AppSettings
+from mqtui.tui.state.target import reduction_text
 from mqtui.tui.type_ahead import TypeAheadApp
 
 if TYPE_CHECKING:
     from mqtui.tui.screens.main import MainScreen
 
 _PROGRESS_INTERVAL_S = 0.25
+_CHAT_OPTIONS = ("device", "trust_remote_code")
 
 # The first paint waits for every import above, so the other screens are imported where they are used.
 
@@ -46,13 +50,14 @@ class MqtuiApp(TypeAheadApp):
     TITLE = "mqtui"
     HELP = "Anywhere. Tab moves between panes, j k g G move within one, and the mouse works too."
     CSS_PATH = "mqtui.tcss"
+    ALLOW_IN_MAXIMIZED_VIEW = "KeyBar"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-broad")]  # noqa: RUF012
     BINDINGS: ClassVar = [
         Binding("ctrl+o", "open", "Open", False, tooltip="Open another checkpoint or preset"),
         Binding("ctrl+l", "library", "Library", tooltip="Your results and jobs; free the disk"),
         Binding("ctrl+p", "command_palette", "Commands", False, priority=True, tooltip="Search all commands"),
         Binding("ctrl+t", "toggle_theme", "Light or dark", False, tooltip="Switch between light and dark"),
-        Binding("question_mark", "help", "Help"),
-        Binding("f1", "help", "Help", False, tooltip="Help for the focused pane; also ?"),
+        Binding("question_mark,f1", "help", "Help", tooltip="Explain the focused pane, and list all keys"),
         Binding("ctrl+q", "quit", "Quit", priority=True, tooltip="Quit"),
     ]
 
@@ -96,6 +101,8 @@ class MqtuiApp(TypeAheadApp):
         await (self.push_screen(self.main) if is_first else self.switch_screen(self.main))
         if not self.is_headless:  # else the process is someone else's
             self.main.call_after_refresh(_freeze_checkpoint_objects)
+        if reduction := reduction_text(draft.borrowed_target):
+            self.notify(reduction, timeout=10)
         if then_run and not is_blank(draft.plan):
             self.main.action_run()
         elif is_first and (stopped := self.queue.interrupted):
@@ -140,6 +147,17 @@ class MqtuiApp(TypeAheadApp):
             self.screen.show_job(message.job)
         else:
             self.push_screen(LibraryScreen(self.queue, message.job))
+
+    @on(Chat)
+    def _chat(self, message: Chat) -> None:
+        """A result is loaded as its job was run: on that device, and with the model's code if allowed."""
+        from mqtui.jobs.chat import ChatRequest
+        from mqtui.tui.screens.chat import ChatScreen
+
+        entry = read_entry(Path(message.model))
+        options = {key: own for key, own in entry.options.items() if key in _CHAT_OPTIONS} if entry else {}
+        request = ChatRequest(model=message.model, revision=message.revision, **options)
+        self.push_screen(ChatScreen(request, entry.outcome if entry else None))
 
     @on(Publish)
     @work(group="publish")

@@ -4,7 +4,7 @@ Names, paths and messages reach the screen only as `Content` or `Text` made here
 never as strings, which Textual would read as markup.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from textual.color import Color, Gradient
@@ -21,6 +21,7 @@ from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import one_line, printable, size_text
+from mqtui.verification.figures import Figures
 
 DARK = Theme(
     "mqtui-dark",
@@ -73,6 +74,7 @@ _HUES = {
     ("float", 8, "e8m0"): (255, 255),
 }
 _OTHER_HUE = 70
+_MOST_GROUPS_NAMED = 3
 HEAT = Gradient.from_colors("#27457a", "#2f8f9d", "#e0c35a", "#ef8a3c", "#e0405a")
 
 _SEVERITIES = {
@@ -83,6 +85,8 @@ _SEVERITIES = {
 _CONTROLS = {
     "output": "Run › Output",
     "device": "Run › Device",
+    "method": "Run › Method",
+    "runtimes": "Settings › Runtimes",
     "smoke": "Run › Smoke test",
     "force": "Run › Replace",
     "replace": "Publish › Replace",
@@ -99,7 +103,7 @@ _CONTROLS = {
     **dict.fromkeys(("prompts", "max_new_tokens", "max_kl"), "Settings › Smoke test"),
 }
 """Where the app has each option that a problem may name."""
-_STATUSES = {"loads": ("✓", "$text-success"), "unknown": ("?", "$text-warning")}
+_QUALITY_STYLES = {None: "$foreground-muted", "degraded": "$text-warning", "broken": "$text-error"}
 
 
 def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
@@ -171,6 +175,13 @@ def problem_lines(problems: Iterable[Problem]) -> Content:
     return lines(map(problem_line, problems))
 
 
+def first_problem(problems: Sequence[Problem]) -> Iterator[Content]:
+    """For a dialog, which has no room for them all."""
+    if problems:
+        rest = f" Problems (5) will list {len(problems) - 1} more." if problems[1:] else ""
+        yield problem_line(problems[0]) + muted(rest)
+
+
 def log_line(event: Stage | Note) -> Content:
     return problem_line(event) if isinstance(event, Note) else muted(event.message)
 
@@ -181,19 +192,25 @@ def tab_title(tab: str, label: str, is_current: bool) -> Content:
     return Content.from_markup(f"[@click=screen.tab('{tab}')][{style}]{label}")
 
 
-def verdict_mark(plan: Plan, runtime: str) -> Content:
-    mark, style = _STATUSES.get(plan.verdicts[runtime].status, ("✗", "$text-error"))
-    return plain(f"{runtime} {mark}", style)
+def chosen_verdicts(plan: Plan) -> list[Verdict]:
+    return [plan.verdicts[runtime] for runtime in plan.preset.runtimes]
+
+
+def verdict_marks(plan: Plan) -> Content:
+    return dotted(plain(f"{own.runtime} {own.mark}", f"$text-{own.tone}") for own in chosen_verdicts(plan))
 
 
 def verdict_line(verdict: Verdict) -> Content:
-    """The verdict in full: what it rests on, and the GPUs that it needs."""
-    mark, style = _STATUSES.get(verdict.status, ("✗", "$text-error"))
-    facts = [f"{verdict.runtime} {verdict.version}: {verdict.status} ({verdict.basis})"]
-    if verdict.status in _STATUSES:
-        needs = {"from": verdict.least_gpu, "native speed from": verdict.native_gpu}
-        facts += [f"{words} {gpu}" for words, gpu in needs.items() if gpu]
-    return Content.assemble((f"{mark} ", f"bold {style}"), muted(", ".join(facts)))
+    """The verdict in full: what it rests on, and the release and the GPUs that it needs."""
+    facts = [f"{verdict.runtime} {verdict.version}: {verdict.text}."]
+    if verdict.tone != "error":
+        needs = {
+            "Minimum version": verdict.min_version,
+            "Minimum GPU": verdict.least_gpu,
+            "Full speed from": verdict.native_gpu != verdict.least_gpu and verdict.native_gpu,
+        }
+        facts += [f"{words}: {need}." for words, need in needs.items() if need]
+    return Content.assemble((f"{verdict.mark} ", f"bold $text-{verdict.tone}"), plain(" ".join(facts)))
 
 
 def size_change(before: int, after: int) -> str:
@@ -204,18 +221,27 @@ def size_change(before: int, after: int) -> str:
     return f"{old.split()[0] if old.split()[1] == new.split()[1] else old} → {new}"
 
 
-def totals(plan: Plan) -> Content:
+def bits_text(quantized: float | None, overall: float | None) -> str:
+    """The quantized weights' own bits, then the average with those that stay as they are."""
+    texts = list(dict.fromkeys(f"{bits:.2f}" for bits in (quantized, overall) if bits))
+    return f"{texts[0]} bits" + "".join(f" ({text} overall)" for text in texts[1:]) if texts else ""
+
+
+def totals(plan: Plan, in_full: bool = True) -> Content:
     change = size_change(sum(entry.source_bytes for entry in plan.entries), plan.tensor_bytes)
-    return dotted([plain(change, "bold"), plain(f"{plan.bits_per_weight:.2f} bits")])
+    quantized = plan.quantized_bits_per_weight
+    bits = bits_text(quantized, plan.bits_per_weight if in_full or not quantized else None)
+    return dotted([plain(change, "bold"), plain(bits)])
 
 
 def target_label(group: Group) -> str:
+    """The scheme and the method. A group size that the plan has yet to choose is left out."""
     scheme = group.target()
     if scheme is None:
         return "keep" if group.format == "keep" else "BF16"
-    return " ".join(
-        filter(None, (scheme.label, group.transform, None if group.method == "mse" else group.method))
-    )
+    is_open = scheme.is_integer and scheme.group_size and not (group.scheme or group.group_size)
+    label = scheme.label.replace(f" g{scheme.group_size}", "") if is_open else scheme.label
+    return f"{label} {' + '.join(filter(None, (group.transform, group.method)))}"
 
 
 def selection_label(group: Group) -> str:
@@ -233,15 +259,28 @@ def group_label(preset: Preset, index: int) -> str:
 
 
 def recipe_text(preset: Preset) -> str:
-    groups = (f"{selection_label(group)}: {target_label(group)}" for group in preset.groups)
+    groups = [f"{selection_label(group)}: {target_label(group)}" for group in preset.groups]
+    if len(groups) > _MOST_GROUPS_NAMED:
+        formats = dict.fromkeys(scheme.format for group in preset.groups if (scheme := group.target()))
+        methods = dict.fromkeys(group.method for group in preset.groups if group.target())
+        groups = [f"{len(groups)} groups: {' '.join(['/'.join(formats), '/'.join(methods)])}"]
     return "; ".join([*groups, *(["FP8 KV cache"] if preset.kv_cache else [])])
 
 
-def outcome_text(outcome: Outcome) -> str:
-    """The bits per weight and the quality figures, as one line."""
-    facts = [] if outcome.bits_per_weight is None else [f"{outcome.bits_per_weight:.2f} bits"]
-    interval = f" ({outcome.kl_low:.4f}–{outcome.kl_high:.4f})" if outcome.kl_high else ""
-    facts.append(outcome.figure + interval or "no quality measured")
-    if outcome.top1_agreement is not None:
-        facts.append(f"top-1 {outcome.top1_agreement:.0%} of {outcome.tokens or 0:,} tokens")
-    return " · ".join(facts)
+def quality_style(figures: Figures) -> str:
+    return _QUALITY_STYLES.get(figures.quality, "$text-success")
+
+
+def quality_text(outcome: Outcome) -> Content:
+    """Such as `good · KL 0.0621`."""
+    text = " · ".join(filter(None, (outcome.quality, outcome.figure))) or "quality not measured"
+    return plain(text, quality_style(outcome))
+
+
+def outcome_lines(outcome: Outcome) -> Iterator[Content]:
+    """What a result is, whether it is good and why, and what to do if it is not."""
+    bits = bits_text(outcome.quantized_bits_per_weight, outcome.bits_per_weight)
+    yield dotted(map(plain, (size_text(outcome.size_bytes), outcome.schemes_text, bits)))
+    yield plain(outcome.assessment or "Its quality was not measured.", quality_style(outcome))
+    if outcome.next_step:
+        yield plain(outcome.next_step, "bold")

@@ -23,6 +23,12 @@ class Publish(Message):
 
 
 @dataclass
+class Chat(Message):
+    model: str
+    revision: str | None = None
+
+
+@dataclass
 class Compare(Message):
     """New candidates, or the job that has compared some."""
 

@@ -5,11 +5,41 @@ from contextlib import asynccontextmanager
 import pytest
 from support import twins
 from textual._compositor import Compositor
+from textual.scroll_view import ScrollView
+from textual.widgets import Button, Input, Static
 
 from mqtui.checkpoint.background import BackgroundPool
 from mqtui.jobs.devices import Devices
 from mqtui.tui import app as app_module
 from mqtui.tui.app import MqtuiApp
+from mqtui.tui.widgets.controls import Choice, Page
+from mqtui.tui.widgets.key_bar import KeyBar
+
+
+def clipped(screen):
+    """What is cut off. Only lists and pages may scroll."""
+    for widget in screen.query("*"):
+        if not all(node.display for node in widget.ancestors_with_self[:-1]) or not widget.visible:
+            continue
+        width, height = widget.size
+        if not any(isinstance(parent, Page) for parent in widget.ancestors):
+            if widget.region.area and not widget.parent.content_region.contains_region(widget.region):
+                yield f"{widget} is not within {widget.parent}"
+            if widget.children and widget.max_scroll_y and not isinstance(widget, Page | ScrollView):
+                yield f"{widget} has {widget.max_scroll_y} rows too many"
+        if isinstance(widget, Button) and widget.label.plain not in widget.render_line(0).text:
+            yield f"{widget} hides its label"
+        if isinstance(widget, Input) and len(widget.placeholder) > width:
+            yield f"{widget} cuts {widget.placeholder!r}"
+        if isinstance(widget, Static | Choice | KeyBar) and width:
+            lines = [widget.render_line(y).text for y in range(height)]
+            widget._content_height_cache = None, 0
+            needed = widget.get_content_height(widget.container_size, screen.size, width)
+            if needed > max(1, height) or (widget.styles.text_wrap == "nowrap" and "…" in "".join(lines)):
+                yield f"{widget} shows only {lines}"
+        for title in filter(None, (widget._border_title, widget._border_subtitle)):
+            if title.cell_length > widget.region.width - 4:
+                yield f"{widget} cuts {title.plain!r}"
 
 
 class User:
@@ -74,6 +104,12 @@ class User:
     async def sees(self, *texts):
         await self.until(lambda: all(map(self.text.__contains__, texts)))
 
+    async def sees_whole(self, *texts):
+        """As `sees`, and nothing on the screen is cut off."""
+        await self.sees(*texts)
+        await self.settle()
+        assert not list(clipped(self.app.screen)), self.text
+
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
@@ -91,10 +127,10 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(BackgroundPool, "submit", submit_and_watch)
 
     @asynccontextmanager
-    async def started(target=None, size=(80, 24), wait="Modules"):
+    async def started(target=None, size=(80, 24), wait="Modules", notifications=False):
         app = MqtuiApp(target and str(target))
         app.animation_level = "none"
-        async with app.run_test(size=size) as pilot:
+        async with app.run_test(size=size, notifications=notifications) as pilot:
             user = User(app, pilot, thread_work)
             await user.sees(wait if target else "Open")
             await user.settle()

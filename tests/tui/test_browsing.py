@@ -84,12 +84,13 @@ async def test_the_layer_map_shows_schemes_as_text_and_adds_a_group(start, llama
         assert user.preset.groups[2].select == ("model.layers.1.self_attn.o_proj",)
 
 
-async def test_the_problems_end_with_each_verdict_and_its_basis(start, llama, tmp_path):
-    preset = tmp_path / "p.toml"
-    preset.write_text(f'model = "{llama}"\n[[group]]\nselect = "linear"\nscheme = "FP8_DYNAMIC"')
+async def test_the_problems_end_with_the_chosen_runtimes_verdicts_and_their_basis(start, llama, tmp_path):
+    keys = {"model": str(llama), "runtimes": ["vllm", "sglang"]}
+    preset = write_preset(tmp_path / "p.toml", group("linear", "FP8_DYNAMIC"), **keys)
     async with start(preset) as user:
         await user.press("5 z G enter")
-        await user.sees("loads (tried), from", "native speed from", "(read)")
+        await user.sees("✓ vllm", "Minimum GPU", "Full speed from", "~ sglang", "loads (from source)")
+        assert "tensorrt" not in user.text
         assert user.app.focused.id == "problems"
 
 

@@ -37,11 +37,11 @@ async def test_groups_reorder_delete_exclude_undo_and_redo(start, preset):
 
 async def test_the_editor_follows_each_key_and_esc_changes_nothing(start, llama):
     async with start(llama) as user:
-        await user.press("a up up up up m l")
+        await user.press("a up m l")
         await user.sees("'ml' matches no module")
         await user.press("p")
         await user.sees("6 modules", "vllm ✓")
-        await user.press("down 9 minus 1 enter")
+        await user.press("down down down down right down 9 minus 1 enter")
         await user.sees("the range runs backwards")
         await user.press("escape")
         await user.sees("Nothing is quantized yet", "16.00 bits")
@@ -51,19 +51,19 @@ async def test_keys_that_arrive_together_act_in_order(start, preset):
     async with start(preset) as user:
         await user.press("2 j enter")
         await user.sees("6 modules")
-        select = [*["up"] * 4, "end", *["backspace"] * 3, *"attx", "backspace", *"ention"]
-        for key in [*select, *["down"] * 4, "right", "enter"]:
+        select = ["up", "end", *["backspace"] * 3, *"attx", "backspace", *"ention"]
+        for key in [*select, "down", "right", "enter"]:
             user.app.post_message(Key(key, None))
         await user.until(lambda: user.preset.groups[1].scheme != "W4A16")
-        assert (user.preset.groups[1].select, user.preset.groups[1].scheme) == (("attention",), "W8A16")
+        assert (user.preset.groups[1].select, user.preset.groups[1].target().bits) == (("attention",), 8)
 
 
 async def test_settings_reach_the_preset_and_bad_ones_are_explained(start, preset):
     async with start(preset) as user:
-        await user.press("s space down down down down right down down down down x enter")
+        await user.press("s left space down right down down down down x enter")
         await user.sees("calibration.samples = 'x'")
         await user.press("backspace 8 enter")
-        assert (user.preset.runtimes, user.preset.kv_cache) == (("transformers", "vllm"), "fp8")
+        assert (user.preset.runtimes, user.preset.kv_cache) == (("vllm", "transformers"), "fp8")
         assert user.preset.calibration.samples == 8
         await user.sees("FP8 KV cache · calibrates on its own text")
 
@@ -141,13 +141,48 @@ async def test_presets_come_from_the_user_or_from_another_checkpoint(start, llam
     write_preset(presets_folder() / "mine.toml", group("mlp", "MXFP8"), model="someone/else")
     async with start(llama) as user:
         await user.press("p")
-        await user.sees("mine", "int4", "bits · vllm")
+        await user.sees("mine", "int4", "overall) · vllm")
         await user.press("enter")
         await user.sees("BF16 → MXFP8")
         assert user.preset.model == str(llama)
 
-        await user.press("p G enter")
+        await user.press("p e l s e enter")
         await user.sees("Copy a recipe")
         await user.fill(twins.qwen38_nvfp4(tmp_path / "qwen"))
         await user.press("enter")
         await user.sees("mlp in 0-55")
+
+
+async def test_the_editor_opens_with_four_fields_and_leaves_the_rest_to_the_plan(start, llama):
+    async with start(llama) as user:
+        await user.press("a")
+        captions = [str(row.children[0].content) for row in user.app.screen.query(".row") if row.display]
+        assert captions == ["Select", "Format", "Activations", "Method", "More"]
+        await user.press("enter")
+        await user.sees("BF16 → W4A16 g32 mse", "4.51 bits")
+        assert user.preset.groups[0].model_dump(exclude_defaults=True) == {
+            "select": ("linear",),
+            "format": "int4",
+        }
+
+
+async def test_presets_are_listed_by_goal_and_filtered_by_typing(start, llama):
+    async with start(llama) as user:
+        await user.press("p")
+        assert user.text.index("Save memory") < user.text.index("int4") < user.text.index("Serve faster")
+        await user.press("f p 8")
+        await user.sees("Serve faster", "fp8-block")
+        assert "Save memory" not in user.text
+        await user.press("enter")
+        await user.until(lambda: user.preset.label == "fp8")
+
+
+async def test_one_of_a_fused_set_is_excluded_with_the_rest(start, preset):
+    async with start(preset) as user:
+        user.app.main.bench.modules.reveal("model.layers.0.self_attn.q_proj")
+        await user.settle()
+        await user.press("x")
+        assert [name.rpartition(".")[2] for name in user.preset.exclude] == ["q_proj", "k_proj", "v_proj"]
+        assert "go together" in user.notices and not user.app.main.draft.plan.problems
+        await user.press("x")
+        assert not user.preset.exclude

@@ -7,11 +7,9 @@ from support import tiny, twins
 from support.commands import group, messages, plan, quantize
 
 import mqtui
-from mqtui.events import Token
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.plan.derive import derive_preset
 from mqtui.preset.model import Group
-from mqtui.tui.screens.smoke import answer_text, first_difference
 from mqtui.tui.state import group_form
 from mqtui.tui.state.draft import PresetFile
 from mqtui.tui.state.outline import outline, selection, shares
@@ -24,9 +22,9 @@ def walk(branch):
 
 
 @pytest.mark.parametrize("name", SHORTHANDS)
-def test_every_named_scheme_is_offered_and_written_by_its_name(name):
-    assert name in group_form.shorthands_for({4096})
-    assert group_form.settle(group_form.shorthand_values(name), {4096}).table["scheme"] == name
+def test_every_named_scheme_can_be_composed_and_is_written_by_its_name(name):
+    values = group_form.group_values(Group(select="mlp", scheme=name))
+    assert group_form.settle(values, {4096}).table["scheme"] == name
 
 
 def test_the_awq_method_is_shown_as_what_it_stands_for():
@@ -45,8 +43,8 @@ def test_a_key_without_a_control_is_carried_through_an_edit():
 
 
 def test_only_group_sizes_that_divide_are_offered():
-    settled = group_form.settle(group_form.shorthand_values("W4A16"), {576, 1536})
-    assert (settled.offers["group_size"], settled.values["group_size"]) == ([16, 32, 64], 64)
+    settled = group_form.settle({"format": "int4", "strategy": "group", "group_size": 128}, {576, 1536})
+    assert (settled.offers["group_size"], settled.values["group_size"]) == ([None, 16, 32, 64], None)
     assert group_form.settle({}, {100}).offers["format"] == ["int8", "fp8", "bf16", "keep"]
 
 
@@ -57,7 +55,10 @@ def test_any_walk_through_the_choices_gives_a_group_that_fits(tmp_path):
     for _ in range(300):
         settled = group_form.settle(wanted, {96})
         table = {key: value for key, value in settled.table.items() if value is not None}
-        assert Group(select="mlp", **table).target() == settled.scheme
+        chosen_size = (
+            {"group_size": settled.scheme.group_size} if None in settled.offers.get("group_size", ()) else {}
+        )
+        assert Group(select="mlp", **chosen_size | table).target() == settled.scheme
         if settled.scheme not in schemes:
             assert "does not divide" not in messages(plan(source, group("mlp", **table)), "error")
             schemes.add(settled.scheme)
@@ -92,18 +93,6 @@ def test_each_row_selects_its_own_weights_and_sizes_add_up(tmp_path, stacked):
 )
 def test_comments_are_told_from_hashes_in_strings(tmp_path, text, expected):
     assert PresetFile(tmp_path, text.encode()).has_comments == expected
-
-
-def test_the_first_differing_token_is_marked():
-    def tokens(*words):
-        texts = ["".join(words[: at + 1]) for at in range(len(words))]
-        return [Token(side="original", prompt="", token_id=len(each), text=each) for each in texts]
-
-    one, other = tokens("[b]\x1b", " is", " red"), tokens("[b]\x1b", " was", " red")
-    marked = answer_text(other, first_difference(one, other))
-    assert marked.plain == "[b]\\x1b was red"
-    assert [marked.plain[span.start : span.end] for span in marked.spans if span.style] == [" was"]
-    assert first_difference(one, one[:2]) is None
 
 
 def test_a_derived_preset_is_short(tmp_path):

@@ -69,7 +69,7 @@ async def test_doctor_is_in_the_palette_and_its_report_can_be_copied(start, tmp_
         await user.sees("Check this machine")
         with prelude(tmp_path / "prelude", "mqtui.jobs.worker", one_format):
             await user.press("enter")
-            await user.sees("all checks passed", "Copy")
+            await user.sees_whole("all checks passed", "Copy")
         await user.press("y")
         assert "cpu cpu" in user.app.clipboard and "torch==" in user.app.clipboard
         assert [(job.request.title, job.state) for job in user.app.queue.jobs] == [("Doctor", "done")]

@@ -124,6 +124,6 @@ async def test_compare_starts_from_the_models_results_and_keeps_to_one_model(sta
         await user.press("C")
         await user.sees("3 results", "2 marked")
         await user.press("C")
-        await user.sees("Candidates   [b]narrow, wide")
+        await user.sees("Candidates    [b]narrow, wide")
         await user.press("escape a C")
         assert "different models" in user.notices

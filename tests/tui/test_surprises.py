@@ -35,7 +35,7 @@ async def test_another_preset_asks_first_and_does_not_inherit_the_file(start, pr
     other = write_preset(tmp_path / "other.toml", group("mlp", "MXFP8"))
     async with start(preset) as user:
         for answer in ("escape", "enter"):
-            await user.press("p G enter")
+            await user.press("p e l s e enter")
             await user.sees("Copy a recipe")
             await user.fill(other)
             await user.press("enter")
@@ -96,9 +96,9 @@ async def test_ctrl_c_names_the_key_that_quits_in_plain_words(start, llama):
 async def test_undo_and_redo_say_what_they_did(start, preset):
     async with start(preset) as user:
         await user.press("2 j d u")
-        assert user.notices == "Undid deleting group 2 (mlp: W4A16 g128)."
+        assert user.notices == "Undid deleting group 2 (mlp: W4A16 g128 mse)."
         await user.press("U")
-        assert user.notices == "Redid deleting group 2 (mlp: W4A16 g128)."
+        assert user.notices == "Redid deleting group 2 (mlp: W4A16 g128 mse)."
 
 
 MLP, ATTENTION = group("mlp", "W8A8"), group("attention", "W8A8")
@@ -107,9 +107,9 @@ MLP, ATTENTION = group("mlp", "W8A8"), group("attention", "W8A8")
 @pytest.mark.parametrize(
     ("after", "words"),
     [
-        ({"group": [MLP, MLP, ATTENTION]}, "adding group 2 (mlp: W8A8 channel)"),
-        ({"group": [ATTENTION]}, "deleting group 1 (mlp: W8A8 channel)"),
-        ({"group": [MLP, group("attention", "W4A16")]}, "changing group 2 (to attention: W4A16 g128)"),
+        ({"group": [MLP, MLP, ATTENTION]}, "adding group 2 (mlp: W8A8 channel auto)"),
+        ({"group": [ATTENTION]}, "deleting group 1 (mlp: W8A8 channel auto)"),
+        ({"group": [MLP, group("attention", "W4A16")]}, "changing group 2 (to attention: W4A16 g128 auto)"),
         ({"group": [ATTENTION, MLP]}, "swapping groups 1 and 2"),
         ({"group": []}, "replacing the groups"),
         ({"exclude": ["x"], "kv_cache": "fp8"}, "excluding x and changing the KV cache"),
@@ -148,10 +148,10 @@ async def test_a_result_whose_model_has_moved_asks_too(start, llama, tmp_path, n
 
 async def test_only_what_cannot_be_had_again_is_asked_about(start, llama):
     async with start(llama) as user:
-        for preset, scheme in (("G k", "W8A8"), ("G k k", "W8A16")):
+        for preset, scheme in (("w 8 a 8", "W8A8"), ("w 8", "W8A16")):
             await user.press(f"p {preset} enter")
             await user.sees(f"BF16 → {scheme}")
-        await user.press("x p G k enter")
+        await user.press("x p enter")
         await user.sees("Replace the open preset?", "Save first")
         await user.press("escape u ctrl+q")
         await user.until(lambda: user.app.return_code == 0)

@@ -3,7 +3,9 @@ from support.commands import group, write_preset
 from support.serving_cases import card_with_room
 
 import mqtui
-from mqtui.preset.files import build_preset
+from mqtui.preset.files import build_preset, load_preset
+from mqtui.preset.model import Serve
+from mqtui.tui.state.target import last_target, remember_target
 
 
 async def choose(user, *fields):
@@ -18,13 +20,13 @@ async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, lla
     preset = write_preset(tmp_path / "p.toml", group("embedding", "W8A16"), model=str(qwen), runtimes=[])
     async with start(preset) as user:
         await choose(user, "3060", "2", "32k")
-        await user.sees("2×RTX 3060 32k", "short", "Quantize it")
+        await user.sees("2×RTX 3060 32k", "short", "Quantize it", "Longest context", "(as it is)")
         await user.press("enter")
-        await user.sees("2×RTX 3060 32k", "weights 10.7 GB", "cache 786.4 MB")
+        await user.sees("2×RTX 3060 32k", "weights 10.0 GiB", "cache 750.0 MiB")
         await user.press("2 d")
-        await user.sees("weights 11.3 GB")
+        await user.sees("weights 10.6 GiB")
         await user.press("u")
-        await user.sees("weights 10.7 GB")
+        await user.sees("weights 10.0 GiB")
     async with start(llama) as user:
         await user.sees("2×RTX 3060", "free")
         assert user.preset.serve.context == user.app.main.draft.checkpoint.config["max_position_embeddings"]
@@ -60,3 +62,18 @@ async def test_fit_starts_at_what_the_card_holds(start, llama, tmp_path):
         await user.until(lambda: user.preset.groups[0].scheme != "W8A8")
         assert 0 <= user.app.main.draft.plan.serving.free_bytes < 20_000
         assert user.preset.groups == fitted.preset.groups
+
+
+async def test_a_remembered_target_is_shown_but_not_saved(start, tmp_path):
+    """Nine heads cannot be split over two GPUs."""
+    remember_target(chosen := Serve(gpu="3090", gpus=2, context=32768))
+    shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "head_dim": 64}
+    config = twins.LLAMA_70B | shape | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    async with start(twins.write_decoder(tmp_path / "model", config)) as user:
+        await user.sees("RTX 3090 8k")
+        assert "shown on 1" in user.notices and "8,192 tokens" in user.notices
+        await user.press("a enter ctrl+s m enter")
+        await user.sees("m.toml ", "RTX 3090 8k")
+        assert load_preset("m.toml").serve is None and last_target() == chosen
+        await user.press("w enter ctrl+s")
+        assert load_preset("m.toml").serve == Serve(gpu="3090", context=8192)

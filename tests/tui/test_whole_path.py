@@ -15,25 +15,25 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
 
         await user.press("j j j a")
         await user.sees("New group 1", "6 modules")
-        await user.press("enter j j j j a right down right enter")
-        await user.sees("BF16 → W4A16 g32", "BF16 → W8A8 channel", "unsaved*", "vllm ✓")
+        await user.press("down down right right enter j j j j a right down right enter")
+        await user.sees("→ W4A16 g32 mse", "→ W8A8 channel mse", "unsaved*", "vllm ✓")
         assert [each.select for each in user.preset.groups] == [("mlp",), ("attention",)]
 
         await user.press("ctrl+s m i x enter")
         await user.sees("mix.toml ")
         await user.press("ctrl+r")
-        await user.sees("Download", "Output size", "Free disk", "./llama-mix", "processor")
+        await user.sees_whole("Time", "Memory", "Free disk", "./llama-mix", "processor")
         await user.press("enter")
-        await user.sees("Done in", "KL 0.0")
+        await user.sees_whole("Done in", "Quality: ", "vllm serve", "capital of France")
 
         await user.press("3 m")
         await user.sees("error ", "■■■■■")
         await user.press("t H i enter")
-        await user.sees("Original", "Quantized", "top-1 agreement")
-        assert all(page.query_one("Static").content.plain for page in user.app.screen.query("Page"))
+        await user.sees_whole("Chat with llama-mix", "› Hi")
+        await user.until(lambda: user.app.screen.query_one(".answers Static").content.plain != "…")
 
-        await user.press("escape 2 enter down down down down down down right enter s")
-        await user.press("down down down down down down down down")
+        await user.press("escape 2 enter down down right enter s")
+        await user.press("down down down down down")
         await user.fill(100_000)
         await user.press("enter")
         assert (user.preset.groups[0].method, user.preset.calibration.samples) == ("imatrix", 100_000)
@@ -44,9 +44,8 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         assert not workers()
         assert not (tmp_path / "llama-mix-2").exists()
 
-        await user.sees("Smoke test of llama-mix")
-        await user.press("C")
-        await user.sees("mlp: W4A16 g32; attention: W8A8 channel", "1 marked")
+        await user.press("2 C")
+        await user.sees("mlp: W4A16 g32 mse; attention: W8A8 channel mse", "1 marked")
         await user.press("enter")
         await user.sees("not saved")
         await user.press("right enter")
@@ -94,7 +93,7 @@ async def test_fit_measures_then_follows_the_budget(start, llama, tmp_path):
     preset = write_preset(tmp_path / "p.toml", group("linear", "W8A16"), model=str(llama), calibration=sizes)
     async with start(preset) as user:
         await user.press("f enter")
-        await user.sees("Size against predicted KL", "◆ your preset", "sens.")
+        await user.sees_whole("Size against predicted KL", "◆ your preset", "sens.")
         screen = user.app.screen
         first = screen.fitted.size_bytes
         await user.press("H H")

@@ -32,8 +32,8 @@ class Dialog(ModalScreen[Answer | None]):
         frame.border_title, frame.border_subtitle = plain(title), invitation(keys)
         return frame
 
-    def show(self, id: str, text: Content | str, layout: bool = True) -> None:
-        self.query_one(f"#{id}", Static).update(text, layout=layout)
+    def show(self, id: str, text: Content | str) -> None:
+        self.query_one(f"#{id}", Static).update(text)
 
     def answer(self, answer: Answer | None) -> None:
         if self.is_active:  # a second Enter may already be on its way

@@ -11,10 +11,8 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Static
 
 from mqtui.checkpoint.background import BackgroundPool
-from mqtui.checkpoint.checkpoint import module_sets_text
 from mqtui.errors import InputError
-from mqtui.formats.registry import FORMATS
-from mqtui.formats.schemes import SHORTHANDS
+from mqtui.plan.cost import method_text
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group, Preset
@@ -24,28 +22,26 @@ from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state import group_form
 from mqtui.tui.state.draft import with_group
-from mqtui.tui.state.group_form import CHOICE_KEYS, Settled, Values, settle
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.state.group_form import Values, settle
+from mqtui.tui.widgets.controls import Choice, Field, row, switch_row
 
-_BESIDE_TREE_COLUMNS = 140
 _PAUSE_S = 0.05
 _NOTHING_SELECTED = "Type what to select: a role such as mlp, a name or a glob."
-_CAPTIONS = {
-    "format": "Format",
-    "activation_bits": "Activations",
+_MAIN_CHOICES = {"format": "Format", "activation_bits": "Activations", "method": "Method"}
+_FOLDED_CHOICES = {
     "strategy": "Strategy",
     "group_size": "Group size",
     "symmetric": "Zero point",
     "dynamic": "Input scale",
-    "signed_scales": "Scale sign",
-    "method": "Method",
+    "signed_scales": "Signed scales",
     "transform": "Transform",
     "scale_dtype": "Scale type",
 }
 _SPELLINGS: dict[str, dict[Any, str]] = {
     "activation_bits": {16: "16 bits", 8: "8 bits", 4: "4 bits"},
     "symmetric": {True: "none", False: "asymmetric"},
-    "signed_scales": {False: "positive", True: "either"},
+    "group_size": {None: "auto"},
+    "signed_scales": {None: "auto", False: "no", True: "yes"},
     "dynamic": {True: "dynamic", False: "static"},
     "transform": {None: "none"},
     "scale_dtype": {None: "model's"},
@@ -53,6 +49,7 @@ _SPELLINGS: dict[str, dict[Any, str]] = {
 _FIELD_HINTS = {
     "select": "roles (attention, mlp, moe, linear…), names, globs or re:REGEX, with commas between",
     "layers": "only these layers, such as 0-3, 8 or last 4",
+    "more": "→ shows the settings that mqtui otherwise chooses for you",
     "name": "a label for your own use",
     "n_candidates": "how many scales are tried for each group of weights",
 }
@@ -61,7 +58,7 @@ _FIELD_HINTS = {
 class GroupPreview(NamedTuple):
     widths: frozenset[int]
     plan: Plan | None
-    mistake: str = ""
+    outcome: Content
 
 
 class GroupEditor(Form[Plan]):
@@ -72,6 +69,8 @@ class GroupEditor(Form[Plan]):
         super().__init__()
         self._base, self._index, self._group, self._on_trial = plan, index, group, on_trial
         self._wanted = group_form.group_values(group)
+        fields = {key: getattr(group, key) for key in ("select", "layers", "name", "n_candidates")}
+        self._untouched = fields, dict(self._wanted)
         self._widths = group_form.input_widths(plan.checkpoint, with_group(plan.preset, index, group), index)
         self._settled = settle(self._wanted, self._widths)
         self._tried: tuple[tuple[Values, Values], GroupPreview] | None = None
@@ -86,25 +85,23 @@ class GroupEditor(Form[Plan]):
         title, verb = ("New group", "add") if is_new else ("Group", "apply")
         with self.form(f"{title} {self._index + 1}", verb):
             yield row("Select", Field(", ".join(group.select), id="select", suggester=suggester))
-            yield row("Layers", Field(group.layers, "all", id="layers"), "Name", Field(group.name, id="name"))
-            yield row("Scheme", Choice(id="scheme"), id="scheme-row")
-            for key in CHOICE_KEYS:
-                yield row(_CAPTIONS[key], Choice(id=key), id=f"{key}-row")
-            yield row("Scales tried", Field(group.n_candidates, id="n_candidates"), id="tuning-row")
+            for key, caption in _MAIN_CHOICES.items():
+                yield row(caption, Choice(id=key), id=f"{key}-row")
+            yield switch_row("More", "layers, group size, zero point and the rest", id="more")
+            yield row("Layers", Field(group.layers, "all", id="layers"), id="layers-row")
+            for key, caption in _FOLDED_CHOICES.items():
+                yield row(caption, Choice(id=key), id=f"{key}-row")
+            yield row("Scale trials", Field(group.n_candidates, id="n_candidates"), id="n_candidates-row")
+            yield row("Name", Field(group.name, id="name"), id="name-row")
             yield Static(id="hint")
             yield Static(id="outcome")
 
-    def on_resize(self) -> None:
-        self.set_class(self.size.width >= _BESIDE_TREE_COLUMNS, "-beside")
-
     def on_choice_changed(self, event: Choice.Changed) -> None:
-        key, value = str(event.choice.id), event.choice.value
-        if key == "scheme":
-            self._wanted |= group_form.shorthand_values(value)
-        else:
-            self._wanted[key] = value
-            if key == "format":  # the other choices were made for the previous format
-                self._wanted |= {"strategy": None, "group_size": None, "activation_bits": None}
+        key = str(event.choice.id)
+        if key != "more":
+            self._wanted[key] = event.choice.value
+        if key == "format":  # the other choices were made for the previous format
+            self._wanted |= {"strategy": None, "group_size": None, "activation_bits": None}
         self._show_choices()
 
     def action_accept(self) -> None:
@@ -113,7 +110,7 @@ class GroupEditor(Form[Plan]):
         if trial.plan:
             self.answer(trial.plan)
         else:
-            self._show_outcome(trial)
+            self.show("outcome", trial.outcome)
             self.app.bell()
 
     def _inputs(self) -> tuple[Values, Values]:
@@ -134,7 +131,7 @@ class GroupEditor(Form[Plan]):
         if trial.widths != self._widths:
             self._widths = trial.widths
             self._show_choices()
-        self._show_outcome(trial)
+        self.show("outcome", trial.outcome)
         if trial.plan:
             self._show_behind(trial.plan)
 
@@ -147,21 +144,26 @@ class GroupEditor(Form[Plan]):
 
     def _trial(self, fields: Values, wanted: Values) -> GroupPreview:
         if not fields["select"]:
-            return GroupPreview(self._widths, None, _NOTHING_SELECTED)
+            return GroupPreview(self._widths, None, looks.marked("error", _NOTHING_SELECTED))
         checkpoint, chosen = self._base.checkpoint, {key: fields[key] for key in ("select", "layers", "name")}
         try:
             widths = group_form.input_widths(
                 checkpoint, self._preset(chosen | {"format": "keep"}), self._index
             )
             settled = settle(wanted, widths)
+            if (fields, wanted) == self._untouched:  # the group keeps its own spelling
+                plan = resolve(checkpoint, with_group(self._base.preset, self._index, self._group))
+                return GroupPreview(widths, plan, _outcome(plan, self._index))
             table = (fields if settled.scheme else chosen) | settled.table
             try:
                 preset = self._preset(table | group_form.unshown_values(self._group))
             except InputError:  # they may not go with the new scheme
                 preset = self._preset(table)
-            return GroupPreview(widths, resolve(checkpoint, preset))
+            plan = resolve(checkpoint, preset)
+            return GroupPreview(widths, plan, _outcome(plan, self._index))
         except InputError as error:
-            return GroupPreview(self._widths, None, str(error).replace("preset: group 1: ", ""))
+            mistake = str(error).replace("preset: group 1: ", "")
+            return GroupPreview(self._widths, None, looks.marked("error", mistake))
 
     def _preset(self, table: Values) -> Preset:
         given = {key: value for key, value in table.items() if value is not None}
@@ -170,49 +172,30 @@ class GroupEditor(Form[Plan]):
     @on(events.Mount)
     def _show_choices(self) -> None:
         self._settled = settled = settle(self._wanted, self._widths)
-        names = group_form.shorthands_for(self._widths)
-        self.query_one("#scheme", Choice).offer(
-            {name: name for name in names}, group_form.shorthand_of(settled.scheme)
-        )
-        for key in CHOICE_KEYS:
-            self.query_one(f"#{key}-row").display = key in settled.offers
+        is_unfolded = self.choices()["more"]
+        for key in _MAIN_CHOICES | _FOLDED_CHOICES:
+            self.query_one(f"#{key}-row").display = key in settled.offers and (
+                is_unfolded or key in _MAIN_CHOICES
+            )
             labels = {
                 value: _SPELLINGS.get(key, {}).get(value, str(value)) for value in settled.offers.get(key, ())
             }
             self.query_one(f"#{key}", Choice).offer(labels, settled.values.get(key))
-        self.query_one("#tuning-row").display = settled.scheme is not None
+        self.query_one("#layers-row").display = is_unfolded or bool(self.field("layers").text)
+        self.query_one("#n_candidates-row").display = is_unfolded and settled.scheme is not None
+        self.query_one("#name-row").display = is_unfolded
         self._show_hint()
 
     @on(events.DescendantFocus)
     def _show_hint(self) -> None:
         key = self.focused.id if self.focused and self.focused.id else "format"
-        hint = _FIELD_HINTS.get(key) or _choice_hint(key, self._settled)
-        self.show("hint", looks.plain(hint), layout=False)
-
-    def _show_outcome(self, trial: GroupPreview) -> None:
-        outcome = _outcome(trial.plan, self._index) if trial.plan else looks.marked("error", trial.mistake)
-        self.show("outcome", outcome, layout=False)
-
-
-def _choice_hint(key: str, settled: Settled) -> str:
-    value = settled.values.get(key)
-    if key == "scheme":
-        if not (name := group_form.shorthand_of(settled.scheme)):
-            return "compressed-tensors' named schemes; choosing one sets the rows below"
-        bits = SHORTHANDS[name].activation_bits
-        return FORMATS[SHORTHANDS[name].format].summary + ("" if bits == 16 else f"; {bits}-bit inputs")
-    return group_form.meaning(key, value)
+        hint = _FIELD_HINTS.get(key) or group_form.meaning(key, self._settled.values.get(key))
+        self.show("hint", looks.plain(hint))
 
 
 def _outcome(plan: Plan, index: int) -> Content:
-    own = [entry for entry in plan.entries if entry.choice.group == index]
-    count = counted(sum(len(entry.modules) for entry in own), "module")
-    lines = [
-        looks.dotted([looks.plain(count, "bold"), looks.totals(plan)]),
-        looks.dotted(looks.verdict_mark(plan, runtime) for runtime in plan.verdicts),
-    ]
-    if serious := [problem for problem in plan.problems if problem.severity != "note"]:
-        lines.append(looks.problem_lines(serious))
-    else:
-        lines.append(looks.muted(module_sets_text(entry.modules for entry in own)))
-    return looks.lines(lines)
+    count = sum(len(entry.modules) for entry in plan.entries if entry.choice.group == index)
+    own = looks.plain(f"{counted(count, 'module')}: {looks.target_label(plan.groups[index])}", "bold")
+    serious = [problem for problem in plan.problems if problem.severity != "note"]
+    last = looks.first_problem(serious) if serious else [looks.muted(method_text(plan))]
+    return looks.lines([own, looks.dotted([looks.totals(plan), looks.verdict_marks(plan)]), *last])

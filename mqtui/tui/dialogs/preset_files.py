@@ -25,7 +25,7 @@ ELSEWHERE, OVERWRITE = "Save elsewhere", "Overwrite"
 async def save(app: App[Any], draft: Draft, ask: bool = False, folder: Path | None = None) -> bool:
     """Save to the draft's file, or ask for one. Returns whether the draft is now saved."""
     file = None if ask else draft.file
-    suggestion = short_path(expand(f"{draft.preset.label}.toml", folder or draft.preset.folder))
+    suggestion = short_path(expand(f"{draft.plan.pinned.label}.toml", folder or draft.preset.folder))
     while True:
         if file:
             path = file.path
@@ -118,7 +118,7 @@ async def edit_outside(app: App[Any], draft: Draft) -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{draft.preset.label}.toml")
-        path.write_text(preset_text(draft.preset), encoding="utf-8")
+        path.write_text(preset_text(draft.as_saved(draft.preset)), encoding="utf-8")
         if plan := await _edited(app, draft, path):
             draft.apply(plan)
             if PresetFile.read(path).has_comments:
@@ -131,7 +131,7 @@ async def _edited(app: App[Any], draft: Draft, path: Path) -> Plan | None:
             run_editor(app, path)
             return await in_thread(_read_back, draft, path)
         except MqtuiError as error:
-            question = Confirm("The preset was not taken over", str(error), ["Edit again", "Give up"])
+            question = Confirm("The edited preset cannot be used", str(error), ["Edit again", "Cancel"])
             if await app.push_screen_wait(question) != "Edit again":
                 return None
 
@@ -162,4 +162,4 @@ def _read_back(draft: Draft, path: Path) -> Plan:
         named = {"model": old.model, "revision": old.revision, "adapter": preset.adapter or old.adapter}
         preset = preset.model_copy(update=named)
     same = (preset.model, preset.revision, preset.adapter) == (old.model, old.revision, old.adapter)
-    return resolve(draft.checkpoint, preset) if same else resolve(*open_for(preset))
+    return resolve(draft.checkpoint, draft.with_target(preset)) if same else resolve(*open_for(preset))

@@ -1,64 +1,65 @@
-"""The last look before a job: what it downloads and writes, where, and on which device."""
+"""The last look before a job: what it writes and where, and its time and memory on this machine."""
 
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 from textual import work
 from textual.app import ComposeResult
+from textual.content import Content
 from textual.widgets import Static
 
 from mqtui.errors import Problem, errors_in
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.locations import short_path
 from mqtui.plan import destination
-from mqtui.plan.cost import Cost, cost_of
+from mqtui.plan.cost import cost_of, method_times
 from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
-from mqtui.text import counted, one_line, size_text
+from mqtui.text import duration_text, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.widgets.controls import Choice, Field, row, switch_row
 
+FindDevices = Callable[[], Awaitable[dict[str, str]]]
+
 _SWITCHES = {
-    "smoke": ("Smoke test", "compare its answers with the original's"),
+    "smoke": ("Smoke test", "measure its quality against the original"),
     "force": ("Replace", "replace an earlier output in that folder"),
     "drop_source": ("Drop source", "delete each downloaded shard once it is used"),
     "trust_remote_code": ("Model's code", "run the Python code that comes with the model"),
 }
-_UNFINISHED = "An unfinished job lies here. It is resumed if it had this plan, and otherwise discarded."
+_UNFINISHED = "There is an unfinished job here. It is resumed if it had this plan, and otherwise discarded."
+_FACTS = {"recipe": "Recipe", "size": "Size", "time": "Time", "memory": "Memory", "disk": "Free disk"}
 
 
 class RunDialog(Form[QuantizeRequest]):
     AUTO_FOCUS = "#output"
 
-    def __init__(
-        self, plan: Plan, taken: set[Path], find_devices: Callable[[], Awaitable[dict[str, str]]]
-    ) -> None:
+    def __init__(self, plan: Plan, taken: set[Path], find_devices: FindDevices, reason: str = "") -> None:
         """`taken` holds the outputs of the jobs that are queued or running."""
         super().__init__()
-        self._plan, self._taken, self._find_devices = plan, taken, find_devices
+        self._plan, self._reason = plan, reason
+        self._taken, self._find_devices = taken, find_devices
         self._missing = destination.missing_shards(plan)
         self._devices: dict[str, str] = {}
         self.problems: tuple[Problem, ...] = ()
 
     def compose(self) -> ComposeResult:
-        plan, default_output = self._plan, destination.output_path(self._plan)
-        download = "nothing: the weights are on this machine"
-        if self._missing:
-            download = f"{size_text(sum(self._missing.values()))} in {counted(len(self._missing), 'shard')}"
         with self.form("Run", "start"):
-            yield row("Recipe", Static(looks.plain(one_line(looks.recipe_text(plan.preset)))))
-            yield row("Download", Static(download))
-            yield row("Output size", Static(looks.totals(plan)))
-            yield row("Estimate", Static(id="cost"))
-            yield row("Free disk", Static(id="free"))
-            if plan.needs_calibration:
-                yield row("Calibration", Static(id="calibration"))
-            output = Field(short_path(self._free_output()), short_path(default_output), id="output")
-            yield row("Output", output, id="output-row")
-            yield row("Device", Choice({"auto": "auto"}, "auto", id="device"), Static(id="device-name"))
+            if self._reason:
+                yield Static(looks.plain(self._reason, "bold"))
+            for key, caption in _FACTS.items():
+                yield row(caption, Static(id=key))
+            default = short_path(destination.output_path(self._plan))
+            yield row("Output", Field(short_path(self._free_output()), default, id="output"), id="output-row")
+            if self._plan.auto:
+                yield row("Method", Choice(id="method"))
+                yield row("", Static(id="why"))
+            device = Choice({"auto": "auto"}, "auto", id="device").add_class("-short")
+            yield row("Device", device, Static(id="device-name"))
             for key, (caption, meaning) in _SWITCHES.items():
                 if self._applies(key):
                     yield switch_row(caption, meaning, id=key, value=key == "smoke")
@@ -85,14 +86,16 @@ class RunDialog(Form[QuantizeRequest]):
         self.review()
 
     def action_accept(self) -> None:
-        request = self._request()
+        request = self._request(self.field("output").text, self.choices())
         if errors_in(self._problems(request)):
             self.app.bell()
         else:
             self.answer(request)
 
-    def _request(self) -> QuantizeRequest:
-        return QuantizeRequest.of(self._plan, self.field("output").text or None, **self.choices())
+    def _request(self, output: str, choices: dict[str, Any]) -> QuantizeRequest:
+        method = choices.pop("method", None)
+        plan = self._plan.with_method(method) if method else self._plan
+        return QuantizeRequest.of(plan, output or None, **choices)
 
     def _problems(self, request: QuantizeRequest) -> tuple[Problem, ...]:
         """A job that waits in the queue holds no lock yet."""
@@ -100,28 +103,47 @@ class RunDialog(Form[QuantizeRequest]):
             return (destination.output_taken(request.output),)
         return request.preflight()
 
-    def _cost(self, request: QuantizeRequest) -> Cost:
-        return cost_of(self._plan, this_machine(request.device), smoke=request.smoke)
+    def _facts(self, request: QuantizeRequest) -> dict[str, Content]:
+        plan, machine = request.recipe.plan, this_machine(request.device, request.trust_remote_code)
+        cost = cost_of(plan, machine, smoke=request.smoke)
+        download = f", after a download of {size_text(sum(self._missing.values()))}" * bool(self._missing)
+        on_gpu = f", and {size_text(cost.device_bytes)} on the GPU" * bool(cost.device_bytes)
+        free = size_text(destination.free_bytes(request.output))
+        return {
+            "recipe": looks.plain(one_line(looks.recipe_text(plan.pinned))),
+            "size": looks.dotted([looks.totals(plan), _fit_text(plan)]),
+            "time": looks.plain(duration_text(cost.elapsed_s), "bold") + download,
+            "memory": looks.plain(size_text(cost.host_bytes) + on_gpu),
+            "disk": looks.plain(f"{free}, of which it needs {size_text(cost.disk_bytes)}"),
+        }
 
-    def _calibration_text(self) -> str:
-        settings = self._plan.preset.calibration
-        if settings.is_builtin or any(problem.code == "no-memory-to-sample" for problem in self.problems):
-            return "on the built-in text"
-        return "on its own text" if settings.is_sampled else settings.data
+    def _methods(self, request: QuantizeRequest) -> tuple[dict[str | None, str], str]:
+        """What `auto` becomes on the request's device, under `None`, and the quicker choice; then why."""
+        machine = this_machine(request.device, request.trust_remote_code)
+        plan, labels = self._plan.on(machine), dict[str | None, str]()
+        for method, elapsed_s in method_times(plan, machine, smoke=request.smoke).items():
+            labels[method if labels else None] = f"{method}, {duration_text(elapsed_s)}"
+        return labels, (plan.auto and plan.auto.reason) or "The first is the more accurate."
 
     @work(exclusive=True, group="review")
     async def review(self) -> None:
         device = self._devices.get(self.choices()["device"], "a GPU if there is one; looking…")
         self.show("device-name", looks.muted(device))
-        request = self._request()
+        request = await in_thread(self._request, self.field("output").text, self.choices())
+        for key, fact in (await in_thread(self._facts, request)).items():
+            self.show(key, fact)
+        for choice in self.query("#method").results(Choice):
+            labels, why = await in_thread(self._methods, request)
+            choice.offer(labels, choice.value if choice.value in labels else None)
+            self.show("why", looks.muted(why))
         self.problems = await in_thread(self._problems, request)
         shown = (own for own in self.problems if own.severity != "note" or own.code == "files-left-out")
         lines = list(map(looks.problem_line, shown))
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
         self.show("outcome", looks.lines(lines))
-        cost = await in_thread(self._cost, request)
-        self.show("cost", cost.text)
-        if self._plan.needs_calibration:
-            self.show("calibration", looks.plain(self._calibration_text()))
-        self.show("free", size_text(destination.free_bytes(request.output)))
+
+
+def _fit_text(plan: Plan) -> Content:
+    fits = plan.serving and plan.serving.fits
+    return looks.plain(f"fits {plan.serving.where}" if plan.serving and fits else "", "$text-success")

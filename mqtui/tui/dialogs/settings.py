@@ -3,8 +3,7 @@
 from typing import Any
 
 from textual.app import ComposeResult
-from textual.content import Content
-from textual.widgets import Checkbox, Static
+from textual.widgets import Static
 
 from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
@@ -12,11 +11,11 @@ from mqtui.preset.model import RUNTIMES, Preset, Smoke
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.group_form import split_selectors
-from mqtui.tui.widgets.controls import Choice, Field, row
+from mqtui.tui.widgets.controls import Choice, Field, Ticks, row
 
 _PROMPT_SEPARATOR = " | "
 _HINTS = {
-    "runtime": "space ticks a runtime; a job stops if one would not load its result",
+    "runtimes": "space ticks a runtime; a job is refused if a ticked one would not load the result",
     "kv_cache": "fp8 halves the attention cache when serving; its scales need calibration",
     "exclude": "selectors that no group may change, with commas between",
     "output": "the folder to write; relative paths start at the preset's folder",
@@ -30,14 +29,8 @@ _HINTS = {
 }
 
 
-class Tick(Checkbox):
-    def render(self) -> Content:
-        self.BUTTON_INNER = "✓" if self.value else " "  # Textual's own states differ in colour alone
-        return super().render()
-
-
 class SettingsEditor(Form[Preset]):
-    AUTO_FOCUS = "Checkbox"
+    AUTO_FOCUS = "#runtimes"
 
     def __init__(self, preset: Preset) -> None:
         super().__init__()
@@ -45,27 +38,25 @@ class SettingsEditor(Form[Preset]):
 
     def compose(self) -> ComposeResult:
         preset, calibration, smoke = self._preset, self._preset.calibration, self._preset.smoke
-        ticks = [Tick(name, name in preset.runtimes, name=name, compact=True) for name in RUNTIMES]
         with self.form("Settings", "apply"):
-            yield row("Runtimes", *ticks)
+            yield row("Runtimes", Ticks(RUNTIMES, preset.runtimes, id="runtimes"))
             yield row("KV cache", Choice({None: "unquantized", "fp8": "fp8"}, preset.kv_cache, id="kv_cache"))
             yield row("Exclude", Field(", ".join(preset.exclude), "nothing", id="exclude"))
             yield row("Output", Field(preset.output, "NAME-PRESET in the current folder", id="output"))
             yield Static("Calibration", classes="heading")
             yield row("Data", Field(calibration.data, "self", id="data"))
-            samples = Field(calibration.samples, "automatic", id="samples")
-            length = Field(calibration.sequence_length, "automatic", id="sequence_length")
-            yield row("Samples", samples, "Length", length)
+            yield row("Samples", Field(calibration.samples, "automatic", id="samples"))
+            yield row("Length", Field(calibration.sequence_length, "automatic", id="sequence_length"))
             yield row("Seed", Field(calibration.seed, id="seed"))
             yield Static("Smoke test", classes="heading")
             yield row("Prompts", Field(_PROMPT_SEPARATOR.join(smoke.prompts), id="prompts"))
-            tokens = Field(smoke.max_new_tokens, id="max_new_tokens")
+            yield row("New tokens", Field(smoke.max_new_tokens, id="max_new_tokens"))
             given_kl = smoke.max_kl if "max_kl" in smoke.model_fields_set else None
-            yield row("New tokens", tokens, "Most KL", Field(given_kl, str(Smoke().max_kl), id="max_kl"))
+            yield row("Max KL", Field(given_kl, str(Smoke().max_kl), id="max_kl"))
             yield Static(id="hint")
 
     def on_descendant_focus(self) -> None:
-        key = self.focused.id if self.focused and self.focused.id else "runtime"
+        key = self.focused.id if self.focused and self.focused.id else "runtimes"
         self.show("hint", looks.plain(_HINTS[key]))
 
     def action_accept(self) -> None:
@@ -79,7 +70,6 @@ class SettingsEditor(Form[Preset]):
 
     def _table(self) -> dict[str, Any]:
         preset = self._preset
-        ticked = [box.name for box in self.query(Checkbox) if box.value]
         # Lists that were left alone are not split again: their entries may hold the separator.
         exclude, prompts = self.field("exclude").text, self.field("prompts").text
         calibration: dict[str, Any] = {"data": self.field("data").text or None}
@@ -89,8 +79,8 @@ class SettingsEditor(Form[Preset]):
         if prompts != _PROMPT_SEPARATOR.join(preset.smoke.prompts):
             smoke["prompts"] = [prompt.strip() for prompt in prompts.split("|") if prompt.strip()] or None
         return {
-            "runtimes": preset.runtimes if set(ticked) == set(preset.runtimes) else ticked,
-            "kv_cache": self.query_one(Choice).value,
+            "runtimes": self.query_one(Ticks).ticked,
+            "kv_cache": self.choices()["kv_cache"],
             "exclude": preset.exclude if exclude == ", ".join(preset.exclude) else split_selectors(exclude),
             "output": self.field("output").text or None,
             "calibration": {key: value for key, value in calibration.items() if value is not None},

@@ -74,10 +74,12 @@ def details(comparison: Comparison, chosen: Candidate, width: int) -> Iterator[C
     if chosen.perplexity and chosen.original_perplexity:
         figures += f", perplexity {chosen.perplexity:.4g} (original {chosen.original_perplexity:.4g})"
     yield looks.plain(one_line(figures), "$text-accent")
-    for table in filter(None, (wording.task_scores(comparison), wording.by_kind(comparison))):
+    for table in filter(
+        None, (wording.recipes(comparison), wording.task_scores(comparison), wording.by_kind(comparison))
+    ):
         headings, *rows = table_lines(table, width)
         yield from (headings.stylize("bold"), *rows, Content())
-    yield from map(looks.plain, wording.verdicts(comparison))
+    yield from map(looks.plain, [*wording.assessments(comparison), *wording.verdicts(comparison)])
     yield from (looks.marked("warning", problem["message"]) for problem in comparison.problems)
     yield looks.muted(f"{wording.basis(comparison)} Text id {comparison.text_id}, in {comparison.dtype}.")
 
@@ -104,11 +106,27 @@ def answers(comparison: Comparison, chosen: Candidate) -> Iterator[Content]:
         yield looks.muted("No answers were generated.")
 
 
+def layer_headings(width: int) -> Content:
+    return _layer_row(
+        "Layer", looks.plain("Relative error of its output"), "Error", "Share", "Schemes", width
+    )
+
+
 def layer_line(layer: LayerError, largest: float, width: int) -> Content:
-    facts = looks.cell(f" {layer.error:7.2%} {layer.share:4.0%}  {', '.join(layer.schemes)}", 38)
-    room, level = max(4, width - 10 - len(facts)), layer.error / largest if largest else 0.0
-    bar = looks.cell("━" * round(level * room), room, looks.HEAT.get_color(level).hex)
-    return Content.assemble(looks.cell(layer.name.rjust(9), 10), bar, facts)
+    level = layer.error / largest if largest else 0.0
+    bar = looks.plain("━" * round(level * _bar_width(width)), looks.HEAT.get_color(level).hex)
+    figures = f"{layer.error:.2%}", f"{layer.share:.0%}"
+    return _layer_row(layer.name, bar, *figures, ", ".join(layer.schemes), width)
+
+
+def _bar_width(width: int) -> int:
+    return max(4, width * 3 // 8)
+
+
+def _layer_row(name: str, bar: Content, error: str, share: str, schemes: str, width: int) -> Content:
+    facts = looks.plain(one_line(f" {error:>7} {share:>5}  {schemes}"))
+    row = Content.assemble(looks.cell(name.rjust(9), 10), bar.truncate(_bar_width(width), pad=True), facts)
+    return row.truncate(width, ellipsis=True)
 
 
 def _fitted(cell: str, width: int, is_name: bool) -> Content:

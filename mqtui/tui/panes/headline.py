@@ -6,41 +6,43 @@ from textual.widget import Widget
 from mqtui.errors import errors_in
 from mqtui.locations import short_path
 from mqtui.plan.plan import Plan
-from mqtui.runtimes.serving.assessment import Serving
 from mqtui.text import counted, one_line
 from mqtui.tui import looks
 from mqtui.tui.state.draft import Draft, is_blank, shown_problems
 from mqtui.tui.widgets.memory_bar import memory_bar
+
+_COLUMNS_FOR_BOTH_BITS = 100
 
 
 class Headline(Widget):
     def __init__(self, draft: Draft) -> None:
         super().__init__()
         self._draft = draft
-        self._figures = Content()
-        self._serving: Serving | None = None
+        self._plan = draft.plan
 
     def show(self, plan: Plan) -> None:
-        marks = (
-            [] if is_blank(plan) else [looks.verdict_mark(plan, runtime) for runtime in plan.preset.runtimes]
-        )
-        if errors := errors_in(shown_problems(plan)):
-            marks = [looks.plain(f"✗ {counted(len(errors), 'error')}", "bold $text-error")]
-        elif len(marks) > 2:
-            unknown = any(plan.verdicts[runtime].status != "loads" for runtime in plan.preset.runtimes)
-            mark, style = ("?", "$text-warning") if unknown else ("✓", "$text-success")
-            marks = [looks.plain(f"{len(marks)} runtimes {mark}", style)]
-        self._figures = looks.dotted([looks.totals(plan), *marks])
-        self._serving = plan.serving
+        self._plan = plan
         self.styles.height = 2 if plan.serving else 1
         self.refresh()
 
     def render(self) -> Content:
-        bar = [memory_bar(self._serving, self.size.width)] if self._serving else []
+        bar = [memory_bar(self._plan.serving, self.size.width)] if self._plan.serving else []
         return looks.lines([self._title(), *bar])
 
+    def _marks(self) -> Content:
+        plan, verdicts = self._plan, looks.chosen_verdicts(self._plan)
+        if errors := errors_in(shown_problems(plan)):
+            return looks.plain(f"✗ {counted(len(errors), 'error')}", "bold $text-error")
+        if is_blank(plan):
+            return Content()
+        if len(verdicts) > 2:
+            worst = max(verdicts, key=lambda verdict: verdict.tone != "success")
+            return looks.plain(f"{len(verdicts)} runtimes {worst.mark}", f"$text-{worst.tone}")
+        return looks.verdict_marks(plan)
+
     def _title(self) -> Content:
-        draft, right = self._draft, self._figures
+        draft, totals = self._draft, looks.totals(self._plan, self.size.width >= _COLUMNS_FOR_BOTH_BITS)
+        right = looks.dotted([totals, self._marks()])
         room = max(0, self.size.width - right.cell_length - 1)
         file = draft.file.path.name if draft.file else "unsaved" if draft.is_dirty else ""
         file = one_line(f" · {file}" if file else "")

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
 from typing import ClassVar
 
 from textual import work
@@ -11,19 +13,21 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import OptionList
 
+from mqtui.events import Note
 from mqtui.jobs.history import Job
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import short_path
 from mqtui.text import moment_text, one_line
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import TextDialog, confirmed
-from mqtui.tui.messages import Compare, Open
+from mqtui.tui.messages import Chat, Compare, Open, Publish
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
 
 _MOST_LISTED = 200
 _MOST_LOG_LINES = 60
 """The rows and the report are drawn four times a second while a job runs. The log's own window has all."""
+_RESULT_KEYS = "[b]t[/b] chat with it  [b]C[/b] compare  [b]P[/b] publish  [b]o[/b] open  [b]l[/b] log"
 _STATES = {
     "queued": ("○", "$foreground-muted"),
     "running": ("●", "$text-primary"),
@@ -34,8 +38,8 @@ _STATES = {
 }
 
 
-def _report_lines(job: Job) -> Iterator[Content]:
-    """The job's paths, log and result as lines, without its progress bars."""
+def _log_lines(job: Job) -> Iterator[Content]:
+    """The job's paths, its log and how it ended."""
     if job.request.places:
         yield looks.muted(" → ".join(map(short_path, job.request.places)))
     if not job.is_queued_by_app:
@@ -45,11 +49,29 @@ def _report_lines(job: Job) -> Iterator[Content]:
     yield from map(looks.log_line, job.log)
     if job.cause:
         yield looks.problem_lines(job.problems) or looks.marked("error", job.cause)
-    if job.outcome:
-        elapsed = f"Done in {job.outcome.elapsed_s or 0:.0f} s"
-        yield looks.plain(f"{elapsed} · {looks.outcome_text(job.outcome)}", "$text-success")
-    elif job.summary:
+    if job.summary and not job.outcome:
         yield looks.plain(f"Done: {job.summary}", "$text-success")
+
+
+def _result_lines(job: Job) -> Iterator[Content]:
+    """The checkpoint that the job wrote: whether it is good, how to use it, and its answers."""
+    if not (outcome := job.outcome):
+        return
+    elapsed = timedelta(seconds=round(outcome.elapsed_s or 0))
+    yield looks.plain(f"Done in {elapsed}: {short_path(job.request.places[-1])}", "bold")
+    yield from looks.outcome_lines(outcome)
+    yield from (looks.log_line(own) for own in job.log if isinstance(own, Note) and own.severity != "note")
+    if outcome.command:
+        yield looks.muted("To use it: ") + looks.plain(outcome.command)
+    yield looks.invitation(_RESULT_KEYS)
+    for generation in outcome.generations:
+        yield looks.plain(f"\n› {generation.prompt}", "$text-accent")
+        answers = {"quantized": generation.quantized, "original": generation.original}
+        if generation.quantized == generation.original:
+            answers = {"both": generation.quantized}
+        for side, answer in answers.items():
+            if answer is not None:
+                yield looks.muted(f"{side}: ") + looks.plain(" ".join(answer.split()))
 
 
 class JobPane(Vertical):
@@ -59,20 +81,24 @@ class JobPane(Vertical):
         "shows the same ones. One that stopped resumes where it left off."
     )
     BINDINGS: ClassVar = [
+        Binding("t", "chat", "Chat", tooltip="Chat with the job's result"),
+        Binding("C", "compare", "Compare", tooltip="Compare the job's result with its original"),
+        Binding("P", "publish", "Publish", tooltip="Publish the job's result to the Hub"),
+        Binding("y", "copy", "Copy command", tooltip="Copy the command that serves the result"),
         Binding("o", "open", "Open", tooltip="Open the checkpoint or the comparison that the job made"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the job, keeping its finished work"),
         Binding("r", "retry", "Retry", tooltip="Try a job that stopped again, from its finished work"),
-        Binding("l", "log", "Log", show=False, tooltip="Read the job's whole log"),
+        Binding("l", "log", "Log", tooltip="Read the job's whole log"),
+        Binding("pagedown", "scroll(1)", "Scroll", False, priority=True, tooltip="Scroll the job's report"),
+        Binding("pageup", "scroll(-1)", show=False, priority=True),
         Binding("K,shift+up", "move(-1)", "Sooner", show=False, tooltip="Run a waiting job sooner"),
         Binding("J,shift+down", "move(1)", "Later", show=False, tooltip="Run a waiting job later"),
         Binding("d,delete", "forget", "Forget", show=False, tooltip="Remove the job from the history"),
     ]
 
-    def __init__(self, queue: JobQueue, when_done: str = "") -> None:
-        """`when_done` names the screen's own keys for a finished checkpoint."""
+    def __init__(self, queue: JobQueue) -> None:
         super().__init__(id="jobs")
         self._queue = queue
-        self._when_done = when_done or "[b]t[/b] try a prompt  [b]C[/b] compare  [b]P[/b] publish"
         self._listed: list[Job] = []
         self._rows: list[Content] | None = None
         self._meters: dict[tuple[str, int], Meters] = defaultdict(Meters)
@@ -83,8 +109,8 @@ class JobPane(Vertical):
         yield Page(can_focus=False)
 
     def on_resize(self) -> None:
+        self._report = Content()
         self.show()
-        self.query_one(Page).scroll_end(animate=False)
 
     @property
     def job(self) -> Job | None:
@@ -99,11 +125,13 @@ class JobPane(Vertical):
         )
         if rows != self._rows or (rows and index != listing.highlighted):
             self._rows = rows
-            listing.replace(rows, index, looks.invitation(" No jobs yet. [b]^r[/b] runs an open preset."))
+            listing.replace(rows, index, looks.invitation(" No jobs yet. [b]r[/b] runs an open preset."))
         self._show_report()
 
     def _row(self, job: Job) -> Content:
         mark, style = _STATES[job.state]
+        if job.outcome and (style := looks.quality_style(job.outcome)) != _STATES["done"][1]:
+            mark = "!" if job.outcome.quality else "·"
         when = f"  {moment_text(job.submitted_at)}" if self.size.width > 70 else ""
         room = max(20, self.size.width - len(job.request.title) - len(when) - 5)
         status = looks.plain(f" {one_line(job.brief)}", style).truncate(room, ellipsis=True)
@@ -111,22 +139,22 @@ class JobPane(Vertical):
         return Content.assemble((f" {mark} ", style), name, status, looks.muted(when))
 
     def _show_report(self) -> None:
-        report = looks.lines(self._lines(self.job)) if self.job else Content()
+        """A result is read from its top, and a log at its end."""
+        job, page = self.job, self.query_one(Page)
+        report = looks.lines((_result_lines if job.outcome else self._lines)(job)) if job else Content()
         if report != self._report:
             self._report = report
-            self.query_one(Page).update(report)
-            self.query_one(Page).scroll_end(animate=False)
+            page.update(report)
+            (page.scroll_home if job and job.outcome else page.scroll_end)(animate=False)
 
     def _lines(self, job: Job) -> Iterator[Content]:
-        yield from list(_report_lines(job))[-_MOST_LOG_LINES:]
+        yield from list(_log_lines(job))[-_MOST_LOG_LINES:]
         for progress in job.unfinished:
             yield self._meters[job.id, job.attempt].draw(progress, self.size.width - 3)
         if keys := self._keys(job):
             yield looks.invitation(keys)
 
     def _keys(self, job: Job) -> str:
-        if job.outcome:
-            return f"[b]o[/b] open the result  {self._when_done}"
         if job.can_retry:
             again = "resumes it, keeping the work that was finished" if job.can_resume else "tries it again"
             return f"[b]r[/b] {again}  [b]l[/b] log"
@@ -151,6 +179,8 @@ class JobPane(Vertical):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         job = self.job
         applies = {
+            **dict.fromkeys(("chat", "compare", "publish"), job and job.outcome),
+            "copy": job and job.outcome and job.outcome.command,
             "open": job and self._can_open(job),
             "cancel": job and job.is_active,
             "retry": job and job.can_retry,
@@ -164,9 +194,30 @@ class JobPane(Vertical):
         if job := self.job:
             self.post_message(Open(job.request.places[-1]) if job.outcome else Compare(job))
 
+    def action_chat(self) -> None:
+        if job := self.job:
+            self.post_message(Chat(job.request.places[-1]))
+
+    def action_compare(self) -> None:
+        if job := self.job:
+            self.post_message(Compare([job.request.places[-1]]))
+
+    def action_publish(self) -> None:
+        if job := self.job:
+            self.post_message(Publish(Path(job.request.places[-1])))
+
+    def action_copy(self) -> None:
+        if self.job and self.job.outcome and (command := self.job.outcome.command):
+            self.app.copy_to_clipboard(command)
+            self.notify(f"Copied: {command}")
+
+    def action_scroll(self, pages: int) -> None:
+        page = self.query_one(Page)
+        page.scroll_relative(y=pages * (page.size.height - 1), animate=False)
+
     def action_log(self) -> None:
         if job := self.job:
-            self.app.push_screen(TextDialog(job.request.title, looks.lines(_report_lines(job))))
+            self.app.push_screen(TextDialog(job.request.title, looks.lines(_log_lines(job))))
 
     def action_retry(self) -> None:
         self._change(self._queue.retry, self.job)
@@ -182,7 +233,7 @@ class JobPane(Vertical):
                 "A command or a script waits for it." if job.request.resumable else "Its work so far is lost."
             )
             question = f"{job.request.title} is running. {loss}"
-            if not await confirmed(self.app, "Cancel the job?", question, "Go on", "Stop"):
+            if not await confirmed(self.app, "Cancel the job?", question, "Continue", "Stop"):
                 return
         self._change(self._queue.cancel, job)
 

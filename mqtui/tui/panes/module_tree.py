@@ -46,7 +46,8 @@ class Columns(NamedTuple):
 
 class ModuleTree(Tree[Branch]):
     HELP = (
-        "Each row: the group that decides it, stored → planned scheme, and size before → after. "
+        "Each row: the group that decides it, stored → planned scheme and method, and size before → after. "
+        "W4A16 g32 means 4-bit weights, 16-bit activations and one scale for every 32 weights. "
         "A row marked ×N stands for N layers or experts; 'one by one' lists them."
     )
     BINDINGS: ClassVar = [
@@ -115,11 +116,13 @@ class ModuleTree(Tree[Branch]):
 
     @on(events.Resize)
     def _lay_out(self) -> None:
-        """Where the name would be cramped, the shape goes, then the group's name, then the scheme's end."""
+        """Where the name would be cramped, the shape goes, then the group's name, then the stored scheme."""
         preset, width = self._plan.preset, self.scrollable_content_region.width - 1
         entries = {(id(entry.module.stored), entry.choice): entry for entry in self._plan.entries}.values()
         changes = (
-            entry.label if entry.action == "keep" else f"{entry.module.label} → {entry.label}"
+            entry.label
+            if entry.action == "keep"
+            else f"{entry.module.label} → {entry.label} {entry.how}".rstrip()
             for entry in entries
         )
         scheme = max(map(len, ["BF16 → int4 + int8", *changes]))
@@ -253,7 +256,12 @@ class ModuleTree(Tree[Branch]):
         stored, planned = [share.module for share in found], [share.entry for share in found]
         if all(entry.action == "keep" for entry in planned):
             return self._spelt(stored, most=2)
-        return Text.assemble(self._spelt(stored, most=1), " → ", self._spelt(planned, most=2))
+        change = Text.assemble("→ ", self._spelt(planned, most=2))
+        methods = {entry.how for entry in planned} - {""}
+        if len(methods) == len({entry.label for entry in planned}) == 1:
+            change.append(f" {methods.pop()}", "dim")
+        whole = Text.assemble(self._spelt(stored, most=1), " ", change)
+        return whole if whole.cell_len <= self._columns.scheme else change
 
     def _spelt(self, holders: Sequence[Module | ModulePlan], most: int) -> Text:
         """The one scheme in full, or else the formats if they are few."""

@@ -14,6 +14,7 @@ from mqtui.errors import Problem
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.files import preset_text
+from mqtui.preset.model import Preset
 from mqtui.text import counted, names_text, one_line, printable, size_text
 from mqtui.tui import looks
 from mqtui.tui.state.draft import is_blank, shown_problems
@@ -27,7 +28,7 @@ class GroupList(Listing):
     HELP = "A group gives its modules one scheme. Where groups overlap the last wins, and exclude beats all."
     BINDINGS: ClassVar = [
         Binding("enter", "select", "Edit", tooltip="Edit the group"),
-        Binding("d,delete", "screen.delete_group", "Del", tooltip="Delete the group"),
+        Binding("d,delete", "screen.delete_group", "Delete", tooltip="Delete the group"),
         Binding("K,shift+up", "screen.move_group(-1)", "Earlier", show=False, tooltip="Move the group up"),
         Binding("J,shift+down", "screen.move_group(1)", "Later", show=False, tooltip="Move the group down"),
     ]
@@ -47,7 +48,7 @@ class GroupList(Listing):
             counts[entry.choice.excluded_by or entry.choice.group] += len(entry.modules)
             sizes[entry.choice.excluded_by or entry.choice.group] += entry.size_bytes
         rows: list[tuple[int | str, str, str, str, str]] = []
-        for index, group in enumerate(preset.groups):
+        for index, group in enumerate(plan.groups):
             named = f"{group.name}: " if group.name and (group.name,) != group.select else ""
             colour = looks.scheme_colour(group.target(), self.app.current_theme.dark).hex
             selection = named + looks.selection_label(group)
@@ -77,6 +78,7 @@ class GroupList(Listing):
         ]
         self.replace(options, empty=welcome(plan))
         extras = ["FP8 KV cache"] if preset.kv_cache else []
+        extras += [f"auto chose {plan.auto.method}"] if plan.auto else []
         if plan.needs_calibration:
             data = preset.calibration.data
             extras.append(f"calibrates on {'its own text' if data == 'self' else one_line(data)}")
@@ -85,8 +87,8 @@ class GroupList(Listing):
 
 class ProblemList(Listing):
     HELP = (
-        "✗ stops a job and ! is a warning. Notes include what runtimes you did not name would do. Last "
-        "come the verdicts: tried on tiny models in that runtime, or only read from its source."
+        "✗ stops a job and ! is a warning. Last comes the verdict of each runtime chosen in Settings (s): "
+        "✓ was tested in that runtime, ~ comes only from reading its source, and ? is untested."
     )
     BINDINGS: ClassVar = [Binding("enter", "select", "Show", tooltip="Show the module in the tree")]
 
@@ -97,18 +99,16 @@ class ProblemList(Listing):
     def show(self, plan: Plan) -> None:
         self.problems = shown_problems(plan)
         options = list(map(looks.problem_line, self.problems))
-        verdicts = {} if is_blank(plan) else plan.verdicts
-        options += map(looks.verdict_line, verdicts.values())
+        options += map(looks.verdict_line, [] if is_blank(plan) else looks.chosen_verdicts(plan))
         self.replace(options, empty=looks.muted("No problems."))
-        self.border_subtitle = looks.dotted(looks.verdict_mark(plan, runtime) for runtime in verdicts)
 
 
 class PresetView(Page):
     HELP = "The preset as it would be saved."
 
-    def show(self, plan: Plan) -> None:
+    def show(self, preset: Preset) -> None:
         theme = "ansi_dark" if self.app.current_theme.dark else "ansi_light"
-        text = Syntax("", "toml", theme=theme).highlight(printable(preset_text(plan.preset)))
+        text = Syntax("", "toml", theme=theme).highlight(printable(preset_text(preset)))
         text.rstrip()
         self.update(text)
 
@@ -134,9 +134,7 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
 
     for name, measure in measures.items():
         if figure := measure.of(branch.module_sets):
-            meaning = (
-                "int4's damage to the model" if measure.is_share else "the weights' norm in the last job"
-            )
+            meaning = "the KL that int4 causes" if measure.is_share else "the weights' norm in the last job"
             yield name.capitalize(), f"{percent(figure)} of {meaning}"
 
     fates: dict[tuple[str, str, str], list[Share]] = {}
@@ -157,8 +155,9 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
 def _fate(entry: ModulePlan) -> str:
     if entry.action == "keep":
         return ", repacked without loss" if entry.repacked else ", kept"
-    how = " + ".join(filter(None, (entry.transform, entry.rounding))) or "decoded"
-    return f" → {entry.label} ({'transcoded' if entry.transcoded else how})"
+    how = entry.how or ("repacked without loss" if entry.transcoded else "decoded")
+    signed = ", signed scales" if entry.rounding and entry.group and entry.group.signed_scales else ""
+    return f" → {entry.label} ({how}{signed})"
 
 
 def _module_facts(plan: Plan, share: Share) -> Iterator[tuple[str, str]]:

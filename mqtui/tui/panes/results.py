@@ -19,8 +19,9 @@ from mqtui.tui import looks
 from mqtui.tui.widgets.controls import Listing
 
 _COLUMNS_FOR_TIMES = 100
+_QUALITY_WIDTH, _FIGURE_WIDTH = 13, 11
 _HEADINGS = {"name": "Result", "model": "Model", "preset": "Preset", "size": "Size", "quality": "Quality"}
-_EMPTY = " Nothing has been made yet. Open a model, and [b]^r[/b] runs its preset."
+_EMPTY = " Nothing has been made yet. Open a model, and [b]r[/b] runs its preset."
 
 
 class ResultPane(Vertical):
@@ -30,15 +31,16 @@ class ResultPane(Vertical):
     )
     BINDINGS: ClassVar = [
         Binding("enter,o", "screen.open", "Open", priority=True, tooltip="Open the checkpoint"),
+        Binding("t", "screen.chat", "Chat", tooltip="Chat with it"),
         Binding("space", "mark", "Mark", tooltip="Mark it, to compare or delete several"),
         Binding("a", "mark_all", "Mark all", False, tooltip="Mark all that are listed, or none"),
         Binding("C", "screen.compare", "Compare", tooltip="Compare the marked ones with their original"),
         Binding("P", "screen.publish", "Publish", tooltip="Publish it to the Hub"),
-        Binding("y", "screen.copy_command", "Copy command", False, tooltip="Copy the command that serves it"),
+        Binding("y", "screen.copy_command", "Copy command", tooltip="Copy the command that serves it"),
         Binding("r", "screen.run_again", "Run again", False, tooltip="Open its preset and run it again"),
         Binding("e", "screen.edit_preset", "Edit its preset", False, tooltip="Open its model and preset"),
         Binding("n,f2", "screen.rename", "Rename", False, tooltip="Rename its folder"),
-        Binding("d,delete", "screen.delete", "Delete", False, tooltip="Delete the marked ones, after asking"),
+        Binding("d,delete", "screen.delete", "Delete", tooltip="Delete the marked ones, after asking"),
         Binding("s", "sort", "Sort", tooltip="Sort by the next column"),
         Binding("S", "reverse", "Reverse", False, tooltip="Reverse the order"),
         Binding("slash", "screen.filter", "Filter", tooltip="Filter by path, model or preset; try `gone`"),
@@ -88,7 +90,8 @@ class ResultPane(Vertical):
         self._show_about()
 
     def _fitting_widths(self) -> dict[str, int]:
-        fixed = {"size": 9, "quality": 10, "date": 12 if self.size.width >= _COLUMNS_FOR_TIMES else 6}
+        is_wide = self.size.width >= _COLUMNS_FOR_TIMES
+        fixed = {"size": 9, "quality": _QUALITY_WIDTH + _FIGURE_WIDTH * is_wide, "date": 12 if is_wide else 6}
         room = max(24, self.size.width - sum(fixed.values()) - 9)
         model, preset = room * 3 // 10, room * 5 // 22
         return {"name": room - model - preset, "model": model, "preset": preset} | fixed
@@ -111,13 +114,15 @@ class ResultPane(Vertical):
             _fitted(entry.recipe.label, widths["preset"]),
         )
         is_marked = entry.path in self.marked
-        figures = f"{size:>8}  {entry.outcome.figure:<10} {moment_text(entry.created_at)[: widths['date']]}"
+        quality = f"{entry.outcome.quality or '':<{_QUALITY_WIDTH}} {entry.outcome.figure}"
+        date = moment_text(entry.created_at)[: widths["date"]]
+        figures = f"{size:>8}  {set_cell_size(quality, widths['quality'])} {date}"
         style = "bold $text-accent" if is_marked else "" if entry.exists else "$foreground-muted"
         return Content.styled(" ".join(["●" if is_marked else " ", *cells, figures]), style)
 
     def _show_about(self) -> None:
         entry = self.entry
-        self.query_one("#about", Static).update(looks.lines(_about(entry)) if entry else "", layout=False)
+        self.query_one("#about", Static).update(looks.lines(_about(entry)) if entry else "")
         there = [entry for entry in self.listed if entry.exists]
         marked = sum(entry.path in self.marked for entry in self.listed)
         facts = [counted(len(there), "result"), size_text(sum(entry.outcome.size_bytes for entry in there))]
@@ -170,11 +175,4 @@ def _about(entry: LibraryEntry) -> Iterator[Content]:
         yield looks.plain(one_line(looks.recipe_text(entry.recipe.preset)))
     except InputError:
         yield looks.muted("a preset that this mqtui cannot read")
-    yield looks.plain(looks.outcome_text(entry.outcome))
-    keys = "[b]r[/b] run again  [b]e[/b] edit preset"
-    if entry.exists:
-        yield looks.invitation(
-            f"[b]y[/b] serve  {keys}  [b]n[/b] rename  [b]d[/b] delete  [b]X[/b] free disk"
-        )
-    else:
-        yield looks.invitation(f"{keys}  [b]d[/b] take off the list  [b]X[/b] free disk")
+    yield from looks.outcome_lines(entry.outcome)

@@ -15,7 +15,7 @@ from mqtui.tui.panes.jobs import JobPane
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.plan import Details, GroupList, PresetView, ProblemList
-from mqtui.tui.state.draft import shown_problems
+from mqtui.tui.state.draft import Draft, shown_problems
 from mqtui.tui.state.measures import ModuleMetric
 from mqtui.tui.state.outline import Branch
 from mqtui.tui.widgets.controls import Listing
@@ -30,10 +30,14 @@ _MOST_MAP_ROWS = 14
 
 class Workbench(Container):
     """The tabs lie below the tree, or from 120 columns beside it. With height too, Groups and Layers
-    leave the tabs and are always in view. A pane is brought up to date only while it shows."""
+    leave the tabs and are always in view. A pane is brought up to date only while it shows.
 
-    def __init__(self, plan: Plan, queue: JobQueue) -> None:
+    Below the tree a job's result would not fit, so there Jobs takes the tree's rows too.
+    """
+
+    def __init__(self, draft: Draft, queue: JobQueue) -> None:
         super().__init__()
+        self._draft, plan = draft, draft.plan
         self.modules = ModuleTree(plan, "¹Modules")
         self.groups, self.layers_map = GroupList(plan), LayerMap(plan)
         self.details, self.preset = Details(id="details"), PresetView(id="preset")
@@ -79,13 +83,16 @@ class Workbench(Container):
         self.screen.minimize()
         if tab in self._panes and tab not in self._pinned:
             self._arrange(tab)
+        elif not self.modules.display:
+            self._arrange("groups")
         if focus:
             pane = self._panes.get(tab, self.modules)
             self.screen.set_focus(pane.query_one(Listing) if pane is self.jobs else pane)
 
     def step_tab(self, step: int) -> None:
         tabs = [tab for tab in TABS if tab not in self._pinned]
-        self.bring_up(tabs[(tabs.index(self._tab) + step) % len(tabs)], focus=not self.modules.has_focus)
+        tab = tabs[(tabs.index(self._tab) + step) % len(tabs)]
+        self.bring_up(tab, focus=tab == "jobs" or not self.modules.has_focus)
 
     def zoom(self) -> None:
         if self.screen.maximized:
@@ -102,14 +109,18 @@ class Workbench(Container):
 
     def _arrange(self, tab: str) -> None:
         self._tab = tab
+        self.modules.display = tab != "jobs" or self.app.size.width >= WIDE_COLUMNS
+        self.set_class(not self.modules.display, "-one-pane")
         for name, pane in self._panes.items():
             pane.display = name in (tab, *self._pinned)
         self._update()
 
     def _update(self) -> None:
-        for pane in (self.groups, self.problems, self.preset):
+        for pane in (self.groups, self.problems):
             if pane.display:
                 pane.show(self._plan)
+        if self.preset.display:
+            self.preset.show(self._draft.as_saved(self._plan.preset))
         if self.layers_map.display:
             self.layers_map.show(self._plan, self._measures)
             map_rows = min(len(self.layers_map.grid.rows), _MOST_MAP_ROWS) + 3
@@ -125,7 +136,8 @@ class Workbench(Container):
             self.jobs.show()
         for name in self._pinned:
             self._panes[name].border_title = self._title(name, True)
-        titles = (self._title(tab, tab == self._tab) for tab in TABS if tab not in self._pinned)
+        tabs = TABS if self.modules.display else ("modules", *TABS)
+        titles = (self._title(tab, tab == self._tab) for tab in tabs if tab not in self._pinned)
         self._panes[self._tab].border_title = Content(" ").join(titles)
 
     def _title(self, tab: str, is_current: bool) -> Content:

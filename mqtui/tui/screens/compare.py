@@ -9,7 +9,7 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, OptionList, Static
+from textual.widgets import OptionList, Static
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.comparison import wording
@@ -26,9 +26,10 @@ from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, confirmed
-from mqtui.tui.messages import Publish
+from mqtui.tui.messages import Chat, Publish
 from mqtui.tui.panes import comparison as views
 from mqtui.tui.widgets.controls import Listing, Page
+from mqtui.tui.widgets.key_bar import KeyBar
 from mqtui.tui.widgets.meters import Meters
 
 _VIEWS = ("plot", "passages", "layers", "answers", "details")
@@ -50,6 +51,7 @@ class CompareScreen(Screen[Preset | None]):
         *(Binding(str(key), f"view('{view}')", show=False) for key, view in enumerate(_VIEWS, 1)),
         Binding("r", "repair", "Repair", tooltip="Open its preset, with more bits for its worst layers"),
         Binding("e", "edit", "Its preset", False, tooltip="Open its preset as it is"),
+        Binding("t", "chat", "Chat", tooltip="Chat with it"),
         Binding("P", "publish", "Publish", tooltip="Publish it to the Hub"),
         Binding("s", "save", "Report", tooltip="Save the comparison as HTML or Markdown"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the comparison, keeping what it has found"),
@@ -57,7 +59,7 @@ class CompareScreen(Screen[Preset | None]):
     ]
     CSS = """
     CompareScreen {
-        #basis, #headings { height: 1; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
+        #basis, #headings, #layer-headings { padding: 0 1; }
         #progress { height: 1fr; }
         #ranking.pane { height: auto; }
         #view.pane { height: 1fr; }
@@ -65,11 +67,10 @@ class CompareScreen(Screen[Preset | None]):
         &.-ready #ranking, &.-ready #view { display: block; }
         &.-ready #progress { display: none; }
         Listing, Listing:focus { border: none; padding: 0 1; text-wrap: nowrap; text-overflow: clip; }
-        #candidates { height: auto; max-height: 6; }
+        #candidates { height: auto; max-height: 25vh; }
         #layers, #text, ComparisonPlot { height: 1fr; max-height: 100%; }
         ComparisonPlot { background: $surface; }
-        #headings { height: 2; }
-        #remark { padding: 0 1; max-height: 4; }
+        #remark { padding: 0 1; max-height: 50%; }
     }
     """
 
@@ -88,9 +89,10 @@ class CompareScreen(Screen[Preset | None]):
         with Vertical(id="view", classes="pane"):
             yield views.ComparisonPlot()
             yield Page(id="text")
+            yield Static(id="layer-headings")
             yield Listing(id="layers")
             yield Static(id="remark")
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     @work
     async def on_mount(self) -> None:
@@ -162,6 +164,8 @@ class CompareScreen(Screen[Preset | None]):
         layers = self.query_one("#layers", Listing)
         plot.display, layers.display = view == "plot", view == "layers"
         page.display = not (plot.display or layers.display)
+        headings = self.query_one("#layer-headings", Static)
+        headings.display = layers.display
         self.query_one("#view").border_title = Content("  ").join(
             looks.plain(
                 f"{key} {name.capitalize()}", "bold $text-accent" if name == view else "$foreground-muted"
@@ -172,6 +176,7 @@ class CompareScreen(Screen[Preset | None]):
             plot.draw(comparison, candidate)
         elif layers.display:
             worst_first = self._layers
+            headings.update(views.layer_headings(width))
             layers.replace([views.layer_line(layer, worst_first[0].error, width) for layer in worst_first], 0)
         else:
             texts = {
@@ -239,6 +244,10 @@ class CompareScreen(Screen[Preset | None]):
                 write_report(self._comparison, path)
                 self.notify(f"Saved {short_path(path)}.")
 
+    def action_chat(self) -> None:
+        if candidate := self._candidate:
+            self.post_message(Chat(candidate.source))
+
     def action_publish(self) -> None:
         if candidate := self._candidate:
             self.post_message(Publish(Path(candidate.source)))
@@ -253,7 +262,7 @@ class CompareScreen(Screen[Preset | None]):
             return self._candidate is not None and Path(self._candidate.source).is_absolute()
         if action == "repair":
             return self._repair is not None
-        return self._comparison is not None or action not in ("step", "view", "edit", "save")
+        return self._comparison is not None or action not in ("step", "view", "edit", "save", "chat")
 
 
 def _preset(candidate: Candidate, repair: Repair | None) -> Preset:

@@ -6,7 +6,6 @@ from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from mqtui.errors import MqtuiError
 from mqtui.events import Event, Progress, Stage
@@ -14,6 +13,7 @@ from mqtui.jobs.doctor import DoctorRequest, report_text
 from mqtui.jobs.queue import JobQueue
 from mqtui.tui import looks
 from mqtui.tui.widgets.controls import Page
+from mqtui.tui.widgets.key_bar import KeyBar
 from mqtui.tui.widgets.meters import Meters
 
 _LOADING = "Loading the kernels. The first time, compiling them may take minutes."
@@ -35,7 +35,7 @@ class DoctorScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield self._page
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     @work
     async def on_mount(self) -> None:

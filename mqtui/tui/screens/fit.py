@@ -11,7 +11,7 @@ from textual.binding import Binding
 from textual.containers import Container
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
 from mqtui.errors import InputError, MqtuiError, from_os_error, require_no_errors
 from mqtui.events import Event, Note, Progress, Stage
@@ -32,6 +32,7 @@ from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.module_tree import ModuleTree
 from mqtui.tui.panes.workbench import TALL_ROWS, WIDE_COLUMNS
 from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, sensitivity
+from mqtui.tui.widgets.key_bar import KeyBar
 from mqtui.tui.widgets.memory_bar import memory_bar
 from mqtui.tui.widgets.meters import Meters
 
@@ -48,7 +49,7 @@ class FitScreen(Screen[Plan | None]):
     BINDINGS: ClassVar = [
         Binding("left,h", "step(-1)", "Budget", key_display="←→", tooltip="Move the budget"),
         Binding("right,l", "step(1)", show=False),
-        Binding("shift+left,H", "step(-8)", "Budget in strides", False, tooltip="Move it in strides"),
+        Binding("shift+left,H", "step(-8)", "Faster", False, tooltip="Move it in strides"),
         Binding("shift+right,L", "step(8)", show=False),
         Binding("b", "type_budget", "Type a size", tooltip="Type a size, or bits per weight"),
         Binding("v", "swap", "Tree or map", tooltip="Show the layer map in place of the tree"),
@@ -83,7 +84,7 @@ class FitScreen(Screen[Plan | None]):
             yield ModuleTree(self._current, "Modules").add_class("pane")
             yield FrontierPlot(classes="pane")
             yield LayerMap(self._current).add_class("pane")
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         self.query_one("#measuring").border_title = "Measuring"
@@ -214,13 +215,11 @@ class FitScreen(Screen[Plan | None]):
             yours = f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}"
             marks.append(looks.plain(yours, "$secondary"))
         plot.border_subtitle = Content("  ").join(marks)
-        figures = [looks.totals(plan), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
+        figures = [looks.totals(plan, in_full=False), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
         figures.append(looks.plain(counted(len(plan.preset.groups), "group")))
         lines = [looks.dotted([looks.plain("Fit", "bold $text-primary"), *figures])]
         lines += [memory_bar(plan.serving, self.size.width - 2)] if plan.serving else []
-        summary = self.query_one("#summary", Static)
-        summary.styles.height = len(lines)
-        summary.update(looks.lines(lines))
+        self.query_one("#summary", Static).update(looks.lines(lines))
 
     def action_swap(self) -> None:
         self.toggle_class("-map").set_focus(self.query_one(FrontierPlot))

@@ -9,28 +9,27 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, Input
+from textual.widgets import Input
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.errors import MqtuiError, Problem
+from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import LibraryEntry, load_entries
 from mqtui.jobs.queue import JobQueue
 from mqtui.jobs.results import Removal, delete_result, plan_removal, rename_result
 from mqtui.locations import short_path
-from mqtui.preset.model import Serve
-from mqtui.runtimes.serving.command import serve_command
-from mqtui.runtimes.verdicts import judge_stored
+from mqtui.plan.usage import Usage, stored_usage
 from mqtui.text import counted, names_text, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs.base import Ask, confirmed
 from mqtui.tui.dialogs.clean import clean
-from mqtui.tui.messages import Compare, Open, Publish
+from mqtui.tui.messages import Chat, Compare, Open, Publish
 from mqtui.tui.panes.jobs import JobPane
 from mqtui.tui.panes.results import ResultPane
-from mqtui.tui.state.target import with_remembered_target
+from mqtui.tui.state.target import remembered_target
 from mqtui.tui.widgets.controls import Listing
+from mqtui.tui.widgets.key_bar import KeyBar
 
 _MOST_NAMED = 6
 
@@ -42,7 +41,7 @@ class LibraryScreen(Screen[None]):
         Binding("1", "tab('results')", "Results", False, tooltip="Show the results"),
         Binding("2", "tab('jobs')", "Jobs", False, tooltip="Show the jobs"),
         Binding("tab,shift+tab,left_square_bracket,right_square_bracket", "other_tab", show=False),
-        Binding("X", "clean", "Free disk", False, tooltip="Free unfinished work and mqtui's caches"),
+        Binding("X", "clean", "Free disk", tooltip="Free unfinished work and mqtui's caches"),
         Binding("escape", "back", "Back", tooltip="Clear the filter, or go back"),
     ]
 
@@ -50,7 +49,7 @@ class LibraryScreen(Screen[None]):
         """It starts at the job if one is given."""
         super().__init__()
         self._queue, self._first_job = queue, job
-        self.results, self.jobs = ResultPane(), JobPane(queue, when_done="[b]1[/b] all results")
+        self.results, self.jobs = ResultPane(), JobPane(queue)
         self.results.marked = set(marked)
 
     def compose(self) -> ComposeResult:
@@ -59,7 +58,7 @@ class LibraryScreen(Screen[None]):
         yield Input(
             placeholder="Filter by path, model or preset; enter keeps, esc clears", id="filter", compact=True
         )
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         self.results.show(self._entries())
@@ -128,7 +127,7 @@ class LibraryScreen(Screen[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         entry = self.results.entry
-        if action in ("open", "publish", "copy_command", "rename"):
+        if action in ("open", "chat", "publish", "copy_command", "rename"):
             return bool(entry and entry.exists)
         if action == "compare":
             return any(entry.exists for entry in self.results.chosen)
@@ -138,6 +137,10 @@ class LibraryScreen(Screen[None]):
         if entry := self.results.entry:
             self.post_message(Open(str(entry.path)))
 
+    def action_chat(self) -> None:
+        if entry := self.results.entry:
+            self.post_message(Chat(str(entry.path)))
+
     def action_publish(self) -> None:
         if entry := self.results.entry:
             self.post_message(Publish(entry.path))
@@ -146,10 +149,11 @@ class LibraryScreen(Screen[None]):
     async def action_copy_command(self) -> None:
         if entry := self.results.entry:
             with looks.notifying_errors(self):
-                command, problems = await in_thread(_serve_command, entry)
-                self.app.copy_to_clipboard(command)
-                self.notify(command, title="Copied")
-                for problem in problems:
+                usage = await in_thread(_usage, entry)
+                if text := usage.command or usage.python:
+                    self.app.copy_to_clipboard(text)
+                    self.notify(f"Copied: {text}")
+                for problem in usage.problems:
                     self.notify(looks.worded(problem), severity="warning")
 
     def action_compare(self) -> None:
@@ -207,14 +211,11 @@ class LibraryScreen(Screen[None]):
         self.run_worker(clean(self.app), group="ask")
 
 
-def _serve_command(entry: LibraryEntry) -> tuple[str, list[Problem]]:
-    """The command for the preset's GPU, or else the one last chosen, and the problems on that GPU."""
-    checkpoint = open_checkpoint(entry.path)
-    target = with_remembered_target(checkpoint, entry.recipe.preset).serve
-    serving, verdicts = judge_stored(checkpoint, target or Serve())
-    problems = [*serving.problems, *verdicts["vllm"].problems(required=True)]
-    serious = [problem for problem in problems if problem.severity != "note"]
-    return serve_command(str(entry.path), serving), serious
+def _usage(entry: LibraryEntry) -> Usage:
+    """On the preset's GPU, or else the one last chosen."""
+    checkpoint, preset = open_checkpoint(entry.path), entry.recipe.preset
+    target = preset.serve or remembered_target(checkpoint)
+    return stored_usage(checkpoint, preset.model_copy(update={"serve": target}))
 
 
 def _deletion_text(chosen: list[LibraryEntry], removals: list[Removal]) -> str:

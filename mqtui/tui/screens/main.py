@@ -9,14 +9,14 @@ from textual import on, work
 from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer, Input, OptionList, Tree
+from textual.widgets import Input, OptionList, Tree
 
-from mqtui.errors import InputError, errors_in
+from mqtui.errors import errors_in
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import read_entry, results_of
-from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import presets_folder
+from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group, Preset
 from mqtui.tui import looks
@@ -25,20 +25,21 @@ from mqtui.tui.dialogs import preset_files
 from mqtui.tui.dialogs.fit import FitDialog
 from mqtui.tui.dialogs.group import GroupEditor
 from mqtui.tui.dialogs.presets import PresetPicker
-from mqtui.tui.dialogs.run import RunDialog
+from mqtui.tui.dialogs.run import FindDevices, RunDialog
 from mqtui.tui.dialogs.settings import SettingsEditor
 from mqtui.tui.dialogs.target import TargetDialog
-from mqtui.tui.messages import Publish
+from mqtui.tui.messages import Chat, Publish
 from mqtui.tui.panes.headline import Headline
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.workbench import TABS, Workbench
 from mqtui.tui.screens.library import LibraryScreen
-from mqtui.tui.screens.smoke import SmokeScreen, smoke_request
 from mqtui.tui.state.draft import Draft, is_blank, with_group
 from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, stored_measures
-from mqtui.tui.state.outline import Branch, entry_for, selection
+from mqtui.tui.state.outline import Branch, entry_for, selection, with_fused_siblings
+from mqtui.tui.widgets.key_bar import KeyBar
 
 _MOST_MARKED = 6
+_NO_RESULT = "There is no result of this model yet. Press r to make one."
 _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
     "save": preset_files.save,
     "save_as": partial(preset_files.save, ask=True),
@@ -50,47 +51,47 @@ _FILE_FLOWS: dict[str, Callable[[App[Any], Draft], Awaitable[object]]] = {
 
 class MainScreen(Screen[None]):
     HELP = (
-        "Say where it must run (w), give modules a scheme (p, f or a) and run the preset (^r). Then try the "
-        "result (t), compare it with others (C) and publish the winner (P)."
+        "r runs the preset, or the recommended one if you have none. To decide for yourself, name your GPU "
+        "(w) and give modules a scheme (p, f or a). Then chat with the result (t), compare it with others "
+        "(C) and publish it (P)."
     )
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
-        Binding("w", "target", "GPU", tooltip="Choose the GPU that will serve it"),
-        Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
-        Binding("e", "edit_group", "Edit group", False, tooltip="Edit the highlighted modules' group"),
-        Binding("x", "exclude", "Exclude", False, tooltip="Exclude the highlighted modules, or stop that"),
+        Binding("r,ctrl+r", "run", "Run", tooltip="Quantize, verify and test; as recommended if no preset"),
+        Binding("w", "target", "GPU", tooltip="Choose the GPU that will serve it, and see what fits"),
         Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
         Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a GPU or a size"),
-        Binding("s", "settings", "Settings", False, tooltip="Runtimes, KV cache, calibration, smoke test"),
-        Binding("u,ctrl+z", "undo", "Undo", False, tooltip="Undo the last edit"),
+        Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
+        Binding("e", "edit_group", "Edit", tooltip="Edit the highlighted modules' group"),
+        Binding("x", "exclude", "Exclude", tooltip="Exclude the highlighted modules, or include them again"),
+        Binding("s", "settings", "Settings", tooltip="Runtimes, KV cache, calibration, smoke test"),
+        Binding("t", "chat", "Chat", tooltip="Chat with the latest result, or else with this model"),
+        Binding("C", "compare", "Compare", tooltip="Choose among this model's results, to compare"),
+        Binding("P", "publish", "Publish", tooltip="Publish the result to the Hub"),
+        Binding("u,ctrl+z", "undo", "Undo", tooltip="Undo the last edit"),
         Binding("U,ctrl+y", "redo", "Redo", False, tooltip="Redo the last undone edit"),
         Binding("ctrl+s", "file('save')", "Save", tooltip="Save the preset"),
+        Binding("slash", "filter", "Filter", False, tooltip="Filter the tree by name, role or scheme"),
+        Binding("z", "zoom", "Zoom", False, tooltip="Give the pane the whole screen, or give it back"),
         Binding("S", "file('save_as')", "Save as", False, tooltip="Save the preset under another name"),
         Binding(
             "L", "file('save_to_library')", "Save to my presets", False, tooltip="Save among your own presets"
         ),
         Binding("ctrl+e", "file('edit')", "Open in $EDITOR", False, tooltip="Edit the preset in $EDITOR"),
         Binding("y", "file('copy')", "Copy command", False, tooltip="Copy the `mqtui run` command"),
-        Binding("ctrl+r", "run", "Run", tooltip="Quantize, verify and smoke-test"),
-        Binding("t", "smoke", "Smoke", False, tooltip="Try a prompt on the result, beside the original"),
-        Binding("C", "compare", "Compare", False, tooltip="Choose among this model's results, to compare"),
-        Binding("P", "publish", "Publish", False, tooltip="Publish the result to the Hub"),
         Binding("1", "tab('modules')", "Modules", False, key_display="1-7", tooltip="Go to a pane"),
         *(Binding(str(key), f"tab('{tab}')", tab.capitalize(), False) for key, tab in enumerate(TABS, 2)),
         Binding("right_square_bracket", "step_tab(1)", "Next tab", False, tooltip="Show the next tab"),
         Binding("left_square_bracket", "step_tab(-1)", show=False),
-        Binding("z", "zoom", "Zoom", False, tooltip="Give the pane the whole screen, or give it back"),
-        Binding("slash", "filter", "Filter", False, tooltip="Filter the tree by name, role or scheme"),
         Binding("escape", "escape", show=False),
     ]
 
-    def __init__(
-        self, draft: Draft, queue: JobQueue, find_devices: Callable[[], Awaitable[dict[str, str]]]
-    ) -> None:
+    def __init__(self, draft: Draft, queue: JobQueue, find_devices: FindDevices) -> None:
         super().__init__()
-        self.draft, self._queue, self._find_devices = draft, queue, find_devices
-        self.bench = Workbench(draft.plan, queue)
+        self.draft, self._queue = draft, queue
+        self.bench = Workbench(draft, queue)
         self._measures: dict[str, ModuleMetric] = {}
+        self._find_devices = find_devices
 
     def compose(self) -> ComposeResult:
         yield Headline(self.draft)
@@ -98,7 +99,7 @@ class MainScreen(Screen[None]):
         yield Input(
             placeholder="Filter by name, role or scheme; enter keeps, esc clears", id="filter", compact=True
         )
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         self.show()
@@ -194,7 +195,8 @@ class MainScreen(Screen[None]):
             self.notify("Only weight matrices are quantized, and this row has none. Choose another.")
             return
         select, layers = selection(self.draft.checkpoint, branch) if branch else (["linear"], None)
-        group = Group(select=tuple(select), layers=layers, scheme="W4A16", group_size=32)
+        select = with_fused_siblings(self.draft.checkpoint, select)
+        group = Group(select=tuple(select), layers=layers, format="int4")
         self._edit(len(self.draft.preset.groups), group)
 
     @on(OptionList.OptionSelected, "#groups")
@@ -231,7 +233,11 @@ class MainScreen(Screen[None]):
 
     def action_exclude(self) -> None:
         if branch := self.bench.branch:
-            self._toggle_excluded(selection(self.draft.checkpoint, branch, by_layer=False)[0])
+            own = selection(self.draft.checkpoint, branch, by_layer=False)[0]
+            self._toggle_excluded(fused := with_fused_siblings(self.draft.checkpoint, own))
+            if len(fused) > len(own):
+                names = ", ".join(selector.rpartition(".")[2] for selector in fused)
+                self._tell(f"Servers join {names} into one matrix, so these go together.")
 
     def _toggle_excluded(self, selectors: list[str]) -> None:
         old = self.draft.preset.exclude
@@ -253,12 +259,15 @@ class MainScreen(Screen[None]):
     def _tell(self, message: str) -> None:
         """Replace any earlier notification, so that a run of undos shows only the last."""
         self.app.clear_notifications()
-        self.notify(message, timeout=3)
+        self.notify(message)
 
     # The preset as a whole
 
-    def action_target(self) -> None:
-        self.app.push_screen(TargetDialog(self.draft.plan), self._apply)
+    @work(group="target")
+    async def action_target(self) -> None:
+        if plan := await self.app.push_screen_wait(TargetDialog(self.draft.plan)):
+            self.draft.choose_target(plan)
+            self.show()
 
     def action_settings(self) -> None:
         self.app.push_screen(SettingsEditor(self.draft.preset), self._apply)
@@ -305,39 +314,33 @@ class MainScreen(Screen[None]):
                 self.draft.mark_recoverable()
                 self.show_job(self._queue.submit(request))
 
-    def _latest(self) -> list[QuantizeRequest]:
-        """The job under the cursor if it wrote a checkpoint, or else this model's results, newest first."""
-        chosen = self.bench.jobs.job if self.bench.jobs.has_focus_within else None
-        if chosen and chosen.outcome and isinstance(chosen.request, QuantizeRequest):
-            return [chosen.request]
-        return [
-            QuantizeRequest(recipe=entry.recipe, output=entry.path, **entry.options)
-            for entry in results_of(self.draft.checkpoint.address)
-        ]
-
     def _results(self) -> list[Path]:
-        """The results to compare or publish. An open result that no group changes is itself the one."""
-        opened = Path(self.draft.checkpoint.name)
-        is_itself = is_blank(self.draft.plan) and not self.bench.jobs.has_focus_within and read_entry(opened)
-        found = [opened] if is_itself else [made.output for made in self._latest() if made.output.exists()]
-        if not found:
-            self.notify("There is no result of this model yet. ^r runs the preset.")
-        return found
+        """This model's results, newest first. An open result that no group changes is itself the one."""
+        if is_blank(self.draft.plan) and (entry := read_entry(Path(self.draft.checkpoint.name))):
+            return [entry.path]
+        return [entry.path for entry in results_of(self.draft.checkpoint.address) if entry.exists]
 
-    def action_smoke(self) -> None:
-        try:
-            self.app.push_screen(SmokeScreen(*smoke_request(self.draft.plan, self._latest()), self._queue))
-        except InputError as error:
-            self.notify(looks.error_text(error))
+    def action_chat(self) -> None:
+        checkpoint = self.draft.checkpoint
+        if found := self._results():
+            self.post_message(Chat(str(found[0])))
+        elif missing_shards(self.draft.plan):
+            self.notify(_NO_RESULT)
+        else:
+            self.post_message(Chat(checkpoint.address, checkpoint.source.revision))
 
     def action_compare(self) -> None:
         if (found := self._results()) and (entry := read_entry(found[0])):
             others = [other.path for other in results_of(entry.model)]
             self.app.push_screen(LibraryScreen(self._queue, marked=[*found[:1], *others[:_MOST_MARKED]]))
+        else:
+            self.notify(_NO_RESULT)
 
     def action_publish(self) -> None:
         if found := self._results():
             self.post_message(Publish(found[0]))
+        else:
+            self.notify(_NO_RESULT)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return {"undo": self.draft.can_undo, "redo": self.draft.can_redo}.get(action, True)

@@ -12,10 +12,10 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, Input, OptionList, Static
+from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
-from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import adopt
@@ -29,7 +29,7 @@ from mqtui.tui.messages import ShowJob
 from mqtui.tui.state import places
 from mqtui.tui.state.draft import Draft, PresetFile, names_a_preset, open_for, read_preset
 from mqtui.tui.state.places import Suggestion
-from mqtui.tui.state.target import with_remembered_target
+from mqtui.tui.widgets.key_bar import KeyBar
 
 SEARCH_DELAY_S = 0.35
 _BANNER = "[b $text-primary]mqtui[/]  [$foreground-muted]quantize a model, module by module"
@@ -57,10 +57,10 @@ class _Waiting(NamedTuple):
 
     def completed(self, answer: str) -> Draft:
         if self.lacks == "model":
-            draft = _draft(*open_for(self.preset, answer), self.file)
+            draft = Draft(*open_for(self.preset, answer), self.file)
         else:
             adapter = str(expand(answer)) if os.path.exists(expand(answer)) else answer  # noqa: PTH110
-            draft = _draft(*open_for(self.preset.model_copy(update={"adapter": adapter})), self.file)
+            draft = Draft(*open_for(self.preset.model_copy(update={"adapter": adapter})), self.file)
         if self.fault and self.file:
             draft.mark_edited()
         return draft
@@ -101,7 +101,7 @@ class OpenScreen(Screen[Draft | None]):
         listing = OptionList(id="places")
         listing.can_focus = False
         yield listing
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         if self._first:
@@ -275,17 +275,13 @@ class OpenScreen(Screen[Draft | None]):
         return draft
 
 
-def _draft(checkpoint: Checkpoint, preset: Preset, file: PresetFile | None) -> Draft:
-    return Draft(checkpoint, with_remembered_target(checkpoint, preset), file)
-
-
 def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
     if preset.model is None and preset.adapter is None:
         return _Waiting(preset, file)
     try:
         if preset.model is None:  # an adapter knows its base
             beside = preset.locate(str(preset.adapter))
-            return _draft(*open_for(preset, str(beside) if beside.exists() else preset.adapter), file)
+            return Draft(*open_for(preset, str(beside) if beside.exists() else preset.adapter), file)
         base = open_checkpoint(preset.model, preset.revision, folder=preset.folder)
     except MqtuiError as error:
         return _Waiting(preset, file, "model", error)
@@ -293,7 +289,7 @@ def _opened(preset: Preset, file: PresetFile | None) -> Draft | _Waiting:
         checkpoint = base.adapted(preset.adapter, preset.folder)
     except MqtuiError as error:
         return _Waiting(preset, file, "adapter", error)
-    return _draft(checkpoint, preset, file)
+    return Draft(checkpoint, preset, file)
 
 
 def _prompt(row: Suggestion | Job, width: int) -> Content:

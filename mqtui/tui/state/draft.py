@@ -14,6 +14,7 @@ from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebased, save_preset, user_presets
 from mqtui.preset.model import Group, Preset, expand
 from mqtui.tui.state.edits import edit_text
+from mqtui.tui.state.target import remembered_target
 
 UNDO_STEPS = 200
 _KEPT_PLANS = 8  # a large model's plan takes megabytes, so older steps are resolved again
@@ -122,7 +123,9 @@ class _UndoStep(NamedTuple):
 
 class Draft:
     def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
-        self.plan = resolve(checkpoint, preset)
+        self.borrowed_target = None if preset.serve else remembered_target(checkpoint)
+        """The user's last GPU. Plans are made for it, but it is no part of the preset that is saved."""
+        self.plan = resolve(checkpoint, self.with_target(preset))
         self._document = _OpenPreset(file, self._table(), self._decisions())
         self._past: deque[_UndoStep] = deque(maxlen=UNDO_STEPS)
         self._future: deque[_UndoStep] = deque()
@@ -139,6 +142,18 @@ class Draft:
     @property
     def preset(self) -> Preset:
         return self.plan.preset
+
+    def with_target(self, preset: Preset) -> Preset:
+        return preset.model_copy(update={"serve": preset.serve or self.borrowed_target})
+
+    def as_saved(self, preset: Preset) -> Preset:
+        return preset.model_copy(update={"serve": None}) if preset.serve == self.borrowed_target else preset
+
+    def choose_target(self, plan: Plan) -> None:
+        """A target that is chosen for this preset belongs to it, even if it is the borrowed one."""
+        if plan.preset.serve == self.borrowed_target:
+            self.borrowed_target = None
+        self.apply(plan)
 
     @property
     def is_dirty(self) -> bool:
@@ -182,7 +197,7 @@ class Draft:
         own = {key: getattr(self.preset, key) for key in ("model", "revision", "adapter")}
         own |= {
             "output": None if self.file else self.preset.output,
-            "serve": self.preset.serve or recipe.serve,
+            "serve": self.as_saved(self.preset).serve or recipe.serve or self.preset.serve,
         }
         return rebased(recipe, self.preset.folder).model_copy(update=own)
 
@@ -193,7 +208,7 @@ class Draft:
         self._document.saved = None
 
     def save(self, path: Path) -> None:
-        save_preset(self.preset, path)
+        save_preset(self.as_saved(self.preset), path)
         self.mark_saved(PresetFile.read(path))
 
     def mark_saved(self, file: PresetFile) -> None:
@@ -227,7 +242,7 @@ class Draft:
         return rebased(preset, self.file.path.parent).model_copy(update={"label": self.file.path.stem})
 
     def _table(self) -> dict[str, Any]:
-        return preset_table(self.preset)
+        return preset_table(self.as_saved(self.preset))
 
     def _decisions(self) -> dict[str, Any]:
         """The GPU is remembered apart from any preset."""

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.formats.registry import FORMATS, written_formats
-from mqtui.formats.schemes import GROUP_SIZES, SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
-from mqtui.preset.methods import METHODS, TRANSFORMS
+from mqtui.preset.methods import AUTO, METHODS, TRANSFORMS
 from mqtui.preset.model import SCALE_DTYPES, Group, Preset
 
 SCHEME_KEYS = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
@@ -33,6 +33,9 @@ _MEANINGS: dict[tuple[str, object], str] = {
     ("strategy", "block"): "one scale for each 128×128 block, as DeepSeek does",
     ("symmetric", True): "the grid is centred on zero, which every runtime supports",
     ("symmetric", False): "a zero point shifts each grid: a little more exact, a little larger",
+    ("group_size", None): "the size that suits the model, and divides its rows",
+    ("method", AUTO): "the most accurate method that the model allows and this machine can afford",
+    ("signed_scales", None): "signed wherever the chosen runtimes are known to compute that",
     ("signed_scales", False): "every scale is positive",
     ("signed_scales", True): "a scale may be negative: more exact at the same size",
     ("dynamic", True): "input scales are worked out as the model runs",
@@ -59,15 +62,23 @@ class Settled(NamedTuple):
         """The keys to write into the group."""
         if self.scheme is None:
             return {"format": self.values["format"]}
-        return scheme_keys(self.scheme) | {key: self.values.get(key) for key in _TUNING_KEYS}
+        keys = scheme_keys(self.scheme)
+        if None in self.offers.get("group_size", ()) and self.values["group_size"] is None:
+            usual = Group(select=("linear",), format=self.scheme.format).target()
+            defaults = scheme_values(usual) if usual else {}
+            keys = {key: self.values[key] for key in SCHEME_KEYS if self.values[key] != defaults[key]}
+            keys["format"] = self.scheme.format
+        return keys | {key: self.values.get(key) for key in _TUNING_KEYS}
 
 
-def meaning(key: str, value: object) -> str:
-    if key == "group_size":
+def meaning(key: str, value: Any) -> str:
+    if key == "group_size" and value:
         return f"{value} weights share a scale: smaller groups are more exact and a little larger"
     if key == "format" and value in FORMATS:
         return FORMATS[str(value)].summary
-    calibrates = (key == "method" and METHODS[str(value)].needs) or (key == "transform" and value)
+    calibrates = (
+        METHODS[value].needs if key == "method" and value in METHODS else key == "transform" and value
+    )
     return _MEANINGS.get((key, value), "") + ("; calibrates" if calibrates else "")
 
 
@@ -80,7 +91,10 @@ def scheme_values(scheme: Scheme) -> Values:
 def group_values(group: Group) -> Values:
     scheme = group.target()
     own = scheme_values(scheme) if scheme else {"format": group.format}
+    if not (group.scheme or group.group_size):
+        own["group_size"] = None
     return own | {
+        "signed_scales": group.signed_scales,
         "method": group.rounding,
         "transform": group.applied_transform,
         "scale_dtype": group.scale_dtype,
@@ -90,20 +104,6 @@ def group_values(group: Group) -> Values:
 def unshown_values(group: Group) -> Values:
     """The keys that the editor has no control for, and must not lose."""
     return group.model_dump(exclude_defaults=True, exclude={*CHOICE_KEYS, *_OTHER_SHOWN_KEYS})
-
-
-@cache
-def shorthand_of(scheme: Scheme | None) -> str | None:
-    return scheme_keys(scheme).get("scheme") if scheme else None
-
-
-def shorthands_for(widths: Collection[int]) -> list[str]:
-    usable = set(map(shorthand_of, _usable(widths, None)))
-    return [name for name in SHORTHANDS if name in usable]
-
-
-def shorthand_values(name: str) -> Values:
-    return scheme_values(make_scheme(*SHORTHANDS[name]))
 
 
 @cache
@@ -136,20 +136,19 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
         offers[key], values[key] = offered, wanted.get(key)
         if values[key] not in offered:
             values[key] = offered[0]
-            if key == "group_size":
-                wanted_size = wanted.get(key) or FORMATS[values["format"]].group_size
-                values[key] = min(offered, key=lambda size: abs((size or 0) - wanted_size))
 
     for key in SCHEME_KEYS:
         offered = list(dict.fromkeys(keys[key] for keys in left.values()))
+        if key == "group_size" and None not in offered and not FORMATS[values["format"]].scale_type:
+            offered.insert(0, None)  # the plan chooses
         decide(key, [*offered, *UNQUANTIZED] if key == "format" else offered)
         if values["format"] in UNQUANTIZED:
             return Settled(values, offers, None)
-        left = {scheme: keys for scheme, keys in left.items() if keys[key] == values[key]}
+        left = {scheme: keys for scheme, keys in left.items() if values[key] in (None, keys[key])}
     scheme = next(iter(left))
     if scheme.admits_signed_scales:
-        decide("signed_scales", [False, True])
-    decide("method", [*METHODS])
+        decide("signed_scales", [None, False, True])
+    decide("method", [AUTO, *METHODS])
     decide("transform", [None, *TRANSFORMS])
     if not FORMATS[scheme.format].scale_type:
         decide("scale_dtype", [None, *SCALE_DTYPES])

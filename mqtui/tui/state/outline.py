@@ -11,6 +11,7 @@ from typing import Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
+from mqtui.checkpoint.roles import fused_siblings
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
@@ -240,6 +241,17 @@ def selection(checkpoint: Checkpoint, branch: Branch, by_layer: bool = True) -> 
         if sum(map(len, reach)) == count:
             return [whole], None
     return [pattern.removeprefix(".") for pattern in patterns], None
+
+
+def with_fused_siblings(checkpoint: Checkpoint, selectors: Iterable[str]) -> list[str]:
+    """Servers join `q_proj` to `k_proj` and `v_proj`, so they refuse a scheme for one of these alone."""
+    widened = (
+        sibling
+        for selector in selectors
+        for sibling in fused_siblings(selector)
+        if sibling == selector or checkpoint.named_by(sibling)
+    )
+    return list(dict.fromkeys(widened))
 
 
 def _typable(name: str, escape: bool = True) -> str:

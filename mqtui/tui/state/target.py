@@ -1,11 +1,11 @@
-"""The GPUs that the user last chose, which every model that is opened starts with."""
+"""The GPUs that the user last chose, which every model that is opened is shown on."""
 
 from contextlib import suppress
 
 from pydantic import ValidationError
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.preset.model import Preset, Serve
+from mqtui.preset.model import Serve
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.splits import working_ranks
 from mqtui.tui.state.places import AppSettings
@@ -16,15 +16,32 @@ def remember_target(target: Serve | None) -> None:
     AppSettings.load().model_copy(update={"serve": table}).store()
 
 
-def with_remembered_target(checkpoint: Checkpoint, preset: Preset) -> Preset:
-    """A preset's own target stands. The remembered one is cut down to what this model allows."""
-    if preset.serve is None and (table := AppSettings.load().serve):
-        with suppress(ValidationError):
-            target = Serve.model_validate(table)
-            limit = architecture(checkpoint).max_context
-            allowed = {
-                "gpus": max(ranks for ranks in working_ranks(checkpoint) if ranks <= target.gpus),
-                "context": target.context and min(target.context, limit or target.context),
-            }
-            return preset.model_copy(update={"serve": target.model_copy(update=allowed)})
-    return preset
+def last_target() -> Serve | None:
+    with suppress(ValidationError):
+        if table := AppSettings.load().serve:
+            return Serve.model_validate(table)
+    return None
+
+
+def remembered_target(checkpoint: Checkpoint) -> Serve | None:
+    """The last target, cut down to the number of GPUs and the context that this model allows."""
+    if not (target := last_target()):
+        return None
+    limit = architecture(checkpoint).max_context
+    allowed = {
+        "gpus": max(ranks for ranks in working_ranks(checkpoint) if ranks <= target.gpus),
+        "context": target.context and min(target.context, limit or target.context),
+    }
+    return target.model_copy(update=allowed)
+
+
+def reduction_text(target: Serve | None) -> str:
+    """How a target from `remembered_target` falls short of what the user chose, if it does."""
+    if not (target and (chosen := last_target())):
+        return ""
+    changes = []
+    if target.gpus != chosen.gpus:
+        changes.append(f"cannot be split over {chosen.gpus} GPUs, so it is shown on {target.gpus}")
+    if target.context != chosen.context:
+        changes.append(f"has a context of at most {target.context:,} tokens")
+    return f"This model {', and '.join(changes)}." if changes else ""

@@ -1,7 +1,8 @@
-"""Lists, pages, and controls of one line each, so that a whole form fits in 24 rows."""
+"""Lists, pages, and controls without borders, so that a whole form fits in 24 rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 from textual import events
@@ -86,7 +87,7 @@ class Field(Input):
 
 
 class Choice(Widget, can_focus=True):
-    """A few values side by side, one of them chosen."""
+    """A few values side by side, one of them chosen. They wrap where one line is too short."""
 
     BINDINGS: ClassVar = [
         Binding("left,h", "step(-1)", show=False),
@@ -105,35 +106,40 @@ class Choice(Widget, can_focus=True):
 
     def offer(self, labels: dict[Any, str], value: Any) -> None:
         if (labels, value) != (self.labels, self.value):
+            self.refresh(layout=labels != self.labels)
             self.labels, self.value = labels, value
-            self.refresh(layout=self.styles.is_auto_width)
+
+    def _cell(self, value: Any) -> str:
+        return f" {self.labels[value]} "
+
+    def _lines(self, width: int) -> list[list[Any]]:
+        lines: list[list[Any]] = []
+        for value in self.labels:
+            if not lines or sum(len(self._cell(own)) for own in (*lines[-1], value)) > width:
+                lines.append([])
+            lines[-1].append(value)
+        return lines
 
     def get_content_width(self, container: Size, viewport: Size) -> int:
-        return sum(len(label) + 2 for label in self.labels.values()) + 1
+        return sum(len(self._cell(value)) for value in self.labels)
 
-    def _window(self) -> list[Any]:
-        """The values that fit, with the chosen one among them."""
-        values = list(self.labels)
-        at = values.index(self.value) if self.value in values else 0
-        while len(values) > 1 and sum(len(self.labels[value]) + 2 for value in values) > self.size.width - 1:
-            if at > len(values) // 2:
-                values, at = values[1:], at - 1
-            else:
-                values = values[:-1]
-        return values
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return max(1, len(self._lines(width)))
 
     def render(self) -> Content:
-        chosen, window = self.get_visual_style("choice--chosen"), self._window()
-        parts = [
-            Content(f" {self.labels[value]} ").stylize(chosen if value == self.value else "$foreground-muted")
-            for value in window
-        ]
-        return Content.assemble(*parts, muted("…" if len(window) < len(self.labels) else ""))
+        chosen = self.get_visual_style("choice--chosen")
+        return Content("\n").join(
+            Content("").join(
+                Content(self._cell(value)).stylize(chosen if value == self.value else "$foreground-muted")
+                for value in line
+            )
+            for line in self._lines(self.size.width)
+        )
 
     def on_click(self, event: events.Click) -> None:
         end = 0
-        for value in self._window():
-            end += len(self.labels[value]) + 2
+        for value in chain(*self._lines(self.size.width)[event.y : event.y + 1]):
+            end += len(self._cell(value))
             if event.x < end:
                 self._choose(value)
                 return
@@ -153,14 +159,32 @@ class Choice(Widget, can_focus=True):
             self.post_message(self.Changed(self))
 
 
-def row(*parts: str | Widget, id: str | None = None) -> HorizontalGroup:
-    """Labels and their controls on one line."""
-    widgets = (Label(part, classes="caption") if isinstance(part, str) else part for part in parts)
-    return HorizontalGroup(*widgets, id=id, classes="row")
+class Ticks(Choice):
+    """Names side by side, any number of them ticked. The arrows move among them, and space ticks one."""
+
+    def __init__(self, names: Sequence[str], ticked: Sequence[str], *, id: str) -> None:
+        super().__init__({name: name for name in names}, next(iter(ticked or names)), id=id)
+        self.ticked = list(ticked)
+
+    def _cell(self, value: Any) -> str:
+        return f" [{'✓' if value in self.ticked else ' '}] {value} "
+
+    def on_click(self, event: events.Click) -> None:
+        self.call_next(self.action_cycle)  # once `Choice` has moved to the name
+
+    def action_cycle(self) -> None:
+        (self.ticked.remove if self.value in self.ticked else self.ticked.append)(self.value)
+        self.refresh()
+
+
+def row(caption: str, *widgets: Widget, id: str | None = None) -> HorizontalGroup:
+    """At most one of the widgets takes the focus, so that ↑ and ↓ always move by a row."""
+    return HorizontalGroup(Label(caption, classes="caption"), *widgets, id=id, classes="row")
 
 
 def switch_row(caption: str, meaning: str, *, id: str, value: bool = False) -> HorizontalGroup:
-    return row(caption, Choice({False: "no", True: "yes"}, value, id=id), Static(muted(meaning)))
+    switch = Choice({False: "no", True: "yes"}, value, id=id).add_class("-short")
+    return row(caption, switch, Static(muted(meaning)))
 
 
 def trust_row() -> HorizontalGroup:

@@ -2,8 +2,9 @@
 
 from textual.content import Content
 
+from mqtui.runtimes.gpus import memory_text
 from mqtui.runtimes.serving.assessment import Serving
-from mqtui.text import one_line, size_text
+from mqtui.text import one_line
 from mqtui.tui import looks
 
 _LEAST_BAR_COLUMNS = 10
@@ -20,12 +21,12 @@ def memory_bar(serving: Serving, width: int) -> Content:
         return label + looks.muted("see Problems (5)" if is_wrong else "no figures: w chooses the GPU")
     cache, free = serving.kv_bytes, serving.free_bytes
     figures = [
-        looks.plain(f"weights {size_text(serving.weights_bytes)}", "$text-primary"),
-        looks.plain(f"cache {'?' if cache is None else size_text(cache)}", "$text-accent"),
+        looks.plain(f"weights {memory_text(serving.weights_bytes)}", "$text-primary"),
+        looks.plain(f"cache {'?' if cache is None else memory_text(cache)}", "$text-accent"),
     ]
     if free is not None:
         outcome = ("free", "$text-success") if free >= 0 else ("short", "bold $text-error")
-        figures.append(looks.plain(f"{size_text(abs(free))} {outcome[0]}", outcome[1]))
+        figures.append(looks.plain(f"{memory_text(abs(free))} {outcome[0]}", outcome[1]))
     legend = Content(" ") + looks.dotted(figures)
     columns = max(_LEAST_BAR_COLUMNS, width - len(label) - len(legend))
     parts = [
