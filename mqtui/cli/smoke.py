@@ -1,4 +1,4 @@
-"""Generate with a checkpoint, and compare it with its original."""
+"""Check that a checkpoint generates, and rate its quality against its original."""
 
 import argparse
 
@@ -30,11 +30,11 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="SOURCE", help="a Hub id or URL, or a folder")
     parser.add_argument(
-        "--against", metavar="SOURCE", help="the original; default: the manifest's, if it is at hand"
+        "--against", metavar="SOURCE", help="the original; default: its source, if that is on this machine"
     )
     parser.add_argument("--prompt", action="append", dest="prompts", metavar="TEXT", help="may be repeated")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N")
-    parser.add_argument("--max-kl", type=float, metavar="KL", help="fail above this; default: 1.0")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest answer; default: 32")
+    parser.add_argument("--max-kl", type=float, metavar="KL", help="exit 1 if KL is above this; default: 1.0")
     parser.add_argument(
         "--text",
         type=expand,
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="measure perplexity, KL and agreement on this .txt, .json or .jsonl file",
     )
     parser.add_argument(
-        "--text-tokens", type=int, default=4096, metavar="N", help="how much of it; default: 4096"
+        "--text-tokens", type=int, default=4096, metavar="N", help="how many tokens of it; default: 4096"
     )
     add_device_arguments(parser)
 

@@ -1,1 +1,1 @@
-"""A stored folder, held against its config, its manifest and its plan."""
+"""A stored folder, checked against its config, its manifest and its plan."""

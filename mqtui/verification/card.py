@@ -147,9 +147,7 @@ def _quality(smoke: SmokeRecord | None, weights: QuantizedWeights) -> Iterator[s
     yield _table(("Against the original", "Measured"), rows)
     text = f"the original's answers to {counted(len(smoke.prompts), 'prompt')}"
     if smoke.text_id:
-        text = "mqtui's bundled text, which was written by a language model" + (
-            f", and {text}" if smoke.top1_agreement is not None else ""
-        )
+        text = "mqtui's bundled text (written by a language model) and any answers that the original gave"
     amount = counted(smoke.tokens, "token") if smoke.tokens else counted(smoke.sequences or 0, "sequence")
     loader = "transformers" if smoke.loader == "transformers" else "mqtui's own loader"
     yield (

@@ -41,6 +41,9 @@ def test_the_manifest_records_the_result_and_a_rerun_goes_by_it(run, cli, tmp_pa
     stricter = run(max_kl=kl / 2)
     assert code(stricter) == (1, "kl-too-high") and "Smoke test" not in stricter.err
     assert cli("publish", tmp_path / "out", "ada/x", "--dry-run").code == 0
+    third = run(max_kl=kl)
+    assert (third.code, third.json["smoke"]["kl"]) == (0, kl) and "Smoke test" not in third.err
+    assert cli("publish", tmp_path / "out", "ada/x", "--dry-run").code == 0
     assert recorded(tmp_path)["status"] == "passed" and run(prompts=["Another"]).json["smoke"]["kl"] != kl
 
 

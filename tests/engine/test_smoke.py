@@ -159,7 +159,19 @@ def test_an_encoder_that_cannot_be_fed_skips_it_with_the_reason(tmp_path, cli):
     assert outcome.code == 0 and "skipped" in outcome.out and "has no tokenizer" in outcome.out
 
 
-def test_a_model_larger_than_memory_skips_it_with_the_reason(int4, cli, monkeypatch):
+def test_a_model_larger_than_memory_is_scored_one_block_at_a_time(tmp_path, cli, monkeypatch):
+    source = tiny.save("llama", tmp_path / "source", torch.float32, num_hidden_layers=6)
+    output = quantize(source, tmp_path / "out", group("linear", "W4A16"))
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 6)
+    whole = cli("smoke", output, "--text", text, "--max-new-tokens", 1, "--json").json
+    room = sum(path.stat().st_size for path in source.glob("*.safetensors"))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=room, total=room))
+    streamed = cli("smoke", output, "--text", text, "--max-kl", 1, "--json").json
+    assert (whole["loader"], streamed["loader"], streamed["generations"]) == ("transformers", "mqtui", [])
+    assert streamed["kl"] == pytest.approx(whole["kl"], rel=1e-3) and streamed["quality"] == whole["quality"]
+
+
+def test_a_model_whose_blocks_are_larger_than_memory_skips_it_with_the_reason(int4, cli, monkeypatch):
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1000))
     assert "1.0 kB is free" in cli("smoke", int4, "--json").json["skipped"]
 

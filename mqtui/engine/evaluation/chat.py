@@ -95,7 +95,8 @@ class Chat:
         for shard in checkpoint.shards:
             downloads.path(shard)
         chosen = self._context.hardware
-        for device in dict.fromkeys(own.device for own in placements(checkpoint, chosen.device)):
+        whole = (own.device for own in placements(checkpoint, chosen.device) if not own.is_streamed)
+        for device in dict.fromkeys(whole):
             hardware = chosen if device == chosen.device else choose_hardware("cpu", emit=self._emit)
             if hardware is not chosen:
                 self._emit(

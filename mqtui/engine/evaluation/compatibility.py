@@ -60,7 +60,7 @@ def require_same_tokens(
     if own.encode(_PROBE, add_special_tokens=False) != tokenizer.encode(_PROBE, add_special_tokens=False):
         raise different("it splits the same text differently")
     if own.chat_template != tokenizer.chat_template:
-        cause = f"{candidate.name} has another chat template than the original, whose own is used for all."
+        cause = f"{candidate.name} has a different chat template. The original's is used for all."
         warn(Problem("warning", cause, code="chat-templates-differ", where=candidate.name))
 
 

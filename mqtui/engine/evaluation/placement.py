@@ -36,6 +36,8 @@ class Placement(NamedTuple):
     loader: str
     reason: str | None
     """Why the loader is not the stock one."""
+    is_streamed: bool = False
+    """Whether it runs one block at a time. That can score a text, but is too slow to generate."""
 
 
 def fits(checkpoint: Checkpoint, device: torch.device, *, packed: bool = False, copies: int = 1) -> bool:
@@ -46,7 +48,7 @@ def fits(checkpoint: Checkpoint, device: torch.device, *, packed: bool = False, 
 def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
     """The ways to run a model for which there seems to be memory, with the best first."""
     if task_type_of(checkpoint) != "generator":  # only generating needs the whole model at once
-        return [Placement(device, OWN, None)]
+        return [Placement(device, OWN, None, is_streamed=True)]
     loader, reason = _choose_loader(checkpoint)
     found = [Placement(device, loader, reason)] if fits(checkpoint, device) else []
     if device.type == "cuda":
@@ -56,7 +58,15 @@ def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
             found.append(Placement(device, OWN, reason or packed))
         if fits(checkpoint, _CPU):
             found.append(Placement(_CPU, loader, reason))
+    if streaming_bytes(checkpoint) <= memory_of(device).free_bytes:
+        found.append(Placement(device, OWN, "only one block at a time fits in memory", is_streamed=True))
     return list(dict.fromkeys(found))
+
+
+def streaming_bytes(checkpoint: Checkpoint) -> int:
+    """The weights of a block or of the head exist twice while they are decoded."""
+    footprint = Footprint.of(checkpoint)
+    return min(2 * (footprint.block_bytes + footprint.embedding_bytes), footprint.running_bytes())
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:

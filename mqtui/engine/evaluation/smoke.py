@@ -1,6 +1,7 @@
 """The smoke test: load a checkpoint as its users will, generate with it, and compare it with its original.
 
-The two models are loaded one after the other, so memory has to hold only one.
+The two models are loaded one after the other, so memory has to hold only one. A model that is too large
+even so is scored one block at a time, and generates nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,14 +22,22 @@ from mqtui.engine.evaluation.chats import first_difference, prompt_tokens
 from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no_room, why_not_runnable
 from mqtui.engine.evaluation.placement import Placement, load_whole, placements
-from mqtui.engine.evaluation.scoring import answer, batches_of, outputs_of, predict, running, score_outputs
+from mqtui.engine.evaluation.scoring import (
+    answer,
+    batches_of,
+    logits_of,
+    outputs_of,
+    predict,
+    running,
+    score_outputs,
+)
 from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.runner import Runner, generate_greedily
-from mqtui.errors import InputError, MqtuiError
+from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.events import Note, Progress, Side, Stage, Token
 from mqtui.plan.memory import Footprint
 from mqtui.preset.model import Smoke
@@ -60,7 +69,10 @@ def smoke_test(
     if context.hardware.device.type == "mps" and any(map(reads_fp8, filter(None, (checkpoint, original)))):
         context = replace(context, hardware=choose_hardware("mps", emit=context.emit, fp8=True))
     device = context.hardware.device
-    skipped = why_not_runnable(checkpoint, context.trust_remote_code) or why_no_room(checkpoint, device)
+    skipped = why_not_runnable(checkpoint, context.trust_remote_code)
+    if not skipped:
+        only_generates = task_type_of(checkpoint) == "generator" and not (original or text)
+        skipped = why_no_room(checkpoint, device, only_generates)
     no_comparison = check_comparison(checkpoint, original, settings, device, skipped)
     if no_comparison and (skipped or original):
         context.emit(no_comparison)
@@ -87,6 +99,7 @@ class _SmokeTest:
         self._context, self._emit, self._task_type = context, context.emit, task_type_of(checkpoint)
         self._generates = self._task_type == "generator"
         self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._is_streamed = not self._generates
         self._samples: list[Sample] = []
         self._answers: dict[Side, list[list[int]]] = {}
         self._expected: dict[int, Tensor] = {}
@@ -97,9 +110,10 @@ class _SmokeTest:
             self._load_text(answers_only)
             placement = self._run("original" if self._original else "quantized")
         except MqtuiError as error:
-            if self._generates or self._text or requires_kl(self._settings) or error.code == "predicts-nan":
+            is_required = self._text or requires_kl(self._settings) or error.code == "predicts-nan"
+            if is_required or not self._is_streamed:
                 raise
-            # Some encoders take more than text. If the original does not run, the output is not at fault.
+            # Some models take more than text, or cannot run in blocks. Then the output is not at fault.
             obstacle = Obstacle(error.problems[0].cause.removesuffix("."))
             self._emit(obstacle.warning("is skipped"))
             return SmokeResult(skipped=obstacle.reason)
@@ -157,15 +171,24 @@ class _SmokeTest:
             self._emit(Note(message=f"mqtui's own loader runs the {side} model, because {placement.reason}."))
         self._emit(Stage(message=f"Smoke test: the {side} model, loaded by {placement.loader}"))
         reader = Reader(checkpoint, hardware.backend, hardware.device)
-        if self._generates:
+        self._is_streamed = placement.is_streamed
+        if not placement.is_streamed:
             model = load_whole(reader, placement.loader, trust_remote_code)
             self._generate(model, side)
             singly = [[index] for index in range(len(self._samples))]  # logits take too much memory to batch
             self._evaluate(side, singly, partial(predict, model, checkpoint))
+        elif self._samples:
+            with Runner(reader, trust_remote_code, to_generate=self._generates) as runner:
+                self._evaluate(
+                    side, batches_of(self._samples, hardware.device), partial(self._streamed, runner)
+                )
         else:
-            with Runner(reader, trust_remote_code, to_generate=False) as runner:
-                batches = batches_of(self._samples, hardware.device)
-                self._evaluate(side, batches, partial(outputs_of, runner, self._task_type))
+            cause = f"{checkpoint.name} is too large to generate here, and there is no text to score."
+            raise JobError(cause, "Close other programs.", code="out-of-memory")
+
+    def _streamed(self, runner: Runner, batch: Sequence[Sample]) -> list[Tensor]:
+        outputs = outputs_of(runner, self._task_type, batch)
+        return [logits_of(runner, hidden).cpu() for hidden in outputs] if self._generates else outputs
 
     def _generate(self, model: PreTrainedModel, side: Side) -> None:
         """The first model's answers join the samples, unless those are the user's own text."""
@@ -175,7 +198,7 @@ class _SmokeTest:
             answers.append(answer(generate, asked, self._settings.max_new_tokens, report))
             row = asked + answers[-1]
             samples.append(Sample("answer", "", [row], range(len(asked), len(row))))
-        if not (self._answers or self._text):
+        if not (self._answers or self._expected or self._text):
             self._samples += samples
         self._answers[side] = answers
 
@@ -241,10 +264,10 @@ class _SmokeTest:
 
     def _generation(self, index: int) -> Generation:
         own = self._answers["quantized"][index]
-        other = self._answers["original"][index] if self._original else []
+        other = self._answers["original"][index] if "original" in self._answers else []
         return Generation(
             prompt=self._settings.prompts[index],
-            original=self._decode(other) if self._original else None,
+            original=self._decode(other) if "original" in self._answers else None,
             quantized=self._decode(own),
             first_difference=first_difference(own, other),
         )
