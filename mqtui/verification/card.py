@@ -95,9 +95,8 @@ def _introduction(plan: Plan, weights: QuantizedWeights, folder: Path) -> Iterat
 
 def _method(entry: ModulePlan) -> str:
     if entry.action == "quantize":
-        steps = " + ".join(filter(None, (entry.transform, entry.rounding)))
         signed = ", signed scales" if entry.group and entry.group.signed_scales else ""
-        return "the source's codes" if entry.transcoded else steps + signed
+        return "the source's codes" if entry.transcoded else entry.how + signed
     return "decoded" if entry.action == "decode" else "repacked" if entry.repacked else "kept"
 
 
