@@ -12,9 +12,9 @@ from mqtui.runtimes.vllm import check_family_is_known
 from mqtui.text import names_text
 
 _LEAST_GPUS = {"FP8_DYNAMIC": 8.9, "FP8_BLOCK": 8.9, "NVFP4": 10.0, "MXFP4A16": min(GENERATIONS)}
-"""Its schemes, each with the first GPUs that have the number type."""
+"""Its schemes, each with the minimum compute capability."""
 _SCHEMES = {make_scheme(*SHORTHANDS[name]): least for name, least in _LEAST_GPUS.items()}
-_W8A8 = make_scheme(*SHORTHANDS["W8A8"])
+_W8A8, _MXFP4A16 = make_scheme(*SHORTHANDS["W8A8"]), make_scheme(*SHORTHANDS["MXFP4A16"])
 
 
 def _schemes(inventory: Inventory) -> Iterator[Finding]:
@@ -28,9 +28,15 @@ def _schemes(inventory: Inventory) -> Iterator[Finding]:
         quantized(inventory, lambda _, scheme: scheme not in (_W8A8, *_SCHEMES)),
         "refuses",
         "are in a scheme that it lacks",
-        f"Use one of {', '.join(_LEAST_GPUS)}",
+        "Use one of FP8_DYNAMIC, FP8_BLOCK, NVFP4",
     )
-    yield from common.newer_gpu_needed(inventory, _SCHEMES.get, "are in a number type that older GPUs lack")
+    yield from finding_for(
+        quantized(inventory, lambda weights, scheme: scheme == _MXFP4A16 and not weights.is_routed),
+        "unknown",
+        "are dense MXFP4A16, which its config parser takes but its linear layers may not",
+        "Use FP8_DYNAMIC for them",
+    )
+    yield from common.newer_gpu_needed(inventory, _SCHEMES.get, "are in a format that needs a newer GPU")
 
 
 def _targets(inventory: Inventory) -> Iterator[Finding]:

@@ -149,3 +149,14 @@ def test_only_the_keys_that_a_scheme_needs_are_written(llama):
         plan(llama, group("mlp", "W4A16"), group("attention", "W8A16")).quantization_config["format"]
         == "pack-quantized"
     )
+
+
+@pytest.mark.parametrize("scheme", ["W8A8", "FP8_DYNAMIC", "NVFP4A16"])
+def test_the_format_at_the_top_is_the_integer_experts_own_and_changes_no_other_group(tmp_path, scheme):
+    source = tiny.save("qwen3_moe", tmp_path / "source", num_hidden_layers=1)
+    output = quantize(source, tmp_path / "out", group("moe", "W8A16"), group("attention", scheme))
+    config, before = tiny.config(output), tiny.logits(tiny.load(output))
+    assert config["quantization_config"]["format"] == "pack-quantized"
+    config["quantization_config"]["format"] = "mixed-precision"
+    (output / "config.json").write_text(json.dumps(config))
+    assert torch.equal(tiny.logits(tiny.load(output)), before)

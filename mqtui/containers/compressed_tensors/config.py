@@ -12,6 +12,7 @@ from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.containers.compressed_tensors.targets import Names, TargetWriter
 from mqtui.containers.container import WeightSet
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
+from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Activations, Scheme
 
 
@@ -44,12 +45,15 @@ def quantization_config(
         for index, key in enumerate(ordered)
     }
     formats = {group["format"] for group in groups.values()} or {"dense"}
+    # Loaders go by each group's own format, but SGLang wants that of integer experts at the top as well.
+    if any(entry.is_routed and entry.scheme and entry.storage == PACKED for entry in entries):
+        formats = {PACKED}
     config = {
         "quant_method": COMPRESSED_TENSORS,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": writer.write(dense),
+        "ignore": writer.write_ignored(dense),
     }
     if kv_cache:
         config["kv_cache_scheme"] = declare_activations(kv_cache)

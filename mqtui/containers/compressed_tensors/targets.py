@@ -58,12 +58,15 @@ class TargetWriter:
         self._tails: dict[tuple[str, ...], str] = {}
         self._cached_targets = lru_cache(maxsize=16)(self._targets)  # an edit leaves most sets as they were
 
-    def write(self, module_sets: Iterable[Names]) -> list[str]:
-        return list(self._cached_targets(tuple(module_sets)))
+    def write_ignored(self, module_sets: Iterable[Names]) -> list[str]:
+        """Some runtimes build a layer that is stored in a wrapper, as `q_proj.linear` is, without it."""
+        return [
+            own.replace(r"\.linear$", r"(\.linear)?$") for own in self._cached_targets(tuple(module_sets))
+        ]
 
     def write_group(self, module_sets: Sequence[Names]) -> list[str]:
-        """Like `write`, but also match the classes of the layers that vLLM builds without a name."""
-        *targets, last = self.write(module_sets)
+        """The targets also match the classes of the layers that vLLM builds without a name."""
+        *targets, last = self._cached_targets(tuple(module_sets))
         classes = {vllm_class(names[0], self._config) for names in module_sets}
         return [*targets, last + "".join(f"|{name}$" for name in classes if name)]
 
