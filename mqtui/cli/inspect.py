@@ -75,7 +75,10 @@ def _print_options(options: list[Option], arguments: argparse.Namespace) -> None
         words = ["mqtui", "run", arguments.source]
         for key in ("revision", *Serve.model_fields):
             words += [f"--{key}", value] if (value := getattr(arguments, key)) else []
-        print_line("To quantize it to the best that fits:", "dim")
+        if any(option.fits for option in options):
+            print_line("To quantize it to the best that fits:", "dim")
+        else:
+            print_line("None of these fits. To look for a smaller mix of schemes that does:", "dim")
         print(shell_text(words))
 
 

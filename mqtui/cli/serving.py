@@ -67,6 +67,8 @@ def print_usage(usage: Usage) -> None:
     """The command comes last, and alone on its line, to be copied."""
     if any(problem.code == "does-not-fit" for problem in usage.problems):
         return
+    if usage.python_note:
+        print_line(usage.python_note, "dim")
     if usage.command:
         print_line(f"To serve it at {usage.endpoint}:", "dim")
         print(usage.command)

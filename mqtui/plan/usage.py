@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.tasks import Task, has_chat_template, task_of
+from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem
+from mqtui.formats.tensors import tensor_bytes
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset, Serve
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.runtimes.sglang import launch_command
 from mqtui.runtimes.verdicts import Verdict, judge_stored
-from mqtui.text import shell_text
+from mqtui.text import shell_text, size_text
 
 _GENERATORS = ("text-generation", "image-text-to-text")
 _ENDPOINTS: dict[Task, str] = {
@@ -38,6 +41,8 @@ class Usage(NamedTuple):
     """The path at which that server answers for this kind of model."""
     python: str | None
     """It is None if transformers does not load the model."""
+    python_note: str | None
+    """A sentence on the memory that the model takes in transformers, if that is more than its files."""
     problems: tuple[Problem, ...]
     """The errors and warnings for that runtime, on the preset's GPU."""
 
@@ -81,13 +86,23 @@ def _usage(
     )
     endpoint = _ENDPOINTS.get(task, "/v1/chat/completions" if is_chat else "/v1/completions")
     problems = [*(serving.problems if serving.gpu else ()), *verdicts[runtime or "vllm"].problems(True)]
+    python = _python(name, revision, task, is_chat) if "transformers" in usable else None
     return Usage(
         runtime,
         runtime and commands[runtime],
         runtime and endpoint,
-        _python(name, revision, task, is_chat) if "transformers" in usable else None,
+        python,
+        python and _growth(checkpoint, serving.inventory),
         tuple(problem for problem in problems if problem.severity != "note"),
     )
+
+
+def _growth(checkpoint: Checkpoint, inventory: Inventory) -> str | None:
+    if inventory.matching.declared.is_foreign or not inventory.quantized:
+        return None
+    weights = sum(prod(own.module.shape) * len(own.modules) for own in inventory.modules if own.tensors)
+    size = size_text(tensor_bytes(checkpoint.float_dtype, [weights]))
+    return f"transformers decodes the weights when the model first runs, so there it grows to about {size}."
 
 
 def _python(name: str, revision: str | None, task: Task, is_chat: bool) -> str:

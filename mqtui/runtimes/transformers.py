@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mqtui.checkpoint.declared import DeclaredGroup
+from mqtui.checkpoint.families import stacking_of
 from mqtui.checkpoint.matching import SORTED
 from mqtui.checkpoint.module import Module
 from mqtui.containers.compressed_tensors.inventory import Inventory
@@ -22,6 +23,14 @@ def _model(inventory: Inventory) -> Iterator[Finding]:
     if inventory.model_type and inventory.model_type not in EVIDENCE.families:
         reason = f"the family {inventory.model_type!r} has not been tested in it"
         yield Finding("unknown", reason, "The smoke test will show")
+    if stacking_of(inventory.model_type) and not inventory.matching.declared.method:
+        split = (weights for weights in inventory.weights if weights.is_split_expert)
+        yield from finding_for(
+            (weights for weights in split if weights.name.endswith("_proj")),
+            "loads wrong",
+            "are stored per expert, but an unquantized model of this family is loaded only stacked",
+            "Stack them with the bf16 preset",
+        )
 
 
 def _config(inventory: Inventory) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping as
 import mqtui
 from mqtui.checkpoint.families import INTERLEAVED, stacking_of
 from mqtui.preset.files import load_preset
+from mqtui.verification.checks import verify
 
 INT8 = group(["linear", "embedding"], "W8A16", group_size=32, method="rtn")
 
@@ -40,6 +41,20 @@ def test_a_decoded_model_has_its_sources_tensors_and_logits(tmp_path, family, st
     assert before.keys() == after.keys() and "quantization_config" not in tiny.config(output)
     assert all(torch.allclose(after[name], before[name], atol=0.002) for name in before)
     assert tiny.relative_error(tiny.logits(tiny.load(output)), tiny.logits(tiny.load(source))) < 0.05
+
+
+def test_unquantized_experts_that_were_left_split_are_reported_and_stacked(tmp_path):
+    source = tiny.save("granitemoe", tmp_path / "source")
+    packed = mqtui.open_checkpoint(quantize(source, tmp_path / "int8", INT8 | {"select": "moe.routed"}))
+    plain = {name: own for name, own in tiny.tensors(source).items() if "put_linear" not in name}
+    split = {
+        f"{name}.weight": torch.ones(own.shape).bfloat16()
+        for name, own in packed.modules.items()
+        if own.scheme
+    }
+    folder = tiny.rewrite(source, tmp_path / "split", plain | split)
+    assert verify(mqtui.open_checkpoint(folder)).verdicts["transformers"].status == "loads wrong"
+    tiny.load(decoded(folder, tmp_path / "bf16"))
 
 
 def test_a_head_that_quantizing_untied_is_loaded_after_decoding(tmp_path):

@@ -1,11 +1,14 @@
 """A sample of benchmarks/serving.py: the predictions against vLLM's own loader and cache planner."""
 
 import pytest
+from support import tiny
+from support.commands import group, plan
 from support.serving_cases import CONTEXT, Case
 
 from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import plan_cache
+from mqtui.verification.installed import planned_headers
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +31,18 @@ def test_memory_is_as_vllm_reckons_it(vllm, tmp_path, case):
     assert answer.status == verdict.status == "loads"
     assert serving.weights_bytes == pytest.approx(answer.weight_bytes, rel=0.01)
     assert serving.kv_bytes == answer.kv_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "gpu", "ranks"), [("gpt_neox", "W8A8", "H100", 2), ("gemma2", "W4A16", "T4", 1)]
+)
+def test_memory_follows_what_vllm_makes_of_the_config(vllm, tmp_path, name, scheme, gpu, ranks):
+    """It believes a stray count of key-value heads, and runs Gemma in FP32 on Turing."""
+    source = tiny.save(name, tmp_path, tie_word_embeddings=name == "gemma2")
+    planned = plan(source, group("attention", scheme), serve={"gpu": gpu, "gpus": ranks, "context": 512})
+    answer = vllm(planned.serving.gpu.capability).ask(planned_headers(planned), ranks=ranks, context=512)
+    assert planned.serving.weights_bytes == pytest.approx(answer.weight_bytes, rel=0.01)
+    assert planned.serving.kv_bytes == answer.kv_bytes
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])

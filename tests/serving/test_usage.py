@@ -1,11 +1,12 @@
 """The command and the snippet that a result ends with."""
 
 import json
+import re
 import shlex
 
 import pytest
 from support import tiny, zoo
-from support.commands import group, plan
+from support.commands import group, plan, write_preset
 
 import mqtui
 from mqtui.plan.usage import planned_usage, stored_usage
@@ -58,15 +59,39 @@ def test_the_command_names_a_kernel_only_where_vllms_own_is_wrong(tmp_path, fami
     assert setting in words if setting else words == ["vllm", "serve", "out", "--max-model-len", "auto"]
 
 
-def test_the_run_the_card_and_the_library_give_one_command(cli, tmp_path):
-    source, output = tiny.save("llama4_text", tmp_path / "source"), tmp_path / "out"
-    ran = cli(
-        "run", "w8a16", "--set", "group.1.strategy=group", "--model", source, "--output", output, "--no-smoke"
-    )
-    printed = ran.out.splitlines()[-1]
-    assert printed.endswith("--moe-backend triton")
+@pytest.mark.parametrize(
+    ("family", "ending"),
+    [("llama4_text", "--moe-backend triton"), ("distilbert", "out"), ("llava", "--max-model-len auto")],
+)
+def test_the_run_the_card_and_the_library_give_one_command(cli, tmp_path, family, ending):
+    source, output = tiny.save(family, tmp_path / "source"), tmp_path / "out"
+    preset = write_preset(tmp_path / "p.toml", group("linear", "W4A16", method="rtn"), runtimes=[])
+    printed = cli("run", preset, "--model", source, "--output", output, "--no-smoke").out.splitlines()[-1]
+    assert printed.endswith(ending)
     assert printed.replace(str(output), "THIS_MODEL") in (output / "README.md").read_text()
     assert stored_usage(mqtui.open_checkpoint(output), load_preset(output / "mqtui.toml")).command == printed
+
+
+def test_it_says_what_the_model_grows_to_in_transformers(cli, llama, tmp_path):
+    said = cli("run", "w8a16", "--model", llama, "--output", tmp_path / "out", "--no-smoke").out
+    (kilobytes,) = re.findall(r"grows to about ([\d.]+) kB", said)
+    held = sum(own.nbytes for own in tiny.load(tmp_path / "out").parameters())
+    assert float(kilobytes) * 1000 == pytest.approx(held, rel=0.03)
+
+
+def test_an_fp8_cache_on_ampere_is_untested_and_not_refused(cli, dense_twin):
+    planned = cli("plan", "w8a16", "--model", dense_twin(2), "--set", "kv_cache=fp8", "--gpu", "3090")
+    said = " ".join(planned.out.split())
+    assert (
+        planned.code == 0 and re.search("not (been )?tested on Ampere", said) and "did not load" not in said
+    )
+    assert planned.out.splitlines()[-1].startswith("vllm serve")
+
+
+def test_a_large_image_of_paligemma_gets_a_batch_that_holds_it(llama, tmp_path):
+    tower = {"image_size": 896, "patch_size": 14}
+    source = tiny.rewrite(llama, tmp_path / "source", model_type="paligemma", vision_config=tower)
+    assert flags(plan(source, group("linear", "W8A8"))).endswith("--max-num-batched-tokens 4096")
 
 
 def test_the_command_is_for_the_runtime_that_the_preset_names(llama):

@@ -164,8 +164,16 @@ def architecture(checkpoint: Checkpoint) -> Architecture:
         key_heads={reader.number: reader.key_heads for reader in readers if reader.key_heads},
         samples=tuple({(split_layer(module.name)[1], module.shape): module for module in matrices}.values()),
         experts_per_token=size_in(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or 1,
-        unchunked_tokens=_GEMMA4_VIDEO_TOKENS * (config.get("use_bidirectional_attention") == "vision"),
+        unchunked_tokens=_unchunked_tokens(checkpoint.model_type, config),
     )
+
+
+def _unchunked_tokens(model_type: str, config: dict[str, Any]) -> int:
+    """Attention within an image or a video is bidirectional in these families."""
+    tower = config.get("vision_config")
+    if model_type == "paligemma" and isinstance(tower, dict):
+        return ((size_in(tower, "image_size") or 224) // (size_in(tower, "patch_size") or 14)) ** 2
+    return _GEMMA4_VIDEO_TOKENS if config.get("use_bidirectional_attention") == "vision" else 0
 
 
 def _listed(config: dict[str, Any], key: str) -> list[Any]:
@@ -244,7 +252,7 @@ class _LayerReader:
         if not values or values % value_size:
             raise _UnknownLayer
         key_heads = self.key_heads = values // value_size
-        if self._family == "gpt_bigcode":  # vLLM believes the config, whatever the weights
+        if self._family in ("gpt_bigcode", "gpt_neox"):  # vLLM believes the config, whatever the weights
             key_heads = size_in(self._config, "num_key_value_heads") or key_heads
         return Attention(key_heads, (keys + values) * value_size // values, *self._attention_type())
 

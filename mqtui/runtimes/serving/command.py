@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.serving.kernels import kernel_choice
+from mqtui.runtimes.serving.reserve import Batch
 from mqtui.text import shell_text
 
 
@@ -28,17 +29,24 @@ def _context(serving: Serving) -> Iterator[str]:
 
 
 def _batch(serving: Serving) -> Iterator[str]:
-    """Lower those of vLLM's defaults that need more memory than there is, or it would refuse to start."""
-    if not (serving.fits and serving.cache):
-        return
+    """Change only those of vLLM's defaults with which it would refuse to start."""
     default, least = serving.default_batch, serving.least_batch
+    batch = _fitting_batch(serving, default, least)
+    # vLLM raises its batch to hold an image only for families that state their images' size.
+    is_raised = serving.inventory.model_type == "paligemma" and batch.tokens == serving.model.unchunked_tokens
+    if batch.tokens < default.tokens or is_raised:
+        yield from ("--max-num-batched-tokens", str(batch.tokens))
+    if batch.sequences < default.sequences:
+        yield from ("--max-num-seqs", str(batch.sequences))
+
+
+def _fitting_batch(serving: Serving, default: Batch, least: Batch) -> Batch:
+    if not (serving.fits and serving.cache):
+        return default
     fewer = default._replace(sequences=least.sequences), default._replace(tokens=least.tokens)
     batch = next((own for own in (default, *fewer) if serving.longest(own) >= serving.context), least)
     # vLLM reserves a block for the recurrent state of every sequence that it may ever run.
     room_bytes = serving.room_with(batch) or 0
     if serving.cache.has_states and room_bytes < batch.sequences * serving.cache.block_bytes:
         batch = batch._replace(sequences=room_bytes // serving.cache.sequence_bytes(1, batch.tokens))
-    if batch.tokens < default.tokens:
-        yield from ("--max-num-batched-tokens", str(batch.tokens))
-    if batch.sequences < default.sequences:
-        yield from ("--max-num-seqs", str(batch.sequences))
+    return batch

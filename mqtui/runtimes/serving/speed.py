@@ -1,4 +1,4 @@
-"""Schemes that load on a card, yet do not run there as fast as their names promise."""
+"""Schemes that load on a card, yet do not run there as their names promise."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,6 +27,14 @@ def check_speed(written: Sequence[WeightSet], gpu: Gpu) -> Iterator[Problem]:
             count = counted(sum(len(own.modules) for own in modules), "module")
             cause = f"On the {gpu.name}, {scheme.label} ({count}) {effect}."
             yield Problem("warning", cause, remedy, code=code, module=modules[0].module.name)
+        experts = [own for own in modules if own.is_routed]
+        if experts and generation == 10.0 and scheme.format == "mxfp4" and not scheme.activations:
+            cause = (
+                f"On the {gpu.name}, vLLM quantizes the activations of {scheme.label} experts too, "
+                "so it is less accurate than measured. The serve command selects FP8 over FP4 where it can."
+            )
+            remedy = "For this card, use NVFP4A16 or W4A16."
+            yield Problem("warning", cause, remedy, code="activations-quantized", module=experts[0].name)
 
 
 def _slowdown(scheme: Scheme, generation: float) -> tuple[str, str, str] | None:
