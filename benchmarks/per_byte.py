@@ -87,10 +87,7 @@ class Bench:
         elif case == "recipe":  # rounded as a fit of this effort is
             effort = EFFORTS[self.effort]
             int8 = {"select": "attention", "format": "int8", "activation_bits": 16, "strategy": "channel"}
-            groups = [
-                group | {"method": effort.method, "signed_scales": effort.signed_scales}
-                for group in (int4, int8)
-            ]
+            groups = [group | {"method": effort.method} for group in (int4, int8)]
             text = {"samples": 32, "sequence_length": 128} if self.effort == "quick" else {}
             text |= self.text
             preset.write_text(tomli_w.dumps({"version": 2, "group": groups, "calibration": text}))

@@ -55,7 +55,7 @@ def fit(
     bits: float | None = None,
     base: Preset | None = None,
     schemes: Sequence[str] = (),
-    effort: str = "quick",
+    effort: str = "auto",
     weights_only: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -65,7 +65,7 @@ def fit(
     from mqtui.fit.serving import has_target  # imports NumPy
     from mqtui.jobs.fitting import run_fit
 
-    base, emit = base or Preset(decode_foreign=True), progress or discard
+    base, emit = base or Preset(), progress or discard
     budget = Budget(parse_size(size) if isinstance(size, str) else size and int(size), bits)
     if None not in (size, bits) or (budget == Budget() and not has_target(base)):
         remedy = "Give either size or bits, or a base preset whose [serve] names a GPU."
@@ -82,8 +82,8 @@ def fit(
     flow = run_fit(
         checkpoint, base, options, budget, emit, device=device, trust_remote_code=trust_remote_code
     )
-    if caveat := flow.measurement.caveat:
-        emit(Note(message=caveat, severity="warning"))
+    for problem in flow.notes():
+        emit(Note.of(problem))
     return flow.best
 
 

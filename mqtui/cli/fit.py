@@ -9,7 +9,7 @@ The model is measured once, and the measurement is cached for other budgets.
 import argparse
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
@@ -18,14 +18,13 @@ from mqtui.cli.quantize import add_preset_arguments, save_new_preset
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, serving_lines
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.cli.verify import add_source_arguments
-from mqtui.errors import Problem, require_no_errors, worst_first
+from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.fit.budget import Budget, parse_size
-from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import EFFORTS, FitOptions
 from mqtui.fit.prediction import predict
 from mqtui.plan.cost import check_machine
 from mqtui.plan.destination import check_spelling
-from mqtui.plan.plan import Plan, resolve
+from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import (
     CALIBRATION_SUFFIXES,
@@ -36,7 +35,9 @@ from mqtui.preset.files import (
     rebased,
 )
 from mqtui.preset.model import Preset, expand
-from mqtui.text import size_text
+
+if TYPE_CHECKING:
+    from mqtui.jobs.fitting import FitFlow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="size_bytes",
         type=parse_size,
         metavar="BYTES",
-        help="of all the safetensors files: 5GB, 4.5GiB, 128200000",
+        help="the maximum size of the weight files: 5GB, 4.5GiB, 128200000",
     )
-    budget.add_argument("--bits", type=float, metavar="N", help="per weight, over the whole checkpoint")
+    budget.add_argument("--bits", type=float, metavar="N", help="the maximum average bits per weight")
     parser.add_argument("--save", metavar="PRESET", help="write the preset here; by default it is printed")
-    parser.add_argument("--force", action="store_true", help="replace that file")
+    parser.add_argument("--force", action="store_true", help="replace an existing preset file")
     parser.add_argument(
         "--base", metavar="PRESET", help="a preset whose groups and settings stay as they are"
     )
@@ -61,20 +62,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="SCHEME[:SIZE]",
-        help="to choose from, such as W4A16:64 or FP8_DYNAMIC; default: the effort's",
+        help="the schemes to choose from, such as W4A16:64 or FP8_DYNAMIC; default: set by --effort",
     )
     parser.add_argument(
         "--effort",
         type=str.lower,
         choices=EFFORTS,
-        default="quick",
-        help="; ".join(f"{name}: {effort.summary}" for name, effort in EFFORTS.items()) + "; default: quick",
+        default="auto",
+        help="; ".join(f"{name}: {effort.summary}" for name, effort in EFFORTS.items()) + "; default: auto",
     )
-    parser.add_argument("--method", help="as in a preset's group; default: the effort's")
-    for key in ("samples", "sequence-length", "seed"):
-        parser.add_argument(f"--{key}", type=int, metavar="N", help="as in a preset's [calibration]")
+    parser.add_argument("--method", help="the rounding method, such as gptq; default: set by --effort")
+    texts = {"samples": "number of samples", "sequence-length": "tokens per sample", "seed": "random seed"}
+    for key, text in texts.items():
+        parser.add_argument(f"--{key}", type=int, metavar="N", help=f"calibration's {text}")
     parser.add_argument(
-        "--weights-only", action="store_true", help="do not run the model: the weaker estimate"
+        "--weights-only",
+        action="store_true",
+        help="go by weight error without running the model; less accurate",
     )
     parser.add_argument("--remeasure", action="store_true", help="replace the cached measurement")
     add_preset_arguments(parser)
@@ -99,32 +103,28 @@ def execute(arguments: argparse.Namespace) -> int:
     revision = arguments.revision or (base.revision if base.model == arguments.source else None)
     checkpoint = open_checkpoint(arguments.source, revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
-    machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
+    keys = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code", "remeasure")}
     with progress_display() as emit:
-        flow = run_fit(checkpoint, base, options, budget, emit, arguments.remeasure, **machine)
-    plan, measurement = flow.best, flow.measurement
-    reranked = flow.shortlist if len(flow.shortlist) > 1 else []
-    problems = _problems(plan, measurement, budget.size_bytes)
+        flow = run_fit(checkpoint, base, options, budget, emit, **keys)
+    plan, problems = flow.best, _problems(flow)
     report(problems)
-    if reranked:
-        figures = ", ".join(f"{measurement.kl_of(own):.3g}" for own in reranked)
-        say("note", f"{len(reranked)} plans were too close to call. This one had the least KL of {figures}.")
-    if arguments.save is not None:
+    if plan is flow.unfitted and errors_in(plan.problems) and not arguments.json:  # already quantized
+        print_serving(plan.serving)
+        return 0
+    if flow.shortlist[1:]:
+        figures = ", ".join(f"{flow.measurement.kl_of(own):.3g}" for own in flow.shortlist)
+        say("note", f"The best presets were run, and this one had the lowest KL of {figures}.")
+    if arguments.save is not None and not errors_in(plan.problems):
         save_new_preset(plan.preset, expand(arguments.save), arguments.force)
     if arguments.json:
-        points = [point._asdict() for point in flow.fitter.frontier()]
-        runs = [{"size_bytes": own.size_bytes, "kl": measurement.kl_of(own)} for own in reranked]
-        print_json(
-            plan_json(plan, problems) | _fit_json(plan, measurement) | {"frontier": points, "finalists": runs}
-        )
+        print_json(plan_json(plan, problems) | _fit_json(flow))
     elif arguments.save is None:
-        say("note", _outcome(plan, measurement))
-        for line in serving_lines(plan.serving):
+        for line in (_outcome(flow), *serving_lines(plan.serving)):
             say("note", line)
         print_file(preset_text(plan.preset))
     else:
         print_table(("Select", "Layers", "Scheme", ">Modules", ">Size"), _group_rows(plan))
-        print_line(_outcome(plan, measurement), "bold")
+        print_line(_outcome(flow), "bold")
         print_serving(plan.serving)
     return 0
 
@@ -151,31 +151,14 @@ def _base(arguments: argparse.Namespace) -> Preset:
     return base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
 
 
-def _problems(plan: Plan, measurement: Measurement, size_bytes: int | None) -> tuple[Problem, ...]:
-    problems = [problem for problem in plan.problems if problem.severity != "note"]
-    if measurement.predicts_kl:  # which has read the text
+def _problems(flow: "FitFlow") -> tuple[Problem, ...]:
+    plan = flow.best
+    problems = [problem for problem in plan.problems if problem.severity == "warning"]
+    if flow.shortlist and flow.measurement.predicts_kl:  # which has read the text
         problems = [problem for problem in problems if problem.code != "calibration-unused"]
     # The preset may be meant for another machine.
     problems += [replace(problem, severity="warning") for problem in check_machine(plan)]
-    if measurement.caveat:
-        problems.append(Problem("warning", measurement.caveat, code="weaker-estimate"))
-    unmeasured = (entry for entry in plan.entries if entry.module.role == "vision" or entry.module.place.mtp)
-    if spare_bytes := sum(entry.size_bytes for entry in unmeasured if not entry.scheme):
-        message = (
-            f"Vision towers and MTP blocks are not measured, and take {size_text(spare_bytes)} unquantized."
-        )
-        remedy = "To quantize them, give them a group in a base preset."
-        problems.append(Problem("note", message, remedy, code="modules-not-measured", options=("base",)))
-    if size_bytes and size_bytes >= plan.checkpoint.size_bytes:
-        source = size_text(plan.checkpoint.size_bytes)
-        message = f"The source, at {source}, already fits the budget as it is."
-        problems.append(Problem("note", message, code="source-already-fits"))
-    if plan.serving and plan.serving.gpu and not size_bytes:
-        unquantized = resolve(plan.checkpoint, Preset(serve=plan.preset.serve))
-        if unquantized.serving and unquantized.serving.fits:
-            message = f"The source already fits {plan.serving.where} as it is."
-            problems.append(Problem("note", message, code="source-already-fits"))
-    return worst_first(problems)
+    return worst_first([*problems, *flow.notes()])
 
 
 def _group_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
@@ -186,18 +169,31 @@ def _group_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
         yield ", ".join(group.select), group.layers or "all", label, *count_and_size(entries)
 
 
-def _outcome(plan: Plan, measurement: Measurement) -> str:
-    if not measurement.predicts_kl:
-        return summary(plan)
-    cost, rough = predict(plan, measurement)
-    return f"{summary(plan)}; predicted KL {'roughly ' if rough else ''}{cost:.3g}"
+def _outcome(flow: "FitFlow") -> str:
+    if not flow.shortlist:
+        return f"Nothing was measured. This preset changes the model least: {summary(flow.best)}"
+    if not flow.measurement.predicts_kl:
+        return summary(flow.best)
+    cost, rough = predict(flow.best, flow.measurement)
+    return f"{summary(flow.best)}; predicted KL {'roughly ' if rough else ''}{cost:.3g}"
 
 
-def _fit_json(plan: Plan, measurement: Measurement) -> dict[str, Any]:
-    cost, rough = predict(plan, measurement)
-    return {
-        "preset": preset_table(plan.preset),
+def _fit_json(flow: "FitFlow") -> dict[str, Any]:
+    keys = {"preset": preset_table(flow.best.preset), "fits_as_is": bool(flow.fits_as_is)}
+    if not flow.shortlist:
+        return keys | {
+            "estimate": None,
+            "predicted_kl": None,
+            "rough": False,
+            "frontier": [],
+            "finalists": [],
+        }
+    measurement, reranked = flow.measurement, flow.shortlist if flow.shortlist[1:] else []
+    cost, rough = predict(flow.best, measurement)
+    return keys | {
         "estimate": "gradients" if measurement.predicts_kl else "weight error",
         "predicted_kl": cost if measurement.predicts_kl else None,
         "rough": rough,
+        "frontier": [point._asdict() for point in flow.fitter.frontier()],
+        "finalists": [{"size_bytes": own.size_bytes, "kl": measurement.kl_of(own)} for own in reranked],
     }

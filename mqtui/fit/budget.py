@@ -34,9 +34,11 @@ class Budget:
             raise _not_a_budget(repr(text)) from None
 
     def allows(self, plan: Plan) -> bool:
-        return plan.size_bytes <= (self.size_bytes or math.inf) and plan.bits_per_weight <= (
-            self.bits or math.inf
-        )
+        """Whether the plan is within the budget, and is not known to be too large for its preset's GPUs."""
+        if plan.serving and plan.serving.fits is False:
+            return False
+        is_small = not self.size_bytes or plan.size_bytes <= self.size_bytes
+        return is_small and plan.bits_per_weight <= (self.bits or math.inf)
 
 
 def _not_a_budget(value: str) -> InputError:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice, product
 from operator import attrgetter
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.selection import choose
 from mqtui.preset.methods import METHODS
-from mqtui.preset.model import Preset
+from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import size_text
 
@@ -52,10 +52,11 @@ class Choices:
     allowed: AllowedChoices
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions, model_runs: bool) -> "Choices":
+    @lru_cache(maxsize=3)  # each step of a fit asks again, and it takes some thirty plans
+    def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions) -> "Choices":
         require_no_errors(choose(checkpoint, base)[1])
         pinned = pinned_groups(checkpoint, base)
-        units = make_units(checkpoint, base, pinned, options.fits_embeddings)
+        units = make_units(checkpoint, base, pinned, options.is_wide)
         if not units:
             raise InputError(
                 "The base preset decides every module, so nothing is left to fit.",
@@ -63,10 +64,8 @@ class Choices:
                 code="nothing-to-fit",
                 options=("base",),
             )
-        writer = PresetWriter(checkpoint, base, pinned)
-        return cls(
-            checkpoint, writer, allowed_choices(checkpoint, units, options.scheme_lists(model_runs), writer)
-        )
+        writer = PresetWriter(checkpoint, base, pinned, options.plain_ends)
+        return cls(checkpoint, writer, allowed_choices(checkpoint, units, options.scheme_lists(), writer))
 
     def plan(self, assignment: Assignment) -> Plan:
         plan = resolve(self.checkpoint, self.writer.write(assignment))
@@ -92,23 +91,30 @@ class Choices:
     def size_bytes(self, assignment: Assignment) -> int:
         return sum(self.allowed[unit][choice].size_bytes for unit, choice in assignment.items())
 
+    @cached_property
     def smallest(self) -> Plan:
         return self.plan(_merged(min(option_set, key=self.size_bytes) for option_set in self.option_sets))
 
+    def widest(self) -> Plan:
+        """Every linear layer in its widest scheme."""
+        return self.plan({unit: unit.follows or KEEP for unit in self.allowed} | self._widest(self._body))
+
+    @cached_property
+    def _body(self) -> list[Unit]:
+        free = (unit for unit in self.allowed if not unit.follows)
+        return [unit for unit in free if unit.module_sets[0][0].role in ROLES["linear"]]
+
+    def _widest(self, units: Iterable[Unit]) -> dict[Unit, Group]:
+        return {
+            unit: max(quantized, key=lambda choice: self.allowed[unit][choice].size_bytes)
+            for unit in units
+            if (quantized := [choice for choice in self.allowed[unit] if choice != KEEP])
+        }
+
     def recipes(self) -> Iterator[Assignment]:
         """Common manual recipes: one scheme throughout, or the same with attention in the widest scheme."""
-        plain = {unit: unit.follows or KEEP for unit in self.allowed}
-        body = [
-            unit
-            for unit in self.allowed
-            if not unit.follows and unit.module_sets[0][0].role in ROLES["linear"]
-        ]
-        attention = [unit for unit in body if unit.module_sets[0][0].role == "attention"]
-        finest = {
-            unit: max(quantized, key=lambda choice: self.allowed[unit][choice].size_bytes)
-            for unit in attention
-            if (quantized := self.allowed[unit].keys() - {KEEP})
-        }
+        plain, body = {unit: unit.follows or KEEP for unit in self.allowed}, self._body
+        finest = self._widest(unit for unit in body if unit.module_sets[0][0].role == "attention")
         for choice in dict.fromkeys(choice for unit in body for choice in self.allowed[unit]):
             uniform = plain | dict.fromkeys(body, choice)
             for recipe in (uniform, uniform | finest):
@@ -150,7 +156,7 @@ class Fitter:
         if measurement.text_shape and method and not method.solver:
             shape = dict(zip(("samples", "sequence_length"), measurement.text_shape, strict=True))
             base = base.model_copy(update={"calibration": base.calibration.model_copy(update=shape)})
-        self._choices = choices = Choices.of(checkpoint, base, options, measurement.predicts_kl)
+        self._choices = choices = Choices.of(checkpoint, base, options)
         schemes = {choice: choice.target() for choice in set().union(*choices.allowed.values())}
         self._costs = {
             unit: {choice: self._cost(unit, schemes[choice], size) for choice, size in own.items()}
@@ -200,8 +206,7 @@ class Fitter:
         ceiling = predict(predicted_best, self._measurement).cost * tolerance
 
         def qualifies(plan: Plan) -> bool:
-            serves = not (plan.serving and plan.serving.fits is False)
-            return budget.allows(plan) and serves and predict(plan, self._measurement).cost < ceiling
+            return budget.allows(plan) and predict(plan, self._measurement).cost < ceiling
 
         spare_bytes = predicted_best.size_bytes * _SIZE_SLACK - self.smallest.size_bytes
         recipes = [

@@ -10,6 +10,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError
 from mqtui.formats.schemes import Scheme
 from mqtui.preset.files import build_preset
+from mqtui.preset.methods import AUTO
 from mqtui.preset.model import Group
 
 SchemeLists = tuple[tuple[str, ...], ...]
@@ -30,17 +31,16 @@ _EVERY_WIDTH: SchemeLists = (
 
 class Effort(NamedTuple):
     summary: str
-    scheme_lists: SchemeLists
+    is_wide: bool
+    """Whether every width is among the choices, and the embedding and a tied head are too."""
     method: str
-    signed_scales: bool
-    embeddings: bool
-    """Whether the embedding and a tied head are among the choices."""
 
 
 EFFORTS = {
-    "quick": Effort("int4 and int8, in a short preset", _FEW, "imatrix", False, False),
-    "normal": Effort("every width and the embedding, rounded by GPTQ", _EVERY_WIDTH, "gptq", True, True),
-    "best": Effort("the same, with rounding guided by gradients", _EVERY_WIDTH, "guided", True, True),
+    "auto": Effort("2 to 8 bits, with the best method that this machine can afford", True, AUTO),
+    "quick": Effort("int4 and int8 where those fit, with imatrix", False, "imatrix"),
+    "normal": Effort("2 to 8 bits, with GPTQ", True, "gptq"),
+    "best": Effort("2 to 8 bits, with gradient-weighted GPTQ", True, "guided"),
 }
 KEEP = Group(select=("linear",), format="keep")
 """A choice is a preset group whose selectors are filled in later. This one is always offered."""
@@ -60,32 +60,36 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     method: str | None = None
     """By default the effort's, or mse for a model that was not run."""
     weights_only: bool = False
-    effort: Literal["quick", "normal", "best"] = "quick"
+    effort: Literal["auto", "quick", "normal", "best"] = "auto"
+    widened: bool = False
+    """Set by `effort.settle` if nothing fits among the effort's own choices."""
+    measured_method: str | None = None
+    """Set by `effort.settle`: the method whose costs are measured, in place of the one that is written."""
+    plain_ends: bool = False
+    """Set by `effort.settle` if calibrating the embedding and the head would leave `auto` a worse method."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.widened or EFFORTS[self.effort].is_wide
+
+    @property
+    def _offered(self) -> SchemeLists:
+        return tuple((text,) for text in self.schemes) or (_EVERY_WIDTH if self.is_wide else _FEW)
 
     @property
     def scheme_names(self) -> tuple[str, ...]:
-        return self.schemes or tuple(
-            dict.fromkeys(text for fallbacks in EFFORTS[self.effort].scheme_lists for text in fallbacks)
-        )
-
-    @property
-    def fits_embeddings(self) -> bool:
-        return EFFORTS[self.effort].embeddings
+        return tuple(dict.fromkeys(text for fallbacks in self._offered for text in fallbacks))
 
     def chosen_method(self, model_runs: bool) -> str:
         method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")
         return _group({"scheme": "W4A16", "method": method}, "The method", "method").method
 
-    def scheme_lists(self, model_runs: bool = True) -> list[Fallbacks]:
+    def scheme_lists(self) -> list[Fallbacks]:
         """A scheme that the user names has no fallback."""
-        method, effort = self.chosen_method(model_runs), EFFORTS[self.effort]
-        scheme_lists = []
-        for texts in [(text,) for text in self.schemes] or effort.scheme_lists:
-            choices = {}
-            for group in (_choice(text, method) for text in texts):
-                if scheme := group.target():
-                    signed = effort.signed_scales and scheme.admits_signed_scales
-                    choices[scheme] = group.model_copy(update={"signed_scales": signed})
+        method, scheme_lists = self.chosen_method(not self.weights_only), []
+        for texts in self._offered:
+            groups = (_choice(text, method) for text in texts)
+            choices = {scheme: group for group in groups if (scheme := group.target())}
             scheme_lists.append(Fallbacks(choices, needs_evidence=not self.schemes and texts not in _FEW))
         return scheme_lists
 
@@ -108,7 +112,11 @@ def _choice(text: str, method: str) -> Group:
     if table.get("strategy", "group") != "group" and re.fullmatch(r"W\dA16", name.strip().upper()):
         # These names imply groups of 128, which a reader would take at its word.
         table |= {"scheme": None, "format": f"int{name.strip()[1]}", "activation_bits": 16}
-    return _group(table, f"The scheme {text}", "schemes")
+    group = _group(table, f"The scheme {text}", "schemes")
+    scheme = group.target()
+    # A plan would otherwise choose the size for itself, and it must be the one that was measured.
+    is_open = scheme and scheme.is_integer and not group.group_size
+    return group.model_copy(update={"group_size": scheme.group_size}) if scheme and is_open else group
 
 
 def _group(table: dict[str, Any], origin: str, option: str) -> Group:
@@ -124,7 +132,8 @@ def _group(table: dict[str, Any], origin: str, option: str) -> Group:
 def carrying_over(stored: Scheme) -> Group | None:
     """The choice that keeps another tool's codes as they are, if compressed-tensors has their format."""
     keys = {"format": stored.format, "strategy": stored.strategy, "group_size": stored.group_size}
-    keys |= {"activation_bits": 8 if stored.definition.element == "e4m3" else 16}
+    keys |= {"method": "mse", "activation_bits": 8 if stored.definition.element == "e4m3" else 16}
+    keys |= {"signed_scales": False} if stored.admits_signed_scales else {}
     try:
         group = _group(keys | ({} if stored.symmetric else {"symmetric": False}), "", "schemes")
     except InputError:

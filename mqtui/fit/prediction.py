@@ -13,7 +13,9 @@ from mqtui.formats.schemes import Scheme, make_scheme
 from mqtui.plan.plan import Plan
 
 REFERENCE = make_scheme("int4", 16, "group", 32)
+FP8 = make_scheme("fp8", 8, "channel")
 
+_CACHE_FACTOR = 6.0
 _GROWTH_PER_DOUBLING = 0.22
 _ZERO_POINT_GAIN = 0.8
 
@@ -26,7 +28,7 @@ class Prediction(NamedTuple):
 
 
 def predict(plan: Plan, measurement: Measurement) -> Prediction:
-    """The sum of every quantized module's own cost."""
+    """The sum of every quantized module's own cost, and the KV cache's."""
     checkpoint = plan.checkpoint
     module_set_of = {
         module.name: module_set
@@ -34,7 +36,7 @@ def predict(plan: Plan, measurement: Measurement) -> Prediction:
         if module_set[0].name in measurement.costs
         for module in module_set
     }
-    total, rough = 0.0, bool(plan.cached_attention)
+    total, rough = _cache_cost(plan, measurement)
     for entry in plan.entries:
         if entry.action != "quantize" or not entry.scheme or entry.transcoded:
             continue
@@ -46,8 +48,22 @@ def predict(plan: Plan, measurement: Measurement) -> Prediction:
             module_set_cost(measurement, module_set[0], entry.scheme) * len(entry.modules) / len(module_set)
         )
         measured = entry.scheme.label in measurement.costs[module_set[0].name]
-        rough |= not measured or entry.method != measurement.method or entry.transform is not None
+        # At 8 bits, the method moves the total too little to matter.
+        is_alike = entry.rounding == measurement.method or entry.scheme.bits >= 8
+        rough |= not measured or not is_alike or entry.transform is not None
     return Prediction(total, rough)
+
+
+def _cache_cost(plan: Plan, measurement: Measurement) -> Prediction:
+    """Where it was not measured, the cost of FP8 weights in attention's projections stands in, scaled up."""
+    if not plan.cached_attention:
+        return Prediction(0.0, False)
+    if measurement.cache_kl is not None:
+        return Prediction(measurement.cache_kl, False)
+    leaves = "q_proj", "k_proj", "v_proj", "qkv_proj"
+    names = (f"{attention}.{leaf}" for attention in plan.cached_attention for leaf in leaves)
+    modules = (plan.checkpoint.modules[name] for name in names if name in measurement.costs)
+    return Prediction(_CACHE_FACTOR * sum(module_set_cost(measurement, own, FP8) for own in modules), True)
 
 
 def sensitivities(checkpoint: Checkpoint, measurement: Measurement) -> dict[str, float]:

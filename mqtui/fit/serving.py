@@ -1,4 +1,4 @@
-"""The best plan that serves on the base preset's GPUs: their memory is the budget."""
+"""Whether a model fits as it is, and the best plan within the memory of the base preset's GPUs."""
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, errors_in, require_no_errors
@@ -6,15 +6,14 @@ from mqtui.fit.budget import Budget
 from mqtui.fit.fitter import Choices, Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
-from mqtui.fit.prediction import module_set_cost, predict
-from mqtui.formats.schemes import make_scheme
-from mqtui.plan.plan import Plan, resolve
+from mqtui.fit.prediction import FP8, predict
+from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.model import Preset
 from mqtui.runtimes.gpus import memory_text, native_capability
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.assessment import USUAL_CONTEXT, Serving
+from mqtui.text import size_text
 
-_FP8 = make_scheme("fp8", 8, "channel")
 _MOST_STEPS = 8
 """A byte of the files is nearly a fixed share of a byte on a GPU, so two or three steps usually do."""
 
@@ -24,10 +23,46 @@ def has_target(preset: Preset) -> bool:
 
 
 def with_context(checkpoint: Checkpoint, base: Preset) -> Preset:
-    """Weights would take all the memory unless some is claimed for a context."""
-    assert base.serve
+    """On a target GPU, weights would take all the memory unless some is claimed for a context."""
+    if not (base.serve and has_target(base)):
+        return base
     context = base.serve.context or min(USUAL_CONTEXT, architecture(checkpoint).max_context or USUAL_CONTEXT)
     return base.model_copy(update={"serve": base.serve.model_copy(update={"context": context})})
+
+
+def unfitted_within(checkpoint: Checkpoint, base: Preset, budget: Budget) -> Plan | None:
+    """The base's own plan, if that is within the budget. No fit could lose less."""
+    if budget == Budget() and not has_target(base):
+        return None
+    plan = resolve(checkpoint, with_context(checkpoint, base))
+    is_sound = all(problem.code == CHANGES_NOTHING.code for problem in errors_in(plan.problems))
+    return (
+        plan if is_sound and budget.allows(plan) and (not has_target(base) or _serving(plan).fits) else None
+    )
+
+
+def fits_as_it_is(checkpoint: Checkpoint, base: Preset, budget: Budget) -> str | None:
+    """The sentence that says so, if the model fits and the base asks for no change to it."""
+    is_changed = base.groups or base.kv_cache or base.decode_foreign or checkpoint.adapter
+    if is_changed or not (plan := unfitted_within(checkpoint, base, budget)):
+        return None
+    where = f"{_serving(plan).where} with {_serving(plan).load}" if has_target(base) else "the budget"
+    return f"At {size_text(checkpoint.size_bytes)}, the model already fits {where} as it is."
+
+
+def smallest_plans(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> list[Plan]:
+    """The smallest plan with the base's KV cache, and then with an FP8 one if the target GPU can use that."""
+    plan = Choices.of(checkpoint, with_context(checkpoint, base), options).smallest
+    serving = plan.serving
+    if not (serving and serving.gpu) or serving.is_fp8_cache:
+        return [plan]
+    if (serving.gpu.generation or 0) < native_capability(FP8):
+        return [plan]
+    # The cache's scales come from running the model. Where nothing else runs it, that is the last resort.
+    if options.weights_only and not plan.needs_calibration and serving.fits:
+        return [plan]
+    halved = resolve(checkpoint, plan.preset.model_copy(update={"kv_cache": "fp8"}))
+    return [plan] if errors_in(halved.problems) or _statuses(halved) != _statuses(plan) else [plan, halved]
 
 
 def require_room_on_target(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> list[Preset]:
@@ -38,15 +73,9 @@ def require_room_on_target(checkpoint: Checkpoint, base: Preset, options: FitOpt
     if not unfitted.cache:
         cause = "The size of this model's KV cache is unknown, so a GPU's memory gives no budget."
         raise InputError(cause, "Give a size.", code="serving-memory-unknown", options=("size_bytes", "bits"))
-    smallest = [Choices.of(checkpoint, base, options, not options.weights_only).smallest()]
-    # The cache's scales come from running the model, and older cards have no FP8.
-    has_fp8 = bool(unfitted.gpu and (unfitted.gpu.generation or 0) >= native_capability(_FP8))
-    if has_fp8 and not options.weights_only and not unfitted.is_fp8_cache:
-        halved = resolve(checkpoint, smallest[0].preset.model_copy(update={"kv_cache": "fp8"}))
-        if not errors_in(halved.problems) and _statuses(halved) == _statuses(smallest[0]):
-            smallest.append(halved)
+    smallest = smallest_plans(checkpoint, base, options)
     if not any(_serving(plan).fits for plan in smallest):
-        raise _nothing_fits(smallest[-1], options)
+        raise _nothing_fits(smallest[-1])
     return [
         base.model_copy(update={"kv_cache": plan.preset.kv_cache}) for plan in smallest if _serving(plan).fits
     ]
@@ -67,22 +96,9 @@ def fit_target(
         plans.append(_largest_that_fits(fitter, ceiling := fitter.within(budget)))
         if plans[-1] is ceiling:  # a smaller cache would gain nothing
             break
-    costs = [predict(plan, measurement).cost + cache_cost(plan, measurement) for plan in plans]
+    costs = [predict(plan, measurement).cost for plan in plans]
     best = costs.index(min(costs))
     return fitters[best], plans[best]
-
-
-def cache_cost(plan: Plan, measurement: Measurement) -> float:
-    """An FP8 cache disturbs keys and values about as much as FP8 weights in their projections would."""
-    modules = plan.checkpoint.modules
-    names = (
-        f"{attention}.{leaf}"
-        for attention in plan.cached_attention
-        for leaf in ("k_proj", "v_proj", "qkv_proj")
-    )
-    return sum(
-        module_set_cost(measurement, modules[name], _FP8) for name in names if name in measurement.costs
-    )
 
 
 def _serving(plan: Plan) -> Serving:
@@ -110,21 +126,15 @@ def _largest_that_fits(fitter: Fitter, ceiling: Plan) -> Plan:
     return low
 
 
-def _nothing_fits(smallest: Plan, options: FitOptions) -> InputError:
+def _nothing_fits(smallest: Plan) -> InputError:
     serving = _serving(smallest)
     sizes = serving.weights_bytes, serving.kv_bytes, serving.free_bytes
     weights, cache, excess = (memory_text(abs(size_bytes or 0)) for size_bytes in sizes)
     cause = (
         f"Nothing fits {serving.where} with {serving.load}. At {smallest.bits_per_weight:.2f} bits, the "
         f"smallest plan needs {weights} for weights and {cache} for "
-        f"{'an FP8' if serving.is_fp8_cache else 'the'} cache, which is {excess} too much."
+        f"{'an FP8' if serving.is_fp8_cache else 'the'} KV cache, which is {excess} too much."
     )
-    can_narrow = options.effort == "quick" and not options.schemes
     return InputError(
-        cause,
-        serving.alternatives + " A greater effort also offers 2 and 3 bits." * can_narrow,
-        code="nothing-fits",
-        where="serve",
-        options=("effort",) * can_narrow,
-        result={"serve": serving.json()},
+        cause, serving.alternatives, code="nothing-fits", where="serve", result={"serve": serving.json()}
     )

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from fnmatch import filter as matching
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.fit.measurement import is_token_embedding
+from mqtui.fit.measurement import is_end, is_token_embedding
 from mqtui.fit.options import KEEP
 from mqtui.fit.units import Unit
+from mqtui.preset.methods import UNCALIBRATED
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.text import ranges_text, template
@@ -19,8 +20,10 @@ _WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_h
 
 
 class PresetWriter:
-    def __init__(self, checkpoint: Checkpoint, base: Preset, pinned: Collection[str]) -> None:
-        self._base = base
+    def __init__(
+        self, checkpoint: Checkpoint, base: Preset, pinned: Collection[str], plain_ends: bool
+    ) -> None:
+        self._base, self._plain_ends = base, plain_ends
         firsts = [module_set[0] for module_set in checkpoint.module_sets if module_set[0].kind != "other"]
         # What a glob must not reach by mistake. The group in `_shield` takes back MTP modules.
         self._everything = list(
@@ -49,7 +52,9 @@ class PresetWriter:
         """First each kind's commonest choice, then the layers that differ, then the pinned groups."""
         by_kind: dict[str, dict[Group, list[Unit]]] = defaultdict(lambda: defaultdict(list))
         for unit, choice in assignment.items():
-            by_kind[unit.kind][choice].append(unit)
+            is_plain = self._plain_ends and choice != KEEP and is_end(unit.module_sets[0][0])
+            written = choice.model_copy(update={"method": UNCALIBRATED}) if is_plain else choice
+            by_kind[unit.kind][written].append(unit)
         clauses: dict[tuple[Group, str | None], list[Unit]] = defaultdict(list)
         for units_by_choice in by_kind.values():
             usual = max(units_by_choice, key=lambda choice: len(units_by_choice[choice]))

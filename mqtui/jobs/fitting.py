@@ -4,19 +4,29 @@ A step that needs the model returns a request, and its result becomes `measureme
 request, because a command does so at once and the app through its queue.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.errors import InputError, Problem, errors_in
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
-from mqtui.fit.fitter import Fitter
+from mqtui.fit.effort import why_unrun
+from mqtui.fit.fitter import Choices, Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
-from mqtui.fit.serving import fit_target, has_target, require_room_on_target
+from mqtui.fit.prediction import predict
+from mqtui.fit.serving import fit_target, fits_as_it_is, has_target, require_room_on_target, unfitted_within
 from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset
+from mqtui.text import size_text
+
+_NOTABLE_COST = 1.05
+"""A runtime is mentioned if naming it raises the predicted loss by this factor."""
 
 
 class FitFlow:
@@ -25,21 +35,41 @@ class FitFlow:
 
     def __init__(self, request: MeasureRequest, base: Preset) -> None:
         """`base` is the request's preset as the user wrote it, with its own paths."""
-        self.request, self._base = request, base
+        self.request, self._base, self._checkpoint = request, base, request.recipe.checkpoint
         self._solved: dict[Budget, Plan] = {}
         self.shortlist: list[Plan] = []
         """The predicted best plan, then those too close to it for the prediction to decide."""
 
-    def measuring(self, remeasure: bool = False) -> MeasureRequest | None:
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, base: Preset, options: FitOptions, budget: Budget, **keys: Any
+    ) -> Self:
+        """It raises if nothing fits the target GPU. `keys` are the other fields of a `MeasureRequest`."""
+        recipe = Recipe.pinning(checkpoint, base)
+        flow = cls(MeasureRequest(recipe=recipe, options=options, **vars(budget), **keys), recipe.preset)
+        if has_target(base) and not flow.unfitted:
+            require_room_on_target(recipe.checkpoint, recipe.preset, flow.request.settled)
+        return flow
+
+    @cached_property
+    def unfitted(self) -> Plan | None:
+        """The base's own plan, if that is within the budget. Then `best` needs none of the steps."""
+        return unfitted_within(self._checkpoint, self._base, self.request.budget)
+
+    @cached_property
+    def fits_as_is(self) -> str | None:
+        return fits_as_it_is(self._checkpoint, self._base, self.request.budget)
+
+    def measuring(self) -> MeasureRequest | None:
         """The job that measures the model, unless the cache has its result."""
-        if not remeasure and (cached := self.request.cached()):
+        if cached := self.request.cached():
             self.measurement = cached
             return None
         return self.request
 
     def solve(self, budget: Budget, on_target: bool = True) -> None:
         """Allocate bits for every budget. On a target GPU, the plan for this budget also fits its memory."""
-        inputs = self.request.recipe.checkpoint, self.measurement, self._base, self.request.options
+        inputs = self._checkpoint, self.measurement, self._base, self.request.settled
         if on_target and has_target(self._base):
             self.fitter, self._solved[budget] = fit_target(*inputs, budget)
         else:
@@ -56,25 +86,73 @@ class FitFlow:
 
     @property
     def best(self) -> Plan:
+        if not self.shortlist:
+            return self._unmeasured_best
         return min(self.shortlist, key=self.measurement.kl_of) if self.shortlist[1:] else self.shortlist[0]
+
+    @cached_property
+    def _unmeasured_best(self) -> Plan:
+        """A preset must change something. Where the base does not, the linear layers take 8 bits."""
+        assert self.unfitted
+        if errors_in(self.unfitted.problems):
+            options = self.request.options.model_copy(update={"effort": "quick", "weights_only": True})
+            with suppress(InputError):
+                widest = Choices.of(self._checkpoint, self.unfitted.preset, options).widest()
+                if widest.tensor_bytes < self.unfitted.tensor_bytes:
+                    return widest
+        return self.unfitted
+
+    def notes(self) -> list[Problem]:
+        """What the user should know about `best`."""
+        if not self.shortlist:
+            message = self.fits_as_is or "The base preset is within the budget, so the rest stays as it is."
+            return [Problem("note", message, code="source-already-fits")]
+        notes = [*self._runtime_costs()]
+        if cause := self.measurement.caveat:
+            if not self.request.options.weights_only:
+                cause += f" {why_unrun(self._checkpoint, self.request.machine)}."
+            notes.insert(0, Problem("warning", cause, code="weaker-estimate"))
+        others = (own for own in self.best.entries if own.module.role == "vision" or own.module.place.mtp)
+        if spare_bytes := sum(entry.size_bytes for entry in others if not entry.scheme):
+            cause = f"Vision towers and MTP blocks are not measured, and keep their {size_text(spare_bytes)}."
+            remedy = "To quantize them, give them a group in a base preset."
+            notes.append(Problem("note", cause, remedy, code="modules-not-measured", options=("base",)))
+        return notes
+
+    def _runtime_costs(self) -> Iterator[Problem]:
+        """Fit the same size again without each named runtime. With no other, the default one stands in."""
+        plan, measurement = self.shortlist[0], self.measurement
+        named, cost = plan.preset.runtimes, predict(plan, measurement).cost
+        for runtime in named:
+            others = tuple(other for other in named if other != runtime) or Preset().runtimes
+            if others == named:
+                continue
+            keys = {"runtimes": others, "kv_cache": plan.preset.kv_cache}
+            try:
+                fitter = Fitter(
+                    self._checkpoint, measurement, self._base.model_copy(update=keys), self.request.settled
+                )
+                least = predict(fitter.within_size(plan.size_bytes), measurement).cost
+            except InputError:  # the other runtimes are the stricter ones
+                continue
+            if cost > _NOTABLE_COST * least:
+                loss = "predicted KL" if measurement.predicts_kl else "weight error"
+                cause = (
+                    f"{runtime} loads fewer schemes, which raises the {loss} at this size to {cost:.3g}. "
+                    f"For {' and '.join(others)} alone it would be {least:.3g}."
+                )
+                remedy = "Leave it out of the runtimes if you do not need it."
+                yield Problem("note", cause, remedy, code="runtime-costs-accuracy", options=("runtimes",))
 
 
 def run_fit(
-    checkpoint: Checkpoint,
-    base: Preset,
-    options: FitOptions,
-    budget: Budget,
-    emit: Emit,
-    remeasure: bool = False,
-    **machine: Any,
+    checkpoint: Checkpoint, base: Preset, options: FitOptions, budget: Budget, emit: Emit, **keys: Any
 ) -> FitFlow:
-    """Take every step in this process. `machine` holds the device options of a `MeasureRequest`."""
-    recipe = Recipe.pinning(checkpoint, base)
-    request = MeasureRequest(recipe=recipe, options=options, **vars(budget), **machine)
-    if has_target(base):
-        require_room_on_target(recipe.checkpoint, recipe.preset, options)
-    flow = FitFlow(request, recipe.preset)
-    if measuring := flow.measuring(remeasure):
+    """Take every step in this process. `keys` are the other fields of a `MeasureRequest`."""
+    flow = FitFlow.of(checkpoint, base, options, budget, **keys)
+    if flow.unfitted:
+        return flow
+    if measuring := flow.measuring():
         flow.measurement = measuring.run(emit)
     flow.solve(budget)
     if reranking := flow.reranking(flow.within(budget), budget):

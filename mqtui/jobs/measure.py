@@ -1,19 +1,25 @@
 """The jobs that measure for a fit: what each scheme costs each module, and whole plans."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from mqtui.errors import Problem
 from mqtui.events import Emit
+from mqtui.fit.budget import Budget
+from mqtui.fit.effort import measuring_work, settle
 from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
 from mqtui.formats.schemes import Scheme
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request
+from mqtui.plan.cost import cost_of
 from mqtui.plan.destination import check_spelling
+from mqtui.plan.machine import Machine, this_machine
 from mqtui.plan.plan import Plan, resolve
-from mqtui.text import counted
+from mqtui.preset.model import Preset
+from mqtui.text import counted, duration_text
 
 if TYPE_CHECKING:
     from mqtui.engine.context import RunContext
@@ -30,6 +36,7 @@ class MeasureRequest(Request[Measurement], frozen=True):
     device: str = "auto"
     backend: str = "auto"
     trust_remote_code: bool = False
+    remeasure: bool = False
 
     @property
     def title(self) -> str:
@@ -42,24 +49,74 @@ class MeasureRequest(Request[Measurement], frozen=True):
     def summary(self, result: Measurement) -> str:
         return counted(len(result.schemes), "scheme")
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.size_bytes, self.bits)
+
+    @property
+    def machine(self) -> Machine:
+        return this_machine(self.device, self.trust_remote_code)
+
+    @cached_property
+    def settled(self) -> FitOptions:
+        """The options, with what is left to the program decided for this model, budget and machine."""
+        from mqtui.fit.serving import smallest_plans  # imports NumPy
+
+        checkpoint, base = self.recipe.checkpoint, self.recipe.preset
+        options = settle(checkpoint, base, self.options, self.machine)
+        if options.is_wide or any(map(self.budget.allows, smallest_plans(checkpoint, base, options))):
+            return options
+        return options.model_copy(update={"widened": True})
+
+    @cached_property
+    def _smallest(self) -> Plan:
+        """It has an FP8 KV cache if the fit may choose one."""
+        from mqtui.fit.serving import smallest_plans
+
+        return smallest_plans(self.recipe.checkpoint, self.recipe.preset, self.settled)[-1]
+
+    @property
+    def measuring_s(self) -> float:
+        machine, with_cache = self.machine.idle(), bool(self._smallest.cached_attention)
+        work = measuring_work(self.recipe.checkpoint, self.recipe.preset, self.settled, machine, with_cache)
+        return work.elapsed_s(machine.speed())
+
+    @property
+    def time_text(self) -> str:
+        quantizing_s = cost_of(self._smallest.on(self.machine), self.machine).elapsed_s
+        times = f"{duration_text(self.measuring_s)}, and quantizing {duration_text(quantizing_s)}"
+        return f"Measuring will take {times}, beside any download."
+
     def cached(self) -> Measurement | None:
         """An earlier result, which makes the job needless."""
-        return load_measurement(self.recipe.checkpoint, self.recipe.preset, self.options, self.device)
+        known = self._known()
+        return None if known and self._lacks_cache_kl(known) else known
+
+    def _known(self) -> Measurement | None:
+        recipe = self.recipe
+        known = load_measurement(recipe.checkpoint, recipe.preset, self.settled, self.device)
+        return None if self.remeasure else known
+
+    def _lacks_cache_kl(self, known: Measurement) -> bool:
+        may_halve = self.recipe.preset.kv_cache or self.recipe.preset.serve
+        is_unknown = known.predicts_kl and known.cache_kl is None
+        return bool(may_halve and is_unknown and self._smallest.cached_attention)
 
     def _check(self) -> Iterable[Problem]:
-        from mqtui.fit.fitter import Choices, require_room  # imports NumPy
+        from mqtui.fit.fitter import require_room
 
-        choices = Choices.of(
-            self.recipe.checkpoint, self.recipe.preset, self.options, not self.options.weights_only
-        )
-        require_room(choices.smallest(), self.size_bytes, self.bits)
-        return check_spelling(self.recipe.model)
+        require_room(self._smallest, self.size_bytes, self.bits)
+        return *check_spelling(self.recipe.model), Problem("note", self.time_text, code="measuring-time")
 
     def _perform(self, emit: Emit) -> Measurement:
-        from mqtui.engine.sensitivity.measure import measure
+        from mqtui.engine.sensitivity.measure import measure, rerank
 
-        recipe, context = self.recipe, self.context(emit)
-        return measure(recipe.checkpoint, recipe.preset, self.options, context, self.device)
+        checkpoint = self.recipe.checkpoint
+        inputs = self.recipe.preset, self.settled, self.context(emit), self.device
+        known = self._known() or measure(checkpoint, *inputs)
+        if self._lacks_cache_kl(known):
+            return rerank([resolve(checkpoint, Preset(kv_cache="fp8"))], *inputs, known)
+        return known
 
     def context(self, emit: Emit, other_schemes: Iterable[Scheme] = ()) -> "RunContext":
         """On a device that can compute with the source and with all the schemes."""
@@ -93,7 +150,7 @@ class RerankRequest(Request[Measurement], frozen=True):
         return self.measuring.places
 
     def summary(self, result: Measurement) -> str:
-        return counted(len(self.recipes), "plan")
+        return counted(len(self.recipes), "preset")
 
     def _perform(self, emit: Emit) -> Measurement:
         from mqtui.engine.sensitivity.measure import rerank
@@ -102,4 +159,4 @@ class RerankRequest(Request[Measurement], frozen=True):
         plans = [resolve(first.recipe.checkpoint, recipe.preset) for recipe in self.recipes]
         schemes = [entry.scheme for plan in plans for entry in plan.entries if entry.scheme]
         context = first.context(emit, schemes)
-        return rerank(plans, first.recipe.preset, first.options, context, first.device)
+        return rerank(plans, first.recipe.preset, first.settled, context, first.device)

@@ -21,7 +21,7 @@ MOST_CALIBRATION_S = 2 * 3600
 """What `auto` may add to a job. It admits the best method for 70 billion weights on one 24 GB card."""
 _LARGER_GROUPS = {20 * 10**9: 128, 4 * 10**9: 64}
 """The group size of a model with at least so many weights. Larger models lose less to coarse scales."""
-_LOSSLESS_BITS = 8
+LOSSLESS_BITS = 8
 
 
 class Auto(NamedTuple):
@@ -73,7 +73,7 @@ def _settled(checkpoint: Checkpoint, preset: Preset, group: Group, members: list
         chosen["signed_scales"] = bool(is_computed) and not keeps_codes
     if group.method == AUTO:
         is_reached = any(_is_calibrated(checkpoint, own) for own in members)
-        if keeps_codes or scheme.bits >= _LOSSLESS_BITS or not is_reached:
+        if keeps_codes or scheme.bits >= LOSSLESS_BITS or not is_reached:
             chosen["method"] = UNCALIBRATED
     return group.model_copy(update=chosen) if chosen else group
 

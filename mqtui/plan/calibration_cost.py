@@ -143,13 +143,17 @@ class CalibrationCost:
             activations = max(activations, self._depth * self._checkpoint_bytes)
         return activations + 2 * self._guide_numbers()
 
+    def sampling_work(self) -> Work:
+        if not self._samples:
+            return Work()
+        generating = self._workloads.generating(*self._sampled_shape, self._sampled_rows())
+        return self._workloads.reading() + generating
+
     def work(self) -> Work:
         workloads, tokens = self._workloads, self._tokens
         forward = workloads.forward(tokens, self._length, self._batch_tokens)
         moving = workloads.moving_states(tokens)
-        total = forward + moving * 2
-        if self._samples:
-            total += workloads.reading() + workloads.generating(*self._sampled_shape, self._sampled_rows())
+        total = forward + moving * 2 + self.sampling_work()
         if self._smoothed:
             total += forward + moving * 8 + workloads.solving(self._smoothed, tokens) * 4
         if self._solved:

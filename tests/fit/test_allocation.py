@@ -17,7 +17,6 @@ from mqtui.fit.options import FitOptions, divides
 from mqtui.fit.prediction import predict, sensitivities, typical_error
 from mqtui.plan.plan import resolve
 from mqtui.preset.files import build_preset, parse_preset, preset_text
-from mqtui.preset.model import PRESET_VERSION
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +28,10 @@ def model(tmp_path_factory):
     return open_model
 
 
-DEFAULT_SCHEMES = FitOptions().scheme_names
+FEW_SCHEMES = FitOptions(effort="quick").scheme_names
 
 
-def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
+def invented(checkpoint, schemes=FEW_SCHEMES, fragile=()):
     rng, costs = random.Random(0), {}
     for first, *_ in fittable_module_sets(checkpoint, embeddings=True):
         weight = rng.lognormvariate(0, 1) * (1e6 if first.name in fragile else 1)
@@ -44,9 +43,10 @@ def invented(checkpoint, schemes=DEFAULT_SCHEMES, fragile=()):
     return Measurement(schemes=schemes, method="imatrix", text_shape=(2, 16), costs=costs)
 
 
-def fitter_for(checkpoint, *groups, schemes=DEFAULT_SCHEMES, fragile=(), **keys):
+def fitter_for(checkpoint, *groups, schemes=FEW_SCHEMES, fragile=(), **keys):
     base = build_preset({"group": list(groups), **keys})
-    return Fitter(checkpoint, invented(checkpoint, schemes, fragile), base, FitOptions(schemes=schemes))
+    options = FitOptions(schemes=schemes, effort="quick")
+    return Fitter(checkpoint, invented(checkpoint, schemes, fragile), base, options)
 
 
 def plans(fitter, count=7):
@@ -77,14 +77,14 @@ def test_the_written_preset_resolves_within_any_budget_as_allocated(model, famil
 
 
 def test_a_higher_effort_spends_a_budget_on_more_widths_and_loses_less(model):
-    checkpoint, base = model("llama"), build_preset({"runtimes": [], "exclude": ["embedding"]})
+    checkpoint, base = model("llama"), build_preset({"exclude": ["embedding"]})
     measurement = invented(checkpoint, FitOptions(effort="best").scheme_names)
     quick, best = (
         Fitter(checkpoint, measurement, base, FitOptions(effort=effort)).within_bits(7)
         for effort in ("quick", "best")
     )
     assert predict(best, measurement).cost < 0.6 * predict(quick, measurement).cost
-    groups = [group for group in parse_preset(preset_text(best.preset)).groups if group.target()]
+    groups = [group for group in best.groups if group.target()]
     assert {group.target().bits for group in groups} >= {5, 6}
     assert all(
         group.method == "guided" and group.signed_scales == group.target().symmetric for group in groups
@@ -198,7 +198,7 @@ def test_a_deep_model_gets_a_short_preset_without_module_names(model):
 def test_another_tools_codes_are_carried_over_and_mtp_blocks_left_alone(tmp_path):
     shards = twins.deepseek_v4_shards(layers=3, experts=4)
     checkpoint = open_checkpoint(twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(3), shards))
-    fitted = plans(fitter_for(checkpoint), 3)
+    fitted = plans(fitter_for(checkpoint, decode_foreign=True), 3)
     for each in fitted:
         assert {entry.action for entry in each.entries if entry.module.place.mtp} == {"keep", "decode"}
     foreign = [
@@ -207,10 +207,10 @@ def test_another_tools_codes_are_carried_over_and_mtp_blocks_left_alone(tmp_path
     assert {(entry.format, entry.transcoded) for entry in foreign} == {("mxfp4", True), ("fp8", True)}
 
 
-def test_with_a_current_base_another_tools_modules_are_kept_at_their_own_size(tmp_path):
+def test_by_default_another_tools_modules_are_kept_at_their_own_size(tmp_path):
     shards = twins.deepseek_v4_shards(layers=3, experts=4)
     checkpoint = open_checkpoint(twins.write_twin(tmp_path / "twin", twins.deepseek_v4_config(3), shards))
-    fitter = fitter_for(checkpoint, version=PRESET_VERSION)
+    fitter = fitter_for(checkpoint)
     best = fitter.within_size(2 * checkpoint.size_bytes)
     foreign = [entry for entry in best.entries if entry.module.is_foreign]
     assert foreign and all(entry.repacked or entry.transcoded for entry in foreign)

@@ -9,7 +9,18 @@ from support.commands import group, write_preset
 from mqtui.errors import InputError
 from mqtui.fit.budget import parse_size
 
-QUICK = ("--samples", 2, "--sequence-length", 16, "--device", "cpu", "--backend", "reference")
+QUICK = (
+    "--effort",
+    "quick",
+    "--samples",
+    2,
+    "--sequence-length",
+    16,
+    "--device",
+    "cpu",
+    "--backend",
+    "reference",
+)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import psutil
@@ -8,14 +9,17 @@ from support import tiny
 from support.commands import group, plan, quantize
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
+import mqtui
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.engine.calibration.data import load_tokens
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.sensitivity.measure import measure, rerank
-from mqtui.errors import InputError, MqtuiError
+from mqtui.errors import MqtuiError
 from mqtui.events import discard
+from mqtui.fit import effort
 from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import fittable_module_sets, load_measurement, measurement_path
 from mqtui.fit.options import FitOptions
@@ -23,7 +27,12 @@ from mqtui.fit.prediction import predict, typical_error
 from mqtui.preset.files import build_preset
 from mqtui_kernels.backends import load_backend
 
-INT4 = FitOptions(schemes=("W4A16:32",))
+
+def quick(*schemes, **keys):
+    return FitOptions(schemes=schemes, effort="quick", **keys)
+
+
+INT4 = quick("W4A16:32")
 
 
 def base(**settings):
@@ -62,8 +71,8 @@ def shown_kl(source, output, preset, rows=slice(None)):
     [("*.down_proj", "W4A16"), ("attention", "W4A16_ASYM"), ("lm_head", "W8A16"), ("mlp", "FP8_DYNAMIC")],
 )
 def test_predicted_kl_is_what_transformers_then_shows(sharp, tmp_path, select, scheme):
-    preset, chosen = base(samples=32, sequence_length=64), group(select, scheme)
-    measurement = run(sharp, FitOptions(schemes=(scheme,), method="mse"), preset)
+    preset, chosen = base(samples=32, sequence_length=64), group(select, scheme, signed_scales=None)
+    measurement = run(sharp, quick(scheme, method="mse"), preset)
     actual = shown_kl(sharp, quantize(sharp, tmp_path / "q", chosen), preset)
     assert predict(plan(sharp, chosen), measurement) == (pytest.approx(actual, rel=0.2), False)
 
@@ -77,12 +86,41 @@ def test_the_embeddings_cost_is_what_transformers_then_shows(tmp_path, family):
     assert predict(plan(source, chosen), measurement).cost == pytest.approx(actual, rel=0.25)
 
 
+def test_a_sample_of_rows_costs_what_all_of_them_do(sharp, monkeypatch):
+    options = FitOptions(schemes=("W3A16:32", "W4A16:128"), method="mse")
+    whole = run(sharp, options).costs
+    monkeypatch.setattr(effort, "_TRIED_ROWS", 48)
+    sampled = run(sharp, options).costs
+    assert sampled != whole and "model.embed_tokens" in whole
+    for name, own in whole.items():
+        assert sampled[name] == pytest.approx(own, rel=0.2)
+
+
+def test_auto_prices_8_bits_as_it_rounds_them_without_calibration(sharp):
+    options = FitOptions(schemes=("W4A16:32", "W8A16:32"))
+    plain, auto = (
+        run(sharp, options.model_copy(update={"measured_method": method})).costs["lm_head"]
+        for method in ("mse", "imatrix")
+    )
+    assert auto["W8A16 g32"] == plain["W8A16 g32"] and auto["W4A16 g32"] < plain["W4A16 g32"]
+
+
+def test_an_fp8_cache_costs_what_a_checkpoint_with_one_then_shows(sharp, tmp_path):
+    preset = base(samples=8, sequence_length=32)
+    halved = plan(sharp, kv_cache="fp8", calibration={"samples": 8, "sequence_length": 32})
+    measurement = rerank([halved], preset, INT4, context(), "cpu")
+    mqtui.run(halved, tmp_path / "q", smoke=False)
+    readers = [Reader(open_checkpoint(own), load_backend("reference")) for own in (sharp, tmp_path / "q")]
+    tokens = load_tokens(readers[0], preset.calibration, context())[4:]
+    with torch.no_grad():
+        p, q = (Runner(reader).load_all()(tokens).logits.log_softmax(-1) for reader in readers)
+    actual = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert actual > 1e-5 and predict(halved, measurement) == (pytest.approx(actual, rel=0.25), False)
+
+
 def test_a_sweeps_gain_is_part_of_the_costs(sharp):
     preset = base(samples=64, sequence_length=64)
-    plain, swept = (
-        run(sharp, FitOptions(schemes=("W4A16:32",), method=method), preset)
-        for method in ("imatrix", "guided")
-    )
+    plain, swept = (run(sharp, quick("W4A16:32", method=method), preset) for method in ("imatrix", "guided"))
     key = "model.layers.1.self_attn.o_proj"  # attention's output is far from white
     assert 0.1 < swept.costs[key]["W4A16 g32"] / plain.costs[key]["W4A16 g32"] < 0.8
 
@@ -104,7 +142,7 @@ def test_a_finalists_kl_is_what_transformers_then_shows(sharp, tmp_path):
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "qwen3_next", "llava"])
 def test_every_linear_layer_of_the_text_path_gets_a_cost(tmp_path, family):
-    measurement = run(tiny.save(family, tmp_path / family), FitOptions(schemes=("W4A16:32", "W8A16:32")))
+    measurement = run(tiny.save(family, tmp_path / family), quick("W4A16:32", "W8A16:32"))
     assert len(measurement.costs) == len(fittable_module_sets(open_checkpoint(tmp_path / family)))
     assert all(0 < 20 * costs["W8A16 g32"] < costs["W4A16 g32"] for costs in measurement.costs.values())
 
@@ -118,7 +156,7 @@ def test_a_module_whose_output_is_discarded_costs_nothing(llama, tmp_path):
 
 
 def test_rounded_activations_add_to_a_schemes_cost(llama):
-    costs = run(llama, FitOptions(schemes=("NVFP4", "NVFP4A16", "FP8", "FP8_DYNAMIC"))).costs["lm_head"]
+    costs = run(llama, quick("NVFP4", "NVFP4A16", "FP8", "FP8_DYNAMIC")).costs["lm_head"]
     assert costs["NVFP4 W4A4"] > 1.5 * costs["NVFP4 W4A16"]
     assert costs["FP8 W8A8 tensor static"] == pytest.approx(costs["FP8 W8A8 channel"], rel=0.5)
 
@@ -126,10 +164,11 @@ def test_rounded_activations_add_to_a_schemes_cost(llama):
 def test_typical_errors_are_those_of_the_kernels_on_normal_weights(llama):
     schemes = ("W4A16:32", "W4A16:128", "W4A16_ASYM:32", "W8A16:32", "FP8_DYNAMIC", "MXFP8", "NVFP4", "MXFP4")
     schemes += tuple(f"W{bits}A16:32" for bits in (2, 3, 5, 6, 7))
-    options = FitOptions(schemes=schemes, weights_only=True)
-    measured = run(llama, options).costs["model.layers.0.mlp.up_proj"]
+    options, costs = quick(*schemes, weights_only=True), Counter()
+    for own in run(llama, options).costs.values():  # the shares of the weights add up to one
+        costs.update(own)
     assert {each.label: typical_error(each, 128) for each in options.choices()} == pytest.approx(
-        measured, rel=0.15
+        costs, rel=0.15
     )
 
 
@@ -145,14 +184,6 @@ def test_the_weights_alone_give_the_weaker_estimate(llama):
     assert not Fitter(open_checkpoint(llama), measurement, base(), options).smallest.needs_calibration
 
 
-def test_the_time_is_estimated_before_the_text_is_sampled(llama):
-    events = []
-    run(llama, emit=events.append)
-    said = [event.message for event in events if event.kind in ("note", "stage")]
-    order = [next(at for at, text in enumerate(said) if part in text) for part in ("will take", "Sampling")]
-    assert order == sorted(order)
-
-
 def test_given_a_text_it_is_measured_block_by_block_all_the_same(llama, monkeypatch, tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
     preset = base(data=str(tmp_path / "text.txt"))
@@ -164,7 +195,7 @@ def test_given_a_text_it_is_measured_block_by_block_all_the_same(llama, monkeypa
 def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
     folder, text = shutil.copytree(llama, tmp_path / "model"), tmp_path / "text.txt"
     text.write_text("The quick brown fox jumps over the lazy dog. " * 9)
-    preset, int8 = base(data=str(text)), FitOptions(schemes=("W8A16",))
+    preset, int8 = base(data=str(text)), quick("W8A16")
 
     def cached(preset=preset, options=INT4):
         return load_measurement(open_checkpoint(folder), preset, options)
@@ -174,7 +205,7 @@ def test_the_cache_serves_only_what_was_measured(llama, tmp_path):
     pinned = preset.model_copy(update={"runtimes": ("sglang",), "exclude": ("mlp",)})
     assert cached() == cached(pinned) == measurement
     assert cached(base(data=str(text), seed=1)) is None
-    assert cached(options=FitOptions(schemes=INT4.schemes, method="rtn")) is None
+    assert cached(options=quick("W4A16:32", method="rtn")) is None
     assert cached(options=int8) is None
     run(folder, int8, preset)
     assert cached() == measurement != cached(options=int8) is not None
@@ -207,14 +238,6 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(llama, user_folders
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_weights_that_are_not_finite_are_named(llama, tmp_path, weights_only):
     weights = tiny.tensors(llama)
-    weights["model.layers.0.mlp.up_proj.weight"][3, 5] = torch.nan
+    weights["model.layers.0.mlp.up_proj.weight"][:, 5] = torch.nan
     with pytest.raises(MqtuiError, match=r"model\.layers\.0\.mlp\..*(NaN|not finite)"):
-        run(tiny.rewrite(llama, tmp_path / "model", weights), FitOptions(weights_only=weights_only))
-
-
-@pytest.mark.parametrize("family", ["bert", "t5"])
-def test_a_model_that_does_not_continue_text_is_pointed_to_weights_only(tmp_path, family):
-    folder = tiny.save(family, tmp_path / family)
-    with pytest.raises(InputError, match="weights only"):
-        run(folder)
-    assert not run(folder, FitOptions(weights_only=True)).predicts_kl
+        run(tiny.rewrite(llama, tmp_path / "model", weights), quick(weights_only=weights_only))

@@ -77,7 +77,9 @@ def measured(model, schemes=("W8A16:32",), method=None, **calibration):
     recipe = Recipe.pinning(
         mqtui.open_checkpoint(model), build_preset({"calibration": CALIBRATION | calibration})
     )
-    request = MeasureRequest(recipe=recipe, options=FitOptions(schemes=schemes, method=method))
+    request = MeasureRequest(
+        recipe=recipe, options=FitOptions(schemes=schemes, method=method, effort="quick")
+    )
     return (request.cached() or request.run()).costs
 
 

@@ -6,7 +6,19 @@ from mqtui.fit.fitter import Choices
 from mqtui.fit.options import FitOptions
 from mqtui.preset.files import build_preset
 
-QUICK = ("--samples", 2, "--sequence-length", 16, "--device", "cpu", "--backend", "reference", "--json")
+QUICK = (
+    "--effort",
+    "quick",
+    "--samples",
+    2,
+    "--sequence-length",
+    16,
+    "--device",
+    "cpu",
+    "--backend",
+    "reference",
+    "--json",
+)
 
 
 @pytest.fixture
@@ -45,17 +57,17 @@ def test_the_fit_fills_the_card_and_halves_the_cache_only_where_that_pays(cli, l
 
 
 def test_where_nothing_fits_it_says_what_would_before_measuring(cli, dense_twin):
-    refused = cli("fit", dense_twin(), "--gpu", "4060", "--context", "32k", "--json")
+    refused = cli("fit", dense_twin(), "--gpu", "4060", "--context", "96k", "--json")
     (problem,) = refused.json["problems"]
     assert (refused.code, problem["code"]) == (2, "nothing-fits") and refused.json["serve"]["fits"] is False
-    assert all(way in problem["message"] for way in ("an FP8 cache", "a context of", "2 GPUs", "--effort"))
+    assert all(way in problem["message"] for way in ("an FP8 KV cache", "a context of", "2 GPUs"))
 
 
 @pytest.mark.parametrize(("gpus", "group_size"), [(1, 128), (4, 64)])
 def test_the_fit_takes_only_groups_that_the_ranks_divide(dense_twin, gpus, group_size):
     checkpoint = open_checkpoint(dense_twin(2, width=11008))
     base = build_preset({"serve": {"gpu": "L4", "gpus": gpus}})
-    smallest = Choices.of(checkpoint, base, FitOptions(), True).smallest()
+    smallest = Choices.of(checkpoint, base, FitOptions(effort="quick")).smallest
     assert smallest.entry_of["model.layers.0.mlp.down_proj"].scheme.group_size == group_size
     assert smallest.entry_of["model.layers.0.mlp.up_proj"].scheme.group_size == 128
 

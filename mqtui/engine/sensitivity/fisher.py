@@ -30,11 +30,15 @@ class Fisher:
         self.solved_scheme: Scheme | None = None
         """The scheme on which that share was found, if the method has a solver."""
 
-    def weight_costs(self, error: Tensor, rows: range) -> tuple[float, float]:
+    def weight_costs(self, error: Tensor, row_weights: Tensor) -> tuple[float, float]:
         """The KL from an fp32 error in some rows of the weight, and the same if all columns counted alike."""
-        weighed = self.rows[rows.start : rows.stop] @ error.square_()
+        weighed = row_weights @ error.square_()
         total = float(self.columns.sum())
         return total and float(weighed @ (self.columns / total)), float(weighed.mean())
+
+
+Fishers = dict[str, Fisher]
+"""By the module's name."""
 
 
 class EmbeddingFisher(Fisher):

@@ -11,22 +11,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
+from mqtui.engine.calibration.static_scales import observing_caches
 from mqtui.engine.evaluation.scoring import score_logits
 from mqtui.engine.methods.solver import Layer, Siblings, solver_of
+from mqtui.engine.model.activations import rounding_cache
 from mqtui.engine.model.blocks import text_batches, token_count
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.step import States, Step
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.sensitivity.fisher import rounded_input
 from mqtui.events import Emit, Progress
+from mqtui.formats.compressed_tensors import CACHE_SCALES
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import Needs
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.codec import Quantized
+from mqtui_kernels.codec import GRIDS, Quantized
 
 _BATCH_TOKENS = 1024
 
@@ -42,11 +46,13 @@ def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
     for key, target in streamed.targets.items():
         if streamed.owner(target) is embedding:
             layers[key.removesuffix(".weight")] = embedding
+    cached, config = {name for plan in plans for name in plan.cached_attention}, streamed.model.config
+    attention = {name: module for name in cached if (module := streamed.attention(name))}
     runner.load_stem()
     tuned: States = None
     states: list[States] = [None] * (len(plans) + 1)  # the original's come first
     for index, block in enumerate(runner.text_path):
-        emit(Progress(label="Re-ranking plans", done=index, total=len(runner.text_path), unit="blocks"))
+        emit(Progress(label="Measuring KL", done=index, total=len(runner.text_path), unit="blocks"))
         inside = {*block.modules(), *([embedding] if index == 0 else [])}
         own = {name: layer for name, layer in layers.items() if layer in inside}
         entries = [{}, *(_quantized_entries(plan, own) for plan in plans)]
@@ -54,7 +60,11 @@ def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
         solved = {name for found in entries for name in found if Needs.HESSIAN in found[name].needs}
         with runner.loaded(index):
             step = runner.step(index, tuning, tuned)
-            with observing(watched, keep=solved, stop=block is runner.head) as seen:
+            caches = {name: module for name, module in attention.items() if module in inside}
+            with (
+                observing(watched, keep=solved, stop=block is runner.head) as seen,
+                observing_caches(caches, config) as amax,
+            ):
                 if block is runner.head:
                     step.run_until_stopped()
                 else:
@@ -65,10 +75,26 @@ def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
                 kls = _divergences(runner, rounder, entries, heads)
                 break
             for at, found in enumerate(entries):
-                with rounder.installed(found):
+                halved = caches if at and plans[at - 1].cached_attention else {}
+                with rounder.installed(found), _rounding_caches(halved, config, amax, runner.device):
                     states[at] = runner.step(index, scored, states[at]).outputs()
     runner.release()
     return kls
+
+
+@contextmanager
+def _rounding_caches(
+    attention: Mapping[str, nn.Module],
+    config: PreTrainedConfig,
+    amax: Mapping[str, float],
+    device: torch.device,
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, module in attention.items():
+            largest = torch.tensor([amax.get(f"{name}.{key}") or 1.0 for key in CACHE_SCALES], device=device)
+            k_scale, v_scale = (largest / GRIDS["e4m3"].half_range).split(1)
+            stack.enter_context(rounding_cache(module, config, k_scale, v_scale))
+        yield
 
 
 def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str, ModulePlan]:

@@ -15,16 +15,15 @@ from mqtui.engine.methods.solver import solver_of
 from mqtui.engine.model.blocks import Batch, text_batches
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.storage import choose_storage, scratch_folder
-from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fisher, LinearFisher
+from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fishers, LinearFisher
 from mqtui.engine.sensitivity.solver_trials import SolverTrial
 from mqtui.engine.sensitivity.trials import trial_quantizer
 from mqtui.errors import InputError
+from mqtui.fit.effort import BATCH_TOKENS, tried_modules
 from mqtui.fit.measurement import Rounding
 from mqtui.fit.options import divides
 from mqtui.formats.schemes import Scheme
 from mqtui.text import names_text
-
-BATCH_TOKENS = 512
 
 
 def take_fishers(
@@ -35,27 +34,29 @@ def take_fishers(
     tokens: Tensor,
     seed: int,
     context: RunContext,
-) -> dict[str, Fisher]:
+) -> Fishers:
     reader, linears, device = runner.weights.reader, runner.weights.linears(), runner.device
     modules = [module for module_set in module_sets for module in module_set if module.kind != "embedding"]
     if strangers := [module.name for module in modules if module.name not in linears]:
         raise InputError(
             f"{names_text(strangers)} are not linear layers once the model is loaded, so their effect "
             "cannot be measured.",
-            "Go by the weights only, which does not run the model.",
+            "Go by weight error alone, which does not run the model.",
             code="cannot-measure",
             module=strangers[0],
             options=("weights_only",),
         )
-    fishers: dict[str, Fisher] = {}
+    fishers: Fishers = {}
     observers: dict[nn.Linear, Observer] = {}
     trials: dict[str, SolverTrial] = {}
+    tried = {module.name for module_set in module_sets for module in tried_modules(module_set)}
     for module in modules:
         linear, fitting = linears[module.name], [scheme for scheme in schemes if divides(scheme, module)]
         fishers[module.name] = fisher = LinearFisher(module.name, linear, fitting, tokens.numel(), device)
         observers[linear] = fisher.observe
-        if rounding.solves and fitting:
-            fisher.solved_scheme = min(fitting, key=_distance_from_usual)
+        solved = [scheme for scheme in fitting if rounding.solves and rounding.calibrates(module, scheme)]
+        fisher.solved_scheme = min(solved, key=_distance_from_usual, default=None)
+        if fisher.solved_scheme and module.name in tried:
             quantizer = trial_quantizer(reader, module, fisher.solved_scheme, rounding)
             needs = rounding.needs.for_role(module.role)
             trials[module.name] = SolverTrial(linear, quantizer, solver_of(rounding.method), needs)
@@ -71,8 +72,10 @@ def take_fishers(
     with scratch_folder() as folder:
         runner.storage = choose_storage(reader.checkpoint, tokens.numel(), folder, context)
         gradients = backpropagate(runner, batches, observers, seed, folder, context.emit, conclude)
-    for name, trial in trials.items():
-        fishers[name].remaining = trial.remaining
+    for module_set in module_sets:
+        found = [share for own in module_set if own.name in trials and (share := trials[own.name].remaining)]
+        for module in module_set if found else ():
+            fishers[module.name].remaining = sum(found) / len(found)
     for module in (first for first, *_ in module_sets if first.kind == "embedding"):
         fishers[module.name] = table = EmbeddingFisher(module.name, module.shape, tokens.numel(), device)
         multiplier = _embedding_multiplier(runner, module, batches[0])
@@ -101,12 +104,4 @@ def _embedding_multiplier(runner: Runner, module: Module, batch: Batch) -> float
     call = runner.step(0, [batch], None).call(0)
     assert call
     hidden = call[0][0]
-    if hidden.numel() % rows.numel():
-        raise InputError(
-            f"{module.name} is projected before the first block, so its effect cannot be measured.",
-            "Use the quick effort, which leaves the embedding alone.",
-            code="cannot-measure",
-            module=module.name,
-            options=("effort",),
-        )
     return math.sqrt(float(hidden.float().square().mean()) / (float(rows.square().mean()) or 1.0))

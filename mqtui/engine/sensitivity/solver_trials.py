@@ -11,9 +11,9 @@ from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.methods.output_hessian import OutputHessian, token_weights
 from mqtui.engine.methods.solver import Layer, Siblings, Solver
 from mqtui.engine.quantize.quantizer import Quantizer
+from mqtui.fit.effort import SOLVED_ROWS
 from mqtui.preset.methods import Needs
 
-_ROWS = 512
 _HELD_OUT_SHARE = 0.25
 _FEWEST_TOKENS = 16
 
@@ -25,13 +25,14 @@ class SolverTrial:
         self._linear, self._quantizer, self._solver, self._needs = linear, quantizer, solver, needs
         self._inputs: list[Tensor] = []
         self._outputs: OutputHessian | None = None
-        self.remaining = 1.0
-        """The cost after the solver, over that after the weighted search alone."""
+        self.remaining: float | None = None
+        """The cost after the solver, over that after the weighted search alone, if that could be told."""
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
-        self._outputs = self._outputs or OutputHessian.empty(min(_ROWS, gradient.shape[1]), _ROWS, x.device)
+        gradient = gradient[:, :SOLVED_ROWS]
+        self._outputs = self._outputs or OutputHessian.empty(gradient.shape[1], SOLVED_ROWS, x.device)
         self._inputs.append(x.to("cpu", self._linear.weight.dtype))
-        self._outputs.add(gradient[:, :_ROWS])
+        self._outputs.add(gradient)
 
     def conclude(self) -> None:
         if not self._outputs:
@@ -40,7 +41,7 @@ class SolverTrial:
         if len(x) < _FEWEST_TOKENS or not outputs.blocks.isfinite().all():
             return
         cut = round(len(x) * (1 - _HELD_OUT_SHARE))
-        weight, quantizer, seen = self._linear.weight[:_ROWS].float(), self._quantizer, LayerInput([""])
+        weight, quantizer, seen = self._linear.weight[:SOLVED_ROWS].float(), self._quantizer, LayerInput([""])
         seen.add(inputs := x[:cut].to(weight.device))
         given = outputs if Needs.GRADIENTS in self._needs else None
         hessian = HessianSum(
