@@ -75,7 +75,7 @@ def _print_results(entries: list[LibraryEntry], is_filtered: bool) -> None:
     headings = list(rows[0])
     if results().width < _WIDE_COLUMNS:  # or the names would be folded to make room
         is_in_names = all(entry.model_name in entry.path.name for entry in entries)
-        spared = ("Preset", "Made", "Model") if is_in_names else ("Preset", "Made")
+        spared = {"Preset", "Measured", "Made", *["Model"] * is_in_names}
         headings = [heading for heading in headings if heading not in spared]
     print_table(headings, ([row[heading] for heading in headings] for row in rows))
     there = [entry for entry in entries if entry.exists]
@@ -93,7 +93,8 @@ def _result_row(entry: LibraryEntry) -> dict[str, str | Text]:
         "Schemes": outcome.schemes_text,
         ">Bits": outcome.bits_text,
         ">Size": size_text(outcome.size_bytes) if entry.exists else "gone",
-        "Quality": Text(outcome.quality_brief, QUALITY_STYLES[outcome.quality] if outcome.quality else ""),
+        "Quality": Text(outcome.quality, QUALITY_STYLES[outcome.quality]) if outcome.quality else "",
+        "Measured": outcome.figure,
         "Made": moment_text(entry.created_at),
     }
 

@@ -1,6 +1,5 @@
 """The job that generates with a checkpoint, and compares it with its original."""
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -34,10 +33,6 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
     prompts: tuple[str, ...] | None = None
     max_new_tokens: int | None = None
     max_kl: float | None = None
-    checks_kl: bool = True
-    """Whether a KL above `max_kl` is a failure. It is not where a person judges the answers."""
-    answers_only: bool = False
-    """Score no text but the answers, for a person who is waiting for them."""
     text: Path | None = None
     text_tokens: int = 4096
     device: str = "auto"
@@ -65,8 +60,7 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
 
     def _settings(self) -> Smoke:
         given = self.model_dump(include={"prompts", "max_new_tokens", "max_kl"}, exclude_none=True)
-        settings = build_preset({"smoke": given}, "The smoke test").smoke
-        return settings if self.checks_kl else settings.model_copy(update={"max_kl": math.inf})
+        return build_preset({"smoke": given}, "The smoke test").smoke
 
     def _check(self) -> Iterator[Problem]:
         self._settings()
@@ -94,5 +88,5 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
         text = UserText(self.text, self.text_tokens) if self.text else None
         hardware = choose_hardware(self.device, self.backend, emit)
         context = RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)
-        result = smoke_test(checkpoint, original, self._settings(), context, text, self.answers_only)
+        result = smoke_test(checkpoint, original, self._settings(), context, text)
         return SmokeReport(**vars(result), problems=[problem.json()] if problem else [])

@@ -60,7 +60,6 @@ def smoke_test(
     settings: Smoke,
     context: RunContext,
     text: UserText | None = None,
-    answers_only: bool = False,
 ) -> SmokeResult:
     """Compare on `text` if it is given, and otherwise on the original's answers and some of the default text.
 
@@ -81,7 +80,7 @@ def smoke_test(
     test = _SmokeTest(checkpoint, None if no_comparison else original, settings, context, text)
     remedy = "Close other programs, use shorter prompts or choose another device."
     with context.hardware.in_use(remedy, "device"):
-        result = test.run(answers_only)
+        result = test.run()
     result.require_within(settings.max_kl)
     return result
 
@@ -105,9 +104,9 @@ class _SmokeTest:
         self._expected: dict[int, Tensor] = {}
         self._scores: dict[int, Scores] = {}
 
-    def run(self, answers_only: bool) -> SmokeResult:
+    def run(self) -> SmokeResult:
         try:
-            self._load_text(answers_only)
+            self._load_text()
             placement = self._run("original" if self._original else "quantized")
         except MqtuiError as error:
             is_required = self._text or requires_kl(self._settings) or error.code == "predicts-nan"
@@ -122,11 +121,11 @@ class _SmokeTest:
     def _warn(self, message: str) -> None:
         self._emit(Note(message=message, severity="warning"))
 
-    def _load_text(self, answers_only: bool) -> None:
+    def _load_text(self) -> None:
         """A generator can do without the default text, and even without a tokenizer."""
         try:
             self._tokenizer = load_tokenizer(self._checkpoint, self._context.trust_remote_code)
-            if self._text or not self._generates or (self._original and not answers_only):
+            if self._text or not self._generates or self._original:
                 self._samples = self._cut_text(self._tokenizer)
         except InputError as error:
             if self._text or not self._generates:
