@@ -38,8 +38,9 @@ class _Parser(argparse.ArgumentParser):
 def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mqtui",
-        usage="mqtui [SOURCE | PRESET]\n       mqtui COMMAND ...",
-        description="A quantization manager for the terminal. Without a command, it opens the terminal app.",
+        usage="mqtui run MODEL\n       mqtui COMMAND ...\n       mqtui [MODEL | PRESET]",
+        description="A quantization manager for the terminal. To begin, try `mqtui run org/name`. "
+        "Without a command, it opens the terminal app.",
         epilog="Exit codes: 0 done, 1 a job or a verification failed, 2 bad input, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=f"mqtui {version('mqtui')}")

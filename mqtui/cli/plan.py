@@ -1,31 +1,53 @@
-"""Show what a preset would do, from headers alone."""
+"""Show what run would do with a model or a preset, from headers alone.
+
+It takes the flags of run, and exits with 2 if run would refuse them, or with 1 if the result would not fit
+the GPU.
+"""
 
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, print_usage
-from mqtui.errors import InputError, errors_in, worst_first
-from mqtui.plan.cost import check_machine, cost_of
-from mqtui.plan.destination import output_path
+from mqtui.cli.smoke import add_device_arguments
+from mqtui.errors import InputError, JobError, Problem, errors_in, worst_first
+from mqtui.fit.budget import Budget, parse_size
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.recommend import Recommendation, recommend
+from mqtui.plan.cost import cost_of, method_text
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
-from mqtui.plan.reports import plan_json
-from mqtui.plan.usage import planned_usage
-from mqtui.preset.files import load_preset
-from mqtui.preset.model import Preset, Serve
+from mqtui.plan.reports import plan_json, serve_json, source_json
+from mqtui.plan.usage import planned_usage, stored_usage
+from mqtui.preset.files import RECOMMENDED, bundled_presets, load_preset, names_model, preset_table
+from mqtui.preset.model import UNNAMED, Preset, Serve
 from mqtui.preset.overrides import key_of, overridden
-from mqtui.text import counted, fold, size_text, template
+from mqtui.runtimes.verdicts import judge_stored
+from mqtui.text import fold, shell_text, size_text, template
+
+_RECIPE_KEYS = ("group", "exclude", "kv_cache", "calibration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("preset", metavar="PRESET", help="a TOML file, or the name of a bundled preset")
-    parser.add_argument("--model", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
+    parser.add_argument(
+        "preset",
+        metavar="MODEL|PRESET",
+        help="a model (a Hub id or URL, a folder, a .safetensors file) or a preset (a name, a TOML file)",
+    )
+    parser.add_argument("--model", metavar="SOURCE", help="the model for a preset")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument(
+        "--size",
+        dest="size_bytes",
+        type=parse_size,
+        metavar="BYTES",
+        help="for a model: the best that fits in this size, such as 5GB",
+    )
+    parser.add_argument("--method", help="auto (default), guided, gptq, awq, imatrix, or mse: the quickest")
     parser.add_argument(
         "--set",
         action="append",
@@ -34,21 +56,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="change one key of the preset: calibration.samples=64, group.2.method=gptq; KEY= removes it",
     )
     parser.add_argument(
-        "--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR", help="leave these alone too"
+        "--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR", help="do not quantize these"
     )
+    add_job_arguments(parser)
     add_target_arguments(parser)
 
 
-def _chosen_preset(arguments: argparse.Namespace) -> Preset:
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", metavar="FOLDER", help="default: the preset's output, or NAME-PRESET here"
+    )
+    parser.add_argument("--force", action="store_true", help="replace an earlier output of mqtui's")
+    parser.add_argument("--no-smoke", dest="smoke", action="store_false", help="skip the smoke test")
+    parser.add_argument(
+        "--drop-source", action="store_true", help="delete each downloaded shard once it is used"
+    )
+    add_device_arguments(parser)
+
+
+def chosen_plan(arguments: argparse.Namespace) -> Recommendation:
+    """The plan of the preset that is named, or else the one that is recommended for the model."""
     keys = set(map(key_of, arguments.set))
     for key in keys & {"model", "revision", "output", *(f"serve.{key}" for key in Serve.model_fields)}:
         if getattr(arguments, flag := key.removeprefix("serve."), None) is not None:
             raise InputError(f"Both --set {key} and --{flag} are given.", "Leave one out.", code="usage")
-    preset = load_preset(arguments.preset)
-    if arguments.model not in (None, preset.model):
+    if arguments.model is not None or not names_model(arguments.preset):
+        return _from_preset(load_preset(arguments.preset), arguments.model, arguments)
+    tables = {key.partition(".")[0] for key in keys}
+    if "model" in keys:
+        raise InputError("Both a model and --set model are given.", "Leave one out.", code="usage")
+    if "group" in tables:
+        usual = load_preset(bundled_presets()[RECOMMENDED])
+        usual = usual.model_copy(update={"label": UNNAMED, "folder": Path()})
+        return _from_preset(usual, arguments.preset, arguments)
+    base = overridden(Preset(), arguments.set, arguments.exclude)
+    base = base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
+    checkpoint = open_checkpoint(arguments.preset, arguments.revision or base.revision)
+    machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
+    chosen = recommend(checkpoint, base, Budget(arguments.size_bytes), arguments.method, **machine)
+    if chosen.fit or not (arguments.exclude or tables.intersection(_RECIPE_KEYS)):
+        return chosen
+    changed = chosen.plan.preset.model_copy(update={"label": UNNAMED})
+    return chosen._replace(plan=replace(chosen.plan, preset=changed))
+
+
+def _from_preset(preset: Preset, model: str | None, arguments: argparse.Namespace) -> Recommendation:
+    if arguments.size_bytes:
+        remedy = "Give the model alone, or keep the preset's groups with `mqtui fit MODEL --base PRESET`."
+        raise InputError("--size chooses the groups, so it takes no preset's.", remedy, code="usage")
+    if model not in (None, preset.model):
         preset = preset.model_copy(update={"revision": None})  # it belongs to the preset's own model
-    preset = overridden(preset, arguments.set, arguments.exclude)
-    return preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
+    method = [f"group.method={arguments.method}"] if arguments.method else []
+    preset = overridden(preset, [*method, *arguments.set], arguments.exclude)
+    if method and preset.label != UNNAMED:
+        preset = preset.model_copy(update={"label": f"{preset.label}-{arguments.method.strip().lower()}"})
+    preset = preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
+    return Recommendation(make_plan(preset, model, arguments.revision), "")
 
 
 def make_plan(preset: Preset, model: str | None = None, revision: str | None = None) -> Plan:
@@ -64,40 +127,68 @@ def make_plan(preset: Preset, model: str | None = None, revision: str | None = N
     return resolve(checkpoint.adapted(preset.adapter, preset.folder), preset)
 
 
-def chosen_plan(arguments: argparse.Namespace) -> Plan:
-    return make_plan(_chosen_preset(arguments), arguments.model, arguments.revision)
-
-
 def execute(arguments: argparse.Namespace) -> int:
-    return show_plan(chosen_plan(arguments), arguments.json)
+    chosen = chosen_plan(arguments)
+    return show_plan(chosen, arguments) if chosen.is_needed else show_not_needed(chosen, arguments)
 
 
 def summary(plan: Plan) -> str:
     sizes = f"{size_text(plan.checkpoint.size_bytes)} → {size_text(plan.size_bytes)}"
-    tensors = counted(sum(len(shard.listed) for shard in plan.shards), "tensor")
-    shards = counted(len(plan.shards), "shard")
-    return f"{sizes}, {plan.bits_per_weight:.2f} bits per weight, {tensors} in {shards}"
+    overall, quantized = f"{plan.bits_per_weight:.2f}", plan.quantized_bits_per_weight
+    if quantized is None or f"{quantized:.2f}" == overall:
+        return f"{sizes}, {overall} bits per weight"
+    return f"{sizes}, {quantized:.2f} bits per quantized weight ({overall} overall)"
 
 
-def show_plan(plan: Plan, as_json: bool) -> int:
-    files = SideFiles(plan.checkpoint, plan.preset.extra_files)
-    problems = worst_first([*plan.problems, *files.problems(), *check_machine(plan)])
-    if as_json:
-        print_json(plan_json(plan, problems))
+def show_not_needed(chosen: Recommendation, arguments: argparse.Namespace) -> int:
+    checkpoint, preset = chosen.plan.checkpoint, chosen.plan.preset
+    serving = judge_stored(checkpoint, preset.serve)[0] if preset.serve else None
+    if arguments.json:
+        serve = serve_json(serving, checkpoint.name, arguments.revision)
+        facts = {"status": "not needed", "reason": chosen.reason, "source": source_json(checkpoint)}
+        print_json(facts | {"serve": serve})
+        return 0
+    print_line(f"{chosen.reason} Nothing is written.", "bold")
+    anyway = "repack" if checkpoint.declared.is_foreign and not serving else RECOMMENDED
+    command = shell_text(["mqtui", "run", anyway, "--model", arguments.preset])
+    print_line(f"To {'quantize it anyway' if anyway == RECOMMENDED else 'convert it'}: {command}")
+    print_serving(serving)
+    print_usage(stored_usage(checkpoint, preset, arguments.revision))
+    return 0
+
+
+def show_plan(chosen: Recommendation, arguments: argparse.Namespace) -> int:
+    """The problems are those of the job itself, so that it refuses whatever the job would."""
+    request = QuantizeRequest.of(chosen.plan, **vars(arguments))
+    plan = request.recipe.plan
+    problems = worst_first([*request.preflight(), *(chosen.fit.preflight() if chosen.fit else ())])
+    if arguments.json:
+        facts = plan_json(plan, problems, str(request.output), request.smoke)
+        print_json(facts | {"preset": preset_table(plan.pinned), "measures_first": bool(chosen.fit)})
     else:
-        print_line(plan.checkpoint.name, "bold")
-        print_line(summary(plan))
-        if not errors_in(plan.problems):
-            print_line(f"On this machine: {cost_of(plan).text}")
-        print()
-        print_table(("Modules", ">Count", "Stored", "Planned", "Group", ">Before", ">After"), _rows(plan))
-        print_table(("Planned", ">Modules", ">Size"), _totals(plan))
-        print_verdicts(plan.verdicts, with_reasons=False)
-        print_problems(problems)
-        print_serving(plan.serving)
-        if not errors_in(problems):
-            print_usage(planned_usage(plan, str(output_path(plan))))
-    return InputError.exit_code if errors_in(problems) else 0
+        _print_plan(chosen._replace(plan=plan), problems, request)
+    if errors_in(problems):
+        return InputError.exit_code
+    return JobError.exit_code if plan.serving and plan.serving.fits is False else 0
+
+
+def _print_plan(chosen: Recommendation, problems: tuple[Problem, ...], request: QuantizeRequest) -> None:
+    plan = chosen.plan
+    print_line(plan.checkpoint.name, "bold")
+    if chosen.reason:
+        print_line(chosen.reason + " This plan is the nearest without measuring." * bool(chosen.fit))
+    print_line(summary(plan))
+    if not errors_in(plan.problems):
+        print_line(method_text(plan, smoke=request.smoke))
+        print_line(f"On this machine: {cost_of(plan, smoke=request.smoke).text}")
+    print()
+    print_table(("Modules", ">Count", "Stored", "Planned", "Group", ">Before", ">After"), _rows(plan))
+    print_table(("Planned", ">Modules", ">Size"), _totals(plan))
+    print_verdicts(plan.named_verdicts, with_reasons=False)
+    print_problems(problems)
+    print_serving(plan.serving)
+    if not errors_in(problems):
+        print_usage(planned_usage(plan, str(request.output)))
 
 
 def _planned(entry: ModulePlan) -> str:
@@ -105,8 +196,7 @@ def _planned(entry: ModulePlan) -> str:
         return f"{entry.label} (repack)"
     if entry.action == "keep":
         return "keep" if entry.tensor_count else "tied"
-    how = " + ".join(filter(None, (entry.transform, entry.rounding))) or entry.action
-    return f"{entry.label} ({'transcode' if entry.transcoded else how})"
+    return f"{entry.label} ({'transcode' if entry.transcoded else entry.how or entry.action})"
 
 
 def _rows(plan: Plan) -> Iterator[tuple[str, ...]]:
@@ -131,7 +221,7 @@ def _totals(plan: Plan) -> list[tuple[str, ...]]:
     by_label: dict[str, list[ModulePlan]] = defaultdict(list)
     for entry in plan.entries:
         if entry.tensor_count:
-            by_label[entry.label if entry.scheme else "unquantized"].append(entry)
+            by_label[f"{entry.label} {entry.how}".rstrip() if entry.scheme else "unquantized"].append(entry)
     return [(label, *count_and_size(entries)) for label, entries in by_label.items()]
 
 

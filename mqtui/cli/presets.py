@@ -16,6 +16,7 @@ from mqtui.errors import Problem
 from mqtui.plan.derive import derive_preset
 from mqtui.plan.reports import problems_json
 from mqtui.preset.files import (
+    GOALS,
     bundled_presets,
     find_preset,
     load_preset,
@@ -63,16 +64,20 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _list(as_json: bool) -> None:
-    named = {name: (path, "bundled") for name, path in bundled_presets().items()}
-    named |= {name: (path, "yours") for name, path in user_presets().items()}
+    yours, bundled = user_presets(), bundled_presets()
+    listed = [("yours", "Yours", path) for path in yours.values()]
+    listed += [
+        ("bundled", goal, bundled[name]) for goal in GOALS for name in GOALS[goal] if name not in yours
+    ]
     rows = [
-        {"name": name, "origin": origin, "description": preset_description(path), "path": str(path)}
-        for name, (path, origin) in sorted(named.items(), key=lambda row: (row[1][1] != "yours", row[0]))
+        {"goal": goal, "name": path.stem, "description": preset_description(path)}
+        | {"origin": origin, "path": str(path)}
+        for origin, goal, path in listed
     ]
     if as_json:
         print_json({"presets": rows})
     else:
-        print_table(("Name", "Origin", "Description"), [list(row.values())[:3] for row in rows])
+        print_table(("Goal", "Name", "Description"), [list(row.values())[:3] for row in rows])
 
 
 def _deliver(

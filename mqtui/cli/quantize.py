@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from mqtui.cli.console import say
-from mqtui.cli.plan import make_plan, show_plan
-from mqtui.cli.run import add_job_arguments, run_plan
+from mqtui.cli.plan import add_job_arguments, make_plan, show_plan
+from mqtui.cli.run import run_plan
 from mqtui.cli.serving import add_target_arguments, chosen_target
 from mqtui.errors import InputError, errors_in, require_no_errors
 from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
+from mqtui.jobs.recommend import Recommendation
 from mqtui.plan.destination import check_spelling
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
 from mqtui.preset.methods import UNCALIBRATED
@@ -76,7 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
     plan = make_plan(preset)
     if arguments.save and not errors_in(plan.problems):
         save_new_preset(preset, expand(arguments.save), arguments.force)
-    return show_plan(plan, arguments.json) if arguments.dry_run else run_plan(plan, arguments)
+    return show_plan(Recommendation(plan, ""), arguments) if arguments.dry_run else run_plan(plan, arguments)
 
 
 def save_new_preset(preset: Preset, path: Path, force: bool, text: str | None = None) -> None:

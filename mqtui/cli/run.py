@@ -1,43 +1,66 @@
-"""Run a preset: plan, quantize, verify and smoke-test."""
+"""Quantize a model, then verify and test the result.
+
+mqtui run org/name                  the recommended 4-bit preset
+mqtui run org/name --gpu 4090       the best that fits that card; also --size 5GB
+mqtui run fp8 --model org/name      a preset, by its name or its file; `mqtui presets` lists them
+"""
 
 import argparse
 
 from mqtui.cli import plan as plan_command
-from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display
+from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display, report
 from mqtui.cli.serving import print_serving, print_usage
-from mqtui.cli.smoke import add_device_arguments, print_smoke
+from mqtui.cli.smoke import print_smoke
+from mqtui.errors import errors_in, require_no_errors
+from mqtui.events import Note
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.request import is_leader
+from mqtui.plan.cost import method_text
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import serve_json
 from mqtui.plan.usage import planned_usage
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    plan_command.add_arguments(parser)
-    add_job_arguments(parser)
-
-
-def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output", metavar="FOLDER", help="default: the preset's output, or NAME-PRESET here"
-    )
-    parser.add_argument("--force", action="store_true", help="replace an earlier output of mqtui's")
-    parser.add_argument("--no-smoke", dest="smoke", action="store_false", help="skip the smoke test")
-    parser.add_argument(
-        "--drop-source", action="store_true", help="delete each downloaded shard once it is used"
-    )
-    add_device_arguments(parser)
+add_arguments = plan_command.add_arguments
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return run_plan(plan_command.chosen_plan(arguments), arguments)
+    chosen = plan_command.chosen_plan(arguments)
+    if not chosen.is_needed:
+        return plan_command.show_not_needed(chosen, arguments) if is_leader() else 0
+    if chosen.reason and is_leader():
+        report([Note(message=chosen.reason)])
+    if not chosen.fit:
+        return run_plan(chosen.plan, arguments)
+    # An output that cannot be written is refused before the measuring, and not after it.
+    require_no_errors(QuantizeRequest.of(chosen.plan, **vars(arguments)).preflight())
+    return run_plan(_fitted(chosen.fit), arguments)
+
+
+def _fitted(request: MeasureRequest) -> Plan:
+    from mqtui.jobs.fitting import run_fit  # imports NumPy
+
+    recipe, machine = request.recipe, request.model_dump(include={"device", "backend", "trust_remote_code"})
+    with progress_display() as emit:
+        flow = run_fit(recipe.checkpoint, recipe.preset, request.options, request.budget, emit, **machine)
+    report(flow.notes())
+    return flow.best
+
+
+def _announce(plan: Plan, smoke: bool) -> None:
+    """Say the size and the time before anything is downloaded."""
+    options = ("method",) if plan.auto and plan.needs_calibration else ()
+    time = Note(message=method_text(plan, smoke=smoke), options=options)
+    report([Note(message=f"{plan_command.summary(plan)}."), time])
 
 
 def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
-    from mqtui.jobs.quantize import QuantizeRequest  # a tenth of a second, which a dry run is spared
-    from mqtui.jobs.request import is_leader
-
+    request = QuantizeRequest.of(plan, **vars(arguments))
+    plan = request.recipe.plan
+    if is_leader() and not errors_in(plan.problems) and not request.is_done():
+        _announce(plan, request.smoke)
     with progress_display() as emit:
-        result = QuantizeRequest.of(plan, **vars(arguments)).run(emit)
+        result = request.run(emit)
     if not is_leader():
         return 0
     path = result.output.path
@@ -49,7 +72,7 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
     if result.status == "already done":
         print_line(f"{path} is already the finished, up-to-date output of this plan. Nothing to do.")
     else:
-        print_verdicts(plan.verdicts, with_reasons=False)
+        print_verdicts(plan.named_verdicts, with_reasons=False)
         checked = "" if result.backend == "reference" else ", which passed their spot check"
         print_line(
             f"Wrote {path} in {result.elapsed_s:.1f} s, with the {result.backend} kernels{checked}", "bold"

@@ -54,6 +54,11 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
             vars(result.output) | vars(result.smoke or SmokeResult()) | weights | job
         )
 
+    def is_done(self) -> bool:
+        """Whether the output already is this plan's."""
+        manifest = None if self.force or "\0" in str(self.output) else read_manifest(self.output)
+        return bool(manifest and manifest.fingerprint == fingerprint(self.recipe.plan))
+
     def _check(self) -> Iterator[Problem]:
         if not is_leader():  # it would find the leader's lock on the output
             return
@@ -68,8 +73,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         output = self.output
         if problems := destination.check_placement(plan, output) or destination.check_lock(output):
             return problems
-        manifest = None if self.force else read_manifest(output)
-        if manifest and manifest.fingerprint == fingerprint(plan):
+        if self.is_done():
             return []
         return [
             *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),

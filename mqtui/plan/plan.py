@@ -85,6 +85,11 @@ class Plan:
         return resolve(self.checkpoint, self.preset.model_copy(update={"groups": groups}), self.machine)
 
     @property
+    def named_verdicts(self) -> dict[str, Verdict]:
+        """Those of the preset's runtimes, or all if it names none."""
+        return {name: self.verdicts[name] for name in self.preset.runtimes} or self.verdicts
+
+    @property
     def methods(self) -> list[str]:
         """The methods in effect, each after its transform."""
         return list(dict.fromkeys(entry.how for entry in self.entries if entry.how))

@@ -41,6 +41,7 @@ MAX_MISTAKES = 20
 _NO_BREAK_SPACES = dict.fromkeys((0xA0, 0x2007, 0x202F), " ")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z][a-z]+ )")
 CALIBRATION_SUFFIXES = (".txt", ".json", ".jsonl")
+_MODEL_SUFFIXES = (".safetensors", ".json", ".gguf", ".bin")
 _ADVICE = {
     "missing": "this key is required. Add it to the table",
     "tuple_type": "a list is needed here. For groups, write [[group]] with double brackets",
@@ -59,6 +60,16 @@ def user_presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(presets_folder().glob("*.toml"))}
 
 
+def names_model(text: str) -> bool:
+    """Whether the text names a model rather than a preset. A preset's name wins over a folder's."""
+    path = expand(text)
+    if text.lower().endswith(".toml") or {text, text.lower()} & (bundled_presets() | user_presets()).keys():
+        return False
+    if os.path.isfile(path):  # noqa: PTH113
+        return path.suffix.lower() in _MODEL_SUFFIXES
+    return "/" in text or os.path.isdir(path)  # noqa: PTH112
+
+
 def find_preset(name: str | Path) -> Path:
     """A preset file, or one of the user's or the bundled presets by its name."""
     path = expand(name)
@@ -68,8 +79,9 @@ def find_preset(name: str | Path) -> Path:
     if found := named.get(str(name)) or named.get(str(name).lower()):
         return found
     raise InputError(
-        f"{name} is neither a preset file nor a preset's name.",
-        f"{did_you_mean(path.stem, named)} The names are: {', '.join(named)}.".lstrip(),
+        f"{name} is not a preset's file or name.",
+        f"{did_you_mean(path.stem, named)} A model is given as org/name, or as a folder. "
+        f"The presets are: {', '.join(named)}.".lstrip(),
         code="preset-not-found",
         where=str(name),
     )

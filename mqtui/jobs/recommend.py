@@ -1,0 +1,110 @@
+"""What to do with a model that is given without a preset. The command line and the app both ask here."""
+
+import re
+from typing import Any, NamedTuple
+
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.errors import errors_in
+from mqtui.fit.budget import Budget
+from mqtui.fit.options import FitOptions
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import RECOMMENDED, bundled_presets, load_preset
+from mqtui.preset.model import Preset
+from mqtui.preset.overrides import overridden
+from mqtui.preset.selectors import ROLES
+from mqtui.text import size_text
+
+_LOSSLESS = "w8a16"
+_NARROWER = ("int6", "int5", "int4", "int3")
+_FEW_BITS = 4
+
+
+class Recommendation(NamedTuple):
+    plan: Plan
+    reason: str
+    fit: MeasureRequest | None = None
+    """The measurement that must come first. Until it is made, `plan` is the nearest bundled preset."""
+    is_needed: bool = True
+    """False if the model serves as it is. `plan` then changes nothing."""
+
+
+def recommend(
+    checkpoint: Checkpoint, base: Preset, budget: Budget | None = None, method: str | None = None, **keys: Any
+) -> Recommendation:
+    """The recommended preset or, for a budget or the base's GPU, the best that fits.
+
+    `base` gives every setting but the groups. `keys` are the other fields of a `MeasureRequest`.
+    """
+    checkpoint = checkpoint.adapted(base.adapter, base.folder)
+    base, budget = base.model_copy(update={"groups": ()}), budget or Budget()
+    if budget != Budget() or (base.serve and base.serve.gpu):
+        return _best_that_fits(checkpoint, base, budget, method, keys)
+    if _has_few_bits(checkpoint) and not checkpoint.adapter:
+        reason = f"The model is already quantized to {_FEW_BITS} bits or fewer."
+        return Recommendation(resolve(checkpoint, base), reason, is_needed=False)
+    plan = _bundled(checkpoint, base, RECOMMENDED, method)
+    reason = f"The recommended preset is {RECOMMENDED}."
+    is_refused = not plan.verdicts["vllm"].may_load and plan.verdicts["transformers"].may_load
+    if is_refused and base.runtimes == Preset().runtimes:
+        plan = resolve(checkpoint, plan.preset.model_copy(update={"runtimes": ("transformers",)}))
+        reason += " vLLM would not load it, so it is for transformers."
+    return Recommendation(plan, reason)
+
+
+def _best_that_fits(
+    checkpoint: Checkpoint, base: Preset, budget: Budget, method: str | None, keys: dict[str, Any]
+) -> Recommendation:
+    from mqtui.fit.serving import fits_as_it_is, smallest_plans, with_context  # these import NumPy
+    from mqtui.jobs.fitting import FitFlow
+
+    def fits(plan: Plan) -> bool:
+        is_served = not (plan.serving and plan.serving.gpu) or plan.serving.fits
+        return bool(is_served) and not errors_in(plan.problems) and budget.allows(plan)
+
+    if reason := fits_as_it_is(checkpoint, base, budget):
+        return Recommendation(resolve(checkpoint, base), reason, is_needed=False)
+    loaded = with_context(checkpoint, base)
+    lossless = _bundled(checkpoint, loaded, _LOSSLESS, method)
+    if fits(lossless) and lossless.tensor_bytes < checkpoint.size_bytes:
+        reason = f"It fits in 8 bits, which lose almost nothing, so the preset is {_LOSSLESS}."
+        return Recommendation(
+            resolve(checkpoint, lossless.preset.model_copy(update={"serve": base.serve})), reason
+        )
+
+    name = {"label": _fit_label(base, budget, method)}
+    flow = FitFlow.of(checkpoint, base.model_copy(update=name), FitOptions(method=method), budget, **keys)
+    if flow.unfitted:  # an adapter or the KV cache is all that changes
+        return Recommendation(flow.best, "The weights fit without fewer bits.")
+    if not flow.measuring():
+        flow.solve(budget)
+        if not flow.reranking(flow.within(budget), budget):
+            return Recommendation(flow.best, "This is the best mix of widths that fits.")
+    uniform = (_bundled(checkpoint, loaded, preset, method) for preset in _NARROWER)
+    nearest = next(filter(fits, uniform), None) or smallest_plans(checkpoint, base, flow.request.settled)[-1]
+    reason = "The model is measured first, to find the best mix of widths that fits."
+    return Recommendation(resolve(checkpoint, nearest.preset.model_copy(update=name)), reason, flow.request)
+
+
+def _bundled(checkpoint: Checkpoint, base: Preset, name: str, method: str | None) -> Plan:
+    preset = overridden(load_preset(bundled_presets()[name]), [f"group.method={method}"] if method else [])
+    label = f"{name}-{preset.groups[0].method}" if method else name
+    return resolve(checkpoint, base.model_copy(update={"groups": preset.groups, "label": label}))
+
+
+def _has_few_bits(checkpoint: Checkpoint) -> bool:
+    """Whether most of the linear layers' weights are as narrow as the recommended preset would make them."""
+    linear = [own for own in checkpoint.module_sets if own[0].role in ROLES["linear"]]
+    narrow = [own for own in linear if own[0].scheme and own[0].scheme.bits <= _FEW_BITS]
+    all_weights, narrow_weights = (
+        sum(own[0].weight_count * len(own) for own in sets) for sets in (linear, narrow)
+    )
+    return 2 * narrow_weights > all_weights
+
+
+def _fit_label(base: Preset, budget: Budget, method: str | None) -> str:
+    """Such as `fit-2x3090-32768` or `fit-5.0gb`."""
+    words: list[object] = ["fit", budget.size_bytes and size_text(budget.size_bytes), budget.bits]
+    if (serve := base.serve) and serve.gpu:
+        words += [f"{serve.gpus}x{serve.gpu}" if serve.gpus > 1 else serve.gpu, serve.context]
+    return "-".join(re.sub(r"[^\w.]", "", str(word)).lower() for word in (*words, method) if word)
