@@ -98,12 +98,20 @@ class _Job:
             self._workspace.locked() if ranks.leads else nullcontext(),
         ):
             with ranks.joined():
+                self._require_one_method()
                 finished = self._finished() if ranks.leads else None
                 if ranks.by_leader(lambda: finished is not None):
                     return self._confirm(*finished) if finished else self._result("already done")
                 self_test(self._plan, self._hardware)
                 filled = self._write(*ranks.by_leader(self._prepare))
             return self._finish(filled) if ranks.leads else self._result("done")
+
+    def _require_one_method(self) -> None:
+        """Ranks on unlike machines may each have made another choice for `auto`."""
+        chosen = {" and ".join(own) for own in self._ranks.gather(self._plan.methods)}
+        if len(chosen) > 1:
+            cause = f"The ranks' machines differ, and so do their methods: {'; '.join(sorted(chosen))}."
+            raise InputError(cause, "Name the method.", code="ranks-disagree", options=("method",))
 
     def _finished(self) -> tuple[Checkpoint, Manifest] | None:
         if self._options.force:

@@ -11,6 +11,7 @@ from mqtui.events import Emit, Note
 from mqtui.jobs import library
 from mqtui.jobs.database import DatabaseError
 from mqtui.jobs.outcome import Outcome
+from mqtui.jobs.quantize_checks import check_max_kl, check_text
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request, is_leader
 from mqtui.jobs.usage import in_use, users_of
@@ -78,6 +79,8 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         return [
             *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),
             *check_machine(plan, this_machine(self.device, self.trust_remote_code)),
+            *check_text(plan),
+            *check_max_kl(plan, self),
             *destination.check_disk(plan, output, self.drop_source, scratch_bytes(plan, self.device)),
         ]
 

@@ -185,6 +185,9 @@ def check_disk(plan: Plan, output: Path, drop_source: bool = False, scratch_byte
     if sizes and not drop_source:
         remedy = "Make room, choose another output, or have each downloaded shard dropped once it is used."
         also = ["drop_source"]
+    if plan.auto and plan.needs_calibration:
+        remedy += ' Without calibration, by method = "mse", it needs less.'
+        also += ["method"]
     problems = []
     for folder, needed in needs.items():
         if needed > (free := free_bytes(folder)):

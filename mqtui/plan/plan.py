@@ -33,7 +33,7 @@ from mqtui.text import excerpt
 
 _FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 
-_NAMED_KEYS = Group.model_fields.keys() - {"layers", "scale_dtype", "n_candidates"}
+_NAMED_KEYS = Group.model_fields.keys() - {"layers", "scale_dtype", "n_candidates", "signed_scales"}
 
 CHANGES_NOTHING = Problem(
     "error", "The preset changes no module.", "Add a group that selects some.", code="changes-nothing"
@@ -241,10 +241,10 @@ def _recipe_name(plan: Plan) -> str:
     labels = list(dict.fromkeys(entry.label for entry in plan.entries if entry.action != "keep"))
     words = [*labels, *plan.methods] if len(labels) == 1 else ["mixed"] if labels else ["repacked"]
     recipe = plan.preset.model_dump(include={"exclude", "kv_cache", "calibration"}, exclude_defaults=True)
-    groups = [group.model_dump(exclude_defaults=True, exclude={"name"}) for group in plan.groups]
+    groups = [group.model_dump(exclude_defaults=True, exclude={"name"}) for group in plan.preset.groups]
     is_plain = len(groups) == 1 and groups[0].keys() <= _NAMED_KEYS and groups[0]["select"] == ("linear",)
     if recipe or not is_plain:
-        words.append(digest_of(recipe, groups)[:4])
+        words.append(digest_of(recipe, groups, plan.methods)[:4])
     return re.sub(r"\W+", "-", " ".join(words)).lower()
 
 

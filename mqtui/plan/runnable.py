@@ -12,6 +12,8 @@ from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.checkpoint.tasks import generates, task_of
 from mqtui.text import excerpt
 
+_NOT_TOWERS = {"quantization_config", "compression_config"}
+
 
 class Obstacle(NamedTuple):
     code: str
@@ -26,7 +28,7 @@ def calibration_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
 
 
 def needs_own_code(checkpoint: Checkpoint) -> bool:
-    return "auto_map" in checkpoint.config and not _is_known_type(checkpoint.model_type)
+    return "auto_map" in checkpoint.config and not is_known_type(checkpoint.model_type)
 
 
 @lru_cache(maxsize=4)
@@ -35,34 +37,34 @@ def writes_text(checkpoint: Checkpoint) -> bool:
     return generates(checkpoint) and not checkpoint.config.get("is_encoder_decoder")
 
 
+def takes_text(checkpoint: Checkpoint) -> bool:
+    has_embedding = any(own[0].kind == "embedding" for own in checkpoint.module_sets)
+    return task_of(checkpoint) != "automatic-speech-recognition" and (
+        has_embedding or writes_text(checkpoint)
+    )
+
+
 @lru_cache(maxsize=4)
-def _architecture_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
-    config = checkpoint.config
-    if not (_is_known_type(checkpoint.model_type) or "auto_map" in config):
-        reason = f"has the model type {excerpt(checkpoint.model_type)}, which transformers does not know"
-        return Obstacle("unknown-model-type", reason, "Check its config.json, or upgrade transformers.")
-    matrices = [own[0] for own in checkpoint.module_sets if own[0].kind != "other"]
-    embeddings = [module for module in matrices if module.kind == "embedding"]
-    if task_of(checkpoint) == "automatic-speech-recognition" or not (embeddings or writes_text(checkpoint)):
-        return Obstacle("cannot-calibrate", "takes an input that is not text")
-    if config.get("is_encoder_decoder"):
-        return Obstacle("cannot-calibrate", "has both an encoder and a decoder")
-    return None
-
-
 def is_plain_text_model(checkpoint: Checkpoint) -> bool:
     """Whether text alone is sure to run it. A model such as CLIP fails only at its first block."""
     modules = [own[0] for own in checkpoint.module_sets]
     if writes_text(checkpoint):
         return any(module.role == "lm_head" for module in modules)
-    has_tokens = any(
-        module.kind == "embedding" and module.name.rpartition(".")[2] in TOKEN_EMBEDDINGS
-        for module in modules
-    )
-    return has_tokens and not any(key.endswith("_config") for key in checkpoint.config.keys() - _SETTINGS)
+    embeddings = {module.name.rpartition(".")[2] for module in modules if module.kind == "embedding"}
+    has_towers = any(key.endswith("_config") for key in checkpoint.config.keys() - _NOT_TOWERS)
+    return not embeddings.isdisjoint(TOKEN_EMBEDDINGS) and not has_towers
 
 
-_SETTINGS = {"quantization_config", "compression_config"}
+@lru_cache(maxsize=4)
+def _architecture_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
+    if not (is_known_type(checkpoint.model_type) or "auto_map" in checkpoint.config):
+        reason = f"has the model type {excerpt(checkpoint.model_type)}, which transformers does not know"
+        return Obstacle("unknown-model-type", reason, "Check its config.json, or upgrade transformers.")
+    if not takes_text(checkpoint):
+        return Obstacle("cannot-calibrate", "takes an input that is not text")
+    if checkpoint.config.get("is_encoder_decoder"):
+        return Obstacle("cannot-calibrate", "has both an encoder and a decoder")
+    return None
 
 
 def _tokenizer_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
@@ -72,7 +74,7 @@ def _tokenizer_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
     return Obstacle("no-tokenizer", "has no tokenizer", "Put its tokenizer files beside its weights.")
 
 
-def _is_known_type(model_type: str) -> bool:
+def is_known_type(model_type: str) -> bool:
     known = _known_types()
     return model_type in known or bool(model_type and not known)
 

@@ -12,13 +12,12 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.identity import cache_key, cache_path
 from mqtui.checkpoint.roles import text_config
 from mqtui.engine.calibration.sampling import sample_rows
-from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records
+from mqtui.engine.calibration.text_files import MAX_RECORDS, Records, file_records, no_text
 from mqtui.engine.calibration.texts import builtin_records, hub_records, require_known_tokens, token_rows
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import memory_of, release_memory
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
-from mqtui.errors import InputError
 from mqtui.events import Note, Stage
 from mqtui.plan.workload import check_self_sampling, text_shape
 from mqtui.preset.model import Calibration, expand, names_data_set
@@ -57,12 +56,7 @@ def _from_text(
     tokenizer = load_tokenizer(checkpoint, context.trust_remote_code)
     rows = token_rows(records, tokenizer, samples, length, settings.seed)
     if not rows:
-        raise InputError(
-            f"{settings.data} holds no text.",
-            "Give a file with some pages of text in it.",
-            code="data-empty",
-            where=settings.data,
-        )
+        raise no_text(settings.data)
     require_known_tokens(settings.data, rows, text_config(checkpoint.config).get("vocab_size", 2**31))
     tokens, wanted = torch.tensor(rows), samples * length
     if tokens.numel() < wanted and (settings.samples or not settings.is_builtin):

@@ -52,6 +52,17 @@ def file_records(path: Path, sequence_length: int) -> Records:
     return _JsonLines(path, content) if _is_json_lines(path, content) else _JsonDocument(path, content)
 
 
+def no_text(name: str) -> InputError:
+    remedy = "Put some pages of text in it, or leave the calibration's data unset."
+    return InputError(f"{name} holds no text.", remedy, code="data-empty", where=name)
+
+
+def no_datasets_package(name: str) -> InputError:
+    cause = f"{name} is not a file, and Hub data sets need the datasets package."
+    remedy = "Install mqtui with its extra: pip install '.[datasets]' in a clone."
+    return InputError(cause, remedy, code="datasets-missing", where=name)
+
+
 def is_turn(record: Any) -> bool:
     return isinstance(record, dict) and bool(record.keys() & {"role", "from"})
 

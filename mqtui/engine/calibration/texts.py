@@ -13,7 +13,7 @@ from packaging.version import Version
 from transformers import PreTrainedTokenizerBase
 
 from mqtui.checkpoint.background import BackgroundPool, first_result
-from mqtui.engine.calibration.text_files import Record, Records, is_turn
+from mqtui.engine.calibration.text_files import Record, Records, is_turn, no_datasets_package
 from mqtui.errors import InputError
 
 Chat = list[dict[str, Any]]
@@ -54,12 +54,7 @@ def hub_records(name: str, samples: int, prefer: tuple[str, ...] = ("train",)) -
     try:
         import datasets
     except ImportError:
-        raise InputError(
-            f"{name} is not a file, and Hub data sets need the datasets package.",
-            "Install mqtui with its extra: pip install '.[datasets]' in a clone.",
-            code="datasets-missing",
-            where=name,
-        ) from None
+        raise no_datasets_package(name) from None
     if Version(datasets.__version__) <= _LAST_HANGING_DATASETS:
         raise InputError(
             f"datasets {datasets.__version__} would hang on streaming {name}.",

@@ -1,0 +1,66 @@
+"""Refusals of a quantization job that can be foreseen without torch, so that `plan` makes them too."""
+
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from mqtui.checkpoint.tasks import task_of
+from mqtui.engine.calibration.text_files import file_records, no_datasets_package, no_text
+from mqtui.engine.job_models import JobOptions
+from mqtui.errors import InputError, Problem
+from mqtui.plan.destination import missing_shards
+from mqtui.plan.machine import this_machine
+from mqtui.plan.memory import Footprint
+from mqtui.plan.plan import Plan
+from mqtui.plan.runnable import is_known_type, needs_own_code, takes_text
+from mqtui.text import size_text
+from mqtui.verification.figures import requires_kl
+
+_MOST_CHECKED_BYTES = 100_000_000  # a larger file takes seconds to index, and is left to the job
+
+
+def check_text(plan: Plan) -> tuple[Problem, ...]:
+    """Whether the user's calibration text can be read."""
+    settings, path = plan.preset.calibration, plan.preset.calibration_file
+    if not plan.needs_calibration or settings.is_sampled or settings.is_builtin:
+        return ()
+    if path is None:
+        is_installed = "datasets" in sys.modules or find_spec("datasets")
+        return () if is_installed else no_datasets_package(settings.data).problems
+    if not path.exists() or path.stat().st_size > _MOST_CHECKED_BYTES:
+        return ()
+    try:
+        return () if file_records(path, settings.sequence_length or 256) else no_text(settings.data).problems
+    except InputError as error:
+        return error.problems
+
+
+def check_max_kl(plan: Plan, options: JobOptions) -> Iterator[Problem]:
+    """A max_kl that the user gave stops the job if the smoke test cannot measure a KL."""
+    if options.smoke and requires_kl(plan.preset.smoke) and (obstacle := _why_no_kl(plan, options)):
+        reason, named = obstacle
+        cause = f"max_kl = {plan.preset.smoke.max_kl:g} cannot be checked, as {reason}."
+        remedy = "Remove that obstacle, or give no max_kl." if named else "Give no max_kl."
+        yield Problem("error", cause, remedy, code="kl-not-checked", where="smoke.max_kl", options=named)
+
+
+def _why_no_kl(plan: Plan, options: JobOptions) -> tuple[str, tuple[str, ...]] | None:
+    """The reason, and the options that could remove it."""
+    checkpoint, task = plan.checkpoint, task_of(plan.checkpoint)
+    if needs_own_code(checkpoint):
+        if not options.trust_remote_code:
+            return "the model comes with its own code, which is not trusted", ("trust_remote_code",)
+    elif not is_known_type(checkpoint.model_type):
+        return "transformers does not know the model's type", ()
+    if not takes_text(checkpoint):
+        return "the model takes no text", ()
+    is_reranker = task == "text-classification" and len(checkpoint.config.get("id2label") or ()) == 1
+    if is_reranker or task in ("sentence-similarity", "feature-extraction"):
+        return "the model's outputs are not probabilities, so they have no KL", ()
+    if options.drop_source and missing_shards(plan):
+        return "the original's weights will not be at hand", ("drop_source",)
+    machine, needed_bytes = this_machine(options.device), Footprint.of(checkpoint).running_bytes()
+    if not task.endswith("classification") and not machine.gpu and needed_bytes > machine.free_bytes:
+        sizes = f"{size_text(needed_bytes)} of memory and {size_text(machine.free_bytes)} is free"
+        return f"the original needs {sizes}", ("device",)
+    return None
