@@ -1,5 +1,6 @@
 """The memory and speed of this machine, found without importing torch."""
 
+import math
 import re
 from contextlib import suppress
 from functools import cache
@@ -11,6 +12,7 @@ import psutil
 
 from mqtui.runtimes.gpus import Gpu, installed_gpus
 
+_CGROUP = Path("/sys/fs/cgroup")
 _GPU_CONTEXT_BYTES = 1_000_000_000  # the driver's, with the libraries' code and workspaces
 
 
@@ -76,12 +78,39 @@ class Machine(NamedTuple):
 
 def this_machine(device: str = "auto", trusts_code: bool = False) -> Machine:
     """`device` is the job's option. For a GPU that is not NVIDIA's, the CPU's figures are returned."""
-    memory = psutil.virtual_memory()
+    host = psutil.virtual_memory()
+    memory = within_container(host.available, host.total)
     named = re.match(r"(?:auto|all|cuda)(?::(\d{1,4}))?", device.strip().lower())
     gpus = installed_gpus() if named else ()
     gpus = () if gpus and version("torch").endswith("+cpu") else gpus
     index = int(named[1] or 0) if named else 0
-    return Machine(memory.available, memory.total, gpus[index] if index < len(gpus) else None, trusts_code)
+    return Machine(*memory, gpus[index] if index < len(gpus) else None, trusts_code)
+
+
+def within_container(free_bytes: int, total_bytes: int) -> tuple[int, int]:
+    """The host's free and total memory, less what a container's limit withholds."""
+    limit = _cgroup_number(r"\d+", "memory.max", "memory/memory.limit_in_bytes")
+    if not limit or limit >= total_bytes:
+        return free_bytes, total_bytes
+    used_bytes = _cgroup_number(
+        r"(?m)(?:(?<=^anon )|(?<=^total_rss ))\d+", "memory.stat", "memory/memory.stat"
+    )
+    return min(free_bytes, max(0, limit - used_bytes)), limit
+
+
+def _container_cores() -> float:
+    quota = _cgroup_number(r"^\d+", "cpu.max", "cpu/cpu.cfs_quota_us")
+    period = _cgroup_number(r"\d+$", "cpu.max", "cpu/cpu.cfs_period_us")
+    return quota / period if quota and period else math.inf
+
+
+def _cgroup_number(pattern: str, *files: str) -> int:
+    """The number in the file of cgroups version 2, or else of version 1. It is 0 if there is none."""
+    for file in files:
+        with suppress(OSError):
+            found = re.search(pattern, (_CGROUP / file).read_text())
+            return int(found[0]) if found else 0
+    return 0
 
 
 @cache
@@ -100,7 +129,7 @@ def _cpu_speed() -> Speed:
     """From the cores and their instructions. A timing would vary, and the choice of method with it."""
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    cores = min(usable, psutil.cpu_count(logical=False) or usable)
+    cores = min(usable, psutil.cpu_count(logical=False) or usable, _container_cores())
     wide_cores = cores * (1 if "avx512f" in _cpu_flags() else 2 / 3)
     flops = wide_cores * (_CORE_BF16_FLOPS if has_bf16_products() else _CORE_FP32_FLOPS)
     bytes_per_s = min(cores * _CORE_BYTES_PER_S, _MOST_CPU_BYTES_PER_S)

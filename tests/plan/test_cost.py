@@ -1,5 +1,7 @@
 """What a plan says it will take of a machine, for twins of real models."""
 
+import math
+
 import pytest
 from support import twins
 
@@ -111,3 +113,28 @@ def test_the_machine_has_the_card_that_the_job_would_use(device, build, card, mo
     monkeypatch.setattr(machines, "installed_gpus", lambda: (find_gpu("3060"), find_gpu("H100")))
     monkeypatch.setattr(machines, "version", lambda _: build)
     assert this_machine(device).gpu == (card and find_gpu(card))
+
+
+@pytest.mark.parametrize(
+    ("files", "memory", "cores"),
+    [
+        (
+            {"memory.max": "8000", "memory.stat": "anon 1000\nfile 6000", "cpu.max": "50000 100000"},
+            (7000, 8000),
+            0.5,
+        ),
+        ({"memory.max": "max", "cpu.max": "max 100000"}, (50_000, 64_000), math.inf),
+        (
+            {"memory/memory.limit_in_bytes": "8000", "memory/memory.stat": "rss 1\ntotal_rss 3000"}
+            | {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
+            (5000, 8000),
+            math.inf,
+        ),
+    ],
+)
+def test_a_container_has_only_what_its_limits_allow(tmp_path, monkeypatch, files, memory, cores):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machines, "_CGROUP", tmp_path)
+    assert (machines.within_container(50_000, 64_000), machines._container_cores()) == (memory, cores)

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import psutil
 import torch
 
+from mqtui.plan.machine import within_container
+
 # Only CUDA's allocator has an exception of its own. Drivers, libraries and the CPU's raise RuntimeError.
 _EXHAUSTED = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
@@ -21,7 +23,7 @@ def memory_of(device: torch.device) -> Memory:
     """What torch merely keeps for later is given back first, since the driver counts it as taken."""
     if device.type != "cuda":
         host = psutil.virtual_memory()
-        return Memory(host.available, host.total)
+        return Memory(*within_container(host.available, host.total))
     release_memory(device)
     return Memory(*torch.cuda.mem_get_info(device))
 
