@@ -9,11 +9,8 @@ from mqtui.engine.calibration.text_files import file_records, no_datasets_packag
 from mqtui.engine.job_models import JobOptions
 from mqtui.errors import InputError, Problem
 from mqtui.plan.destination import missing_shards
-from mqtui.plan.machine import this_machine
-from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
 from mqtui.plan.runnable import is_known_type, needs_own_code, takes_text
-from mqtui.text import size_text
 from mqtui.verification.figures import requires_kl
 
 _MOST_CHECKED_BYTES = 100_000_000  # a larger file takes seconds to index, and is left to the job
@@ -59,8 +56,4 @@ def _why_no_kl(plan: Plan, options: JobOptions) -> tuple[str, tuple[str, ...]] |
         return "the model's outputs are not probabilities, so they have no KL", ()
     if options.drop_source and missing_shards(plan):
         return "the original's weights will not be at hand", ("drop_source",)
-    machine, needed_bytes = this_machine(options.device), Footprint.of(checkpoint).running_bytes()
-    if not task.endswith("classification") and not machine.gpu and needed_bytes > machine.free_bytes:
-        sizes = f"{size_text(needed_bytes)} of memory and {size_text(machine.free_bytes)} is free"
-        return f"the original needs {sizes}", ("device",)
     return None

@@ -46,12 +46,10 @@ def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -
     work += searching(sum(prod(entry.module.shape) * len(entry.modules) for entry in quantized))
     peaks = [Peak(CUDA_BYTES, _STREAMING_DEVICE_BYTES) if machine.gpu else Peak(_TORCH_BYTES, 0)]
     disk_bytes = plan.tensor_bytes + sum(missing_shards(plan).values())
-    smoke = smoke and workloads.footprint.running_bytes() <= max(
-        machine.device_free_bytes, machine.free_bytes
-    )
     if smoke:
-        work += _smoke_work(plan, workloads)
-        peaks.append(_smoke_peak(plan, workloads))
+        is_whole = workloads.footprint.running_bytes() <= max(machine.device_free_bytes, machine.free_bytes)
+        work += _smoke_work(plan, workloads, is_whole)
+        peaks.append(_smoke_peak(plan, workloads, is_whole))
     if plan.needs_calibration:
         calibration = _calibration_cost(plan, machine)
         work += calibration.work()
@@ -82,17 +80,21 @@ def method_text(plan: Plan, *, smoke: bool = True) -> str:
     return " ".join([*sentences, plan.auto.reason if plan.auto else ""]).rstrip()
 
 
-def _smoke_work(plan: Plan, workloads: Workloads) -> Work:
-    """The original and the output each answer the prompts and score the text."""
-    answers = workloads.generating(len(plan.preset.smoke.prompts), plan.preset.smoke.max_new_tokens, 1)
+def _smoke_work(plan: Plan, workloads: Workloads, is_whole: bool) -> Work:
+    """The original and the output each score the text. If they fit in memory whole, they also answer."""
     scoring = workloads.forward(_SMOKE_TOKENS, _SMOKE_LENGTH, _SMOKE_LENGTH) + workloads.head(_SMOKE_TOKENS)
+    if not is_whole:
+        return (workloads.reading() + scoring * (1 if workloads.machine.gpu else 0.5)) * 2
+    answers = workloads.generating(len(plan.preset.smoke.prompts), plan.preset.smoke.max_new_tokens, 1)
     return (workloads.reading() * 2 + answers + scoring) * 2
 
 
-def _smoke_peak(plan: Plan, workloads: Workloads) -> Peak:
-    """transformers holds the output both packed and decoded."""
+def _smoke_peak(plan: Plan, workloads: Workloads, is_whole: bool) -> Peak:
+    """transformers holds a whole output both packed and decoded. A larger one is run a block at a time."""
     footprint = workloads.footprint
     logits_bytes = _SMOKE_TOKENS * 3 * footprint.vocabulary
+    if not is_whole:
+        return process_peak(workloads, 2 * (footprint.block_bytes + footprint.embedding_bytes))
     if footprint.running_bytes() <= workloads.machine.device_free_bytes:
         return process_peak(
             workloads, (footprint.dense_bytes + plan.tensor_bytes) / FRAGMENTATION, logits_bytes
