@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,13 @@ def quick_garbage_collection(monkeypatch):
 def no_waiting_for_the_disk(monkeypatch):
     """No test cuts the power, and a job syncs some dozens of times."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def roomy_disk(monkeypatch):
+    """Plans for the twins of large models must not depend on the space that this machine has."""
+    usage = shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(path)._replace(free=10**13))
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ def check_max_kl(plan: Plan, options: JobOptions) -> Iterator[Problem]:
     if options.smoke and requires_kl(plan.preset.smoke) and (obstacle := _why_no_kl(plan, options)):
         reason, named = obstacle
         cause = f"max_kl = {plan.preset.smoke.max_kl:g} cannot be checked, as {reason}."
-        remedy = "Remove that obstacle, or give no max_kl." if named else "Give no max_kl."
+        remedy = "Fix that, or give no max_kl." if named else "Give no max_kl."
         yield Problem("error", cause, remedy, code="kl-not-checked", where="smoke.max_kl", options=named)
 
 

@@ -83,7 +83,7 @@ def test_public_configs_are_recognised(prefix, method, labels):
 
 def test_deepseek_plans_to_the_published_figures(deepseek, tmp_path, cli):
     flags = ["--input", deepseek, "--output", tmp_path / "out", "--n-candidates", 8, "--backend", "cuda"]
-    outcome = cli("quantize", *flags, *MOE, *ATTENTION, "--dry-run", "--json")
+    outcome = cli("quantize", *flags, *MOE, *ATTENTION, "--no-keep-quantized", "--dry-run", "--json")
     modules, output, problems = (outcome.json[key] for key in ("modules", "output", "problems"))
     quantized = [module for module in modules if module["action"] == "quantize"]
     assert outcome.code == 0 and not list(tmp_path.iterdir())

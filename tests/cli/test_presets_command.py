@@ -76,7 +76,7 @@ def test_a_quiet_run_writes_what_was_set_and_says_nothing_else(cli, llama, tmp_p
     assert (ran.code, ran.err) == (0, "") and "Wrote" in ran.out
     written = schemes(cli("inspect", "out", "--json").json)
     assert set(written.values()) == {"W4A16 g64"} and all(".mlp." in name for name in written)
-    assert "neither a preset file" in cli("run", "absent", "--quiet").err
+    assert "not a preset's file" in cli("run", "absent", "--quiet").err
     assert "Saved" in cli("presets", "copy", "w4a16").err
 
 

@@ -18,7 +18,7 @@ def source(llama, tmp_path):
 
 @pytest.fixture
 def run(cli, source, tmp_path):
-    return lambda *flags, preset="w4a16", output=tmp_path / "out": cli(
+    return lambda *flags, preset="int4", output=tmp_path / "out": cli(
         "run", preset, "--model", source, "--output", output, "--no-smoke", *flags
     )
 
