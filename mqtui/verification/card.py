@@ -174,6 +174,7 @@ def _usage(plan: Plan) -> Iterator[str]:
         yield f"```sh\n{usage.command}\n```"
     if usage.python:
         yield f"```python\n{usage.python}\n```"
+        yield from filter(None, [usage.python_note])
     if not (usage.command or usage.python):
         yield f"No runtime loads it. `mqtui smoke {_THIS_MODEL}` runs it with mqtui's own loader."
 

@@ -78,6 +78,8 @@ class Release:
             cause = f"Not published, as the model does not need them: {files_text(left, self.files)}."
             remedy = f"To include one, name it in extra_files at the top of {PRESET_AS_RUN}."
             yield Problem("warning", cause, remedy, code="files-not-published", where=left[0])
+        if (smoke := self.manifest.smoke) and smoke.is_poor:
+            yield Problem("warning", smoke.assessment, code="quality-poor", where=MANIFEST)
         if self._cut:
             cause = f"Local paths are cut to their last part in the published {names_text(self._cut)}."
             yield Problem("note", cause, code="paths-cut", where=next(iter(self._cut)))

@@ -73,7 +73,8 @@ def test_a_poor_result_says_so_in_the_job_the_library_the_report_and_the_card(cl
     assert cli("compare", output, "--tokens", 200, "--report", tmp_path / "report.md").code == 0
     for text in (cli("list").out, (tmp_path / "report.md").read_text()):
         assert "degraded" in text and "W4A16 g32 rtn" in text and "4.51" in text
-    assert "Quality: degraded" in (output / "README.md").read_text()
+    dry_run = cli("publish", output, "ada/x", "--dry-run")
+    assert "Quality: degraded" in dry_run.out and "warning: Quality: degraded" in dry_run.err
 
 
 def test_an_entry_of_an_earlier_release_gets_its_band_and_its_schemes(cli, tmp_path):

@@ -44,6 +44,17 @@ def test_the_card_names_the_base_and_its_licence_and_keeps_its_card(saved, sourc
     assert (output / "README.source.md").read_bytes() == saved.encode()
 
 
+def test_the_card_says_how_it_was_made_and_what_runs_it(llama, tmp_path):
+    groups = group("mlp", "W4A16", method="imatrix", signed_scales=True), group("attention", "W8A16")
+    calibration = {"data": "builtin", "samples": 3, "sequence_length": 16}
+    text = card_of(quantize(llama, tmp_path / "out", *groups, calibration=calibration)).text
+    assert "| imatrix, signed scales |" in text and text.count("signed scales") == 1
+    assert "3 sequences of 16 tokens" in text
+    vllm = plan(llama, *groups).verdicts["vllm"]
+    assert f"| {vllm.text} | {vllm.min_version} |" in text
+    assert 'pipeline("text-generation", "THIS_MODEL")' in text and "grows to" in text
+
+
 @pytest.mark.parametrize(
     "broken", ["---\nlicense: [\n---\n", "---\n- a list\n---\n", "---\nlicense: {a: b}\n---\n"]
 )

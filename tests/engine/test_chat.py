@@ -148,6 +148,14 @@ def test_a_model_larger_than_memory_answers_from_disk(model, chat, monkeypatch):
     assert "read from disk" in outcome.err and answers(outcome) == stock_answers(model, ["Hi", "More"])
 
 
+def test_a_template_that_takes_only_lists_of_parts_gets_the_message(model, chat, prompts, tmp_path):
+    template = (
+        "{% for turn in messages %}{% for part in turn.content %}{{ part.text }}{% endfor %}{% endfor %}:"
+    )
+    assert chat(with_template(shutil.copytree(model, tmp_path / "parts"), template), "Hi\n").code == 0
+    assert prompts[0].text == "Hi:"
+
+
 def test_an_encoder_decoder_answers_each_message_alone(chat, prompts, tmp_path):
     assert chat(tiny.save("t5", tmp_path / "t5"), "Hi\nMore\n").code == 0
     assert [prompt.text for prompt in prompts] == ["Hi", "More"]

@@ -1,9 +1,12 @@
 """Chats as tokens, and which of those the assistant wrote."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from mqtui.engine.calibration.texts import Chat, render_chat
@@ -31,9 +34,21 @@ def first_question(chat: Chat) -> str:
 def prompt_tokens(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt))
-    chat = [{"role": "user", "content": prompt}]
-    rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer.encode(str(rendered), add_special_tokens=False))
+    rendered = render_prompt(tokenizer, [{"role": "user", "content": prompt}])
+    return list(tokenizer.encode(rendered, add_special_tokens=False))
+
+
+def render_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> str:
+    """Some multimodal templates take only lists of parts, and drop a plain string without an error."""
+    render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+    text = str(render(chat))
+    if chat[-1]["content"].strip() not in text:
+        with suppress(TemplateError, TypeError):
+            in_parts = str(
+                render([own | {"content": [{"type": "text", "text": own["content"]}]} for own in chat])
+            )
+            return in_parts if chat[-1]["content"].strip() in in_parts else text
+    return text
 
 
 def chat_tokens(

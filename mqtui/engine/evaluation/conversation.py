@@ -12,7 +12,7 @@ from transformers import DynamicCache, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from mqtui.engine.calibration.texts import Chat
-from mqtui.engine.evaluation.chats import common_prefix, transcript
+from mqtui.engine.evaluation.chats import common_prefix, render_prompt, transcript
 from mqtui.engine.evaluation.corpus import context_of
 from mqtui.engine.evaluation.scoring import answer, running
 from mqtui.engine.model.runner import Runner
@@ -96,7 +96,7 @@ class Conversation:
         tokenizer = self._tokenizer
         try:
             if tokenizer.chat_template:
-                text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+                text = render_prompt(tokenizer, chat)
             elif self._runner.model.config.is_encoder_decoder:  # it was trained on single instructions
                 text = chat[-1]["content"]
             else:
