@@ -50,5 +50,5 @@ def what_fits(checkpoint: Checkpoint, base: Preset) -> list[Option]:
 
 def _usual_presets(generation: float) -> list[str]:
     """Floating-point formats are listed only for the cards that multiply in them."""
-    names = ["fp8-dynamic" if generation >= _FIRST_FP8_GPU else "w8a16", "int6", "int5", "int4", "int3"]
-    return names + ["nvfp4a16"] * (generation >= _FIRST_FP4_GPU)
+    names = ["fp8" if generation >= _FIRST_FP8_GPU else "w8a16", "int6", "int5", "int4", "int3"]
+    return names + ["nvfp4"] * (generation >= _FIRST_FP4_GPU)

@@ -19,6 +19,8 @@ from mqtui.runtimes.verdicts import Verdict, judge_stored
 from mqtui.text import shell_text, size_text
 
 _GENERATORS = ("text-generation", "image-text-to-text")
+_CALLED_IN_PARTS = ("sentence-similarity", "text2text-generation", "automatic-speech-recognition")
+"""transformers decodes the weights when the whole model is first called, which these never do."""
 _ENDPOINTS: dict[Task, str] = {
     "automatic-speech-recognition": "/v1/audio/transcriptions",
     "sentence-similarity": "/v1/embeddings",
@@ -86,43 +88,54 @@ def _usage(
     )
     endpoint = _ENDPOINTS.get(task, "/v1/chat/completions" if is_chat else "/v1/completions")
     problems = [*(serving.problems if serving.gpu else ()), *verdicts[runtime or "vllm"].problems(True)]
-    python = _python(name, revision, task, is_chat) if "transformers" in usable else None
+    is_compressed = bool(serving.inventory.quantized) and not serving.inventory.matching.declared.is_foreign
+    # Decoding the weights on loading avoids what makes transformers refuse a quantized encoder-decoder.
+    is_avoided = is_compressed and task in _CALLED_IN_PARTS and verdicts["transformers"].status == "refuses"
+    has_snippet = "transformers" in usable or is_avoided
+    python = _python(name, revision, task, is_chat, is_compressed) if has_snippet else None
     return Usage(
         runtime,
         runtime and commands[runtime],
         runtime and endpoint,
         python,
-        python and _growth(checkpoint, serving.inventory),
+        _growth(checkpoint, serving.inventory) if python and is_compressed else None,
         tuple(problem for problem in problems if problem.severity != "note"),
     )
 
 
-def _growth(checkpoint: Checkpoint, inventory: Inventory) -> str | None:
-    if inventory.matching.declared.is_foreign or not inventory.quantized:
-        return None
+def _growth(checkpoint: Checkpoint, inventory: Inventory) -> str:
     weights = sum(prod(own.module.shape) * len(own.modules) for own in inventory.modules if own.tensors)
     size = size_text(tensor_bytes(checkpoint.float_dtype, [weights]))
     return f"transformers decodes the weights when the model first runs, so there it grows to about {size}."
 
 
-def _python(name: str, revision: str | None, task: Task, is_chat: bool) -> str:
+def _python(name: str, revision: str | None, task: Task, is_chat: bool, is_compressed: bool) -> str:
     model = json.dumps(name) if name.isascii() else ascii(name)
     model += f", revision={json.dumps(revision)}" * bool(revision)
+    imports, setup, keyword = [], [], "**" if task == "text2text-generation" else "model_kwargs="
+    if is_compressed and task in _CALLED_IN_PARTS:
+        imports = ["from transformers import CompressedTensorsConfig"]
+        setup = ['options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}']
+    arguments = model + f", {keyword}options" * bool(setup)
     if task == "sentence-similarity":
-        return (
-            "from sentence_transformers import SentenceTransformer\n\n"
-            f'model = SentenceTransformer({model})\nprint(model.encode(["Hello!"]))'
-        )
-    if task == "text2text-generation":  # transformers has no pipeline for it
-        return (
-            "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\n"
-            f"model = AutoModelForSeq2SeqLM.from_pretrained({model})\n"
-            f"tokenizer = AutoTokenizer.from_pretrained({model})\n"
-            'inputs = tokenizer("Hello!", return_tensors="pt")\n'
-            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))"
-        )
-    inputs = '"speech.wav"' if task == "automatic-speech-recognition" else '"Hello!"'
-    if task in _GENERATORS:
-        prompt = 'text="Once upon a time"' if task == "image-text-to-text" else '"Once upon a time"'
-        inputs = f"{_CHAT_INPUTS[task] if is_chat else prompt}, max_new_tokens=64"
-    return f'from transformers import pipeline\n\nmodel = pipeline("{task}", {model})\nprint(model({inputs}))'
+        first = "from sentence_transformers import SentenceTransformer"
+        lines = [f"model = SentenceTransformer({arguments})", 'print(model.encode(["Hello!"]))']
+    elif task == "text2text-generation":  # transformers has no pipeline for it
+        first = "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer"
+        lines = [
+            f"model = AutoModelForSeq2SeqLM.from_pretrained({arguments})",
+            f"tokenizer = AutoTokenizer.from_pretrained({model})",
+            'inputs = tokenizer("Hello!", return_tensors="pt")',
+            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))",
+        ]
+    else:
+        first = "from transformers import pipeline" + "  # needs Pillow too" * (task == "image-text-to-text")
+        lines = [f'model = pipeline("{task}", {arguments})', f"print(model({_inputs(task, is_chat)}))"]
+    return "\n".join([first, *imports, "", *setup, *lines])
+
+
+def _inputs(task: Task, is_chat: bool) -> str:
+    if task not in _GENERATORS:
+        return '"speech.wav"' if task == "automatic-speech-recognition" else '"Hello!"'
+    prompt = 'text="Once upon a time"' if task == "image-text-to-text" else '"Once upon a time"'
+    return f"{_CHAT_INPUTS[task] if is_chat else prompt}, max_new_tokens=64"

@@ -7,8 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from support import tiny, zoo
 from support.commands import group, quantize
+from support.predictions import ours
 
 import mqtui
 from mqtui.plan.usage import stored_usage
@@ -77,7 +79,7 @@ def test_gemma_4_keeps_a_batch_that_holds_a_video(ask, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "runner"),
-    [("bert", "pooling"), ("whisper", "generate"), ("llava", "generate"), ("qwen3_next", "generate")],
+    [("bert", "pooling"), *((name, "generate") for name in ("whisper", "llava", "qwen3_next", "bloom"))],
 )
 def test_the_command_starts_each_kind_of_model(ask, family, name, runner):
     assert start(ask, family(name).name, gpu="5090")[1].get("runner") == runner
@@ -92,6 +94,14 @@ def test_mxfp4a16_does_not_get_4_bit_activations_on_blackwell(ask, family, tmp_p
     )
     assert bare == ["CutlassExpertsMxfp4", "FlashInferMxFp4LinearKernel"]
     assert printed == ["DeepGemmFP4Experts", "MarlinMxFp4LinearKernel"]
+
+
+def test_queries_are_rounded_as_vllm_rounds_them_for_an_fp8_cache(ask, llama, tmp_path):
+    output = quantize(llama, tmp_path / "out", kv_cache="fp8")
+    built = ask("start", command=f"vllm serve {output}", name="B200", memory_bytes=180 * GIB, builds=True)
+    given, expected = built["queries"]
+    _, round_ = ours(output).model.layers[0].self_attn.config.query_rounding
+    assert round_(torch.tensor([given])).tolist() == [expected] != [given]
 
 
 def test_vllm_does_not_round_a_fused_fp8_set_again(ask, family, tmp_path):

@@ -2,12 +2,15 @@
 
 import pytest
 from support import tiny
-from support.commands import group, plan
+from support.commands import group, plan, quantize
 from support.serving_cases import CONTEXT, Case
 
+import mqtui
+from mqtui.preset.model import Serve
 from mqtui.runtimes.loader_probe import Headers
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.cache import plan_cache
+from mqtui.runtimes.verdicts import judge_stored
 from mqtui.verification.installed import planned_headers
 
 pytestmark = pytest.mark.slow
@@ -43,6 +46,15 @@ def test_memory_follows_what_vllm_makes_of_the_config(vllm, tmp_path, name, sche
     answer = vllm(planned.serving.gpu.capability).ask(planned_headers(planned), ranks=ranks, context=512)
     assert planned.serving.weights_bytes == pytest.approx(answer.weight_bytes, rel=0.01)
     assert planned.serving.kv_bytes == answer.kv_bytes
+
+
+def test_latent_attention_disregards_a_declared_fp8_cache(vllm, family, tmp_path):
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+    output = quantize(family("deepseek_v3").name, tmp_path / "out", group("mlp", "W8A8"))
+    declared = tiny.config(output)["quantization_config"] | {"kv_cache_scheme": cache}
+    stored = mqtui.open_checkpoint(tiny.rewrite(output, tmp_path / "declared", quantization_config=declared))
+    serving, _ = judge_stored(stored, Serve(gpu="H100", context=512))
+    assert serving.kv_bytes == vllm(9.0).ask(Headers.stored(stored), context=512).kv_bytes
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])

@@ -26,7 +26,7 @@ def test_the_advice_for_a_70b_on_two_3090s_starts_with_quantizing(cli, llama_70b
     assert remedy.startswith("Quantize it") and "2 GPUs of 80 GB" in remedy
     options = {option["preset"]: option for option in report["options"]}
     assert options[None]["max_context"] == 0 < options["int4"]["max_context"] < 32768
-    assert options["int3"]["max_context"] > 24576
+    assert [name for name, option in options.items() if option["fits"]] == ["int3"]
     assert all(option["fits"] == (option["max_context"] >= 32768) for option in options.values())
     said = cli("inspect", llama_70b, *flags).out
     assert "Each GPU of 24 GB" in said and said.endswith(f"mqtui run {llama_70b} {' '.join(flags)}\n")
@@ -35,7 +35,7 @@ def test_the_advice_for_a_70b_on_two_3090s_starts_with_quantizing(cli, llama_70b
 def test_each_option_is_what_planning_that_preset_says(cli, dense_twin):
     as_it_is, *options = cli("inspect", dense_twin(), "--gpu", "5070", "--json").json["options"]
     assert as_it_is["preset"] is None and as_it_is["fits"] is False
-    assert {"fp8-dynamic", "nvfp4a16", "int4"} <= {option["preset"] for option in options}
+    assert {"fp8", "nvfp4", "int4"} <= {option["preset"] for option in options}
     for option in options[::2]:
         planned = cli("plan", option["preset"], "--model", dense_twin(), "--gpu", "5070", "--json").json
         figures = planned["output"]["size_bytes"], planned["serve"]["fits"], planned["serve"]["max_context"]

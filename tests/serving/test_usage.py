@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from support import tiny, zoo
-from support.commands import group, plan, write_preset
+from support.commands import group, plan, quantize, write_preset
 
 import mqtui
 from mqtui.plan.usage import planned_usage, stored_usage
@@ -120,7 +120,8 @@ def _sentences(folder):
     ids=["chat", "base", "encoder", "t5", "sentences", "whisper"],
 )
 def test_each_kind_of_model_gets_its_own_endpoint_and_snippet(tmp_path, capsys, make, endpoint, call):
-    make(folder := tmp_path / 'a "model"')
+    make(source := tmp_path / "source")
+    folder = quantize(source, tmp_path / 'a "model"', group("mlp", "W4A16"))
     usage = stored_usage(mqtui.open_checkpoint(folder), Preset())
     assert usage.endpoint == endpoint and call in usage.python
     program = compile(usage.python, "snippet", "exec")

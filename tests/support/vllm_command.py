@@ -13,6 +13,8 @@ from unittest import mock
 
 from probe.vllm_platform import mock_gpu, mock_rank
 
+QUERIES = [0.0007, 0.003, -0.3, 1.7, 23.0, -600.0]
+
 
 def start(command, name, memory_bytes, builds=False):
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -35,8 +37,7 @@ def start(command, name, memory_bytes, builds=False):
             "sequences": config.scheduler_config.max_num_seqs,
             "fits_context_itself": config.model_config.original_max_model_len == -1,
             "runner": config.model_config.runner_type,
-            "kernels": _kernels(config) if builds else None,
-        }
+        } | (_layers(config) if builds else {})
 
 
 def _check_multimodal_budget(config):
@@ -50,8 +51,8 @@ def _check_multimodal_budget(config):
         compute_mm_encoder_budget(config.scheduler_config, tokens)
 
 
-def _kernels(config):
-    """Those of the model's layers, with FlashInfer and DeepGEMM present as `pip install vllm` leaves them."""
+def _layers(config):
+    """What the model's layers use, with FlashInfer and DeepGEMM present as `pip install vllm` leaves them."""
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.kernels.linear.mxfp4 import flashinfer
@@ -69,7 +70,12 @@ def _kernels(config):
         layers = list(initialize_model(config).modules())
     dense = (getattr(getattr(layer, "scheme", None), "kernel", None) for layer in layers)
     experts = (getattr(getattr(layer, "quant_method", None), "experts_cls", None) for layer in layers)
-    return sorted({own.__name__ for own in (*map(type, filter(None, dense)), *filter(None, experts))})
+    kernels = sorted({own.__name__ for own in (*map(type, filter(None, dense)), *filter(None, experts))})
+    attention = next((layer for layer in layers if getattr(layer, "query_quant", None)), None)
+    queries = (
+        attention and attention.query_quant.forward_native(torch.tensor([QUERIES]), attention._q_scale)[0]
+    )
+    return {"kernels": kernels, "queries": attention and (QUERIES, queries[0].float().tolist())}
 
 
 def requantization_error(folder):

@@ -55,10 +55,8 @@ def rounding_cache(
 
     With an FP8 cache, vLLM's attention kernels take the queries in FP8 too, by default at a scale of 1.
     """
-    undo, tap = (
-        ExitStack(),
-        partial(_round_pair, *(fake_quantizer(scheme, own) for own in (k_scale, v_scale))),
-    )
+    undo = ExitStack()
+    tap = partial(_round_pair, fake_quantizer(scheme, k_scale), fake_quantizer(scheme, v_scale))
     undo.enter_context(tap_cache(attention, config, tap))
     if scheme.type == "float" and (own := getattr(attention, "config", None)):
         if q_scale is None:

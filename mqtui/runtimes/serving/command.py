@@ -24,7 +24,8 @@ def _context(serving: Serving) -> Iterator[str]:
     """By default vLLM insists on the model's full context. With `auto` it finds the longest that fits."""
     if serving.target.context or (serving.target.sequences > 1 and serving.max_context):
         yield from ("--max-model-len", str(serving.context))
-    elif serving.model.is_decoder:
+    # vLLM refuses `auto` for a model that has no limit. A nested config may only have left its limit out.
+    elif serving.model.is_decoder and (serving.model_context or "text_config" in serving.inventory.config):
         yield from ("--max-model-len", "auto")
 
 
