@@ -52,6 +52,7 @@ class PublishRequest(Request[PublishResult], frozen=True):
     """It holds no token: the Hub's client finds that in the environment or in its own file."""
 
     resumable: ClassVar[bool] = True
+    keeps_result: ClassVar[bool] = True
 
     kind: Literal["publish"] = "publish"
     folder: Path

@@ -108,6 +108,8 @@ async def test_a_result_is_published_as_a_job(start, made):
         await user.sees("Publish to the Hub", "./wide", "no token", "tokenizer.json")
         await user.press("down down down right enter")
         await user.sees("Dry run of publishing wide", "Done: dry run")
+        await user.press("o")
+        await user.sees("Model card", "compressed-tensors")
 
 
 async def test_the_command_to_serve_a_result_is_copied_for_its_gpu(start, llama, tmp_path):

@@ -122,21 +122,22 @@ class Ask(Dialog[str]):
 
 
 class TextDialog(Dialog[None]):
-    """A long text, shown from its end."""
+    """A long text. A log is shown from its end."""
 
     AUTO_FOCUS = "Page"
     BINDINGS: ClassVar = [Binding("y", "copy", show=False), Binding("q", "close", show=False)]
 
-    def __init__(self, heading: str, text: Content) -> None:
+    def __init__(self, heading: str, text: Content, from_end: bool = True) -> None:
         super().__init__()
-        self._heading, self._text = heading, text
+        self._heading, self._text, self._from_end = heading, text, from_end
 
     def compose(self) -> ComposeResult:
         with self.frame(self._heading, "[b]↑↓[/b] scroll  [b]y[/b] copy  [b]esc[/b] close"):
             yield Page(Static(self._text))
 
     def on_mount(self) -> None:
-        self.query_one(Page).scroll_end(animate=False)
+        if self._from_end:
+            self.query_one(Page).scroll_end(animate=False)
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._text.plain)

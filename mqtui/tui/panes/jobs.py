@@ -85,7 +85,7 @@ class JobPane(Vertical):
         Binding("C", "compare", "Compare", tooltip="Compare the job's result with its original"),
         Binding("P", "publish", "Publish", tooltip="Publish the job's result to the Hub"),
         Binding("y", "copy", "Copy command", tooltip="Copy the command that serves the result"),
-        Binding("o", "open", "Open", tooltip="Open the checkpoint or the comparison that the job made"),
+        Binding("o", "open", "Open", tooltip="Open the job's checkpoint, comparison or model card"),
         Binding("c", "cancel", "Cancel", tooltip="Stop the job, keeping its finished work"),
         Binding("r", "retry", "Retry", tooltip="Try a job that stopped again, from its finished work"),
         Binding("l", "log", "Log", tooltip="Read the job's whole log"),
@@ -160,7 +160,8 @@ class JobPane(Vertical):
             return f"[b]r[/b] {again}  [b]l[/b] log"
         if job.state == "queued" and len(self._queue.active) > 1:
             return "It waits its turn.  [b]K[/b] sooner  [b]J[/b] later"
-        keys = ["[b]o[/b] shows it."] * self._can_open(job)
+        made = "its model card" if job.request.kind == "publish" else "it"
+        keys = [f"[b]o[/b] shows {made}."] * self._can_open(job)
         return "  ".join(keys + ["It goes on if you quit."] * job.is_active)
 
     def _can_open(self, job: Job) -> bool:
@@ -190,8 +191,13 @@ class JobPane(Vertical):
         }
         return bool(applies.get(action, True))
 
-    def action_open(self) -> None:
-        if job := self.job:
+    @work(group="open")
+    async def action_open(self) -> None:
+        if (job := self.job) and job.request.kind == "publish":
+            with looks.notifying_errors(self):
+                card = (await self._queue.follow(job)).get("card") or "It has no model card."
+                self.app.push_screen(TextDialog("Model card", looks.plain(card), from_end=False))
+        elif job:
             self.post_message(Open(job.request.places[-1]) if job.outcome else Compare(job))
 
     def action_chat(self) -> None:
