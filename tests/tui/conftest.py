@@ -64,7 +64,7 @@ class User:
         for key in keys.split():
             await self.pilot.press(key)
             await self.settle()
-        assert self.text  # whatever the keys led to can be drawn
+        await self.until(lambda: self.text)  # whatever the keys led to can be drawn
 
     async def fill(self, text):
         """Paste over the focused input: typing a long path key by key is slow."""

@@ -22,11 +22,11 @@ async def test_the_bar_follows_each_edit_and_the_target_is_remembered(start, lla
         await choose(user, "3060", "2", "32k")
         await user.sees("2×RTX 3060 32k", "short", "Quantize it", "Longest context", "(as it is)")
         await user.press("enter")
-        await user.sees("2×RTX 3060 32k", "weights 10.0 GiB", "cache 750.0 MiB")
+        await user.sees("2×RTX 3060 32k", "weights 9.9 GiB", "cache 750.0 MiB")
         await user.press("2 d")
-        await user.sees("weights 10.6 GiB")
+        await user.sees("weights 10.5 GiB")
         await user.press("u")
-        await user.sees("weights 10.0 GiB")
+        await user.sees("weights 9.9 GiB")
     async with start(llama) as user:
         await user.sees("2×RTX 3060", "free")
         assert user.preset.serve.context == user.app.main.draft.checkpoint.config["max_position_embeddings"]

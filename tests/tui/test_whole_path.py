@@ -32,7 +32,9 @@ async def test_open_compose_save_run_smoke_and_cancel(start, llama, tmp_path, cl
         await user.sees_whole("Chat with llama-mix", "› Hi")
         await user.until(lambda: user.app.screen.query_one(".answers Static").content.plain != "…")
 
-        await user.press("escape 2 enter down down right enter s")
+        while user.app.screen is not user.app.main:  # the first may only stop the answer
+            await user.press("escape")
+        await user.press("2 enter down down right enter s")
         await user.press("down down down down down")
         await user.fill(100_000)
         await user.press("enter")

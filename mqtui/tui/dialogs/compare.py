@@ -21,12 +21,12 @@ _FIELDS = {
     "data": ("Text", "prose, code and chat; or a .txt, .jsonl or Hub data set"),
     "tokens": ("Tokens", f"up to {DEFAULT_TOKENS}"),
     "prompt": ("Prompt", "two short questions; or one of your own"),
-    "tasks": ("Tasks", "none; or lm-evaluation-harness's, as arc_easy, piqa"),
+    "tasks": ("Tasks", "none; or lm-eval tasks, such as arc_easy, piqa"),
     "against": ("Original", "the model that they were made from"),
-    "others": ("Also", "no more; or other folders and Hub ids, with commas"),
+    "others": ("Also", "other folders or Hub ids to compare, with commas"),
 }
 _NOT_A_NUMBER = "The number of tokens is not a whole number. Type one, such as 20000."
-_OUTLOOK = "It runs in the background. What an earlier comparison found is not worked out again."
+_OUTLOOK = "It runs in the background. Results of earlier comparisons are reused."
 
 
 class CompareDialog(Form[CompareRequest]):

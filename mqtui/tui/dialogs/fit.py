@@ -2,6 +2,7 @@
 
 from textual import work
 from textual.app import ComposeResult
+from textual.content import Content
 from textual.widgets import Static
 
 from mqtui.errors import InputError
@@ -18,8 +19,8 @@ from mqtui.tui.dialogs.base import Form
 from mqtui.tui.widgets.controls import Choice, Field, row, trust_row
 
 _PURPOSE = (
-    "Fit measures how much each module suffers under each scheme, then spends the bytes of "
-    "any budget where they do the most good."
+    "Fit measures how sensitive each module is. Then, for any size that you choose, it gives more bits "
+    "to the modules that need them most."
 )
 
 
@@ -32,12 +33,12 @@ class FitDialog(Form[MeasureRequest]):
 
     def compose(self) -> ComposeResult:
         serving = self._plan.serving
-        estimates = {False: "by running the model", True: "by weight error alone (weaker)"}
-        methods = {None: "default"} | {name: name for name in METHODS | TRANSFORMS}
+        estimates = {False: "by running the model", True: "by weight error (less reliable)"}
+        methods = {None: "the effort's"} | {name: name for name in METHODS | TRANSFORMS}
         with self.form(f"Fit {serving.where}" if serving and serving.gpu else "Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
-            yield row("Effort", Choice({name: name for name in EFFORTS}, "quick", id="effort"))
+            yield row("Effort", Choice({name: name for name in EFFORTS}, FitOptions().effort, id="effort"))
             yield row("Method", Choice(methods, id="method"))
             yield row("Schemes", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
             if self._plan.preset.groups:
@@ -71,19 +72,18 @@ class FitDialog(Form[MeasureRequest]):
 
     @work(exclusive=True)
     async def review(self) -> None:
-        request = self._request()
         try:
-            measured = await in_thread(request.cached)
+            self.show("outcome", await in_thread(self._outlook, self._request()))
         except (InputError, OSError) as error:
             self.show("outcome", looks.marked("error", str(error)))
-            return
-        cost = looks.plain("Measuring may take minutes, and is done once.")
-        if measured:
+
+    def _outlook(self, request: MeasureRequest) -> Content:
+        if request.cached():
             cost = looks.plain("This has been measured already.", "$text-success")
-        elif download_bytes := sum(missing_shards(self._plan).values()):
-            cost += f" It downloads {size_text(download_bytes)}."
-        options = request.options
-        method = options.chosen_method(not options.weights_only)
-        offered = " ".join(options.schemes) or EFFORTS[options.effort].summary
-        summary = looks.muted(f"{offered}\n{method}: {(METHODS | TRANSFORMS)[method].summary}")
-        self.show("outcome", looks.lines([summary, cost]))
+        else:
+            download_bytes = sum(missing_shards(self._plan).values())
+            cost = looks.plain(
+                request.time_text + f" It downloads {size_text(download_bytes)}." * bool(download_bytes)
+            )
+        offered = " ".join(request.options.schemes) or EFFORTS[request.options.effort].summary
+        return looks.lines([looks.muted(offered), cost])

@@ -11,7 +11,9 @@ from textual.content import Content
 from textual.widgets import Static
 
 from mqtui.errors import Problem, errors_in
+from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.recommend import Recommendation
 from mqtui.locations import short_path
 from mqtui.plan import destination
 from mqtui.plan.cost import cost_of, method_times
@@ -38,12 +40,12 @@ _FACTS = {"recipe": "Recipe", "size": "Size", "time": "Time", "memory": "Memory"
 class RunDialog(Form[QuantizeRequest]):
     AUTO_FOCUS = "#output"
 
-    def __init__(self, plan: Plan, taken: set[Path], find_devices: FindDevices, reason: str = "") -> None:
+    def __init__(self, chosen: Recommendation, taken: set[Path], find_devices: FindDevices) -> None:
         """`taken` holds the outputs of the jobs that are queued or running."""
         super().__init__()
-        self._plan, self._reason = plan, reason
+        self._plan, self._reason, self._fit = chosen.plan, chosen.reason, chosen.fit
         self._taken, self._find_devices = taken, find_devices
-        self._missing = destination.missing_shards(plan)
+        self._missing = destination.missing_shards(chosen.plan)
         self._devices: dict[str, str] = {}
         self.problems: tuple[Problem, ...] = ()
 
@@ -55,7 +57,7 @@ class RunDialog(Form[QuantizeRequest]):
                 yield row(caption, Static(id=key))
             default = short_path(destination.output_path(self._plan))
             yield row("Output", Field(short_path(self._free_output()), default, id="output"), id="output-row")
-            if self._plan.auto:
+            if self._plan.auto and not self._fit:
                 yield row("Method", Choice(id="method"))
                 yield row("", Static(id="why"))
             device = Choice({"auto": "auto"}, "auto", id="device").add_class("-short")
@@ -109,10 +111,15 @@ class RunDialog(Form[QuantizeRequest]):
         download = f", after a download of {size_text(sum(self._missing.values()))}" * bool(self._missing)
         on_gpu = f", and {size_text(cost.device_bytes)} on the GPU" * bool(cost.device_bytes)
         free = size_text(destination.free_bytes(request.output))
+        time = looks.plain(duration_text(cost.elapsed_s), "bold") + download
+        recipe = one_line(looks.recipe_text(plan.pinned))
+        if self._fit:
+            measuring = duration_text(measuring_for(self._fit, request).measuring_s)
+            time, recipe = looks.plain(f"{measuring} to measure, then ") + time, f"near {recipe}"
         return {
-            "recipe": looks.plain(one_line(looks.recipe_text(plan.pinned))),
+            "recipe": looks.plain(recipe),
             "size": looks.dotted([looks.totals(plan), _fit_text(plan)]),
-            "time": looks.plain(duration_text(cost.elapsed_s), "bold") + download,
+            "time": time,
             "memory": looks.plain(size_text(cost.host_bytes) + on_gpu),
             "disk": looks.plain(f"{free}, of which it needs {size_text(cost.disk_bytes)}"),
         }
@@ -123,7 +130,8 @@ class RunDialog(Form[QuantizeRequest]):
         plan, labels = self._plan.on(machine), dict[str | None, str]()
         for method, elapsed_s in method_times(plan, machine, smoke=request.smoke).items():
             labels[method if labels else None] = f"{method}, {duration_text(elapsed_s)}"
-        return labels, (plan.auto and plan.auto.reason) or "The first is the more accurate."
+        advice = "The first is more accurate, at the same size." * (len(labels) > 1)
+        return labels, (plan.auto and plan.auto.reason) or advice
 
     @work(exclusive=True, group="review")
     async def review(self) -> None:
@@ -142,6 +150,12 @@ class RunDialog(Form[QuantizeRequest]):
         if not errors_in(self.problems) and destination.work_path(request.output).exists():
             lines.append(looks.marked("note", _UNFINISHED))
         self.show("outcome", looks.lines(lines))
+
+
+def measuring_for(fit: MeasureRequest, request: QuantizeRequest) -> MeasureRequest:
+    """The measurement, on the device that was chosen for the job."""
+    machine = request.model_dump(include={"device", "trust_remote_code"})
+    return MeasureRequest.model_validate(fit.model_dump() | machine)
 
 
 def _fit_text(plan: Plan) -> Content:

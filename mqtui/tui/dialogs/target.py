@@ -27,7 +27,7 @@ _FIELDS = {
     "sequences": ("Sequences", "1, each at the full context"),
 }
 _INVITATION = "Name a GPU to see what fits it. It is remembered for other models."
-_NEXT_STEP = looks.invitation("Next, [b]p[/b] picks a preset, and [b]f[/b] finds the best that fits.")
+_NEXT_STEP = looks.invitation("Next, [b]p[/b] picks a preset. Without one, [b]r[/b] runs the best that fits.")
 
 
 class TargetDialog(Form[Plan]):

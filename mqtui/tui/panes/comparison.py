@@ -14,7 +14,7 @@ from mqtui.text import one_line
 from mqtui.tui import looks
 
 _HEAT_STYLES = ("", "$text-warning", "bold $text-error", "bold reverse $text-error")
-_DISPENSABLE = (">p99", ">Perplexity", ">Original")
+_DISPENSABLE = (">p99", ">Perplexity", ">Original", ">95% interval")
 _NARROWEST_NAME, _GAP = 14, 2
 
 
@@ -70,7 +70,9 @@ def table_lines(table: wording.Table, width: int) -> list[Content]:
 
 def details(comparison: Comparison, chosen: Candidate, width: int) -> Iterator[Content]:
     """It starts with the figures that a narrow table leaves out."""
-    figures = f"{chosen.name}: 99th percentile {wording.error_text(chosen.error_p99)}"
+    interval = wording.interval_text(chosen.error_low, chosen.error_high)
+    figures = f"{chosen.name}: " + f"95% interval {interval}, " * bool(interval)
+    figures += f"99th percentile {wording.error_text(chosen.error_p99)}"
     if chosen.perplexity and chosen.original_perplexity:
         figures += f", perplexity {chosen.perplexity:.4g} (original {chosen.original_perplexity:.4g})"
     yield looks.plain(one_line(figures), "$text-accent")

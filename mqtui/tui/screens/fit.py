@@ -1,9 +1,10 @@
 """Move a size budget along the frontier, and watch the best preset for it take shape."""
 
+import asyncio
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from textual import work
 from textual.app import ComposeResult
@@ -38,6 +39,9 @@ from mqtui.tui.widgets.meters import Meters
 
 _STEPS = 80
 
+Goal = Literal["size", "target", "best"]
+"""The user chooses a size, perhaps starting at what the target GPU holds; or that is taken without asking."""
+
 
 class FitScreen(Screen[Plan | None]):
     HELP = (
@@ -63,10 +67,13 @@ class FitScreen(Screen[Plan | None]):
         request: MeasureRequest,
         queue: JobQueue,
         on_measured: Callable[[ModuleMetric], None],
+        goal: Goal,
     ) -> None:
         super().__init__()
+        self._goal = goal
         self._current, self._queue, self._on_measured = plan, queue, on_measured
-        self._flow = FitFlow(request, plan.preset.model_copy(update={"groups": request.recipe.preset.groups}))
+        base = plan.preset.model_copy(update={"groups": request.recipe.preset.groups})
+        self._flow = FitFlow(request, request.recipe.preset if goal == "best" else base)
         self._frontier: list[Point] = []
         self._measures: dict[str, ModuleMetric] = {}
         self._marked: Point | None = None
@@ -106,6 +113,11 @@ class FitScreen(Screen[Plan | None]):
             measure = await in_thread(sensitivity, self._current.checkpoint, flow.measurement)
             self._measures = {SENSITIVITY: measure}
             self._on_measured(measure)
+            if self._goal == "best":
+                await in_thread(flow.solve, self._budget)
+                self.fitted = flow.within(self._budget)
+                self._accept_the_best()
+                return
             fits_target = await self._allocate()
             self._frontier = await in_thread(flow.fitter.frontier, _STEPS)
         except (MqtuiError, OSError) as error:
@@ -127,7 +139,7 @@ class FitScreen(Screen[Plan | None]):
 
     async def _allocate(self) -> bool:
         """Returns whether a plan fits the target GPU. If none does, the frontier still shows by how much."""
-        if has_target(self._current.preset):
+        if self._goal == "target" and has_target(self._current.preset):
             try:
                 await in_thread(self._flow.solve, Budget())
                 return True
@@ -238,12 +250,14 @@ class FitScreen(Screen[Plan | None]):
             if reranking := await in_thread(self._flow.reranking, plan, self._budget):
                 await self._run(reranking)
             plan = self._flow.best
+            for note in await in_thread(self._flow.notes):
+                if self._goal == "best" or note.severity == "note":  # else it was shown with the curve
+                    self.app.notify(looks.worded(note), timeout=15)
         except MqtuiError as error:  # the predicted best plan still stands
             self.notify(looks.error_text(error), severity="warning")
-        if self.is_active:
-            self.dismiss(plan)
-        else:
-            self.add_class("-ready")
+        while not self.is_active:  # a dialog lies over it
+            await asyncio.sleep(0.1)
+        self.dismiss(plan)
 
     @work(group="ask")
     async def action_leave(self) -> None:
@@ -254,4 +268,4 @@ class FitScreen(Screen[Plan | None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "swap" and self.has_class("-roomy"):
             return False
-        return self.fitted is not None or action not in ("step", "type_budget", "swap", "accept")
+        return self.has_class("-ready") or action not in ("step", "type_budget", "swap", "accept")

@@ -152,7 +152,8 @@ class LibraryScreen(Screen[None]):
                 usage = await in_thread(_usage, entry)
                 if text := usage.command or usage.python:
                     self.app.copy_to_clipboard(text)
-                    self.notify(f"Copied: {text}")
+                    note = "" if usage.command else usage.python_note or ""
+                    self.notify(f"Copied: {text}\n{note}".strip())
                 for problem in usage.problems:
                     self.notify(looks.worded(problem), severity="warning")
 

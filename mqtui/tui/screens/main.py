@@ -22,10 +22,9 @@ from mqtui.preset.model import Group, Preset
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.dialogs import preset_files
-from mqtui.tui.dialogs.fit import FitDialog
 from mqtui.tui.dialogs.group import GroupEditor
 from mqtui.tui.dialogs.presets import PresetPicker
-from mqtui.tui.dialogs.run import FindDevices, RunDialog
+from mqtui.tui.dialogs.run import FindDevices
 from mqtui.tui.dialogs.settings import SettingsEditor
 from mqtui.tui.dialogs.target import TargetDialog
 from mqtui.tui.messages import Chat, Publish
@@ -33,8 +32,9 @@ from mqtui.tui.panes.headline import Headline
 from mqtui.tui.panes.layer_map import LayerMap
 from mqtui.tui.panes.workbench import TABS, Workbench
 from mqtui.tui.screens.library import LibraryScreen
-from mqtui.tui.state.draft import Draft, is_blank, with_group
-from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, stored_measures
+from mqtui.tui.screens.starting import Starter
+from mqtui.tui.state.draft import Draft, is_blank, shown_problems, with_group
+from mqtui.tui.state.measures import ModuleMetric, stored_measures
 from mqtui.tui.state.outline import Branch, entry_for, selection, with_fused_siblings
 from mqtui.tui.widgets.key_bar import KeyBar
 
@@ -91,7 +91,7 @@ class MainScreen(Screen[None]):
         self.draft, self._queue = draft, queue
         self.bench = Workbench(draft, queue)
         self._measures: dict[str, ModuleMetric] = {}
-        self._find_devices = find_devices
+        self._starter = Starter(self.app, draft, queue, find_devices, self._measures)
 
     def compose(self) -> ComposeResult:
         yield Headline(self.draft)
@@ -281,16 +281,9 @@ class MainScreen(Screen[None]):
 
     @work(group="fit")
     async def action_fit(self) -> None:
-        if request := await self.app.push_screen_wait(FitDialog(self.draft.plan)):
-            from mqtui.tui.screens.fit import FitScreen  # imports NumPy and plotext
-
-            keep = partial(self._measures.__setitem__, SENSITIVITY)
-            fitted = await self.app.push_screen_wait(FitScreen(self.draft.plan, request, self._queue, keep))
-            if fitted and self.draft.file and not is_blank(self.draft.plan):  # the file keeps its own groups
-                named = {"label": f"{fitted.preset.label}-fit", "output": None}
-                self.draft.replace(resolve(fitted.checkpoint, fitted.preset.model_copy(update=named)))
-                fitted = None
-            self._apply(fitted)
+        with looks.notifying_errors(self):
+            await self._starter.fit()
+        self.show()
 
     @work(group="file")
     async def action_file(self, flow: str) -> None:
@@ -300,19 +293,16 @@ class MainScreen(Screen[None]):
 
     # Jobs
 
-    @work(group="run")
+    @work(group="run", exclusive=True)
     async def action_run(self) -> None:
-        plan = self.draft.plan
-        if is_blank(plan):
-            self.notify("There is nothing to run yet. Add a group (a), pick a preset (p) or fit a size (f).")
-        elif errors_in(plan.problems):
-            self.bench.bring_up("problems")
-            self.notify("The plan has errors. Enter on one goes to its module.", severity="error")
-        else:
-            dialog = RunDialog(plan, self._queue.taken_outputs, self._find_devices)
-            if request := await self.app.push_screen_wait(dialog):
-                self.draft.mark_recoverable()
+        with looks.notifying_errors(self):
+            request = await self._starter.run()
+            self.show()
+            if request:
                 self.show_job(self._queue.submit(request))
+            elif errors_in(shown_problems(self.draft.plan)):
+                self.bench.bring_up("problems")
+                self.notify("The plan has errors. Enter on one goes to its module.", severity="error")
 
     def _results(self) -> list[Path]:
         """This model's results, newest first. An open result that no group changes is itself the one."""

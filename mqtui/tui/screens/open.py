@@ -32,7 +32,7 @@ from mqtui.tui.state.places import Suggestion
 from mqtui.tui.widgets.key_bar import KeyBar
 
 SEARCH_DELAY_S = 0.35
-_BANNER = "[b $text-primary]mqtui[/]  [$foreground-muted]quantize a model, module by module"
+_BANNER = "[b $text-primary]mqtui[/]  [$foreground-muted]Open a model to make it smaller."
 _FIRST_STEP = Suggestion(
     "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "a small first try"
 )

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.errors import InputError
-from mqtui.fit.measurement import Measurement, load_measurement
+from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import sensitivities
+from mqtui.jobs.measure import MeasureRequest
+from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
 from mqtui.verification.manifest import read_manifest
 
@@ -54,8 +56,9 @@ def stored_measures(plan: Plan, outputs: Iterable[Path]) -> dict[str, ModuleMetr
             }
             measures[ERROR] = ModuleMetric(errors, is_share=False)
             break
+    base = plan.preset.model_copy(update={"groups": ()})
     try:
-        measurement = load_measurement(checkpoint, plan.preset, FitOptions())
+        measurement = MeasureRequest(recipe=Recipe.pinning(checkpoint, base), options=FitOptions()).cached()
     except (InputError, OSError):  # a checkpoint with nothing to fit, or one that has since gone
         return measures
     return measures | ({SENSITIVITY: sensitivity(checkpoint, measurement)} if measurement else {})

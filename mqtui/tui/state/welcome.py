@@ -12,12 +12,13 @@ from mqtui.tui import looks
 
 _START = """\
  Nothing is quantized yet. To start:
-
- [b]w[/b]  say which GPU it must run on
- [b]a[/b]  add a group for the highlighted modules
- [b]p[/b]  pick a ready-made preset
- [b]f[/b]  fit the best mix of schemes to a size"""
-_TRY = " [b]t[/b]  try a prompt\n [b]w[/b]  see whether it fits your GPU"
+ [b]r[/b]  [bold $foreground]{recommended}[/]
+ Or decide for yourself:
+ [b]w[/b]  see what fits your GPU
+ [b]p[/b]  pick a preset
+ [b]f[/b]  fit a mix of schemes to a size
+ [b]a[/b]  add a group for the highlighted row"""
+_TRY = " [b]t[/b]  chat with it\n [b]w[/b]  see whether it fits your GPU"
 _SHIP = " [b]C[/b]  compare it with the original\n [b]P[/b]  publish it"
 _AGAIN = " [b]a[/b]  quantize more of it, or requantize"
 
@@ -28,7 +29,8 @@ def welcome(plan: Plan) -> Content:
         if module_set[0].scheme or module_set[0].is_foreign:
             stored[module_set[0].label] += len(module_set)
     if not stored:
-        return looks.invitation(_START)
+        goal = "the best that fits" if plan.serving and plan.serving.gpu else "quantize to 4 bits"
+        return looks.invitation(_START.format(recommended=f"{goal} (recommended)"))
     schemes = ", ".join(f"{counted(count, 'module')} in {label}" for label, count in stored.most_common())
     is_result = checkpoint.source.revision is None and Path(checkpoint.source.name, MANIFEST).is_file()
     keys = [_TRY, *([_SHIP] if is_result else []), _AGAIN]
