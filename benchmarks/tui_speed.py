@@ -97,22 +97,22 @@ def edit_times(size: tuple[int, int], twin: Path) -> dict[str, list[float]]:
     """The experts' group goes from int4 to int8 and back, which changes the size in the headline."""
     attention = group("attention", "W8A8")
     experts = [group("moe", "W4A16", group_size=32), group("moe", "W8A16")]
-    narrow, wide = (f"{plan(twin, each, attention).bits_per_weight:.2f} bits" for each in experts)
+    narrow, wide = (f"{plan(twin, each, attention).bits_per_weight:.2f} overall" for each in experts)
     preset = write_preset(twin.with_name("edit.toml"), experts[0], attention, model=str(twin))
     with launched(size, preset) as terminal:
         terminal.wait_for(narrow)
-        terminal.press("2", "Del ")
-        terminal.press(ENTER, "modules ·")
+        terminal.press("2", "Delete")
+        terminal.press(ENTER, "modules: ")
         changes = [terminal.press(*step) for step in [(RIGHT, wide), (LEFT, narrow)] * 10]
-        terminal.press(UP * 4, "with commas")
-        terminal.press(END + ", layers.*.attn.wo_a", "modules ·")
+        terminal.press(UP, "with commas")
+        terminal.press(END + ", layers.*.attn.wo_a", "modules: ")
         selector, typed = "layers.*.attn.wo_a", []
         for letter in "bcdefghijk":  # each key makes a new glob, which has to be matched against every name
             selector += letter
             typed.append(terminal.press(letter, selector + "'"))
-        terminal.press(BACKSPACE * (len(selector) + 2) + DOWN * 4, "quarter of the size")
+        terminal.press(BACKSPACE * (len(selector) + 2) + DOWN, "quarter of the size")
         terminal.press(RIGHT, wide)
-        terminal.press(ENTER, "Del ")
+        terminal.press(ENTER, "Delete")
         undos = [terminal.press(*step) for step in [("u", narrow), ("U", wide)] * 10]
     return {
         "A choice in the group editor, on the twin": changes,
@@ -125,7 +125,7 @@ def key_times(size: tuple[int, int], model: Path) -> dict[str, list[float]]:
     """The job samples calibration text for far longer than the keys take."""
     busy = group("mlp", "W4A16", method="gptq")
     preset = write_preset(model.with_name("job.toml"), busy, model=str(model), calibration={"samples": 10**5})
-    steps = [("6", "version = 2"), ("4", "Role")] * 10
+    steps = [("6", "version = "), ("4", "Role")] * 10
     with launched(size, preset) as terminal:
         terminal.wait_for("Modules")
         idle = [terminal.press(*step) for step in steps]

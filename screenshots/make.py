@@ -2,7 +2,7 @@
 
     python screenshots/make.py [--in FOLDER] [SCENE...]
 
-It quantizes, compares, tries and measures SmolLM2-135M-Instruct for real, which takes ten minutes on a CPU.
+It quantizes, compares and measures SmolLM2-135M-Instruct for real, which takes ten minutes on a CPU.
 With a folder of its own, the results stay there, and later scenes can be taken again alone.
 The pictures are set in DejaVu Sans Mono.
 """
@@ -60,56 +60,50 @@ class Camera:
                 await asyncio.sleep(0.3)
 
 
-async def editing(camera: Camera) -> None:
+async def starting(camera: Camera) -> None:
     await camera.shoot("open", SMALL)
     await camera.open_model()
-    await camera.press("w 4 0 9 0 down down 8 k", "tokens fit")
-    await camera.press("enter", "unsaved")
-    await camera.press("j j j a", "90 modules")
-    await camera.press("enter j j j j a right down right", "120 modules")
+    await camera.press("r", "processor")
+    await camera.shoot("run", SMALL)
+    await camera.press("enter", "Done in")
+    await camera.shoot("jobs", SMALL)
+
+
+async def editing(camera: Camera) -> None:
+    await camera.open_model()
+    await camera.press("w 4 0 9 0 down down 8 k", "Longest context")
+    await camera.shoot("fits", SMALL)
+    await camera.press("escape j j j a", "90 modules")
+    await camera.press("down down right right enter j j j j a right down right", "120 modules")
     await camera.shoot("group", SMALL)
     await camera.press("enter ctrl+s m i x e d enter", "mixed.toml")
-    await camera.shoot("small", SMALL)
-
-
-async def others(camera: Camera) -> None:
-    await camera.open_model()
-    for keys, scheme in (("k k k k k", "W4A16 g32"), ("k k", "W8A16")):
-        await camera.press(f"p G {keys} enter", scheme)
-        await camera.press("ctrl+r", "Free disk")
-        await camera.press("enter", "Done in")
-    await camera.press("C", "2 marked")
-    await camera.press("C down 1 5 0 0 enter", "is better than")
-
-
-async def running(camera: Camera) -> None:
-    await camera.open_model("mixed.toml")
-    await camera.press("ctrl+r", "Free disk")
-    await camera.press("enter ctrl+l 2", "Quantizing with")
-    await camera.shoot("jobs", SMALL, settling_s=0.5)
-    await camera.press("", "Done in")
+    await camera.press("r", "processor")
+    await camera.press("enter", "Done in")
 
 
 async def choosing(camera: Camera) -> None:
     await camera.press("ctrl+l space space", "2 marked")
     await camera.shoot("library", SMALL)
-    await camera.press("2 j o", "is better than")
+    await camera.press("C down 1 5 0 0 enter", "Plot")
     await camera.shoot("compare", SMALL)
     await camera.press("P down down down right", "once verified")
     await camera.shoot("publish", SMALL)
 
 
-async def trying(camera: Camera) -> None:
-    await camera.open_model("mixed.toml")
-    await camera.press("t")
-    await camera.type("Why is the sky blue?")
-    await camera.press("enter", "top-1 agreement")
-    await camera.shoot("smoke", SMALL)
+async def chatting(camera: Camera) -> None:
+    await camera.press("ctrl+l j t", "Beside the original")
+    await camera.press("ctrl+o")
+    for message in ("What is the capital of France?", "Name one river there."):
+        await camera.press("", "New chat")
+        await camera.type(message)
+        await camera.press("enter", "Stop")
+    await camera.press("", "New chat")
+    await camera.shoot("chat", SMALL)
 
 
 async def fitting(camera: Camera) -> None:
     await camera.open_model("mixed.toml")
-    await camera.press("w backspace enter f", "Measure")  # for a size, not for a GPU
+    await camera.press("f", "Measure")
     await camera.press("enter", "this fit")
     await camera.shoot("fit", LARGE)
     await camera.press("enter", "Groups")
@@ -120,7 +114,7 @@ async def fitting(camera: Camera) -> None:
     await camera.press("ctrl+t")
 
 
-SCENES = {scene.__name__: scene for scene in (editing, others, running, choosing, trying, fitting)}
+SCENES = {scene.__name__: scene for scene in (starting, editing, choosing, chatting, fitting)}
 
 
 async def main() -> None:
