@@ -7,6 +7,7 @@ mqtui run fp8 --model org/name      a preset, by its name or its file; `mqtui pr
 
 import argparse
 
+from mqtui.checkpoint.tasks import has_chat_template
 from mqtui.cli import plan as plan_command
 from mqtui.cli.console import print_json, print_line, print_verdicts, progress_display, report
 from mqtui.cli.serving import print_serving, print_usage
@@ -20,6 +21,7 @@ from mqtui.plan.cost import method_text
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import serve_json
 from mqtui.plan.usage import planned_usage
+from mqtui.text import shell_text
 
 add_arguments = plan_command.add_arguments
 
@@ -79,5 +81,7 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         )
         print_line(plan_command.summary(plan))
     print_serving(plan.serving)
+    if has_chat_template(plan.checkpoint) and result.smoke and result.smoke.generations:
+        print_line(f"To talk to it: {shell_text(['mqtui', 'chat', path])}")
     print_usage(planned_usage(plan, path))
     return 0

@@ -156,6 +156,14 @@ def test_a_template_that_takes_only_lists_of_parts_gets_the_message(model, chat,
     assert prompts[0].text == "Hi:"
 
 
+def test_a_run_says_how_to_talk_to_its_result(model, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 32)
+    outcome = cli(
+        "run", "w8a8", "--model", model, "--output", tmp_path / "my out", "--set", "smoke.max_new_tokens=1"
+    )
+    assert f"mqtui chat '{tmp_path}/my out'" in outcome.out
+
+
 def test_an_encoder_decoder_answers_each_message_alone(chat, prompts, tmp_path):
     assert chat(tiny.save("t5", tmp_path / "t5"), "Hi\nMore\n").code == 0
     assert [prompt.text for prompt in prompts] == ["Hi", "More"]
