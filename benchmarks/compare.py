@@ -17,10 +17,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mqtui
 from mqtui.engine.evaluation.corpus import Chunker, text_id
+from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRESETS = {"int4": "w4a16", "int8": "w8a8", "fp8": "fp8-dynamic"}
+SCHEMES = {
+    "int4": {"scheme": "W4A16", "group_size": 32, "signed_scales": False},
+    "int8": {"scheme": "W8A8"},
+    "fp8": {"scheme": "FP8_DYNAMIC"},
+}
+PRESETS = {
+    name: build_preset({"group": [{"select": "linear", "method": "mse"} | keys]})
+    for name, keys in SCHEMES.items()
+}
 
 
 def make(folder, preset):
@@ -72,11 +81,16 @@ def agreement(folder, _):
 def repair(folder, _):
     """The suggested group, beside the same group on as many of the layers with the least error."""
     (int4,) = compare(folder / "int4", "--max-new-tokens", 0)["candidates"]
-    advice, preset = int4["repairs"][0], mqtui.load_preset(PRESETS["int4"])
+    advice, preset = int4["repairs"][0], PRESETS["int4"]
     least = [other["layers"][0] for other in int4["repairs"][-len(advice["layers"]) :]]
     groups = {"worst": advice["group"], "least": advice["group"] | {"layers": ",".join(least)}}
     for name, group in groups.items():
-        make(folder / name, preset.model_copy(update={"groups": (*preset.groups, Group(**group))}))
+        make(
+            folder / name,
+            preset.model_copy(
+                update={"groups": (*preset.groups, Group(**group, method="mse", signed_scales=False))}
+            ),
+        )
     for found in compare(*(folder / name for name in ("int4", *groups)), "--max-new-tokens", 0)["candidates"]:
         layers = groups.get(found["name"], {}).get("layers", "none")
         print(
@@ -99,7 +113,7 @@ def main(folder, text, *parts):
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     for name, preset in PRESETS.items():
         if not (folder / name).exists():
-            make(folder / name, mqtui.load_preset(preset))
+            make(folder / name, preset)
     for part in (agreement, repair, memory):
         if part.__name__ in parts or not parts:
             part(folder, text)
