@@ -130,7 +130,7 @@ def _choose_method(
         if Needs.GRADIENTS in METHODS[method].needs and not writes_text(checkpoint):
             continue
         calibration = cost(method)
-        if not calibration.has_room():
+        if not calibration.has_room() or calibration.peak().host_bytes > machine.free_bytes:
             needed_bytes, where, _ = calibration.shortage()
             reason = f"{method} would need {size_text(needed_bytes)} of memory on {where}."
         elif (elapsed_s := calibration.elapsed_s()) > most_s:

@@ -48,8 +48,10 @@ def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -
     disk_bytes = plan.tensor_bytes + sum(missing_shards(plan).values())
     if smoke:
         is_whole = workloads.footprint.running_bytes() <= max(machine.device_free_bytes, machine.free_bytes)
-        work += _smoke_work(plan, workloads, is_whole)
-        peaks.append(_smoke_peak(plan, workloads, is_whole))
+        peak = _smoke_peak(plan, workloads, is_whole)
+        if is_whole or peak.host_bytes <= machine.total_bytes:  # or else the test is skipped
+            work += _smoke_work(plan, workloads, is_whole)
+            peaks.append(peak)
     if plan.needs_calibration:
         calibration = _calibration_cost(plan, machine)
         work += calibration.work()

@@ -95,9 +95,9 @@ def test_a_finished_outputs_card_follows_the_target_and_the_source_unless_it_is_
 
 def test_a_control_character_in_its_name_reaches_the_shell_but_not_the_terminal(run, tmp_path):
     outcome = run(output=(output := tmp_path / "o'é\x1b[31m"))
-    echo = outcome.out.splitlines()[-1].replace("vllm serve", "printf %s")
+    echo = outcome.out.splitlines()[-1].replace("vllm serve", r"printf '%s\n'")
     assert "\x1b" not in outcome.out + outcome.err
-    assert subprocess.check_output(["bash", "-c", echo], text=True) == str(output)
+    assert subprocess.check_output(["bash", "-c", echo], text=True).split("\n")[0] == str(output)
 
 
 def test_the_same_plan_onto_its_own_output_says_so_unless_that_is_damaged(run, tmp_path):
