@@ -88,10 +88,12 @@ class Request(BaseModel, Generic[Result], frozen=True):
         return problems
 
     def _finished(self, warnings: Iterable[Problem], emit: Emit) -> Result:
+        """The engine may find again what the checks have found. That is not said twice."""
+        notes = list(map(Note.of, warnings))
         with _system_errors_explained():
-            for problem in warnings:
-                emit(Note.of(problem))
-            return self._perform(emit)
+            for note in notes:
+                emit(note)
+            return self._perform(lambda event: None if event in notes else emit(event))
 
     def _check(self) -> Iterable[Problem]:
         """Find problems before the work. It raises instead where a fault leaves nothing more to check."""

@@ -12,6 +12,8 @@ from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.checkpoint.tasks import generates, task_of
 from mqtui.text import excerpt
 
+_IMAGE_FIRST = ("blip", "blip-2", "instructblip", "instructblipvideo", "kosmos-2", "pi0", "pi05")
+"""The families that generate text, but not without an image."""
 _NOT_TOWERS = {"quantization_config", "compression_config"}
 
 
@@ -38,10 +40,9 @@ def writes_text(checkpoint: Checkpoint) -> bool:
 
 
 def takes_text(checkpoint: Checkpoint) -> bool:
-    has_embedding = any(own[0].kind == "embedding" for own in checkpoint.module_sets)
-    return task_of(checkpoint) != "automatic-speech-recognition" and (
-        has_embedding or writes_text(checkpoint)
-    )
+    if checkpoint.model_type in _IMAGE_FIRST or task_of(checkpoint) == "automatic-speech-recognition":
+        return False
+    return writes_text(checkpoint) or any(own[0].kind == "embedding" for own in checkpoint.module_sets)
 
 
 @lru_cache(maxsize=4)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from support import zoo
 from support.commands import INT4, execute, make_plan
 from support.families import NARROW
 from support.predictions import TOKENS
@@ -120,10 +121,23 @@ def test_a_model_without_one_text_path_is_refused_before_the_work(name, known_to
 @pytest.mark.parametrize("name", ["LlamaForSequenceClassification", "Qwen3Model", "BertForMaskedLM"])
 def test_a_model_that_writes_no_text_is_calibrated_on_the_builtin_text(name, tmp_path):
     save(name, tmp_path / "source")
-    execute(
+    events = execute(
         make_plan(tmp_path / "source", {"select": "linear", "method": "imatrix", **INT4}), tmp_path / "out"
     )
+    assert sum(event.kind == "note" and "built-in text" in event.message for event in events) == 1
     assert 'data = "builtin"' in (tmp_path / "out/mqtui.toml").read_text()
+
+
+@pytest.mark.auto
+@pytest.mark.parametrize(
+    ("family", "method"), [("idefics3", "guided"), ("electra", "guided"), ("blip", "mse")]
+)
+def test_auto_runs_models_with_unusual_surroundings_of_their_blocks(family, method, known_tokens, tmp_path):
+    """Idefics3 asks an inner model for its device, and ELECTRA has layers before its head."""
+    source = zoo.save(family, tmp_path / "source")
+    plan = make_plan(source, {"select": "linear", "method": "auto", **INT4}, calibration=known_tokens)
+    execute(plan, tmp_path / "out")
+    assert f'method = "{method}"' in (tmp_path / "out/mqtui.toml").read_text()
 
 
 def test_cache_scales_for_shared_keys_are_refused_before_the_work(known_tokens, tmp_path):

@@ -13,7 +13,7 @@ from mqtui.engine.calibration.scripts import Script, chat_opening_tokens, write_
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import Attempt, memory_of, release_memory, trim_heap
 from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.architecture import load_tokenizer, model_faults
 from mqtui.engine.model.decoding import packing_queries
 from mqtui.engine.model.growing_cache import growing_in_place
 from mqtui.engine.model.products import slow_dtypes
@@ -53,7 +53,8 @@ def sample_rows(
     scripts = [scripts[row] for row in ranks.share(torch.arange(shape[0])).tolist()]
     draws = ranks.share(torch.rand(shape, generator=torch.Generator().manual_seed(seed)))
     batch_rows = sampled_rows(row_bytes, memory_of(device).free_bytes // sharers, on_cpu)
-    passages = _continued(runner, scripts, draws.to(device), batch_rows, context.emit)
+    with model_faults(checkpoint.name, 'Use [calibration] data = "builtin", or method = "mse".'):
+        passages = _continued(runner, scripts, draws.to(device), batch_rows, context.emit)
     return torch.cat(ranks.gather(passages)).view(samples, length)
 
 

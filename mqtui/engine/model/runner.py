@@ -60,7 +60,8 @@ class Runner:
         if not weights_only:
             quantize_activations(self.weights)
         # transformers takes a model's device from its first parameter, and the others may be absent.
-        model.anchor = nn.Parameter(torch.empty(0, dtype=model.dtype, device=self.device), False)
+        for own in (model, *self._inner_models):
+            own.anchor = nn.Parameter(torch.empty(0, dtype=own.dtype, device=self.device), False)
 
     def load_all(self, packed: bool | None = None) -> PreTrainedModel:
         """With `packed`, the default off the CPU, quantized weights are decoded anew for each use."""
@@ -171,11 +172,14 @@ class Runner:
         return self.weights.names_in(*filter(None, [self.head]))
 
     @cached_property
+    def _inner_models(self) -> list[PreTrainedModel]:
+        return [own for own in self.model.modules() if isinstance(own, PreTrainedModel)][1:]
+
+    @cached_property
     def _bodies(self) -> set[nn.Module]:
         """The models within the model that lead from tokens to the head. They may lie one inside another."""
         model, embedding = self.model, self.model.get_input_embeddings()
-        inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-        found = {model.get_decoder(), *(module for module in inner if embedding in module.modules())}
+        found = {model.get_decoder(), *(own for own in self._inner_models if embedding in own.modules())}
         return {module for module in found - {model} if self.head not in module.modules()}
 
     # Running one block at a time, on all the batches
@@ -210,9 +214,10 @@ class Runner:
         return [*self._text_stack, *filter(None, [self.head])]
 
     def load_stem(self) -> None:
-        """The embeddings and the final norm stay loaded through all the steps; vision towers never are."""
+        """The embeddings and all between the last block and the head stay loaded; vision towers never are."""
         names_in = self.weights.names_in
-        self.weights.load(names_in(self.model.get_decoder()) - names_in(*self.text_path))
+        before_head = self._outside_blocks - names_in(*self._inner_models) if self.head else set()
+        self.weights.load((names_in(self.model.get_decoder()) | before_head) - names_in(*self.text_path))
 
     @contextmanager
     def loaded(self, index: int) -> Iterator[None]:

@@ -29,7 +29,7 @@ Shared = dict[str, dict[Any, Any]]
 States = list[tuple[Any, Shared]] | None
 """What the previous block returned for each batch, on the CPU; none before the first block."""
 
-NO_CALIBRATION = "Use rtn or mse for it, and activations that are dynamic or stay at 16 bits."
+NO_CALIBRATION = 'Use method = "mse", with activations that are dynamic or stay at 16 bits.'
 _MOST_WIDENED_WEIGHTS = 2**28  # 1 GiB in fp32; in a larger block, products dwarf the conversions
 
 
