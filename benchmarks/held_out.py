@@ -32,23 +32,27 @@ def load(folder):
 
 
 def load_output(original, output):
-    """transformers reads granite's experts only from stacked experts, so mqtui decodes them into those."""
+    """transformers reads neither granite's separate experts nor a packed embedding, so mqtui decodes them."""
     source, quantized = mqtui.open_checkpoint(original), mqtui.open_checkpoint(output)
-    if not any(module.is_stacked for module in source.modules.values()):
+    has_packed_embedding = any(own.kind == "embedding" and own.scheme for own in quantized.modules.values())
+    if not (has_packed_embedding or any(module.is_stacked for module in source.modules.values())):
         return load(output)
     reader, weights = Reader(quantized, load_backend("cpu")), {}
     for file in source.shards:
         weights |= load_file(source.source.fetch(file))
     for name, module in quantized.modules.items():
-        if module.scheme:
+        if module.scheme and source.selectable[name].tied:
+            weights[f"{name}.weight"] = reader.weight(module)
+        elif module.scheme:
             stored = source.selectable[name]
             target = weights[stored.main_tensor.name]
             if place := stored.slice:
                 target = target[place.expert, place.rows.start : place.rows.stop]
             target.copy_(reader.weight(module, dtype=target.dtype))
+    config = {key: value for key, value in quantized.config.items() if key != "quantization_config"}
     with tempfile.TemporaryDirectory(dir=Path(output).parent) as dense:
         save_file(weights, Path(dense, "model.safetensors"), {"format": "pt"})
-        Path(dense, "config.json").write_text(json.dumps(source.config))
+        Path(dense, "config.json").write_text(json.dumps(config))
         return load(dense)
 
 
