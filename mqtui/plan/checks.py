@@ -36,8 +36,12 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Modu
             concerned[remark].append(entry)
     source_bytes = sum(entry.source_bytes for entry in entries)
     total_bytes = sum(entry.size_bytes for entry in entries)
+    embeddings = [entry for entry in entries if entry.module.kind == "embedding"]
+    saved_bytes = sum(entry.source_bytes - entry.size_bytes for entry in embeddings)
     for remark, own in concerned.items():
         size_bytes = sum(entry.size_bytes for entry in own)
+        if remark.code == "head-untied" and size_bytes < saved_bytes:  # the two copies are smaller than one
+            continue
         cause = remark.cause.replace("{size}", size_text(size_bytes), 1)
         cause = cause.replace("{modules}", module_sets_text(entry.modules for entry in own), 1)
         is_notable = remark.code == "no-role" and size_bytes > _NOTABLE_SHARE * source_bytes

@@ -110,6 +110,7 @@ def test_a_higher_effort_quantizes_the_embedding_only_where_that_saves_bytes(mod
     )
     for fitted in plans(fitter, 12):
         assert sum(fitted.entry_of[name].size_bytes for name in ends) <= source_bytes
+    assert "untied" not in messages(fitter.smallest, "warning")
     for kept in ({"exclude": ["embedding", "lm_head"]}, {"runtimes": ["sglang"]}):
         smallest = Fitter(checkpoint, measurement, build_preset(kept), options).smallest
         assert not smallest.entry_of[ends[0]].scheme
