@@ -113,7 +113,7 @@ def execute(arguments: argparse.Namespace) -> int:
         return 0
     if flow.shortlist[1:]:
         figures = ", ".join(f"{flow.measurement.kl_of(own):.3g}" for own in flow.shortlist)
-        say("note", f"The best presets were run, and this one had the lowest KL of {figures}.")
+        say("note", f"This preset had the lowest KL among those that were run: {figures}.")
     if arguments.save is not None and not errors_in(plan.problems):
         save_new_preset(plan.preset, expand(arguments.save), arguments.force)
     if arguments.json:

@@ -6,7 +6,7 @@ from mqtui.fit.measurement import Rounding, fittable_module_sets
 from mqtui.fit.options import FitOptions
 from mqtui.formats.tensors import ceil_div
 from mqtui.plan.calibration_cost import FRAGMENTATION, CalibrationCost
-from mqtui.plan.duration import Work, Workloads, runs_on_text, searching
+from mqtui.plan.duration import Work, Workloads, searching
 from mqtui.plan.machine import Machine
 from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import resolve
@@ -26,6 +26,7 @@ UNWEIGHTED_ROWS = 64
 _TRIED_ROWS, _FEWEST_TRIED_ROWS = 512, 32
 _TRIED_EXPERTS = 8
 _TRIAL_OPERATIONS = 20
+_USUAL_PLANS = 4
 _NO_ROOM = "One of its blocks does not fit in memory"
 
 # For a CPU under True, and for a GPU under False. Ranking modules needs less text than GPTQ does.
@@ -114,7 +115,7 @@ def measuring_work(
     checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: Machine, with_cache: bool = False
 ) -> Work:
     """The work of a fit with these settled options. `with_cache`, it measures an FP8 KV cache too."""
-    workloads, module_sets = Workloads(checkpoint, machine), fittable_module_sets(checkpoint, options.is_wide)
+    module_sets = fittable_module_sets(checkpoint, options.is_wide)
     if options.weights_only:
         tried = [(UNWEIGHTED_ROWS, tried_modules(own)) for own in module_sets]
     else:
@@ -125,25 +126,47 @@ def measuring_work(
     if options.weights_only:
         return total
 
-    rounding, on_cpu = Rounding.of(options, model_runs=True), not machine.gpu
-    settings, rows = measured_text(checkpoint, base, rounding, on_cpu)
-    length, text = (
-        text_shape(checkpoint, settings, on_cpu)[1],
-        CalibrationCost(checkpoint, settings, (), machine),
-    )
-    tokens, reading = rows * length, workloads.reading()
-    forward = workloads.forward(tokens, length, BATCH_TOKENS) + workloads.moving_states(tokens)
-    forward += workloads.head(tokens)
-    squaring = Work(memory_bytes=3 * workloads.footprint.dense_bytes * ceil_div(tokens, BATCH_TOKENS))
-    total += text.sampling_work() + forward * _PASSES + squaring + reading * 3
+    run = _Run(checkpoint, base, options, machine)
+    squaring = Work(memory_bytes=3 * run.workloads.footprint.dense_bytes * ceil_div(run.tokens, BATCH_TOKENS))
+    total += CalibrationCost(checkpoint, run.settings, (), machine).sampling_work()
+    total += run.forward * _PASSES + squaring + run.workloads.reading() * 3
+    for module_set in run.solved:
+        total += run.solving(module_set, SOLVED_ROWS, run.tokens) * len(tried_modules(module_set))
     if with_cache:
-        total += forward * 1.5 + reading
-    matrices = [own for own in module_sets if rounding.solves and runs_on_text(own)]
-    for module_set in matrices:
-        columns, routed_tokens = module_set[0].shape[1], tokens * workloads.active(module_set)
-        each = Work(fp32_flops=columns**3 / 3 + 3 * SOLVED_ROWS * columns**2, operations=100 + columns)
-        each += Work(flops=routed_tokens / len(module_set) * columns**2)
-        total += each * len(tried_modules(module_set))
+        total += run.forward * 1.5 + run.workloads.reading()
     if any(own[0].role == "moe.routed" for own in module_sets):  # whose best plans are nearly always run
-        total += forward * 3 + reading + workloads.solving(matrices, tokens // 2) * 2
+        total += reranking_work(checkpoint, base, options, machine, _USUAL_PLANS)
     return total
+
+
+def reranking_work(
+    checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: Machine, plans: int
+) -> Work:
+    """Half of the text rounds the weights, and the other half goes through the original and each plan."""
+    run = _Run(checkpoint, base, options, machine)
+    total = run.forward * (1 + plans / 2) + run.workloads.reading()
+    for own in run.solved:  # the plans agree on most modules
+        total += run.solving(own, own[0].shape[0], run.tokens // 2) * (2 * len(own))
+    return total
+
+
+class _Run:
+    """One pass over the text that is measured on."""
+
+    def __init__(self, checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: Machine) -> None:
+        rounding, on_cpu = Rounding.of(options, model_runs=True), not machine.gpu
+        self.settings, rows = measured_text(checkpoint, base, rounding, on_cpu)
+        length = text_shape(checkpoint, self.settings, on_cpu)[1]
+        workloads, tokens = self.workloads, self.tokens = Workloads(checkpoint, machine), rows * length
+        self.forward = workloads.forward(tokens, length, BATCH_TOKENS)
+        self.forward += workloads.moving_states(tokens) + workloads.head(tokens)
+        self.solved = [own for own in fittable_module_sets(checkpoint) if rounding.solves]
+
+    def solving(self, module_set: ModuleSet, rows: int, tokens: int) -> Work:
+        """GPTQ on so many rows of one of the modules."""
+        columns, share = module_set[0].shape[1], self.workloads.active(module_set) / len(module_set)
+        return Work(
+            flops=share * tokens * columns**2,
+            fp32_flops=columns**3 / 3 + 3 * rows * columns**2,
+            operations=100 + columns,
+        )

@@ -122,6 +122,14 @@ class Choices:
                     yield recipe
 
 
+def takes_integers(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> bool:
+    """Whether the base's runtimes load any of the effort's schemes. The default runtime is known to."""
+    try:
+        return base.runtimes == Preset().runtimes or bool(Choices.of(checkpoint, base, options))
+    except InputError as error:
+        return error.problems[0].code != "no-candidate-suits"
+
+
 def _merged(parts: Iterable[Assignment]) -> Assignment:
     return {unit: choice for part in parts for unit, choice in part.items()}
 

@@ -27,6 +27,8 @@ _EVERY_WIDTH: SchemeLists = (
     *((f"W{bits}A16:32",) for bits in (2, 3, 4, 5, 6)),
     *((f"W{bits}A16:64",) for bits in (3, 4, 5, 6)),
 )
+FLOAT_SCHEMES = ("FP8_DYNAMIC", "NVFP4", "NVFP4A16", "MXFP4A16")
+"""Offered instead where a named runtime loads none of those."""
 
 
 class Effort(NamedTuple):

@@ -15,7 +15,7 @@ from mqtui.plan.plan import Plan
 REFERENCE = make_scheme("int4", 16, "group", 32)
 FP8 = make_scheme("fp8", 8, "channel")
 
-_CACHE_FACTOR = 6.0
+_CACHE_FACTOR = 6.0  # a rough one, from SmolLM2-135M-Instruct
 _GROWTH_PER_DOUBLING = 0.22
 _ZERO_POINT_GAIN = 0.8
 

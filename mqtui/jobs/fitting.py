@@ -24,6 +24,7 @@ from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset
 from mqtui.text import size_text
+from mqtui.verification.quality import KL, POOR
 
 _NOTABLE_COST = 1.05
 """A runtime is mentioned if naming it raises the predicted loss by this factor."""
@@ -112,6 +113,10 @@ class FitFlow:
             if not self.request.options.weights_only:
                 cause += f" {why_unrun(self._checkpoint, self.request.machine)}."
             notes.insert(0, Problem("warning", cause, code="weaker-estimate"))
+        elif KL.band(kl := predict(self.best, self.measurement).cost) in POOR:
+            cause = f"The result is likely to be {KL.band(kl)}: its predicted {KL.reason(kl)}."
+            remedy = "More memory, a shorter context or a smaller model would do better."
+            notes.insert(0, Problem("warning", cause, remedy, code="poor-fit"))
         others = (own for own in self.best.entries if own.module.role == "vision" or own.module.place.mtp)
         if spare_bytes := sum(entry.size_bytes for entry in others if not entry.scheme):
             cause = f"Vision towers and MTP blocks are not measured, and keep their {size_text(spare_bytes)}."

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal, Self
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
-from mqtui.fit.effort import measuring_work, settle
+from mqtui.fit.effort import measuring_work, reranking_work, settle
 from mqtui.fit.measurement import Measurement, load_measurement
-from mqtui.fit.options import FitOptions
+from mqtui.fit.options import FLOAT_SCHEMES, FitOptions
 from mqtui.formats.schemes import Scheme
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request
@@ -60,10 +60,13 @@ class MeasureRequest(Request[Measurement], frozen=True):
     @cached_property
     def settled(self) -> FitOptions:
         """The options, with what is left to the program decided for this model, budget and machine."""
-        from mqtui.fit.serving import smallest_plans  # imports NumPy
+        from mqtui.fit.fitter import takes_integers  # imports NumPy
+        from mqtui.fit.serving import smallest_plans
 
         checkpoint, base = self.recipe.checkpoint, self.recipe.preset
         options = settle(checkpoint, base, self.options, self.machine)
+        if not (options.schemes or takes_integers(checkpoint, base, options)):
+            options = options.model_copy(update={"schemes": FLOAT_SCHEMES})
         if options.is_wide or any(map(self.budget.allows, smallest_plans(checkpoint, base, options))):
             return options
         return options.model_copy(update={"widened": True})
@@ -151,6 +154,13 @@ class RerankRequest(Request[Measurement], frozen=True):
 
     def summary(self, result: Measurement) -> str:
         return counted(len(self.recipes), "preset")
+
+    def _check(self) -> Iterable[Problem]:
+        first, machine = self.measuring, self.measuring.machine
+        inputs = first.recipe.checkpoint, first.recipe.preset, first.settled, machine
+        elapsed_s = reranking_work(*inputs, len(self.recipes)).elapsed_s(machine.speed())
+        cause = f"The best presets are too close to call. Running them will take {duration_text(elapsed_s)}."
+        return [Problem("note", cause, code="measuring-time")]
 
     def _perform(self, emit: Emit) -> Measurement:
         from mqtui.engine.sensitivity.measure import rerank

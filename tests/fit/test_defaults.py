@@ -118,6 +118,21 @@ def test_it_says_what_a_runtime_costs_and_transformers_takes_every_width(llama):
     assert note.startswith("sglang") and f"{cost:.3g}" in note and cost > 1.05 * least
 
 
+def test_a_runtime_without_integers_gets_floats(llama):
+    plan = solved(mqtui.open_checkpoint(llama), Budget(bits=10), runtimes=["tensorrt-llm"]).best
+    assert plan.verdicts["tensorrt-llm"].may_load
+    assert not any(entry.scheme.is_integer for entry in plan.entries if entry.scheme)
+
+
+def test_a_poor_result_is_foretold(llama):
+    for factor, is_poor in ((1, False), (100, True)):
+        flow = solved(mqtui.open_checkpoint(llama), Budget(bits=5))
+        costs = flow.measurement.costs
+        costs = {name: {label: factor * own[label] for label in own} for name, own in costs.items()}
+        flow.measurement = flow.measurement.model_copy(update={"costs": costs, "text_shape": (2, 16)})
+        assert ("poor-fit" in [note.code for note in flow.notes()]) == is_poor
+
+
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_a_model_that_predicts_no_text_goes_by_weight_error(cli, tmp_path, family):
     outcome = cli("fit", tiny.save(family, tmp_path / family), "--bits", 12, "--runtimes", "", *SHORT)

@@ -87,11 +87,12 @@ def rerank(
     known = known or load_measurement(checkpoint, base, options, device)
     known = known or measure(checkpoint, base, options, context, device)
     with _reading(checkpoint, context) as reader:
-        runner, tokens = _prepared(reader, base, Rounding.of(options, True), context)
+        rounding = Rounding.of(options, model_runs=True)
+        runner, tokens = _prepared(reader, base, rounding, context)
         is_cache = list(map(fingerprint, plans)) == [CACHE_ALONE]
         what = "an FP8 KV cache" if is_cache else counted(len(plans), "preset")
         emit(Stage(message=f"Measuring the KL of {what}"))
-        kls = measure_plans(runner, plans, tokens, emit)
+        kls = measure_plans(runner, plans, tokens, rounding.solves, emit)
     found = {
         fingerprint(plan): kl if math.isfinite(kl) else sys.float_info.max
         for plan, kl in zip(plans, kls, strict=True)

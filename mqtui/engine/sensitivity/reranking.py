@@ -36,8 +36,10 @@ _BATCH_TOKENS = 1024
 
 
 @torch.no_grad()
-def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: Emit) -> list[float]:
-    """Nats a token for each plan."""
+def measure_plans(
+    runner: Runner, plans: Sequence[Plan], tokens: Tensor, solves: bool, emit: Emit
+) -> list[float]:
+    """Nats a token for each plan. Unless it `solves`, the weighted search stands in for the solvers."""
     streamed, cut = runner.weights, len(tokens) // 2
     rows = max(1, _BATCH_TOKENS // tokens.shape[1])
     tuning, scored = text_batches(tokens[: cut or 1], rows), text_batches(tokens[cut:], rows)
@@ -58,6 +60,7 @@ def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
         entries = [{}, *(_quantized_entries(plan, own) for plan in plans)]
         watched = {name: own[name] for found in entries for name in found if own[name] is not embedding}
         solved = {name for found in entries for name in found if Needs.HESSIAN in found[name].needs}
+        solved = solved if solves else set()
         with runner.loaded(index):
             step = runner.step(index, tuning, tuned)
             caches = {name: module for name, module in attention.items() if module in inside}
@@ -69,7 +72,7 @@ def measure_plans(runner: Runner, plans: Sequence[Plan], tokens: Tensor, emit: E
                     step.run_until_stopped()
                 else:
                     tuned = step.outputs()
-            rounder = _Rounder(own, seen, streamed.reader.backend)
+            rounder = _Rounder(own, seen, streamed.reader.backend, solves)
             if block is runner.head:
                 heads = [runner.step(index, scored, before) for before in states]
                 kls = _divergences(runner, rounder, entries, heads)
@@ -107,8 +110,10 @@ def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str,
 class _Rounder:
     """Rounds each of a block's modules once for each way in which some plan wants it."""
 
-    def __init__(self, layers: Mapping[str, Any], seen: Mapping[str, LayerInput], backend: Backend) -> None:
-        self._layers, self._seen, self._backend = layers, seen, backend
+    def __init__(
+        self, layers: Mapping[str, Any], seen: Mapping[str, LayerInput], backend: Backend, solves: bool
+    ) -> None:
+        self._layers, self._seen, self._backend, self._solves = layers, seen, backend, solves
         self._rounded: dict[tuple[str, Quantizer, str | None], Quantized] = {}
 
     @contextmanager
@@ -130,9 +135,10 @@ class _Rounder:
                     )
             yield
 
-    @staticmethod
-    def _round(weight: Tensor, quantizer: Quantizer, entry: ModulePlan, seen: LayerInput | None) -> Quantized:
-        if seen and Needs.HESSIAN in entry.needs:
+    def _round(
+        self, weight: Tensor, quantizer: Quantizer, entry: ModulePlan, seen: LayerInput | None
+    ) -> Quantized:
+        if seen and self._solves and Needs.HESSIAN in entry.needs:
             layer = Layer(quantizer, weight, quantizer.matrix_scales(lambda: [weight]))
             return solver_of(entry.rounding)([Siblings([layer], hessian_of(seen, weight.device))])[0]
         return quantizer.encode(
