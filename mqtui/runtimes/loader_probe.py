@@ -1,4 +1,4 @@
-"""Ask a runtime's own loader, in the interpreter that it is installed in, whether it takes a checkpoint."""
+"""Ask a runtime, in the interpreter that it is installed in, whether it loads and computes a checkpoint."""
 
 import json
 import os
@@ -19,21 +19,26 @@ from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError
 from mqtui.formats.compressed_tensors import SHAPE_PARAMETER
 from mqtui.runtimes.runtime import Status
+from mqtui.runtimes.serving.kernels import KernelChoice
 from mqtui.text import names_text
 
 _NO_SUCH_MODEL = re.compile(
     r"not supported for now|was supported in vLLM until|does not dispatch through|position_ids not found"
 )
-_ENVIRONMENT = {
+ENVIRONMENT = {
+    "CT_ENFORCE_EAGER": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # other threads would not see the probe's fake tensors
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    "TRITON_INTERPRET": "1",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",  # vLLM has this in PyTorch too
 }
 
 
@@ -65,7 +70,7 @@ class Answer:
     status: Status
     """It is "unknown" if the probe failed, and not the runtime."""
     stage: str = "start"
-    """The last stage that loading reached: start, config, build, load, process or done."""
+    """The last stage that it reached: start, config, build, load, process, compute or done."""
     error: str | None = None
     where: str | None = None
     """The runtime's file and line that raised the error."""
@@ -79,6 +84,8 @@ class Answer:
     """The weights of the rank that holds the most."""
     kv_bytes: int | None = None
     """The KV cache that each rank needs for one sequence of the requested context length."""
+    logit_error: float | None = None
+    """The median over tokens of the logits' relative error, if it computed."""
 
     @property
     def lacks_the_model(self) -> bool:
@@ -107,7 +114,7 @@ class LoaderProbe:
                 self._process = subprocess.Popen(
                     [Path(python).absolute(), "-m", "probe", runtime, str(capability)],
                     cwd=folder,
-                    env=os.environ | _ENVIRONMENT,
+                    env=os.environ | ENVIRONMENT,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context(self._log.open("wb")),
@@ -133,15 +140,34 @@ class LoaderProbe:
         self._resources.close()
 
     def ask(
-        self, headers: Headers, *, ranks: int = 1, context: int | None = None, kv_cache: str = "auto"
+        self,
+        headers: Headers,
+        *,
+        ranks: int = 1,
+        context: int | None = None,
+        kv_cache: str = "auto",
+        kernels: KernelChoice | None = None,
     ) -> Answer:
         """`ranks` is the tensor-parallel size. With a `context`, the answer has the size of the KV cache."""
+        settings = {"ranks": ranks, "context": context, "kv_cache": kv_cache}
+        return self._request(headers.json() | settings, kernels)
+
+    def compute(self, checkpoint: Checkpoint, expected: Path, kernels: KernelChoice | None = None) -> Answer:
+        """Run vLLM on the real weights. `expected` is a safetensors file: rows of `tokens`, and `logits`."""
+        shards = [str(checkpoint.source.fetch(shard).absolute()) for shard in checkpoint.shards]
+        request = {"config": checkpoint.config, "shards": shards, "expected": str(expected.absolute())}
+        return self._request(request, kernels)
+
+    def _request(self, request: dict[str, Any], kernels: KernelChoice | None) -> Answer:
         if self._failure:
             return Answer("unknown", error=self._failure)
-        settings = {"ranks": ranks, "context": context, "kv_cache": kv_cache}
+        request |= {
+            "environment": kernels.environment if kernels else {},
+            "flags": kernels.flags if kernels else (),
+        }
         assert self._process.stdin
         with suppress(BrokenPipeError):  # the reply says that the probe has ended
-            self._process.stdin.write(json.dumps(headers.json() | settings).encode() + b"\n")
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
         return Answer(**self._reply())
 

@@ -12,6 +12,7 @@ import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 _PROBE_LIMITATION = re.compile(
     r"is_cuda$|torch/cuda/|with CUDA|MagicMock|SimpleNamespace|failed to be inspected|no mock|throughput|"
@@ -31,7 +32,7 @@ def describe(error: Exception, runtime: str) -> dict[str, Any]:
     is_the_probes_fault = (
         isinstance(error, (ImportError, MemoryError))
         or not inside
-        or last.filename.endswith((f"probe/{runtime}_loader.py", "probe/vllm_platform.py"))
+        or (last.filename.startswith(("probe/", "triton/")) and last.filename != "probe/fake_tensors.py")
         or _PROBE_LIMITATION.search(f"{error} {last.filename} {last.line}")
     )
     return {
@@ -61,7 +62,7 @@ def serve(runtime: str, capability: float) -> None:
     for line in sys.stdin:
         request = json.loads(line)
         report: dict[str, Any] = {}
-        with tempfile.TemporaryDirectory(dir=".") as folder:
+        with tempfile.TemporaryDirectory(dir=".") as folder, patch.dict(os.environ, request["environment"]):
             Path(folder, "config.json").write_text(json.dumps(request["config"]))
             try:
                 load(Path(folder).absolute(), request, report)

@@ -3,14 +3,26 @@
 import math
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
 
 from .fake_tensors import FakeTensorMode, provenance
-from .vllm_platform import mock_gpu, mock_rank
+from .triton_interpreter import multiplied_types
+from .vllm_forward import logit_error, logits_of
+from .vllm_platform import mock_gpu, mock_rank, one_humming_tuning
 
 Json = dict[str, Any]
+
+_MAX_ERROR = 0.05
+"""In the logits. Computing in BF16 gives up to 0.035, and a swapped scale or a dropped sign 0.1 or more."""
+_MAX_ROUNDED_ERROR = 0.08
+"""Unlike the stand-ins, Triton's kernels multiply the rounded activations, which gives up to 0.055."""
 
 _MAY_STAY_UNREAD = re.compile(r"vision|visual|mtp|inv_freq|weight_shape|position_ids")
 """Tensors that a correct load may skip. A vision tower is built only up to the layer that is used."""
@@ -18,22 +30,68 @@ _MAY_STAY_UNREAD = re.compile(r"vision|visual|mtp|inv_freq|weight_shape|position
 
 def start(capability: float) -> Callable[[Path, Json, Json], None]:
     mock_gpu(capability)
-    return load
+    return lambda folder, request, report: (compute if "shards" in request else load)(folder, request, report)
+
+
+@cache
+def _parser() -> Any:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return EngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+def _engine_config(folder: Path, flags: list[str], **settings: Any) -> Any:
+    from vllm.engine.arg_utils import EngineArgs
+
+    if flags:
+        defaults = vars(_parser().parse_args([]))
+        given = vars(_parser().parse_args(flags))
+        settings |= {name: value for name, value in given.items() if value != defaults[name]}
+    arguments = EngineArgs(model=str(folder), enforce_eager=True, skip_tokenizer_init=True, **settings)
+    return arguments.create_engine_config()
+
+
+def compute(folder: Path, request: Json, report: Json) -> None:
+    """Load the real weights, and compare the logits with the expected ones, until a sequence agrees."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    for number, shard in enumerate(request["shards"]):
+        (folder / f"{number}.safetensors").symlink_to(shard)
+    # An earlier load may have left fake tensors in these two.
+    rotary_embedding._ROPE_DICT.clear()
+    init_workspace_manager(torch.device("cpu"))
+    mock_rank(0, 1)
+    report["stage"] = "config"
+    in_pytorch = {"custom_ops": ["none", "+quant_fp8"]}  # vLLM's own plain code for norms, RoPE and the like
+    config = _engine_config(folder, request["flags"], compilation_config=in_pytorch)
+    with set_current_vllm_config(config), one_humming_tuning():
+        report["stage"] = "load"
+        model = DefaultModelLoader(config.load_config).load_model(config, config.model_config)
+        report["stage"] = "compute"
+        expected, errors = load_file(request["expected"]), []
+        multiplied_types.clear()
+        for tokens, logits in zip(expected["tokens"], expected["logits"], strict=True):
+            errors.append(logit_error(logits_of(model, config, tokens), logits))
+            is_rounded = multiplied_types & {"fp8e4nv", "int8"}
+            if errors[-1] <= (_MAX_ROUNDED_ERROR if is_rounded else _MAX_ERROR):
+                report.update(stage="done", status="loads", logit_error=errors[-1])
+                return
+    reason = f"its logits differ from those of the decoded weights by {min(errors):.0%}"
+    report.update(stage="done", status="loads wrong", error=reason, logit_error=min(errors))
 
 
 def load(folder: Path, request: Json, report: Json) -> None:
+    """Load fake tensors on each rank in turn."""
     from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
 
     report["stage"] = "config"
     ranks = request["ranks"]
-    config = EngineArgs(
-        model=str(folder),
-        tensor_parallel_size=ranks,
-        kv_cache_dtype=request["kv_cache"],
-        enforce_eager=True,
-        skip_tokenizer_init=True,
-    ).create_engine_config()
+    settings = {"tensor_parallel_size": ranks, "kv_cache_dtype": request["kv_cache"]}
+    config = _engine_config(folder, request["flags"], **settings)
     loads = []
     with set_current_vllm_config(config):
         for rank in range(ranks):
@@ -69,6 +127,7 @@ def _is_wanted(tensor: str, text_config: Any) -> bool:
 
 
 def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     mode, outcome = FakeTensorMode(), SimpleNamespace()
@@ -91,9 +150,13 @@ def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
         outcome.weight_bytes = sum(storage.nbytes() for storage in storages.values())
         report.update(stage="process", layers=_layers(model))
 
+    def multiply(_: Any, layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        """MLA decodes kv_b_proj as it loads, by multiplying it with an identity."""
+        return x.new_zeros(len(x), layer.output_size_per_partition)
+
     loader.load_weights = load_weights
     report["stage"] = "build"
-    with mode:
+    with mode, patch.object(compressed_tensors.CompressedTensorsLinearMethod, "apply", multiply):
         loader.load_model(config, config.model_config)
     return outcome
 

@@ -5,10 +5,13 @@ import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 from transformers.utils.import_utils import is_torchvision_available
+
+from . import vllm_kernels
+from .triton_interpreter import speed_up, support_narrow_floats
 
 _COMPILED = (
     "vllm._C_stable_libtorch",
@@ -21,12 +24,12 @@ _COMPILED = (
     "cuda.bindings",
     "cuda.bindings.driver",
     "humming.ops.bench",
-    "xgrammar",
     "vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar",
 )
 _TORCHVISION = ("torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 _NEED_A_DEVICE = ("vllm.v1.attention.backends.mla.cutlass_mla", "flashinfer", "deep_gemm")
 """These are hidden, so that vLLM chooses among the back ends that can be set up without one."""
+_LARGE_TILES = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 512, "BLOCK_SIZE_K": 256}
 
 
 class _Operators(SimpleNamespace):
@@ -54,6 +57,7 @@ def mock_gpu(capability: float) -> None:
         sm_major=major,
         sm_version=10 * major + minor,
         is_ppu=False,
+        is_integrated=False,
         total_memory=80 << 30,
         multi_processor_count=132,
         sm_count=132,
@@ -74,22 +78,47 @@ def mock_rank(rank: int, ranks: int) -> None:
     """Loading needs no communication, so the ranks take turns in this process."""
     from vllm.distributed import parallel_state
 
+    collectives = dict.fromkeys(("all_reduce", "all_gather", "gather"), lambda tensor, *_, **__: tensor)
     alone = MagicMock(rank=0, rank_in_group=0, world_size=1)
-    together = MagicMock(rank=rank, rank_in_group=rank, world_size=ranks)
+    together = MagicMock(rank=rank, rank_in_group=rank, world_size=ranks, **collectives)
     _patch(parallel_state, _PP=alone, _DP=alone, _DCP=alone, _PCP=alone)
     _patch(parallel_state, _TP=together, _EP=together, _WORLD=together)
+
+
+def one_humming_tuning() -> Any:
+    """A context in which Humming is tuned for one batch size. For all of them, that takes seconds a layer."""
+    from humming import tune
+
+    tuning = tune._get_heuristics_config
+    return patch.object(
+        tune,
+        "_get_heuristics_config",
+        lambda layer, rows, *rest: (
+            tuning(layer, rows, *rest) if rows else [[0, 1 << 30, tuning(layer, 64, *rest)]]
+        ),
+    )
 
 
 def _hide_compiled_modules() -> None:
     is_torchvision_available()  # transformers caches this answer, so ask before torchvision is mocked
     missing = () if importlib.util.find_spec("torchvision") else _TORCHVISION
     modules: dict[str, Any] = sys.modules
-    modules.update({name: MagicMock() for name in (*_COMPILED, *missing)} | dict.fromkeys(_NEED_A_DEVICE))
+    for name in (*_COMPILED, *missing):
+        modules[name] = MagicMock(bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T)
+    modules.setdefault("xgrammar", MagicMock())  # only a server needs the real one, and imports it first
+    modules.update(dict.fromkeys(_NEED_A_DEVICE))
 
 
 def _patch_torch(gpu: SimpleNamespace) -> None:
     _patch(torch.cuda, Stream=MagicMock, Event=MagicMock, device=lambda _: nullcontext())
     _patch(torch.cuda, get_device_properties=lambda *_: gpu, current_device=lambda: 0)
+    _patch(torch.cuda, get_device_capability=lambda *_: (gpu.major, gpu.minor))
+    _patch(
+        torch.cuda,
+        is_current_stream_capturing=lambda: False,
+        current_stream=MagicMock(),
+        set_stream=MagicMock(),
+    )
     _patch(torch, Event=MagicMock)
     _patch(torch.Tensor, cuda=lambda tensor, *_, **__: tensor)
     for name in ("empty_cache", "max_memory_allocated", "current_device_index", "synchronize"):
@@ -108,14 +137,11 @@ def _patch_torch(gpu: SimpleNamespace) -> None:
         cutlass_scaled_mm_supports_fp4=lambda sm: sm >= 100,
         cutlass_group_gemm_supported=lambda sm: 90 <= sm < 120,
         mxfp4_experts_quant_supported=lambda sm: 100 <= sm < 120,
-        gptq_marlin_repack=lambda weight, k, n, bits: weight.reshape(k // 16, n * bits // 2),
-        machete_prepack_B=lambda weight, *_: weight,
-        gptq_shuffle=lambda *_: None,
-        static_scaled_fp8_quant=lambda out, values, scale, *_: out.copy_(values.float() / scale),
+        **vllm_kernels.STAND_INS,
     )
     for operator in vars(operators).values():
         operator.default = operator
-    _patch(torch.ops, _C=operators, _moe_C=_Operators())
+    _patch(torch.ops, _C=operators, _moe_C=operators)
 
 
 def _patch_vllm(major: int, minor: int) -> None:
@@ -124,43 +150,49 @@ def _patch_vllm(major: int, minor: int) -> None:
 
     answers = {
         "device_type": "cpu",
+        "dispatch_key": "CPU",
         "device_count": classmethod(lambda _: 64),
         "get_device_capability": classmethod(lambda _, device_id=0: DeviceCapability(major, minor)),
         "is_pin_memory_available": classmethod(lambda _: False),
+        "is_arch_support_pdl": classmethod(lambda _: False),
     }
     _patch(vllm.platforms, _current_platform=type("MockPlatform", (NonNvmlCudaPlatform,), answers)())
 
-    from vllm.triton_utils import triton
+    from vllm.triton_utils import HAS_TRITON, triton
 
     def triton_config(kwargs: Any, num_warps: int = 4, num_stages: int = 3, **_: Any) -> SimpleNamespace:
         return SimpleNamespace(kwargs=kwargs, num_warps=num_warps, num_stages=num_stages)
 
-    _patch(triton, Config=triton_config)
+    if HAS_TRITON:
+        support_narrow_floats()
+        speed_up()
+    else:
+        _patch(triton, Config=triton_config)
 
     from vllm.config import model as model_config
     from vllm.model_executor.layers import sparse_attn_indexer
-    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+    from vllm.model_executor.layers.fused_moe import fused_moe
     from vllm.model_executor.models import registry
     from vllm.model_executor.models.transformers import multimodal
     from vllm.v1.attention.ops import shardq
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("cpu"))
+    usual_tiles = (
+        fused_moe.get_default_config
+    )  # Triton's interpreter takes about as long for a tile of any size
+    _patch(fused_moe, get_default_config=lambda *args: usual_tiles(*args) | _LARGE_TILES)
+    _patch(fused_moe, should_moe_wna16_use_cuda=lambda *_, **__: False)  # its Triton twin takes its place
     # The Transformers back end would ask the model's processor, which has no part in loading weights.
     _patch(model_config, processor_has_attr=lambda *_, **__: False)
     _patch(multimodal.MultiModalProcessingInfo, _get_supported_modalities=lambda _: ["image"])
     _patch(registry, _run_in_subprocess=lambda function: function())  # a child would lack the mocks
     _patch(sparse_attn_indexer, has_deep_gemm=lambda: True)  # only its forward pass calls DeepGEMM
     _patch(shardq, ShardQWorkspace=MagicMock())  # memory that ranks share, for the forward pass
-    # MLA decodes kv_b_proj as it loads, by multiplying it with an identity.
-    _patch(
-        compressed_tensors.CompressedTensorsLinearMethod,
-        apply=lambda _, layer, x, bias=None: x.new_zeros(len(x), layer.output_size_per_partition),
-    )
 
 
 def _patch_humming(gpu: SimpleNamespace) -> None:
-    """Humming's checks run; its repacking, which is compiled, does not."""
+    """Humming's checks and its reference decoder run; its repacking, which is compiled, does not."""
     from humming import device, ops, transform
 
     _patch(device.current_device, _value=gpu)
@@ -168,5 +200,9 @@ def _patch_humming(gpu: SimpleNamespace) -> None:
     _patch(
         ops,
         convert_weight=lambda weight, *_, check_only=False, **__: torch.tensor(0) if check_only else weight,
+        unpack_weight=vllm_kernels.unpack,
+        dequant_weight=vllm_kernels.minifloats,
+        humming_gemm=vllm_kernels.humming_gemm,
+        process_input=vllm_kernels.humming_process_input,
     )
     _patch(transform, transform_humming_tensors=lambda *args, **_: transform.check_and_pad_tensors(*args))
