@@ -3,8 +3,9 @@
     python benchmarks/matrix.py vllm --with VLLM_PYTHON [FAMILY ...]
     python benchmarks/matrix.py transformers [FAMILY ...]
 
-Named families are merged into the table, whose other rows stay. Every answer is kept in the work folder, so a
-second run asks only about outputs that have changed. Delete it after changing the probe or the tiny models.
+Named families are merged into the table, whose other rows stay; schemes that it lacks are added. Answers are
+kept in the work folder, so a second run asks only about outputs that have changed. Delete it after changing
+the probe or the tiny models. For vLLM, run matrix_logits.py afterwards.
 """
 
 import argparse
@@ -111,36 +112,71 @@ def quantizable(checkpoint):
     return [module for module in modules if module.kind not in ("other", "conv1d") and not module.place.mtp]
 
 
-class Matrix:
-    def __init__(self, runtime, work):
-        self.runtime, self.work = runtime, work
-        self._answers = sqlite3.connect(work / "answers.sqlite", timeout=60, isolation_level=None)
-        self._answers.execute("CREATE TABLE IF NOT EXISTS answers (question PRIMARY KEY, answer)")
-        self._plan = lru_cache(64)(self._plan)
+def group_of(checkpoint, names, scheme):
+    """A preset's group that gives a scheme to the modules with these short names."""
+    modules = (module for own in checkpoint.module_sets for module in own if module.kind != "other")
+    chosen = [module.name for module in modules if short_name(module) in names and not module.place.mtp]
+    return {"select": chosen, **trials.EVERY_SCHEME[scheme]}
 
-    def source(self, family, dtype="bfloat16"):
-        folder = self.work / "sources" / (family if dtype == "bfloat16" else f"{family}-{dtype}")
+
+def bisect(units, attempt):
+    """Each unit's answer. A set that fails is halved until the culprits stand alone."""
+    answer = attempt(units)
+    if loads(answer) or len(units) == 1:
+        return dict.fromkeys(units, answer)
+    half = len(units) // 2
+    found = bisect(units[:half], attempt) | bisect(units[half:], attempt)
+    return dict.fromkeys(units, Answer("unknown")) if all(map(loads, found.values())) else found
+
+
+def failure_rows(schemes):
+    """The table's form of the schemes in which each unit fails, given by outcomes and then by unit."""
+    merged = defaultdict(list)
+    for outcomes, by_unit in schemes.items():
+        for unit, own in by_unit.items():
+            merged[outcomes, tuple(own)].append(unit[0])
+    return [
+        {"layers": units, "schemes": own, "outcomes": outcomes} for (outcomes, own), units in merged.items()
+    ]
+
+
+class Work:
+    """The folder that keeps the tiny models and every answer from one run to the next."""
+
+    def __init__(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder.absolute()
+        self._answers = sqlite3.connect(folder / "answers.sqlite", timeout=60, isolation_level=None)
+        self._answers.execute("CREATE TABLE IF NOT EXISTS answers (question PRIMARY KEY, answer)")
+
+    def source(self, family, dtype="bfloat16", uneven=False):
+        folder = self._folder / "sources" / f"{family}-{dtype}{'-uneven' * uneven}"
         if not (folder / "model.safetensors").exists():
-            zoo.save(family, folder, getattr(torch, dtype))
+            zoo.save(family, folder, getattr(torch, dtype), uneven=uneven)
         return open_checkpoint(folder)
 
-    def _remembered(self, headers, gpu, ask):
-        question = json.dumps([self.runtime.name, self.runtime.version, gpu, headers.json()])
-        key = hashlib.sha256(question.encode()).hexdigest()
+    def remembered(self, question, ask):
+        key = hashlib.sha256(json.dumps(question).encode()).hexdigest()
         if row := self._answers.execute("SELECT answer FROM answers WHERE question = ?", [key]).fetchone():
             return Answer(**json.loads(row[0]))
         answer = ask()
-        self._answers.execute("REPLACE INTO answers VALUES (?, ?)", [key, json.dumps(asdict(answer))])
+        if answer.status != "unknown":  # the probe may have been repaired by the next run
+            self._answers.execute("REPLACE INTO answers VALUES (?, ?)", [key, json.dumps(asdict(answer))])
         return answer
+
+
+class Matrix:
+    def __init__(self, runtime, work):
+        self.runtime, self.work = runtime, work
+        self._plan = lru_cache(64)(self._plan)
+
+    def _remembered(self, headers, gpu, ask):
+        return self.work.remembered([self.runtime.name, self.runtime.version, gpu, headers.json()], ask)
 
     def _plan(self, checkpoint, names, scheme):
         if scheme is None:
             return trials.plan(checkpoint, [], kv_cache="fp8")
-        modules = (
-            module for module_set in checkpoint.module_sets for module in module_set if module.kind != "other"
-        )
-        chosen = [module.name for module in modules if short_name(module) in names and not module.place.mtp]
-        return trials.plan(checkpoint, [{"select": chosen, **trials.EVERY_SCHEME[scheme]}])
+        return trials.plan(checkpoint, [group_of(checkpoint, names, scheme)])
 
     def attempt(self, checkpoint, names, scheme, gpu, is_reference=False):
         """None where mqtui itself would not write it. Without a scheme, only the KV cache is quantized."""
@@ -156,20 +192,20 @@ class Matrix:
             Headers.stored(checkpoint), gpu, lambda: self.runtime.control(checkpoint, gpu)
         )
 
-    def kernels(self, dtype):
-        """Each kind of module alone, in every scheme."""
-        table = defaultdict(dict)
+    def kernels(self, dtype, known):
+        """Each kind of module alone, in every scheme that is not yet known."""
+        table = defaultdict(dict, known)
         for kind in (evidence.DENSE, evidence.EXPERTS, evidence.HEAD, evidence.EMBEDDING):
             # Unquantized experts are a case of their own in transformers, so the rest is tried without any.
-            checkpoint = self.source(REFERENCE if kind == evidence.EXPERTS else "qwen3", dtype)
+            checkpoint = self.work.source(REFERENCE if kind == evidence.EXPERTS else "qwen3", dtype)
             names = {short_name(module) for module in quantizable(checkpoint) if kind_of(module) == kind}
-            for scheme in trials.EVERY_SCHEME:
+            for scheme in (scheme for scheme in trials.EVERY_SCHEME if scheme not in table[kind]):
                 answers = [self.attempt(checkpoint, names, scheme, gpu, True) for gpu in self.runtime.gpus]
                 table[kind][scheme] = letters(answers)
         return table
 
     def family(self, family, kernels):
-        checkpoint = self.source(family)
+        checkpoint = self.work.source(family)
         first = self.control(checkpoint, self.runtime.family_gpus[len(self.runtime.family_gpus) // 2])
         row = {"architecture": checkpoint.config["architectures"][0]}
         if first.status != "loads":
@@ -185,7 +221,7 @@ class Matrix:
 
 
 class FamilyTrial:
-    """Tries all of a family's units at once, and halves a set that fails until the culprits stand alone."""
+    """Tries all of a family's units at once, apart from those that are likely to fail."""
 
     def __init__(self, matrix, checkpoint, units, kernels):
         self._matrix, self._checkpoint, self._kernels = matrix, checkpoint, kernels
@@ -233,14 +269,7 @@ class FamilyTrial:
                 own *= len(self._runtime.family_gpus) // len(gpus)
                 if not all(map(loads, own)):
                     rows[letters(own)][unit].append(scheme)
-        merged = defaultdict(list)
-        for outcomes, by_unit in rows.items():
-            for unit, schemes in by_unit.items():
-                merged[outcomes, tuple(schemes)].append(unit[0])
-        return [
-            {"layers": units, "schemes": schemes, "outcomes": outcomes}
-            for (outcomes, schemes), units in merged.items()
-        ]
+        return failure_rows(rows)
 
     def _gpus(self, turn):
         """Experts and latent attention bring a family's settings into the choice of kernels. Other layers do
@@ -270,15 +299,11 @@ class FamilyTrial:
         return found
 
     def _bisect(self, units, beside, scheme, gpu):
-        names = [name for unit in (*units, beside) for name in unit]
-        answer = self._matrix.attempt(self._checkpoint, names, scheme, gpu)
-        if loads(answer) or len(units) == 1:
-            return dict.fromkeys(units, answer)
-        half = len(units) // 2
-        found = self._bisect(units[:half], beside, scheme, gpu) | self._bisect(
-            units[half:], beside, scheme, gpu
-        )
-        return dict.fromkeys(units, Answer("unknown")) if all(map(loads, found.values())) else found
+        def attempt(chosen):
+            names = [name for unit in (*chosen, beside) for name in unit]
+            return self._matrix.attempt(self._checkpoint, names, scheme, gpu)
+
+        return bisect(units, attempt)
 
 
 def loads(answer):
@@ -322,20 +347,18 @@ def main():
     arguments = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    arguments.work.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         runtime = Vllm(arguments.python, stack) if arguments.runtime == "vllm" else Transformers()
-        matrix = Matrix(runtime, arguments.work.absolute())
+        matrix = Matrix(runtime, Work(arguments.work))
         file = TABLES / f"{runtime.name}.json"
         table = {key: getattr(runtime, key) for key in ("version", "gpus", "family_gpus", "schemes")}
         old = json.loads(file.read_text()) if file.exists() else {}
-        if arguments.families and old.get("version") == runtime.version:
-            table["kernels"] = old["kernels"]
-        else:
-            table["kernels"] = {dtype: matrix.kernels(dtype) for dtype in runtime.dtypes}
+        kept = old if arguments.families and old.get("version") == runtime.version else {"kernels": {}}
+        table["kernels"] = {own: matrix.kernels(own, kept["kernels"].get(own, {})) for own in runtime.dtypes}
+        table |= {key: kept[key] for key in kept.keys() & {"computed"}}
         for family in arguments.families or sorted(zoo.CLASSES):
             try:
-                model_type = matrix.source(family).model_type
+                model_type = matrix.work.source(family).model_type
             except Exception as error:
                 print(f"{family}: no tiny model ({type(error).__name__})", flush=True)
                 continue

@@ -1,19 +1,17 @@
 """Write the tables of docs/runtimes.md from the evidence. With --check, only fail if they are out of date."""
 
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 from mqtui.formats.schemes import SHORTHANDS, make_scheme
 from mqtui.runtimes import transformers, vllm
-from mqtui.runtimes.evidence import DENSE, EMBEDDING, EXPERTS, HEAD
+from mqtui.runtimes.evidence import COMPUTED_PARTS, DENSE, EMBEDDING, EXPERTS, HEAD
 from mqtui.runtimes.gpus import GENERATIONS, native_capability
 
 PAGE = Path(__file__).parents[1] / "docs" / "runtimes.md"
 MARK = "<!-- Below this line, benchmarks/matrix_page.py writes the page. -->\n"
-KINDS = {DENSE: "Dense layers", EXPERTS: "Experts", HEAD: "Head", EMBEDDING: "Embedding"}
+KINDS = {DENSE: "dense", EXPERTS: "experts", HEAD: "head", EMBEDDING: "embedding"}
 SCHEMES = {name: make_scheme(*shorthand) for name, shorthand in SHORTHANDS.items()}
-PARTS = ("attention", "mlp", "moe.shared", "moe.routed", "lm_head", "embedding")
 
 
 def table(headings, rows):
@@ -30,73 +28,77 @@ def where(outcomes):
 
 
 def schemes_table():
-    words = {"y": "yes", "n": "no", "w": "wrong"}
-    rows = [
-        [
-            f"`{name}`",
+    alike = {}
+    for name, scheme in SCHEMES.items():
+        cells = (
             *(where(vllm.EVIDENCE.kernel(kind, scheme.label)) for kind in KINDS),
             f"{native_capability(scheme)}+" if scheme.activations else "–",
-            ", ".join(words.get(transformers.EVIDENCE.kernel(kind, scheme.label), "?") for kind in KINDS),
-        ]
-        for name, scheme in SCHEMES.items()
-    ]
-    return table(["Scheme", *KINDS.values(), "Native speed", "transformers, the same four"], rows)
+            ", ".join(
+                word
+                for kind, word in KINDS.items()
+                if transformers.EVIDENCE.kernel(kind, scheme.label) != "y"
+            ),
+        )
+        alike.setdefault(cells, []).append(f"`{name}`")
+    headings = ["Scheme", *map(str.title, KINDS.values()), "Native speed", "Not in transformers"]
+    return table(headings, [[", ".join(names), *cells] for cells, names in alike.items()])
 
 
 def exceptions(family):
-    """What does not load of the parts that roles select, and of the token embedding."""
-    if family is None:
-        return "unknown"
-    if family.lacks:
-        return "not implemented"
-    names = {scheme.label: name for name, scheme in SCHEMES.items()}
-    parts = {layer.split()[0]: part for part in PARTS for layer in family.layers.get(part, ())}
-    failing = defaultdict(set)
-    for failure in family.failures:
+    """The parts that fail in every scheme, and with a star those that fail in some."""
+    parts = {layer.split()[0]: part for part in COMPUTED_PARTS for layer in family.layers.get(part, ())}
+    failing = {}
+    for failure in (*family.failures, *family.logit_failures):
         for layer in failure["layers"]:
             part = parts.get(layer)
             if part and (
-                part != "embedding" or any(word in layer for word in ("tokens", "word", "wte", "_in"))
+                part != EMBEDDING or any(word in layer for word in ("tokens", "word", "wte", "_in"))
             ):
-                failing[part].update(names.get(label, label) for label in failure["schemes"])
-    texts = [
-        part if "*" in schemes or len(schemes) > 10 else f"{part} in {', '.join(sorted(schemes))}"
-        for part, schemes in sorted(failing.items(), key=lambda entry: PARTS.index(entry[0]))
-    ]
-    return "all but " + "; ".join(texts) if texts else "all"
+                failing[part] = failing.get(part) or "*" in failure["schemes"]
+    if len(failing) > 3:
+        return "most parts" + "\\*" * (not all(failing.values()))
+    blocks = [] if family.layers.keys() - {HEAD, EMBEDDING} else ["blocks"]  # they are Conv1D
+    return ", ".join(
+        blocks + [part + "\\*" * (not failing[part]) for part in COMPUTED_PARTS if part in failing]
+    )
 
 
-def families_table(evidence):
-    alike = defaultdict(list)
-    for name, family in evidence.families.items():
-        alike[exceptions(family)].append(name)
-    rows = sorted(alike.items(), key=lambda row: (-len(row[1]), row[0]))
-    return table(["Loads", "Families"], [[text, ", ".join(names)] for text, names in rows])
+def with_exceptions(word, family):
+    return f"{word} ({parts})" if (parts := exceptions(family)) else word
 
 
-def tried(evidence):
-    count = sum(not family.lacks for family in evidence.families.values())
-    return f"{evidence.version()}: {count} families"
+def families_table():
+    rows = []
+    for name, family in vllm.EVIDENCE.families.items():
+        word = "computed" if "y" in family.computed else "tested"
+        other = transformers.EVIDENCE.families.get(name)
+        in_vllm = "no" if family.lacks else with_exceptions(word, family)
+        rows.append([name, in_vllm, exceptions(other) if other else "untested"])
+    versions = vllm.EVIDENCE.version(), transformers.EVIDENCE.version()
+    return table(["Family", f"vLLM {versions[0]}", f"Not in transformers {versions[1]}"], rows)
+
+
+def other_families():
+    rows = transformers.EVIDENCE.families.items()
+    return ", ".join(with_exceptions(name, row) for name, row in rows if name not in vllm.EVIDENCE.families)
 
 
 def main():
     old = PAGE.read_text()
     new = f"""{old.partition(MARK)[0]}{MARK}
-### By scheme
+## By scheme
 
-The compute capabilities on which vLLM loads each kind of module. Below "Native speed", activations stay at
-16 bits.
+The compute capabilities on which vLLM loads each kind of module.
 
 {schemes_table()}
-### By family, in vLLM {tried(vllm.EVIDENCE)}
+## By family
 
-"All" is all that the table above allows. A part is listed if any of its layers failed or stayed unconfirmed
-on any GPU; `mqtui plan` tells which.
+Look up the `model_type` of `config.json`. The parts listed must stay unquantized; with a star, only in
+some schemes or on some GPUs, which `mqtui plan` names.
 
-{families_table(vllm.EVIDENCE)}
-### By family, in transformers {tried(transformers.EVIDENCE)}
-
-{families_table(transformers.EVIDENCE)}"""
+{families_table()}
+Tested only in transformers: {other_families()}.
+"""
     if sys.argv[1:] != ["--check"]:
         PAGE.write_text(new)
     elif new != old:

@@ -2,7 +2,7 @@
 
 A table has two axes, so that it stays small. `kernels` tells which of all the schemes each kind of module
 takes, in a reference family. `families` tells which of its layers each family takes in the main schemes.
-Outcomes are strings with a letter for each GPU.
+Outcomes are strings with a letter for each GPU. benchmarks/matrix_logits.py adds what vLLM then computed.
 """
 
 import json
@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import WeightSet
 from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
+from mqtui.runtimes.gpus import native_capability
 from mqtui.runtimes.runtime import Finding, Status, finding_for
 from mqtui.text import template
 
@@ -35,11 +36,13 @@ _STATUSES: dict[str, Status] = {
 }
 _WORST_LETTER_FIRST = "nw?-y"
 _REASONS = {
-    "refuses": "do not load in {}",
-    "loads wrong": "are left empty or misread in {}, without an error",
+    "refuses": "raise an error in {}",
+    "loads wrong": "give wrong results in {}, without an error",
     "unknown": "are unconfirmed in {}",
 }
 _REGULAR_PARTS = ("attention", "mlp", "moe.shared")
+COMPUTED_PARTS = (*_REGULAR_PARTS, "moe.routed", HEAD, EMBEDDING)
+"""The parts of a model that are quantized when logits are compared."""
 _NAMED = {name: make_scheme(*shorthand) for name, shorthand in SHORTHANDS.items()}
 FAMILY_SCHEMES = (
     *_NAMED.values(),
@@ -88,6 +91,10 @@ class FamilyResults:
     """By `part_of`, the layers that were tried: each is the short names of the modules that it joins."""
     failures: list[dict[str, Any]] = field(default_factory=list)
     kv_cache: str = ""
+    computed: str = ""
+    """For each of the table's schemes, whether logits were compared. It is empty if the control failed."""
+    logit_failures: list[dict[str, Any]] = field(default_factory=list)
+    """The layers that load, but whose forward pass raises or is wrong."""
 
     @cached_property
     def fused(self) -> dict[str, list[str]]:
@@ -108,7 +115,7 @@ class FamilyResults:
             return None
         return [
             failure["outcomes"]
-            for failure in self.failures
+            for failure in (*self.failures, *self.logit_failures)
             if layers.intersection(failure["layers"]) and {scheme, "*"}.intersection(failure["schemes"])
         ]
 
@@ -116,6 +123,7 @@ class FamilyResults:
 class Evidence:
     def __init__(self, runtime: str) -> None:
         self._runtime = runtime
+        self._closest_tried_schemes = cache(self._find_closest_tried_schemes)
 
     @cached_property
     def _table(self) -> dict[str, Any]:
@@ -174,6 +182,23 @@ class Evidence:
             for status, gpus in self._by_status(outcomes):
                 yield from finding_for(sets, status, _REASONS[status].format(label), remedy, gpus)
 
+    def is_computed(self, inventory: Inventory, gpu: float | None) -> bool:
+        """Whether logits were compared in each of these very schemes, and in this family in the closest."""
+        family, reference = self.implemented(inventory.model_type), self._table.get("computed")
+        if not (reference and family and family.computed) or gpu not in (None, *reference["gpus"]):
+            return False
+        if inventory.ranks > 1 or inventory.matching.declared.kv_cache:
+            return False
+        served = [(own.module, scheme) for own, scheme in inventory.quantized if not own.module.place.mtp]
+        if any(part_of(module) not in COMPUTED_PARTS for module, _ in served):
+            return False
+        letters = dict(zip(self._table["schemes"], family.computed, strict=True))
+        return all(
+            scheme.label in reference["schemes"]
+            and all(letters[label] == "y" for label in self._closest_tried_schemes(kind, scheme, gpu or 8.0))
+            for kind, scheme in {(kind_of(module), scheme) for module, scheme in served}
+        )
+
     def _outcomes(self, layer: "_LayerKey", scheme: Scheme, storage: str) -> str:
         """The worse of the kernel's outcome and the family's, on each GPU."""
         is_usual = scheme == _as_written(scheme) and (storage == scheme.storage or not scheme.is_integer)
@@ -185,20 +210,29 @@ class Evidence:
             if letters[index] != "y":
                 continue
             column = max(0, sum(gpu is None or tried <= gpu for tried in tried_gpus) - 1)
-            closest = self._closest_tried_scheme(layer.kind, scheme, self._gpus.index(tried_gpus[column]))
-            failures = layer.family.outcomes(layer.name, layer.part, closest) if closest else None
-            own = [NOT_TRIED] if failures is None else [outcomes[column] for outcomes in failures]
+            if gpu and tried_gpus[column] < native_capability(scheme) <= gpu:  # FP8 on Ada is as on Hopper
+                column += 1
+            closest = self._closest_tried_schemes(layer.kind, scheme, tried_gpus[column])
+            own = [] if closest else [NOT_TRIED]
+            for label in closest:
+                failures = layer.family.outcomes(layer.name, layer.part, label)
+                own += [NOT_TRIED] if failures is None else [outcomes[column] for outcomes in failures]
             letters[index] = min(own, key=_WORST_LETTER_FIRST.index, default="y")
         return "".join(letters)
 
-    def _closest_tried_scheme(self, kind: str, scheme: Scheme, gpu_index: int) -> str | None:
-        """Of the schemes that families were tried in, the one whose tensors are most like this one's."""
+    def _find_closest_tried_schemes(self, kind: str, scheme: Scheme, gpu: float | None) -> set[str]:
+        """Of the schemes that families were tried in, the one whose tensors are most like this one's.
+
+        Zero points were tried only in groups, so they bring in that scheme too.
+        """
         tried = [
             other
             for other in FAMILY_SCHEMES
-            if other.label in self._table["schemes"] and self.kernel(kind, other.label)[gpu_index] == "y"
+            if other.label in self._table["schemes"]
+            if self.kernel(kind, other.label)[self._gpus.index(gpu)] == "y"
         ]
-        return min(tried, key=lambda other: _layout_differences(scheme, other)).label if tried else None
+        likenesses = [scheme] if scheme.symmetric else [scheme, replace(scheme, strategy="group")]
+        return {min(tried, key=partial(_layout_differences, like)).label for like in likenesses if tried}
 
     def _remedy(self, layer: "_LayerKey", scheme: Scheme, widths: set[int]) -> str:
         """Suggest the named scheme closest in size that loads on every GPU that was tried."""

@@ -1,4 +1,4 @@
-"""vLLM: the names that it looks up, the layers that it fuses, and what its loader took."""
+"""vLLM: the names that it looks up, the layers that it fuses, and what it loaded and computed."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from mqtui.runtimes import common
 from mqtui.runtimes.evidence import NOT_TRIED, Evidence, short_name, split_layer
 from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for, quantized
+from mqtui.runtimes.serving.dtypes import runs_in_fp32
+from mqtui.runtimes.serving.kernels import WEIGHTS_EXPERT_INPUTS
 
 EVIDENCE = Evidence("vllm")
 
@@ -193,6 +195,28 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
         )
 
 
+def _kernels(inventory: Inventory) -> Iterator[Finding]:
+    """What the tables miss: the kernels that a dtype, the printed command or FlashInfer would bring."""
+    if gpus := tuple(gpu for gpu in GENERATIONS if runs_in_fp32(inventory.model_type, gpu)):
+        reason = "this family runs in FP32, in which the quantized kernels are untested"
+        yield Finding("unknown", reason, "Use Ampere or newer", gpus=gpus)
+    experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_routed]
+    if inventory.model_type in WEIGHTS_EXPERT_INPUTS:
+        yield from finding_for(
+            (weights for weights, scheme in experts if scheme.bits not in (4, 8)),
+            "refuses",
+            "are computed right only by Triton's kernel, which takes 4 or 8 bits",
+            "Use W4A16 or W8A16 for them",
+        )
+    yield from finding_for(
+        (own for own, scheme in experts if scheme.format == "mxfp4" and not scheme.activations),
+        "unknown",
+        "get quantized activations, though their scheme has none",
+        "Use NVFP4A16 for them",
+        (10.0,),
+    )
+
+
 def _min_version(inventory: Inventory) -> str:
     """According to the source of 0.11.0, 0.16.0, 0.20.2, 0.25.1 and 0.30.0. One in between may do."""
     needs = {_first_version(weights, scheme) for weights, scheme in inventory.quantized}
@@ -224,7 +248,17 @@ VLLM = Runtime(
     priority=FILE_ORDER,
     gpus=tuple(GENERATIONS),
     model_checks=(_model,),
-    quantization_checks=(_config, _names, _classes, _fused_layers, _zero_points, _shapes, EVIDENCE.check),
+    quantization_checks=(
+        _config,
+        _names,
+        _classes,
+        _fused_layers,
+        _zero_points,
+        _shapes,
+        _kernels,
+        EVIDENCE.check,
+    ),
+    is_computed=EVIDENCE.is_computed,
     min_version=_min_version,
     computes_signed_scales=True,
 )

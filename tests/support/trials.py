@@ -12,15 +12,20 @@ import transformers
 from pydantic import ValidationError
 
 import mqtui
+from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.engine.evaluation.decoded import decoded_logits, expected_logits
 from mqtui.errors import errors_in
 from mqtui.formats.registry import written_formats
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 from mqtui.runtimes.loader_probe import Answer
+from mqtui.runtimes.serving.kernels import kernel_choice
 from support import tiny
 from support.commands import preset_table
 
+TOKENS = list(range(4, 24))
+_PROMPTS = torch.arange(4, 36).reshape(4, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256)
 AWKWARD_SIZES = (
     {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 128, "vocab_size": 128},
@@ -30,6 +35,22 @@ AWKWARD_SIZES = (
     {"intermediate_size": 352, "moe_intermediate_size": 64, "vocab_size": 1000},
 )
 """Replacements for the tiny models' sizes, which 128 does not always divide."""
+
+
+USUAL_RECIPES = {
+    "int4": [{"select": "linear", "scheme": "W4A16", "group_size": 32}],
+    "fp8": [{"select": "linear", "scheme": "FP8_DYNAMIC"}],
+    "int4 and W8A8": [
+        {"select": "linear", "scheme": "W4A16", "group_size": 64},
+        {"select": "attention", "scheme": "W8A8"},
+    ],
+    "four schemes": [
+        {"select": "linear", "scheme": "W8A16", "group_size": 32},
+        {"select": "linear", "layers": "1", "scheme": "W4A16"},
+        {"select": "attention", "layers": "0", "scheme": "W5A16", "group_size": 32},
+        {"select": "attention", "layers": "1", "scheme": "FP8_DYNAMIC"},
+    ],
+}
 
 
 def label(settings):
@@ -83,7 +104,7 @@ def _first_logits(folder):
     """Load with stock transformers and generate, or only run a model that cannot."""
     model_class = getattr(transformers, tiny.config(folder)["architectures"][0])
     model, notes = model_class.from_pretrained(folder, dtype="auto", output_loading_info=True)
-    inputs = torch.arange(4, 36).reshape(4, 8)
+    inputs = _PROMPTS
     if model.main_input_name == "input_features":
         inputs = torch.linspace(-1, 1, model.config.num_mel_bins * 3000).reshape(1, -1, 3000).to(model.dtype)
     if not model.can_generate():
@@ -112,33 +133,32 @@ def try_in_transformers(folder, expected=None, max_error=0.25):
     return Answer("loads"), logits
 
 
-def run_in_transformers(checkpoint, groups, expected=None, **keys):
-    """Quantize, load and generate. Without `expected` logits, the decoded output supplies them."""
-    with tempfile.TemporaryDirectory() as scratch:
-        output, decoded, rows = (Path(scratch, name) for name in ("output", "decoded", "rows.json"))
-        rows.write_text(json.dumps([{"input_ids": list(range(4, 36))}]))
-        calibration = {"data": str(rows), "samples": 1, "sequence_length": 32}
-        planned = plan(
-            checkpoint, [group | {"method": "rtn"} for group in groups], calibration=calibration, **keys
-        )
-        mqtui.run(planned, output, smoke=False)
-        if expected is not None:
-            return try_in_transformers(output, expected)[0]
-        mqtui.run(
-            plan(
-                mqtui.open_checkpoint(output),
-                [{"select": "*", "format": "bf16"}, *_decode_embeddings(planned)],
-            ),
-            decoded,
-            smoke=False,
-        )
-        bits = min(entry.scheme.activation_bits for entry in planned.entries if entry.scheme)
-        return try_in_transformers(output, try_in_transformers(decoded)[1], 0.5 if bits == 4 else 0.2)[0]
-
-
-def _decode_embeddings(planned):
-    """A broad pattern leaves embeddings alone."""
-    names = [
-        entry.module.name for entry in planned.entries if entry.scheme and entry.module.kind == "embedding"
+def write(checkpoint, groups, folder, **keys):
+    """Quantize by plain rounding, with signed scales wherever a scheme admits them, and open the result."""
+    folder.mkdir(exist_ok=True)
+    (folder / "rows.json").write_text(json.dumps([{"input_ids": TOKENS}]))
+    calibration = {"data": str(folder / "rows.json"), "samples": 1, "sequence_length": len(TOKENS)}
+    schemes = (Group(**group).target() for group in groups)
+    groups = [
+        group | {"method": "rtn", "signed_scales": scheme.admits_signed_scales} if scheme else group
+        for group, scheme in zip(groups, schemes, strict=True)
     ]
-    return [{"select": names, "format": "bf16"}] if names else []
+    mqtui.run(plan(checkpoint, groups, calibration=calibration, **keys), folder / "output", smoke=False)
+    return mqtui.open_checkpoint(folder / "output")
+
+
+def run_in_transformers(checkpoint, groups, expected=None, **keys):
+    """Quantize, load and generate. Without `expected` logits, the decoded weights supply them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        output = write(checkpoint, groups, Path(scratch), **keys)
+        if expected is not None:
+            return try_in_transformers(Path(output.name), expected)[0]
+        decoded = decoded_logits(output, _PROMPTS)[:, -1]
+        bits = min(module.scheme.activation_bits for module in output.modules.values() if module.scheme)
+        return try_in_transformers(Path(output.name), decoded, 0.5 if bits == 4 else 0.2)[0]
+
+
+def compute_in_vllm(probe, checkpoint, gpu):
+    """With the flags that the printed command has for that GPU."""
+    with expected_logits(checkpoint, TOKENS) as expected:
+        return probe.compute(checkpoint, expected, kernel_choice(Inventory.stored(checkpoint), gpu))

@@ -68,6 +68,7 @@ _DENSE_FIRST = {"first_k_dense_replace": 1, "moe_layer_freq": 1}
 _HEADS = {"head_dim": 64}
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"], "conv_dim": 256}
 _LFM2 = _CONVOLUTIONS | {"block_dim": 256, "block_ff_dim": 256}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}}
 _GEMMA4 = {"num_experts": None, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
 OVERRIDES = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
@@ -96,9 +97,13 @@ OVERRIDES = {
     "lfm2": _LFM2 | {"num_hidden_layers": 2},
     "lfm2_moe": _CONVOLUTIONS,
     "lfm2_vl": _LFM2,
+    "llama4": {"num_experts_per_tok": 1},
+    "llama4_text": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "param2moe": _HEADS,
+    "qwen2_5_vl": _MROPE,
+    "qwen2_vl": _MROPE,
     "qwen3_omni_moe_thinker": {"norm_topk_prob": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
     "recurrent_gemma": {"num_hidden_layers": 3},
@@ -132,7 +137,23 @@ def _shrunk(config, sizes, overrides):
     return settings if "text_config" in settings else settings | overrides
 
 
-def save(family, folder, dtype=torch.bfloat16, sizes=None, overrides=None):
+@torch.no_grad()
+def _make_uneven(model):
+    """Give every row, group, norm and bias a size of its own, so that a misplaced scale shows in the logits.
+
+    The weights also grow until each layer's output is as large as its input.
+    """
+    for parameter in model.parameters():
+        if parameter.ndim == 1 or parameter.shape[1] == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+        elif parameter.ndim < 4:
+            *rows, columns = parameter.shape
+            sizes = torch.rand(*rows, 1) + torch.rand(*rows, -(-columns // 16)) - 1.2
+            parameter.normal_(std=columns**-0.5).mul_(sizes.exp().repeat_interleave(16, -1)[..., :columns])
+    return model
+
+
+def save(family, folder, dtype=torch.bfloat16, sizes=None, overrides=None, uneven=False):
     """`sizes` replaces entries of `SMALL`, and `overrides` those of `OVERRIDES`."""
     model_class = getattr(transformers, CLASSES[family])
     settings = _shrunk(
@@ -142,7 +163,8 @@ def save(family, folder, dtype=torch.bfloat16, sizes=None, overrides=None):
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in model_class(config).parameters()) > MAX_PARAMETERS:
             raise ValueError(f"{family} stays large: add its sizes to SMALL or OVERRIDES")
-    tiny.make(model_class, settings).to(dtype).save_pretrained(folder)
+    model = tiny.make(model_class, settings)
+    (_make_uneven(model) if uneven else model).to(dtype).save_pretrained(folder)
     tiny.save_tokenizer(folder)
     renames = _PUBLISHED_NAMES.get(family, {})
     if getattr(getattr(config, "vision_config", None), "model_type", None) in _NESTED_TOWERS:

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from mqtui.checkpoint.roles import text_config
 from mqtui.containers.compressed_tensors.inventory import Inventory
-from mqtui.formats.format import PACKED
 from mqtui.formats.schemes import Scheme, make_scheme
 
 _MXFP4A16 = make_scheme("mxfp4", 16, "group")
-_WEIGHTS_EXPERT_INPUTS = ("llama4", "llama4_text")
-"""These apply the router's weight to an expert's input. Marlin then applies it twice, and Humming raises."""
+WEIGHTS_EXPERT_INPUTS = ("llama4", "llama4_text")
+"""These apply the router's weight to an expert's input. Marlin and CUTLASS apply it again; Humming raises."""
 
 
 class KernelChoice(NamedTuple):
@@ -22,7 +22,7 @@ def lacks_usual_kernel(scheme: Scheme, generation: float | None) -> bool:
 
 
 def _suits_triton(scheme: Scheme | None) -> bool:
-    return scheme is not None and scheme.is_integer and scheme.storage == PACKED and scheme.bits in (4, 8)
+    return scheme is not None and scheme.bits in (4, 8) and not scheme.scale_type
 
 
 def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoice:
@@ -39,10 +39,10 @@ def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoic
     # On Blackwell, this kernel and CUTLASS's for experts round activations to 4 bits, whatever the config.
     if _MXFP4A16 in dense and (generation is None or generation >= 10.0):
         disabled.append("FlashInferMxFp4LinearKernel")
-    backend = None
-    if inventory.model_type in _WEIGHTS_EXPERT_INPUTS and any(map(_suits_triton, experts)):
+    backend, activation = None, text_config(inventory.config).get("hidden_act", "silu")
+    if inventory.model_type in WEIGHTS_EXPERT_INPUTS and any(map(_suits_triton, experts)):
         backend = "triton"
-    elif experts == {_MXFP4A16} and generation == 10.0:
+    elif experts == {_MXFP4A16} and generation == 10.0 and activation == "silu":
         backend = "deep_gemm"  # its activations are FP8: vLLM offers these experts nothing wider there
     environment = {"VLLM_DISABLED_KERNELS": ",".join(disabled)} if disabled else {}
     return KernelChoice(environment, ("--moe-backend", backend) if backend else ())
