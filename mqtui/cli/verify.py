@@ -1,14 +1,23 @@
 """Check a checkpoint's config against its tensors, and give a verdict per runtime."""
 
 import argparse
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 
-from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_verdicts, say
 from mqtui.errors import errors_in
 from mqtui.runtimes.gpus import GENERATIONS, gpu_name
 from mqtui.text import counted
-from mqtui.verification.checks import verify
-from mqtui.verification.installed import USUAL_GPUS, ask_installed, find_python
+from mqtui.verification.checks import Verification, verify
+from mqtui.verification.installed import (
+    COMPUTING_GPUS,
+    USUAL_GPUS,
+    ask_installed,
+    find_python,
+    require_computable,
+)
 from mqtui.verification.reports import verification_json
 
 
@@ -38,14 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--with",
         dest="python",
         metavar="PYTHON",
-        help="ask the vLLM or transformers installed in this interpreter; needs no GPU and reads no weights",
+        help="ask the vLLM or transformers installed in this interpreter; needs no GPU",
     )
     parser.add_argument(
         "--capability",
         type=float,
         choices=GENERATIONS,
         action="append",
-        help="a GPU to ask vLLM about (default: 8.0, 9.0 and 10.0)",
+        help="a GPU to ask vLLM about (default: 8.0, 9.0 and, without --compute, 10.0)",
+    )
+    parser.add_argument(
+        "--compute",
+        action="store_true",
+        help="also run that vLLM on the CPU, and compare its logits with those of the decoded weights",
     )
 
 
@@ -53,19 +67,34 @@ def _announce(runtime: str, gpu: float | None) -> None:
     say("note", f"Asking {runtime}" + (f" about {gpu_name(gpu)}." if gpu else "."))
 
 
+def _ask(
+    arguments: argparse.Namespace, checkpoint: Checkpoint, verification: Verification, python: Path
+) -> Verification:
+    gpus = sorted(set(arguments.capability or (COMPUTING_GPUS if arguments.compute else USUAL_GPUS)))
+    if not (arguments.compute and verification.ok):  # damaged weights cannot be decoded
+        return ask_installed(checkpoint, verification, python, gpus, _announce)
+    require_computable(checkpoint)
+    from mqtui.engine.evaluation.decoded import expected_logits  # imports torch
+
+    with ExitStack() as stack:
+        expected = cache(lambda: stack.enter_context(expected_logits(checkpoint)))
+        return ask_installed(checkpoint, verification, python, gpus, _announce, expected)
+
+
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.capability and arguments.python is None:
-        arguments.parser.error("--capability needs --with")
+    if (arguments.capability or arguments.compute) and arguments.python is None:
+        arguments.parser.error(f"{'--compute' if arguments.compute else '--capability'} needs --with")
     python = None if arguments.python is None else find_python(arguments.python)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     verification = verify(checkpoint, values=arguments.values)
     if python:
-        gpus = sorted(set(arguments.capability or USUAL_GPUS))
-        verification = ask_installed(checkpoint, verification, python, gpus, _announce)
+        verification = _ask(arguments, checkpoint, verification, python)
     if arguments.json:
         print_json(verification_json(checkpoint, verification))
     else:
         print_verdicts(verification.verdicts, with_reasons=True)
+        if (error := verification.verdicts["vllm"].logit_error) is not None:
+            print_line(f"vLLM's logits differ from those of the decoded weights by {error:.1%}.")
         print_problems(verification.problems)
         outcome = "no fault" if verification.ok else counted(len(errors_in(verification.problems)), "fault")
         depth = (
