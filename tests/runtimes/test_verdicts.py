@@ -127,7 +127,7 @@ def test_experts_that_differ_within_a_layer_load_wrong(saved):
 
 def test_a_verdict_names_the_least_gpu_and_the_version(llama, cli):
     verdict = cli("plan", "fp8-dynamic", "--model", llama, "--json").json["runtimes"]["vllm"]
-    assert (verdict["verdict"], verdict["basis"], verdict["version"]) == ("loads", "tried", "0.35.0")
+    assert (verdict["verdict"], verdict["basis"], verdict["version"]) == ("loads", "computed", "0.35.0")
     assert (verdict["least_gpu"], verdict["native_gpu"]) == ("Turing (7.5)", "Ada (8.9)")
 
 
