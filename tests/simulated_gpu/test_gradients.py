@@ -53,7 +53,7 @@ def test_fit_predicts_the_cpus_kl(cli, cards, text, tmp_path):
 
 
 def test_among_experts_the_finalists_show_the_cpus_kl(cli, cards, text, tmp_path):
-    options = "--bits", 9, "--schemes", "W4A16:32", "W8A16:32"
+    options = "--bits", 9, "--effort", "quick", "--schemes", "W4A16:32", "W8A16:32"
     results = fitted(cli, cards, text, save("granitemoe", tmp_path / "source"), *options)
     on_card, on_cpu = ([finalist["kl"] for finalist in result["finalists"]] for result in results)
     assert len(on_card) > 1 and on_card == pytest.approx(on_cpu, rel=0.05)
