@@ -195,6 +195,13 @@ def _shapes(inventory: Inventory) -> Iterator[Finding]:
         )
 
 
+def _lacks_triton_kernel(scheme: Scheme) -> bool:
+    """For experts, it needs 4 or 8 bits in groups, and static activations beside a scale per tensor."""
+    if scheme.storage == PACKED:
+        return scheme.bits not in (4, 8) or not scheme.group_size
+    return scheme.strategy == "tensor" and not scheme.input_scale_name
+
+
 def _kernels(inventory: Inventory) -> Iterator[Finding]:
     """What the tables miss: the kernels that a dtype, the printed command or FlashInfer would bring."""
     if gpus := tuple(gpu for gpu in GENERATIONS if runs_in_fp32(inventory.model_type, gpu)):
@@ -203,9 +210,9 @@ def _kernels(inventory: Inventory) -> Iterator[Finding]:
     experts = [(weights, scheme) for weights, scheme in inventory.quantized if weights.is_routed]
     if inventory.model_type in WEIGHTS_EXPERT_INPUTS:
         yield from finding_for(
-            (weights for weights, scheme in experts if scheme.bits not in (4, 8)),
+            (weights for weights, scheme in experts if _lacks_triton_kernel(scheme)),
             "refuses",
-            "are computed right only by Triton's kernel, which takes 4 or 8 bits",
+            "are computed right only by Triton's kernel, which does not take this scheme",
             "Use W4A16 or W8A16 for them",
         )
     yield from finding_for(

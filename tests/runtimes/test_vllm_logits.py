@@ -88,6 +88,8 @@ def test_llama_4s_experts_fail_without_the_flag_of_the_printed_command(vllm, fam
         (group("moe.routed", "NVFP4A16"), 8.0, "loads wrong"),
         (group("moe.routed", "FP8_DYNAMIC"), 9.0, "loads"),
         (group("moe.routed", "W3A16"), 9.0, "refuses"),
+        (group("moe.routed", "W4A16_ASYM", strategy="channel"), 9.0, "refuses"),
+        (group("moe.routed", "FP8", dynamic=True), 9.0, "refuses"),
     ],
 )
 def test_llama_4_fares_as_said(vllm, family, tmp_path, settings, gpu, status):

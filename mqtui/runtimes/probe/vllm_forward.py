@@ -14,7 +14,7 @@ def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
     """[tokens, vocabulary]."""
     from vllm.forward_context import set_forward_context
 
-    for attributes in map(vars, model.modules()):
+    for attributes in (vars(layer) for layer in model.modules()):
         attributes.pop("_input_quant_key", None)  # with it, the norm before a layer rounds its input
         if "allow_cublas_router_gemm" in attributes:
             attributes["allow_cublas_router_gemm"] = False
