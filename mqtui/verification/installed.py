@@ -3,10 +3,12 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
+from packaging.version import InvalidVersion, Version
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.containers.compressed_tensors.inventory import Inventory
@@ -159,6 +161,9 @@ def _verdict(expected: Verdict, version: str, answers: dict[float | None, Answer
     verdict = summarize(expected.runtime, version, basis, findings, sorted(filter(None, answers)))
     native = verdict.capability and max(verdict.capability, expected.native_capability or 0)
     least = expected.min_version if verdict.may_load else None
+    if least and verdict.status == "loads":
+        with suppress(InvalidVersion):
+            least = min(least, version, key=Version)
     return replace(
         verdict, native_capability=native, min_version=least, logit_error=max(errors, default=None)
     )
