@@ -51,7 +51,7 @@ class MqtuiApp(TypeAheadApp):
     HELP = "Anywhere. Tab moves between panes, j k g G move within one, and the mouse works too."
     CSS_PATH = "mqtui.tcss"
     ALLOW_IN_MAXIMIZED_VIEW = "KeyBar"
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-broad")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(110, "-broad")]  # noqa: RUF012
     BINDINGS: ClassVar = [
         Binding("ctrl+o", "open", "Open", False, tooltip="Open another checkpoint or preset"),
         Binding("ctrl+l", "library", "Library", tooltip="Your results and jobs; free the disk"),

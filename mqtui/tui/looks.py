@@ -66,14 +66,19 @@ LIGHT = Theme(
 # By type, bits and the type of the scales: warm for four bits and cool for eight.
 # The second hue is for quantized inputs.
 _HUES = {
+    ("int", 2, None): (0, 0),
+    ("int", 3, None): (10, 10),
     ("int", 4, None): (36, 16),
+    ("int", 5, None): (56, 56),
+    ("int", 6, None): (100, 100),
+    ("int", 7, None): (185, 185),
     ("float", 4, "e4m3"): (330, 350),
     ("float", 4, "e8m0"): (285, 305),
     ("int", 8, None): (150, 175),
     ("float", 8, None): (200, 220),
     ("float", 8, "e8m0"): (255, 255),
 }
-_OTHER_HUE = 70
+_OTHER_HUE = 75
 _MOST_GROUPS_NAMED = 3
 HEAT = Gradient.from_colors("#27457a", "#2f8f9d", "#e0c35a", "#ef8a3c", "#e0405a")
 

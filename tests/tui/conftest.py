@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 from support import twins
 from textual._compositor import Compositor
+from textual.css.stylesheet import Stylesheet
 from textual.scroll_view import ScrollView
 from textual.widgets import Button, Input, Static
 
@@ -111,11 +112,23 @@ class User:
         assert not list(clipped(self.app.screen)), self.text
 
 
+_PARSED_RULES, _parse_rules = {}, Stylesheet._parse_rules
+
+
+def parse_rules_once(stylesheet, *arguments, **options):
+    """Every app would parse the same style sheets again."""
+    key = arguments, tuple(options.items()), tuple(stylesheet._variables.items())
+    if key not in _PARSED_RULES:
+        _PARSED_RULES[key] = _parse_rules(stylesheet, *arguments, **options)
+    return _PARSED_RULES[key]
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A test's app has no terminal. `User.text` draws the screen, so the frames in between need not be drawn.
     monkeypatch.setattr(Compositor, "render_update", lambda *arguments, **options: None)
+    monkeypatch.setattr(Stylesheet, "_parse_rules", parse_rules_once)
     monkeypatch.setattr("textual.screen.UPDATE_PERIOD", 0.002)
     monkeypatch.setattr("textual.app.wait_for_idle", asyncio.sleep)  # see `User.settle`
     thread_work, submit = [], BackgroundPool.submit

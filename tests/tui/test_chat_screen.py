@@ -20,12 +20,12 @@ def chats(monkeypatch):
     async def on_a_thread(request, emit, messages):
         loop, request = asyncio.get_running_loop(), request.model_copy(update={"max_new_tokens": 4})
         work = loop.run_in_executor(None, request.run, lambda event: loop.call_soon_threadsafe(emit, event))
+        work.add_done_callback(lambda done: results.append(done.result()))
         try:
             while True:
                 request.tell(await messages.get())
         finally:
             request.tell(Message(kind="end"))
-            results.append(await work)
 
     monkeypatch.setattr("mqtui.tui.screens.chat.run_worker", on_a_thread)
     return results

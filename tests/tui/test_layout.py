@@ -49,15 +49,21 @@ async def test_nothing_is_clipped(start, llama, tmp_path):
 
 
 async def test_the_dialogs_hold_a_large_model_that_does_not_fit(start, tmp_path, no_device_search):
-    source = twins.write_decoder(tmp_path / "Llama-70B", twins.LLAMA_70B)
+    source = twins.write_decoder(tmp_path / "Llama-70B", twins.LLAMA_70B | {"num_hidden_layers": 8})
     preset = write_preset(
         tmp_path / "p.toml",
         group("linear", format="int4", method="auto"),
         model=str(source),
-        serve={"gpu": "3090"},
+        serve={"gpu": "4GB", "context": 8192},
     )
     async with start(preset) as user:
-        for key, text in (("w", "Longest context"), ("p", "short"), ("e", "modules: "), ("r", "Free disk")):
+        for key, text in (
+            ("w", "Longest context"),
+            ("p", "short"),
+            ("e", "modules: "),
+            ("r", "Free disk"),
+            ("f", "Nothing fits"),
+        ):
             await user.press(key)
             await user.sees_whole(text)
             await user.press("escape")

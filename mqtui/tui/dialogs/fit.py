@@ -78,6 +78,8 @@ class FitDialog(Form[MeasureRequest]):
             self.show("outcome", looks.marked("error", str(error)))
 
     def _outlook(self, request: MeasureRequest) -> Content:
+        from mqtui.jobs.fitting import FitFlow  # imports NumPy
+
         if request.cached():
             cost = looks.plain("This has been measured already.", "$text-success")
         else:
@@ -86,4 +88,9 @@ class FitDialog(Form[MeasureRequest]):
                 request.time_text + f" It downloads {size_text(download_bytes)}." * bool(download_bytes)
             )
         offered = " ".join(request.options.schemes) or EFFORTS[request.options.effort].summary
-        return looks.lines([looks.muted(offered), cost])
+        lines = [looks.muted(offered), cost]
+        try:
+            FitFlow.of(self._plan.checkpoint, request.recipe.preset, request.options, request.budget)
+        except InputError as error:  # nothing fits the GPU, but the curve can still show by how much
+            lines.append(looks.marked("warning", error.problems[0].cause))
+        return looks.lines(lines)

@@ -58,11 +58,13 @@ def _result_lines(job: Job) -> Iterator[Content]:
     if not (outcome := job.outcome):
         return
     elapsed = timedelta(seconds=round(outcome.elapsed_s or 0))
-    yield looks.plain(f"Done in {elapsed}: {short_path(job.request.places[-1])}", "bold")
+    folder = job.request.places[-1]
+    yield looks.plain(f"Done in {elapsed}: {short_path(folder)}", "bold")
     yield from looks.outcome_lines(outcome)
     yield from (looks.log_line(own) for own in job.log if isinstance(own, Note) and own.severity != "note")
     if outcome.command:
-        yield looks.muted("To use it: ") + looks.plain(outcome.command)
+        words = (short_path(word) if word == folder else word for word in outcome.command.split(" "))
+        yield looks.muted("To serve it: ") + looks.plain(" ".join(words))
     yield looks.invitation(_RESULT_KEYS)
     for generation in outcome.generations:
         yield looks.plain(f"\n› {generation.prompt}", "$text-accent")

@@ -20,6 +20,7 @@ _START = """\
  [b]a[/b]  add a group for the highlighted row"""
 _TRY = " [b]t[/b]  chat with it\n [b]w[/b]  see whether it fits your GPU"
 _SHIP = " [b]C[/b]  compare it with the original\n [b]P[/b]  publish it"
+_SMALLER = " [b]r[/b]  make it smaller, if that is worthwhile"
 _AGAIN = " [b]a[/b]  quantize more of it, or requantize"
 
 
@@ -33,5 +34,5 @@ def welcome(plan: Plan) -> Content:
         return looks.invitation(_START.format(recommended=f"{goal} (recommended)"))
     schemes = ", ".join(f"{counted(count, 'module')} in {label}" for label, count in stored.most_common())
     is_result = checkpoint.source.revision is None and Path(checkpoint.source.name, MANIFEST).is_file()
-    keys = [_TRY, *([_SHIP] if is_result else []), _AGAIN]
+    keys = [_TRY, _SHIP if is_result else _SMALLER, _AGAIN]
     return looks.lines([looks.plain(f" Quantized: {schemes}.\n"), looks.invitation("\n".join(keys))])

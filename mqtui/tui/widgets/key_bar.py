@@ -18,6 +18,7 @@ class KeyBar(Widget):
 
     def __init__(self) -> None:
         super().__init__()
+        self.auto_links = False  # a link's colour would replace the key's
         self._bindings_shown: list[Binding] = []
 
     def on_mount(self) -> None:
@@ -35,11 +36,14 @@ class KeyBar(Widget):
             self._bindings_shown = bindings
             self.refresh(layout=len(self._rows(self.size.width)) != self.size.height)
 
-    def _rows(self, width: int) -> list[Content]:
-        last = [self._key(own) for own in self._bindings_shown if own.action in _ALWAYS_SHOWN]
-        keys = [self._key(own) for own in self._bindings_shown if own.action not in _ALWAYS_SHOWN]
+    def _rows(self, width: int) -> list[list[Binding]]:
+        lengths = {
+            own: len(f"{self.app.get_key_display(own)} {own.description}") for own in self._bindings_shown
+        }
+        last = [own for own in lengths if own.action in _ALWAYS_SHOWN]
+        keys = [own for own in lengths if own.action not in _ALWAYS_SHOWN]
         most_rows = 1 if width >= _ONE_ROW_COLUMNS else 2
-        while len(rows := _wrapped([*keys, *last], width)) > most_rows and keys:
+        while len(rows := _wrapped([*keys, *last], lengths, width)) > most_rows and keys:
             keys.pop()
         return rows
 
@@ -47,20 +51,23 @@ class KeyBar(Widget):
         text = Content.assemble(
             (self.app.get_key_display(binding), "bold $text-accent"), f" {binding.description}"
         )
-        return text.stylize(Style.from_meta({"@click": f"app.simulate_key({binding.key!r})"}))
+        return text.stylize_before(Style.from_meta({"@click": f"app.simulate_key({binding.key!r})"}))
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return max(1, len(self._rows(width)))
 
     def render(self) -> Content:
-        return Content("\n").join(self._rows(self.size.width))
+        rows = self._rows(self.size.width)
+        return Content("\n").join(Content(_GAP).join(map(self._key, row)) for row in rows)
 
 
-def _wrapped(keys: list[Content], width: int) -> list[Content]:
-    rows: list[Content] = []
+def _wrapped(keys: list[Binding], lengths: dict[Binding, int], width: int) -> list[list[Binding]]:
+    rows: list[list[Binding]] = []
+    room = 0
     for key in keys:
-        if rows and len(rows[-1]) + len(_GAP) + len(key) <= width:
-            rows[-1] = Content.assemble(rows[-1], _GAP, key)
-        else:
-            rows.append(key)
+        if lengths[key] > room:
+            rows.append([])
+            room = width
+        rows[-1].append(key)
+        room -= lengths[key] + len(_GAP)
     return rows
