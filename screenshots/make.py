@@ -26,7 +26,7 @@ from mqtui.tui.app import MqtuiApp
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).parent.absolute()
 SMALL, LARGE = (80, 24), (160, 40)
-PATIENCE_S = 900
+PATIENCE_S = 1800
 
 
 class Camera:
@@ -57,7 +57,7 @@ class Camera:
     async def _until(self, condition: Callable[[], bool]) -> None:
         async with asyncio.timeout(PATIENCE_S):
             while not condition():
-                await asyncio.sleep(0.3)
+                await asyncio.sleep(1)
 
 
 async def starting(camera: Camera) -> None:
@@ -66,7 +66,6 @@ async def starting(camera: Camera) -> None:
     await camera.press("r", "processor")
     await camera.shoot("run", SMALL)
     await camera.press("enter", "Done in")
-    await camera.shoot("jobs", SMALL)
 
 
 async def editing(camera: Camera) -> None:
@@ -84,7 +83,9 @@ async def editing(camera: Camera) -> None:
 async def choosing(camera: Camera) -> None:
     await camera.press("ctrl+l space space", "2 marked")
     await camera.shoot("library", SMALL)
-    await camera.press("C down 1 5 0 0 enter", "Plot")
+    await camera.press("2 G", "Done in")
+    await camera.shoot("jobs", SMALL)
+    await camera.press("1 C down 1 5 0 0 enter", "Plot")
     await camera.shoot("compare", SMALL)
     await camera.press("P down down down right", "once verified")
     await camera.shoot("publish", SMALL)
@@ -96,7 +97,7 @@ async def chatting(camera: Camera) -> None:
     for message in ("What is the capital of France?", "Name one river there."):
         await camera.press("", "New chat")
         await camera.type(message)
-        await camera.press("enter", "Stop")
+        await camera.press("enter")
     await camera.press("", "New chat")
     await camera.shoot("chat", SMALL)
 
