@@ -85,15 +85,30 @@ def test_the_command_starts_each_kind_of_model(ask, family, name, runner):
     assert start(ask, family(name).name, gpu="5090")[1].get("runner") == runner
 
 
-def test_mxfp4a16_does_not_get_4_bit_activations_on_blackwell(ask, family, tmp_path):
+@pytest.mark.parametrize(
+    ("gpu", "capability", "by_default", "by_command"),
+    [
+        (
+            "B200",
+            (10, 0),
+            "CutlassExpertsMxfp4 FlashInferMxFp4LinearKernel",
+            "DeepGemmFP4Experts MarlinMxFp4LinearKernel",
+        ),
+        ("H100", (9, 0), "HummingMxFp4LinearKernel MarlinExperts", "MarlinExperts MarlinMxFp4LinearKernel"),
+    ],
+)
+def test_mxfp4a16_keeps_the_widest_activations(
+    ask, family, tmp_path, gpu, capability, by_default, by_command
+):
     output = quantize(family("mixtral").name, tmp_path / "out", group("linear", "MXFP4A16"))
-    command = stored_usage(mqtui.open_checkpoint(output), Preset(serve=Serve(gpu="B200"))).command
+    command = stored_usage(mqtui.open_checkpoint(output), Preset(serve=Serve(gpu=gpu))).command
     bare, printed = (
-        ask("start", command=own, name="B200", memory_bytes=180 * GIB, builds=True)["kernels"]
+        ask("start", command=own, name=gpu, memory_bytes=80 * GIB, builds=True, capability=capability)[
+            "kernels"
+        ]
         for own in (f"vllm serve {output}", command)
     )
-    assert bare == ["CutlassExpertsMxfp4", "FlashInferMxFp4LinearKernel"]
-    assert printed == ["DeepGemmFP4Experts", "MarlinMxFp4LinearKernel"]
+    assert (bare, printed) == (by_default.split(), by_command.split())
 
 
 def test_queries_are_rounded_as_vllm_rounds_them_for_an_fp8_cache(ask, llama, tmp_path):

@@ -16,16 +16,18 @@ from probe.vllm_platform import mock_gpu, mock_rank
 QUERIES = [0.0007, 0.003, -0.3, 1.7, 23.0, -600.0]
 
 
-def start(command, name, memory_bytes, builds=False):
+def start(command, name, memory_bytes, builds=False, capability=(10, 0)):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     words = shlex.split(command)
     environment = dict(word.split("=", 1) for word in words[1 : words.index("vllm")])
     card = {"get_device_name": lambda *_: name, "get_device_total_memory": lambda *_: memory_bytes}
+    card["get_device_capability"] = staticmethod(lambda device_id=0: DeviceCapability(*capability))
     with mock.patch.dict(os.environ, environment), mock.patch.multiple(type(current_platform), **card):
         arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(words[words.index("serve") + 1 :])
         arguments.model, arguments.skip_tokenizer_init = arguments.model_tag, True

@@ -39,6 +39,8 @@ def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoic
     # On Blackwell, this kernel and CUTLASS's for experts round activations to 4 bits, whatever the config.
     if _MXFP4A16 in dense and (generation is None or generation >= 10.0):
         disabled.append("FlashInferMxFp4LinearKernel")
+    if _MXFP4A16 in dense and generation in (None, 9.0):  # Hopper prefers it, and it rounds them to FP8
+        disabled.append("HummingMxFp4LinearKernel")
     backend, activation = None, text_config(inventory.config).get("hidden_act", "silu")
     if inventory.model_type in WEIGHTS_EXPERT_INPUTS and any(map(_suits_triton, experts)):
         backend = "triton"
