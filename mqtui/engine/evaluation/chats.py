@@ -43,10 +43,9 @@ def render_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> str:
     render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
     text = str(render(chat))
     if chat[-1]["content"].strip() not in text:
+        parts: Chat = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in chat]
         with suppress(TemplateError, TypeError):
-            in_parts = str(
-                render([own | {"content": [{"type": "text", "text": own["content"]}]} for own in chat])
-            )
+            in_parts = str(render(parts))
             return in_parts if chat[-1]["content"].strip() in in_parts else text
     return text
 
