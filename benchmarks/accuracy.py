@@ -18,8 +18,12 @@ MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def bundled(name: str, method: str | None = None) -> str:
-    """A bundled preset, optionally with one method for all its groups."""
-    text = (files("mqtui_presets") / f"{name}.toml").read_text()
+    """A bundled preset, optionally with one method for all its groups.
+
+    It leaves nothing to the machine, and its scales are positive, as llm-compressor's are.
+    """
+    text = (files("mqtui_presets") / f"{name}.toml").read_text().replace("version = 3", "version = 2")
+    text = text.replace('scheme = "NVFP4"\n', 'scheme = "NVFP4"\nmethod = "gptq"\n')
     if method:
         text = re.sub(r"method = .*\n", "", text).replace("[[group]]\n", f'[[group]]\nmethod = "{method}"\n')
     return text

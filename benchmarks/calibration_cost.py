@@ -27,6 +27,8 @@ from processes import MQTUI, measure
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
+GUIDED = ("int4", "--method", "guided", "--set", "group.group_size=32")
+"""Left to `auto`, the method would depend on the machine."""
 
 
 def run(*words, program=MQTUI):
@@ -107,8 +109,8 @@ def depth(arguments):
         job = "--model", model, "--output", work / "output", "--force"
         commands = {
             "gptq": ("run", "w4a16-gptq", *job, *flags),
-            "guided": ("run", "int4", *job, *flags),
-            "guided, on its own text": ("run", "int4", *job),
+            "guided": ("run", *GUIDED, *job, *flags),
+            "guided, on its own text": ("run", *GUIDED, *job),
             "fit": ("fit", model, "--bits", 10, "--effort", "best", "--calibration-data", path),
             "compare": ("compare", work / "output", "--against", model),
         }
@@ -121,7 +123,7 @@ def depth(arguments):
 
 def blocks(arguments):
     model, output = random_model(arguments.work, "llama-8b-2", num_hidden_layers=2), arguments.work / "output"
-    words = "int4", "--model", model, *random_text(arguments.work, arguments.samples, 1024)[1]
+    words = *GUIDED, "--model", model, *random_text(arguments.work, arguments.samples, 1024)[1]
     cost = planned(*words)
     timing = run("run", *words, "--output", output, "--force", "--no-smoke", "--device", arguments.device)
     checked = json.loads((output / "mqtui-manifest.json").read_text())["spot_check"]

@@ -1,4 +1,4 @@
-"""Hold the predicted memory per GPU, and the verdicts on a split, against vLLM's own loader.
+"""Validate the predicted memory per GPU, and the verdicts on a split, against vLLM's own loader.
 
     python benchmarks/serving.py --with VLLM_PYTHON [--suite SUITE ...] [FAMILY ...]
 

@@ -1,4 +1,4 @@
-"""Hold a corner of a back end's result against the reference, computed on the CPU.
+"""Validate a corner of a back end's result against the reference, computed on the CPU.
 
 Groups are quantized independently, so a corner of a matrix can be checked without the rest.
 """
@@ -84,8 +84,8 @@ def decoding_fault(decoded: Tensor, quantized: Quantized, codec: Codec) -> str |
 def rounding_fault(rounded: RoundedPanel, panel: Panel) -> str | None:
     """What is wrong with a kernel's last rows. With `output_factor`, those are a whole block.
 
-    One near tie that falls the other way changes all that is rounded after it. So each value is held against
-    the target that the kernel's own earlier errors give.
+    One near tie that falls the other way changes all that is rounded after it. So each value is compared
+    with the target that the kernel's own earlier errors give.
     """
     height = panel.weights.shape[2]
     if panel.output_factor is None:

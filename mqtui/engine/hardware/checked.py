@@ -1,4 +1,4 @@
-"""The spot check: a back end's first result of each kind is held against the reference."""
+"""The spot check: a back end's first result of each kind is validated against the reference."""
 
 import os
 import shutil
