@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", action="append", dest="prompts", metavar="TEXT", help="may be repeated")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest answer; default: 32")
-    parser.add_argument("--max-kl", type=float, metavar="KL", help="exit 1 if KL is above this; default: 1.0")
+    parser.add_argument("--max-kl", type=float, metavar="KL", help="exit 1 if KL is above this; default: 0.5")
     parser.add_argument(
         "--text",
         type=expand,

@@ -50,7 +50,7 @@ class SmokeStage:
     def waive(self) -> None:
         """The user has turned the test off."""
         if requires_kl(self._settings):
-            message = f"The smoke test is off, so max_kl = {self._settings.max_kl:g} is not checked."
+            message = f"The smoke test is off, so max_kl = {self._settings.kl_limit:g} is not checked."
             self._context.emit(Note(message=message, severity="warning", options=("smoke",)))
 
     def test(self, written: Checkpoint, earlier: SmokeRecord | None, remedy: str) -> SmokeResult:
@@ -63,7 +63,7 @@ class SmokeStage:
                 result = SmokeResult.model_validate(vars(earlier) | vars(weights_of(written)))
             else:
                 result = self._run(written)
-            result.require_within(self._settings.max_kl)
+            result.require_within(self._settings.kl_limit)
         except MqtuiError as error:
             self._record_failure(written, earlier, error)
             *others, last = error.problems

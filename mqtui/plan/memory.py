@@ -73,6 +73,10 @@ class Footprint:
         """The memory to load the whole model and run it on a short text."""
         return int(self.resident_bytes(packed=packed) * _LOADING)
 
+    def streaming_bytes(self) -> int:
+        """The memory to score a text one block at a time. A block or the head exists twice while decoded."""
+        return min(2 * (self.block_bytes + self.embedding_bytes), self.running_bytes())
+
     def generated_row_bytes(self, length: int) -> int:
         """The cache of one sequence, its newest token, and its logits as they are drawn from."""
         return length * self.cache_token_bytes + self.block_token_bytes + 16 * self.vocabulary

@@ -179,11 +179,7 @@ def _problem(mistake: ErrorDetails, origin: str) -> Problem:
 
 def preset_table(preset: Preset) -> dict[str, Any]:
     """The preset as `build_preset` takes it, without the keys that are at their defaults."""
-    table: dict[str, Any] = {"version": PRESET_VERSION}
-    table |= preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    if "max_kl" in preset.smoke.model_fields_set:  # if it is written down, the job must check it
-        table["smoke"] = table.get("smoke", {}) | {"max_kl": preset.smoke.max_kl}
-    return table
+    return {"version": PRESET_VERSION} | preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
 def preset_text(preset: Preset) -> str:

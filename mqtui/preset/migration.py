@@ -21,14 +21,17 @@ def migrated(table: Table, origin: str) -> Table:
         )
         raise InputError(cause, "Upgrade mqtui.", code="preset-invalid", where="version")
     table = _without("version", table)
-    if version == "1":
-        table = _with_defaults(table, {"decode_foreign": True})
-    return table if version == str(PRESET_VERSION) else {key: _entry(key, table[key]) for key in table}
+    if version == str(PRESET_VERSION):
+        return table
+    table = _with_defaults(table, {"smoke": {}} | ({"decode_foreign": True} if version == "1" else {}))
+    return {key: _entry(key, table[key]) for key in table}
 
 
 def _entry(key: str, value: Any) -> Any:
     if respelled(key) == "group" and isinstance(value, list):
         return [_group(own) if isinstance(own, dict) else own for own in value]
+    if respelled(key) == "smoke" and isinstance(value, dict):
+        return _with_defaults(value, {"default_max_kl": 1.0})
     if respelled(key) == "exclude" and isinstance(value, list | str):
         return [_whole_name(own) for own in ([value] if isinstance(value, str) else value)]
     return value

@@ -16,6 +16,8 @@ from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
 PRESET_VERSION = 3
+BROKEN_KL = 0.5
+"""A result above this KL is rated broken, and by default its job fails."""
 """The version of every preset that is written. `migration.py` reads the earlier ones."""
 MAX_GROUPS = 10_000
 MAX_GPUS = 1024
@@ -271,7 +273,14 @@ class Smoke(_Section):
         "Explain in one sentence why the sky is blue.",
     )
     max_new_tokens: Count = 32
-    max_kl: Annotated[float, Field(ge=0)] = 1.0
+    max_kl: Annotated[float, Field(ge=0)] | None = None
+    """If it is given, a job that cannot measure its KL is refused."""
+    default_max_kl: Annotated[float, Field(ge=0)] = BROKEN_KL
+    """Without `max_kl`, the limit for a job that happens to measure its KL."""
+
+    @property
+    def kl_limit(self) -> float:
+        return self.default_max_kl if self.max_kl is None else self.max_kl
 
 
 class Serve(_Section):

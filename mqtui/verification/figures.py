@@ -185,11 +185,11 @@ class SmokeRecord(_SmokeSummary, frozen=True):
 
     @classmethod
     def of(cls, status: str, settings: Smoke, result: SmokeResult) -> Self:
-        max_kl = settings.max_kl if math.isfinite(settings.max_kl) else None
+        max_kl = settings.kl_limit if math.isfinite(settings.kl_limit) else None
         fields = result.model_dump() | settings.model_dump(mode="json") | {"status": status, "max_kl": max_kl}
         return cls.model_validate(cut_paths_in(fields))
 
 
 def requires_kl(settings: Smoke) -> bool:
     """A max_kl that the user gave must be checked. The default one applies only where there is a KL."""
-    return "max_kl" in settings.model_fields_set and math.isfinite(settings.max_kl)
+    return settings.max_kl is not None and math.isfinite(settings.max_kl)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from mqtui.preset.model import BROKEN_KL
+
 Quality = Literal["near-lossless", "good", "degraded", "broken"]
 
 MEANINGS: dict[Quality, str] = {
@@ -42,7 +44,7 @@ class Scale(NamedTuple):
         return f"{self.name} {value:{self.value_format}} is {relation} {limit:{self.limit_format}}"
 
 
-KL = Scale("KL", (0.01, 0.1, 0.5), ".3g", "g")
+KL = Scale("KL", (0.01, 0.1, BROKEN_KL), ".3g", "g")
 COSINE = Scale("Mean cosine", (0.999, 0.97, 0.9), ".4f", "g")
 RANK_AGREEMENT = Scale("Rank agreement", (0.99, 0.95, 0.9), ".1%", ".0%")
 LABEL_AGREEMENT = RANK_AGREEMENT._replace(name="Label agreement")

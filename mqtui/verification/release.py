@@ -95,7 +95,7 @@ class Release:
     def faults(self) -> Iterator[Problem]:
         """The errors that the manifest reveals and that `verify` does not report."""
         smoke = self.manifest.smoke
-        is_within_max_kl = smoke and smoke.kl is not None and smoke.kl <= self.preset.smoke.max_kl
+        is_within_max_kl = smoke and smoke.kl is not None and smoke.kl <= self.preset.smoke.kl_limit
         if smoke and smoke.status == "failed" and not is_within_max_kl:
             again = "Quantize it with more bits, or run its job again with a max_kl that it passes."
             yield Problem("error", "It failed its smoke test.", again, code="smoke-failed", where=MANIFEST)

@@ -8,7 +8,9 @@ import pytest
 from support import tiny
 from support.commands import group, quantize, write_preset
 
+from mqtui import load_preset
 from mqtui.engine.hardware import memory
+from mqtui.verification.figures import Figures, requires_kl
 from mqtui.verification.manifest import read_manifest, write_manifest
 
 
@@ -35,7 +37,7 @@ def code(outcome):
 
 def test_the_manifest_records_the_result_and_a_rerun_goes_by_it(run, cli, tmp_path):
     kl = run().json["smoke"]["kl"]
-    assert recorded(tmp_path).items() >= {"status": "passed", "kl": kl, "max_kl": 1.0}.items()
+    assert recorded(tmp_path).items() >= {"status": "passed", "kl": kl, "max_kl": 0.5}.items()
     again = run(max_kl=kl)
     assert again.json["status"] == "already done" and "Smoke test" not in again.err
     stricter = run(max_kl=kl / 2)
@@ -52,6 +54,21 @@ def test_a_job_that_failed_its_gate_finishes_under_a_higher_one_without_measurin
     again = run(max_kl=kl)
     assert (again.json["status"], again.json["smoke"]["kl"]) == ("done", kl) and "Smoke test" not in again.err
     assert f"{kl:.3g}" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(("version", "exit_code"), [(3, 1), (2, 0), (1, 0)])
+def test_a_broken_result_fails_unless_its_preset_is_of_an_earlier_release(
+    cli, llama, tmp_path, monkeypatch, version, exit_code
+):
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 32)
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke.figures_of", lambda *_: Figures(kl=0.7))
+    keys = {"version": version, "smoke": {"max_new_tokens": 1}}
+    preset = write_preset(tmp_path / "p.toml", group("linear", "W8A8"), **keys)
+    outcome = cli("run", preset, "--model", llama, "--output", tmp_path / "out", "--json")
+    assert (outcome.code, outcome.json["smoke"]["quality"]) == (exit_code, "broken")
+    if not exit_code:  # the limit is kept in the saved preset, and still demands no KL
+        smoke = load_preset(tmp_path / "out/mqtui.toml").smoke
+        assert smoke.kl_limit == 1 and not requires_kl(smoke)
 
 
 def test_turning_the_test_off_warns_and_does_not_open_the_gate_for_later(run, tmp_path):

@@ -139,6 +139,11 @@ def test_a_preset_without_a_version_leaves_the_choices_to_the_plan():
     assert group.target().label == "W4A16 g32" and not preset.decode_foreign
 
 
+@pytest.mark.parametrize("line", ["max_kl = 0.5", "max_kl = inf", "default_max_kl = inf"])
+def test_a_limit_on_kl_survives_saving(line):
+    assert line in preset_text(parse_preset(f"[smoke]\n{line}"))
+
+
 def test_every_bundled_file_has_a_goal():
     assert sorted(bundled_presets()) == sorted(path.stem for path in (ROOT / "presets").glob("*.toml"))
 

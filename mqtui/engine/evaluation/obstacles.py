@@ -6,7 +6,7 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.engine.evaluation.placement import placements, streaming_bytes
+from mqtui.engine.evaluation.placement import placements
 from mqtui.engine.evaluation.task_type import generates_text, task_type_of
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.engine.model.architecture import named_class
@@ -49,7 +49,8 @@ def why_not_runnable(checkpoint: Checkpoint, trust_remote_code: bool) -> Obstacl
 def why_no_room(checkpoint: Checkpoint, device: torch.device, to_generate: bool = False) -> Obstacle | None:
     if any(not (to_generate and own.is_streamed) for own in placements(checkpoint, device)):
         return None
-    needed = Footprint.of(checkpoint).running_bytes() if to_generate else streaming_bytes(checkpoint)
+    footprint = Footprint.of(checkpoint)
+    needed = footprint.running_bytes() if to_generate else footprint.streaming_bytes()
     free = memory_of(device).free_bytes
     return Obstacle(f"it needs {size_text(needed)} of memory and {size_text(free)} is free")
 
@@ -65,7 +66,7 @@ def check_comparison(
     obstacle = skipped or _why_no_original(original, device)
     if requires_kl(settings) and (unchecked := obstacle or _why_no_kl(checkpoint)):
         raise JobError(
-            f"max_kl = {settings.max_kl:g} cannot be checked, as {unchecked.reason}.",
+            f"max_kl = {settings.kl_limit:g} cannot be checked, as {unchecked.reason}.",
             "Fix that, or give no max_kl.",
             code="kl-not-checked",
             where="smoke.max_kl",

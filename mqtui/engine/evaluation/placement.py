@@ -58,15 +58,9 @@ def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
             found.append(Placement(device, OWN, reason or packed))
         if fits(checkpoint, _CPU):
             found.append(Placement(_CPU, loader, reason))
-    if streaming_bytes(checkpoint) <= memory_of(device).free_bytes:
+    if Footprint.of(checkpoint).streaming_bytes() <= memory_of(device).free_bytes:
         found.append(Placement(device, OWN, "only one block at a time fits in memory", is_streamed=True))
     return list(dict.fromkeys(found))
-
-
-def streaming_bytes(checkpoint: Checkpoint) -> int:
-    """The weights of a block or of the head exist twice while they are decoded."""
-    footprint = Footprint.of(checkpoint)
-    return min(2 * (footprint.block_bytes + footprint.embedding_bytes), footprint.running_bytes())
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:

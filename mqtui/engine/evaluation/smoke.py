@@ -81,7 +81,7 @@ def smoke_test(
     remedy = "Close other programs, use shorter prompts or choose another device."
     with context.hardware.in_use(remedy, "device"):
         result = test.run()
-    result.require_within(settings.max_kl)
+    result.require_within(settings.kl_limit)
     return result
 
 
@@ -105,18 +105,21 @@ class _SmokeTest:
         self._scores: dict[int, Scores] = {}
 
     def run(self) -> SmokeResult:
+        first = None
         try:
             self._load_text()
-            placement = self._run("original" if self._original else "quantized")
+            first = self._run("original" if self._original else "quantized")
+            placement = self._run("quantized") if self._original else first
         except MqtuiError as error:
             is_required = self._text or requires_kl(self._settings) or error.code == "predicts-nan"
-            if is_required or not self._is_streamed:
+            is_unsupported = (self._is_streamed and not first) or error.code == "unknown-experts"
+            if is_required or not is_unsupported:
                 raise
             # Some models take more than text, or cannot run in blocks. Then the output is not at fault.
             obstacle = Obstacle(error.problems[0].cause.removesuffix("."))
             self._emit(obstacle.warning("is skipped"))
             return SmokeResult(skipped=obstacle.reason)
-        return self._result(self._run("quantized") if self._original else placement)
+        return self._result(placement)
 
     def _warn(self, message: str) -> None:
         self._emit(Note(message=message, severity="warning"))

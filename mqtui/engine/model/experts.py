@@ -41,7 +41,7 @@ class Experts(nn.ModuleList):
         if any(name not in STACKED_PARAMETERS for name, _ in stacked.named_parameters()):
             raise InputError(
                 f"mqtui cannot run experts of the kind {type(stacked).__name__}.",
-                "Use rtn or mse, and no smoke test.",
+                "It can quantize such a model with the method mse, but cannot run it.",
                 code="unknown-experts",
             )
         # Only Llama 4's module does not declare its layout.

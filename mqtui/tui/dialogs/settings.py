@@ -7,7 +7,7 @@ from textual.widgets import Static
 
 from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
-from mqtui.preset.model import RUNTIMES, Preset, Smoke
+from mqtui.preset.model import RUNTIMES, Preset
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.group_form import split_selectors
@@ -51,8 +51,7 @@ class SettingsEditor(Form[Preset]):
             yield Static("Smoke test", classes="heading")
             yield row("Prompts", Field(_PROMPT_SEPARATOR.join(smoke.prompts), id="prompts"))
             yield row("New tokens", Field(smoke.max_new_tokens, id="max_new_tokens"))
-            given_kl = smoke.max_kl if "max_kl" in smoke.model_fields_set else None
-            yield row("Max KL", Field(given_kl, str(Smoke().max_kl), id="max_kl"))
+            yield row("Max KL", Field(smoke.max_kl, str(smoke.default_max_kl), id="max_kl"))
             yield Static(id="hint")
 
     def on_descendant_focus(self) -> None:
@@ -75,7 +74,7 @@ class SettingsEditor(Form[Preset]):
         calibration: dict[str, Any] = {"data": self.field("data").text or None}
         calibration |= {key: self.field(key).number for key in ("samples", "sequence_length", "seed")}
         smoke: dict[str, Any] = {key: self.field(key).number for key in ("max_new_tokens", "max_kl")}
-        smoke["prompts"] = preset.smoke.prompts
+        smoke |= {"prompts": preset.smoke.prompts, "default_max_kl": preset.smoke.default_max_kl}
         if prompts != _PROMPT_SEPARATOR.join(preset.smoke.prompts):
             smoke["prompts"] = [prompt.strip() for prompt in prompts.split("|") if prompt.strip()] or None
         return {
