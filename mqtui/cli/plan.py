@@ -94,7 +94,7 @@ def chosen_plan(arguments: argparse.Namespace) -> Recommendation:
     checkpoint = open_checkpoint(arguments.preset, arguments.revision or base.revision)
     machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
     chosen = recommend(checkpoint, base, Budget(arguments.size_bytes), arguments.method, **machine)
-    if chosen.fit or not (arguments.exclude or tables.intersection(_RECIPE_KEYS)):
+    if chosen.is_fitted or not (arguments.exclude or tables.intersection(_RECIPE_KEYS)):
         return chosen
     changed = chosen.plan.preset.model_copy(update={"label": UNNAMED})
     return chosen._replace(plan=replace(chosen.plan, preset=changed))
@@ -161,7 +161,8 @@ def show_plan(chosen: Recommendation, arguments: argparse.Namespace) -> int:
     """The problems are those of the job itself, so that it refuses whatever the job would."""
     request = QuantizeRequest.of(chosen.plan, **vars(arguments))
     plan = request.recipe.plan
-    problems = worst_first([*request.preflight(), *(chosen.fit.preflight() if chosen.fit else ())])
+    fitting = chosen.fit.preflight() if chosen.fit else chosen.notes
+    problems = worst_first([*request.preflight(), *fitting, *_check_device(request)])
     if arguments.json:
         facts = plan_json(plan, problems, str(request.output), request.smoke)
         print_json(facts | {"preset": preset_table(plan.pinned), "measures_first": bool(chosen.fit)})
@@ -170,6 +171,19 @@ def show_plan(chosen: Recommendation, arguments: argparse.Namespace) -> int:
     if errors_in(problems):
         return InputError.exit_code
     return JobError.exit_code if plan.serving and plan.serving.fits is False else 0
+
+
+def _check_device(request: QuantizeRequest) -> tuple[Problem, ...]:
+    """Only torch knows the devices. It takes seconds to import, so it is asked only about an unusual one."""
+    if {request.device, request.backend} <= {"auto", "cpu"}:
+        return ()
+    from mqtui.engine.hardware.devices import usable_devices
+
+    try:
+        usable_devices(request.device, request.backend)
+    except InputError as error:
+        return error.problems
+    return ()
 
 
 def _print_plan(chosen: Recommendation, problems: tuple[Problem, ...], request: QuantizeRequest) -> None:
@@ -187,7 +201,7 @@ def _print_plan(chosen: Recommendation, problems: tuple[Problem, ...], request: 
     print_verdicts(plan.named_verdicts, with_reasons=False)
     print_problems(problems)
     print_serving(plan.serving)
-    if not errors_in(problems):
+    if not (errors_in(problems) or chosen.fit):  # the fitted plan may load in other runtimes
         print_usage(planned_usage(plan, str(request.output)))
 
 

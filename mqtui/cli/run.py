@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not chosen.is_needed:
         return plan_command.show_not_needed(chosen, arguments) if is_leader() else 0
     if chosen.reason and is_leader():
-        report([Note(message=chosen.reason)])
+        report([Note(message=chosen.reason), *chosen.notes])
     if not chosen.fit:
         return run_plan(chosen.plan, arguments)
     # An output that cannot be written is refused before the measuring, and not after it.

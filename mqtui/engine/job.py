@@ -29,7 +29,7 @@ from mqtui.engine.resume import pending_batches, recover
 from mqtui.engine.smoke_stage import SmokeStage
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import share
-from mqtui.errors import InputError, JobError, require_no_errors
+from mqtui.errors import InputError, JobError, MqtuiError, require_no_errors
 from mqtui.events import Emit, Note, Stage, discard
 from mqtui.plan.cost import check_machine, scratch_bytes
 from mqtui.plan.destination import check_disk, check_placement, output_path
@@ -37,14 +37,17 @@ from mqtui.plan.machine import this_machine
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import output_json, problems_json, source_json, verdicts_json
 from mqtui.plan.usage import planned_usage
+from mqtui.preset.methods import UNCALIBRATED
 from mqtui.text import counted
 from mqtui.verification.figures import SmokeRecord, SmokeResult
 from mqtui.verification.manifest import Manifest, SpotCheck, fingerprint, make_manifest, read_manifest
 
 _LESS_MEMORY = (
-    "Lower the calibration's samples or sequence_length, close other programs, or choose another device; "
-    "finished work is kept."
+    "Close other programs, or choose another device; finished work is kept. "
+    "Calibration needs less with fewer samples, a lower sequence_length or a quicker method."
 )
+_MODEL_FAULTS = ("cannot-calibrate", "model-does-not-run", "unknown-experts")
+"""The codes of calibration's failures that only running the model reveals."""
 
 
 def run_job(plan: Plan, options: JobOptions, emit: Emit = discard) -> QuantizeResult:
@@ -94,7 +97,7 @@ class _Job:
     def run(self) -> QuantizeResult:
         ranks = self._ranks
         with (
-            self._hardware.in_use(_LESS_MEMORY, "device"),
+            self._hardware.in_use(_LESS_MEMORY, "device", "method"),
             self._workspace.locked() if ranks.leads else nullcontext(),
         ):
             with ranks.joined():
@@ -219,7 +222,15 @@ class _Job:
         plan, hardware = self._plan, self._hardware
         reader = Reader(plan.checkpoint, hardware.backend, hardware.device, downloads.path)
         folder = self._workspace.folder / "calibration"
-        calibrate(plan, reader, output, folder, replace(self._context, ranks=ranks))
+        try:
+            calibrate(plan, reader, output, folder, replace(self._context, ranks=ranks))
+        except MqtuiError as error:
+            if error.code not in _MODEL_FAULTS or plan.with_method(UNCALIBRATED).needs_calibration:
+                raise
+            # Only `auto` asked for calibration, so the user may have no preset to change.
+            remedy = f"Use the method {UNCALIBRATED}, which does not run the model."
+            problems = (replace(own, remedy=remedy, options=("method",)) for own in error.problems)
+            raise error.of(problems) from error
 
     def _stream(self, downloads: Downloads, output: Output) -> None:
         ranks = self._ranks

@@ -4,13 +4,16 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from mqtui.checkpoint.tasks import task_of
+from mqtui.checkpoint.tasks import generates, task_of
 from mqtui.engine.calibration.text_files import file_records, no_datasets_package, no_text
 from mqtui.engine.job_models import JobOptions
 from mqtui.errors import InputError, Problem
 from mqtui.plan.destination import missing_shards
+from mqtui.plan.machine import this_machine
+from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
 from mqtui.plan.runnable import is_known_type, needs_own_code, takes_text
+from mqtui.text import size_text
 from mqtui.verification.figures import requires_kl
 
 _MOST_CHECKED_BYTES = 100_000_000  # a larger file takes seconds to index, and is left to the job
@@ -36,7 +39,7 @@ def check_max_kl(plan: Plan, options: JobOptions) -> Iterator[Problem]:
     """A max_kl that the user gave stops the job if the smoke test cannot measure a KL."""
     if options.smoke and requires_kl(plan.preset.smoke) and (obstacle := _why_no_kl(plan, options)):
         reason, named = obstacle
-        cause = f"max_kl = {plan.preset.smoke.max_kl:g} cannot be checked, as {reason}."
+        cause = f"max_kl = {plan.preset.smoke.kl_limit:g} cannot be checked, as {reason}."
         remedy = "Fix that, or give no max_kl." if named else "Give no max_kl."
         yield Problem("error", cause, remedy, code="kl-not-checked", where="smoke.max_kl", options=named)
 
@@ -56,4 +59,10 @@ def _why_no_kl(plan: Plan, options: JobOptions) -> tuple[str, tuple[str, ...]] |
         return "the model's outputs are not probabilities, so they have no KL", ()
     if options.drop_source and missing_shards(plan):
         return "the original's weights will not be at hand", ("drop_source",)
+    footprint, machine = Footprint.of(checkpoint), this_machine(options.device).idle()
+    needed_bytes = footprint.streaming_bytes()
+    has_room = needed_bytes <= machine.device_free_bytes or footprint.running_bytes() <= machine.free_bytes
+    if generates(checkpoint) and not has_room:
+        lack = f"{size_text(needed_bytes)} of memory, which is too much for {machine.device_name}"
+        return f"running the original needs {lack}", ("device",)
     return None

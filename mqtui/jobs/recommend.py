@@ -1,10 +1,11 @@
 """What to do with a model that is given without a preset. The command line and the app both ask here."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.errors import errors_in
+from mqtui.errors import Problem, errors_in
 from mqtui.fit.budget import Budget
 from mqtui.fit.options import FitOptions
 from mqtui.jobs.measure import MeasureRequest
@@ -17,6 +18,8 @@ from mqtui.text import size_text
 
 _LOSSLESS = "w8a16"
 _NARROWER = ("int6", "int5", "int4", "int3")
+_ALL = 'group.select=["linear", "lm_head", "embedding"]'
+"""A tight fit quantizes the embedding and the head before it comes down to 2 bits."""
 _FEW_BITS = 4
 
 
@@ -27,6 +30,10 @@ class Recommendation(NamedTuple):
     """The measurement that must come first. Until it is made, `plan` is the nearest bundled preset."""
     is_needed: bool = True
     """False if the model serves as it is. `plan` then changes nothing."""
+    is_fitted: bool = False
+    """Whether a fit chooses the groups. The plan is then named after the budget, measured or not."""
+    notes: tuple[Problem, ...] = ()
+    """What an earlier measurement says of the plan."""
 
 
 def recommend(
@@ -74,20 +81,22 @@ def _best_that_fits(
 
     name = {"label": _fit_label(base, budget, method)}
     flow = FitFlow.of(checkpoint, base.model_copy(update=name), FitOptions(method=method), budget, **keys)
+    fitted = partial(Recommendation, is_fitted=True)
     if flow.unfitted:  # an adapter or the KV cache is all that changes
-        return Recommendation(flow.best, "The weights fit without fewer bits.")
+        return fitted(flow.best, "The weights fit without fewer bits.")
     if not flow.measuring():
         flow.solve(budget)
         if not flow.reranking(flow.within(budget), budget):
-            return Recommendation(flow.best, "This is the best mix of widths that fits.")
-    uniform = (_bundled(checkpoint, loaded, preset, method) for preset in _NARROWER)
+            return fitted(flow.best, "This is the best mix of widths that fits.", notes=tuple(flow.notes()))
+    uniform = (_bundled(checkpoint, loaded, own, method, *more) for more in ((), [_ALL]) for own in _NARROWER)
     nearest = next(filter(fits, uniform), None) or smallest_plans(checkpoint, base, flow.request.settled)[-1]
     reason = "The model is measured first, to find the best mix of widths that fits."
-    return Recommendation(resolve(checkpoint, nearest.preset.model_copy(update=name)), reason, flow.request)
+    return fitted(resolve(checkpoint, nearest.preset.model_copy(update=name)), reason, flow.request)
 
 
-def _bundled(checkpoint: Checkpoint, base: Preset, name: str, method: str | None) -> Plan:
-    preset = overridden(load_preset(bundled_presets()[name]), [f"group.method={method}"] if method else [])
+def _bundled(checkpoint: Checkpoint, base: Preset, name: str, method: str | None, *settings: str) -> Plan:
+    settings += (f"group.method={method}",) * bool(method)
+    preset = overridden(load_preset(bundled_presets()[name]), settings)
     label = f"{name}-{preset.groups[0].method}" if method else name
     return resolve(checkpoint, base.model_copy(update={"groups": preset.groups, "label": label}))
 

@@ -96,7 +96,7 @@ def _smoke_peak(plan: Plan, workloads: Workloads, is_whole: bool) -> Peak:
     footprint = workloads.footprint
     logits_bytes = _SMOKE_TOKENS * 3 * footprint.vocabulary
     if not is_whole:
-        return process_peak(workloads, 2 * (footprint.block_bytes + footprint.embedding_bytes))
+        return process_peak(workloads, footprint.streaming_bytes())
     if footprint.running_bytes() <= workloads.machine.device_free_bytes:
         return process_peak(
             workloads, (footprint.dense_bytes + plan.tensor_bytes) / FRAGMENTATION, logits_bytes

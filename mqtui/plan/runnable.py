@@ -14,6 +14,8 @@ from mqtui.text import excerpt
 
 _IMAGE_FIRST = ("blip", "blip-2", "instructblip", "instructblipvideo", "kosmos-2", "pi0", "pi05")
 """The families that generate text, but not without an image."""
+_OWN_BLOCKS = ("ergo", "prophetnet")
+"""The families that run in transformers, but whose blocks calibration cannot step through."""
 _NOT_TOWERS = {"quantization_config", "compression_config"}
 
 
@@ -65,6 +67,8 @@ def _architecture_obstacle(checkpoint: Checkpoint) -> Obstacle | None:
         return Obstacle("cannot-calibrate", "takes an input that is not text")
     if checkpoint.config.get("is_encoder_decoder"):
         return Obstacle("cannot-calibrate", "has both an encoder and a decoder")
+    if checkpoint.model_type in _OWN_BLOCKS:
+        return Obstacle("cannot-calibrate", "has blocks that cannot be run one at a time")
     return None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import tiny, twins
+from support import tiny, twins, zoo
 from support.commands import group, quantize, write_preset
 from support.families import NARROW
 from support.fuzzing import ROUNDS
@@ -13,6 +13,7 @@ from support.serving_cases import card_with_room
 
 from mqtui import load_preset
 from mqtui.jobs.request import Request
+from mqtui.verification.quality import KL
 
 SPEECH = {"d_model": 64, "max_source_positions": 8, "num_key_value_heads": 4, "decoder_attention_heads": 4}
 
@@ -84,14 +85,25 @@ def test_eight_bits_are_taken_without_measuring_where_they_fit(cli, tmp_path):
     assert {module["format"] for module in planned["modules"] if module["scheme"]} == {"int8"}
 
 
-def test_a_size_is_met_by_a_fit_whose_plan_is_then_known(cli, llama):
+def test_the_plan_before_a_tight_fit_is_not_the_smallest_possible(cli, tmp_path):
+    planned = cli("plan", twins.write_decoder(tmp_path / "8b", twins.LLAMA_8B), "--size", "4.5GB", "--json")
+    assert planned.json["measures_first"] and 4e9 < planned.json["output"]["size_bytes"] <= 4.5e9
+
+
+def test_a_size_is_met_by_a_fit_whose_plan_is_then_known(cli, llama, monkeypatch):
     words = llama, "--size", "330kB", "--no-smoke", "--json", "--set", "calibration.samples=4"
     assert cli("plan", *words).json["measures_first"]
+    assert "transformers" not in cli("plan", llama, "--size", "330kB").out
     output = cli("run", *words).json["output"]
     assert 300_000 < output["size_bytes"] <= 330_000 and Path(output["path"]).name == "llama-fit-330.0kb"
     planned = cli("plan", *words)
     assert planned.code == 0 and not planned.json["measures_first"]
     assert planned.json["output"]["size_bytes"] == output["size_bytes"]
+    assert cli("run", *words).json["status"] == "already done" and len(list(Path().iterdir())) == 1
+    monkeypatch.setattr("mqtui.jobs.fitting.KL", KL._replace(limits=(1e-12, 2e-12, 3e-12)))
+    assert (
+        "likely to be broken" in cli("run", *words).err and "likely to be broken" in cli("plan", *words).out
+    )
 
 
 def test_a_script_can_tell_that_a_plan_does_not_fit_the_gpu(cli, llama):
@@ -122,6 +134,42 @@ def test_plan_refuses_a_method_that_the_model_rules_out_with_a_remedy_that_works
     assert (refused.code, codes(refused)) == (2, {"cannot-calibrate"})
     assert 'method = "auto"' in refused.json["problems"][0]["remedy"]
     assert cli("run", *words, "--method", "auto").code == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [("--device", "banana"), ("--device", "cuda:99"), ("--device", "cpu", "--backend", "triton")]
+)
+def test_plan_refuses_the_devices_that_run_does(cli, llama, flags):
+    planned, ran = (cli(command, llama, *flags, "--json") for command in ("plan", "run"))
+    assert planned.code == ran.code == 2 and codes(planned) == codes(ran)
+
+
+def test_plan_refuses_a_max_kl_where_one_block_exceeds_memory(cli, tmp_path, monkeypatch):
+    words = "plan", twins.write_decoder(tmp_path / "8b", twins.LLAMA_8B), "--device", "cpu", "--json"
+    for total_bytes, refusals in {2 * 10**9: {"kl-not-checked"}, 8 * 10**9: set()}.items():
+        monkeypatch.setattr("mqtui.plan.machine.within_container", lambda *_, size=total_bytes: (size, size))
+        assert codes(cli(*words, "--set", "smoke.max_kl=0.1")) == refusals
+        assert not codes(cli(*words))
+
+
+@pytest.mark.auto
+@pytest.mark.parametrize("family", ["ergo", "prophetnet"])
+def test_a_family_that_cannot_be_calibrated_is_rounded_plainly(cli, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("mqtui.engine.evaluation.smoke._TOKENS", 32)
+    zoo.save(family, tmp_path / "model")
+    outcome = cli("run", "model", "--set", "smoke.max_new_tokens=1")
+    assert outcome.code == 0 and "Method: mse" in outcome.err and "one at a time" in outcome.err
+
+
+@pytest.mark.auto
+def test_a_model_that_fails_in_calibration_gets_a_remedy_that_works(cli, llama, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda *_: 1 / 0)
+    words = "run", llama, "--no-smoke", "--set", "calibration.samples=2"
+    failed = cli(*words)
+    assert failed.code == 1 and failed.err.endswith(
+        "method mse, which does not run the model. See --method.\n"
+    )
+    assert cli(*words, "--method", "mse").code == 0
 
 
 def random_settings(draw):

@@ -86,16 +86,9 @@ def choose_hardware(
     With `fp8`, the work involves 8-bit floats. Unless a GPU is named, each `local_rank` takes its own.
     """
     backend = ALIASES.get(backend, backend)
-    devices = _devices(device.strip().lower(), backend, local_rank)
+    devices = usable_devices(device, backend, local_rank)
     first, kind = devices[0], devices[0].partition(":")[0]
     fast = FAST_BACKENDS.get(kind)
-    if backend not in ("auto", "reference", fast):
-        raise InputError(
-            f"The {backend} kernels do not run on {kind}.",
-            "Leave either the back end or the device to mqtui.",
-            code="backend-device-conflict",
-            options=("backend", "device"),
-        )
     if fp8 and kind == "mps":
         emit(Note(message=f"torch has no 8-bit floats on {first}, so this job runs on the CPU."))
         return choose_hardware("cpu", backend, emit)
@@ -113,6 +106,21 @@ def choose_hardware(
         on_cpu.backend.rejections += hardware.backend.rejections
         return on_cpu
     return hardware
+
+
+def usable_devices(device: str, backend: str, local_rank: int | None = None) -> tuple[str, ...]:
+    """The devices that these options name. It raises if one is absent, or if the kernels do not run on it."""
+    backend = ALIASES.get(backend, backend)
+    devices = _devices(device.strip().lower(), backend, local_rank)
+    kind = devices[0].partition(":")[0]
+    if backend not in ("auto", "reference", FAST_BACKENDS.get(kind)):
+        raise InputError(
+            f"The {backend} kernels do not run on {kind}.",
+            "Leave either the back end or the device to mqtui.",
+            code="backend-device-conflict",
+            options=("backend", "device"),
+        )
+    return devices
 
 
 def reads_fp8(checkpoint: Checkpoint) -> bool:
