@@ -127,7 +127,8 @@ def test_the_oldest_turns_make_room_and_a_message_that_cannot_fit_is_refused(cha
 
 
 def test_ctrl_c_stops_the_answer_and_the_conversation_goes_on(model, chat, monkeypatch):
-    text_of, handler = Conversation.text_of, signal.getsignal(signal.SIGINT)
+    text_of, handler = Conversation.text_of, signal.default_int_handler
+    signal.signal(signal.SIGINT, handler)  # a test run in the background inherits none
 
     def interrupted(self, tokens):
         if len(tokens) == 2 and not self.turns:

@@ -147,7 +147,7 @@ def test_a_journal_of_another_version_is_not_believed(job, monkeypatch):
 def test_old_work_is_never_mixed_in(job, monkeypatch, change):
     interrupt(job, monkeypatch)
     if change == "preset":
-        job.preset.write_text(job.preset.read_text().replace('"W4A16"', '"W4A16", method = "rtn"'))
+        job.preset.write_text(job.preset.read_text().replace('"mse"', '"rtn"'))
     elif change == "source":
         shard = job.source / "model.safetensors"
         status = shard.stat()

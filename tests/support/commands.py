@@ -31,7 +31,7 @@ def preset_table(*groups, **keys):
     """Unless a test says otherwise: no calibration, positive scales, and other tools' modules decoded."""
     plain = {"method": "mse", "signed_scales": False}
     groups = [own if own.get("format") in UNQUANTIZED else plain | own for own in groups]
-    return {"decode_foreign": True, **keys, "group": groups}
+    return {**({} if "version" in keys else {"decode_foreign": True}), **keys, "group": groups}
 
 
 def plan(source, *groups, **keys):
