@@ -25,6 +25,13 @@ class Progress(BaseModel, frozen=True):
     done: int
     total: int
     unit: str = "bytes"
+    step: int | None = None
+    steps: int | None = None
+    """Which of the job's steps this bar measures, and how many there are."""
+
+    @property
+    def title(self) -> str:
+        return f"Step {self.step} of {self.steps}: {self.label}" if self.step else self.label
 
 
 class Note(BaseModel, frozen=True):

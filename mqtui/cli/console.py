@@ -145,7 +145,7 @@ def progress_display() -> Iterator[Emit]:
     def advance(event: Progress) -> None:
         if event.label not in tasks:
             tasks[event.label] = bars.add_task(
-                one_line(event.label), completed=event.done, total=event.total, unit=event.unit
+                one_line(event.title), completed=event.done, total=event.total, unit=event.unit
             )
             logged[event.label] = time.monotonic()
         task = bars.tasks[tasks[event.label]]
@@ -154,7 +154,7 @@ def progress_display() -> Iterator[Emit]:
         if bars.disable and (just_finished or time.monotonic() - logged[event.label] > LOG_INTERVAL_S):
             logged[event.label] = time.monotonic()
             console.print(
-                f"{one_line(event.label)}: {amount.render(task)}, {time_left.render(task)} left",
+                f"{one_line(event.title)}: {amount.render(task)}, {time_left.render(task)} left",
                 soft_wrap=True,
             )
 

@@ -6,6 +6,7 @@ from mqtui.cli.console import print_json, print_line, progress_display
 from mqtui.comparison.wording import smoke_phrases
 from mqtui.preset.model import expand
 from mqtui.verification.figures import SmokeResult
+from mqtui.verification.quality import KL_MEANING
 
 QUALITY_STYLES = {"near-lossless": "green", "good": "green", "degraded": "yellow", "broken": "red"}
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
@@ -66,10 +67,9 @@ def print_smoke(result: SmokeResult) -> None:
         return
     for generation in result.generations:
         print_line(generation.prompt, "bold")
-        for side, answer in (("original", generation.original), ("quantized", generation.quantized)):
-            if answer is not None:
-                for number, line in enumerate(answer.strip().split("\n")):
-                    print_line(f"  {'' if number else side:<9}  {line}")
+        for side, answer in generation.answers.items():
+            for number, line in enumerate(answer.split("\n")):
+                print_line(f"  {'' if number else side:<9}  {line}")
     figures = smoke_phrases(result)
     if result.perplexity:
         original = f" (original {result.original_perplexity:.2f})" if result.original_perplexity else ""
@@ -80,6 +80,8 @@ def print_smoke(result: SmokeResult) -> None:
     print_line(f"{measured}loader: {result.loader}")
     if result.quality:
         print_line(result.assessment, f"bold {QUALITY_STYLES[result.quality]}")
+    if result.kl is not None:
+        print_line(KL_MEANING, "dim")
     if result.next_step:
         print_line(result.next_step, "bold")
     print()

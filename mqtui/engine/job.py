@@ -27,6 +27,7 @@ from mqtui.engine.job_models import JobOptions, OutputSummary, QuantizeResult, S
 from mqtui.engine.quantize.damage import DamagedWeights
 from mqtui.engine.resume import pending_batches, recover
 from mqtui.engine.smoke_stage import SmokeStage
+from mqtui.engine.steps import QUANTIZING, numbering
 from mqtui.engine.stream import Streamer
 from mqtui.engine.tasks import share
 from mqtui.errors import InputError, JobError, MqtuiError, require_no_errors
@@ -80,7 +81,7 @@ class _Job:
         self._started = time.monotonic()
         self._plan, self._options = plan, options
         self._ranks = Ranks()
-        self._emit = emit if self._ranks.leads else discard
+        self._emit = numbering(plan, options.smoke, emit) if self._ranks.leads else discard
         fp8 = reads_fp8(plan.checkpoint) or writes_fp8(plan)
         self._hardware = choose_hardware(
             options.device, options.backend, emit, fp8=fp8, local_rank=self._ranks.local_rank
@@ -237,8 +238,8 @@ class _Job:
         batches, done_bytes = pending_batches(self._plan, output.done)
         pending, done_bytes = share(batches, ranks.rank, ranks.count), done_bytes // ranks.count
         checked = "" if self._hardware.backend.name == "reference" else ", which passed their spot check"
-        self._emit(Stage(message=f"Quantizing with the {self._hardware.description}{checked}"))
-        label = "Quantizing" if ranks.count == 1 else f"Quantizing (rank 0 of {ranks.count})"
+        self._emit(Stage(message=f"Quantizing on {self._hardware.description}{checked}"))
+        label = QUANTIZING if ranks.count == 1 else f"{QUANTIZING} (rank 0 of {ranks.count})"
         Streamer(self._plan, self._hardware, downloads, output).run(pending, done_bytes, label, self._emit)
 
     def _checksums(self, output: Output) -> dict[str, str]:

@@ -28,7 +28,9 @@ class Job(JobRecord):
         if self.state == "running" and self.must_stop:
             return "stopping"
         if bars := self.unfinished:
-            return f"{bars[-1].label} {bars[-1].done / bars[-1].total:.0%}"
+            bar = bars[-1]  # the figures come first, since a narrow row loses its end
+            step = f" of step {bar.step}/{bar.steps}" if bar.step else ""
+            return f"{bar.done / bar.total:.0%}{step} · {bar.label}"
         return self.summary or (self.outcome.brief if self.outcome else self.state)
 
     @property

@@ -22,6 +22,7 @@ from mqtui.preset.selectors import ROLES
 from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import one_line, printable, size_text
 from mqtui.verification.figures import Figures
+from mqtui.verification.quality import KL_MEANING
 
 DARK = Theme(
     "mqtui-dark",
@@ -80,6 +81,7 @@ _HUES = {
 }
 _OTHER_HUE = 75
 _MOST_GROUPS_NAMED = 3
+_LARGE_BYTES = 4e9
 HEAT = Gradient.from_colors("#27457a", "#2f8f9d", "#e0c35a", "#ef8a3c", "#e0405a")
 
 _SEVERITIES = {
@@ -232,11 +234,16 @@ def bits_text(quantized: float | None, overall: float | None) -> str:
     return f"{texts[0]} bits" + "".join(f" ({text} overall)" for text in texts[1:]) if texts else ""
 
 
+def total_change(plan: Plan) -> str:
+    """The files' sizes. A large model's headers take long to lay out and are too small to show."""
+    before = plan.checkpoint.size_bytes
+    return size_change(before, plan.size_bytes if before < _LARGE_BYTES else plan.tensor_bytes)
+
+
 def totals(plan: Plan, in_full: bool = True) -> Content:
-    change = size_change(sum(entry.source_bytes for entry in plan.entries), plan.tensor_bytes)
     quantized = plan.quantized_bits_per_weight
     bits = bits_text(quantized, plan.bits_per_weight if in_full or not quantized else None)
-    return dotted([plain(change, "bold"), plain(bits)])
+    return dotted([plain(total_change(plan), "bold"), plain(bits)])
 
 
 def target_label(group: Group) -> str:
@@ -287,5 +294,7 @@ def outcome_lines(outcome: Outcome) -> Iterator[Content]:
     bits = bits_text(outcome.quantized_bits_per_weight, outcome.bits_per_weight)
     yield dotted(map(plain, (size_text(outcome.size_bytes), outcome.schemes_text, bits)))
     yield plain(outcome.assessment or "Its quality was not measured.", quality_style(outcome))
+    if outcome.kl is not None:
+        yield muted(KL_MEANING)
     if outcome.next_step:
         yield plain(outcome.next_step, "bold")

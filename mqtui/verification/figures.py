@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, computed_field
 
 from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.errors import JobError
+from mqtui.events import Side
 from mqtui.preset.methods import METHODS
 from mqtui.preset.model import Smoke
 from mqtui.verification.quality import (
@@ -152,6 +153,16 @@ class Generation(BaseModel, frozen=True):
     quantized: str
     first_difference: int | None
     """The position of the first token in which the two answers differ."""
+    cut: tuple[Side, ...] = ()
+    """The answers of a smoke test that stopped at its limit of tokens."""
+
+    @property
+    def answers(self) -> dict[Side, str]:
+        """As they are shown: one that was cut ends in an ellipsis."""
+        texts: dict[Side, str | None] = {"original": self.original, "quantized": self.quantized}
+        return {
+            side: own.strip() + "…" * (side in self.cut) for side, own in texts.items() if own is not None
+        }
 
 
 class SmokeResult(_SmokeSummary, Assessed, frozen=True):

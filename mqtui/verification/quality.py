@@ -1,5 +1,6 @@
 """The bands that say whether a result is good. `benchmarks/bands.py` has the measurements behind them."""
 
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from mqtui.preset.model import BROKEN_KL
@@ -48,3 +49,8 @@ KL = Scale("KL", (0.01, 0.1, BROKEN_KL), ".3g", "g")
 COSINE = Scale("Mean cosine", (0.999, 0.97, 0.9), ".4f", "g")
 RANK_AGREEMENT = Scale("Rank agreement", (0.99, 0.95, 0.9), ".1%", ".0%")
 LABEL_AGREEMENT = RANK_AGREEMENT._replace(name="Label agreement")
+
+KL_MEANING = "KL is how far its predictions are from the original's; 0 is identical."
+KL_BANDS = "A result is {} up to KL {:g}, {} up to {:g}, {} up to {:g}, and {} above that.".format(
+    *chain(*zip(BANDS, KL.limits, strict=False)), BANDS[-1]
+)

@@ -120,7 +120,7 @@ def test_a_large_state_is_saved_seldom_and_resuming_gives_the_same_bytes(
         (tmp_path / "resumed.mqtui-partial/calibration/output-hessians-4").write_bytes(b"noise")
     progress = [event for event in execute(plan, tmp_path / "resumed") if isinstance(event, Progress)]
     assert [event.done for event in progress if event.label == "Calibrating"] == [2, 3, 4, 5]
-    assert any(event.label == "Taking gradients" for event in progress) == damaged
+    assert any(event.label == "Measuring sensitivity" for event in progress) == damaged
     assert digests(tmp_path / "resumed") == digests(tmp_path / "unbroken")
 
 

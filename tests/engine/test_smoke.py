@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from mqtui.engine.hardware import memory
 from mqtui.engine.model.products import fast_products
+from mqtui.verification.figures import Generation
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,7 @@ def test_a_run_generates_beside_the_original(llama, tmp_path, cli):
     tokenizer = AutoTokenizer.from_pretrained(llama)
     answer = tiny.load(llama).generate(torch.tensor([tokenizer.encode("Hi")]), max_new_tokens=5)[0, 2:]
     assert smoke["generations"][0]["original"] == tokenizer.decode(answer, skip_special_tokens=True)
+    assert Generation(**smoke["generations"][0]).answers["original"].endswith("…")
     assert smoke["loader"] == "transformers" and smoke["tokens"] == 2048 + 5
     assert 0 < smoke["kl_low"] < smoke["kl"] < smoke["kl_high"] < 0.001
 

@@ -72,7 +72,7 @@ def assert_fell_back(run, tmp_path, code, **recipe):
 
 def test_sound_kernels_are_named_as_having_passed(run):
     outcome = run("out")
-    assert "cpu kernels on cpu, which passed their spot check" in outcome.err
+    assert "cpu with compiled kernels, which passed their spot check" in outcome.err
     assert outcome.json["spot_check"] == {"passed": ["cpu"], "rejected": []}
 
 

@@ -220,7 +220,7 @@ def test_an_app_follows_and_cancels_a_run_of_the_api_which_then_resumes(llama, t
     with pytest.raises(JobError, match="cancelled"):
         request.run(cancel)
     queue.refresh()
-    assert seen == ["Quantizing 0%"] and queue.jobs[0].state == "cancelled"
+    assert seen == ["0% · Quantizing"] and queue.jobs[0].state == "cancelled"
     assert any(isinstance(event, Stage) and "Quantizing" in event.message for event in queue.jobs[0].log)
     request.run()
     assert any("Resuming" in event.message for event in load_jobs()[0].log)

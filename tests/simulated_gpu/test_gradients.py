@@ -28,7 +28,7 @@ def test_guided_rounding_loses_as_much_as_on_the_cpu(run, cards, text, tmp_path)
     guided = group("linear", "W4A16", group_size=32, method="guided")
     keys = {"model": source, "calibration": {"data": text, "samples": 4, "sequence_length": 16}}
     outcome = run(guided, flags=[*REFERENCE, "--no-smoke"], **keys)
-    assert outcome.code == 0 and "Taking gradients" in outcome.err, outcome.err
+    assert outcome.code == 0 and "Measuring sensitivity" in outcome.err, outcome.err
     assert cards[1].touched and not cards[0].touched
     assert run(guided, output="cpu", device="cpu", flags=[*REFERENCE, "--no-smoke"], **keys).code == 0
     original, *outputs = (tiny.logits(tiny.load(tmp_path / name)) for name in ("source", "out", "cpu"))

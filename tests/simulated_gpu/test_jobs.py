@@ -115,7 +115,7 @@ def test_doctor_gives_each_card_its_own_failure_and_remedy(no_compiler, monkeypa
 def test_a_gpu_without_triton_uses_the_reference_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "mqtui_kernels.gpu.backend", None)
     events = []
-    assert choose_hardware(emit=events.append).description == "reference kernels on cuda:0"
+    assert choose_hardware(emit=events.append).description == "cuda:0 with reference kernels"
     assert "Install triton" in events[0].message
 
 

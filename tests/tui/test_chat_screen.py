@@ -42,7 +42,11 @@ async def test_a_chat_has_many_turns_and_can_have_the_original_beside_it(start, 
             await user.press("enter")
             await user.sees_whole("Chat with out", f"› {message}", "New chat")
         shown = [answer.content.plain for answer in user.app.screen.query(".answers Static")]
-        await user.press("ctrl+o 3 enter")
+        await user.press("ctrl+o")
+        await user.sees_whole("forgets this conversation")
+        await user.press("right enter")
+        await user.sees("A new conversation")
+        await user.press("3 enter")
         await user.sees_whole("Quantized", "Original", "A new conversation", "New chat")
         await user.press("escape")
         await user.until(lambda: len(chats) == 2)

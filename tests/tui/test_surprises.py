@@ -42,7 +42,8 @@ async def test_another_preset_asks_first_and_does_not_inherit_the_file(start, pr
             await user.sees("Replace the open preset?")
             assert len(user.preset.groups) == 2
             await user.press(answer)
-        await user.sees("MXFP8", "unsaved*")
+        await user.sees("MXFP8", "· other")
+        assert "unsaved" not in user.text
         await user.press("ctrl+s")
         await user.sees("Its file:", "other.toml")
         await user.press("n e w enter")

@@ -16,6 +16,7 @@ from mqtui.engine.model.blocks import Batch, hidden_in, token_count
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.step import States
 from mqtui.engine.model.storage import Storage
+from mqtui.engine.steps import GRADIENTS
 from mqtui.errors import JobError
 from mqtui.events import Emit, Progress
 from mqtui.plan.workload import backward_schedule, checkpoints_go_to_disk
@@ -48,7 +49,7 @@ def backpropagate(
     total = sum(len(run) or 1 for run in schedule)
 
     def advance() -> None:
-        emit(Progress(label="Taking gradients", done=next(done), total=total, unit="blocks"))
+        emit(Progress(label=GRADIENTS, done=next(done), total=total, unit="passes"))
 
     checkpoints: dict[int, States] = {0: None}
     latest: dict[int, States] = {}  # the last forward step's own copy, so that the one on disk stays unread

@@ -17,6 +17,7 @@ from mqtui.engine.io.journal import CALIBRATION, ON_BUILTIN_TEXT
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.blocks import token_count
+from mqtui.engine.steps import CALIBRATING
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.plan.memory import Footprint
 from mqtui.plan.plan import Plan
@@ -59,7 +60,7 @@ def calibrate(plan: Plan, reader: Reader, output: Output, work_folder: Path, con
         )
         state, saved = calibration.prepare(state, start), start
         for index in range(start, total):
-            emit(Progress(label="Calibrating", done=index, total=total, unit="blocks"))
+            emit(Progress(label=CALIBRATING, done=index, total=total, unit="blocks"))
             state = calibration.run_step(index, state)
             # The state is durable before the journal points at it, and the one before outlives that.
             if saves := (index + 1) % interval == 0 and index + 1 < total:
@@ -68,7 +69,7 @@ def calibrate(plan: Plan, reader: Reader, output: Output, work_folder: Path, con
             if saves:
                 _state_path(work_folder, saved).unlink()
                 saved = index + 1
-        emit(Progress(label="Calibrating", done=total, total=total, unit="blocks"))
+        emit(Progress(label=CALIBRATING, done=total, total=total, unit="blocks"))
         _report(state, calibration.unreached, emit)
     sink.commit(CALIBRATION)
     shutil.rmtree(work_folder, ignore_errors=True)

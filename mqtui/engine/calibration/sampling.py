@@ -18,6 +18,7 @@ from mqtui.engine.model.decoding import packing_queries
 from mqtui.engine.model.growing_cache import growing_in_place
 from mqtui.engine.model.products import slow_dtypes
 from mqtui.engine.model.runner import Runner
+from mqtui.engine.steps import SAMPLING
 from mqtui.events import Emit, Note, Progress
 from mqtui.plan.memory import Footprint
 from mqtui.plan.workload import sampled_rows, samples_in_fp32
@@ -68,7 +69,7 @@ def _continued(runner: Runner, scripts: list[Script], draws: Tensor, batch_rows:
         if position % _POSITIONS_A_TRIM == 0 and device.type == "cpu":
             trim_heap()
         done = first_row * length + rows * (position + 1)
-        emit(Progress(label="Sampling text", done=done, total=count * length, unit="tokens"))
+        emit(Progress(label=SAMPLING, done=done, total=count * length, unit="tokens"))
         uniform = draws[first_row : first_row + rows, position, None]
         drawn = draw(logits.softmax(-1, dtype=torch.float32), uniform).flatten().tolist()
         chosen = tokens.new_tensor([[read(token)] for read, token in zip(readers, drawn, strict=True)])

@@ -37,6 +37,7 @@ from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.runner import Runner, generate_greedily
+from mqtui.engine.steps import TESTING
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.events import Note, Progress, Side, Stage, Token
 from mqtui.plan.memory import Footprint
@@ -213,9 +214,7 @@ class _SmokeTest:
             trim_heap()
             done += len(batch)
             if total > len(self._answers.get(side, ())):
-                self._emit(
-                    Progress(label=f"Evaluating the {side} model", done=done, total=total, unit="texts")
-                )
+                self._emit(Progress(label=TESTING[side], done=done, total=total, unit="texts"))
 
     def _take(self, side: Side, batch: list[int], outputs: list[Tensor]) -> None:
         """Keep the original's outputs. Score the checkpoint's against them, or else against themselves."""
@@ -272,4 +271,9 @@ class _SmokeTest:
             original=self._decode(other) if "original" in self._answers else None,
             quantized=self._decode(own),
             first_difference=first_difference(own, other),
+            cut=tuple(side for side, answers in self._answers.items() if self._is_cut(answers[index])),
         )
+
+    def _is_cut(self, tokens: list[int]) -> bool:
+        ends = self._tokenizer.all_special_ids if self._tokenizer else []
+        return len(tokens) == self._settings.max_new_tokens and tokens[-1] not in ends

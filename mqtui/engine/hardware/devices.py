@@ -39,7 +39,8 @@ class Hardware(NamedTuple):
 
     @property
     def description(self) -> str:
-        return f"{self.backend.name} kernels on {', '.join(self.device_names)}"
+        kind = "reference" if self.backend.name == "reference" else "compiled"
+        return f"{', '.join(self.device_names)} with {kind} kernels"
 
     @contextmanager
     def in_use(self, remedy: str, *options: str) -> Iterator[None]:

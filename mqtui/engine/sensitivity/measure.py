@@ -61,7 +61,7 @@ def measure(
             seed = base.calibration.seed
             fishers = take_fishers(runner, module_sets, schemes, rounding, tokens, seed, context)
             shape = tokens.shape[0], tokens.shape[1]
-        emit(Stage(message=f"Trying {len(schemes)} schemes with the {hardware.description}"))
+        emit(Stage(message=f"Trying {len(schemes)} schemes on {hardware.description}"))
         costs = {}
         for done, module_set in enumerate(module_sets, 1):
             costs[module_set[0].name] = _module_set_costs(reader, module_set, schemes, rounding, fishers)

@@ -34,7 +34,7 @@ _SWITCHES = {
     "trust_remote_code": ("Model's code", "run the Python code that comes with the model"),
 }
 _UNFINISHED = "There is an unfinished job here. It is resumed if it had this plan, and otherwise discarded."
-_FACTS = {"recipe": "Recipe", "size": "Size", "time": "Time", "memory": "Memory", "disk": "Free disk"}
+_FACTS = ("recipe", "size", "bits", "time", "memory", "disk")
 
 
 class RunDialog(Form[QuantizeRequest]):
@@ -53,8 +53,8 @@ class RunDialog(Form[QuantizeRequest]):
         with self.form("Run", "start"):
             if self._reason:
                 yield Static(looks.plain(self._reason, "bold"))
-            for key, caption in _FACTS.items():
-                yield row(caption, Static(id=key))
+            for key in _FACTS:
+                yield row("Free disk" if key == "disk" else key.capitalize(), Static(id=key))
             default = short_path(destination.output_path(self._plan))
             yield row("Output", Field(short_path(self._free_output()), default, id="output"), id="output-row")
             if self._plan.auto and not self._fit:
@@ -117,8 +117,9 @@ class RunDialog(Form[QuantizeRequest]):
             measuring = duration_text(measuring_for(self._fit, request).measuring_s)
             time, recipe = looks.plain(f"{measuring} to measure, then ") + time, f"near {recipe}"
         return {
-            "recipe": looks.plain(recipe),
-            "size": looks.dotted([looks.totals(plan), _fit_text(plan)]),
+            "recipe": looks.plain(recipe) + looks.muted(_recipe_meaning(plan)),
+            "size": looks.dotted([looks.plain(looks.total_change(plan), "bold"), _fit_text(plan)]),
+            "bits": looks.plain(_bits_text(plan)),
             "time": time,
             "memory": looks.plain(size_text(cost.host_bytes) + on_gpu),
             "disk": looks.plain(f"{free}, of which it needs {size_text(cost.disk_bytes)}"),
@@ -156,6 +157,22 @@ def measuring_for(fit: MeasureRequest, request: QuantizeRequest) -> MeasureReque
     """The measurement, on the device that was chosen for the job."""
     machine = request.model_dump(include={"device", "trust_remote_code"})
     return MeasureRequest.model_validate(fit.model_dump() | machine)
+
+
+def _recipe_meaning(plan: Plan) -> str:
+    """A second line, for a recipe of one group."""
+    group, *others = plan.pinned.groups or [None]
+    if others or not (group and (scheme := group.target())):
+        return ""
+    scales = f" in groups of {scheme.group_size}" if scheme.group_size else ""
+    return f"\n{scheme.bits}-bit weights{scales}, rounded by the method {group.method}"
+
+
+def _bits_text(plan: Plan) -> str:
+    overall, quantized = f"{plan.bits_per_weight:.2f}", plan.quantized_bits_per_weight
+    if quantized is None or f"{quantized:.2f}" == overall:
+        return f"{overall} per weight"
+    return f"{quantized:.2f} per quantized weight; {overall} with the unquantized"
 
 
 def _fit_text(plan: Plan) -> Content:

@@ -12,6 +12,7 @@ from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.group_form import split_selectors
 from mqtui.tui.widgets.controls import Choice, Field, Ticks, row
+from mqtui.verification.quality import KL_MEANING
 
 _PROMPT_SEPARATOR = " | "
 _HINTS = {
@@ -19,13 +20,13 @@ _HINTS = {
     "kv_cache": "fp8 halves the attention cache when serving; its scales need calibration",
     "exclude": "selectors that no group may change, with commas between",
     "output": "the folder to write; relative paths start at the preset's folder",
-    "data": "self (the model writes it), builtin, a .txt, .json or .jsonl file, or a Hub data set",
+    "data": "the text to calibrate on: builtin, a .txt, .json or .jsonl file, or a Hub data set",
     "samples": "how many passages calibration reads",
     "sequence_length": "tokens in each passage",
     "seed": "the same seed gives the same passages",
     "prompts": "what the smoke test asks after each job, with | between prompts",
     "max_new_tokens": "the length of each answer",
-    "max_kl": "a job fails if its KL against the original is above this",
+    "max_kl": f"a job fails above this limit. {KL_MEANING}",
 }
 
 
@@ -38,20 +39,22 @@ class SettingsEditor(Form[Preset]):
 
     def compose(self) -> ComposeResult:
         preset, calibration, smoke = self._preset, self._preset.calibration, self._preset.smoke
+        limit = f"{smoke.default_max_kl:g}; a job whose result is worse fails"
+        data = None if calibration.data == "self" else calibration.data
         with self.form("Settings", "apply"):
             yield row("Runtimes", Ticks(RUNTIMES, preset.runtimes, id="runtimes"))
             yield row("KV cache", Choice({None: "unquantized", "fp8": "fp8"}, preset.kv_cache, id="kv_cache"))
             yield row("Exclude", Field(", ".join(preset.exclude), "nothing", id="exclude"))
             yield row("Output", Field(preset.output, "NAME-PRESET in the current folder", id="output"))
             yield Static("Calibration", classes="heading")
-            yield row("Data", Field(calibration.data, "self", id="data"))
+            yield row("Data", Field(data, "text that the model writes itself", id="data"))
             yield row("Samples", Field(calibration.samples, "automatic", id="samples"))
             yield row("Length", Field(calibration.sequence_length, "automatic", id="sequence_length"))
             yield row("Seed", Field(calibration.seed, id="seed"))
             yield Static("Smoke test", classes="heading")
             yield row("Prompts", Field(_PROMPT_SEPARATOR.join(smoke.prompts), id="prompts"))
             yield row("New tokens", Field(smoke.max_new_tokens, id="max_new_tokens"))
-            yield row("Max KL", Field(smoke.max_kl, str(smoke.default_max_kl), id="max_kl"))
+            yield row("Max KL", Field(smoke.max_kl, limit, id="max_kl"))
             yield Static(id="hint")
 
     def on_descendant_focus(self) -> None:

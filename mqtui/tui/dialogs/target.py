@@ -23,7 +23,7 @@ from mqtui.tui.widgets.memory_bar import memory_bar
 _FIELDS = {
     "gpu": ("GPU", "4090, H100, 24GB or auto; empty for none"),
     "gpus": ("How many", "1"),
-    "context": ("Context", "such as 32k; empty for the longest that fits"),
+    "context": ("Context", "such as 2k; empty for the longest that fits"),
     "sequences": ("Sequences", "1, each at the full context"),
 }
 _INVITATION = "Name a GPU to see what fits it. It is remembered for other models."

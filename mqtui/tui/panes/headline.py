@@ -44,9 +44,10 @@ class Headline(Widget):
         draft, totals = self._draft, looks.totals(self._plan, self.size.width >= _COLUMNS_FOR_BOTH_BITS)
         right = looks.dotted([totals, self._marks()])
         room = max(0, self.size.width - right.cell_length - 1)
-        file = draft.file.path.name if draft.file else "unsaved" if draft.is_dirty else ""
+        unnamed = "unsaved" if draft.has_work_to_lose else draft.preset.label if draft.is_dirty else ""
+        file = draft.file.path.name if draft.file else unnamed
         file = one_line(f" · {file}" if file else "")
-        star = looks.plain("*" if draft.is_dirty else "", "bold $text-accent")
+        star = looks.plain("*" if draft.has_work_to_lose else "", "bold $text-accent")
         name = one_line(short_path(draft.checkpoint.name))
         if len(name + file) + len(star) > room:
             name = name.rpartition("/")[2]

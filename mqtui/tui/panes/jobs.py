@@ -23,6 +23,7 @@ from mqtui.tui.dialogs.base import TextDialog, confirmed
 from mqtui.tui.messages import Chat, Compare, Open, Publish
 from mqtui.tui.widgets.controls import Listing, Page
 from mqtui.tui.widgets.meters import Meters
+from mqtui.verification.quality import KL_BANDS, KL_MEANING
 
 _MOST_LISTED = 200
 _MOST_LOG_LINES = 60
@@ -68,19 +69,19 @@ def _result_lines(job: Job) -> Iterator[Content]:
     yield looks.invitation(_RESULT_KEYS)
     for generation in outcome.generations:
         yield looks.plain(f"\n› {generation.prompt}", "$text-accent")
-        answers = {"quantized": generation.quantized, "original": generation.original}
+        answers: dict[str, str] = dict(reversed(generation.answers.items()))
         if generation.quantized == generation.original:
-            answers = {"both": generation.quantized}
+            answers = {"both": answers["quantized"]}
         for side, answer in answers.items():
-            if answer is not None:
-                yield looks.muted(f"{side}: ") + looks.plain(" ".join(answer.split()))
+            yield looks.muted(f"{side}: ") + looks.plain(" ".join(answer.split()))
 
 
 class JobPane(Vertical):
     ALLOW_MAXIMIZE = True
     HELP = (
         "Jobs run one at a time, and go on when you quit or your connection drops. Every mqtui of yours "
-        "shows the same ones. One that stopped resumes where it left off."
+        "shows the same ones. One that stopped resumes where it left off. A percentage and the time left "
+        f"are those of one step. {KL_BANDS} {KL_MEANING}"
     )
     BINDINGS: ClassVar = [
         Binding("t", "chat", "Chat", tooltip="Chat with the job's result"),
@@ -134,7 +135,7 @@ class JobPane(Vertical):
         mark, style = _STATES[job.state]
         if job.outcome and (style := looks.quality_style(job.outcome)) != _STATES["done"][1]:
             mark = "!" if job.outcome.quality else "·"
-        when = f"  {moment_text(job.submitted_at)}" if self.size.width > 70 else ""
+        when = f"  {moment_text(job.submitted_at)}" if self.size.width > 70 and job.state != "running" else ""
         room = max(20, self.size.width - len(job.request.title) - len(when) - 5)
         status = looks.plain(f" {one_line(job.brief)}", style).truncate(room, ellipsis=True)
         name = looks.cell(job.request.title, max(8, self.size.width - len(status) - len(when) - 5))

@@ -18,7 +18,8 @@ from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.preset.selectors import ROLES
 from mqtui.text import one_line, ranges_text
-from mqtui.tui.looks import group_label, muted, scheme_colour, size_change
+from mqtui.tui.looks import group_label, muted, scheme_colour, size_change, total_change
+from mqtui.tui.state.draft import is_blank
 from mqtui.tui.state.measures import SENSITIVITY, ModuleMetric, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, matching, outline, shares, telling
 
@@ -30,6 +31,7 @@ _MOST_GROUP_WIDTH = 11
 _LEAST_NAME_WIDTH = 20
 _ROOMY_NAME_WIDTH = 23
 _LEAST_GROUP_WIDTH = 6
+_SENSITIVITY_KEY = "sens.: share of the loss at 4 bits; outermost rows add up to 100%"
 _TOGGLE = Style.from_meta({"toggle": True})
 Node = TreeNode[Branch]
 
@@ -48,7 +50,9 @@ class ModuleTree(Tree[Branch]):
     HELP = (
         "Each row: the group that decides it, stored → planned scheme and method, and size before → after. "
         "W4A16 g32 means 4-bit weights, 16-bit activations and one scale for every 32 weights. "
-        "A row marked ×N stands for N layers or experts; 'one by one' lists them."
+        "A row marked ×N stands for N layers or experts; 'one by one' lists them. After a fit (f), "
+        "sens. is the row's sensitivity: its share of the loss (KL) if every matrix were in 4 bits, the "
+        "embedding and the head too. The outermost rows, such as model and lm_head, add up to 100%."
     )
     BINDINGS: ClassVar = [
         Binding("j", "cursor_down", show=False),
@@ -105,6 +109,8 @@ class ModuleTree(Tree[Branch]):
         reasons = {self._plan.why(entry) for entry in {one.entry.choice: one.entry for one in found}.values()}
         if not self.root.children:
             self.border_subtitle = muted("nothing matches the filter")
+        elif is_blank(self._plan):
+            self.border_subtitle = muted(_SENSITIVITY_KEY if self._sensitivity else "")
         else:
             self.border_subtitle = muted(one_line(reasons.pop()) if len(reasons) == 1 else "")
 
@@ -221,6 +227,8 @@ class ModuleTree(Tree[Branch]):
     def _cells(self, branch: Branch, found: Sequence[Share]) -> Text:
         before, after = sum(share.source_bytes for share in found), sum(share.size_bytes for share in found)
         size = "tied" if found[0].module.tied and not after else size_change(before, after)
+        if after == self._plan.tensor_bytes:
+            size = total_change(self._plan)
         shapes = {share.module.shape for share in found} if branch.is_leaf else set()
         told = [own[0] for own in kinds(telling(found))]
         cells = (

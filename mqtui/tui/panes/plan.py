@@ -18,10 +18,15 @@ from mqtui.preset.model import Preset
 from mqtui.text import counted, names_text, one_line, printable, size_text
 from mqtui.tui import looks
 from mqtui.tui.state.draft import is_blank, shown_problems
-from mqtui.tui.state.measures import ModuleMetric, percent
+from mqtui.tui.state.measures import ERROR, SENSITIVITY, ModuleMetric, percent
 from mqtui.tui.state.outline import Branch, Share, kinds, shares, telling
 from mqtui.tui.state.welcome import welcome
 from mqtui.tui.widgets.controls import Listing, Page
+
+_MEANINGS = {
+    ERROR: "rounding error in the last job's weights; about 10% is usual at 4 bits",
+    SENSITIVITY: "of the loss (KL) if every matrix were in 4 bits, the embedding and the head too",
+}
 
 
 class GroupList(Listing):
@@ -134,8 +139,7 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
 
     for name, measure in measures.items():
         if figure := measure.of(branch.module_sets):
-            meaning = "the KL that int4 causes" if measure.is_share else "the weights' norm in the last job"
-            yield name.capitalize(), f"{percent(figure)} of {meaning}"
+            yield name.capitalize(), f"{percent(figure)} {_MEANINGS[name]}"
 
     fates: dict[tuple[str, str, str], list[Share]] = {}
     for own in sorted(kinds(telling(found)), key=lambda own: own[0].entry.choice.group or 0):
@@ -145,7 +149,8 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
         change = looks.size_change(sum(one.source_bytes for one in own), sum(one.size_bytes for one in own))
         yield "Plan", stored + fate
         yield "", f"{counted(sum(one.count for one in own), 'module')}, {change}"
-        yield "", why
+        if not is_blank(plan):
+            yield "", why
     if branch.is_leaf:
         yield from _module_facts(plan, found[0])
         for entry in {share.entry.label: share.entry for share in found if share.entry.outputs}.values():

@@ -17,6 +17,7 @@ from mqtui.locations import short_path
 from mqtui.text import counted, moment_text, one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.widgets.controls import Listing
+from mqtui.verification.quality import KL_BANDS, KL_MEANING
 
 _COLUMNS_FOR_TIMES = 100
 _QUALITY_WIDTH, _FIGURE_WIDTH = 13, 11
@@ -27,7 +28,8 @@ _EMPTY = " Nothing has been made yet. Open a model, and [b]r[/b] runs its preset
 class ResultPane(Vertical):
     HELP = (
         "Every checkpoint that mqtui wrote for you, from the app, a command or a script. Quality is the "
-        "smoke test's, and is ranked only among results of one model on one text. Compare them to choose."
+        "smoke test's, and is ranked only among results of one model on one text. Compare them to choose. "
+        f"{KL_BANDS} {KL_MEANING}"
     )
     BINDINGS: ClassVar = [
         Binding("enter,o", "screen.open", "Open", priority=True, tooltip="Open the checkpoint"),
@@ -94,6 +96,9 @@ class ResultPane(Vertical):
         fixed = {"size": 9, "quality": _QUALITY_WIDTH + _FIGURE_WIDTH * is_wide, "date": 12 if is_wide else 6}
         room = max(24, self.size.width - sum(fixed.values()) - 9)
         model, preset = room * 3 // 10, room * 5 // 22
+        is_in_names = all(entry.model_name in entry.path.name for entry in self._entries or ())
+        if is_in_names and not is_wide and self._order != "model":
+            return {"name": room + 1 - preset, "preset": preset} | fixed
         return {"name": room - model - preset, "model": model, "preset": preset} | fixed
 
     def _headings(self) -> Iterator[Content]:
@@ -110,7 +115,7 @@ class ResultPane(Vertical):
         widths = self._widths
         cells = (
             _fitted(entry.path.name, widths["name"], kept_end=widths["name"] // 2),
-            _fitted(entry.model_name, widths["model"]),
+            *([_fitted(entry.model_name, widths["model"])] if "model" in widths else []),
             _fitted(entry.recipe.label, widths["preset"]),
         )
         is_marked = entry.path in self.marked

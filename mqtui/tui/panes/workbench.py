@@ -149,7 +149,7 @@ class Workbench(Container):
         if tab == "problems" and serious:
             title += looks.plain(f" {len(serious)}", f"bold $text-{serious[0].severity}")
         if tab == "jobs" and self._queue.active:
-            bars = self._queue.active[0].unfinished
-            share = f" {bars[-1].done / bars[-1].total:.0%}" if bars else ""
-            title += looks.plain(f" {'●' * min(len(self._queue.active), 3)}{share}", "bold $text-primary")
+            bars = [bar for bar in self._queue.active[0].progress.values() if bar.step]
+            step = f" {'' if self._is_cramped else 'step '}{bars[-1].step}/{bars[-1].steps}" if bars else ""
+            title += looks.plain(f" {'●' * min(len(self._queue.active), 3)}{step}", "bold $text-primary")
         return title

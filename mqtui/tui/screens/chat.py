@@ -20,11 +20,10 @@ from mqtui.jobs.process import run_worker
 from mqtui.text import one_line
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
+from mqtui.tui.dialogs.base import confirmed
 from mqtui.tui.widgets.controls import Field, Page
 from mqtui.tui.widgets.key_bar import KeyBar
 from mqtui.tui.widgets.meters import Meters
-
-_NEW_CONVERSATION = "A new conversation starts here."
 
 
 class ChatScreen(Screen[None]):
@@ -51,6 +50,7 @@ class ChatScreen(Screen[None]):
         self._messages: asyncio.Queue[Message] = asyncio.Queue()
         self._answers: dict[str, Static] = {}
         """Where each side's answer to the last message goes."""
+        self._answered: set[str] = set()
         self._unanswered = 0
         """How many `Ready` events are due: one for loading, and one for each message."""
         self._meters = Meters()
@@ -64,15 +64,17 @@ class ChatScreen(Screen[None]):
         yield prompt
         yield KeyBar()
 
-    def on_mount(self) -> None:
+    async def on_mount(self) -> None:
         self._page.border_title = looks.plain(one_line(f"Chat with {Path(self._request.model).name}"), "bold")
         self._page.border_subtitle = looks.quality_text(self._outcome) if self._outcome else ""
         self._page.update(looks.muted(self.HELP))
+        await self._page.mount(HorizontalGroup(Static("Quantized"), Static("Original"), id="sides"))
         self._converse()
 
     @work(exclusive=True)
     async def _converse(self) -> None:
         self._messages, self._unanswered, self._is_loaded = asyncio.Queue(), 1, False
+        self.query_one("#sides").display = self._request.with_original
         self._say(looks.muted("Loading the model. You can type meanwhile."))
         try:
             self._has_original = await in_thread(lambda: self._request.has_original)
@@ -85,12 +87,20 @@ class ChatScreen(Screen[None]):
 
     def _show_event(self, event: Event) -> None:
         if isinstance(event, Token) and event.side in self._answers:
-            self._answers[event.side].update(self._label(event.side) + looks.plain(event.text.strip()))
-            if self._page.is_vertical_scroll_end:  # else the user has scrolled back to read
+            self._answers[event.side].update(looks.plain(event.text.strip()))
+            if event.side == "original" and event.side not in self._answered:
+                self._show_waiting(False)
+                self._page.scroll_to_widget(self._answers[event.side], animate=False, top=True)
+            elif self._page.is_vertical_scroll_end:  # else the user has scrolled back to read
                 self._page.scroll_end(animate=False)
+            self._answered.add(event.side)
         elif isinstance(event, Ready):
             self._unanswered, self._is_loaded = self._unanswered - 1, True
             self._say(Content())
+            if not self._unanswered:
+                self._show_waiting(False)
+                for side in self._answers.keys() - self._answered:
+                    self._answers[side].update(looks.muted("No answer."))
         elif isinstance(event, Note):
             self._add(looks.marked(event.severity, event.message))
         elif isinstance(event, Progress):
@@ -98,14 +108,17 @@ class ChatScreen(Screen[None]):
         elif isinstance(event, Stage):
             self._say(looks.muted(f"{event.message}…"))
 
-    def _label(self, side: str) -> Content:
-        return looks.muted(f"{side.capitalize()}\n" if self._request.with_original else "")
+    def _show_waiting(self, is_waiting: bool) -> None:
+        heading = self.query("#sides > Static").last(Static)
+        heading.update(looks.plain("Original") + looks.muted(" waits for its turn" * is_waiting))
 
     def _add(self, text: Content) -> None:
         self._page.mount(Static(text, classes="turn"))
         self._page.scroll_end(animate=False)
 
     def _say(self, status: Content) -> None:
+        if self._page.is_vertical_scroll_end:  # the line takes one of the page's rows
+            self._page.scroll_end(animate=False)
         line = self.query_one("#status", Static)
         line.display = bool(status)
         line.update(status)
@@ -114,10 +127,14 @@ class ChatScreen(Screen[None]):
     def action_send(self) -> None:
         prompt = self.query_one(Field)
         if not prompt.text or self._unanswered != (0 if self._is_loaded else 1):
+            if prompt.text and self._unanswered:
+                self._say(looks.muted("Not sent yet. Press enter again when the answer has ended."))
             self.app.bell()
             return
-        sides = ("quantized", "original") if self._request.with_original else ("quantized",)
-        self._answers = {side: Static(self._label(side) + looks.muted("…")) for side in sides}
+        self._answers, self._answered = {"quantized": Static(looks.muted("…"))}, set()
+        if self._request.with_original:
+            self._answers["original"] = Static(looks.muted("…"))
+            self._show_waiting(True)
         self._add(looks.plain(f"› {prompt.text}", "bold $text-accent"))
         self._page.mount(HorizontalGroup(*self._answers.values(), classes="answers"))
         self._ask(Message(kind="say", text=prompt.text))
@@ -133,12 +150,20 @@ class ChatScreen(Screen[None]):
 
     def action_clear(self) -> None:
         self._ask(Message(kind="clear"))
-        self._add(looks.muted(_NEW_CONVERSATION))
+        self._forget()
 
-    def action_original(self, with_original: bool) -> None:
+    def _forget(self) -> None:
+        self._answers = {}
+        self._add(looks.muted("A new conversation starts here."))
+
+    @work(group="ask")
+    async def action_original(self, with_original: bool) -> None:
+        if self._answers:
+            question = "The model is loaded again, and forgets this conversation."
+            if not await confirmed(self.app, "Start a new chat?", question, "Stay", "New chat"):
+                return
+            self._forget()
         self._request = self._request.model_copy(update={"with_original": with_original})
-        if self._page.query(".answers"):
-            self._add(looks.muted(_NEW_CONVERSATION))
         self._converse()
 
     def action_scroll(self, rows: int) -> None:

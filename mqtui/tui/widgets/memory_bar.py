@@ -32,8 +32,8 @@ def memory_bar(serving: Serving, width: int) -> Content:
     parts = [
         (serving.weights_bytes, "█", "$error" if serving.fits is False else "$primary"),
         (cache or 0, "▓", "$accent"),
-        (max(0, (serving.room_bytes or 0) - (cache or 0)), "░", "$success 60%"),
-        (serving.reserve_bytes or 0, "·", "$foreground-muted"),
+        (max(0, (serving.room_bytes or 0) - (cache or 0)), "·", "$success"),
+        (serving.reserve_bytes or 0, "░", "$foreground-muted"),
     ]
     total, so_far, bar = sum(size_bytes for size_bytes, _, _ in parts), 0, Content()
     for size_bytes, glyph, style in parts:

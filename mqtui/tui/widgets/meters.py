@@ -28,7 +28,7 @@ class Meters:
             rate = (progress.done - done_before) / elapsed_s
             facts += [f"{size_text(int(rate))}/s"] if in_bytes else []
             facts.append(f"{timedelta(seconds=round((progress.total - progress.done) / rate))} left")
-        label, tail = looks.plain(f"{progress.label} "), looks.muted(f" {' · '.join(facts)}")
+        label, tail = looks.plain(f"{progress.title} "), looks.muted(f" {' · '.join(facts)}")
         room = max(4, width - len(label) - max(len(tail), 44))
         full = round(share * room)
         return Content.assemble(label, ("━" * full, "$primary"), ("━" * (room - full), "$panel"), tail)
