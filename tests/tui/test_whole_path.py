@@ -104,7 +104,7 @@ async def test_fit_measures_then_follows_the_budget(start, llama, tmp_path):
         await user.press("b 1 enter")
         await user.until(lambda: "smallest possible size" in user.notices)
         await user.press("b 3 0 0 k b enter enter")
-        await user.sees("unsaved*", "sens")
+        await user.sees("llama · p-fit", "sens")
         assert 270_000 < user.app.main.draft.plan.size_bytes <= 300_000
         await user.press("3 m")
         await user.sees("sensitivity ")

@@ -34,7 +34,12 @@ class KeyBar(Widget):
         bindings = sorted(by_action.values(), key=lambda binding: not binding.show)
         if bindings != self._bindings_shown:
             self._bindings_shown = bindings
-            self.refresh(layout=len(self._rows(self.size.width)) != self.size.height)
+            self.on_resize()
+
+    def on_resize(self) -> None:
+        """With `height: auto`, Textual can keep a stale height when the keys change during a layout."""
+        self.styles.height = self.get_content_height(self.container_size, self.screen.size, self.size.width)
+        self.refresh()
 
     def _rows(self, width: int) -> list[list[Binding]]:
         lengths = {
