@@ -156,7 +156,12 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
         yield Problem(
             "warning", cause, "Start from the unquantized model if there is one.", code="requantized"
         )
-    if module.place.mtp or module.role == "vision":
+    if module.kind == "embedding" and entry.measured_scale:
+        cause = "{modules} would need an activation scale, but an embedding's input is token ids."
+        yield Problem(
+            "error", cause, "Give it a weight-only scheme, such as W8A16.", code="scale-not-measured"
+        )
+    elif module.place.mtp or module.role == "vision":
         if entry.measured_scale:
             cause = (
                 "{modules} need a measured activation scale, but calibration runs only the language model."
