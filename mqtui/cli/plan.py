@@ -18,7 +18,7 @@ from mqtui.errors import InputError, JobError, Problem, errors_in, worst_first
 from mqtui.fit.budget import Budget, parse_size
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.recommend import Recommendation, recommend
-from mqtui.plan.cost import cost_of, method_text
+from mqtui.plan.cost import check_machine, cost_of, method_text
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
 from mqtui.plan.reports import plan_json, serve_json, source_json
@@ -157,12 +157,18 @@ def show_not_needed(chosen: Recommendation, arguments: argparse.Namespace) -> in
     return 0
 
 
-def show_plan(chosen: Recommendation, arguments: argparse.Namespace) -> int:
-    """The problems are those of the job itself, so that it refuses whatever the job would."""
+def show_plan(chosen: Recommendation, arguments: argparse.Namespace, *, runs_here: bool = True) -> int:
+    """It has the job's own problems. Unless it `runs_here`, the device, disk and output folder only warn."""
     request = QuantizeRequest.of(chosen.plan, **vars(arguments))
     plan = request.recipe.plan
     fitting = chosen.fit.preflight() if chosen.fit else chosen.notes
     problems = worst_first([*request.preflight(), *fitting, *_check_device(request)])
+    if not runs_here:
+        own = (*plan.problems, *check_machine(plan))
+        problems = worst_first(
+            replace(found, severity="warning") if found.severity == "error" and found not in own else found
+            for found in problems
+        )
     if arguments.json:
         facts = plan_json(plan, problems, str(request.output), request.smoke)
         print_json(facts | {"preset": preset_table(plan.pinned), "measures_first": bool(chosen.fit)})

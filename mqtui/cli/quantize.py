@@ -77,7 +77,9 @@ def execute(arguments: argparse.Namespace) -> int:
     plan = make_plan(preset)
     if arguments.save and not errors_in(plan.problems):
         save_new_preset(preset, expand(arguments.save), arguments.force)
-    return show_plan(Recommendation(plan, ""), arguments) if arguments.dry_run else run_plan(plan, arguments)
+    if arguments.dry_run:
+        return show_plan(Recommendation(plan, ""), arguments, runs_here=False)
+    return run_plan(plan, arguments)
 
 
 def save_new_preset(preset: Preset, path: Path, force: bool, text: str | None = None) -> None:
