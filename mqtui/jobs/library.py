@@ -158,7 +158,7 @@ def adopt(folder: Path) -> LibraryEntry:
     return entry
 
 
-def _stamp(folder: Path) -> str | None:
+def manifest_stamp(folder: Path) -> str | None:
     try:
         status = os.stat(os.path.join(folder, MANIFEST))  # noqa: PTH116, PTH118  (quicker, for thousands)
     except (OSError, ValueError):
@@ -168,7 +168,7 @@ def _stamp(folder: Path) -> str | None:
 
 def _up_to_date(entry: LibraryEntry) -> LibraryEntry:
     """Another result may have taken the folder's name, or its smoke test may have run since."""
-    if _stamp(entry.path) in (None, entry.stamp):
+    if manifest_stamp(entry.path) in (None, entry.stamp):
         return entry
     try:
         found = _found_in(entry.path)
@@ -189,7 +189,7 @@ def _identity(entry: LibraryEntry, has_fingerprint: bool) -> tuple[object, ...]:
 
 
 def _found_in(folder: Path) -> LibraryEntry:
-    stamp = _stamp(folder)
+    stamp = manifest_stamp(folder)
     manifest = read_manifest(folder)
     if manifest is None or not (folder / PRESET_AS_RUN).is_file():
         raise InputError(
