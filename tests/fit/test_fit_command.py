@@ -4,23 +4,10 @@ import tomllib
 
 import pytest
 from support import tiny
-from support.commands import group, write_preset
+from support.commands import QUICK_FIT, group, write_preset
 
 from mqtui.errors import InputError
 from mqtui.fit.budget import parse_size
-
-QUICK = (
-    "--effort",
-    "quick",
-    "--samples",
-    2,
-    "--sequence-length",
-    16,
-    "--device",
-    "cpu",
-    "--backend",
-    "reference",
-)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +33,9 @@ def test_what_is_no_size_is_refused(text):
 
 def test_a_fitted_preset_runs_within_its_budget_and_loads(cli, llama, tmp_path):
     preset, output = tmp_path / "fitted.toml", tmp_path / "out"
-    fitted = cli("fit", llama, "--size", "280kB", "--runtimes", "vllm,transformers", "--save", preset, *QUICK)
+    fitted = cli(
+        "fit", llama, "--size", "280kB", "--runtimes", "vllm,transformers", "--save", preset, *QUICK_FIT
+    )
     assert fitted.code == 0
     assert "predicted KL" in fitted.out
     table = tomllib.loads(preset.read_text())
@@ -58,25 +47,25 @@ def test_a_fitted_preset_runs_within_its_budget_and_loads(cli, llama, tmp_path):
 
 
 def test_another_budget_does_not_measure_again_and_a_repeated_one_needs_no_torch(cli, llama):
-    first = cli("fit", llama, "--bits", 6, "--json", *QUICK).json
+    first = cli("fit", llama, "--bits", 6, "--json", *QUICK_FIT).json
     assert first["estimate"] == "gradients"
     assert first["frontier"][-1]["cost"] < first["predicted_kl"] < first["frontier"][0]["cost"]
-    assert "Measuring sensitivity" in cli("fit", llama, "--bits", 7, "--remeasure", *QUICK).err
-    assert "Measuring sensitivity" not in cli("fit", llama, "--bits", 8, *QUICK).err
+    assert "Measuring sensitivity" in cli("fit", llama, "--bits", 7, "--remeasure", *QUICK_FIT).err
+    assert "Measuring sensitivity" not in cli("fit", llama, "--bits", 8, *QUICK_FIT).err
     script = "import sys; from mqtui.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
-    words = [sys.executable, "-c", script, "fit", llama, "--bits", "7", *map(str, QUICK)]
+    words = [sys.executable, "-c", script, "fit", llama, "--bits", "7", *map(str, QUICK_FIT)]
     assert tomllib.loads(subprocess.run(words, check=True, capture_output=True, text=True).stdout)["group"]
 
 
 def test_among_experts_the_finalist_with_the_least_measured_kl_is_written(cli, tmp_path):
     source = tiny.save("granitemoe", tmp_path / "model", initializer_range=0.06)
-    result = cli("fit", source, "--bits", 7, "--json", *QUICK).json
+    result = cli("fit", source, "--bits", 7, "--json", *QUICK_FIT).json
     assert len(result["finalists"]) > 1
     assert result["output"]["size_bytes"] == min(result["finalists"], key=lambda run: run["kl"])["size_bytes"]
 
 
 def test_weights_only_says_that_it_is_weaker_and_predicts_no_kl(cli, llama):
-    outcome = cli("fit", llama, "--bits", 6, "--weights-only", "--json", *QUICK)
+    outcome = cli("fit", llama, "--bits", 6, "--weights-only", "--json", *QUICK_FIT)
     assert "weaker estimate" in outcome.err
     assert (outcome.json["estimate"], outcome.json["predicted_kl"]) == ("weight error", None)
 
@@ -87,7 +76,8 @@ def test_a_base_presets_text_is_found_from_any_folder(cli, llama, tmp_path, monk
     write_preset(tmp_path / "base/base.toml", group("mlp", "W8A8"), calibration={"data": "text.txt"})
     monkeypatch.chdir(tmp_path)
     assert (
-        cli("fit", llama, "--bits", 8, "--base", "base/base.toml", "--save", "new/fit.toml", *QUICK).code == 0
+        cli("fit", llama, "--bits", 8, "--base", "base/base.toml", "--save", "new/fit.toml", *QUICK_FIT).code
+        == 0
     )
     planned = cli("plan", "new/fit.toml", "--json")
     assert planned.code == 0
@@ -97,7 +87,7 @@ def test_a_base_presets_text_is_found_from_any_folder(cli, llama, tmp_path, monk
 def test_another_preset_is_replaced_only_with_force(cli, llama, tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text("# mine")
-    words = ("fit", llama, "--size", "9GB", "--weights-only", "--save", path, *QUICK)
+    words = ("fit", llama, "--size", "9GB", "--weights-only", "--save", path, *QUICK_FIT)
     assert (cli(*words).code, path.read_text()) == (2, "# mine")
     assert "already fits" in cli(*words, "--force").err
     assert cli("plan", path).code == 0

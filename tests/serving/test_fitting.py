@@ -1,4 +1,5 @@
 import pytest
+from support.commands import QUICK_FIT
 from support.serving_cases import card_with_room
 
 from mqtui import open_checkpoint
@@ -6,19 +7,7 @@ from mqtui.fit.fitter import Choices
 from mqtui.fit.options import FitOptions
 from mqtui.preset.files import build_preset
 
-QUICK = (
-    "--effort",
-    "quick",
-    "--samples",
-    2,
-    "--sequence-length",
-    16,
-    "--device",
-    "cpu",
-    "--backend",
-    "reference",
-    "--json",
-)
+QUICK = (*QUICK_FIT, "--json")
 
 
 @pytest.fixture

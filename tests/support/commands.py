@@ -11,6 +11,7 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import UNQUANTIZED
 
 INT4 = {"scheme": "W4A16", "group_size": 32}
+QUICK_FIT = ("--effort=quick", "--samples=2", "--sequence-length=16", "--device=cpu", "--backend=reference")
 
 
 class Outcome(NamedTuple):
