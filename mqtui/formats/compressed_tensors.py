@@ -74,7 +74,7 @@ def declared_format(type: str, bits: int, group_size: int | None, scale_dtype: s
     """The format that a group's `weights` mean. Older configs leave `scale_dtype` out."""
     for format in FORMATS.values():
         alike = (format.type, format.bits, format.group_size) == (type, bits, group_size)
-        if alike and format.scale_type and scale_dtype in (None, format.declared_scale_dtype):
+        if alike and format.declared_scale_dtype and scale_dtype in (None, format.declared_scale_dtype):
             return format
     return find_format(type, bits)
 

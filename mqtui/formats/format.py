@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+COMPRESSED_TENSORS = "compressed-tensors"
 PACKED = "pack-quantized"
 """compressed-tensors' name for integer codes in int32 words."""
 
@@ -19,6 +20,8 @@ class Format:
     type: Literal["int", "float", "table"]
     """The type in compressed-tensors' terms, except `table` (a lookup table), which it cannot declare."""
     bits: int
+    container: str = COMPRESSED_TENSORS
+    """The container that holds it."""
     storage: str
     """compressed-tensors' name for the layout of the weight-only scheme."""
     activation_storage: str | None = None
@@ -29,6 +32,10 @@ class Format:
     """The default group size. A format with a `scale_type` allows no other."""
     scale_type: str | None = None
     """Set where the format dictates the type of its scales."""
+    block_bytes: int | None = None
+    """Set where codes and scales are stored together: the bytes that `group_size` weights take."""
+    fallback: str | None = None
+    """The nearest format for a width that `group_size` does not divide."""
     has_global_scale: bool = False
     """One more scale for the whole matrix, by which the others are divided."""
     searches_scales: bool = True

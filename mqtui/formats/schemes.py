@@ -102,7 +102,7 @@ class Scheme:
     @property
     def admits_signed_scales(self) -> bool:
         """Kernels that multiply quantized activations may read a scale as unsigned."""
-        return self.is_integer and self.symmetric and not self.activations
+        return self.is_integer and self.symmetric and not self.activations and not self.scale_type
 
     @property
     def input_scale_name(self) -> str | None:
@@ -119,6 +119,8 @@ class Scheme:
 
     @cached_property
     def label(self) -> str:
+        if self.definition.block_bytes:
+            return self.format
         words = [] if self.format == f"int{self.bits}" else [self.format.upper()]
         words.append(f"W{self.bits}A{self.activation_bits}")
         if not self.scale_type:
@@ -142,6 +144,13 @@ class Scheme:
     def divides(self, columns: int) -> bool:
         """Whether rows of this width fill whole groups and whole packed words."""
         return columns % self.group_width == 0 and columns % self.word_width == 0
+
+    def nearest_dividing(self, columns: int) -> "Scheme | None":
+        """This scheme or, if it does not divide the width, its format's fallback. None if neither does."""
+        if self.divides(columns):
+            return self
+        fallback = self.definition.fallback
+        return make_scheme(fallback, 16, "group").nearest_dividing(columns) if fallback else None
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """How many rows and columns of a [rows, columns] weight share one scale."""
@@ -173,3 +182,8 @@ def make_scheme(
     else:
         activations = Activations(activation_bits, definition.type, "token")
     return Scheme(format, strategy, group_size, symmetric, activations, block)
+
+
+def ggml_scheme(name: str) -> Scheme:
+    """The one scheme of a ggml type, such as Q4_K."""
+    return make_scheme(name, 16, "group")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from mqtui.formats.ggml import GGML_TYPES
 from mqtui.formats.schemes import Scheme
 
 DTYPE_BITS = {
@@ -24,6 +25,9 @@ UNREADABLE = "unreadable"
 
 
 def tensor_bytes(dtype: str, shape: Iterable[int]) -> int:
+    """For a ggml type, `shape` counts weights, and its last axis is a whole number of blocks."""
+    if blocks := GGML_TYPES.get(dtype):
+        return prod(shape) // blocks.group_size * (blocks.block_bytes or 0)
     return prod(shape) * DTYPE_BITS[dtype] // 8
 
 
