@@ -56,11 +56,15 @@ class ShardError(InputError):
         super().__init__(f"{fault}.", remedy, code=code)
 
 
-def header_length(start: bytes, file_size: int) -> int:
-    """The length of the JSON, from the first bytes of the file."""
+def refuse_lfs_pointer(start: bytes) -> None:
     if start.startswith(b"version "):
         remedy = "Run `git lfs pull` in its folder."
         raise ShardError("is a Git LFS pointer, not the weights", remedy, code="lfs-pointer")
+
+
+def header_length(start: bytes, file_size: int) -> int:
+    """The length of the JSON, from the first bytes of the file."""
+    refuse_lfs_pointer(start)
     if start.startswith(b"GGUF"):
         raise ShardError("is a GGUF file", "Use the safetensors release of the model.", code="no-safetensors")
     length = int.from_bytes(start[:8], "little")
