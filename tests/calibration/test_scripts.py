@@ -1,5 +1,7 @@
 """What mqtui writes into self-sampled text."""
 
+import re
+
 import pytest
 from support.families import BYTE_VOCABULARY
 from support.tiny import byte_tokenizer
@@ -7,9 +9,9 @@ from support.tiny import byte_tokenizer
 from mqtui.engine.calibration.scripts import write_scripts
 
 
-def texts(tokenizer, draws, vocabulary=BYTE_VOCABULARY):
-    """Six rows from a model that always draws these tokens."""
-    readers = [script.reader() for script in write_scripts(tokenizer, vocabulary, (6, len(draws)), 0)]
+def texts(tokenizer, draws, vocabulary=BYTE_VOCABULARY, rows=6):
+    """Rows from a model that always draws these tokens."""
+    readers = [script.reader() for script in write_scripts(tokenizer, vocabulary, (rows, len(draws)), 0)]
     return tokenizer.batch_decode([[read(drawn) for drawn in draws] for read in readers])
 
 
@@ -53,3 +55,28 @@ def test_without_a_usable_template_the_model_writes_those_rows_itself(template):
 def test_no_token_lies_beyond_the_models_embedding():
     for script in write_scripts(byte_tokenizer(), 70, (24, 64), 0):
         assert max(map(script.reader(), [0] * 64)) < 70
+
+
+AGENTIC = (
+    "{% for tool in tools or [] %}<tools>{{ tool | tojson }}{% endfor %}"
+    "{% for turn in messages %}<{{ turn.role }}>"
+    "{% if turn.reasoning_content %}<think>{{ turn.reasoning_content }}</think>{% endif %}{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}<call>{{ call.function | tojson }}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(("length", "lists_tools"), [(256, False), (512, True)])
+def test_chats_have_reasoning_and_tool_calls_where_the_template_has_them(length, lists_tools):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = AGENTIC
+    rows = texts(tokenizer, tokenizer.encode("x" * length), rows=9)
+    assert "<think>" not in rows[1] and "<call>" not in rows[1]
+    assert re.fullmatch(r"<user>.+<assistant><think>x+</think>x+", rows[4], re.DOTALL)
+    assert re.search(r'<assistant><call>{"name": "search".+<tool>.+x<assistant>x', rows[8])
+    assert rows[8].startswith("<tools>") == lists_tools
+
+
+def test_reasoning_is_opened_where_only_the_generation_prompt_has_it():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template += "{{ '<assistant><think>' if add_generation_prompt }}"
+    assert "<assistant><think>xxx" in texts(tokenizer, tokenizer.encode("x" * 128))[4]

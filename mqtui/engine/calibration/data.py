@@ -22,7 +22,7 @@ from mqtui.events import Note, Stage
 from mqtui.plan.workload import check_self_sampling, text_shape
 from mqtui.preset.model import Calibration, expand, names_data_set
 
-_SAMPLING_VERSION = 3  # in the cache's key; raise it whenever the same settings would give other text
+_SAMPLING_VERSION = 4  # in the cache's key; raise it whenever the same settings would give other text
 
 
 def load_tokens(reader: Reader, settings: Calibration, context: RunContext, folder: Path = Path()) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -36,7 +36,15 @@ _CODE = (
     "public class {}",
 )
 _DOCUMENTS = ("{} was", "The {}", "# {}\n\n", "In 19", "Abstract: {}", '"{}')
-_REQUEST_TOKENS, _ANSWER_TOKENS = 32, 160
+# Each tool's name, description and parameter, a request that needs it, and how its result starts.
+_TOOLS = (
+    ("search", "Search the web.", "query", "Find recent news about {}.", '{{"results": [{{"title": "'),
+    ("read_file", "Read a text file.", "path", "What does the file {} do?", "import"),
+    ("get_order", "Look up an order.", "item", "Has my {} shipped yet?", '{{"item": "{}", "'),
+    ("run_command", "Run a shell command.", "command", "Run {} and tell me why it fails.", "Error:"),
+    ("define", "Look up a word.", "word", "What does {} mean?", "{} ("),
+)
+_REQUEST_TOKENS, _ANSWER_TOKENS, _RESULT_TOKENS = 32, 160, 24
 _MARK = "\ue000"  # of private use, so that no template holds it
 # Some templates state the date, which would change the text from day to day.
 _TODAY, _DAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)"""), date(2026, 1, 1)
@@ -89,17 +97,55 @@ def chat_opening_tokens(tokenizer: PreTrainedTokenizerBase) -> int:
 
 def _frame(tokenizer: PreTrainedTokenizerBase) -> list[str] | None:
     """The template's text before the first request, before an answer, and before a later request."""
+    parts = _around(tokenizer, [_marked("user"), _marked("assistant"), _marked("user")], 3)
+    return parts and parts[:-1]
+
+
+def _reasoning_frame(tokenizer: PreTrainedTokenizerBase) -> list[str] | None:
+    """The text before the request, before the reasoning, and if the template tells, before the answer."""
+    answer = _marked("assistant") | dict.fromkeys(("reasoning", "reasoning_content", "thinking"), _MARK)
+    if parts := _around(tokenizer, [_marked("user"), answer], 3, enable_thinking=True):
+        return parts[:-1]
+    # DeepSeek-R1's template drops all reasoning from a chat, and opens it when it asks for an answer.
+    parts = _around(tokenizer, [_marked("user")], 1, enable_thinking=True, add_generation_prompt=True)
+    return parts if parts and parts[1].rstrip().endswith("<think>") else None
+
+
+def _tool_frame(tokenizer: PreTrainedTokenizerBase, tool: tuple[str, ...], listed: bool) -> list[str] | None:
+    """The text before the request, the call's argument, the result, the answer and a later request."""
+    (name, description, parameter), call_id = tool[:3], "call00001"  # Mistral wants nine characters
+    schema = {"type": "object", "properties": {parameter: {"type": "string"}}, "required": [parameter]}
+    function = {"name": name, "description": description, "parameters": schema}
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {parameter: _MARK}}}
+    chat = [
+        _marked("user"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        _marked("tool") | {"tool_call_id": call_id, "name": name},
+        _marked("assistant"),
+        _marked("user"),
+    ]
+    parts = _around(tokenizer, chat, 5, [{"type": "function", "function": function}] if listed else None)
+    return parts and parts[:-1]
+
+
+def _marked(role: str) -> dict[str, Any]:
+    return {"role": role, "content": _MARK}
+
+
+def _around(
+    tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, Any]], marks: int, tools: Any = None, **more: Any
+) -> list[str] | None:
+    """The template's text around the chat's marks, if it keeps them all."""
     if not tokenizer.chat_template:
         return None
-    chat = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
     try:
-        template = tokenizer.get_chat_template()
+        template = tokenizer.get_chat_template(tools=tools)
         template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
-        text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        text = tokenizer.apply_chat_template(chat, tools, chat_template=template, tokenize=False, **more)
     except (TemplateError, TypeError, ValueError):  # it wants another kind of chat
         return None
     parts = str(text).split(_MARK)
-    return parts[:-1] if len(parts) == len(chat) + 1 else None
+    return parts if len(parts) == marks + 1 else None
 
 
 class _Writer:
@@ -125,9 +171,17 @@ class _Writer:
                 return
 
     def chats(self) -> Iterator[Script]:
+        """Where the template has them, a third have reasoning and a third a tool call."""
+        plain = self._plain_chats()
+        for kind in cycle((plain, self._reasoned_chats(), self._tool_chats())):
+            if not (script := next(kind, None) or next(plain, None)):
+                return
+            yield script
+
+    def _plain_chats(self) -> Iterator[Script]:
         """None without a template, or if that would take up most of a row."""
         frame = _frame(self._tokenizer)
-        if not frame or not 0 < len(self._tokens(frame[0])) <= 0.75 * self._length:
+        if not frame or not self._fits(frame[0]):
             return
         start, to_answer, to_request = frame
         answering = Turn(self._tokens(to_answer), _ANSWER_TOKENS)
@@ -136,6 +190,42 @@ class _Writer:
         for request in cycle(_REQUESTS):
             first = Turn(self._tokens(start + request.format(self._word())), _REQUEST_TOKENS)
             yield Script([first, *later], self._special)
+
+    def _reasoned_chats(self) -> Iterator[Script]:
+        """Reasoning that is not over after a third of the row is cut short, so that an answer follows."""
+        frame = _reasoning_frame(self._tokenizer)
+        if not frame or not self._fits(frame[0]):
+            return
+        later = [Turn(self._tokens(text), self._length // 3) for text in frame[1:]]
+        for request in cycle(_REQUESTS):
+            first = Turn(self._tokens(frame[0] + request.format(self._word())), _REQUEST_TOKENS // 2)
+            yield self._script(first, *later)
+
+    def _tool_chats(self) -> Iterator[Script]:
+        """We write the call, and the model its result and the answer. A short row lists no tools."""
+        for tool in cycle(_TOOLS):
+            frames = (_tool_frame(self._tokenizer, tool, listed) for listed in (True, False))
+            frame = next((own for own in frames if own and self._fits("".join(own[:3]), 0.6)), None)
+            if not frame:
+                return
+            start, to_argument, to_result, to_answer, to_request = frame
+            word = self._word()
+            given = start + tool[3].format(word) + to_argument + word + to_result + tool[4].format(word)
+            yield self._script(
+                Turn(self._tokens(given), max(_RESULT_TOKENS, self._length // 8)),
+                Turn(self._tokens(to_answer), _ANSWER_TOKENS),
+                Turn(self._tokens(to_request), _REQUEST_TOKENS),
+            )
+
+    def _script(self, first: Turn, *later: Turn) -> Script:
+        """Tokens such as `</think>` end a turn too, though tokenizers do not count them as special."""
+        added = self._tokenizer.added_tokens_decoder.keys()
+        closing = added & {token for turn in later for token in turn.given}
+        words = {token for token in closing if self._tokenizer.decode([token]).strip()}
+        return Script([first, *later], self._special | words)
+
+    def _fits(self, opening: str, share: float = 0.75) -> bool:
+        return 0 < len(self._tokens(opening)) <= share * self._length
 
     def _word(self) -> str:
         """Half of a large vocabulary is pieces of words and other alphabets, so a few draws are made."""
