@@ -179,7 +179,12 @@ def _problem(mistake: ErrorDetails, origin: str) -> Problem:
 
 def preset_table(preset: Preset) -> dict[str, Any]:
     """The preset as `build_preset` takes it, without the keys that are at their defaults."""
-    return {"version": PRESET_VERSION} | preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    table = preset.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    if preset.has_default_runtimes:
+        table.pop("runtimes", None)
+    else:
+        table["runtimes"] = list(preset.runtimes)
+    return {"version": PRESET_VERSION} | table
 
 
 def preset_text(preset: Preset) -> str:

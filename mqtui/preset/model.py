@@ -8,22 +8,24 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from mqtui.formats.format import COMPRESSED_TENSORS
+from mqtui.formats.ggml import GGML_TYPES, GGUF
 from mqtui.formats.registry import FORMATS, written_formats
-from mqtui.formats.schemes import SHORTHANDS, Scheme, make_scheme
+from mqtui.formats.schemes import SHORTHANDS, Scheme, ggml_scheme, make_scheme
 from mqtui.locations import aliased_path
 from mqtui.preset.methods import AFTER_TRANSFORM, AUTO, METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
 PRESET_VERSION = 3
+"""The version of every preset that is written. `migration.py` reads the earlier ones."""
 BROKEN_KL = 0.5
 """A result above this KL is rated broken, and by default its job fails."""
-"""The version of every preset that is written. `migration.py` reads the earlier ones."""
 MAX_GROUPS = 10_000
 MAX_GPUS = 1024
 MAX_SAMPLES = 1_000_000
 MAX_TOKENS = 1_000_000_000
-RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm")
+RUNTIMES = ("transformers", "vllm", "sglang", "tensorrt-llm", "llama.cpp")
 STRATEGIES = ("tensor", "channel", "group", "block")
 SCALE_DTYPES = ("bf16", "fp16", "fp32")
 UNQUANTIZED = ("bf16", "keep")
@@ -52,6 +54,22 @@ def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValida
         raise ValueError(f"unknown value.{hint} Choose from {', '.join(spellings.values())}")
 
     return AfterValidator(choose)
+
+
+def _ggml_type(value: object) -> object:
+    """People know llama-quantize's recipes better than the types that those mix."""
+    name = respelled(value.strip()).upper() if isinstance(value, str) else ""
+    if found := re.fullmatch(r"(?:UD_)?(Q[2-6]_K)_(?:S|M|L|XL)", name):
+        raise ValueError(
+            f'this is a mix of types, and a group has one. Write "{found[1]}", or start from a gguf preset'
+        )
+    if name in GGML_TYPES.keys() - written_formats(GGUF).keys() - SHORTHANDS.keys():
+        raise ValueError(f"mqtui only reads this type. Choose from {', '.join(written_formats(GGUF))}")
+    return value
+
+
+def default_runtimes(container: str) -> tuple[str, ...]:
+    return ("llama.cpp",) if container == GGUF else ("vllm",)
 
 
 def _listed(value: object) -> object:
@@ -85,6 +103,10 @@ def _tokens(value: object) -> object:
 def _name_text(value: object) -> object:
     """`gpu = 4090` needs no quotes."""
     return str(value) if type(value) is int else value
+
+
+def _container_name(value: str) -> str:
+    return value.strip().lower().replace("_", "-")
 
 
 def respelled(key: str) -> str:
@@ -140,8 +162,13 @@ class Group(_Section):
     name: str | None = None
     select: Annotated[Selectors, Field(min_length=1)]
     layers: Annotated[str, BeforeValidator(_layers_text)] | None = None
-    scheme: Annotated[str, _one_of(SHORTHANDS)] | None = None
-    format: Annotated[str, _one_of(lambda: [*written_formats(), *UNQUANTIZED])] | None = None
+    scheme: (
+        Annotated[str, BeforeValidator(_ggml_type), _one_of([*SHORTHANDS, *written_formats(GGUF)])] | None
+    ) = None
+    format: (
+        Annotated[str, BeforeValidator(_ggml_type), _one_of(lambda: [*written_formats(None), *UNQUANTIZED])]
+        | None
+    ) = None
     activation_bits: Count | None = None
     strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
     group_size: Count | None = None
@@ -191,10 +218,18 @@ class Group(_Section):
         """The scheme that the keys add up to; none for `bf16` and `keep`."""
         if self.format in UNQUANTIZED:
             return None
-        given = SHORTHANDS[self.scheme]._asdict() if self.scheme else {}
-        if self.format and given.get("format", self.format) != self.format:
+        given: dict[str, Any] = {"format": self.scheme or self.format}
+        given |= SHORTHANDS[self.scheme]._asdict() if self.scheme in SHORTHANDS else {}
+        if self.format and given["format"] != self.format:
             raise ValueError(f'scheme = "{self.scheme}" is not format = "{self.format}". Remove one of them')
-        keys = ("format", "activation_bits", "strategy", "group_size", "symmetric", "dynamic")
+        keys = ("activation_bits", "strategy", "group_size", "symmetric", "dynamic")
+        if given["format"] in GGML_TYPES:
+            spare = [key for key in (*keys, "scale_dtype") if getattr(self, key) is not None]
+            if spare := spare + ["signed_scales"] * bool(self.signed_scales):
+                raise ValueError(
+                    f"{given['format']} fixes its own blocks and scales. Remove {', '.join(spare)}"
+                )
+            return ggml_scheme(given["format"])
         given |= {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
         allowed = FORMATS[given["format"]].strategies
         given["activation_bits"] = _settle(given, "activation_bits", sorted(allowed, reverse=True))
@@ -322,7 +357,7 @@ class Preset(_Section):
     output: Text | None = None
     decode_foreign: bool = False
     """Decode to BF16, rather than repack, the modules in another tool's format that no group changes."""
-    container: Text = "compressed-tensors"
+    container: Annotated[Text, AfterValidator(_container_name)] = COMPRESSED_TENSORS
     exclude: Selectors = ()
     extra_files: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
     """Names, folders or globs within the source, to copy beside what the model needs."""
@@ -337,6 +372,21 @@ class Preset(_Section):
     """The file's stem, which names the default output."""
     folder: Path = Field(default=Path(), exclude=True)
     """Where the preset's relative paths start."""
+
+    @model_validator(mode="after")
+    def _fill_runtimes(self) -> Self:
+        if "runtimes" not in self.model_fields_set:
+            vars(self)["runtimes"] = default_runtimes(self.container)  # the model is frozen
+        return self
+
+    @property
+    def has_default_runtimes(self) -> bool:
+        return self.runtimes == default_runtimes(self.container)
+
+    def in_container(self, container: str) -> Self:
+        """The same groups for another container, with its own runtimes."""
+        update = {"container": container, "runtimes": default_runtimes(container)}
+        return self if container == self.container else self.model_copy(update=update)
 
     @property
     def calibration_file(self) -> Path | None:
