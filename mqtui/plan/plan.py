@@ -198,7 +198,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
         table["tie_word_embeddings"] = False
     inventory = _inventory(entries, config, preset.container)
     serving = assess(checkpoint, inventory, preset.serve) if preset.serve else None
-    verdicts = judge(inventory, serving)
+    verdicts = judge(inventory, serving, preset.runtimes)
 
     is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
     if not is_changed and not errors_in(problems):

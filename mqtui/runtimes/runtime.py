@@ -36,9 +36,11 @@ def finding_for(
     remedy: str,
     gpus: tuple[float, ...] | None = None,
 ) -> Iterator[Finding]:
-    """One finding for all these modules, if there are any. `reason` follows their names in a sentence."""
+    """One finding for all these modules, if there are any. `reason` is a plural predicate of them."""
     if found := list(weights):
         names = module_sets_text(weights.modules for weights in found)
+        if len(found) == len(found[0].modules) == 1:
+            names = f"the weights of {names}"
         yield Finding(status, f"{names} {reason}", remedy, found[0].name, gpus)
 
 

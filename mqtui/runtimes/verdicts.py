@@ -1,16 +1,18 @@
 """Whether each runtime would load a checkpoint, and on which GPUs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem, Severity, errors_in
 from mqtui.formats.schemes import Scheme
 from mqtui.preset.model import Serve
 from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS, gpu_name, native_capability
+from mqtui.runtimes.llama_cpp import LLAMA_CPP
 from mqtui.runtimes.runtime import Basis, Finding, Runtime, Status, finding_for
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.sglang import SGLANG
@@ -18,7 +20,7 @@ from mqtui.runtimes.tensorrt_llm import TENSORRT_LLM
 from mqtui.runtimes.transformers import TRANSFORMERS
 from mqtui.runtimes.vllm import VLLM
 
-RUNTIMES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT_LLM)
+RUNTIMES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT_LLM, LLAMA_CPP)
 
 _WORST_FIRST: tuple[Status, ...] = ("refuses", "loads wrong", "unknown", "loads")
 _BASIS_TEXTS = {
@@ -103,12 +105,19 @@ class Verdict:
             )
 
 
-def judge(inventory: Inventory, serving: Serving | None = None) -> dict[str, Verdict]:
-    """Give each runtime a verdict. With `serving`, servers are judged for its GPU and number of ranks."""
+def judge(
+    inventory: Inventory, serving: Serving | None = None, named: Collection[str] = ()
+) -> dict[str, Verdict]:
+    """Give a verdict to each runtime that reads the container, and to the `named` ones.
+
+    With `serving`, servers are judged for its GPU and number of ranks.
+    """
     if serving and serving.target.gpus > 1:
         inventory = replace(inventory, ranks=serving.target.gpus)
     return {
-        runtime.name: _verdict(runtime, inventory, serving if runtime.gpus else None) for runtime in RUNTIMES
+        runtime.name: _verdict(runtime, inventory, serving if runtime.gpus else None)
+        for runtime in RUNTIMES
+        if runtime.container == inventory.container or runtime.name in named
     }
 
 
@@ -205,9 +214,8 @@ def _for_any_gpu(finding: Finding, least: float | None) -> Finding | None:
 
 def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
     if inventory.container != runtime.container:
-        yield Finding(
-            "refuses", f"it does not read {inventory.container}", f'Set container = "{runtime.container}"'
-        )
+        reason = f"it does not read {inventory.container}"
+        yield Finding("refuses", reason, f'Set container = "{runtime.container}"')
         return
     declared = inventory.matching.declared
     if not inventory.model_type:
@@ -217,6 +225,8 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
         yield Finding("unknown", "the checkpoint's files have faults", "Repair those first")
     for check in runtime.model_checks:
         yield from check(inventory)
+    if runtime.container != COMPRESSED_TENSORS:  # the rest is about a quantization_config
+        return
     if declared.is_foreign or (declared.groups and not declared.is_compressed):
         form = declared.method if declared.is_foreign else "an uncompressed legacy"
         remedy = "See the runtime's own list of formats, or convert it with a preset"

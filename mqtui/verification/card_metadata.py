@@ -65,7 +65,7 @@ def front_matter(plan: Plan, source: Metadata, adapter: Metadata) -> str:
     table |= {key: adapter.get(key) or source.get(key) for key in _INHERITED}
     named = table["datasets"] or []
     table["datasets"] = list(filter(_DATA_SET.fullmatch, [named] if isinstance(named, str) else named))
-    if plan.verdicts["transformers"].status == "loads":
+    if (verdict := plan.verdicts.get("transformers")) and verdict.status == "loads":
         is_staged = source.get("library_name") == "sentence-transformers"
         table["library_name"] = "sentence-transformers" if is_staged else "transformers"
     formats = sorted({entry.format for entry in plan.entries if entry.scheme})

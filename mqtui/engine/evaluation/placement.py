@@ -68,7 +68,7 @@ def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
         return OWN, "its adapter is merged as it is read"
     if ADAPTER_CONFIG in checkpoint.source.files:
         return OWN, "transformers would add the adapter that lies beside it"
-    verdict = judge(Inventory.stored(checkpoint))["transformers"]
+    verdict = judge(Inventory.stored(checkpoint), named=["transformers"])["transformers"]
     if checkpoint.declared.is_foreign or verdict.status in ("refuses", "loads wrong"):
         return OWN, f"transformers {verdict.status}: {verdict.findings[0].reason}"
     source = checkpoint.source
