@@ -74,11 +74,15 @@ def byte_tokenizer():
 
 
 def save_tokenizer(folder):
-    """One token for each printable character."""
-    tokens = ["<pad>", "<s>", "</s>", "<unk>", *string.printable]
+    """One token for each printable character. It is byte-level BPE, so that a GGUF file can hold it."""
+    ((letters, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(
+        string.printable
+    )
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", *letters]
     tokens += [f"<{index}>" for index in range(VOCABULARY - len(tokens))]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], unk_token="<unk>"))
-    core.decoder = decoders.Fuse()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
 
