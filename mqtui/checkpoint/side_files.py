@@ -47,20 +47,28 @@ class Origin(NamedTuple):
 class SideFiles:
     """The files to copy, by their names in the output. Choosing them reads only settings, code and cards."""
 
-    def __init__(self, checkpoint: Checkpoint, extra: Sequence[str] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, extra: Sequence[str] = (), are_embedded: bool = False) -> None:
+        """With `are_embedded`, the output's weight files hold its tokenizer and settings themselves."""
         self._checkpoint = checkpoint
         base, adapter = checkpoint.source, checkpoint.adapter
         self._sources = [base, *([adapter.source] if adapter else [])]
         self._used = {*checkpoint.shards, *_SUPERSEDED}
         if adapter:
             self._used |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+        if are_embedded:
+            self._used |= {*checkpoint.side_files, *(adapter.side_files if adapter else ())}
         own = checkpoint.side_files - self._used
         if _has_own_tokenizer(checkpoint):  # the base's chat template, say, would override the adapter's
             self._used |= set(filter(allowed.TOKENIZER.fullmatch, own))
         redundant = set(filter(allowed.VOCABULARY.fullmatch, own)) if "tokenizer.json" in own else set()
         self.needed = {file: Origin(base, file) for file in sorted(own - redundant - self._used)}
         """The files that the model needs in order to run."""
-        self.needed |= {file: Origin(adapter.source, file) for file in adapter.side_files} if adapter else {}
+        self.needed |= (
+            {file: Origin(adapter.source, file) for file in adapter.side_files}
+            if adapter and not are_embedded
+            else {}
+        )
+        self._are_embedded = are_embedded
         self._redundant = redundant - self._used
         self._unmatched: list[str] = []
         self.extra: dict[str, Origin] = {}
@@ -132,7 +140,8 @@ class SideFiles:
             why = "not cached" if base.offline else "not readable"
             cause = f"Left out, as {why} and not needed to run the model: {names_text(absent)}."
             problems.append(Problem("note", cause, code="side-files-unavailable", where=absent[0]))
-        if base.offline and not any(re.search("tokenizer|vocab|processor", file) for file in self.needed):
+        has_tokenizer = any(re.search("tokenizer|vocab|processor", file) for file in self.needed)
+        if base.offline and not (has_tokenizer or self._are_embedded):
             cause = f"The Hub cannot be reached, and no tokenizer or processor of {base.name} is cached."
             remedy = "If it has one, run the job again when you are online."
             problems.append(Problem("warning", cause, remedy, code="tokenizer-not-cached", where=base.name))

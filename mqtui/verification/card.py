@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from mqtui.checkpoint.cards import hub_id, read_metadata
 from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE_CARD
 from mqtui.checkpoint.sources import Source
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.plan.usage import planned_usage
 from mqtui.text import counted, one_line, ranges_text, size_text
-from mqtui.verification.card_metadata import front_matter, hub_id, read_metadata
+from mqtui.verification.card_metadata import front_matter
 from mqtui.verification.figures import Assessed, QuantizedWeights, SmokeRecord
 from mqtui.verification.manifest import Manifest
 from mqtui.verification.schemes import weights_in

@@ -11,6 +11,7 @@ from typing import Self
 import yaml
 
 from mqtui.checkpoint import allowed
+from mqtui.checkpoint.cards import parse_front_matter
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN
@@ -21,7 +22,6 @@ from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset
 from mqtui.text import error_text, names_text
 from mqtui.verification.card import for_repository
-from mqtui.verification.card_metadata import parse_front_matter
 from mqtui.verification.manifest import Manifest, read_manifest
 
 _COPY_AGAIN = "Copy or quantize it again."
