@@ -15,7 +15,7 @@ from mqtui.checkpoint.declared import parse_declared
 from mqtui.checkpoint.headers import TensorInfo, data_offsets
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.sources import LocalSource
-from mqtui.containers.container import Shard, TensorPart
+from mqtui.containers.container import Container, Shard, TensorPart
 from mqtui.containers.registry import CONTAINERS
 from mqtui.engine.transforms.block import Transformed
 from mqtui.errors import Problem
@@ -26,7 +26,7 @@ from mqtui.preset.methods import METHODS, TRANSFORMS, Method, Needs, Transform
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
 
 
-class OneFile:
+class OneFile(Container):
     """A line of JSON and then the data. As in GGUF, each group's scale lies right before its codes."""
 
     fault = None
@@ -40,7 +40,7 @@ class OneFile:
         groups = np.concatenate(parts, axis=3)
         return [TensorPart("groups", rows.first_row * groups[0, 0].size, groups)]
 
-    def lay_out(self, tensors):
+    def lay_out(self, source, config, tensors):
         listed = [tensor for own in tensors.values() for tensor in own]
         return [Shard("model.toy", json.dumps(listed).encode() + b"\n", listed, data_offsets(listed))]
 
@@ -75,7 +75,9 @@ def one_file(monkeypatch):
 def test_a_new_container_gets_the_same_codes_in_its_own_file(llama, tmp_path, one_file, method, monkeypatch):
     monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 12_000)
     mlp = group("mlp", **INT4, method=method)
-    usual, toy = (quantize(llama, tmp_path / name, mlp, container=name) for name in CONTAINERS)
+    usual, toy = (
+        quantize(llama, tmp_path / name, mlp, container=name) for name in ("compressed-tensors", "toy")
+    )
     assert not list(toy.glob("*.safetensors*"))
     assert json.loads((toy / "toy.json").read_text()) == {"toy": 6}
     content, expected = (toy / "model.toy").read_bytes(), tiny.tensors(usual)
@@ -101,7 +103,7 @@ def test_a_new_container_verifies_its_own_files(llama, tmp_path, one_file):
 def test_a_plan_refuses_a_container_that_is_unknown_or_that_its_runtime_cannot_read(llama, one_file):
     assert "it does not read toy" in messages(plan(llama, group("mlp", **INT4), container="toy"), "error")
     unknown = plan(llama, group("mlp", **INT4), container="zip", runtimes=[])
-    assert "Use compressed-tensors or toy" in messages(unknown, "error")
+    assert "Use compressed-tensors or gguf or toy" in messages(unknown, "error")
 
 
 def prune_and_round(sets):

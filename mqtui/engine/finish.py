@@ -13,7 +13,6 @@ from mqtui.checkpoint.digests import (
     digests_of,
     file_sha256,
 )
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import InputError, JobError, MqtuiError, Problem, errors_in
 from mqtui.events import Emit, Note, Stage
 from mqtui.plan.plan import Plan
@@ -52,7 +51,7 @@ def verify_against_plan(plan: Plan, folder: Path, checksums: bool = False) -> Ch
     """Read the folder back as a stranger would."""
     written = plan.container.open(folder)
     faults = errors_in(verify(written, checksums=checksums, container=plan.container).problems)
-    if written.tensors != plan.tensors:
+    if not plan.container.is_as_planned(written, plan.shards):
         faults.append(Problem("error", "Its tensors are not the planned ones.", code="not-as-planned"))
     if faults:
         failed = Problem(
@@ -90,7 +89,7 @@ def finished_output(
     emit(Stage(message=f"Checking the existing {folder}"))
     if digests_of(plan.checkpoint.source, plan.checkpoint.shards) != manifest.source.digests:
         return None
-    needed = {*plan.container.metadata_files({}, []), *SideFiles(plan.checkpoint).needed}
+    needed = {*plan.container.metadata_files({}, []), *plan.side_files.needed}
     listed = {entry.file: entry.sha256 for entry in manifest.files or () if entry.file in needed}
     try:
         written = verify_against_plan(plan, folder, checksums=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mqtui.checkpoint.adapter import ADAPTER_WEIGHTS
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.digests import Reading, SourceWatch, cached_digest, file_sha256
-from mqtui.checkpoint.side_files import SideFiles, require_cached
+from mqtui.checkpoint.side_files import require_cached
 from mqtui.engine.context import RunContext
 from mqtui.engine.finish import check_errors, finished_output, unchanged_digests, verify_against_plan
 from mqtui.engine.hardware.checked import Rejection
@@ -131,7 +131,7 @@ class _Job:
         return self._result("already done", smoke=smoke)
 
     def _fetch_side_files(self) -> None:
-        files = SideFiles(self._plan.checkpoint, self._plan.preset.extra_files)
+        files = self._plan.side_files
         require_no_errors(files.problems())
         self._side_files, problems = files.fetch()
         for problem in problems:

@@ -12,7 +12,7 @@ from mqtui.engine.io.files import read_pieces
 from mqtui.engine.io.journal import CALIBRATION, Extent, FinishedWork, Record, read_journals, replace_journals
 from mqtui.engine.io.output import prepare_shards
 from mqtui.engine.io.workspace import Workspace
-from mqtui.engine.tasks import Batch, Copy, make_batches
+from mqtui.engine.tasks import Batch, Convert, Copy, make_batches
 from mqtui.events import Emit, Note, Progress
 from mqtui.plan.entries import output_name
 from mqtui.plan.plan import Plan
@@ -100,7 +100,7 @@ def _calibrated(done: dict[str, Record]) -> set[str]:
 
 def _outputs(batch: Batch) -> Iterator[str]:
     for task in batch.tasks:
-        if isinstance(task, Copy):
+        if isinstance(task, Copy | Convert):
             yield task.tensor.name
         else:
             yield from (output_name(task.module, parameter) for parameter in task.entry.outputs)

@@ -24,6 +24,13 @@ class Copy(NamedTuple):
     size_bytes: int
 
 
+class Convert(NamedTuple):
+    """A small tensor, whole, that the container holds in another dtype or order."""
+
+    tensor: TensorInfo
+    size_bytes: int
+
+
 class Compute(NamedTuple):
     entry: ModulePlan
     module: Module
@@ -31,7 +38,7 @@ class Compute(NamedTuple):
     size_bytes: int
 
 
-Task = Copy | Compute
+Task = Copy | Convert | Compute
 
 
 @dataclass
@@ -126,6 +133,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
                     copies: list[Task] = [
                         Copy(tensor, at, min(TASK_BYTES, tensor.size_bytes - at)) for at in starts
                     ]
+                    copies = [Convert(tensor, tensor.size_bytes)] if entry.carried_dtype else copies
                     yield tensor.file, tensor.offset, copies, {tensor.file}
             if not cuts:
                 continue

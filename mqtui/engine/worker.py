@@ -17,14 +17,14 @@ from torch import Tensor
 from mqtui.checkpoint.module import Module
 from mqtui.engine.hardware.devices import Hardware
 from mqtui.engine.io.journal import Errors
-from mqtui.engine.io.output import Output, Part
+from mqtui.engine.io.output import Output, Part, column_order
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.io.transcode import inherited_input_scale, repack, transcode
 from mqtui.engine.quantize.damage import damaged_weights, naming_non_finite
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.quantize.shared_scales import SharedScales
-from mqtui.engine.tasks import TASK_BYTES, Compute, Copy, Task
+from mqtui.engine.tasks import TASK_BYTES, Compute, Convert, Copy, Task
 from mqtui.plan.entries import ModulePlan, output_name
 from mqtui.plan.plan import Plan
 from mqtui_kernels.codec import EncodedStack, NonFiniteError
@@ -58,6 +58,8 @@ class Worker:
             (copy.tensor.name, copy.start_byte, data)
             for copy, data in zip(copies, reader.spans(copies), strict=True)
         ]
+        converted = (task.tensor.name for task in run if isinstance(task, Convert))
+        parts += [self._output.rows_part(name, reader.tensor(name)) for name in converted]
         stacks: dict[_Stack, list[Module]] = defaultdict(list)
         for task in (task for task in run if isinstance(task, Compute)):
             if task.rows.start == 0:
@@ -127,9 +129,10 @@ class Worker:
         self, reader: Reader, entry: ModulePlan, modules: list[Module], weights: Tensor
     ) -> EncodedStack:
         quantizer, scales = self._quantizer(entry), [self._scales.of(reader, module) for module in modules]
+        columns = column_order(self._plan, modules[0].name, weights.device)
         try:
             return self._backend.encode_many(
-                weights,
+                weights if columns is None else weights[..., columns],
                 quantizer.codec,
                 [own.global_scale for own in scales],
                 n_candidates=quantizer.n_candidates,

@@ -5,7 +5,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.engine.job_models import JobOptions, QuantizeResult
 from mqtui.errors import Problem, errors_in, require_no_errors
 from mqtui.events import Emit, Note
@@ -73,7 +72,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         plan = self.recipe.plan
         yield from plan.problems
         if not errors_in(plan.problems):
-            yield from SideFiles(plan.checkpoint, plan.preset.extra_files).problems()
+            yield from plan.side_files.problems()
             yield from self._check_output(plan)
 
     def _check_output(self, plan: Plan) -> list[Problem]:

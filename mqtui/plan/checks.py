@@ -12,7 +12,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT, text_config
 from mqtui.checkpoint.strays import modifiers
 from mqtui.errors import Problem, Severity
-from mqtui.formats.schemes import GROUP_SIZES
+from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.plan.duration import runs_on_text
 from mqtui.plan.entries import ModulePlan, repacking_obstacle
 from mqtui.plan.runnable import calibration_obstacle, writes_text
@@ -121,11 +121,19 @@ def check_calibration(
 @lru_cache(maxsize=4096)  # an edit leaves most entries as they were
 def _remarks(entry: ModulePlan) -> list[Problem]:
     remarks = [*_about_quantizing(entry)] if entry.action == "quantize" else []
-    if fault := entry.module.storage_fault:
+    if entry.carried_dtype and entry.group and (asked := entry.group.target()):
+        remarks += _about_the_width(entry, asked)
+    if not entry.is_left_out and (fault := entry.module.storage_fault):
         cause = f"mqtui cannot read {{modules}} of the source: {fault}."
         remedy = "Use another copy of it, or the unquantized release."
         remarks.append(Problem("error", cause, remedy, code="module-unreadable"))
     return remarks
+
+
+def _about_the_width(entry: ModulePlan, asked: Scheme) -> Iterator[Problem]:
+    if asked.definition.block_bytes and not asked.divides(width := entry.module.shape[1]):
+        cause = f"{asked.label} does not divide the width {width} of {{modules}}, so they are {entry.label}."
+        yield Problem("note", cause, code="type-fell-back")
 
 
 def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
@@ -133,7 +141,7 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
     if module.kind == "conv1d":
         cause = "{modules} are Conv1D layers, stored [in, out], and loaders do not take quantized Conv1D."
         yield Problem("error", cause, "Exclude them, or choose a model with linear layers.", code="conv1d")
-    by_role = module.kind == "embedding" and entry.group and "embedding" in entry.group.select
+    by_role = module.kind == "embedding" and entry.group and {"embedding", "lm_head"} & {*entry.group.select}
     if module.kind in DENSE_BY_DEFAULT and not by_role:
         cause = f"{{modules}} are quantized by name, though roles leave out {DENSE_BY_DEFAULT[module.kind]}."
         yield Problem("warning", cause, code="quantized-by-name")
@@ -176,7 +184,13 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
 
 def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:
     module = entry.module
-    if module.is_stacked and entry.group and entry.group.target():
+    if entry.is_left_out:
+        return
+    if entry.carried_dtype and entry.action == "decode" and module.scheme:
+        if not (entry.group and entry.group.format == "bf16"):
+            cause = f"{{modules}} are in a format that {preset.container} lacks: decoded to BF16, {{size}}."
+            yield Problem("warning", cause, "To quantize them again, select them in a group.", code="decoded")
+    elif module.is_stacked and entry.group and entry.group.target():
         cause = (
             "{modules} are stacked experts of an ambiguous layout. "
             "Their shapes and the model_type do not tell gate from up."
@@ -215,7 +229,7 @@ def _check_widths(entries: list[ModulePlan], title: str) -> Iterator[Problem]:
     """Report a group's modules whose input width its scheme does not divide, with group sizes that work."""
     scheme = entries[0].scheme
     assert scheme
-    offenders = [entry for entry in entries if not scheme.divides(entry.module.shape[1])]
+    offenders = [own for own in entries if own.scheme and not own.scheme.divides(own.module.shape[1])]
     if not offenders:
         return
     widths = {entry.module.shape[1] for entry in entries}

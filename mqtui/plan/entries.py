@@ -37,11 +37,15 @@ class ModulePlan(WeightSet):
     """The dtype of the computed scales."""
     transcoded: bool = False
     """The source's codes already are the requested format, and are only laid out anew."""
+    carried_dtype: str = ""
+    """If it is set, the carried parameters are converted to it."""
+    is_left_out: bool = False
+    """The container has no place for it."""
 
     @property
     def repacked(self) -> bool:
         """Whether it keeps its scheme and its values, but moves from another tool's layout into ours."""
-        return self.action == "keep" and self.scheme is not None and self.module.is_foreign
+        return self.action == "keep" and bool(self.scheme and self.outputs) and self.module.is_foreign
 
     @property
     def method(self) -> str | None:
@@ -90,10 +94,14 @@ class ModulePlan(WeightSet):
     def format(self) -> str:
         if self.scheme:
             return self.scheme.format
+        if self.carried_dtype and self.tensors:
+            return FLOAT_DTYPES[self.tensors.get("weight", Spec(self.carried_dtype, ())).dtype]
         return "bf16" if self.action == "decode" else self.module.format
 
     @property
     def label(self) -> str:
+        if self.is_left_out:
+            return "left out"
         return self.scheme.label if self.scheme else self.format.upper()
 
     @cached_property
@@ -106,7 +114,7 @@ class ModulePlan(WeightSet):
 
     @property
     def is_copied(self) -> bool:
-        return self.action == "keep" and not self.repacked
+        return self.action == "keep" and not (self.repacked or self.carried_dtype)
 
     @property
     def storage(self) -> str:
@@ -115,7 +123,10 @@ class ModulePlan(WeightSet):
     @cached_property
     def tensors(self) -> Specs:
         stored = super().tensors
-        return {**{name: stored[name] for name in self.carried}, **self.outputs}
+        carried = {name: stored[name] for name in self.carried}
+        if self.carried_dtype:
+            carried = {name: Spec(self.carried_dtype, spec.shape) for name, spec in carried.items()}
+        return {**carried, **self.outputs}
 
     @property
     def tensor_count(self) -> int:
@@ -135,7 +146,7 @@ def output_tensors(entries: Iterable[ModulePlan]) -> dict[str, list[Listed]]:
     for entry in entries:
         for parameter in entry.carried:
             for name, file, dtype, shape, _, _ in (module.tensors[parameter] for module in entry.modules):
-                tensors[file].append((name, dtype, shape))
+                tensors[file].append((name, entry.carried_dtype or dtype, shape))
         files = [module.main_tensor.file for module in entry.modules] if entry.outputs else []
         for parameter, (dtype, shape) in entry.outputs.items():
             ending = output_name(entry.module, parameter).removeprefix(entry.module.name)
@@ -144,10 +155,16 @@ def output_tensors(entries: Iterable[ModulePlan]) -> dict[str, list[Listed]]:
     return tensors
 
 
+def targets_in(container: Container, preset: Preset) -> list[Scheme | None]:
+    """Each group's scheme. One that belongs to another container is an error, and counts as none."""
+    targets = (group.target() for group in preset.groups)
+    return [own if own and own.definition.container == container.formats else None for own in targets]
+
+
 def make_entries(
     checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[ModuleSet, GroupMatch]]
 ) -> Iterator[ModulePlan]:
-    targets = [group.target() for group in preset.groups]
+    targets = targets_in(container, preset)
     groups = [None if choice.group is None else preset.groups[choice.group] for _, choice in choices]
     split, untie = set(), False
     for (module_set, choice), group in zip(choices, groups, strict=True):
@@ -167,7 +184,7 @@ def make_entries(
             module_set = (module.slice.stacked,)
         target = None if choice.group is None else targets[choice.group]
         if group and target and len(module_set[0].shape) == 2:
-            yield _quantized(checkpoint, container, module_set, choice, group, target)
+            yield quantized_entry(checkpoint, container, module_set, choice, group, target)
         elif _passes_through(preset, module_set[0], group):
             yield _repacked(container, module_set, choice, group)
         else:
@@ -217,7 +234,7 @@ def _rewritten(module: Module, weight: Specs) -> tuple[tuple[str, ...], Specs]:
 
 
 @_cached
-def _quantized(
+def quantized_entry(
     checkpoint: Checkpoint,
     container: Container,
     module_set: ModuleSet,

@@ -7,20 +7,23 @@ from math import prod
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS, parse_declared
+from mqtui.checkpoint.declared import parse_declared
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.identity import digest_of
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_tables
+from mqtui.checkpoint.side_files import SideFiles
 from mqtui.containers.compressed_tensors.inventory import Inventory
-from mqtui.containers.container import Container, Shard
-from mqtui.containers.registry import CONTAINERS
+from mqtui.containers.container import Container, Rearrangement, Shard
+from mqtui.containers.registry import container_of
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, CACHE_SCALES
 from mqtui.formats.schemes import Activations
 from mqtui.plan.auto import Auto, settle, with_method
 from mqtui.plan.checks import check_calibration, check_entries, check_unused
+from mqtui.plan.container_checks import check_container
+from mqtui.plan.conversion import converted_entries
 from mqtui.plan.decoding import in_final_form
 from mqtui.plan.entries import ModulePlan, make_entries, output_tensors
 from mqtui.plan.machine import Machine, this_machine
@@ -56,7 +59,7 @@ class Plan:
     cached_attention: dict[str, Module]
     """The attention modules that get measured KV-cache scales, each with its key projection."""
     config: dict[str, Any]
-    """The `config.json` to write."""
+    """The source's config as the container writes it."""
     transforms: dict[str, TransformPlan]
     verdicts: dict[str, Verdict]
     problems: tuple[Problem, ...]
@@ -121,13 +124,15 @@ class Plan:
     @cached_property
     def bits_per_weight(self) -> float:
         """All output bits, scales included, per weight of the source. A tied head counts as no weights."""
-        weights = sum(entry.module.weight_count * len(entry.modules) for entry in self.entries)
+        weights = sum(
+            entry.module.weight_count * len(entry.modules) for entry in self.entries if entry.tensors
+        )
         return 8 * self.tensor_bytes / max(1, weights)
 
     @cached_property
     def quantized_bits_per_weight(self) -> float | None:
         """The same for the quantized modules alone."""
-        quantized = [entry for entry in self.entries if entry.scheme]
+        quantized = [entry for entry in self.entries if entry.scheme and entry.tensors]
         weights = sum(prod(entry.module.shape) * len(entry.modules) for entry in quantized)
         return 8 * sum(entry.size_bytes for entry in quantized) / weights if weights else None
 
@@ -138,11 +143,24 @@ class Plan:
             tensors[projection.main_tensor.file] += [
                 (f"{attention}.{scale}", self.checkpoint.float_dtype, (1,)) for scale in CACHE_SCALES
             ]
-        return self.container.lay_out(tensors)
+        return self.container.lay_out(self.checkpoint, self.config, tensors)
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
         return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}
+
+    @cached_property
+    def rearranged(self) -> dict[str, Rearrangement]:
+        return {name: how for shard in self.shards for name, how in shard.rearranged.items()}
+
+    @property
+    def tied_pair(self) -> tuple[Module, Module] | None:
+        """The embedding and the head, if the embedding's entry stands for both."""
+        return self.container.tied_pair(self.checkpoint)
+
+    @property
+    def side_files(self) -> SideFiles:
+        return SideFiles(self.checkpoint, self.preset.extra_files, self.container.embeds_side_files)
 
     @property
     def size_bytes(self) -> int:
@@ -150,6 +168,10 @@ class Plan:
 
     def why(self, entry: ModulePlan) -> str:
         """Which group decided, and over which others."""
+        if entry.is_left_out:
+            return f"{self.preset.container} has no place for it"
+        if not self.container.slot(self.checkpoint, entry.module).takes_scheme:
+            return f"{self.preset.container} always holds it in {entry.label}"
         titles = [group_title(self.preset, index) for index in entry.choice.matched]
         if entry.choice.excluded_by:
             overriding = f", overriding {', '.join(titles)}" if titles else ""
@@ -174,19 +196,19 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
     choices, problems = choose(checkpoint, preset)
     groups, auto = settle(checkpoint, preset, choices, machine)
     preset = preset.model_copy(update={"groups": groups})
-    if not (container := CONTAINERS.get(preset.container)):
-        cause = f"{excerpt(preset.container)} is not a container."
-        remedy = f"Use {' or '.join(CONTAINERS)}."
-        problems.append(Problem("error", cause, remedy, code="unknown-container", where="container"))
-        container = CONTAINERS[COMPRESSED_TENSORS]
-    entries = in_final_form(checkpoint, list(make_entries(checkpoint, preset, container, choices)))
+    container = container_of(preset.container)
+    if container.vector_dtype:
+        entries = converted_entries(checkpoint, preset, container, choices)
+    else:
+        entries = in_final_form(checkpoint, list(make_entries(checkpoint, preset, container, choices)))
+    problems += check_container(checkpoint, preset, container, entries)
 
     declared = checkpoint.declared
     kv_cache = declared.kv_cache if not declared.is_foreign and declared.is_compressed else None
     if kv_cache and not preset.kv_cache and not any(entry.scheme for entry in entries):
         kv_cache, entries = None, [_without_cache_scales(entry) for entry in entries]
     cached_attention = {}
-    if preset.kv_cache and not kv_cache:
+    if preset.kv_cache and not (kv_cache or container.cache_advice):
         kv_cache, cached_attention = _FP8_CACHE, _cached_attention(checkpoint)
         if not cached_attention:
             cause = "kv_cache needs attention with a key projection."
@@ -200,7 +222,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
     serving = assess(checkpoint, inventory, preset.serve) if preset.serve else None
     verdicts = judge(inventory, serving, preset.runtimes)
 
-    is_changed = cached_attention or any(entry.action != "keep" or entry.repacked for entry in entries)
+    is_changed = cached_attention or not all(entry.is_copied for entry in entries)
     if not is_changed and not errors_in(problems):
         problems.append(CHANGES_NOTHING)
     problems += check_entries(checkpoint, preset, entries)
@@ -240,6 +262,7 @@ def _recipe_name(plan: Plan) -> str:
     """Such as `w4a16-g32-mse`. Unless one plain group takes all the linear layers, a digest follows."""
     labels = list(dict.fromkeys(entry.label for entry in plan.entries if entry.action != "keep"))
     words = [*labels, *plan.methods] if len(labels) == 1 else ["mixed"] if labels else ["repacked"]
+    words = [plan.preset.container, *words] if plan.container.vector_dtype else words
     recipe = plan.preset.model_dump(include={"exclude", "kv_cache", "calibration"}, exclude_defaults=True)
     groups = [group.model_dump(exclude_defaults=True, exclude={"name"}) for group in plan.preset.groups]
     is_plain = len(groups) == 1 and groups[0].keys() <= _NAMED_KEYS and groups[0]["select"] == ("linear",)

@@ -5,7 +5,6 @@ from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.errors import Problem
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.cost import cost_of, method_times
@@ -106,7 +105,7 @@ def serve_json(serving: Serving | None, source: str, revision: str | None = None
 
 
 def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None, smoke: bool = True) -> Json:
-    files = SideFiles(plan.checkpoint, plan.preset.extra_files)
+    files = plan.side_files
     return {
         "source": source_json(plan.checkpoint),
         "modules": modules_json(plan),

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
+from mqtui.containers.container import Container
+from mqtui.containers.registry import container_of
 from mqtui.errors import Problem, Severity
 from mqtui.preset.model import Group, Preset
 from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
@@ -36,6 +38,7 @@ def choose(
 ) -> tuple[list[tuple[ModuleSet, GroupMatch]], list[Problem]]:
     """Every module set with its choice. A module set that a selector matches only in part is split."""
     problems: list[Problem] = []
+    container = container_of(preset.container)
     claims: dict[int, list[tuple[int | str, frozenset[str] | None]]] = defaultdict(list)
     for index, group in enumerate(preset.groups):
         title = group_title(preset, index)
@@ -45,6 +48,11 @@ def choose(
             )
             if not hits:
                 problems.append(_unmatched(checkpoint, title, selector, "error"))
+            elif not (hits := _as_held(checkpoint, container, hits)) and group.target():
+                cause = (
+                    f"In {title}, {selector!r} matches only modules that {preset.container} never quantizes."
+                )
+                problems.append(Problem("warning", cause, "Remove it.", code="selector-unused", where=title))
             for position, names in hits.items():
                 claims[position].append((index, names))
         problems += _missing_layers(checkpoint, group, title)
@@ -52,7 +60,7 @@ def choose(
         hits = _select(checkpoint, selector, excluding=True)
         if not hits:
             problems.append(_unmatched(checkpoint, "exclude", selector, "warning"))
-        for position, names in hits.items():
+        for position, names in _as_held(checkpoint, container, hits).items():
             claims[position].append((selector, names))
 
     choices = []
@@ -73,6 +81,21 @@ def choose(
         remedy = "The last match wins: move it down or remove it."
         problems.append(Problem("warning", cause, remedy, code="group-overridden", where=title))
     return choices, problems
+
+
+def _as_held(checkpoint: Checkpoint, container: Container, hits: Hits) -> Hits:
+    """Without the modules that the container gives no choice for. One tensor's two modules go together."""
+    fixed, pair = _positions(checkpoint, container)
+    held = {at: names for at, names in hits.items() if at not in fixed} if fixed else hits
+    return held if pair.isdisjoint(held) else held | dict.fromkeys(pair)
+
+
+@lru_cache(maxsize=4)
+def _positions(checkpoint: Checkpoint, container: Container) -> tuple[set[int], set[int]]:
+    firsts = [*enumerate(module_set[0] for module_set in checkpoint.module_sets)]
+    pair = container.tied_pair(checkpoint) or ()
+    fixed = {at for at, module in firsts if not container.slot(checkpoint, module).takes_scheme}
+    return fixed, {at for at, module in firsts if module in pair}
 
 
 @lru_cache(maxsize=1024)

@@ -39,6 +39,7 @@ _OTHER_TOOLS_KEYS = {
 }
 """llm-compressor's keys, with the advice for each."""
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_SYNONYMS |= dict.fromkeys(("llama_cpp", "llamacpp", "ollama", "lm_studio"), "llama.cpp")
 
 
 def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValidator:

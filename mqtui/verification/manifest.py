@@ -17,7 +17,6 @@ from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.identity import digest_of, file_digests, identity
 from mqtui.checkpoint.local_paths import cut_paths_in
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.checkpoint.sources import Source
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
@@ -141,7 +140,7 @@ def preset_as_run(plan: Plan) -> Preset:
         calibration = calibration.model_copy(update={"data": path_alias(file)})
     pinned: dict[str, Any] = {"model": _public_name(source), "revision": source.revision, "output": None}
     # A glob would also take whatever is put into the output later.
-    extra = SideFiles(plan.checkpoint, plan.preset.extra_files).extra
+    extra = plan.side_files.extra
     pinned["extra_files"] = tuple(sorted(glob.escape(file) for _, file in extra.values()))
     if adapter := plan.checkpoint.adapter:
         pinned["adapter"] = _public_adapter(adapter)

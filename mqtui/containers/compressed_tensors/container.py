@@ -14,14 +14,14 @@ from mqtui.checkpoint.files import CONFIG, INDEX, SINGLE_SHARD
 from mqtui.checkpoint.headers import Listed, build_header, data_offsets
 from mqtui.containers.compressed_tensors.config import quantization_config
 from mqtui.containers.compressed_tensors.config_checks import check_config
-from mqtui.containers.container import EncodedRows, Shard, TensorPart, WeightSet
+from mqtui.containers.container import Container, EncodedRows, Shard, TensorPart, WeightSet
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import layout_specs
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.formats.tensors import DTYPE_BITS, Specs
 
 
-class CompressedTensors:
+class CompressedTensors(Container):
     """The parts that need NumPy are imported on first use, since planning needs none of them."""
 
     def specs(self, scheme: Scheme, shape: tuple[int, ...], scale_dtype: str) -> Specs:
@@ -32,11 +32,13 @@ class CompressedTensors:
 
         return pack(rows)
 
-    def lay_out(self, tensors: Mapping[str, list[Listed]]) -> list[Shard]:
+    def lay_out(
+        self, source: Checkpoint, config: Mapping[str, Any], tensors: Mapping[str, list[Listed]]
+    ) -> list[Shard]:
         """A tensor stays in its source's shard."""
         shards, count = [], len(tensors)
-        for number, source in enumerate(sorted(tensors), start=1):
-            listed = sorted(tensors[source], key=itemgetter(0))
+        for number, origin in enumerate(sorted(tensors), start=1):
+            listed = sorted(tensors[origin], key=itemgetter(0))
             listed.sort(key=lambda tensor: -DTYPE_BITS[tensor[1]])  # widest first aligns every tensor
             file = SINGLE_SHARD if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
             offsets = data_offsets(listed)

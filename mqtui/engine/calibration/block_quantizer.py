@@ -19,6 +19,7 @@ from mqtui.engine.calibration.hessian import HessianSum, hessian_of, summing
 from mqtui.engine.calibration.observe import LayerInput
 from mqtui.engine.calibration.sink import Sink
 from mqtui.engine.hardware.ranks import Ranks
+from mqtui.engine.io.output import column_order
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.tensor_files import DTYPES
 from mqtui.engine.methods.output_hessian import OutputHessian, token_weights
@@ -80,6 +81,7 @@ class BlockQuantizer:
             return
         results = {}
         for name, importance in importances.items():
+            importance = None if importance is None else self._as_stored(name, importance)
             quantizer, weight, scales, _ = self._layer(name, importance)
             results[name] = quantizer.codes(weight, importance, scales)
         self._finish(results)
@@ -176,15 +178,24 @@ class BlockQuantizer:
         self._finish(_pooled(results, ranks, self._reader.device) if ranks.count > 1 else results)
 
     def _siblings(self, names: Names, hessian: Tensor, cross_term: CrossTerm | None) -> Siblings:
+        if (columns := column_order(self._plan, names[0], hessian.device)) is not None:
+            hessian = hessian[columns[:, None], columns]
+            if cross_term:
+                matrix = cross_term.matrix if cross_term.in_output_space else cross_term.matrix[columns]
+                cross_term = cross_term._replace(matrix=matrix[:, columns])
         return Siblings([self._layer(name, hessian.diagonal()) for name in names], hessian, cross_term)
 
     def _layer(self, name: str, importance: Tensor | None) -> Layer:
         """The importance serves only to choose a scale per tensor."""
         module = self._plan.checkpoint.selectable[name]
         scales = self._scales.of(self._reader, module, importance)
-        return Layer(
-            self._quantizer(name), self._reader.weight(module), scales, self._output_hessians.get(name)
-        )
+        weight = self._as_stored(name, self._reader.weight(module))
+        return Layer(self._quantizer(name), weight, scales, self._output_hessians.get(name))
+
+    def _as_stored(self, name: str, values: Tensor) -> Tensor:
+        """With the last axis in the order that the module's columns have in the output."""
+        columns = column_order(self._plan, name, values.device)
+        return values if columns is None else values[..., columns]
 
     def _quantizer(self, name: str) -> Quantizer:
         return Quantizer.planned(self._plan.entry_of[name], self._reader.backend)
@@ -203,6 +214,8 @@ class BlockQuantizer:
         layer, weight = self._linears[name], self._reader.weight(self._plan.checkpoint.selectable[name])
         norm = _sum_of_squares(weight)
         decoded = self._quantizer(name).decode(quantized, weight.shape[1])
+        if (columns := column_order(self._plan, name, decoded.device)) is not None:
+            decoded = decoded[:, columns.argsort()]
         if self._install:
             layer.weight = nn.Parameter(decoded.to(layer.weight.dtype, copy=True), requires_grad=False)
         return torch.stack([_sum_of_squares(decoded.sub_(weight)), norm])

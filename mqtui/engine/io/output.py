@@ -6,14 +6,18 @@ work counts as done only once its bytes, and then its journal line, are durable.
 
 import shutil
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from mqtui.checkpoint.digests import SourceWatch
+from mqtui.checkpoint.gguf.tensors import Order, changed
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.containers.container import EncodedRows
 from mqtui.engine.io.checksums import Checksums
@@ -44,6 +48,22 @@ def prepare_shards(plan: Plan, folder: Path) -> None:
     make_durable(folder)
 
 
+def column_order(plan: Plan, module: str, device: torch.device) -> Tensor | None:
+    """If the output holds a module's columns in another order, the order in which they must be rounded."""
+    how = plan.rearranged.get(f"{module}.weight")
+    return torch.from_numpy(how.column_order.indices()).to(device) if how and how.column_order else None
+
+
+def _in_order(tensor: TensorInfo, order: Order, start_byte: int, data: memoryview) -> Iterator[Piece]:
+    """Whole rows at their places in the file, in as few pieces as they allow."""
+    row_bytes = tensor.size_bytes // tensor.shape[0]
+    rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes)
+    places = order.inverse.indices()[start_byte // row_bytes :][: len(rows)]
+    rows, places = rows[places.argsort()], np.sort(places)
+    for start, stop in pairwise([0, *np.flatnonzero(np.diff(places) != 1) + 1, len(rows)]):
+        yield tensor.offset + int(places[start]) * row_bytes, rows[start:stop].reshape(-1).data
+
+
 class Output:
     def __init__(
         self, plan: Plan, folder: Path, journal: Journal, done: dict[str, Record], watch: SourceWatch
@@ -55,7 +75,7 @@ class Output:
         self._pending = Record()
         self.done = done
         self.checksums = Checksums(
-            {folder / shard.file: shard.size_bytes - len(shard.header) for shard in plan.shards}
+            {folder / shard.file: sum(own.size_bytes for own in shard.tensors) for shard in plan.shards}
         )
 
     def write(self, parts: Iterable[Part]) -> None:
@@ -63,7 +83,10 @@ class Output:
         for name, start_byte, data in parts:
             tensor = self._tensors[name]
             assert start_byte + len(data) <= tensor.size_bytes, f"{name} overflows"
-            by_file[tensor.file].append((tensor.offset + start_byte, data))
+            if (how := self._plan.rearranged.get(name)) and how.row_order:
+                by_file[tensor.file] += _in_order(tensor, how.row_order, start_byte, data)
+            else:
+                by_file[tensor.file].append((tensor.offset + start_byte, data))
         for file, pieces in by_file.items():
             spans = [
                 (offset, own[0] if len(own) == 1 else memoryview(b"".join(own)))
@@ -75,8 +98,11 @@ class Output:
             self._unrecorded += [(Extent(file, at, len(data)), xxh3_64_intdigest(data)) for at, data in spans]
 
     def rows_part(self, name: str, rows: Tensor, first_row: int = 0) -> Part:
-        """Some rows of a tensor, cast to its planned dtype."""
+        """Some rows of a tensor, as the model has them, in their planned dtype and form."""
         tensor = self._tensors[name]
+        if how := self._plan.rearranged.get(name):
+            rows = rows[..., how.column_order.indices()] if how.column_order else rows
+            rows = changed(how.change, rows.float()) if how.change else rows
         row_bytes = tensor.size_bytes // tensor.shape[0] if first_row else 0
         return name, first_row * row_bytes, host_bytes(rows.to(DTYPES[tensor.dtype]).flatten()).data
 

@@ -10,7 +10,6 @@ from mqtui.atomic import write_atomically
 from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import CARD, MANIFEST, PRESET_AS_RUN
 from mqtui.checkpoint.local_paths import cut_paths_in, may_hold_paths, without_local_paths
-from mqtui.checkpoint.side_files import SideFiles
 from mqtui.engine.io.files import make_durable
 from mqtui.events import Emit, Note
 from mqtui.plan.plan import Plan
@@ -47,7 +46,7 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     assert manifest
     plan = plan.on_builtin_text() if manifest.builtin_text else plan
     recorded = {own.file: own.sha256 for own in manifest.files or ()}
-    side_files, written, stale = SideFiles(plan.checkpoint, plan.preset.extra_files), [], []
+    side_files, written, stale = plan.side_files, [], []
 
     def update(file: str, content: bytes | None) -> None:
         path = folder / file
