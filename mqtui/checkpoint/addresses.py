@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.files import CONFIG, INDEX
+from mqtui.checkpoint.gguf.files import is_gguf_name, one_file_of
 from mqtui.checkpoint.sources import LocalSource, Source
 from mqtui.errors import InputError
 from mqtui.locations import PATH_ALIAS
@@ -15,6 +16,9 @@ from mqtui.text import excerpt
 
 PLUS = " + "
 """Joins a base and its adapter into one address."""
+_HUB_FILE = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)(?:@([^\s/]+))?/(.+\.gguf)(?:@(\S+))?", re.ASCII | re.IGNORECASE
+)
 
 
 def split_adapter(text: str, folder: Path = Path()) -> tuple[str, str | None]:
@@ -47,6 +51,8 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
         is_adapter = path.name == "adapter_model.safetensors" and (path.parent / ADAPTER_CONFIG).exists()
         if is_adapter or path.name in (CONFIG, INDEX, ADAPTER_CONFIG):
             path = path.parent
+        elif is_gguf_name(path.name) and path.is_file():
+            return one_file_of(LocalSource(path.parent.resolve()), path.name)
         return LocalSource(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if PATH_ALIAS.fullmatch(text):
         raise InputError(
@@ -56,13 +62,14 @@ def open_source(text: str, revision: str | None = None, folder: Path = Path()) -
             where=text,
             options=("model",),
         )
-    repo, named_revision = _parse_hub_address(text, path)
+    repo, named_revision, file = _parse_hub_address(text, path)
     if revision and named_revision not in (None, revision):
         raise _unused_revision(revision, f"{text} names another")
 
     from mqtui.checkpoint.hub import open_hub  # the Hub client is slow to import
 
-    return open_hub(repo, named_revision or revision)
+    source = open_hub(repo, named_revision or revision, file or CONFIG)
+    return one_file_of(source, file) if file else source
 
 
 def _unused_revision(revision: str, reason: str) -> InputError:
@@ -70,12 +77,14 @@ def _unused_revision(revision: str, reason: str) -> InputError:
     return InputError(cause, "Leave it out.", code="revision-unused", where="revision", options=("revision",))
 
 
-def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:
+def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None, str | None]:
+    """The repository, and any revision and GGUF file in it."""
     if re.match(r"(https?://|(www\.)?(huggingface|hf)\.co/)", text):
         url = urlsplit(text if "://" in text else f"https://{text}")
         own_hub = urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname
         found = re.fullmatch(
-            r"/([\w.-]+(?:/[\w.-]+)??)(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+).*)?/?", url.path
+            r"/([\w.-]+(?:/[\w.-]+)??)(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+)(.*))?/?",
+            url.path,
         )
         if not found or url.hostname not in ("huggingface.co", "www.huggingface.co", "hf.co", own_hub):
             raise InputError(
@@ -83,13 +92,16 @@ def _parse_hub_address(text: str, path: Path) -> tuple[str, str | None]:
                 "Use https://huggingface.co/ORG/NAME.",
                 code="not-a-hub-url",
             )
-        return found[1], unquote(found[2]) if found[2] else None
+        file = unquote(found[3] or "").removeprefix("/")
+        return found[1], unquote(found[2]) if found[2] else None, file if is_gguf_name(file) else None
+    if found := _HUB_FILE.fullmatch(text.removeprefix("hf://")):
+        return found[1], found[2] or found[4], found[3]
     found = re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", text.removeprefix("hf://"), re.ASCII)
     if not found or text.endswith((".safetensors", ".toml", ".gguf", ".bin")):
         raise InputError(
             f"{path} does not exist.",
-            "Give a folder, a .safetensors file or a Hub id (org/name).",
+            "Give a folder, a .safetensors or .gguf file, or a Hub id (org/name or org/name/file.gguf).",
             code="source-not-found",
             where=str(path),
         )
-    return found[1], found[2]
+    return found[1], found[2], None

@@ -1,7 +1,7 @@
 """Open a checkpoint: fold its tensors into modules, each with a role and a stored scheme."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -13,10 +13,12 @@ from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, merge_headers
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.allowed import model_files
-from mqtui.checkpoint.declared import Declared, parse_declared
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS, Declared, parse_declared
 from mqtui.checkpoint.descriptions import find_description
 from mqtui.checkpoint.files import CONFIG, read_json, read_tensors
 from mqtui.checkpoint.folding import fold_modules
+from mqtui.checkpoint.gguf.files import gguf_model, model_name
+from mqtui.checkpoint.gguf.model import GgufModel, open_model
 from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.matching import Matching
 from mqtui.checkpoint.module import Module
@@ -26,6 +28,7 @@ from mqtui.checkpoint.sources import Source
 from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.checkpoint.strays import check_strays
 from mqtui.errors import InputError, Problem, errors_in, require_no_errors
+from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.preset.model import expand
 from mqtui.preset.selectors import match_names
@@ -51,6 +54,8 @@ class Checkpoint:
     """What is wrong with the files, or between them. `declared` has the problems of the description."""
     adapter: Adapter | None = None
     """With one, `config`, `tensors` and `modules` are as merged, and `source` holds only the base's files."""
+    gguf: GgufModel | None = None
+    """For a GGUF file, `config` and `tensors` are as transformers would have them."""
     _selections: dict[str, set[str]] = field(default_factory=dict)
 
     @property
@@ -66,7 +71,12 @@ class Checkpoint:
     @property
     def short_name(self) -> str:
         """The name for titles and file names. With an adapter, it is the adapter's."""
-        return Path((self.adapter or self).source.name).name.removesuffix(".safetensors")
+        return model_name((self.adapter or self).source.name).removesuffix(".safetensors")
+
+    @property
+    def container(self) -> str:
+        """The name of the container that checks it, which for any safetensors is compressed-tensors."""
+        return GGUF if self.gguf else COMPRESSED_TENSORS
 
     @property
     def preset_keys(self) -> dict[str, str | None]:
@@ -92,6 +102,13 @@ class Checkpoint:
         )
 
     @property
+    def source_problems(self) -> tuple[Problem, ...]:
+        """Why it can be run and inspected, but nothing can be made from it."""
+        cause = f"{self.name} is a GGUF file, which mqtui can inspect, run and compare, but not quantize."
+        remedy = "Name the safetensors model that it was made from."
+        return (Problem("error", cause, remedy, code="gguf-source", where=self.name),) if self.gguf else ()
+
+    @property
     def declared(self) -> Declared:
         return self.matching.declared
 
@@ -99,14 +116,19 @@ class Checkpoint:
     def model_type(self) -> str:
         return str(self.config.get("model_type", ""))
 
+    @property
+    def stored_tensors(self) -> Collection[TensorInfo]:
+        """The tensors as the files name them."""
+        return self.gguf.header.tensors if self.gguf else self.tensors.values()
+
     @cached_property
     def shards(self) -> list[str]:
-        return sorted(set(map(attrgetter("file"), self.tensors.values())))
+        return sorted(set(map(attrgetter("file"), self.stored_tensors)))
 
     @cached_property
     def side_files(self) -> set[str]:
         """The source's tokenizer, settings and code. Finding them parses files, so it is done once."""
-        return model_files(self.source)
+        return set() if self.gguf else model_files(self.source)
 
     @property
     def size_bytes(self) -> int:
@@ -188,7 +210,7 @@ def open_checkpoint(
     folder: Path = Path(),
     adapter: str | Path | None = None,
 ) -> Checkpoint:
-    """Read a folder, a `.safetensors` file, a Hub id or a Hub URL, from its headers alone.
+    """Read a folder, a `.safetensors` or GGUF file, a Hub id or a Hub URL, from its headers alone.
 
     A PEFT adapter opens as its base with the adapter merged in, and so does `BASE + ADAPTER`.
     Damaged shards do not raise: they are in `file_problems`, and the rest can still be looked at.
@@ -213,6 +235,10 @@ def _reporting_os_errors(source: str | Path) -> Iterator[None]:
 
 
 def _read(files: Source) -> Checkpoint:
+    if first := gguf_model(files):
+        model = open_model(files, first)
+        folded = fold_modules(files, model.config, Declared(), model.tensors)
+        return Checkpoint(files, model.config, model.tensors, *folded, tuple(model.problems), gguf=model)
     config = read_json(files, CONFIG)
     description, problems = find_description(files, config)
     declared = parse_declared(description)
@@ -249,7 +275,7 @@ def _named_base(adapter: Source) -> Checkpoint:
 
 def _merge(base: Checkpoint, source: Source, is_pinned: bool) -> Checkpoint:
     settings = read_settings(source)
-    require_no_errors(base.file_problems)
+    require_no_errors((*base.file_problems, *base.source_problems))
     merged = merge_headers(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
     tensors = base.tensors | merged.tensors
     folded = fold_modules(base.source, merged.config, base.declared, tensors)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -135,15 +134,14 @@ def _choose_shards(source: Source, listed: set[str]) -> tuple[list[str], list[Pr
 
 
 def _no_weights(source: Source) -> InputError:
-    if any(file.endswith(".gguf") for file in source.files):
-        fault, remedy = "GGUF weights, which mqtui does not read", "Use the safetensors release of the model."
-    elif any(file.endswith(_PICKLES) for file in source.files):
+    if any(file.endswith(_PICKLES) for file in source.files):
         fault = "pickle weights, which can run code when read"
         remedy = (
             "Convert them to safetensors first: load the model with transformers and call save_pretrained."
         )
     else:
-        fault, remedy = "no .safetensors file", "Name the folder that has config.json and the weights."
+        fault = "no .safetensors or .gguf file"
+        remedy = "Name the folder that has config.json and the weights, or a GGUF file."
     return InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
 
 
@@ -151,8 +149,7 @@ def read_shard(source: Source, file: str) -> list[TensorInfo] | Problem:
     try:
         return parse_header(source.header(file), file, source.files[file])
     except ShardError as error:
-        (problem,) = error.problems
-        return replace(problem, cause=one_line(f"{file} {problem.cause}"), where=file)
+        return error.problem_in(file)
     except OSError as error:
         cause = f"{one_line(file)} cannot be read: {error.strerror}."
         return Problem("error", cause, "Check its permissions.", code="source-unreadable", where=file)

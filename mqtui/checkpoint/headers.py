@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import itemgetter
@@ -10,8 +11,9 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from mqtui.errors import InputError
-from mqtui.formats.tensors import tensor_bytes
+from mqtui.errors import InputError, Problem
+from mqtui.formats.tensors import DTYPE_BITS, tensor_bytes
+from mqtui.text import one_line
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 2_000_000
@@ -55,6 +57,10 @@ class ShardError(InputError):
     def __init__(self, fault: str, remedy: str = DOWNLOAD_AGAIN, *, code: str = "shard-damaged") -> None:
         super().__init__(f"{fault}.", remedy, code=code)
 
+    def problem_in(self, file: str) -> Problem:
+        (problem,) = self.problems
+        return replace(problem, cause=one_line(f"{file} {problem.cause}"), where=file)
+
 
 def refuse_lfs_pointer(start: bytes) -> None:
     if start.startswith(b"version "):
@@ -66,7 +72,7 @@ def header_length(start: bytes, file_size: int) -> int:
     """The length of the JSON, from the first bytes of the file."""
     refuse_lfs_pointer(start)
     if start.startswith(b"GGUF"):
-        raise ShardError("is a GGUF file", "Use the safetensors release of the model.", code="no-safetensors")
+        raise ShardError("is a GGUF file", "Give it the suffix .gguf.", code="no-safetensors")
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES:
         raise ShardError(
@@ -118,7 +124,7 @@ def _tensor(name: str, text: msgspec.Raw, file: str, data_start: int) -> TensorI
     try:
         entry = _read_entry(text)
         start, end = entry.data_offsets
-        if _size_bytes(entry.dtype, entry.shape) == end - start:
+        if entry.dtype in DTYPE_BITS and _size_bytes(entry.dtype, entry.shape) == end - start:
             return tuple.__new__(
                 TensorInfo, (name, file, entry.dtype, entry.shape, data_start + start, end - start)
             )

@@ -117,8 +117,8 @@ def _translate_error(error: BaseException, repo: str, revision: str | None) -> B
     )
 
 
-def open_hub(repo: str, revision: str | None) -> Source:
-    """Pin the revision to a commit. Without a network, use a cached listing or an earlier download."""
+def open_hub(repo: str, revision: str | None, file: str = "config.json") -> Source:
+    """Pin the revision to a commit. Without a network, use a cached listing or a download of `file`."""
     last_listing = _cache_path(repo, revision or "main")
     try:
         with hub_errors(repo, revision):
@@ -128,9 +128,11 @@ def open_hub(repo: str, revision: str | None) -> Source:
     except HubUnreachable:
         if listing := read_cache(last_listing):
             return HubSource(repo, **json.loads(listing), offline=True)
-        if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
-            snapshot = Path(config).parent
-            return HubSource(repo, snapshot.name, LocalSource(snapshot).files, offline=True)
+        if isinstance(found := try_to_load_from_cache(repo, file, revision=revision), str):
+            folder, snapshot = Path(found).parent, Path(found).parents[file.count("/")]
+            sizes = LocalSource(folder).files.items()
+            files = {(folder / name).relative_to(snapshot).as_posix(): size for name, size in sizes}
+            return HubSource(repo, snapshot.name, files, offline=True)
         raise
     for path in (last_listing, _cache_path(repo, commit)):
         write_cache(path, json.dumps({"commit": commit, "files": files}).encode())
@@ -159,7 +161,8 @@ def _cache_path(*key: str) -> Path:
 
 class HubSource:
     def __init__(self, repo: str, commit: str, files: dict[str, int], offline: bool = False) -> None:
-        self.name = repo
+        self.name = self._repo = repo
+        self.repo: str | None = repo
         self.revision: str | None = commit
         self.files = files
         self.offline = offline
@@ -167,7 +170,7 @@ class HubSource:
     def header(self, file: str) -> bytes:
         if path := self.local_path(file):
             return read_header(path)
-        cached = _cache_path(self.name, self.stamp(file), file)
+        cached = _cache_path(self._repo, self.stamp(file), file)
         if header := read_cache(cached):
             return header
         start = self._request(file, 0, _FIRST_REQUEST_BYTES)
@@ -179,7 +182,7 @@ class HubSource:
     def read(self, file: str, offset: int, size_bytes: int) -> bytes:
         if path := self.local_path(file):
             return read_span(path, offset, size_bytes)
-        cached = _cache_path(self.name, self.stamp(file), file, f"{offset}+{size_bytes}")
+        cached = _cache_path(self._repo, self.stamp(file), file, f"{offset}+{size_bytes}")
         if (content := read_cache(cached)) is None:
             content = self._request(file, offset, size_bytes) if size_bytes else b""
             write_cache(cached, content)
@@ -188,11 +191,11 @@ class HubSource:
     def _request(self, file: str, offset: int, count: int) -> bytes:
         """Request a byte range. It is streamed, since a server that disregards Range sends the whole file."""
         count = min(count, self.files[file] - offset)
-        url = hf_hub_url(self.name, file, revision=self.revision)
+        url = hf_hub_url(self._repo, file, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
         received = bytearray()
         with (
-            hub_errors(self.name, self.revision),
+            hub_errors(self._repo, self.revision),
             http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_S, max_retries=3) as response,
         ):
             hf_raise_for_status(response)
@@ -205,7 +208,7 @@ class HubSource:
             raise ConnectionError
 
     def local_path(self, file: str) -> Path | None:
-        found = try_to_load_from_cache(self.name, file, revision=self.revision)
+        found = try_to_load_from_cache(self._repo, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
     def fetch(self, file: str, folder: Path | None = None, on_bytes: OnBytes | None = None) -> Path:
@@ -240,7 +243,9 @@ class HubSource:
                 received_bytes = max(received_bytes, int(self.n))  # Xet has two bars
 
         transfer = BackgroundPool().submit(
-            lambda: hf_hub_download(self.name, file, revision=self.revision, local_dir=folder, tqdm_class=Bar)
+            lambda: hf_hub_download(
+                self._repo, file, revision=self.revision, local_dir=folder, tqdm_class=Bar
+            )
         )
         try:
             while not wait([transfer], _REPORT_EVERY_S).done:
@@ -251,7 +256,7 @@ class HubSource:
             abort_xet_session()  # type: ignore[no-untyped-call]
             wait([transfer], _TIDY_UP_S)
             raise
-        with hub_errors(self.name, self.revision):
+        with hub_errors(self._repo, self.revision):
             return Path(transfer.result())
 
     def stamp(self, file: str) -> str:

@@ -33,6 +33,8 @@ def identity(checkpoint: Checkpoint) -> str:
     source, adapter = checkpoint.source, checkpoint.adapter and checkpoint.adapter.identity()
     if source.revision:
         return digest_of(source.name, source.revision, adapter)
+    if checkpoint.gguf:
+        return digest_of(checkpoint.gguf.header)
     headers = {file: hashlib.sha256(source.header(file)).hexdigest() for file in checkpoint.shards}
     return digest_of(file_digests(checkpoint), headers, adapter)
 

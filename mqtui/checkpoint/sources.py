@@ -12,7 +12,9 @@ OnBytes = Callable[[int], None]
 
 class Source(Protocol):
     name: str
-    """The Hub id or absolute path, which opens this source again."""
+    """The Hub id or absolute path, which opens this source again. For one GGUF file, it ends in that."""
+    repo: str | None
+    """The Hub id alone."""
     revision: str | None
     """The commit, for a Hub source."""
     files: dict[str, int]
@@ -40,6 +42,7 @@ class Source(Protocol):
 
 
 class LocalSource:
+    repo: str | None = None
     revision: str | None = None
     offline = False
 

@@ -46,6 +46,8 @@ def generates(checkpoint: Checkpoint) -> bool:
 
 
 def has_chat_template(checkpoint: Checkpoint) -> bool:
+    if checkpoint.gguf:
+        return bool(checkpoint.gguf.header.keys.get("tokenizer.chat_template"))
     if _TEMPLATE_FILES & checkpoint.source.files.keys():
         return True
     try:

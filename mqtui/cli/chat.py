@@ -14,7 +14,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 from mqtui.cli.console import print_json, print_line, progress_display, report, say
-from mqtui.cli.smoke import add_device_arguments
+from mqtui.cli.smoke import SOURCE_HELP, add_device_arguments
 from mqtui.errors import InputError
 from mqtui.events import Event, Message, Note, Ready, Token
 from mqtui.jobs.chat import MAX_NEW_TOKENS, ChatRequest
@@ -25,7 +25,7 @@ _COMMANDS = {"/clear": Message(kind="clear"), "/exit": Message(kind="end"), "/qu
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="SOURCE", help="a Hub id or URL, or a folder")
+    add("model", metavar="SOURCE", help=SOURCE_HELP)
     add(
         "--original",
         dest="with_original",

@@ -3,6 +3,7 @@
 mqtui compare name-int4 name-int8 org/name-FP8 --against org/name --report report.html
 mqtui compare name-int4 name-int5 --data chats.jsonl --tokens 50000 --tasks arc_easy
 mqtui compare name-int4 --data chats.jsonl --max-kl 0.1
+mqtui compare org/name-GGUF/name-Q4_K_M.gguf org/name-GGUF/name-IQ4_XS.gguf --against org/name
 """
 
 import argparse
@@ -10,7 +11,7 @@ import argparse
 from rich.text import Text
 
 from mqtui.cli.console import print_json, print_line, print_table, progress_display, results
-from mqtui.cli.smoke import add_device_arguments
+from mqtui.cli.smoke import SOURCE_HELP, add_device_arguments
 from mqtui.comparison import wording
 from mqtui.comparison.options import DEFAULT_TOKENS, data_file, task_file
 from mqtui.comparison.result import Candidate, Comparison, Passage
@@ -24,7 +25,7 @@ _HEAT_STYLES = ("", "yellow", "bold red", "bold reverse red")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("candidates", nargs="+", metavar="SOURCE", help="a Hub id or URL, or a folder")
+    add("candidates", nargs="+", metavar="SOURCE", help=SOURCE_HELP)
     add("--against", metavar="SOURCE", help="the original; default: the one in the candidates' manifests")
     add(
         "--data",

@@ -109,8 +109,12 @@ def _print_module(checkpoint: Checkpoint, module: Module) -> None:
 
 
 def _print_tree(checkpoint: Checkpoint) -> None:
-    tensors, shards = counted(len(checkpoint.tensors), "tensor"), counted(len(checkpoint.shards), "shard")
-    facts = (checkpoint.model_type, checkpoint.declared.method, size_text(checkpoint.size_bytes))
+    tensors, shards = (
+        counted(len(checkpoint.stored_tensors), "tensor"),
+        counted(len(checkpoint.shards), "shard"),
+    )
+    form = "GGUF" if checkpoint.gguf else checkpoint.declared.method
+    facts = (checkpoint.model_type, form, size_text(checkpoint.size_bytes))
     print_line(checkpoint.name, "bold")
     print_line(f"{', '.join(filter(None, facts))}, {tensors} in {shards}")
     print()

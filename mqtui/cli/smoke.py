@@ -9,6 +9,7 @@ from mqtui.verification.figures import SmokeResult
 from mqtui.verification.quality import KL_MEANING
 
 QUALITY_STYLES = {"near-lossless": "green", "good": "green", "degraded": "yellow", "broken": "red"}
+SOURCE_HELP = "a Hub id or URL, a folder, or a .safetensors or .gguf file (on the Hub: ORG/NAME/FILE.gguf)"
 BACKENDS = ("auto", "cuda", "cpu", "triton", "numba", "reference", "torch")
 
 
@@ -29,7 +30,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="SOURCE", help="a Hub id or URL, or a folder")
+    parser.add_argument("model", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument(
         "--against", metavar="SOURCE", help="the original; default: its source, if that is on this machine"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_verdicts, say
+from mqtui.cli.smoke import SOURCE_HELP
 from mqtui.errors import errors_in
 from mqtui.runtimes.gpus import GENERATIONS, gpu_name
 from mqtui.text import counted
@@ -22,7 +23,7 @@ from mqtui.verification.reports import verification_json
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Hub id or URL, a folder or a .safetensors file")
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
 
 
@@ -93,7 +94,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print_json(verification_json(checkpoint, verification))
     else:
         print_verdicts(verification.verdicts, with_reasons=True)
-        if (error := verification.verdicts["vllm"].logit_error) is not None:
+        if (vllm := verification.verdicts.get("vllm")) and (error := vllm.logit_error) is not None:
             print_line(f"vLLM's logits differ from those of the decoded weights by {error:.1%}.")
         print_problems(verification.problems)
         outcome = "no fault" if verification.ok else counted(len(errors_in(verification.problems)), "fault")
@@ -101,6 +102,7 @@ def execute(arguments: argparse.Namespace) -> int:
             "headers and scales" if verification.values_checked else "headers only; --deep reads the scales"
         )
         print_line(
-            f"{checkpoint.name}: {outcome} in {counted(len(checkpoint.tensors), 'tensor')} ({depth})", "bold"
+            f"{checkpoint.name}: {outcome} in {counted(len(checkpoint.stored_tensors), 'tensor')} ({depth})",
+            "bold",
         )
     return 0 if verification.ok else 1

@@ -6,10 +6,12 @@ from math import ceil, prod
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.files import PRESET_AS_RUN
 from mqtui.checkpoint.module import Module
 from mqtui.comparison.result import LayerError, Repair
 from mqtui.errors import InputError
+from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset
@@ -18,7 +20,11 @@ from mqtui.text import ranges_text
 
 EMBEDDING, HEAD = "embedding", "lm_head"
 _WORST_SHARE = 0.1  # of the blocks
-_INT8 = {"format": "int8", "activation_bits": 16, "strategy": "channel"}  # which suits any width
+_EIGHT_BITS: dict[str, tuple[dict[str, Any], str]] = {
+    COMPRESSED_TENSORS: ({"format": "int8", "activation_bits": 16, "strategy": "channel"}, "I8"),
+    GGUF: ({"scheme": "Q8_0"}, "Q8_0"),
+}
+"""For each container, a group's settings that suit any quantized module's width, and the dtype they give."""
 
 
 def describe_layers(checkpoint: Checkpoint, errors: Mapping[str, float]) -> list[LayerError]:
@@ -82,11 +88,12 @@ def _repair(
         roles = sorted({str(module.role) for module in narrow or modules})
         modules = [module for module in modules if module.role in roles]
         group = {"select": roles, "layers": ranges_text(int(layer.name) for layer in layers)}
+    eight_bits, dtype = _EIGHT_BITS[checkpoint.container]
     weights = sum(prod(module.shape) for module in modules)
-    size_bytes = weights if narrow else tensor_bytes(checkpoint.float_dtype, [weights])
+    size_bytes = tensor_bytes(dtype if narrow else checkpoint.float_dtype, [weights])
     return Repair(
         layers=[layer.name for layer in layers],
-        group=group | (_INT8 if narrow else {"format": "keep"}),
+        group=group | (eight_bits if narrow else {"format": "keep"}),
         share=sum(layer.share for layer in layers),
         added_bytes=size_bytes - sum(module.size_bytes for module in modules),
     )

@@ -125,7 +125,8 @@ def repair_text(repair: Repair) -> str:
     layers = repair.group.get("layers")
     one = len(repair.layers) == 1
     subject = f"Layer{'' if one else 's'} {layers}" if layers else f"The {repair.layers[0]}"
-    becoming = "unquantized" if repair.group["format"] == "keep" else "in int8"
+    format = repair.group.get("scheme") or repair.group["format"]
+    becoming = "unquantized" if format == "keep" else f"in {format}"
     return (
         f"{subject} make{'s' if one else ''} {repair.share:.0%} of the error. "
         f"Having {'it' if one else 'them'} {becoming} adds about {size_text(max(repair.added_bytes, 0))}."

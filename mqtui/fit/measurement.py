@@ -130,7 +130,7 @@ def is_fittable(module: Module, embeddings: bool) -> bool:
 
 
 def fittable_module_sets(checkpoint: Checkpoint, embeddings: bool = False) -> list[ModuleSet]:
-    require_no_errors((*checkpoint.file_problems, *checkpoint.declared.problems))
+    require_no_errors((*checkpoint.source_problems, *checkpoint.file_problems, *checkpoint.declared.problems))
     # With several embeddings of tokens, names do not tell which one feeds the text's blocks. One that is
     # projected before the first block does not get that block's gradient.
     firsts = (module_set[0] for module_set in checkpoint.module_sets)

@@ -3,12 +3,20 @@
 from mqtui.formats import compressed_tensors
 from mqtui.formats.bitsandbytes import BITSANDBYTES, BITSANDBYTES_DIALECT
 from mqtui.formats.deepseek import DEEPSEEK, FP8_DIALECT
+from mqtui.formats.ggml import GGML_TYPES, GGUF
 from mqtui.formats.gpt_oss import GPT_OSS, GPT_OSS_DIALECT
 from mqtui.formats.gptq import AWQ_DIALECT, GPTQ, GPTQ_DIALECT
 from mqtui.formats.modelopt import MODELOPT, MODELOPT_DIALECT
-from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Misfit, Settings, Specs, Stored
+from mqtui.formats.schemes import ggml_scheme
+from mqtui.formats.tensors import FLOAT_DTYPES, UNREADABLE, Layout, Misfit, Settings, Specs, Stored
 
-LAYOUTS = (BITSANDBYTES, GPTQ, GPT_OSS, DEEPSEEK, MODELOPT)
+_GGUF = Layout(
+    (GGUF,),
+    frozenset({"weight"}),
+    lambda specs, _: "weight" in specs and specs["weight"].dtype in GGML_TYPES,
+    lambda specs, _: Stored(specs["weight"].shape, ggml_scheme(specs["weight"].dtype), GGUF),
+)
+LAYOUTS = (_GGUF, BITSANDBYTES, GPTQ, GPT_OSS, DEEPSEEK, MODELOPT)
 """The first that claims a module reads it."""
 DIALECTS = {
     method: dialect

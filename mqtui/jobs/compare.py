@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 from mqtui.checkpoint.addresses import PLUS
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from mqtui.checkpoint.gguf.files import model_name
 from mqtui.checkpoint.side_files import require_cached
 from mqtui.comparison.options import CompareOptions
 from mqtui.comparison.report import card_section, check_report_path, write_report
@@ -138,6 +139,7 @@ def _short_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
 
     def endings(checkpoint: Checkpoint) -> list[str]:
         paths = [name.split("/") for name in checkpoint.name.split(PLUS, bool(checkpoint.adapter))]
+        paths[-1][-1] = model_name(paths[-1][-1])
         counts = range(1, max(map(len, paths)) + 1)
         shortened = (PLUS.join("/".join(parts[-count:]) for parts in paths) for count in counts)
         return [*shortened, _address(checkpoint)]

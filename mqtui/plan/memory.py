@@ -19,6 +19,8 @@ class Footprint:
 
     dense_bytes: int
     stored_bytes: int
+    expanded_bytes: int
+    """What quantized embeddings grow by, since only linear layers stay packed."""
     block_bytes: int
     """The weights of the largest block."""
     embedding_bytes: int
@@ -43,6 +45,7 @@ class Footprint:
         for module_set in checkpoint.module_sets:
             layers[module_set[0].layer] += module_set[0].weight_count * len(module_set)
         matrices = [module_set[0] for module_set in checkpoint.module_sets if len(module_set[0].shape) > 1]
+        embeddings = [module for module in matrices if module.kind == "embedding"]
         widths = [module.shape[-1] for module in matrices] or [1]
         hidden = size_in(config, "hidden_size") or min(widths)
         head_size = size_in(config, "head_dim") or hidden // (size_in(config, "num_attention_heads") or 1)
@@ -52,12 +55,11 @@ class Footprint:
         return cls(
             dense_bytes=dense(layers.total()),
             stored_bytes=checkpoint.size_bytes,
+            expanded_bytes=sum(dense(own.weight_count) - own.size_bytes for own in embeddings if own.scheme),
             block_bytes=dense(
                 max((count for layer, count in layers.items() if layer is not None), default=0)
             ),
-            embedding_bytes=dense(
-                sum(module.weight_count for module in matrices if module.kind == "embedding")
-            ),
+            embedding_bytes=dense(sum(module.weight_count for module in embeddings)),
             token_bytes=dense(hidden),
             cache_token_bytes=dense((max(checkpoint.layer_count, 1) + 1) * cached + 2 * hidden),
             block_token_bytes=dense(16 * hidden + 7 * max(widths) + 6 * chosen * max(routed, default=0)),
@@ -67,7 +69,7 @@ class Footprint:
 
     def resident_bytes(self, *, packed: bool = False) -> int:
         """The weights of the whole model. `packed` ones stay as they are stored."""
-        return self.stored_bytes if packed else self.dense_bytes
+        return self.stored_bytes + self.expanded_bytes if packed else self.dense_bytes
 
     def running_bytes(self, *, packed: bool = False) -> int:
         """The memory to load the whole model and run it on a short text."""

@@ -238,7 +238,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
         problems.append(Problem("error", cause, remedy, code="adapter-not-opened", where="adapter"))
     for runtime, verdict in verdicts.items():
         problems += verdict.problems(required=True) if runtime in preset.runtimes else ()
-    if damage := errors_in((*checkpoint.file_problems, *declared.problems)):
+    if damage := errors_in((*checkpoint.source_problems, *checkpoint.file_problems, *declared.problems)):
         problems = damage  # whatever else was found may only follow from it
     problems += checkpoint.file_problems
     return Plan(

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.digests import file_sha256
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.containers.compressed_tensors.inventory import Inventory
@@ -32,7 +31,7 @@ def verify(
     *,
     values: bool | None = None,
     checksums: bool = True,
-    container: Container = CONTAINERS[COMPRESSED_TENSORS],
+    container: Container | None = None,
 ) -> Verification:
     """Find a checkpoint's faults. Values are read for a local one, and for one on the Hub if `values`.
 
@@ -41,7 +40,7 @@ def verify(
     problems = [*checkpoint.file_problems, *checkpoint.declared.problems]
     if values is None:
         values = checkpoint.source.revision is None
-    problems += container.check(checkpoint, values)
+    problems += (container or CONTAINERS[checkpoint.container]).check(checkpoint, values)
     problems += _check_checksums(checkpoint) if values and checksums else ()
     return Verification(worst_first(problems), judge(Inventory.stored(checkpoint)), values)
 

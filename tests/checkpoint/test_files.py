@@ -94,9 +94,7 @@ def test_a_stale_file_that_shadows_the_shards_is_an_error(sharded, llama, tmp_pa
         plan(source, group("mlp", "W4A16")).require_sound()
 
 
-@pytest.mark.parametrize(
-    ("file", "advice"), [("pytorch_model.bin", "save_pretrained"), ("m.gguf", "safetensors release")]
-)
+@pytest.mark.parametrize(("file", "advice"), [("pytorch_model.bin", "save_pretrained"), ("m.onnx", "GGUF")])
 def test_other_weight_formats_get_advice(tmp_path, file, advice):
     (tmp_path / file).write_bytes(b"weights")
     for source in (tmp_path, tmp_path / file):

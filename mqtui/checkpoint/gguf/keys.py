@@ -20,11 +20,6 @@ _EVERY_FAMILY = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
 _WINDOWED = ("mistral", "mixtral", "ministral3", "phi3", "qwen2", "qwen3", "qwen3_moe")
-_TOKEN_IDS = {
-    "bos_token_id": "bos_token_id",
-    "eos_token_id": "eos_token_id",
-    "padding_token_id": "pad_token_id",
-}
 
 
 def _plain_keys(family: GgufFamily) -> dict[str, str]:
@@ -122,7 +117,6 @@ def config_from(
     }
     config["rope_parameters"] = rope_parameters(family, keys, head_dim, shapes, read)
     config["tie_word_embeddings"] = "output.weight" not in shapes
-    config |= {name: metadata.get(f"tokenizer.ggml.{key}") for key, name in _TOKEN_IDS.items()}
     if family.model_type in ("llama", "granite"):
         config |= {"attention_bias": "blk.0.attn_q.bias" in shapes, "mlp_bias": "blk.0.ffn_up.bias" in shapes}
     if family.linear_attention:

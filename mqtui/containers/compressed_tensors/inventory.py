@@ -40,7 +40,8 @@ class Inventory:
                     groups = (hit.group.name for hit in matching.hits.get(module.name, ()))
                     alike[position, module.name in matching.ignored, *groups].append(module)
         modules = [WeightSet(tuple(like), like[0].scheme) for like in alike.values()]
-        return Inventory(checkpoint.config, matching, modules, bool(errors_in(checkpoint.file_problems)))
+        is_damaged = bool(errors_in(checkpoint.file_problems))
+        return Inventory(checkpoint.config, matching, modules, is_damaged, container=checkpoint.container)
 
     @cached_property
     def model_type(self) -> str:

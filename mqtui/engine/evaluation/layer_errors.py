@@ -99,14 +99,14 @@ def _errors(
     with _between_blocks(model.runner, replace):
         model.outputs(probe)
     if model.task_type == "generator":
-        expected, found = _centred_logits(original, last), _centred_logits(model, last)
-        if expected.shape == found.shape:
-            squares[HEAD] = _squared_error(expected, found)
+        logits = [logits_of(own.runner, last) for own in (original, model)]
+        width = min(own.shape[-1] for own in logits)  # one vocabulary may be padded
+        squares[HEAD] = _squared_error(*(_centred(own[:, :width]) for own in logits))
     return {layer: math.sqrt(square) for layer, square in squares.items()}
 
 
-def _centred_logits(model: CachedModel, hidden: Tensor) -> Tensor:
-    logits = logits_of(model.runner, hidden).float().nan_to_num(neginf=0.0)
+def _centred(logits: Tensor) -> Tensor:
+    logits = logits.float().nan_to_num(neginf=0.0)
     return logits - logits.mean(-1, keepdim=True)
 
 

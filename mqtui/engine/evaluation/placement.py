@@ -51,19 +51,25 @@ def placements(checkpoint: Checkpoint, device: torch.device) -> list[Placement]:
         return [Placement(device, OWN, None, is_streamed=True)]
     loader, reason = _choose_loader(checkpoint)
     found = [Placement(device, loader, reason)] if fits(checkpoint, device) else []
+    footprint = Footprint.of(checkpoint)
+    can_pack = footprint.stored_bytes < footprint.dense_bytes and fits(checkpoint, device, packed=True)
     if device.type == "cuda":
-        footprint = Footprint.of(checkpoint)
-        if footprint.stored_bytes < footprint.dense_bytes and fits(checkpoint, device, packed=True):
+        if can_pack:
             packed = "it fits the GPU only while its weights stay packed"
             found.append(Placement(device, OWN, reason or packed))
         if fits(checkpoint, _CPU):
             found.append(Placement(_CPU, loader, reason))
-    if Footprint.of(checkpoint).streaming_bytes() <= memory_of(device).free_bytes:
+    if footprint.streaming_bytes() <= memory_of(device).free_bytes:
         found.append(Placement(device, OWN, "only one block at a time fits in memory", is_streamed=True))
+    # Without a GPU, decoding for each use is no faster at scoring. But this one can generate.
+    if device.type != "cuda" and can_pack and not fits(checkpoint, device):
+        found.append(Placement(device, OWN, reason or "it fits only while its weights stay packed"))
     return list(dict.fromkeys(found))
 
 
 def _choose_loader(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    if checkpoint.gguf:
+        return OWN, None
     if checkpoint.adapter:
         return OWN, "its adapter is merged as it is read"
     if ADAPTER_CONFIG in checkpoint.source.files:
@@ -97,7 +103,8 @@ def require_fitting_config(checkpoint: Checkpoint, trust_remote_code: bool) -> N
 def load_whole(reader: Reader, loader: str, trust_remote_code: bool) -> PreTrainedModel:
     """With the stock loader, any missing or unexpected key is an error."""
     if loader == OWN:
-        return Runner(reader, trust_remote_code).load_all()
+        is_packed = reader.device.type != "cpu" or not fits(reader.checkpoint, reader.device)
+        return Runner(reader, trust_remote_code).load_all(is_packed)
     checkpoint, device = reader.checkpoint, reader.device
     require_fitting_config(checkpoint, trust_remote_code)
     source = checkpoint.source

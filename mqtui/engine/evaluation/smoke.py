@@ -6,7 +6,7 @@ even so is scored one block at a time, and generates nothing.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.figures import Scores, figures_of
 from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation.chats import first_difference, prompt_tokens
+from mqtui.engine.evaluation.compatibility import require_same_tokens
 from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no_room, why_not_runnable
 from mqtui.engine.evaluation.placement import Placement, load_whole, placements
@@ -48,6 +49,7 @@ from mqtui.verification.schemes import weights_of
 _TOKENS, _SEQUENCE_TOKENS = 2048, 192  # of the default text
 _LARGE_BYTES = 4e9  # on a CPU, a larger model gets half as many tokens
 _RANDOM_PROMPT_TOKENS = 8
+_UNUSABLE_TOKENIZER = ("unknown-tokenizer", "tokenizer-unusable")
 
 
 class UserText(NamedTuple):
@@ -132,7 +134,7 @@ class _SmokeTest:
             if self._text or not self._generates or self._original:
                 self._samples = self._cut_text(self._tokenizer)
         except InputError as error:
-            if self._text or not self._generates:
+            if self._text or not self._generates or error.code in _UNUSABLE_TOKENIZER:
                 problems = (replace(own, options=own.options and ("text",)) for own in error.problems)
                 raise InputError.of(problems) from None
             if self._tokenizer:
@@ -154,6 +156,8 @@ class _SmokeTest:
         """Run one of the models, in the best place that turns out to have the memory."""
         checkpoint = self._original if self._original and side == "original" else self._checkpoint
         choices = placements(checkpoint, self._context.hardware.device)
+        if not self._samples:  # there is only generating to do
+            choices.sort(key=lambda placement: placement.is_streamed)
         for placement in choices:
             with Attempt(last=placement is choices[-1]) as attempt, running(checkpoint):
                 self._run_at(placement, side, checkpoint)
@@ -221,7 +225,7 @@ class _SmokeTest:
         for index, found in zip(batch, outputs, strict=True):
             if side == "original":
                 self._expected[index] = found
-            elif (expected := self._expected.get(index, found)).shape == found.shape:
+            elif (expected := self._expected.get(index, found)).shape == found.shape or self._is_padded:
                 self._scores[index] = score_outputs(self._task_type, self._samples[index], expected, found)
             else:
                 raise InputError(
@@ -230,6 +234,15 @@ class _SmokeTest:
                     code="vocabularies-differ",
                     options=("against",),
                 )
+
+    @cached_property
+    def _is_padded(self) -> bool:
+        """Whether vocabularies of two sizes have the same tokens. A GGUF file's may be padded or cut."""
+        checkpoint, original, trusted = self._checkpoint, self._original, self._context.trust_remote_code
+        if not (original and self._generates and (checkpoint.gguf or original.gguf)):
+            return False
+        require_same_tokens(original, load_tokenizer(original, trusted), checkpoint, trusted, lambda _: None)
+        return True
 
     def _encode(self, prompt: str, seed: int) -> list[int]:
         if self._tokenizer:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from pathlib import Path
 from typing import Protocol, Self
@@ -18,6 +18,7 @@ from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module, Slice
 from mqtui.checkpoint.stacked_experts import Restacked
 from mqtui.engine.io.files import Piece, read_pieces
+from mqtui.engine.io.gguf_tensors import GgufTensors
 from mqtui.engine.io.source_formats import StoredRows
 from mqtui.engine.io.tensor_files import DTYPES, equal_parts, host_bytes, read_part, read_rows
 from mqtui.engine.transforms.adapter import MergedAdapter
@@ -54,6 +55,7 @@ class Reader:
         self._merger = (
             MergedAdapter(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
         )
+        self._gguf = GgufTensors(checkpoint.gguf, self.path_of, self.device) if checkpoint.gguf else None
         self._views: list[WeightView] = [self._merger] if self._merger else []
 
     def through(self, view: WeightView) -> Self:
@@ -63,7 +65,9 @@ class Reader:
         return reader
 
     def tensor(self, name: str) -> Tensor:
-        """A tensor as stored, with any adapter merged in."""
+        """A tensor as transformers stores it, with any adapter merged in."""
+        if self._gguf:
+            return self._gguf.rows(name)
         tensor = self.checkpoint.tensors[name]
         if merger := self._merger_of(tensor):
             return merger.rows(name)
@@ -132,6 +136,8 @@ class Reader:
             return experts.mT.contiguous() if module.stacking.transposed else experts
         if view := next((view for view in self._views if view.changes(module)), None):
             weight = view.weight(module, rows)
+        elif self._gguf:
+            weight = self._gguf.rows(module.main_tensor.name, rows, dtype)
         elif module.is_stacked and module.scheme:
             return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])
         elif module.scheme:
@@ -165,7 +171,17 @@ class Reader:
 
     def has_codes(self, module: Module) -> bool:
         """Whether `quantized` serves the module: the kernels know its grid, and no index reorders it."""
-        return module.scheme is not None and not module.has_group_index and not _is_looked_up(module)
+        return module.scheme is not None and not (
+            self._gguf or module.has_group_index or _is_looked_up(module)
+        )
+
+    def decoder(self, module: Module) -> Callable[[torch.dtype], Tensor] | None:
+        """What decodes the module's weight into a dtype for each use, so that it can stay packed."""
+        if self._gguf and module.scheme:
+            return self._gguf.decoder(module)
+        if not self.has_codes(module):
+            return None
+        return partial(self.backend.decode, *self.quantized(module), module.shape[1])
 
     def quantized(self, module: Module, rows: range | None = None) -> tuple[Quantized, Codec]:
         """The stored codes and scales of a module that `has_codes`."""

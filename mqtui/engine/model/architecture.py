@@ -26,6 +26,7 @@ from mqtui.checkpoint.files import CONFIG, read_json
 from mqtui.checkpoint.side_files import SideFiles, tokenizer_folder
 from mqtui.engine.hardware.memory import is_out_of_memory
 from mqtui.engine.model.experts import Experts, is_stacked
+from mqtui.engine.model.gguf_tokenizer import gguf_tokenizer
 from mqtui.errors import InputError, JobError, MqtuiError
 from mqtui.text import error_text
 
@@ -107,13 +108,15 @@ def empty_model(
     has_pooler = any("pooler." in name for name in checkpoint.tensors)
     if not has_pooler and getattr(model, "pooler", None) is not None:
         model.register_module("pooler", None)  # embedding models never use it, and are often saved without
-    if settings := read_json(checkpoint.source, "generation_config.json"):
+    if settings := not checkpoint.gguf and read_json(checkpoint.source, "generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(settings)
     model.eval().requires_grad_(False)
     return model
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    if checkpoint.gguf:
+        return gguf_tokenizer(checkpoint.gguf.header.keys, checkpoint.name)
     folder = tokenizer_folder(checkpoint)
     config = _config(checkpoint, trust_remote_code)
     try:

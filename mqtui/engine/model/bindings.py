@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -86,7 +87,9 @@ class NameMapping:
         """Bind every parameter, or raise. Tied parameters may be left to `all_tied_weights_keys`."""
         found: dict[str, list[tuple[SourceTensor, str | None]]] = defaultdict(list)
         checkpoint, unexpected = reader.checkpoint, []
-        for stored in sorted(_stored_tensors(reader), key=lambda stored: natural_key(stored.key)):
+        for stored in sorted(
+            _stored_tensors(reader, self._model.dtype), key=lambda own: natural_key(own.key)
+        ):
             name, pattern = self.translate(stored.key)
             if name and (pattern or name not in found):
                 found[name].append((stored, pattern))
@@ -138,14 +141,15 @@ def misfit(cause: str, where: str) -> JobError:
     return JobError(cause, remedy, code="tensors-do-not-fit-model", where=where)
 
 
-def _stored_tensors(reader: Reader) -> Iterator[SourceTensor]:
+def _stored_tensors(reader: Reader, model_dtype: torch.dtype) -> Iterator[SourceTensor]:
     seen = set()
     for module in reader.checkpoint.selectable.values():
         if module.tied:
             continue
         decoded = module.slice is not None or module.layout != DENSE
         if decoded:
-            yield SourceTensor(f"{module.name}.weight", module, partial(reader.weight, module))
+            dtype = model_dtype if module.kind == "embedding" else None  # in FP32 it would take gigabytes
+            yield SourceTensor(f"{module.name}.weight", module, partial(reader.weight, module, None, dtype))
         for parameter, tensor in module.tensors.items():
             # The slices of a stacked tensor all list its bias.
             if not (decoded and parameter in QUANTIZATION_PARAMETERS) and tensor.name not in seen:

@@ -1,14 +1,12 @@
 """Keep a model's quantized weights in memory as they are stored, and decode them for each use."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from mqtui.engine.model.streamed import StreamedModel
-from mqtui_kernels.codec import Quantized
 
 
 class _Decoded(nn.Module):
@@ -27,14 +25,10 @@ def keep_packed(streamed: StreamedModel) -> set[str]:
     reader, device, kept = streamed.reader, streamed.device, set()
     for name, linear in streamed.linears().items():
         module = streamed.checkpoint.selectable.get(name)
-        if not module or module.tied or not reader.has_codes(module):
+        if not module or module.tied or not (decode := reader.decoder(module)):
             continue
         target = streamed.targets[f"{name}.weight"]
         streamed.check_shape(f"{name}.weight", target, module.shape)
-        stored, codec = reader.quantized(module)
-        zero_point = None if stored.zero_point is None else stored.zero_point.to(device)
-        stored = Quantized(stored.codes.to(device), stored.scale.to(device), zero_point, stored.global_scale)
-        decode = partial(reader.backend.decode, stored, codec, module.shape[1])
         linear.weight = nn.Parameter(torch.empty(0, dtype=linear.weight.dtype, device=device), False)
         register_parametrization(linear, "weight", _Decoded(decode), unsafe=True)
         kept.add(target)
