@@ -83,7 +83,7 @@ class Backend(ABC):
 
     def pack(self, values: Tensor, codec: Codec) -> Tensor:
         """Grid values [N, K] as stored codes. Under a scale of 1, encoding rounds nothing and only packs."""
-        unscaled = replace(codec, symmetric=True, signed_scales=False)
+        unscaled = replace(codec, symmetric=True, signed_scales=False, super_block=None)
         return self.encode(values, unscaled, tensor_scale=1.0, measure=False).quantized.codes
 
     def amax(self, weight: Tensor) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mqtui_kernels.codec import Codec, Quantized, ScaleType
+from mqtui_kernels.codec import SUPER_BLOCK_SIZE, Codec, Quantized, ScaleType
 
 FLOAT_TYPES: dict[torch.dtype, ScaleType] = {
     torch.bfloat16: "bf16",
@@ -30,6 +30,7 @@ def check_encode(
     check_weight(weights)
     if weights.ndim != 3:
         raise ValueError(f"weights must be a matrix, not {list(weights.shape[1:])}")
+    _check_width(codec, weights.shape[2])
     if len(weights) > 1 and weights.shape[1] % codec.block_rows:
         raise ValueError(f"matrices in a stack must have whole blocks of {codec.block_rows} rows")
     if importance is not None:
@@ -37,16 +38,17 @@ def check_encode(
     if len(global_scales) != len(weights) or not all(0 < scale < math.inf for scale in global_scales):
         raise ValueError(f"each matrix needs a finite and positive global_scale, not {global_scales}")
     if tensor_scale is not None and not (
-        codec.symmetric and not codec.signed_scales and 0 < tensor_scale < math.inf
+        codec.symmetric and not codec.signed_scales and not codec.super_block and 0 < tensor_scale < math.inf
     ):
         raise ValueError(
-            f"tensor_scale {tensor_scale} must be finite and positive, with no zero point or sign"
+            f"tensor_scale {tensor_scale} must be finite and positive, and replace only plain scales"
         )
 
 
 def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> None:
     if dtype not in FLOAT_TYPES:
         raise ValueError(f"can decode to bf16, fp16 or fp32, not {dtype}")
+    _check_width(codec, columns)
     rows, device = len(quantized.codes), quantized.codes.device
     _expect("codes", quantized.codes, codec.codes_shape(rows, columns), codec.codes_dtype, device)
     _expect("scale", quantized.scale, codec.scale_shape(rows, columns), codec.scale_dtype, device)
@@ -54,6 +56,13 @@ def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.
         raise ValueError("zero points must be given for an asymmetric codec, and only for one")
     if quantized.zero_point is not None:
         _expect("zero_point", quantized.zero_point, codec.scale_shape(rows, columns), torch.int8, device)
+
+
+def _check_width(codec: Codec, columns: int) -> None:
+    if codec.super_block and columns % SUPER_BLOCK_SIZE:
+        raise ValueError(f"rows must be whole super-blocks of {SUPER_BLOCK_SIZE}, not {columns} wide")
+    if codec.grid.levels and (columns % codec.group_size or codec.group_size % 16):
+        raise ValueError(f"a table has no zero to pad with, and {columns} columns do not suit {codec}")
 
 
 def _expect(

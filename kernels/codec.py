@@ -3,13 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Element = Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "e4m3", "e2m1"]
+Element = Literal[
+    "int2",
+    "int3",
+    "int4",
+    "int5",
+    "int6",
+    "int7",
+    "int8",
+    "int8-narrow",
+    "uint2",
+    "uint4",
+    "uint5",
+    "iq4",
+    "e4m3",
+    "e2m1",
+]
 ScaleType = Literal["bf16", "fp16", "fp32", "e4m3", "e8m0"]
 
 
@@ -24,6 +40,12 @@ class Grid:
     mantissa_bits: int = 0
     min_exponent: int = 0
     has_nan: bool = False  # codes above `highest` are NaN
+    levels: tuple[float, ...] = ()  # a table of unevenly spaced integers, rising, which the codes index
+
+    @property
+    def midpoints(self) -> tuple[float, ...]:
+        """Between neighbouring levels. A value on one rounds down."""
+        return tuple((lower + upper) / 2 for lower, upper in pairwise(self.levels))
 
     @property
     def is_integer(self) -> bool:
@@ -50,6 +72,8 @@ class Grid:
         return (126 + self.min_exponent) << self.mantissa_bits
 
 
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 GRIDS: dict[Element, Grid] = {
     "int2": Grid(2, -2.0, 1.0),
     "int3": Grid(3, -4.0, 3.0),
@@ -58,6 +82,11 @@ GRIDS: dict[Element, Grid] = {
     "int6": Grid(6, -32.0, 31.0),
     "int7": Grid(7, -64.0, 63.0),
     "int8": Grid(8, -128.0, 127.0),
+    "int8-narrow": Grid(8, -127.0, 127.0),
+    "uint2": Grid(2, 0.0, 3.0),
+    "uint4": Grid(4, 0.0, 15.0),
+    "uint5": Grid(5, 0.0, 31.0),
+    "iq4": Grid(4, -127.0, 113.0, levels=tuple(map(float, _IQ4_LEVELS))),
     "e4m3": Grid(8, -448.0, 448.0, mantissa_bits=3, min_exponent=-6, has_nan=True),
     "e2m1": Grid(4, -6.0, 6.0, mantissa_bits=1, min_exponent=0),
 }
@@ -69,6 +98,22 @@ _SCALE_DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e8m0": torch.uint8,
 }
+
+SUPER_BLOCK_SIZE = 256
+
+
+@dataclass(frozen=True)
+class SuperBlock:
+    """The groups in each 256 columns store small integers, which multiply two FP16 scales that they share.
+
+    A group's scale is its multiplier times the first. With an unsigned element it also has an offset,
+    another multiplier times the second, and a weight is scale × code − offset. Both products are exact in
+    fp32. `Quantized.scale` holds a record of bytes for each super-block: the two FP16 scales, the scales'
+    int8 multipliers, and the offsets'.
+    """
+
+    lowest: int  # of a multiplier
+    highest: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +127,7 @@ class Codec:
     symmetric: bool = True
     packed: bool = True  # integers only: offset codes in int32 words, or else one int8 a value
     signed_scales: bool = False  # each takes the sign that gives its group's largest weight the lowest code
+    super_block: SuperBlock | None = None
 
     def __post_init__(self) -> None:
         if self.group_size < 1 or self.block_rows < 1:
@@ -90,6 +136,9 @@ class Codec:
             raise ValueError(f"only integers have zero points: {self}")
         if self.signed_scales and not (self.symmetric and self.grid.is_integer):
             raise ValueError(f"only symmetric integers gain from signed scales: {self}")
+        kind = self.scale_type, self.block_rows, self.symmetric, self.signed_scales
+        if self.super_block and (kind != ("fp16", 1, True, False) or self.group_size not in (16, 32)):
+            raise ValueError(f"a super-block has fp16 scales over plain groups of 16 or 32: {self}")
 
     @property
     def grid(self) -> Grid:
@@ -99,6 +148,19 @@ class Codec:
     def group_length(self) -> int:
         """The weights that share a scale."""
         return self.group_size * self.block_rows
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.super_block is not None and self.grid.lowest == 0
+
+    @property
+    def groups_per_super_block(self) -> int:
+        return SUPER_BLOCK_SIZE // self.group_size
+
+    @property
+    def record_bytes(self) -> int:
+        """What a super-block takes in `Quantized.scale`."""
+        return 4 + 2 * self.groups_per_super_block
 
     @property
     def qmax(self) -> float:
@@ -116,7 +178,7 @@ class Codec:
 
     @property
     def code_offset(self) -> int:
-        """What is added to an integer before it is stored."""
+        """What is added to an integer before it is stored. A table's levels are stored as their indices."""
         return -int(self.grid.lowest) if self.grid.is_integer and self.packed else 0
 
     @property
@@ -127,7 +189,7 @@ class Codec:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return _SCALE_DTYPES[self.scale_type]
+        return torch.int8 if self.super_block else _SCALE_DTYPES[self.scale_type]
 
     @property
     def min_scale(self) -> float:
@@ -141,16 +203,29 @@ class Codec:
         limit = 2.0 ** (128 - int(largest_code).bit_length())
         return {"fp16": 65504.0, "e4m3": 448.0}.get(self.scale_type, limit)
 
+    @property
+    def least_unit(self) -> float:
+        """Kernels square errors in units near the weights' size, but no smaller than this.
+
+        A table has no zero, and an offset may miss it, so that the error of tiny weights can far exceed them.
+        """
+        return self.min_scale if self.grid.levels or self.super_block else 2.0**-126
+
     def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))
 
-    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def groups_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return math.ceil(rows / self.block_rows), math.ceil(columns / self.group_size)
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        if self.super_block:
+            return rows, columns // SUPER_BLOCK_SIZE * self.record_bytes
+        return self.groups_shape(rows, columns)
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A stored matrix: value = (code − zero_point) × (scale / global_scale)."""
+    """A stored matrix: value = (code − zero_point) × (scale / global_scale), but for a `SuperBlock`."""
 
     codes: Tensor  # exactly as stored: `Codec.codes_shape` and `Codec.codes_dtype`
     scale: Tensor  # `Codec.scale_shape` and `Codec.scale_dtype`

@@ -12,7 +12,7 @@ from mqtui_kernels.backends import Backend
 from mqtui_kernels.checks import check_decode, check_encode
 from mqtui_kernels.codec import Codec, EncodedStack, NonFiniteError, Quantized
 from mqtui_kernels.padding import Padding
-from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.search import Search, SuperBlockSearch, plan_search, plan_super_block_search
 
 
 class Operands(NamedTuple):
@@ -24,6 +24,11 @@ class Operands(NamedTuple):
     scale: Tensor
     zero_point: Tensor | None
     global_scales: Sequence[float]
+
+    @property
+    def n_groups(self) -> int:
+        """In each matrix."""
+        return self.weight.numel() // self.codec.group_length // len(self.global_scales)
 
 
 class CompiledBackend(Backend):
@@ -39,17 +44,27 @@ class CompiledBackend(Backend):
         measure: bool = True,
     ) -> EncodedStack:
         check_encode(weights, codec, global_scales, importance, tensor_scale)
-        search = plan_search(codec, 1 if tensor_scale else n_candidates, importance is not None)
+        n_candidates = 1 if tensor_scale else n_candidates
         count, rows, columns = weights.shape
         padding = Padding(codec, count * rows, columns)
         weight = padding.pad_weight(weights.detach().flatten(0, 1))
-        importance = padding.pad_importance(importance) if importance is not None and search.moves else None
+        importance = (
+            padding.pad_importance(importance) if importance is not None and n_candidates > 1 else None
+        )
         codes = padding.empty_codes(weight.device)
         scale = weight.new_empty(padding.scale_shape, dtype=codec.scale_dtype)
         zero_point = None if codec.symmetric else torch.empty_like(scale, dtype=torch.int8)
 
         operands = Operands(padding.codec, weight, codes, scale, zero_point, global_scales)
-        totals = self._encode(operands, search, importance, float(tensor_scale or 0))
+        if codec.super_block:
+            steps = plan_super_block_search(codec, n_candidates, importance is not None)
+            self._choose_records(operands, steps, importance)
+            search = Search()
+        else:
+            search = plan_search(codec, n_candidates, importance is not None)
+        totals = self._encode(
+            operands, search, importance if search.moves else None, float(tensor_scale or 0)
+        )
         sums = totals.tolist() if measure else [(math.nan, math.nan)] * count
         if measure and not all(math.isfinite(squared_norm) for _, squared_norm in sums):
             raise NonFiniteError
@@ -68,6 +83,12 @@ class CompiledBackend(Backend):
         weight = codes.new_empty(padding.shape, dtype=dtype)
         self._decode(Operands(padding.codec, weight, codes, scale, zero_point, [quantized.global_scale]))
         return padding.crop_weight(weight)
+
+    @abstractmethod
+    def _choose_records(
+        self, operands: Operands, search: SuperBlockSearch, importance: Tensor | None
+    ) -> None:
+        """Fill in the scales of super-blocks, which `_encode` then only reads."""
 
     @abstractmethod
     def _encode(

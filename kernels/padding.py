@@ -21,7 +21,8 @@ class Padding:
 
     def __init__(self, stored: Codec, rows: int, columns: int) -> None:
         self._stored, self._rows, self._columns = stored, rows, columns
-        self.scale_shape = blocks, self._groups = stored.scale_shape(rows, columns)
+        self.scale_shape = stored.scale_shape(rows, columns)
+        blocks, self._groups = stored.groups_shape(rows, columns)
         self._group_size = min(stored.group_size, max(columns, 1))
         width = self._group_size + -self._group_size % _ALIGNMENT
         self.codec = stored if width == stored.group_size else replace(stored, group_size=width)

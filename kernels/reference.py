@@ -1,11 +1,13 @@
 """The specification of every format, in plain torch. The compiled back ends are tested against it.
 
-Encoding has three steps: `choose_scales`, `round_under` and `pack`. All arithmetic is fp32. A matrix is
+Encoding has three steps: `choose_scales`, `round_to_grid` and `pack`. All arithmetic is fp32. A matrix is
 viewed as [blocks, block_rows, groups, group_size], so that what belongs to a group (its scale, its zero
 point, its error) is [blocks, 1, groups, 1] and broadcasts.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +18,8 @@ from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.checks import check_decode, check_encode
 from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, EncodedStack, NonFiniteError, Quantized
 from mqtui_kernels.ldlq import Panel, RoundedPanel
-from mqtui_kernels.search import Search, plan_search
+from mqtui_kernels.search import Search, plan_search, plan_super_block_search
+from mqtui_kernels.super_blocks import choose_records, expand
 
 _EXPONENT_BITS = 0x7F800000
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -40,29 +43,20 @@ class ReferenceBackend(Backend):
         check_encode(weights, codec, global_scales, importance, tensor_scale)
         if not weights.isfinite().all():
             raise NonFiniteError
-        search, matrices = plan_search(codec, n_candidates, importance is not None), []
-        for weight, global_scale in zip(weights, global_scales, strict=True):
-            x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
-            scale, zero = choose_scales(x, codec, search, importance, global_scale, tensor_scale)
-            step = _divide(scale, global_scale)
-            values = round_under(x, step, zero, codec)
-            quantized = Quantized(
-                codes=pack(_join(values, *weight.shape), codec),
-                scale=_store_scale(scale[:, 0, :, 0], codec),
-                zero_point=None if codec.symmetric else zero[:, 0, :, 0].to(torch.int8),
-                global_scale=global_scale,
+        matrices = []
+        for weight, global_scale in zip(weights.detach().float(), global_scales, strict=True):
+            scale, zero_point = _stored_scales(
+                weight, codec, n_candidates, importance, global_scale, tensor_scale
             )
-            sums = _sum_of_squares(x - (values - zero) * step), _sum_of_squares(x)
-            matrices.append(Encoded(quantized, *sums))
+            scales = Quantized(scale[:0], scale, zero_point, global_scale)
+            values = _round_matrix(weight, scales, codec)
+            sums = _sum_of_squares(weight - _scaled(values, scales, codec)), _sum_of_squares(weight)
+            matrices.append(Encoded(replace(scales, codes=pack(values, codec)), *sums))
         return EncodedStack.of(matrices)
 
     def decode(self, quantized: Quantized, codec: Codec, columns: int, dtype: torch.dtype) -> Tensor:
         check_decode(quantized, codec, columns, dtype)
-        values = _split(unpack(quantized.codes, codec, columns), codec.block_rows, codec.group_size)
-        if quantized.zero_point is not None:
-            values = values - quantized.zero_point[:, None, :, None]
-        values = values * scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
-        return _join(values, len(quantized.codes), columns).to(dtype).contiguous()
+        return _scaled(unpack(quantized.codes, codec, columns), quantized, codec).to(dtype).contiguous()
 
     def round_panel(self, panel: Panel) -> RoundedPanel:
         if panel.output_factor is not None:
@@ -98,23 +92,26 @@ def choose_scales(
     return scale * sign, zero
 
 
-def round_under(x: Tensor, step: Tensor, zero: Tensor | float, codec: Codec) -> Tensor:
-    """The nearest grid values. Adding a zero point of 0 would lose the sign of a float's −0."""
-    return round_to_grid(x / step if codec.symmetric else x / step + zero, codec.element)
+def steps_and_zeros(quantized: Quantized, codec: Codec) -> tuple[Tensor, Tensor]:
+    """Each group's scale and zero point in fp32. An offset becomes a zero point that is no whole number."""
+    if codec.super_block:
+        steps, offsets = expand(quantized.scale, codec)
+        return steps, offsets / steps
+    steps = scale_values(quantized.scale, codec, quantized.global_scale)
+    return steps, torch.zeros_like(steps) if quantized.zero_point is None else quantized.zero_point.float()
 
 
 def codes_under(quantized: Quantized, weight: Tensor, codec: Codec) -> Tensor:
     """The codes that a weight rounds to under these scales and zero points."""
-    x = _split(weight.detach().float(), codec.block_rows, codec.group_size)
-    step = scale_values(quantized.scale, codec, quantized.global_scale)[:, None, :, None]
-    zero = 0.0 if quantized.zero_point is None else quantized.zero_point[:, None, :, None]
-    return pack(_join(round_under(x, step, zero, codec), *weight.shape), codec)
+    return pack(_round_matrix(weight.detach().float(), quantized, codec), codec)
 
 
 def round_to_grid(x: Tensor, element: Element) -> Tensor:
     """The nearest value of the element type, in fp32: clamped, with ties to the even code."""
     grid = GRIDS[element]
     x = x.float().clamp(grid.lowest, grid.highest)
+    if grid.levels:
+        return x.new_tensor(grid.levels)[_level_indices(x, element)]
     if grid.is_integer:
         return x.round()
     spacing = _floor_power_of_two(x).clamp(min=2.0**grid.min_exponent) * 2.0**-grid.mantissa_bits
@@ -134,8 +131,9 @@ def pack(values: Tensor, codec: Codec) -> Tensor:
         magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
         codes = torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()
         return pack_fields(codes, 4, torch.uint8)
-    if codec.code_offset:
-        return pack_fields(values + codec.code_offset, codec.code_bits, torch.int32)
+    if codec.codes_dtype == torch.int32:
+        fields = _level_indices(values, codec.element) if codec.grid.levels else values + codec.code_offset
+        return pack_fields(fields, codec.code_bits, torch.int32)
     return values.to(codec.codes_dtype).contiguous()
 
 
@@ -144,9 +142,56 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
     if codec.element == "e2m1":
         magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
         return torch.cat([magnitudes, -magnitudes])[unpack_fields(codes, 4, columns).int()]
-    if codec.code_offset:
-        return unpack_fields(codes, codec.code_bits, columns).float() - codec.code_offset
-    return codes.float()
+    if codec.codes_dtype != torch.int32:
+        return codes.float()
+    fields = unpack_fields(codes, codec.code_bits, columns)
+    if codec.grid.levels:
+        return torch.tensor(codec.grid.levels, device=codes.device)[fields.int()]
+    return fields.float() - codec.code_offset
+
+
+def _stored_scales(
+    weight: Tensor,
+    codec: Codec,
+    n_candidates: int,
+    importance: Tensor | None,
+    global_scale: float,
+    tensor_scale: float | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The `scale` and `zero_point` of a `Quantized`."""
+    if codec.super_block:
+        steps = plan_super_block_search(codec, n_candidates, importance is not None)
+        return choose_records(
+            weight, importance, codec, steps, partial(round_to_grid, element=codec.element)
+        ), None
+    x = _split(weight, codec.block_rows, codec.group_size)
+    search = plan_search(codec, n_candidates, importance is not None)
+    scale, zero = choose_scales(x, codec, search, importance, global_scale, tensor_scale)
+    return _store_scale(scale[:, 0, :, 0], codec), None if codec.symmetric else zero[:, 0, :, 0].to(
+        torch.int8
+    )
+
+
+def _round_matrix(weight: Tensor, scales: Quantized, codec: Codec) -> Tensor:
+    """The nearest grid values [N, K]. Adding a zero point of 0 would lose the sign of a float's −0."""
+    step, zero = (each[:, None, :, None] for each in steps_and_zeros(scales, codec))
+    target = _split(weight, codec.block_rows, codec.group_size) / step
+    values = round_to_grid(target + zero if codec.grid.is_integer else target, codec.element)
+    return _join(values, *weight.shape)
+
+
+def _scaled(values: Tensor, scales: Quantized, codec: Codec) -> Tensor:
+    """Grid values [N, K] as the weights that they stand for."""
+    groups = _split(values, codec.block_rows, codec.group_size)
+    if codec.super_block:
+        step, offset = (each[:, None, :, None] for each in expand(scales.scale, codec))
+        return _join(groups * step - offset if codec.has_offsets else groups * step, *values.shape)
+    step, zero = (each[:, None, :, None] for each in steps_and_zeros(scales, codec))
+    return _join((groups - zero) * step, *values.shape)
+
+
+def _level_indices(x: Tensor, element: Element) -> Tensor:
+    return torch.bucketize(x.contiguous(), x.new_tensor(GRIDS[element].midpoints))
 
 
 def _two_sided_ldlq(panel: Panel, output_factor: Tensor) -> RoundedPanel:
@@ -233,7 +278,8 @@ def _search(
 
 def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
     """A scale that the codec can store, still in fp32."""
-    scale = scale.clamp(codec.min_scale, codec.max_scale)
+    magnitude = (scale.abs() if codec.grid.levels else scale).clamp(codec.min_scale, codec.max_scale)
+    scale = magnitude.copysign(scale) if codec.grid.levels else magnitude  # a search may turn a table over
     return _floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
 
 

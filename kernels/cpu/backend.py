@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 from mqtui_kernels.checks import FLOAT_TYPES
 from mqtui_kernels.codec import Codec
 from mqtui_kernels.compiled import CompiledBackend, Operands
-from mqtui_kernels.cpu import kernels
+from mqtui_kernels.cpu import kernels, super_blocks
 from mqtui_kernels.cpu.ldlq import round_panel_on_cpu
 from mqtui_kernels.cpu.native import launch
 from mqtui_kernels.cpu.simd import LANES
 from mqtui_kernels.ldlq import Panel, RoundedPanel
-from mqtui_kernels.search import Search
+from mqtui_kernels.search import Search, SuperBlockSearch
 
 # As fp32, a tile of this many weights stays in a 32 KiB first-level cache while its scales are searched.
 _TILE_WEIGHTS = 8192
@@ -29,6 +29,17 @@ class CpuBackend(CompiledBackend):
 
     def round_panel(self, panel: Panel) -> RoundedPanel:
         return round_panel_on_cpu(panel, launch)
+
+    def _choose_records(
+        self, operands: Operands, search: SuperBlockSearch, importance: Tensor | None
+    ) -> None:
+        weight, table = operands.weight, search.table()
+        launch(
+            super_blocks.choose_records,
+            super_blocks.Variant(operands.codec, FLOAT_TYPES[weight.dtype], importance is not None),
+            *(_address(weight), _address(importance), table.ctypes.data, _address(operands.scale)),
+            *(*weight.shape, len(search.moves), len(search.super_ratios), len(search.neighbours)),
+        )
 
     def _encode(
         self, operands: Operands, search: Search, importance: Tensor | None, tensor_scale: float
@@ -43,7 +54,7 @@ class CpuBackend(CompiledBackend):
             _variant(codec, weight.dtype, search, importance is not None),
             *map(_address, (weight, codes, scale, zero_point, importance, scratch)),
             *(array.ctypes.data for array in arrays),
-            *(count, scale.numel() // count, per_tile, weight.shape[1], codec.group_size, len(search.moves)),
+            *(count, operands.n_groups, per_tile, weight.shape[1], codec.group_size, len(search.moves)),
             tensor_scale,
         )
         return torch.from_numpy(sums.sum(2))
@@ -54,7 +65,7 @@ class CpuBackend(CompiledBackend):
             kernels.decode,
             _variant(codec, weight.dtype),
             *map(_address, (codes, scale, zero_point, weight)),
-            *(scale.numel(), _groups_per_tile(codec), weight.shape[1], codec.group_size),
+            *(operands.n_groups, _groups_per_tile(codec), weight.shape[1], codec.group_size),
             float(global_scale),
         )
 

@@ -1,6 +1,7 @@
 """Number formats on SIMD vectors: all that the CPU kernels know about elements and scales."""
 
 import math
+from collections.abc import Sequence
 
 from mqtui_kernels.codec import GRIDS, Codec, Grid, ScaleType
 from mqtui_kernels.cpu.simd import F16, F32, I8, I16, I32, I64, LANES, Array, Type, Value, full, lane_indices
@@ -21,6 +22,8 @@ def add_to_bits(x: Value, amount: Value | int) -> Value:
 
 def round_to_grid(x: Value, grid: Grid, *, is_magnitude: bool = False) -> Value:
     """The nearest value of the grid, clamped, ties to even. A zero may lose its sign."""
+    if grid.levels:
+        return _look_up(x, grid.midpoints, grid.levels)
     x = x.min(grid.highest) if is_magnitude else x.clamp(grid.lowest, grid.highest)
     if grid.is_integer:
         return x.round()
@@ -28,6 +31,11 @@ def round_to_grid(x: Value, grid: Grid, *, is_magnitude: bool = False) -> Value:
     binade = floor_power_of_two(x).max(2.0**grid.min_exponent)
     magic = _INTEGER_MAGIC * 2.0**-grid.mantissa_bits
     return binade.multiply_add(-magic, binade.multiply_add(magic, x))
+
+
+def clamp_magnitude(x: Value, least: float, most: float) -> Value:
+    magnitude = abs(x).clamp(least, most)
+    return (-magnitude).where(x < 0, magnitude)
 
 
 def integer_bits(x: Value, offset: int = 0) -> Value:
@@ -60,7 +68,10 @@ def narrow(x: Value, kind: ScaleType) -> Value:
 
 def round_scale(scale: Value, codec: Codec) -> Value:
     """A scale that the codec can store, still in fp32."""
-    scale = scale.clamp(codec.min_scale, codec.max_scale)
+    if codec.grid.levels:  # a search may turn a table over
+        scale = clamp_magnitude(scale, codec.min_scale, codec.max_scale)
+    else:
+        scale = scale.clamp(codec.min_scale, codec.max_scale)
     if codec.scale_type == "e4m3":
         return round_to_grid(scale, GRIDS["e4m3"])
     return widen(narrow(scale, codec.scale_type), codec.scale_type)
@@ -69,9 +80,12 @@ def round_scale(scale: Value, codec: Codec) -> Value:
 def store_codes(codes: Array, position: Value, values: Value, signs: Value, codec: Codec) -> None:
     """Pack grid values into bytes, starting at the `position`-th element. Floats take the sign of `signs`."""
     grid = codec.grid
-    fields = (
-        integer_bits(values, codec.code_offset) if grid.is_integer else _to_minifloat(values, signs, grid)
-    )
+    if grid.levels:
+        fields = integer_bits(_look_up(values, grid.midpoints, range(len(grid.levels))))
+    elif grid.is_integer:
+        fields = integer_bits(values, codec.code_offset)
+    else:
+        fields = _to_minifloat(values, signs, grid)
     if codec.code_bits == 8:
         codes.store(position, fields.to(I8))
     elif codec.code_bits == 4:
@@ -91,9 +105,19 @@ def load_codes(codes: Array, position: Value, codec: Codec) -> Value:
     else:
         stream = codes.load((position >> 3) * codec.code_bits, LANES // 8 * codec.code_bits)
         fields = _from_stream(stream, codec.code_bits)
+    if levels := codec.grid.levels:
+        return _look_up(fields.to(F32), [index + 0.5 for index in range(len(levels) - 1)], levels)
     return (
         (fields - codec.code_offset).to(F32) if codec.grid.is_integer else _from_minifloat(fields, codec.grid)
     )
+
+
+def _look_up(x: Value, bounds: Sequence[float], results: Sequence[float]) -> Value:
+    """The result for the interval in which `x` lies, by a tree of selections."""
+    if not (half := len(results) // 2):
+        return full(float(results[0]))
+    lower, upper = _look_up(x, bounds[: half - 1], results[:half]), _look_up(x, bounds[half:], results[half:])
+    return upper.where(x > bounds[half - 1], lower)
 
 
 def _to_stream(fields: Value, bits: int) -> Value:

@@ -1,7 +1,7 @@
 """The CPU kernels, written with `simd`. They follow `reference.py` step by step, a tile at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import add
@@ -20,11 +20,15 @@ from mqtui_kernels.cpu.elements import (
     widen,
 )
 from mqtui_kernels.cpu.simd import F32, F64, I8, I32, I64, LANES, Array, Value, Variable, constant, full, loop
+from mqtui_kernels.cpu.super_blocks import scale_and_offset
 from mqtui_kernels.cpu.tiles import Crosswise, PerGroup, Position, Tile, tiles
 from mqtui_kernels.search import Search
 
 _TURNS = 8  # the candidates that are under way together
 _CROSSWISE_GROUP_SIZE = 32  # in longer groups, adding up the lanes is a small part of the search
+
+Scales = Callable[[Value], tuple[Value, Value]]
+"""Gives the step of one of a tile's groups, and its zero point or its offset, each spread over a vector."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,10 @@ def encode(
     n_moves: Value,
     tensor_scale: Value,
 ) -> None:
-    """Quantize `count` matrices of `n_groups` groups each. The sums are float64 [count, 2, LANES]."""
+    """Quantize `count` matrices of `n_groups` groups each. The sums are float64 [count, 2, LANES].
+
+    A super-block's scales are read, since `super_blocks.choose_records` has chosen them.
+    """
     codec, group_size = variant.codec, variant.group_size(group_size)
     importance, moves, scratch = (
         Array(at, F32) for at in (importance_address, moves_address, scratch_address)
@@ -71,22 +78,25 @@ def encode(
         weights_before = groups_before * group_size * codec.block_rows
         weight = Array(weight_address + weights_before * weight_bytes, STORAGE[variant.float_type])
         codes = Array(codes_address + weights_before * codec.code_bits // 8, I8)
-        scales = Array(scale_address + groups_before * codec.scale_dtype.itemsize, STORAGE[codec.scale_type])
-        zeros = Array(zero_address + groups_before, I8)
         global_scale = Array(global_scales_address, F32)[matrix]
         sums = [Variable(full(0.0, F64)) for _ in range(2)]
         for tile in tiles(n_groups, per_tile, columns, group_size, codec.block_rows):
             encoder = _TileEncoder(variant, tile, weight, scratch, global_scale)
-            scale, zero = encoder.plain_scale()
-            if variant.search:
-                scale, zero = encoder.search(variant.search, importance, moves, n_moves)
-            scale = encoder.signed(tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale))
-
-            for total, tile_sum in zip(sums, encoder.write_codes(codes, scale, zero), strict=True):
+            first = groups_before + tile.first
+            if codec.super_block:
+                scales_of: Scales = partial(scale_and_offset, codec, scale_address, first)
+            else:
+                scale, zero = encoder.plain_scale()
+                if variant.search:
+                    scale, zero = encoder.search(variant.search, importance, moves, n_moves)
+                scale = encoder.signed(tensor_scale.to(F32).broadcast().where(tensor_scale > 0, scale))
+                stored = narrow(scale, codec.scale_type)
+                Array(scale_address, STORAGE[codec.scale_type]).store_first(first, stored, tile.count)
+                if not codec.symmetric:
+                    Array(zero_address, I8).store_first(first, integer_bits(zero).to(I8), tile.count)
+                scales_of = _of_lanes(scale / global_scale, zero)
+            for total, tile_sum in zip(sums, encoder.write_codes(codes, scales_of), strict=True):
                 total.value += tile_sum
-            scales.store_first(tile.first, narrow(scale, codec.scale_type), tile.count)
-            if not codec.symmetric:
-                zeros.store_first(tile.first, integer_bits(zero).to(I8), tile.count)
         for index, total in enumerate(sums):
             Array(sums_address, F64).store((matrix * 2 + index) * LANES, total.value)
 
@@ -106,16 +116,19 @@ def decode(
     codec = variant.codec
     codes, weight = Array(codes_address, I8), Array(weight_address, STORAGE[variant.float_type])
     for tile in tiles(n_groups, per_tile, columns, variant.group_size(group_size), codec.block_rows):
-        stored = Array(scale_address, STORAGE[codec.scale_type]).load_first(tile.first, tile.count)
-        steps = PerGroup(widen(stored, codec.scale_type) / global_scale.to(F32))
-        if not codec.symmetric:
-            zeros = PerGroup(Array(zero_address, I8).load_first(tile.first, tile.count).to(F32))
+        if codec.super_block:
+            scales_of: Scales = partial(scale_and_offset, codec, scale_address, tile.first)
+        else:
+            stored = Array(scale_address, STORAGE[codec.scale_type]).load_first(tile.first, tile.count)
+            zero = full(0.0)
+            if not codec.symmetric:
+                zero = Array(zero_address, I8).load_first(tile.first, tile.count).to(F32)
+            scales_of = _of_lanes(widen(stored, codec.scale_type) / global_scale.to(F32), zero)
         for group in tile.groups():
+            step, shift = scales_of(group)
             for place in tile.vectors(group):
-                values = load_codes(codes, place.in_matrix, codec)
-                if not codec.symmetric:
-                    values -= zeros[group]
-                weight.store(place.in_matrix, narrow(values * steps[group], variant.float_type))
+                values = _scaled(load_codes(codes, place.in_matrix, codec), step, shift, codec)
+                weight.store(place.in_matrix, narrow(values, variant.float_type))
 
 
 def amax(float_type: ScaleType, weight_address: Value, lanes_address: Value, length: Value) -> None:
@@ -125,6 +138,17 @@ def amax(float_type: ScaleType, weight_address: Value, lanes_address: Value, len
         x = widen(weight.load(position), float_type)
         largest.value = largest.value.max(abs(x).view(I32))
     Array(lanes_address, I32).store(0, largest.value)
+
+
+def _of_lanes(step: Value, zero: Value) -> Scales:
+    steps, zeros = PerGroup(step), PerGroup(zero)
+    return lambda group: (steps[group], zeros[group])
+
+
+def _scaled(values: Value, step: Value, shift: Value, codec: Codec) -> Value:
+    if codec.has_offsets:
+        return values * step - shift
+    return (values if codec.symmetric else values - shift) * step
 
 
 class _TileEncoder:
@@ -236,23 +260,24 @@ class _TileEncoder:
             change * norm_of_values - 2 * overlap
         )  # Σ (residual − change × values)²
 
-    def write_codes(self, codes: Array, scale: Value, zero: Value) -> list[Value]:
+    def write_codes(self, codes: Array, scales_of: Scales) -> list[Value]:
         """Round and pack. Returns each group's squared error and squared norm, in float64."""
         # Squares are taken in units near the group's magnitude, so that they stay within fp32's range.
-        unit = floor_power_of_two(self.high.max(-self.low)).clamp(2.0**-126, 2.0**126)
-        steps, zeros, per_unit = map(PerGroup, (scale / self.global_scale, zero, full(1.0) / unit))
+        unit = floor_power_of_two(self.high.max(-self.low)).clamp(self.codec.least_unit, 2.0**126)
+        per_unit = PerGroup(full(1.0) / unit)
 
         def write(group: Value, place: Position, totals: Sequence[Value]) -> list[Value]:
-            x = self.x.load(place.in_tile)
-            target = x / steps[group]
-            if not self.codec.symmetric:
-                target += zeros[group]
+            x, (step, shift) = self.x.load(place.in_tile), scales_of(group)
+            target = x / step
+            if self.codec.has_offsets or not self.codec.symmetric:
+                target += shift / step if self.codec.has_offsets else shift
             values = round_to_grid(target, self.grid, is_magnitude=self.unsigned)
             signs = widen(self.weight.load(place.in_matrix), self.float_type)
             store_codes(codes, place.in_matrix, values, signs, self.codec)
-            if not self.codec.symmetric:
-                values -= zeros[group]
-            residual, x = (x - values * steps[group]) * per_unit[group], x * per_unit[group]
+            residual, x = (
+                (x - _scaled(values, step, shift, self.codec)) * per_unit[group],
+                x * per_unit[group],
+            )
             return [residual.multiply_add(residual, totals[0]), x.multiply_add(x, totals[1])]
 
         in_tile, wide_unit = self.tile.lanes_in_use(), unit.to(F64)

@@ -19,7 +19,7 @@ from mqtui_kernels.compiled import CompiledBackend, Operands
 from mqtui_kernels.gpu import kernels
 from mqtui_kernels.gpu.ldlq import round_panel_on_gpu
 from mqtui_kernels.ldlq import Panel, RoundedPanel
-from mqtui_kernels.search import Search
+from mqtui_kernels.search import Search, SuperBlockSearch
 
 # 16 weights a thread: two 128-bit loads of bf16. Not tuned: no GPU has timed these kernels.
 _WEIGHTS_PER_WARP = 512
@@ -70,6 +70,11 @@ class TritonBackend(CompiledBackend):
 
     def round_panel(self, panel: Panel) -> RoundedPanel:
         return round_panel_on_gpu(panel, _launch)
+
+    def _choose_records(
+        self, operands: Operands, search: SuperBlockSearch, importance: Tensor | None
+    ) -> None:
+        raise NotImplementedError("super-blocks have no Triton kernel")
 
     def _encode(
         self, operands: Operands, search: Search, importance: Tensor | None, tensor_scale: float

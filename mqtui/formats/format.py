@@ -16,7 +16,7 @@ class Format:
     summary: str
     _: KW_ONLY
     element: str
-    """The grid of one weight, as the kernels name it."""
+    """The grid of one weight, or the codec of a ggml type, as the kernels name it."""
     type: Literal["int", "float", "table"]
     """The type in compressed-tensors' terms, except `table` (a lookup table), which it cannot declare."""
     bits: int

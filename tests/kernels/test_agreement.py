@@ -54,6 +54,7 @@ def test_every_tie_and_its_neighbours_round_alike(compiled, reference, element):
     grid = unpack(every_code, codec, 256).nan_to_num().unique()
     ties = torch.cat([(grid[1:] + grid[:-1]) / 2, grid[[0, -1]] * 1.2])
     weight = torch.stack([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
+    weight = torch.nn.functional.pad(weight, (0, 1024 - len(ties)))
     expected = reference.encode(weight, codec, tensor_scale=1.0)
     assert_same_bytes(compiled.encode(weight, codec, tensor_scale=1.0), expected)
 

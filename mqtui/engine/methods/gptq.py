@@ -19,7 +19,7 @@ from mqtui.plan.workload import SOLVED_WEIGHTS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Quantized
 from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel
-from mqtui_kernels.reference import scale_values
+from mqtui_kernels.reference import steps_and_zeros
 
 # The share of the earlier layers' error that a layer tries to undo. QEP calls it the propagation strength.
 _COMPENSATION = 0.5
@@ -140,7 +140,7 @@ def _round(batch: list[list[LayerProblem]]) -> Iterator[tuple[LayerProblem, Quan
     # Everything is transposed, so that a column is contiguous.
     columns, scales, zeros = (
         first.weight.new_empty(len(batch), size, _height(batch[0]), dtype=torch.float32)
-        for size in (width, *[codec.scale_shape(1, width)[1]] * 2)
+        for size in (width, *[codec.groups_shape(1, width)[1]] * 2)
     )
     places: dict[LayerProblem, tuple[int, slice, slice]] = {}
     for index, stack in enumerate(batch):
@@ -224,8 +224,7 @@ def round_columns(
 
 def scales_of_rows(start: Quantized, codec: Codec, rows: int) -> tuple[Tensor, Tensor]:
     """Each row's scales and zero points, fp32 [N, groups]."""
-    scales = scale_values(start.scale, codec, start.global_scale)
-    zeros = torch.zeros_like(scales) if start.zero_point is None else start.zero_point.float()
+    scales, zeros = steps_and_zeros(start, codec)
     blocks = torch.arange(rows, device=scales.device) // codec.block_rows
     return scales[blocks], zeros[blocks]
 

@@ -14,6 +14,7 @@ from mqtui.plan.entries import ModulePlan
 from mqtui.preset.methods import METHODS
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, Element, Encoded, Quantized, ScaleType, nvfp4_global_scale
+from mqtui_kernels.ggml import GGML_CODECS
 
 _SCALE_TYPES = {dtype: name for name, dtype in SCALE_DTYPES.items()} | {"F8_E8M0": "e8m0"}
 
@@ -112,6 +113,8 @@ class Quantizer:
 
 def make_codec(scheme: Scheme, columns: int, scale_dtype: str, packed: bool, signed: bool = False) -> Codec:
     """A scale per tensor is handled as the same scale on every row, so that rows can be streamed."""
+    if codec := GGML_CODECS.get(scheme.definition.element):
+        return codec
     block_rows, group_size = scheme.tile(1, columns)
     element, scale_type = (
         cast(Element, scheme.definition.element),
