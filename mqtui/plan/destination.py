@@ -170,7 +170,7 @@ def check_replaceable(output: Path, foreign: Sequence[str], force: bool) -> list
 
 def check_disk(plan: Plan, output: Path, drop_source: bool = False, scratch_bytes: int = 0) -> list[Problem]:
     """The files of an interrupted job count as room: they are either resumed or discarded."""
-    written = (*draft_path(output).glob("*.safetensors"), *work_path(output).glob("calibration*/*"))
+    written = (*draft_path(output).glob("*"), *work_path(output).glob("calibration*/*"))
     written_bytes = sum(path.stat().st_blocks * 512 for path in written)
     needs = {_nearest_existing(output.parent): max(0, plan.tensor_bytes + scratch_bytes - written_bytes)}
     if sizes := sorted(missing_shards(plan).values()):

@@ -11,8 +11,9 @@ from mqtui.plan.cost import cost_of, method_times
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
+from mqtui.plan.usage import planned_usage, stored_usage
+from mqtui.preset.model import Preset
 from mqtui.runtimes.serving.assessment import Serving
-from mqtui.runtimes.serving.command import serve_command
 from mqtui.runtimes.verdicts import Verdict
 
 Json = dict[str, Any]
@@ -100,8 +101,13 @@ def output_json(plan: Plan) -> Json:
     }
 
 
-def serve_json(serving: Serving | None, source: str, revision: str | None = None) -> Json | None:
-    return serving.json() | {"command": serve_command(source, serving, revision)} if serving else None
+def planned_serve_json(plan: Plan, output: str) -> Json | None:
+    return plan.serving.json() | {"command": planned_usage(plan, output).server} if plan.serving else None
+
+
+def stored_serve_json(checkpoint: Checkpoint, serving: Serving | None, revision: str | None) -> Json | None:
+    usage = serving and stored_usage(checkpoint, Preset(serve=serving.target), revision)
+    return serving.json() | {"command": usage.server} if serving and usage else None
 
 
 def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None, smoke: bool = True) -> Json:
@@ -111,7 +117,7 @@ def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None
         "modules": modules_json(plan),
         "output": output_json(plan),
         "runtimes": verdicts_json(plan.verdicts),
-        "serve": serve_json(plan.serving, str(output_path(plan, output))),
+        "serve": planned_serve_json(plan, str(output_path(plan, output))),
         "files": {"copied": sorted(files.copied()), "left_out": files.left_out()},
         "auto": plan.auto and plan.auto._asdict() | {"elapsed_s": method_times(plan, smoke=smoke)},
         "cost": cost_of(plan, smoke=smoke)._asdict(),

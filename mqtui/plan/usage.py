@@ -1,23 +1,30 @@
 """How to use a checkpoint: a command that serves it, and a Python snippet. Every front end shows this one."""
 
 import json
+import re
 from collections.abc import Sequence
 from math import prod
+from pathlib import PurePath
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.hub import HubSource
 from mqtui.checkpoint.tasks import Task, has_chat_template, task_of
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem
+from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset, Serve
+from mqtui.runtimes.llama_cpp import LLAMA_CPP, server_command
+from mqtui.runtimes.ollama import MODELFILE
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.runtimes.sglang import launch_command
 from mqtui.runtimes.verdicts import Verdict, judge_stored
 from mqtui.text import shell_text, size_text
 
+_LONGEST_TAG = 80
 _GENERATORS = ("text-generation", "image-text-to-text")
 _CALLED_IN_PARTS = ("sentence-similarity", "text2text-generation", "automatic-speech-recognition")
 """transformers decodes the weights when the whole model is first called, which these never do."""
@@ -47,18 +54,65 @@ class Usage(NamedTuple):
     """A sentence on the memory that the model takes in transformers, if that is more than its files."""
     problems: tuple[Problem, ...]
     """The errors and warnings for that runtime, on the preset's GPU."""
+    server: str
+    """The command of the server that the memory figures are for, even if that does not load the model."""
+    ollama: str | None = None
+    """The commands that import a GGUF file into Ollama and chat with it, if it has a Modelfile."""
+
+
+def planned_serving(plan: Plan) -> Serving:
+    return plan.serving or assess(plan.checkpoint, plan.inventory, Serve())
 
 
 def planned_usage(plan: Plan, name: str) -> Usage:
     """`name` is the output's path or Hub id."""
-    serving = plan.serving or assess(plan.checkpoint, plan.inventory, Serve())
+    serving = planned_serving(plan)
+    if plan.preset.container == GGUF:
+        file = PurePath(name, plan.shards[0].file)
+        return _gguf_usage(["--model", str(file)], plan.checkpoint, serving, plan.verdicts, file)
     return _usage(name, None, plan.checkpoint, serving, plan.verdicts, plan.preset.runtimes)
 
 
 def stored_usage(checkpoint: Checkpoint, preset: Preset, revision: str | None = None) -> Usage:
     """The preset gives the GPU and the runtimes."""
     serving, verdicts = judge_stored(checkpoint, preset.serve or Serve())
-    return _usage(checkpoint.source.name, revision, checkpoint, serving, verdicts, preset.runtimes)
+    source = checkpoint.source
+    if checkpoint.container != GGUF:
+        return _usage(source.name, revision, checkpoint, serving, verdicts, preset.runtimes)
+    first = checkpoint.shards[0]
+    if not isinstance(source, HubSource):
+        file = source.fetch(first)
+        imported = file if file.with_name(MODELFILE).is_file() else None
+        return _gguf_usage(["--model", str(file)], checkpoint, serving, verdicts, imported)
+    model = ["--hf-repo", source.repo, "--hf-file", first]
+    if revision:  # those two flags take none
+        from huggingface_hub import hf_hub_url
+
+        model = ["--model-url", hf_hub_url(source.repo, first, revision=revision)]
+    return _gguf_usage(model, checkpoint, serving, verdicts, None)
+
+
+def _gguf_usage(
+    model: list[str],
+    checkpoint: Checkpoint,
+    serving: Serving,
+    verdicts: dict[str, Verdict],
+    imported: PurePath | None,
+) -> Usage:
+    """`imported` is the file, if a Modelfile lies beside it."""
+    command, ollama = server_command(model, serving), None
+    if imported:
+        tag = re.sub(r"[^a-z\d_.]+", "-", imported.stem.lower())[-_LONGEST_TAG:].strip("-.")
+        create = ["ollama", "create", tag, "-f", str(imported.with_name(MODELFILE))]
+        ollama = f"{shell_text(create)} && {shell_text(['ollama', 'run', tag])}"
+    endpoint = "/v1/chat/completions" if has_chat_template(checkpoint) else "/v1/completions"
+    problems = _problems(serving, verdicts[LLAMA_CPP.name])
+    return Usage(LLAMA_CPP.name, command, endpoint, None, None, problems, command, ollama)
+
+
+def _problems(serving: Serving, verdict: Verdict) -> tuple[Problem, ...]:
+    problems = (*(serving.problems if serving.gpu else ()), *verdict.problems(True))
+    return tuple(problem for problem in problems if problem.severity != "note")
 
 
 def _usage(
@@ -87,7 +141,6 @@ def _usage(
         default=None,
     )
     endpoint = _ENDPOINTS.get(task, "/v1/chat/completions" if is_chat else "/v1/completions")
-    problems = [*(serving.problems if serving.gpu else ()), *verdicts[runtime or "vllm"].problems(True)]
     is_compressed = bool(serving.inventory.quantized) and not serving.inventory.matching.declared.is_foreign
     # Decoding the weights on loading avoids what makes transformers refuse a quantized encoder-decoder.
     is_avoided = is_compressed and task in _CALLED_IN_PARTS and verdicts["transformers"].status == "refuses"
@@ -99,7 +152,8 @@ def _usage(
         runtime and endpoint,
         python,
         _growth(checkpoint, serving.inventory) if python and is_compressed else None,
-        tuple(problem for problem in problems if problem.severity != "note"),
+        _problems(serving, verdicts[runtime or "vllm"]),
+        commands["vllm"],
     )
 
 

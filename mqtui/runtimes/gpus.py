@@ -1,4 +1,4 @@
-"""NVIDIA's generations of GPU by compute capability, and the common cards."""
+"""NVIDIA's generations of GPU by compute capability, the common cards, and RAM in the place of a card."""
 
 import math
 import os
@@ -7,6 +7,8 @@ import subprocess
 from difflib import get_close_matches
 from functools import cache
 from typing import NamedTuple
+
+import psutil
 
 from mqtui.errors import InputError
 from mqtui.formats.schemes import Scheme
@@ -21,6 +23,8 @@ GENERATIONS = {
     12.0: "Blackwell RTX",
 }
 MIB, GIB = 2**20, 2**30
+RAM = "RAM"
+"""After a size or `auto`, it names a machine's main memory."""
 
 # By capability, each card with the MiB that nvidia-smi shows.
 # A name without its size means the first card of that name, so the smaller comes first.
@@ -57,7 +61,7 @@ _CPU_MEMORY = {("gh200", size * GIB) for size in (120, 240, 480)}
 _SIZE = re.compile(r"(?<![\d.])(\d{1,6}(?:\.\d{1,6})?) ?([gm])(?:i?b|(?<!10g))(?![a-z])")
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|(workstation|server) edition|max.q|"
-    r"sxm\d?|pci.?e|hbm\de?|(?<=200) nvl|[^a-z\d]"
+    r"vram|sxm\d?|pci.?e|hbm\de?|(?<=200) nvl|[^a-z\d]"
 )
 
 
@@ -66,6 +70,8 @@ class Gpu(NamedTuple):
     memory_bytes: int
     capability: float | None = None
     """It is None if only a memory size was given."""
+    is_ram: bool = False
+    """Whether it is a machine's main memory, as on a laptop or a Mac."""
 
     @property
     def generation(self) -> float | None:
@@ -106,12 +112,35 @@ def native_capability(scheme: Scheme) -> float:
     return 9.0 if scheme.block or scheme.is_integer else 8.9
 
 
+def names_ram(typed: str | None) -> bool:
+    return bool(typed and _parts(typed)[0].endswith("ram"))
+
+
+def find_memory(typed: str) -> Gpu:
+    """As `find_gpu`, for a runtime that takes any card, or RAM. Without a card, `auto` is the RAM here."""
+    is_auto = typed.strip().lower() == "auto"
+    if not (names_ram(typed) or (is_auto and not installed_gpus())):
+        return _smallest_here() if is_auto else _named(typed)
+    key, size_bytes = _parts(typed)
+    if key in ("auto", "autoram", "ram") and not _SIZE.search(typed.lower()):
+        size_bytes = psutil.virtual_memory().total
+    elif key not in ("ram", "ofram") or not size_bytes or "-" in typed:
+        cause = f"{excerpt(typed.removesuffix(RAM).strip())} is not an amount of memory."
+        raise _unusable(cause, "Write it with its unit, such as 16GB.", "unknown-gpu")
+    return Gpu(f"{round(size_bytes / GIB, 2):.4g} GB {RAM}", size_bytes, is_ram=True)
+
+
 def find_gpu(typed: str) -> Gpu:
     """A card however it is spelt, a size, a card with another size, or `auto` for this machine's."""
+    if names_ram(typed):
+        cause = "vLLM needs a GPU. To run in RAM, a model must be a GGUF file."
+        remedy = 'Use container = "gguf", as the gguf presets do, or name a card.'
+        raise _unusable(cause, remedy, "needs-gpu")
     gpu = _smallest_here() if typed.strip().lower() == "auto" else _named(typed)
     if gpu.capability and not gpu.generation:
         cause = f"{gpu.name} has compute capability {gpu.capability}, and vLLM needs {min(GENERATIONS)}."
-        raise _unusable(cause, "Choose a newer card: the T4 is the oldest that works.", "gpu-too-old")
+        remedy = 'Choose a newer card: the T4 is the oldest that works. Or use container = "gguf".'
+        raise _unusable(cause, remedy, "gpu-too-old")
     return gpu
 
 

@@ -66,6 +66,8 @@ class RecurrentState(NamedTuple):
     groups: int = 1
     per_group: int = 0
     """The further channels of each Mamba group. Every rank needs at least one group."""
+    value_bytes: int = 2
+    """The size of one value in `state_bytes`."""
 
 
 class CompressedAttention(NamedTuple):
@@ -297,11 +299,13 @@ class _LayerReader:
         value_bytes = 4 if stated == "float32" else 2
         if parent.endswith("linear_attn"):
             state_bytes = inner * self._required("linear_key_head_dim") * value_bytes
-            return RecurrentState(self._required("linear_num_key_heads"), channels, past, state_bytes)
+            heads = self._required("linear_num_key_heads")
+            return RecurrentState(heads, channels, past, state_bytes, value_bytes=value_bytes)
         groups = self._required("n_groups", "mamba_n_groups")
         state_size = (channels - inner) // (2 * groups)
         heads = self._required("mamba_num_heads", "mamba_n_heads", "num_heads")
-        return RecurrentState(heads, inner, past, inner * state_size * value_bytes, groups, 2 * state_size)
+        state_bytes = inner * state_size * value_bytes
+        return RecurrentState(heads, inner, past, state_bytes, groups, 2 * state_size, value_bytes)
 
     def _compressed(self) -> CompressedAttention:
         positions = (

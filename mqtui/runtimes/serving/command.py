@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.cache import Cache
 from mqtui.runtimes.serving.kernels import kernel_choice
 from mqtui.runtimes.serving.reserve import Batch
 from mqtui.text import shell_text
@@ -42,7 +43,7 @@ def _batch(serving: Serving) -> Iterator[str]:
 
 
 def _fitting_batch(serving: Serving, default: Batch, least: Batch) -> Batch:
-    if not (serving.fits and serving.cache):
+    if not (serving.fits and isinstance(serving.cache, Cache)):
         return default
     fewer = default._replace(sequences=least.sequences), default._replace(tokens=least.tokens)
     batch = next((own for own in (default, *fewer) if serving.longest(own) >= serving.context), least)
