@@ -15,6 +15,7 @@ from mqtui.fit.budget import Budget, parse_size
 from mqtui.fit.options import FitOptions
 from mqtui.jobs.compare import CompareRequest
 from mqtui.jobs.quantize import QuantizeRequest
+from mqtui.jobs.recommend import aimed
 from mqtui.jobs.smoke import SmokeRequest
 from mqtui.plan import plan as planning
 from mqtui.plan.plan import Plan
@@ -54,6 +55,7 @@ def fit(
     size: int | str | None = None,
     bits: float | None = None,
     base: Preset | None = None,
+    container: str | None = None,
     schemes: Sequence[str] = (),
     effort: str = "auto",
     weights_only: bool = False,
@@ -63,9 +65,10 @@ def fit(
 ) -> Plan:
     """The plan that loses least within a size (bytes, or as "4.5GB"), some bits or the base's `[serve]`."""
     from mqtui.fit.serving import has_target  # imports NumPy
-    from mqtui.jobs.fitting import run_fit
+    from mqtui.jobs.fitting import FitFlow
 
     base, emit = base or Preset(), progress or discard
+    base = aimed(base, container, schemes=_texts(schemes))
     budget = Budget(parse_size(size) if isinstance(size, str) else size and int(size), bits)
     if None not in (size, bits) or (budget == Budget() and not has_target(base)):
         remedy = "Give either size or bits, or a base preset whose [serve] names a GPU."
@@ -79,9 +82,8 @@ def fit(
         cause = f"{fault['loc'][0]} cannot be {excerpt(fault['input'])}."
         raise InputError(cause, f"{fault['msg']}.", code="usage") from None
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    flow = run_fit(
-        checkpoint, base, options, budget, emit, device=device, trust_remote_code=trust_remote_code
-    )
+    flow = FitFlow.of(checkpoint, base, options, budget, device=device, trust_remote_code=trust_remote_code)
+    flow.run(emit)
     for problem in flow.notes():
         emit(Note.of(problem))
     return flow.best

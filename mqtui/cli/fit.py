@@ -3,6 +3,7 @@
 The model is measured once, and the measurement is cached for other budgets.
   mqtui fit org/name --gpu 4090 --context 32k --save fitted.toml
   mqtui fit org/name --size 5GB --save fitted.toml
+  mqtui fit org/name --container gguf --size 5GB --save fitted.toml
   mqtui fit org/name --bits 5.5 --schemes W4A16:32 W8A16:channel --base pinned.toml
 """
 
@@ -15,7 +16,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
 from mqtui.cli.plan import count_and_size, summary
 from mqtui.cli.quantize import add_preset_arguments, save_new_preset
-from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, serving_lines
+from mqtui.cli.serving import add_target_arguments, print_serving, serving_lines, targeted
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
@@ -62,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="SCHEME[:SIZE]",
-        help="the schemes to choose from, such as W4A16:64 or FP8_DYNAMIC; default: set by --effort",
+        help="the schemes to choose from, such as W4A16:64, FP8_DYNAMIC or Q4_K; default: set by --effort",
     )
     parser.add_argument(
         "--effort",
@@ -88,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from mqtui.fit.serving import has_target  # imports NumPy, which no other command needs
-    from mqtui.jobs.fitting import run_fit
+    from mqtui.jobs.fitting import FitFlow
 
     budget = Budget(arguments.size_bytes, arguments.bits)
     options = FitOptions(
@@ -99,13 +100,13 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     base = _base(arguments)
     if budget == Budget() and not has_target(base):
-        arguments.parser.error("one of the arguments --gpu --size --bits is required")
+        arguments.parser.error("one of the arguments --gpu --memory --size --bits is required")
     revision = arguments.revision or (base.revision if base.model == arguments.source else None)
     checkpoint = open_checkpoint(arguments.source, revision).adapted(base.adapter, base.folder)
     require_no_errors(check_spelling(checkpoint.name))  # a preset could not name it
     keys = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code", "remeasure")}
     with progress_display() as emit:
-        flow = run_fit(checkpoint, base, options, budget, emit, **keys)
+        flow = FitFlow.of(checkpoint, base, options, budget, **keys).run(emit)
     plan, problems = flow.best, _problems(flow)
     report(problems)
     if plan is flow.unfitted and errors_in(plan.problems) and not arguments.json:  # already quantized
@@ -139,8 +140,6 @@ def _base(arguments: argparse.Namespace) -> Preset:
     table = preset_table(base)
     if arguments.keep_quantized is not None:
         table["decode_foreign"] = not arguments.keep_quantized
-    if arguments.runtimes:
-        table["runtimes"] = _split(arguments.runtimes)
     flags = {key: getattr(arguments, key) for key in ("data", "samples", "sequence_length", "seed")}
     calibration = table.get("calibration", {}) | {
         key: value for key, value in flags.items() if value is not None
@@ -148,7 +147,7 @@ def _base(arguments: argparse.Namespace) -> Preset:
     if calibration.get("data", "").lower().endswith(CALIBRATION_SUFFIXES):
         calibration["data"] = str(expand(calibration["data"]))
     base = build_preset(table | {"calibration": calibration}, "mqtui fit")
-    return base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
+    return targeted(base, arguments, _split(arguments.schemes))
 
 
 def _problems(flow: "FitFlow") -> tuple[Problem, ...]:

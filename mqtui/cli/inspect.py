@@ -7,12 +7,14 @@ from dataclasses import replace
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet, open_checkpoint
 from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
-from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, print_usage
+from mqtui.cli.serving import add_target_arguments, print_serving, print_usage, targeted
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import InputError, errors_in, worst_first
 from mqtui.plan.options import OPTION_HEADINGS, Option, what_fits
-from mqtui.plan.reports import serve_json
+from mqtui.plan.plan import resolve
+from mqtui.plan.reports import stored_serve_json
 from mqtui.plan.usage import stored_usage
+from mqtui.preset.files import bundled_presets, load_preset, usual_presets
 from mqtui.preset.model import Preset, Serve
 from mqtui.preset.selectors import clean_selector
 from mqtui.runtimes.verdicts import judge_stored
@@ -30,16 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    target = chosen_target(arguments)
+    base = targeted(Preset(), arguments)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
     names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
     is_listed = arguments.json or arguments.module
     modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)] if is_listed else []
     verification, serving, options = verify(checkpoint, values=False), None, []
-    if target:
-        serving, verdicts = judge_stored(checkpoint, target)
+    if not checkpoint.gguf and base.container != checkpoint.container:  # it runs there only once converted
+        options = _conversions(checkpoint, base)
+    elif base.serve:
+        serving, verdicts = judge_stored(checkpoint, base.serve)
         if serving.gpu and not errors_in(serving.problems) and (arguments.json or not arguments.module):
-            options = what_fits(checkpoint, Preset(serve=target))
+            options = what_fits(checkpoint, base)
         problems = worst_first((*verification.problems, *serving.problems))
         verification = replace(verification, verdicts=verdicts, problems=problems)
     source = checkpoint.source
@@ -47,7 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         described = [module_json(checkpoint, module) for module in modules]
         fitting = {
-            "serve": serve_json(serving, source.name, revision),
+            "serve": stored_serve_json(checkpoint, serving, revision),
             "options": [own._asdict() for own in options],
         }
         print_json(verification_json(checkpoint, verification) | {"modules": described} | fitting)
@@ -60,22 +64,31 @@ def execute(arguments: argparse.Namespace) -> int:
         print_verdicts(verification.verdicts, with_reasons=True)
         print_problems(verification.problems)
         print_serving(serving)
-        if len(options) > 1:
+        if any(option.preset for option in options):
             _print_options(options, arguments)
-        if serving and verification.ok and not checkpoint.adapter:
-            print_usage(stored_usage(checkpoint, Preset(serve=target), revision))
+        if (serving or checkpoint.gguf) and verification.ok and not checkpoint.adapter:
+            print_usage(stored_usage(checkpoint, base, revision))
     return 0 if checkpoint.modules and not (serving and errors_in(serving.problems)) else InputError.exit_code
+
+
+def _conversions(checkpoint: Checkpoint, base: Preset) -> list[Option]:
+    """If no preset can be planned, the reason for that is raised."""
+    if options := what_fits(checkpoint, base.model_copy(update={"serve": base.serve or Serve()})):
+        return options
+    usual = load_preset(bundled_presets()[usual_presets(base.container).recommended])
+    resolve(checkpoint, usual.model_copy(update={"serve": base.serve})).require_sound()
+    return []
 
 
 def _print_options(options: list[Option], arguments: argparse.Namespace) -> None:
     print()
     preset, size, fits, context = OPTION_HEADINGS
     print_table((preset, f">{size}", fits, f">{context}"), (option.cells for option in options))
-    if options[0].fits is False:
+    if options[0].fits is False or options[0].preset:
         words = ["mqtui", "run", arguments.source]
-        for key in ("revision", *Serve.model_fields):
+        for key in ("revision", "container", "memory", *Serve.model_fields):
             words += [f"--{key}", value] if (value := getattr(arguments, key)) else []
-        if any(option.fits for option in options):
+        if any(option.fits is not False for option in options):
             print_line("To quantize it to the best that fits:", "dim")
         else:
             print_line("None of these fits. To look for a smaller mix of schemes that does:", "dim")

@@ -1,7 +1,7 @@
 """Show what run would do with a model or a preset, from headers alone.
 
 It takes the flags of run, and exits with 2 if run would refuse them, or with 1 if the result would not fit
-the GPU.
+the GPU or the memory.
 """
 
 import argparse
@@ -12,7 +12,13 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
-from mqtui.cli.serving import add_target_arguments, chosen_target, print_serving, print_usage
+from mqtui.cli.serving import (
+    add_runtimes_argument,
+    add_target_arguments,
+    print_serving,
+    print_usage,
+    targeted,
+)
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.errors import InputError, JobError, Problem, errors_in, worst_first
 from mqtui.fit.budget import Budget, parse_size
@@ -21,14 +27,15 @@ from mqtui.jobs.recommend import Recommendation, recommend
 from mqtui.plan.cost import check_machine, cost_of, method_text
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
-from mqtui.plan.reports import plan_json, serve_json, source_json
+from mqtui.plan.reports import plan_json, source_json, stored_serve_json
 from mqtui.plan.usage import planned_usage, stored_usage
-from mqtui.preset.files import RECOMMENDED, bundled_presets, load_preset, names_model, preset_table
+from mqtui.preset.files import bundled_presets, load_preset, names_model, preset_table, usual_presets
 from mqtui.preset.model import UNNAMED, Preset, Serve
 from mqtui.preset.overrides import key_of, overridden
 from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import fold, shell_text, size_text, template
 
+_KEYS_WITH_FLAGS = ("model", "revision", "output", "container", "runtimes")
 _RECIPE_KEYS = ("group", "exclude", "kv_cache", "calibration")
 
 
@@ -58,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR", help="do not quantize these"
     )
+    add_runtimes_argument(parser)
     add_job_arguments(parser)
     add_target_arguments(parser)
 
@@ -77,20 +85,20 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 def chosen_plan(arguments: argparse.Namespace) -> Recommendation:
     """The plan of the preset that is named, or else the one that is recommended for the model."""
     keys = set(map(key_of, arguments.set))
-    for key in keys & {"model", "revision", "output", *(f"serve.{key}" for key in Serve.model_fields)}:
-        if getattr(arguments, flag := key.removeprefix("serve."), None) is not None:
+    for key in keys & {*_KEYS_WITH_FLAGS, *(f"serve.{key}" for key in Serve.model_fields)}:
+        if getattr(arguments, flag := key.removeprefix("serve."), None) not in (None, []):
             raise InputError(f"Both --set {key} and --{flag} are given.", "Leave one out.", code="usage")
     if arguments.model is not None or not names_model(arguments.preset):
         return _from_preset(load_preset(arguments.preset), arguments.model, arguments)
     tables = {key.partition(".")[0] for key in keys}
     if "model" in keys:
         raise InputError("Both a model and --set model are given.", "Leave one out.", code="usage")
+    settings = [setting for setting in arguments.set if key_of(setting).partition(".")[0] != "group"]
+    base = targeted(overridden(Preset(), settings, arguments.exclude), arguments)
     if "group" in tables:
-        usual = load_preset(bundled_presets()[RECOMMENDED])
+        usual = load_preset(bundled_presets()[usual_presets(base.container).recommended])
         usual = usual.model_copy(update={"label": UNNAMED, "folder": Path()})
         return _from_preset(usual, arguments.preset, arguments)
-    base = overridden(Preset(), arguments.set, arguments.exclude)
-    base = base.model_copy(update={"serve": chosen_target(arguments, base.serve)})
     checkpoint = open_checkpoint(arguments.preset, arguments.revision or base.revision)
     machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
     chosen = recommend(checkpoint, base, Budget(arguments.size_bytes), arguments.method, **machine)
@@ -110,8 +118,7 @@ def _from_preset(preset: Preset, model: str | None, arguments: argparse.Namespac
     preset = overridden(preset, [*method, *arguments.set], arguments.exclude)
     if method and preset.label != UNNAMED:
         preset = preset.model_copy(update={"label": f"{preset.label}-{arguments.method.strip().lower()}"})
-    preset = preset.model_copy(update={"serve": chosen_target(arguments, preset.serve)})
-    return Recommendation(make_plan(preset, model, arguments.revision), "")
+    return Recommendation(make_plan(targeted(preset, arguments), model, arguments.revision), "")
 
 
 def make_plan(preset: Preset, model: str | None = None, revision: str | None = None) -> Plan:
@@ -144,14 +151,15 @@ def show_not_needed(chosen: Recommendation, arguments: argparse.Namespace) -> in
     checkpoint, preset = chosen.plan.checkpoint, chosen.plan.preset
     serving = judge_stored(checkpoint, preset.serve)[0] if preset.serve else None
     if arguments.json:
-        serve = serve_json(serving, checkpoint.name, arguments.revision)
+        serve = stored_serve_json(checkpoint, serving, arguments.revision)
         facts = {"status": "not needed", "reason": chosen.reason, "source": source_json(checkpoint)}
         print_json(facts | {"serve": serve})
         return 0
     print_line(f"{chosen.reason} Nothing is written.", "bold")
-    anyway = "repack" if checkpoint.declared.is_foreign and not serving else RECOMMENDED
+    is_foreign = checkpoint.declared.is_foreign and not serving
+    anyway = "repack" if is_foreign else usual_presets(preset.container).recommended
     command = shell_text(["mqtui", "run", anyway, "--model", arguments.preset])
-    print_line(f"To {'quantize it anyway' if anyway == RECOMMENDED else 'convert it'}: {command}")
+    print_line(f"To {'convert it' if is_foreign else 'quantize it anyway'}: {command}")
     print_serving(serving)
     print_usage(stored_usage(checkpoint, preset, arguments.revision))
     return 0

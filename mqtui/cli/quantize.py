@@ -18,8 +18,9 @@ from typing import Any
 from mqtui.cli.console import say
 from mqtui.cli.plan import add_job_arguments, make_plan, show_plan
 from mqtui.cli.run import run_plan
-from mqtui.cli.serving import add_target_arguments, chosen_target
+from mqtui.cli.serving import add_runtimes_argument, add_target_arguments, targeted
 from mqtui.errors import InputError, errors_in, require_no_errors
+from mqtui.formats.ggml import GGUF
 from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.jobs.recommend import Recommendation
@@ -29,6 +30,7 @@ from mqtui.preset.methods import UNCALIBRATED
 from mqtui.preset.model import UNQUANTIZED, Preset, expand, respelled
 
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
+_GGML_BY_BITS = {4: "Q4_K", 8: "Q8_0"}
 _TUNING_FLAGS = ("transform", "method", "n_candidates")
 """These change no scheme, so in the mixed form they are every clause's defaults."""
 
@@ -42,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--select", required=True, action="append", nargs="+", metavar=("SELECTOR[=FORMAT]", "KEY=VALUE")
     )
     parser.add_argument("--exclude", action="extend", nargs="+", default=[], metavar="SELECTOR")
-    parser.add_argument("--bits", type=int, choices=(4, 8), help="short for --format int4 or int8")
+    parser.add_argument(
+        "--bits", type=int, choices=(4, 8), help="short for --format int4 or int8; in gguf, Q4_K or Q8_0"
+    )
     for key in (*_SCHEME_FLAGS[1:], *_TUNING_FLAGS):
         parser.add_argument(_flag(key), help=f"as {key} in a preset's group")
     parser.add_argument("--chunk-size", help="has no effect")
@@ -57,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_preset_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of both commands that make a preset."""
-    parser.add_argument("--runtimes", action="extend", nargs="+", metavar="RUNTIME", help="default: vllm")
+    add_runtimes_argument(parser)
     parser.add_argument(
         "--calibration-data", dest="data", metavar="DATA", help="self, a file or a Hub data set"
     )
@@ -121,15 +125,14 @@ def preset_from_flags(arguments: argparse.Namespace) -> Preset:
             "Give each --select its own settings, or none.",
             code="usage",
         )
-    groups = [_clause(words) for words in clauses] or [_homogeneous(arguments.select, scheme)]
+    container = targeted(Preset(), arguments).container
+    groups = [_clause(words) for words in clauses] or [_homogeneous(arguments.select, scheme, container)]
     groups = [own if str(own.get("format")).lower() in UNQUANTIZED else tuning | own for own in groups]
     table = given(("model", "revision", "adapter", "output", "kv_cache", "exclude"))
     table |= {"decode_foreign": arguments.keep_quantized is False, "group": groups}
-    if arguments.runtimes:
-        table["runtimes"] = [name for names in arguments.runtimes for name in names.split(",")]
     if arguments.data:
         table["calibration"] = {"data": arguments.data}
-    return build_preset(table, "--select").model_copy(update={"serve": chosen_target(arguments)})
+    return targeted(build_preset(table, "--select"), arguments)
 
 
 def _is_clause(word: str) -> bool:
@@ -165,7 +168,7 @@ def _is_shorthand(format: str, words: list[str]) -> bool:
     return format.upper() in SHORTHANDS and not (ambiguous and (spelled_out or not format.isupper()))
 
 
-def _homogeneous(selections: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
+def _homogeneous(selections: list[list[str]], flags: dict[str, Any], container: str) -> dict[str, Any]:
     selectors = [word for words in selections for word in words]
     if stray := next(filter(_is_clause, selectors), None):
         raise InputError(
@@ -179,4 +182,5 @@ def _homogeneous(selections: list[list[str]], flags: dict[str, Any]) -> dict[str
         )
     if flags.keys() & {"format", "scheme"}:
         return {"select": selectors} | flags
-    return {"select": selectors, "format": f"int{flags.pop('bits', 4)}"} | flags
+    bits = flags.pop("bits", 4)
+    return {"select": selectors, "format": _GGML_BY_BITS[bits] if container == GGUF else f"int{bits}"} | flags

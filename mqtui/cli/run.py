@@ -2,6 +2,8 @@
 
 mqtui run org/name                  the recommended 4-bit preset
 mqtui run org/name --gpu 4090       the best that fits that card; also --size 5GB
+mqtui run org/name --container gguf a GGUF file, for llama.cpp, Ollama and LM Studio
+mqtui run org/name --memory 16GB    the best GGUF that fits a laptop with that much RAM
 mqtui run fp8 --model org/name      a preset, by its name or its file; `mqtui presets` lists them
 """
 
@@ -14,12 +16,11 @@ from mqtui.cli.serving import print_serving, print_usage
 from mqtui.cli.smoke import print_smoke
 from mqtui.errors import errors_in, require_no_errors
 from mqtui.events import Note
-from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.request import is_leader
 from mqtui.plan.cost import method_text
 from mqtui.plan.plan import Plan
-from mqtui.plan.reports import serve_json
+from mqtui.plan.reports import planned_serve_json
 from mqtui.plan.usage import planned_usage
 from mqtui.text import shell_text
 
@@ -32,21 +33,14 @@ def execute(arguments: argparse.Namespace) -> int:
         return plan_command.show_not_needed(chosen, arguments) if is_leader() else 0
     if chosen.reason and is_leader():
         report([Note(message=chosen.reason), *chosen.notes])
-    if not chosen.fit:
+    if not chosen.flow:
         return run_plan(chosen.plan, arguments)
     # An output that cannot be written is refused before the measuring, and not after it.
     require_no_errors(QuantizeRequest.of(chosen.plan, **vars(arguments)).preflight())
-    return run_plan(_fitted(chosen.fit), arguments)
-
-
-def _fitted(request: MeasureRequest) -> Plan:
-    from mqtui.jobs.fitting import run_fit  # imports NumPy
-
-    recipe, machine = request.recipe, request.model_dump(include={"device", "backend", "trust_remote_code"})
     with progress_display() as emit:
-        flow = run_fit(recipe.checkpoint, recipe.preset, request.options, request.budget, emit, **machine)
-    report(flow.notes())
-    return flow.best
+        chosen.flow.run(emit)
+    report(chosen.flow.notes())
+    return run_plan(chosen.flow.best, arguments)
 
 
 def _announce(plan: Plan, smoke: bool) -> None:
@@ -59,7 +53,7 @@ def _announce(plan: Plan, smoke: bool) -> None:
 def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
     request = QuantizeRequest.of(plan, **vars(arguments))
     plan = request.recipe.plan
-    if is_leader() and not errors_in(plan.problems) and not request.is_done():
+    if is_leader() and not errors_in(plan.problems) and not request.is_done:
         _announce(plan, request.smoke)
     with progress_display() as emit:
         result = request.run(emit)
@@ -67,7 +61,7 @@ def run_plan(plan: Plan, arguments: argparse.Namespace) -> int:
         return 0
     path = result.output.path
     if arguments.json:
-        print_json(result.model_dump() | {"serve": serve_json(plan.serving, path)})
+        print_json(result.model_dump() | {"serve": planned_serve_json(plan, path)})
         return 0
     if result.smoke:
         print_smoke(result.smoke)

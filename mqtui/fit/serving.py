@@ -44,7 +44,11 @@ def unfitted_within(checkpoint: Checkpoint, base: Preset, budget: Budget) -> Pla
 def fits_as_it_is(checkpoint: Checkpoint, base: Preset, budget: Budget) -> str | None:
     """The sentence that says so, if the model fits and the base asks for no change to it."""
     is_changed = base.groups or base.kv_cache or base.decode_foreign or checkpoint.adapter
-    if is_changed or not (plan := unfitted_within(checkpoint, base, budget)):
+    if (
+        is_changed
+        or base.container != checkpoint.container
+        or not (plan := unfitted_within(checkpoint, base, budget))
+    ):
         return None
     where = f"{_serving(plan).where} with {_serving(plan).load}" if has_target(base) else "the budget"
     return f"At {size_text(checkpoint.size_bytes)}, the model already fits {where} as it is."

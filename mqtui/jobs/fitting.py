@@ -103,6 +103,17 @@ class FitFlow:
                     return widest
         return self.unfitted
 
+    def run(self, emit: Emit) -> Self:
+        """Take every step in this process."""
+        if self.unfitted:
+            return self
+        if measuring := self.measuring():
+            self.measurement = measuring.run(emit)
+        self.solve(budget := self.request.budget)
+        if reranking := self.reranking(self.within(budget), budget):
+            self.measurement = reranking.run(emit)
+        return self
+
     def notes(self) -> list[Problem]:
         """What the user should know about `best`."""
         if not self.shortlist:
@@ -148,18 +159,3 @@ class FitFlow:
                 )
                 remedy = "Leave it out of the runtimes if you do not need it."
                 yield Problem("note", cause, remedy, code="runtime-costs-accuracy", options=("runtimes",))
-
-
-def run_fit(
-    checkpoint: Checkpoint, base: Preset, options: FitOptions, budget: Budget, emit: Emit, **keys: Any
-) -> FitFlow:
-    """Take every step in this process. `keys` are the other fields of a `MeasureRequest`."""
-    flow = FitFlow.of(checkpoint, base, options, budget, **keys)
-    if flow.unfitted:
-        return flow
-    if measuring := flow.measuring():
-        flow.measurement = measuring.run(emit)
-    flow.solve(budget)
-    if reranking := flow.reranking(flow.within(budget), budget):
-        flow.measurement = reranking.run(emit)
-    return flow

@@ -1,7 +1,7 @@
 """The job that writes a checkpoint: quantize, verify and smoke-test."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -61,6 +61,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
             vars(result.output) | vars(result.smoke or SmokeResult()) | weights | job
         )
 
+    @cached_property
     def is_done(self) -> bool:
         """Whether the output already is this plan's."""
         manifest = None if self.force or "\0" in str(self.output) else read_manifest(self.output)
@@ -80,7 +81,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         output = self.output
         if problems := destination.check_placement(plan, output) or destination.check_lock(output):
             return problems
-        if self.is_done():
+        if self.is_done:
             return []
         return [
             *destination.check_replaceable(output, foreign_files(output, plan.checkpoint.source), self.force),

@@ -1,23 +1,28 @@
 """What to do with a model that is given without a preset. The command line and the app both ask here."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.errors import Problem, errors_in
+from mqtui.errors import Problem, errors_in, require_no_errors
 from mqtui.fit.budget import Budget
 from mqtui.fit.options import FitOptions
+from mqtui.formats.ggml import GGML_TYPES, GGUF
+from mqtui.formats.schemes import SHORTHANDS
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.plan.plan import Plan, resolve
-from mqtui.preset.files import RECOMMENDED, bundled_presets, load_preset
-from mqtui.preset.model import Preset
+from mqtui.preset.files import build_preset, bundled_presets, load_preset, usual_presets
+from mqtui.preset.model import Preset, default_runtimes
 from mqtui.preset.overrides import overridden
 from mqtui.preset.selectors import ROLES
+from mqtui.runtimes.gpus import names_ram
 from mqtui.text import size_text
 
-_LOSSLESS = "w8a16"
-_NARROWER = ("int6", "int5", "int4", "int3")
+if TYPE_CHECKING:
+    from mqtui.jobs.fitting import FitFlow
+
 _ALL = 'group.select=["linear", "lm_head", "embedding"]'
 """A tight fit quantizes the embedding and the head before it comes down to 2 bits."""
 _FEW_BITS = 4
@@ -26,14 +31,33 @@ _FEW_BITS = 4
 class Recommendation(NamedTuple):
     plan: Plan
     reason: str
-    fit: MeasureRequest | None = None
-    """The measurement that must come first. Until it is made, `plan` is the nearest bundled preset."""
+    flow: "FitFlow | None" = None
+    """The fit that must be run first. Until it is, `plan` is the nearest bundled preset."""
     is_needed: bool = True
     """False if the model serves as it is. `plan` then changes nothing."""
     is_fitted: bool = False
     """Whether a fit chooses the groups. The plan is then named after the budget, measured or not."""
     notes: tuple[Problem, ...] = ()
     """What an earlier measurement says of the plan."""
+
+    @property
+    def fit(self) -> MeasureRequest | None:
+        return self.flow.request if self.flow else None
+
+
+def aimed(preset: Preset, container: str | None = None, schemes: Iterable[str] = ()) -> Preset:
+    """The preset in the given container. Without one it is GGUF, if its target or schemes need that."""
+    named = {own.upper() for own in schemes} | {
+        own.format for group in preset.groups if (own := group.target())
+    }
+    is_gguf = (
+        names_ram(preset.serve and preset.serve.gpu)
+        or preset.runtimes == default_runtimes(GGUF)
+        or (named and named <= GGML_TYPES.keys() - SHORTHANDS.keys())
+    )
+    container = container or (GGUF if is_gguf else preset.container)
+    moved = preset.in_container(build_preset({"container": container}).container)
+    return moved if preset.has_default_runtimes else moved.model_copy(update={"runtimes": preset.runtimes})
 
 
 def recommend(
@@ -44,16 +68,17 @@ def recommend(
     `base` gives every setting but the groups. `keys` are the other fields of a `MeasureRequest`.
     """
     checkpoint = checkpoint.adapted(base.adapter, base.folder)
+    require_no_errors(checkpoint.source_problems)
     base, budget = base.model_copy(update={"groups": ()}), budget or Budget()
     if budget != Budget() or (base.serve and base.serve.gpu):
         return _best_that_fits(checkpoint, base, budget, method, keys)
-    if _has_few_bits(checkpoint) and not checkpoint.adapter:
+    if _has_few_bits(checkpoint) and not checkpoint.adapter and base.container == checkpoint.container:
         reason = f"The model is already quantized to {_FEW_BITS} bits or fewer."
         return Recommendation(resolve(checkpoint, base), reason, is_needed=False)
-    plan = _bundled(checkpoint, base, RECOMMENDED, method)
-    reason = f"The recommended preset is {RECOMMENDED}."
-    is_refused = not plan.verdicts["vllm"].may_load and plan.verdicts["transformers"].may_load
-    if is_refused and base.runtimes == Preset().runtimes:
+    name = usual_presets(base.container).recommended
+    plan, reason = _bundled(checkpoint, base, name, method), f"The recommended preset is {name}."
+    loading = {runtime for runtime, verdict in plan.verdicts.items() if verdict.may_load}
+    if "vllm" not in loading and "transformers" in loading and base.has_default_runtimes:
         plan = resolve(checkpoint, plan.preset.model_copy(update={"runtimes": ("transformers",)}))
         reason += " vLLM would not load it, so it is for transformers."
     return Recommendation(plan, reason)
@@ -71,10 +96,11 @@ def _best_that_fits(
 
     if reason := fits_as_it_is(checkpoint, base, budget):
         return Recommendation(resolve(checkpoint, base), reason, is_needed=False)
-    loaded = with_context(checkpoint, base)
-    lossless = _bundled(checkpoint, loaded, _LOSSLESS, method)
-    if fits(lossless) and lossless.tensor_bytes < checkpoint.size_bytes:
-        reason = f"It fits in 8 bits, which lose almost nothing, so the preset is {_LOSSLESS}."
+    loaded, usual = with_context(checkpoint, base), usual_presets(base.container)
+    lossless = _bundled(checkpoint, loaded, usual.lossless, method)
+    is_converted = base.container != checkpoint.container
+    if fits(lossless) and (is_converted or lossless.tensor_bytes < checkpoint.size_bytes):
+        reason = f"It fits in 8 bits, which lose almost nothing, so the preset is {usual.lossless}."
         return Recommendation(
             resolve(checkpoint, lossless.preset.model_copy(update={"serve": base.serve})), reason
         )
@@ -88,10 +114,12 @@ def _best_that_fits(
         flow.solve(budget)
         if not flow.reranking(flow.within(budget), budget):
             return fitted(flow.best, "This is the best mix of widths that fits.", notes=tuple(flow.notes()))
-    uniform = (_bundled(checkpoint, loaded, own, method, *more) for more in ((), [_ALL]) for own in _NARROWER)
+    uniform = (
+        _bundled(checkpoint, loaded, own, method, *more) for more in ((), [_ALL]) for own in usual.narrower
+    )
     nearest = next(filter(fits, uniform), None) or smallest_plans(checkpoint, base, flow.request.settled)[-1]
     reason = "The model is measured first, to find the best mix of widths that fits."
-    return fitted(resolve(checkpoint, nearest.preset.model_copy(update=name)), reason, flow.request)
+    return fitted(resolve(checkpoint, nearest.preset.model_copy(update=name)), reason, flow)
 
 
 def _bundled(checkpoint: Checkpoint, base: Preset, name: str, method: str | None, *settings: str) -> Plan:
@@ -113,7 +141,12 @@ def _has_few_bits(checkpoint: Checkpoint) -> bool:
 
 def _fit_label(base: Preset, budget: Budget, method: str | None) -> str:
     """Such as `fit-2x3090-32768` or `fit-5.0gb`."""
-    words: list[object] = ["fit", budget.size_bytes and size_text(budget.size_bytes), budget.bits]
+    words: list[object] = [
+        "gguf" * (base.container == GGUF),
+        "fit",
+        budget.size_bytes and size_text(budget.size_bytes),
+        budget.bits,
+    ]
     if (serve := base.serve) and serve.gpu:
         words += [f"{serve.gpus}x{serve.gpu}" if serve.gpus > 1 else serve.gpu, serve.context]
     return "-".join(re.sub(r"[^\w.]", "", str(word)).lower() for word in (*words, method) if word)

@@ -1,13 +1,16 @@
-"""What fits on a GPU: the model as it is, and in each of the usual presets."""
+"""What fits on a GPU or in RAM: the model as it is, and in each of the usual presets."""
 
+import math
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import errors_in
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.plan.plan import resolve
-from mqtui.preset.files import bundled_presets, load_preset
+from mqtui.preset.files import bundled_presets, load_preset, usual_presets
 from mqtui.preset.model import Preset, Serve
+from mqtui.runtimes.gpus import find_gpu
 from mqtui.runtimes.serving.assessment import assess
 from mqtui.text import size_text
 
@@ -32,23 +35,28 @@ class Option(NamedTuple):
 
 
 def what_fits(checkpoint: Checkpoint, base: Preset) -> list[Option]:
-    """Largest first, for the base's GPU and runtimes. Presets that fail or save nothing are left out."""
-    stored = assess(checkpoint, Inventory.stored(checkpoint), base.serve or Serve())
-    options = [Option(None, checkpoint.size_bytes, stored.fits, stored.max_context)]
-    if not stored.gpu:
-        return options
-    bundled = bundled_presets()
-    for name in _usual_presets(stored.gpu.generation or 0):
-        preset = load_preset(bundled[name]).model_copy(
-            update={"serve": base.serve, "runtimes": base.runtimes}
-        )
-        plan = resolve(checkpoint, preset)
-        if plan.serving and not errors_in(plan.problems) and plan.tensor_bytes < 0.95 * checkpoint.size_bytes:
+    """Largest first, for the base's container, GPU and runtimes.
+
+    Presets that fail are left out. If the model is in that container already, so are those that save nothing.
+    """
+    options, most_bytes = [], math.inf
+    if checkpoint.gguf or base.container == checkpoint.container:
+        stored = assess(checkpoint, Inventory.stored(checkpoint), base.serve or Serve())
+        options.append(Option(None, checkpoint.size_bytes, stored.fits, stored.max_context))
+        most_bytes = 0.95 * checkpoint.size_bytes
+        if checkpoint.source_problems or not stored.gpu:
+            return options
+    bundled, own = bundled_presets(), {"serve": base.serve, "runtimes": base.runtimes}
+    for name in _usual_presets(base):
+        plan = resolve(checkpoint, load_preset(bundled[name]).model_copy(update=own))
+        if plan.serving and not errors_in(plan.problems) and plan.tensor_bytes < most_bytes:
             options.append(Option(name, plan.size_bytes, plan.serving.fits, plan.serving.max_context))
     return sorted(options, key=lambda option: -option.size_bytes)
 
 
-def _usual_presets(generation: float) -> list[str]:
+def _usual_presets(base: Preset) -> list[str]:
     """Floating-point formats are listed only for the cards that multiply in them."""
-    names = ["fp8" if generation >= _FIRST_FP8_GPU else "w8a16", "int6", "int5", "int4", "int3"]
+    usual, is_for_vllm = usual_presets(base.container), base.container == COMPRESSED_TENSORS
+    generation = (is_for_vllm and base.serve and base.serve.gpu and find_gpu(base.serve.gpu).generation) or 0
+    names = ["fp8" if generation >= _FIRST_FP8_GPU else usual.lossless, *usual.narrower]
     return names + ["nvfp4"] * (generation >= _FIRST_FP4_GPU)

@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.hub import HubSource
 from mqtui.checkpoint.tasks import Task, has_chat_template, task_of
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem
@@ -80,7 +79,7 @@ def stored_usage(checkpoint: Checkpoint, preset: Preset, revision: str | None = 
     if checkpoint.container != GGUF:
         return _usage(source.name, revision, checkpoint, serving, verdicts, preset.runtimes)
     first = checkpoint.shards[0]
-    if not isinstance(source, HubSource):
+    if not source.repo:
         file = source.fetch(first)
         imported = file if file.with_name(MODELFILE).is_file() else None
         return _gguf_usage(["--model", str(file)], checkpoint, serving, verdicts, imported)

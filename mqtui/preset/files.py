@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli
 import tomli_w
@@ -15,15 +15,40 @@ from pydantic_core import ErrorDetails
 
 from mqtui.atomic import write_atomically
 from mqtui.errors import InputError, Problem
+from mqtui.formats.format import COMPRESSED_TENSORS
+from mqtui.formats.ggml import GGUF
 from mqtui.locations import presets_folder
 from mqtui.preset.migration import migrated
 from mqtui.preset.model import PRESET_VERSION, Preset, expand
 from mqtui.text import did_you_mean, excerpt, one_line
 
-RECOMMENDED = "int4"
-"""The bundled preset for a model that is given alone."""
+
+class UsualPresets(NamedTuple):
+    """The bundled presets that are offered, in one container, for a model that is given alone."""
+
+    recommended: str
+    lossless: str
+    narrower: tuple[str, ...]
+    """Those below the lossless one, largest first."""
+
+
+USUAL = {
+    COMPRESSED_TENSORS: UsualPresets("int4", "w8a16", ("int6", "int5", "int4", "int3")),
+    GGUF: UsualPresets(
+        "gguf-q4", "gguf-q8", ("gguf-q6", "gguf-q5", "gguf-q4", "gguf-iq4", "gguf-q3", "gguf-q2")
+    ),
+}
 GOALS = {
     "Save memory": ("int4", "w4a16", "int5", "int6", "w8a16", "int3", "nvfp4a16", "mxfp4a16"),
+    "GGUF, for a laptop: llama.cpp, Ollama, LM Studio": (
+        "gguf-q4",
+        "gguf-iq4",
+        "gguf-q5",
+        "gguf-q6",
+        "gguf-q8",
+        "gguf-q3",
+        "gguf-q2",
+    ),
     "Serve faster": ("fp8", "w8a8", "nvfp4", "fp8-block", "fp8-dynamic"),
     "Name the method": ("gptq", "awq", "w4a16-gptq", "w4a16-imatrix"),
     "Mix schemes": (
@@ -54,6 +79,11 @@ _ADVICE = {
 def bundled_presets() -> dict[str, Path]:
     folder = Path(str(files("mqtui_presets")))
     return {name: folder / f"{name}.toml" for names in GOALS.values() for name in names}
+
+
+def usual_presets(container: str) -> UsualPresets:
+    """A plan refuses an unknown container, which gets the default one's until then."""
+    return USUAL.get(container, USUAL[COMPRESSED_TENSORS])
 
 
 def user_presets() -> dict[str, Path]:

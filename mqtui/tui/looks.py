@@ -65,7 +65,7 @@ LIGHT = Theme(
 )
 
 # By type, bits and the type of the scales: warm for four bits and cool for eight.
-# The second hue is for quantized inputs.
+# The second hue is for quantized inputs, or for a table of levels.
 _HUES = {
     ("int", 2, None): (0, 0),
     ("int", 3, None): (10, 10),
@@ -116,8 +116,9 @@ _QUALITY_STYLES = {None: "$foreground-muted", "degraded": "$text-warning", "brok
 def scheme_colour(scheme: Scheme | None, dark: bool) -> Color:
     if scheme is None:
         return Color.parse("#7f8aa0" if dark else "#6a7386")
-    kind = scheme.definition.type, scheme.bits, scheme.scale_type
-    hue = _HUES.get(kind, (_OTHER_HUE, _OTHER_HUE))[bool(scheme.activations)]
+    known = scheme.definition
+    kind = ("int", scheme.bits, None) if known.block_bytes else (known.type, scheme.bits, scheme.scale_type)
+    hue = _HUES.get(kind, (_OTHER_HUE, _OTHER_HUE))[bool(scheme.activations) or known.type == "table"]
     return Color.from_hsl(hue / 360, 0.75, 0.66) if dark else Color.from_hsl(hue / 360, 0.85, 0.34)
 
 

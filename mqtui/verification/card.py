@@ -9,6 +9,7 @@ from pathlib import Path
 from mqtui.checkpoint.cards import hub_id, read_metadata
 from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE_CARD
 from mqtui.checkpoint.sources import Source
+from mqtui.formats.ggml import GGUF
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.plan.usage import planned_usage
@@ -22,6 +23,7 @@ SIGNATURE = "Made by mqtui"
 
 _THIS_MODEL = "THIS_MODEL"
 _LEGEND = f"`{_THIS_MODEL}` stands for the path of this folder.\n\n"
+_DOWNLOAD = f"```sh\nhf download {_THIS_MODEL} --local-dir {_THIS_MODEL}\n```\n\n"
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 _FIGURES = (
     ("top1_agreement", "Same most likely token", ".1%"),
@@ -56,7 +58,9 @@ def for_repository(card: bytes, repo: str, comparison: str | None) -> bytes:
     if comparison and b"\n## Comparison" not in card:
         card = card.replace(b"\n## Serve\n", f"\n{comparison}\n\n## Serve\n".encode(), 1)
     legend = re.escape(_LEGEND.strip().encode()) + rb"\s*"
-    return re.sub(legend, b"", card).replace(_THIS_MODEL.encode(), repo.encode())
+    # A command that names a file within the model needs a local copy.
+    download = _DOWNLOAD.encode() if f"{_THIS_MODEL}/".encode() in card else b""
+    return re.sub(legend, download, card).replace(_THIS_MODEL.encode(), repo.encode())
 
 
 def _plain(text: str) -> str:
@@ -82,6 +86,7 @@ def _introduction(plan: Plan, weights: QuantizedWeights, folder: Path) -> Iterat
     quantized = f", and {weights.bits_text} for those that are quantized" if weights.bits_text else ""
     merged = f", with the adapter {_mention(adapter.source)} merged in," if adapter else ""
     made = "as a compressed-tensors checkpoint" if plan.quantization_config else "unquantized"
+    made = "as a GGUF file, for llama.cpp, Ollama and LM Studio" if plan.preset.container == GGUF else made
     yield (
         f"{_mention(checkpoint.source)}{merged} {made}. Its weights take **{size_text(plan.size_bytes)}** "
         f"({plan.bits_per_weight:.2f} bits per weight{quantized}); "
@@ -171,8 +176,7 @@ def _runtimes(plan: Plan) -> Iterator[str]:
 
 def _usage(plan: Plan) -> Iterator[str]:
     usage = planned_usage(plan, _THIS_MODEL)
-    if usage.command:
-        yield f"```sh\n{usage.command}\n```"
+    yield from (f"```sh\n{command}\n```" for command in (usage.command, usage.ollama) if command)
     if usage.python:
         yield f"```python\n{usage.python}\n```"
         yield from filter(None, [usage.python_note])

@@ -7,6 +7,7 @@ import yaml
 
 from mqtui.checkpoint.cards import Metadata, hub_id
 from mqtui.checkpoint.local_paths import DATA_SUFFIX
+from mqtui.formats.ggml import GGUF
 from mqtui.plan.plan import Plan
 
 _LICENCE = ("license", "license_name", "license_link")
@@ -18,10 +19,12 @@ def front_matter(plan: Plan, source: Metadata, adapter: Metadata) -> str:
     """The Hub takes only its own ids for models and data sets, so local ones are left out."""
     checkpoint = plan.checkpoint
     origins = (checkpoint.source, *([checkpoint.adapter.source] if checkpoint.adapter else []))
+    is_gguf = plan.preset.container == GGUF
+    is_quantized = is_gguf or plan.quantization_config
     table: dict[str, Any] = {"base_model": list(filter(None, map(hub_id, origins)))}
     if checkpoint.adapter and not hub_id(checkpoint.adapter.source):
         table["base_model_relation"] = "finetune"  # of the only model that it can name
-    elif plan.quantization_config:
+    elif is_quantized:
         table["base_model_relation"] = "quantized"
     if len(table["base_model"]) == 1:
         table["base_model"] = table["base_model"][0]
@@ -33,7 +36,9 @@ def front_matter(plan: Plan, source: Metadata, adapter: Metadata) -> str:
     if (verdict := plan.verdicts.get("transformers")) and verdict.status == "loads":
         is_staged = source.get("library_name") == "sentence-transformers"
         table["library_name"] = "sentence-transformers" if is_staged else "transformers"
+    if is_gguf:  # it holds the text model alone
+        table |= {"library_name": GGUF, "pipeline_tag": "text-generation"}
     formats = sorted({entry.format for entry in plan.entries if entry.scheme})
-    table["tags"] = ["mqtui", *(["compressed-tensors"] if plan.quantization_config else []), *formats]
+    table["tags"] = ["mqtui", *([plan.preset.container] if is_quantized else []), *formats]
     known = {key: value for key, value in table.items() if value}
     return f"---\n{yaml.safe_dump(known, sort_keys=False)}---"

@@ -51,8 +51,15 @@ def find_python(typed: str) -> Path:
     return Path(found)
 
 
+def _require_safetensors(checkpoint: Checkpoint) -> None:
+    if checkpoint.gguf:
+        cause = f"{checkpoint.name} is a GGUF file, which is for llama.cpp and not for vLLM or transformers."
+        raise InputError(cause, "Verify it without asking them.", code="no-runtime", options=("python",))
+
+
 def require_computable(checkpoint: Checkpoint) -> None:
     """vLLM holds all the weights as stored, and decodes one layer, or one layer's experts, at a time."""
+    _require_safetensors(checkpoint)
     remedy = "Verify it without computing."
     if checkpoint.adapter:
         cause = f"vLLM would compute {checkpoint.name} without its adapter."
@@ -80,6 +87,7 @@ def ask_installed(
     Given a way to get the `expected` logits, vLLM also computes wherever it loads.
     The first of them decides whether the verification passes: vLLM brings transformers along, wanted or not.
     """
+    _require_safetensors(checkpoint)
     asked: dict[str, Verdict] = {}
     doubts: set[Problem] = set()
     for runtime, own_gpus in (("vllm", gpus), ("transformers", (None,))):

@@ -20,6 +20,7 @@ from mqtui.checkpoint.side_files import files_text
 from mqtui.errors import InputError, Problem
 from mqtui.preset.files import load_preset
 from mqtui.preset.model import Preset
+from mqtui.runtimes.ollama import MODELFILE
 from mqtui.text import error_text, names_text
 from mqtui.verification.card import for_repository
 from mqtui.verification.manifest import Manifest, read_manifest
@@ -37,8 +38,8 @@ class Release:
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        if not (folder / CONFIG).is_file():
-            fault = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
+        if not ((folder / CONFIG).is_file() or any(folder.glob("*.gguf"))):
+            fault = f"has no {CONFIG} and no GGUF file" if folder.is_dir() else "is not a folder"
             remedy = "Name the folder of a finished checkpoint."
             raise InputError(f"{folder} {fault}.", remedy, code="not-a-checkpoint", where=str(folder))
         if not (manifest := read_manifest(folder)):
@@ -55,7 +56,14 @@ class Release:
     def files(self) -> dict[str, int]:
         """The files to publish, with sizes. They are filtered again, as older outputs may hold others."""
         source = self.checkpoint.source
-        wanted = {CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, *self.checkpoint.side_files}
+        wanted = {
+            CONFIG,
+            INDEX,
+            MANIFEST,
+            *[MODELFILE] * bool(self.checkpoint.gguf),
+            PRESET_AS_RUN,
+            *self.checkpoint.side_files,
+        }
         wanted |= allowed.cards_and_licences(source)
         chosen = {file for file in wanted & source.files.keys() if not allowed.leads_out(source, file)}
         chosen.update(self.checkpoint.shards)

@@ -162,7 +162,9 @@ class _LlamaCppServing(Serving):
             return None
         reserve_bytes = llama_cpp.system_bytes(self.gpu) + llama_cpp.compute_bytes(self.model, context)
         if self.gpu.is_ram and isinstance(self.cache, llama_cpp.LlamaCppCache):
-            reserve_bytes += llama_cpp.CHECKPOINTS * self.target.sequences * self.cache.checkpoint_bytes(context)
+            reserve_bytes += (
+                llama_cpp.CHECKPOINTS * self.target.sequences * self.cache.checkpoint_bytes(context)
+            )
         return reserve_bytes
 
     def _reserve_with(self, batch: Batch) -> int | None:
@@ -182,7 +184,9 @@ class _LlamaCppServing(Serving):
     @cached_property
     def context(self) -> int:
         """The whole cache is taken at the start, so it is no longer than usual unless that is asked for."""
-        return self.target.context or min(self.max_context or self.model_context or USUAL_CONTEXT, USUAL_CONTEXT)
+        return self.target.context or min(
+            self.max_context or self.model_context or USUAL_CONTEXT, USUAL_CONTEXT
+        )
 
     @property
     def memory_name(self) -> str:

@@ -28,7 +28,9 @@ class LlamaCppCache:
     model_type: str
 
     def _is_bounded(self, mixer: Mixer) -> bool:
-        return not isinstance(mixer, Attention) or (mixer.kind == "window" and self.model_type in _HAS_WINDOWS)
+        return not isinstance(mixer, Attention) or (
+            mixer.kind == "window" and self.model_type in _HAS_WINDOWS
+        )
 
     @property
     def needs_checkpoints(self) -> bool:

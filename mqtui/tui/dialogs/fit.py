@@ -7,6 +7,7 @@ from textual.widgets import Static
 
 from mqtui.errors import InputError
 from mqtui.fit.options import EFFORTS, FitOptions
+from mqtui.formats.ggml import GGUF
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.destination import missing_shards
@@ -35,12 +36,13 @@ class FitDialog(Form[MeasureRequest]):
         serving = self._plan.serving
         estimates = {False: "by running the model", True: "by weight error (less reliable)"}
         methods = {None: "the effort's"} | {name: name for name in METHODS | TRANSFORMS}
+        examples = "Q4_K Q6_K" if self._plan.preset.container == GGUF else "W4A16:32 FP8_DYNAMIC"
         with self.form(f"Fit {serving.where}" if serving and serving.gpu else "Fit a size", "continue"):
             yield Static(_PURPOSE, classes="explanation")
             yield row("Measure", Choice(estimates, False, id="weights_only"))
             yield row("Effort", Choice({name: name for name in EFFORTS}, FitOptions().effort, id="effort"))
             yield row("Method", Choice(methods, id="method"))
-            yield row("Schemes", Field(None, "the effort's; or type W4A16:32 FP8_DYNAMIC", id="schemes"))
+            yield row("Schemes", Field(None, f"the effort's; or type {examples}", id="schemes"))
             if self._plan.preset.groups:
                 yield row("My groups", Choice({False: "replace them", True: "keep them"}, False, id="pinned"))
             if "auto_map" in self._plan.config:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from textual import events, on, work
@@ -72,7 +73,8 @@ class GroupEditor(Form[Plan]):
         fields = {key: getattr(group, key) for key in ("select", "layers", "name", "n_candidates")}
         self._untouched = fields, dict(self._wanted)
         self._widths = group_form.input_widths(plan.checkpoint, with_group(plan.preset, index, group), index)
-        self._settled = settle(self._wanted, self._widths)
+        self._settle = partial(settle, container=plan.preset.container)
+        self._settled = self._settle(self._wanted, self._widths)
         self._tried: tuple[tuple[Values, Values], GroupPreview] | None = None
         # One thread, so that trials which were overtaken by the next key are dropped unstarted.
         self._thread = BackgroundPool(1)
@@ -150,7 +152,7 @@ class GroupEditor(Form[Plan]):
             widths = group_form.input_widths(
                 checkpoint, self._preset(chosen | {"format": "keep"}), self._index
             )
-            settled = settle(wanted, widths)
+            settled = self._settle(wanted, widths)
             if (fields, wanted) == self._untouched:  # the group keeps its own spelling
                 plan = resolve(checkpoint, with_group(self._base.preset, self._index, self._group))
                 return GroupPreview(widths, plan, _outcome(plan, self._index))
@@ -171,7 +173,7 @@ class GroupEditor(Form[Plan]):
 
     @on(events.Mount)
     def _show_choices(self) -> None:
-        self._settled = settled = settle(self._wanted, self._widths)
+        self._settled = settled = self._settle(self._wanted, self._widths)
         is_unfolded = self.choices()["more"]
         for key in _MAIN_CHOICES | _FOLDED_CHOICES:
             self.query_one(f"#{key}-row").display = key in settled.offers and (

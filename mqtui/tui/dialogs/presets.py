@@ -19,7 +19,14 @@ from mqtui.errors import MqtuiError, Problem, errors_in
 from mqtui.plan.cost import method_text
 from mqtui.plan.derive import derive_preset
 from mqtui.plan.plan import Plan, resolve
-from mqtui.preset.files import GOALS, bundled_presets, load_preset, preset_description, user_presets
+from mqtui.preset.files import (
+    GOALS,
+    bundled_presets,
+    load_preset,
+    preset_description,
+    user_presets,
+    usual_presets,
+)
 from mqtui.preset.model import Preset
 from mqtui.text import one_line
 from mqtui.tui import looks
@@ -57,7 +64,9 @@ class PresetPicker(Dialog[Plan]):
         super().__init__()
         self._draft, bundled = draft, bundled_presets()
         files = [("Yours", path) for path in user_presets().values()]
-        files += [(goal, bundled[name]) for goal, names in GOALS.items() for name in names]
+        first = usual_presets(draft.preset.container).recommended
+        goals = sorted(GOALS, key=lambda goal: first not in GOALS[goal])
+        files += [(goal, bundled[name]) for goal in goals for name in GOALS[goal]]
         self._presets = [
             ListedPreset(goal, path.stem, preset_description(path), partial(_from_file, path))
             for goal, path in files

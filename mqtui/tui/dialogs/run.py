@@ -10,7 +10,7 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.widgets import Static
 
-from mqtui.errors import Problem, errors_in
+from mqtui.errors import Problem, errors_in, worst_first
 from mqtui.jobs.measure import MeasureRequest
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.recommend import Recommendation
@@ -44,6 +44,7 @@ class RunDialog(Form[QuantizeRequest]):
         """`taken` holds the outputs of the jobs that are queued or running."""
         super().__init__()
         self._plan, self._reason, self._fit = chosen.plan, chosen.reason, chosen.fit
+        self._notes = chosen.notes
         self._taken, self._find_devices = taken, find_devices
         self._missing = destination.missing_shards(chosen.plan)
         self._devices: dict[str, str] = {}
@@ -103,7 +104,7 @@ class RunDialog(Form[QuantizeRequest]):
         """A job that waits in the queue holds no lock yet."""
         if request.output in self._taken:
             return (destination.output_taken(request.output),)
-        return request.preflight()
+        return worst_first((*request.preflight(), *self._notes))
 
     def _facts(self, request: QuantizeRequest) -> dict[str, Content]:
         plan, machine = request.recipe.plan, this_machine(request.device, request.trust_remote_code)

@@ -7,7 +7,8 @@ from textual.widgets import Static
 
 from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
-from mqtui.preset.model import RUNTIMES, Preset
+from mqtui.preset.model import Preset
+from mqtui.runtimes.verdicts import RUNTIMES
 from mqtui.tui import looks
 from mqtui.tui.dialogs.base import Form
 from mqtui.tui.state.group_form import split_selectors
@@ -42,7 +43,12 @@ class SettingsEditor(Form[Preset]):
         limit = f"{smoke.default_max_kl:g}; a job whose result is worse fails"
         data = None if calibration.data == "self" else calibration.data
         with self.form("Settings", "apply"):
-            yield row("Runtimes", Ticks(RUNTIMES, preset.runtimes, id="runtimes"))
+            readers = [
+                own.name
+                for own in RUNTIMES
+                if own.container == preset.container or own.name in preset.runtimes
+            ]
+            yield row("Runtimes", Ticks(readers, preset.runtimes, id="runtimes"))
             yield row("KV cache", Choice({None: "unquantized", "fp8": "fp8"}, preset.kv_cache, id="kv_cache"))
             yield row("Exclude", Field(", ".join(preset.exclude), "nothing", id="exclude"))
             yield row("Output", Field(preset.output, "NAME-PRESET in the current folder", id="output"))

@@ -12,12 +12,14 @@ from textual.screen import Screen
 from textual.widgets import Input, OptionList, Tree
 
 from mqtui.errors import errors_in
+from mqtui.formats.ggml import GGUF
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import read_entry, results_of
 from mqtui.jobs.queue import JobQueue
 from mqtui.locations import presets_folder
 from mqtui.plan.destination import missing_shards
 from mqtui.plan.plan import Plan, resolve
+from mqtui.preset.files import bundled_presets, load_preset, usual_presets
 from mqtui.preset.model import Group, Preset
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
@@ -58,7 +60,7 @@ class MainScreen(Screen[None]):
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
         Binding("r,ctrl+r", "run", "Run", tooltip="Quantize, verify and test; as recommended if no preset"),
-        Binding("w", "target", "GPU", tooltip="Choose the GPU that will serve it, and see what fits"),
+        Binding("w", "target", "GPU", tooltip="Choose a GPU, or a laptop and GGUF, and see what fits"),
         Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
         Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a GPU or a size"),
         Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
@@ -195,8 +197,11 @@ class MainScreen(Screen[None]):
             self.notify("Only weight matrices are quantized, and this row has none. Choose another.")
             return
         select, layers = selection(self.draft.checkpoint, branch) if branch else (["linear"], None)
-        select = with_fused_siblings(self.draft.checkpoint, select)
-        group = Group(select=tuple(select), layers=layers, format="int4")
+        select = self._with_fused(select)
+        usual = load_preset(bundled_presets()[usual_presets(self.draft.preset.container).recommended]).groups[
+            0
+        ]
+        group = Group(select=tuple(select), layers=layers, format=usual.format or usual.scheme)
         self._edit(len(self.draft.preset.groups), group)
 
     @on(OptionList.OptionSelected, "#groups")
@@ -234,10 +239,15 @@ class MainScreen(Screen[None]):
     def action_exclude(self) -> None:
         if branch := self.bench.branch:
             own = selection(self.draft.checkpoint, branch, by_layer=False)[0]
-            self._toggle_excluded(fused := with_fused_siblings(self.draft.checkpoint, own))
+            self._toggle_excluded(fused := self._with_fused(own))
             if len(fused) > len(own):
                 names = ", ".join(selector.rpartition(".")[2] for selector in fused)
                 self._tell(f"Servers join {names} into one matrix, so these go together.")
+
+    def _with_fused(self, selectors: list[str]) -> list[str]:
+        """llama.cpp joins no matrices."""
+        is_gguf = self.draft.preset.container == GGUF
+        return selectors if is_gguf else with_fused_siblings(self.draft.checkpoint, selectors)
 
     def _toggle_excluded(self, selectors: list[str]) -> None:
         old = self.draft.preset.exclude

@@ -14,7 +14,7 @@ from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.files import bundled_presets, load_preset, preset_table, rebased, save_preset, user_presets
 from mqtui.preset.model import Group, Preset, expand
 from mqtui.tui.state.edits import edit_text
-from mqtui.tui.state.target import remembered_target
+from mqtui.tui.state.target import remembered_target, with_last_container
 
 UNDO_STEPS = 200
 _KEPT_PLANS = 8  # a large model's plan takes megabytes, so older steps are resolved again
@@ -93,9 +93,9 @@ def is_blank(plan: Plan) -> bool:
 
 
 def shown_problems(plan: Plan) -> list[Problem]:
-    """Everyone starts from a blank preset, so the error that it changes nothing is not shown."""
-    blank = is_blank(plan)
-    return [problem for problem in plan.problems if not (blank and problem == CHANGES_NOTHING)]
+    """Everyone starts from a blank preset, so the errors that nothing would be made are not shown."""
+    hidden = (CHANGES_NOTHING, *plan.checkpoint.source_problems) if is_blank(plan) else ()
+    return [problem for problem in plan.problems if problem not in hidden]
 
 
 def with_group(preset: Preset, index: int, group: Group | None) -> Preset:
@@ -123,7 +123,11 @@ class _UndoStep(NamedTuple):
 
 class Draft:
     def __init__(self, checkpoint: Checkpoint, preset: Preset, file: PresetFile | None = None) -> None:
-        self.borrowed_target = None if preset.serve else remembered_target(checkpoint)
+        if checkpoint.gguf:
+            preset = preset.in_container(checkpoint.container)
+        elif not (file or preset.groups):
+            preset = with_last_container(preset)
+        self.borrowed_target = None if preset.serve else remembered_target(checkpoint, preset.container)
         """The user's last GPU. Plans are made for it, but it is no part of the preset that is saved."""
         self.plan = resolve(checkpoint, self.with_target(preset))
         self._document = _OpenPreset(file, self._table(), self._decisions())

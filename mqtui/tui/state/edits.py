@@ -8,6 +8,7 @@ _SETTINGS = {
     "revision": "the revision",
     "adapter": "the adapter",
     "output": "the output",
+    "container": "the container",
     "runtimes": "the runtimes",
     "kv_cache": "the KV cache",
     "calibration": "the calibration",

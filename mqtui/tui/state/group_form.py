@@ -8,8 +8,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.formats.format import COMPRESSED_TENSORS
+from mqtui.formats.ggml import GGUF
 from mqtui.formats.registry import FORMATS, written_formats
-from mqtui.formats.schemes import GROUP_SIZES, Scheme
+from mqtui.formats.schemes import GROUP_SIZES, Scheme, ggml_scheme
 from mqtui.plan.derive import scheme_keys
 from mqtui.plan.selection import choose
 from mqtui.preset.methods import AUTO, METHODS, TRANSFORMS
@@ -120,15 +122,19 @@ def _valid_schemes(formats: tuple[str, ...], sizes: tuple[int, ...]) -> list[Sch
     return list(filter(None, schemes))
 
 
-def _usable(widths: Collection[int], own_size: int | None) -> list[Scheme]:
+def _usable(widths: Collection[int], own_size: int | None, container: str) -> list[Scheme]:
+    if container == GGUF:  # a plan gives other widths the nearest type that divides them
+        return list(map(ggml_scheme, written_formats(GGUF)))
     sizes = tuple(sorted({*GROUP_SIZES, own_size or GROUP_SIZES[0]}))
     schemes = _valid_schemes(tuple(written_formats()), sizes)
     return [scheme for scheme in schemes if all(map(scheme.divides, widths))]
 
 
-def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
+def settle(
+    wanted: Mapping[str, Any], widths: Collection[int], container: str = COMPRESSED_TENSORS
+) -> Settled:
     """The valid choices nearest to the wanted ones, for modules of these input widths."""
-    left = {scheme: scheme_values(scheme) for scheme in _usable(widths, wanted.get("group_size"))}
+    left = {scheme: scheme_values(scheme) for scheme in _usable(widths, wanted.get("group_size"), container)}
     values: Values = {}
     offers: dict[str, list[Any]] = {}
 
@@ -156,6 +162,8 @@ def settle(wanted: Mapping[str, Any], widths: Collection[int]) -> Settled:
         del offers["group_size"]
     # Zero points go with unquantized inputs and input scales with the others, so one row serves both.
     del offers["symmetric" if scheme.activations else "dynamic"]
+    if container == GGUF:  # the type settles the rest of the scheme
+        offers = {key: offers[key] for key in ("format", "method", "transform")}
     return Settled(values, offers, scheme)
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from mqtui.atomic import write_atomically
 from mqtui.checkpoint.addresses import PLUS
+from mqtui.checkpoint.files import MANIFEST
 from mqtui.errors import JobError
 from mqtui.locations import data_folder, short_path
 from mqtui.preset.model import expand
@@ -37,6 +38,7 @@ class AppSettings(BaseModel):
     theme: str | None = None
     serve: dict[str, str | int] | None = None
     """The last target, as a preset's table."""
+    container: str | None = None
 
     @classmethod
     def load(cls) -> Self:
@@ -97,12 +99,14 @@ def _as_place(entry: os.DirEntry[str], target: str) -> list[Suggestion]:
     if entry.is_dir():
         if entry.name.endswith(".mqtui-partial"):
             return []
-        if Path(entry.path, "config.json").exists() and any(Path(entry.path).glob("*.safetensors")):
+        folder = Path(entry.path)
+        is_safetensors = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+        if is_safetensors or ((folder / MANIFEST).exists() and any(folder.glob("*.gguf"))):
             return [Suggestion(target, entry.name, "checkpoint")]
-        if Path(entry.path, "adapter_config.json").exists():
+        if (folder / "adapter_config.json").exists():
             return [Suggestion(target, entry.name, "adapter")]
         return [Suggestion(f"{target}/", f"{entry.name}/", is_folder=True)]
-    remark = {".toml": "preset", ".safetensors": "weights"}.get(Path(entry.name).suffix)
+    remark = {".toml": "preset", ".safetensors": "weights", ".gguf": "GGUF"}.get(Path(entry.name).suffix)
     return [Suggestion(target, entry.name, remark)] if remark else []
 
 

@@ -1,19 +1,28 @@
-"""The GPUs that the user last chose, which every model that is opened is shown on."""
+"""The GPUs and the container that the user last chose, which every model that is opened is shown on."""
 
 from contextlib import suppress
 
 from pydantic import ValidationError
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.preset.model import Serve
+from mqtui.containers.registry import CONTAINERS
+from mqtui.formats.ggml import GGUF
+from mqtui.preset.model import Preset, Serve
+from mqtui.runtimes.gpus import names_ram
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.splits import working_ranks
 from mqtui.tui.state.places import AppSettings
 
 
-def remember_target(target: Serve | None) -> None:
-    table = target and target.model_dump(exclude_defaults=True)
-    AppSettings.load().model_copy(update={"serve": table}).store()
+def remember_target(preset: Preset) -> None:
+    table = preset.serve and preset.serve.model_dump(exclude_defaults=True)
+    AppSettings.load().model_copy(update={"serve": table, "container": preset.container}).store()
+
+
+def with_last_container(preset: Preset) -> Preset:
+    """For a preset that has yet to decide anything."""
+    container = AppSettings.load().container
+    return preset.in_container(container) if container in CONTAINERS else preset
 
 
 def last_target() -> Serve | None:
@@ -23,9 +32,9 @@ def last_target() -> Serve | None:
     return None
 
 
-def remembered_target(checkpoint: Checkpoint) -> Serve | None:
+def remembered_target(checkpoint: Checkpoint, container: str) -> Serve | None:
     """The last target, cut down to the number of GPUs and the context that this model allows."""
-    if not (target := last_target()):
+    if not (target := last_target()) or (names_ram(target.gpu) and container != GGUF):
         return None
     limit = architecture(checkpoint).max_context
     allowed = {
