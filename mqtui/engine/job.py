@@ -42,6 +42,7 @@ from mqtui.preset.methods import UNCALIBRATED
 from mqtui.text import counted
 from mqtui.verification.figures import SmokeRecord, SmokeResult
 from mqtui.verification.manifest import Manifest, SpotCheck, fingerprint, make_manifest, read_manifest
+from mqtui.verification.schemes import weights_in
 
 _LESS_MEMORY = (
     "Close other programs, or choose another device; finished work is kept. "
@@ -128,7 +129,7 @@ class _Job:
         self._fetch_side_files()
         smoke = self._smoke(written, manifest.smoke, "The output is left as it is.")
         update_small_files(self._plan, self._workspace.output, self._side_files, self._emit)
-        return self._result("already done", smoke=smoke)
+        return self._result("already done", weights=weights_in(manifest), smoke=smoke)
 
     def _fetch_side_files(self) -> None:
         files = self._plan.side_files
@@ -275,7 +276,9 @@ class _Job:
             cached_digest(file_sha256, workspace.output / file, checksum)
         worst = max(errors, key=errors.__getitem__, default=None)
         worst_error = WorstError(module=worst, relative_error=errors[worst]) if worst else None
-        return self._result("done", worst_error=worst_error, smoke=smoke, spot_check=spot_check)
+        return self._result(
+            "done", weights=weights_in(manifest), worst_error=worst_error, smoke=smoke, spot_check=spot_check
+        )
 
     def _earlier_smoke(self, checksums: dict[str, str], digests: dict[str, str]) -> SmokeRecord | None:
         if not (earlier := self._unfinished):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from mqtui.verification.figures import SmokeResult
+from mqtui.verification.figures import QuantizedWeights, SmokeResult
 from mqtui.verification.manifest import SpotCheck
 
 Status = Literal["done", "already done", "failed"]
@@ -50,6 +50,7 @@ class QuantizeResult(BaseModel, frozen=True):
     problems: list[dict[str, Any]]
     command: str | None = None
     """It serves the output."""
+    weights: QuantizedWeights = QuantizedWeights()
     worst_error: WorstError | None = None
     smoke: SmokeResult | None = None
     spot_check: SpotCheck | None = None

@@ -1,7 +1,7 @@
 """The job that writes a checkpoint: quantize, verify and smoke-test."""
 
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -22,14 +22,6 @@ from mqtui.plan.plan import Plan
 from mqtui.verification.figures import SmokeResult
 from mqtui.verification.manifest import fingerprint, read_manifest
 from mqtui.verification.ownership import foreign_files
-from mqtui.verification.schemes import weights_in
-
-
-@lru_cache(maxsize=1)
-def _weights_in(output: Path, _stamp: str | None) -> dict[str, Any]:
-    """A job's outcome is asked for three times, and a manifest of many experts is slow to read."""
-    manifest = read_manifest(output)
-    return vars(weights_in(manifest)) if manifest else {}
 
 
 class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
@@ -55,10 +47,9 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         return "already up to date" if result.status == "already done" else self.outcome(result).brief
 
     def outcome(self, result: QuantizeResult) -> Outcome:
-        weights = _weights_in(self.output, library.manifest_stamp(self.output))
         job = {"elapsed_s": result.elapsed_s, "command": result.command}
         return Outcome.model_validate(
-            vars(result.output) | vars(result.smoke or SmokeResult()) | weights | job
+            vars(result.output) | vars(result.smoke or SmokeResult()) | vars(result.weights) | job
         )
 
     @cached_property

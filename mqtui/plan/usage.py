@@ -10,13 +10,14 @@ from typing import NamedTuple
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.tasks import Task, has_chat_template, task_of
 from mqtui.containers.compressed_tensors.inventory import Inventory
+from mqtui.containers.gguf.contents import contents_of
 from mqtui.errors import Problem
 from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset, Serve
 from mqtui.runtimes.llama_cpp import LLAMA_CPP, server_command
-from mqtui.runtimes.ollama import MODELFILE
+from mqtui.runtimes.ollama import MODELFILE, modelfile
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.command import serve_command
 from mqtui.runtimes.sglang import launch_command
@@ -70,6 +71,14 @@ def planned_usage(plan: Plan, name: str) -> Usage:
         file = PurePath(name, plan.shards[0].file)
         return _gguf_usage(["--model", str(file)], plan.checkpoint, serving, plan.verdicts, file)
     return _usage(name, None, plan.checkpoint, serving, plan.verdicts, plan.preset.runtimes)
+
+
+def runtime_files(plan: Plan) -> dict[str, str]:
+    """The files beside the weights that the commands of `planned_usage` read."""
+    if plan.preset.container != GGUF:
+        return {}
+    keys = contents_of(plan.checkpoint).vocabulary.keys
+    return {MODELFILE: modelfile(plan.shards[0].file, keys, planned_serving(plan).context)}
 
 
 def stored_usage(checkpoint: Checkpoint, preset: Preset, revision: str | None = None) -> Usage:

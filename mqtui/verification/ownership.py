@@ -3,12 +3,15 @@
 import filecmp
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from mqtui.checkpoint.digests import cached_digest, file_sha256
 from mqtui.checkpoint.files import ADAPTER_CARD, CARD, CONFIG, INDEX, MANIFEST, PRESET_AS_RUN, kept_name
+from mqtui.checkpoint.gguf.files import is_gguf_name
+from mqtui.checkpoint.gguf.header import parse_header as parse_gguf_header
 from mqtui.checkpoint.headers import ShardError, parse_header
-from mqtui.checkpoint.sources import Source, read_header
+from mqtui.checkpoint.sources import LocalSource, Source, read_header
 from mqtui.verification.card import SIGNATURE
 from mqtui.verification.manifest import Manifest, read_manifest
 
@@ -73,7 +76,12 @@ def _looks_written(folder: Path, file: str, manifest: Manifest | None, source: S
 
 def _is_shard(path: Path) -> bool:
     try:
-        parse_header(read_header(path), path.name, path.stat().st_size)
+        if is_gguf_name(path.name):
+            parse_gguf_header(
+                partial(LocalSource(path.parent).read, path.name), path.name, path.stat().st_size
+            )
+        else:
+            parse_header(read_header(path), path.name, path.stat().st_size)
     except ShardError:
         return False
     return True

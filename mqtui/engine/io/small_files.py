@@ -13,6 +13,7 @@ from mqtui.checkpoint.local_paths import cut_paths_in, may_hold_paths, without_l
 from mqtui.engine.io.files import make_durable
 from mqtui.events import Emit, Note
 from mqtui.plan.plan import Plan
+from mqtui.plan.usage import runtime_files
 from mqtui.preset.files import preset_text
 from mqtui.text import names_text
 from mqtui.verification.card import card_text
@@ -26,10 +27,8 @@ def write_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], mani
             (folder / file).write_bytes(_shared(plan, file, path))
         else:
             shutil.copyfile(path, folder / file)
-    contents = plan.container.metadata_files(cut_paths_in(plan.config, _has_code(plan)), plan.shards) | {
-        PRESET_AS_RUN: preset_text(preset_as_run(plan)).encode(),
-        CARD: card_text(plan, manifest, folder).encode(),
-    }
+    contents = plan.container.metadata_files(cut_paths_in(plan.config, _has_code(plan)), plan.shards)
+    contents |= _descriptions(plan, manifest, folder)
     for file, content in contents.items():
         (folder / file).write_bytes(content)
     record_files(folder, manifest, {*copied, *contents})
@@ -67,12 +66,12 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     for file in sorted(copied.keys() - side_files.needed.keys()):
         if recorded.get(file) != file_sha256(copied[file]):
             update(file, _shared(plan, file, copied[file]))
-    own = {PRESET_AS_RUN, CARD, *(shard.file for shard in manifest.shards)}
+    own = {PRESET_AS_RUN, CARD, *runtime_files(plan), *(shard.file for shard in manifest.shards)}
     own |= plan.container.metadata_files({}, []).keys()
     for file in sorted(recorded.keys() - side_files.copied().keys() - own):
         update(file, None)
-    update(PRESET_AS_RUN, preset_text(preset_as_run(plan)).encode())
-    update(CARD, card_text(plan, manifest, folder).encode())
+    for file, content in _descriptions(plan, manifest, folder).items():
+        update(file, content)
     if written:
         record_files(folder, manifest, written)
         make_durable(folder / MANIFEST)
@@ -80,6 +79,11 @@ def update_small_files(plan: Plan, folder: Path, copied: Mapping[str, Path], emi
     if stale:
         message = f"Out of date for this run, but edited or read-only and so left alone: {names_text(stale)}."
         emit(Note(message=message, severity="warning"))
+
+
+def _descriptions(plan: Plan, manifest: Manifest, folder: Path) -> dict[str, bytes]:
+    texts = {PRESET_AS_RUN: preset_text(preset_as_run(plan)), CARD: card_text(plan, manifest, folder)}
+    return {file: text.encode() for file, text in (texts | runtime_files(plan)).items()}
 
 
 def _has_code(plan: Plan) -> bool:

@@ -155,7 +155,7 @@ class Serving:
 
 
 class _LlamaCppServing(Serving):
-    """Its batch is fixed, and its buffers grow with the context. Several GPUs each take some of the layers."""
+    """Its batch is fixed, and its buffers grow with the context. GPUs share its layers."""
 
     def _reserve_at(self, context: int) -> int | None:
         if not self.gpu:

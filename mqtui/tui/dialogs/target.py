@@ -96,7 +96,7 @@ class TargetDialog(Form[Plan]):
         except InputError:
             self.app.bell()
         else:
-            remember_target(plan.preset)
+            remember_target(plan.preset.serve, plan.preset.container)
             self.answer(plan)
 
 

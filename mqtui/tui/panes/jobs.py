@@ -64,7 +64,7 @@ def _result_lines(job: Job) -> Iterator[Content]:
     yield from looks.outcome_lines(outcome)
     yield from (looks.log_line(own) for own in job.log if isinstance(own, Note) and own.severity != "note")
     if outcome.command:
-        words = (short_path(word) if word == folder else word for word in outcome.command.split(" "))
+        words = (short_path(word) if word.startswith(folder) else word for word in outcome.command.split(" "))
         yield looks.muted("To serve it: ") + looks.plain(" ".join(words))
     yield looks.invitation(_RESULT_KEYS)
     for generation in outcome.generations:

@@ -215,7 +215,7 @@ class LibraryScreen(Screen[None]):
 def _usage(entry: LibraryEntry) -> Usage:
     """On the preset's GPU, or else the one last chosen."""
     checkpoint, preset = open_checkpoint(entry.path), entry.recipe.preset
-    target = preset.serve or remembered_target(checkpoint)
+    target = preset.serve or remembered_target(checkpoint, checkpoint.container)
     return stored_usage(checkpoint, preset.model_copy(update={"serve": target}))
 
 

@@ -14,9 +14,9 @@ from mqtui.runtimes.serving.splits import working_ranks
 from mqtui.tui.state.places import AppSettings
 
 
-def remember_target(preset: Preset) -> None:
-    table = preset.serve and preset.serve.model_dump(exclude_defaults=True)
-    AppSettings.load().model_copy(update={"serve": table, "container": preset.container}).store()
+def remember_target(target: Serve | None, container: str | None = None) -> None:
+    table = target and target.model_dump(exclude_defaults=True)
+    AppSettings.load().model_copy(update={"serve": table, "container": container}).store()
 
 
 def with_last_container(preset: Preset) -> Preset:
