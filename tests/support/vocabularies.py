@@ -1,12 +1,13 @@
 """Awkward text, and llama.cpp's tokens for it from a GGUF file that holds only a vocabulary."""
 
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
 
 import gguf
+
+from support.llama_cpp import FOLDER
 
 AWKWARD = (
     "Hello world, it's 2024! I'M sure THEY'RE here, we'Ve won; don't, DON'T. 'Tis O'Reilly's.\n"
@@ -34,7 +35,7 @@ def write_vocabulary(path, vocabulary, name="model"):
 
 def llama_tokenize(path, text):
     """The ids of the text, and those at which llama.cpp says that it would stop."""
-    program = Path(os.environ["MQTUI_LLAMA_CPP"], "llama-tokenize")
+    program = Path(FOLDER, "llama-tokenize")
     command = [program, "--model", path, "--ids", "--stdin", "--no-escape"]
     done = subprocess.run(command, input=text.encode(), capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]

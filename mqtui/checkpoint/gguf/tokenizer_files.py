@@ -139,16 +139,17 @@ class TokenizerFiles:
 
     def _from_sentencepiece(self) -> Pipeline:
         from google.protobuf.message import DecodeError
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+        from sentencepiece import sentencepiece_model_pb2
 
+        messages: Any = sentencepiece_model_pb2  # it makes its classes as it is imported
         try:
-            proto = ModelProto.FromString(self._path("tokenizer.model").read_bytes())
+            proto = messages.ModelProto.FromString(self._path("tokenizer.model").read_bytes())
         except DecodeError as error:
             raise ValueError(f"tokenizer.model is not SentencePiece's: {error_text(error)}") from None
-        trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
+        trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
         model = Model(
             {piece.piece: index for index, piece in enumerate(proto.pieces)},
-            "BPE" if trainer.model_type == TrainerSpec.BPE else "Unigram",
+            "BPE" if trainer.model_type == trainer.BPE else "Unigram",
             unk_token=trainer.unk_piece,
             byte_fallback=trainer.byte_fallback,
             scores=[piece.score for piece in proto.pieces],

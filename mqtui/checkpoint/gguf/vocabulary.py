@@ -20,7 +20,7 @@ from mqtui.text import error_text, excerpt, names_text
 CHAT_TEMPLATE = "tokenizer.chat_template"
 
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
-_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class TokenType(IntEnum):
@@ -120,7 +120,11 @@ class _Converter:
         return all(len(model.tokenize(token)) == 1 for token in self._vocab.keys() - added)
 
     def _sentencepiece_keys(self) -> dict[str, Any]:
-        if not (self._model.byte_fallback and self._vocab.keys() >= _BYTES):
+        missing = [byte for byte, token in enumerate(_BYTES) if token not in self._vocab]
+        # Some conversions of Gemma's have a tab in place of its byte.
+        if not self._model.byte_fallback or any(
+            byte > 127 or chr(byte) not in self._vocab for byte in missing
+        ):
             raise self._unknown("it has no tokens for single bytes")
         if self._model.ignore_merges and not self._merges_make_every_token():
             raise self._unknown("it sets ignore_merges")
@@ -148,7 +152,7 @@ class _Converter:
                 where="tokenizer",
             )
         texts = {index: token for token, index in self._vocab.items()}
-        kinds = {self._vocab[token]: TokenType.BYTE for token in _BYTES} if self._prefix else {}
+        kinds = {self._vocab[token]: TokenType.BYTE for token in self._vocab.keys() & _BYTES if self._prefix}
         named = set(self._files.special_tokens().values())
         kinds |= {self._vocab[text]: TokenType.CONTROL for text in named & self._vocab.keys()}
         for token in self._added:
@@ -243,7 +247,7 @@ class _Converter:
         for name, template in self._templates.items():
             used = sorted(named.keys() & set(re.findall(r"\w+", template)) - {"bos_token", "eos_token"})
             assignments = (
-                f"{{% set {key} = {json.dumps(named[key], ensure_ascii=False)} %}}" for key in used
+                f"{{% set {key} = {json.dumps(named[key], ensure_ascii=False)} %}}\n" for key in used
             )
             key = CHAT_TEMPLATE if name == DEFAULT_TEMPLATE else f"{CHAT_TEMPLATE}.{name}"
             keys[key] = "".join(assignments) + template

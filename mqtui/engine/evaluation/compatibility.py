@@ -51,13 +51,19 @@ def require_same_tokens(
         cause = f"{candidate.name} has no tokenizer, so it is taken to have the original's."
         warn(Problem("warning", cause, code="no-tokenizer", where=candidate.name))
         return
-    vocabulary, own_vocabulary = tokenizer.get_vocab(), own.get_vocab()
+    # A GGUF file holds neither a token that has no row in the embedding, nor always Gemma's image token.
+    image, own_vocabulary = getattr(tokenizer, "image_token", None), own.get_vocab()
+    vocabulary = {
+        token: number
+        for token, number in tokenizer.get_vocab().items()
+        if token != image and (not size or number < size)
+    }
     if moved := [token for token, number in vocabulary.items() if own_vocabulary.get(token) != number]:
         share, example = f"{len(moved):,} of {len(vocabulary):,}", min(moved, key=vocabulary.__getitem__)
         raise different(f"{share} tokens, such as {example!r}, are missing or renumbered")
     if size and own_size and own_size < min(size, len(vocabulary)):
         raise different(f"its vocabulary has {own_size:,} tokens, not {size:,}")
-    if own.encode(_PROBE, add_special_tokens=False) != tokenizer.encode(_PROBE, add_special_tokens=False):
+    if _probe_tokens(own) != _probe_tokens(tokenizer):
         raise different("it splits the same text differently")
     if own.chat_template != tokenizer.chat_template:
         cause = f"{candidate.name} has a different chat template. The original's is used for all."
@@ -73,3 +79,9 @@ def _output_kind(checkpoint: Checkpoint) -> str | int:
 def _not_its_original(candidate: Checkpoint, cause: str, code: str) -> InputError:
     remedy = "Compare it with the model that it was made from."
     return InputError(cause, remedy, code=code, where=candidate.name, options=("against",))
+
+
+def _probe_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Those after a first word, since SentencePiece tokenizers differ in putting a space before it."""
+    first, whole = tokenizer(["A", f"A {_PROBE}"], add_special_tokens=False)["input_ids"]
+    return list(whole[len(first) :])

@@ -43,6 +43,8 @@ def _build(keys: dict[str, Any]) -> PreTrainedTokenizerBase:
     tokens = list(keys["tokens"])
     types = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
     added = {index: kind for index, kind in enumerate(types) if kind in _ADDED}
+    if "</s>" in tokens:  # llama.cpp makes it a control token, even in Qwen's vocabulary
+        added[tokens.index("</s>")] = TokenType.CONTROL
     is_sentencepiece = keys["model"] == "llama"
     # Gemma's runs of spaces get their spelling in the source back, and are found after normalization.
     can_mark = is_sentencepiece and not keys.get("add_space_prefix", True)
