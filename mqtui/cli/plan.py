@@ -223,7 +223,9 @@ def _planned(entry: ModulePlan) -> str:
     if entry.repacked:
         return f"{entry.label} (repack)"
     if entry.action == "keep":
-        return "keep" if entry.tensor_count else "tied"
+        if entry.is_left_out or (entry.tensors and entry.label != entry.module.label):
+            return entry.label
+        return "keep" if entry.tensors else f"{entry.label} (tied)" if entry.scheme else "tied"
     return f"{entry.label} ({'transcode' if entry.transcoded else entry.how or entry.action})"
 
 

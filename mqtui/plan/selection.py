@@ -75,7 +75,10 @@ def choose(
         choices += ((tuple(modules), _choice(claimants)) for claimants, modules in parts.items())
 
     deciding = {choice.group for _, choice in choices}
-    for index in sorted({index for _, choice in choices for index in choice.matched} - deciding):
+    # A preset for any model may give the embedding and the head a group each, of which one decides both here.
+    tied = container.tied_pair(checkpoint) or ()
+    matched = {index for own, choice in choices if own[0] not in tied for index in choice.matched}
+    for index in sorted(matched - deciding):
         title = group_title(preset, index)
         cause = f"Nothing is left for {title}: later groups or exclude take all its modules."
         remedy = "The last match wins: move it down or remove it."

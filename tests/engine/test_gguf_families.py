@@ -70,6 +70,12 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def tasks_that_cut_through_heads(small_tasks, monkeypatch):
+    monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 90_000)
+    monkeypatch.setattr("mqtui.engine.tasks.BATCH_BYTES", 2_000_000)
+
+
 def save(case, folder, dtype=torch.bfloat16):
     family, settings = CASES[case]
     return llama_cpp.save(family, folder, dtype, **settings)
@@ -77,13 +83,30 @@ def save(case, folder, dtype=torch.bfloat16):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_computes_the_sources_logits(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 50_000)  # which cuts through heads
+def test_llama_cpp_computes_the_sources_logits(case, tmp_path):
     source = save(case, tmp_path / "source", torch.float32)
     kept = group(["linear", "embedding", "lm_head", "re:.*"], format="keep")
     ids, found = llama_cpp.logits(quantize(source, tmp_path / "output", kept, container="gguf"))
     assert ids.numel() > 40
     assert tiny.relative_error(found, tiny.logits(tiny.load(source), ids)) < 1e-3
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_computes_the_logits_of_the_decoded_weights(case, tmp_path):
+    source = save(case, tmp_path / "source")
+    groups = group("linear", "Q5_K"), group("attention", "Q6_K"), group(["embedding", "lm_head"], "Q8_0")
+    output = quantize(source, tmp_path / "output", *groups, container="gguf")
+    ids, found = llama_cpp.logits(output)
+    decoded = tiny.logits(llama_cpp.decoded(output, tmp_path / "decoded"), ids)
+    print(
+        "ERR",
+        case,
+        llama_cpp.typical_error(found, decoded),
+        llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)),
+    )
+    assert llama_cpp.typical_error(found, decoded) < 0.05  # llama.cpp rounds activations to 8 bits
+    assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)) < 0.25
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)

@@ -1,6 +1,7 @@
 """llama.cpp's own programs, from the folder that `MQTUI_LLAMA_CPP` names, and tiny models for them."""
 
 import copy
+import json
 import os
 import subprocess
 import tempfile
@@ -10,7 +11,11 @@ import gguf
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
+import mqtui
+from mqtui.engine.io.reader import Reader
+from mqtui_kernels.reference import ReferenceBackend
 from support import tiny
 from support.families import FAMILIES, TEXT
 
@@ -56,6 +61,27 @@ def logits(path, text=PROMPT, context=256):
         }
     ids = found["tokens"].long().view(1, -1)
     return ids, found["logits"].view(*ids.shape, -1)
+
+
+def decoded(path, folder):
+    """A GGUF file's model in transformers, in float32, by way of a safetensors copy in this folder."""
+    checkpoint = mqtui.open_checkpoint(path)
+    reader = Reader(checkpoint, ReferenceBackend())
+    weights = {
+        tensor.name: reader.weight(module) if len(tensor.shape) == 2 else reader.tensor(tensor.name)
+        for module in checkpoint.modules.values()
+        for tensor in module.tensors.values()
+    }
+    folder.mkdir()
+    weights = {name: weight.float().contiguous() for name, weight in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(checkpoint.config | {"dtype": "float32"}))
+    return tiny.load(folder)
+
+
+def typical_error(found, expected):
+    """The median over tokens, which leaves out the few that rounding sends to other experts."""
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
 
 
 def _class_and_settings(family, overrides):

@@ -158,6 +158,8 @@ def _facts(plan: Plan, branch: Branch, measures: Mapping[str, ModuleMetric]) -> 
 
 
 def _fate(entry: ModulePlan) -> str:
+    if entry.action == "keep" and entry.label != entry.module.label:
+        return f" → {entry.label}"
     if entry.action == "keep":
         return ", repacked without loss" if entry.repacked else ", kept"
     how = entry.how or ("repacked without loss" if entry.transcoded else "decoded")

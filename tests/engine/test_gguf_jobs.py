@@ -1,0 +1,119 @@
+"""A job that writes GGUF: its folder, resuming, adapters, quantized sources and each method."""
+
+import shutil
+
+import gguf
+import pytest
+import torch
+from support import adapters, llama_cpp, tiny
+from support.commands import digests, execute, group, make_plan, messages, quantize
+from support.llama_cpp import needs_llama_cpp
+
+import mqtui
+from mqtui.engine.io.output import Output
+
+Q4 = group("linear", "Q4_K"), group("lm_head", "Q6_K")
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return llama_cpp.save("llama", tmp_path_factory.mktemp("models") / "My Llama", tie_word_embeddings=True)
+
+
+@pytest.fixture(autouse=True)
+def tasks_that_cut_through_heads(small_tasks, monkeypatch):
+    monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 45_000)
+
+
+def to_gguf(source, output, *groups, **keys):
+    return quantize(source, output, *groups, container="gguf", **keys)
+
+
+def stored(output):
+    return {
+        own.name: (own.tensor_type, own.data.tobytes())
+        for own in gguf.GGUFReader(llama_cpp.file_in(output)).tensors
+    }
+
+
+def test_the_folder_has_one_file_of_the_planned_size_that_describes_itself(wide, tmp_path):
+    source = shutil.copytree(wide, tmp_path / wide.name)
+    (source / "README.md").write_text(f"---\nlicense: mit\nlicense_link: {tmp_path}/LICENSE\n---\n")
+    planned = make_plan(source, *Q4, container="gguf")
+    execute(planned, output := tmp_path / "output")
+    file = output / "My-Llama-Q4_K.gguf"
+    assert not [*output.glob("*token*"), *output.glob("*config*")]
+    assert file.stat().st_size == planned.size_bytes
+    keys = {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
+    assert (keys["general.name"], keys["general.license"]) == ("My Llama", "mit")
+    assert keys["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    assert str(tmp_path) not in str(keys)
+    assert mqtui.run(planned, output, device="cpu", smoke=False)["status"] == "already done"
+
+
+@pytest.mark.parametrize("method", ["mse", "gptq"])
+def test_an_interrupted_job_resumes_to_the_same_bytes(wide, tmp_path, monkeypatch, method):
+    planned = make_plan(wide, *(own | {"method": method} for own in Q4), container="gguf")
+    commit = Output.commit
+
+    def commit_only_two(self, *arguments):
+        if len(self.done) == 2:
+            raise KeyboardInterrupt
+        commit(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Output, "commit", commit_only_two)
+        execute(planned, tmp_path / "resumed")
+    said = str(execute(planned, tmp_path / "resumed"))
+    assert "Resuming" in said and "damaged" not in said
+    execute(planned, tmp_path / "unbroken")
+    assert digests(tmp_path / "resumed") == digests(tmp_path / "unbroken")
+
+
+def test_an_adapter_gives_the_tensors_of_pefts_merge(tmp_path):
+    base = llama_cpp.save("llama", tmp_path / "base", torch.float32, attention_bias=True)
+    adapter = adapters.save_adapter(base, tmp_path / "adapter", bias="all", modules_to_save=["norm"])
+    merged = adapters.save_merged(base, adapter, tmp_path / "merged")
+    kept = group(["linear", "embedding", "lm_head"], format="keep")
+    found = llama_cpp.decoded(to_gguf(adapter, tmp_path / "output", kept), tmp_path / "decoded")
+    expected = tiny.logits(tiny.load(merged))
+    assert tiny.relative_error(tiny.logits(found), expected) < 1e-4
+    assert tiny.relative_error(tiny.logits(tiny.load(base)), expected) > 0.05
+
+
+def test_a_quantized_source_is_decoded_or_quantized_again(wide, tmp_path):
+    source = quantize(wide, tmp_path / "int8", group("linear", "W8A16"))
+    planned = make_plan(source, group("mlp", "Q8_0"), container="gguf")
+    assert "decoded to BF16" in messages(planned, "warning") and "requantized" in messages(planned, "warning")
+    execute(planned, tmp_path / "output")
+    found = tiny.logits(llama_cpp.decoded(tmp_path / "output", tmp_path / "decoded"))
+    assert tiny.relative_error(found, tiny.logits(tiny.load(wide).float())) < 0.08
+
+
+@needs_llama_cpp
+def test_a_model_over_the_hubs_limit_is_split(wide, tmp_path, monkeypatch):
+    whole = to_gguf(wide, tmp_path / "whole", *Q4)
+    monkeypatch.setattr("mqtui.containers.gguf.layout.MAX_DATA_BYTES", 200_000)
+    split = to_gguf(wide, tmp_path / "split", *Q4)
+    assert sorted(path.name for path in split.glob("*.gguf")) == [
+        f"My-Llama-Q4_K-0000{at}-of-00003.gguf" for at in (1, 2, 3)
+    ]
+    assert llama_cpp.logits(split)[1].equal(llama_cpp.logits(whole)[1])
+
+
+@needs_llama_cpp
+def test_each_method_rounds_columns_that_move_with_their_own_statistics(tmp_path):
+    """Only some value heads of this Qwen3.5 carry a signal, so a Hessian in the wrong order does harm."""
+    source = llama_cpp.save("qwen3_5_text", tmp_path / "even", torch.float32, linear_num_value_heads=8)
+    weights = tiny.tensors(source)
+    (name,) = (name for name in weights if name.endswith("in_proj_z.weight"))
+    weights[name][:128] *= 0.02
+    source = tiny.rewrite(source, tmp_path / "source", weights)
+    errors = {}
+    for method in ("rtn", "mse", "imatrix", "awq", "gptq", "guided"):
+        output = to_gguf(source, tmp_path / method, group("out_proj", "Q3_K", method=method), exclude=["mlp"])
+        ids, found = llama_cpp.logits(output)
+        errors[method] = llama_cpp.typical_error(found, tiny.logits(tiny.load(source), ids))
+    print("ERR", errors)
+    assert max(errors.values()) < 0.3
+    assert max(errors["gptq"], errors["guided"]) < errors["mse"]
