@@ -99,14 +99,8 @@ def test_llama_cpp_computes_the_logits_of_the_decoded_weights(case, tmp_path):
     output = quantize(source, tmp_path / "output", *groups, container="gguf")
     ids, found = llama_cpp.logits(output)
     decoded = tiny.logits(llama_cpp.decoded(output, tmp_path / "decoded"), ids)
-    print(
-        "ERR",
-        case,
-        llama_cpp.typical_error(found, decoded),
-        llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)),
-    )
-    assert llama_cpp.typical_error(found, decoded) < 0.05  # llama.cpp rounds activations to 8 bits
-    assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)) < 0.25
+    assert llama_cpp.typical_error(found, decoded) < 0.04  # llama.cpp may round activations to 8 bits
+    assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)) < 0.2
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)

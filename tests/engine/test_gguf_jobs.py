@@ -29,13 +29,6 @@ def to_gguf(source, output, *groups, **keys):
     return quantize(source, output, *groups, container="gguf", **keys)
 
 
-def stored(output):
-    return {
-        own.name: (own.tensor_type, own.data.tobytes())
-        for own in gguf.GGUFReader(llama_cpp.file_in(output)).tensors
-    }
-
-
 def test_the_folder_has_one_file_of_the_planned_size_that_describes_itself(wide, tmp_path):
     source = shutil.copytree(wide, tmp_path / wide.name)
     (source / "README.md").write_text(f"---\nlicense: mit\nlicense_link: {tmp_path}/LICENSE\n---\n")
@@ -103,17 +96,36 @@ def test_a_model_over_the_hubs_limit_is_split(wide, tmp_path, monkeypatch):
 
 @needs_llama_cpp
 def test_each_method_rounds_columns_that_move_with_their_own_statistics(tmp_path):
-    """Only some value heads of this Qwen3.5 carry a signal, so a Hessian in the wrong order does harm."""
+    """Few of out_proj's inputs are large in this Qwen3.5, so statistics in the wrong order do harm."""
     source = llama_cpp.save("qwen3_5_text", tmp_path / "even", torch.float32, linear_num_value_heads=8)
     weights = tiny.tensors(source)
     (name,) = (name for name in weights if name.endswith("in_proj_z.weight"))
-    weights[name][:128] *= 0.02
+    weights[name][torch.rand(256) > 0.15] *= 0.02
     source = tiny.rewrite(source, tmp_path / "source", weights)
     errors = {}
-    for method in ("rtn", "mse", "imatrix", "awq", "gptq", "guided"):
-        output = to_gguf(source, tmp_path / method, group("out_proj", "Q3_K", method=method), exclude=["mlp"])
+    for method in ("rtn", "mse", "imatrix", "gptq", "guided"):
+        groups = group("*", format="keep"), group("out_proj", "Q3_K", method=method)
+        text = {"data": "builtin", "samples": 16, "sequence_length": 64}
+        output = to_gguf(source, tmp_path / method, *groups, calibration=text)
         ids, found = llama_cpp.logits(output)
         errors[method] = llama_cpp.typical_error(found, tiny.logits(tiny.load(source), ids))
-    print("ERR", errors)
     assert max(errors.values()) < 0.3
-    assert max(errors["gptq"], errors["guided"]) < errors["mse"]
+    assert max(errors[method] for method in ("imatrix", "gptq", "guided")) < 0.7 * errors["mse"]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_what_awq_changes_beside_its_modules_takes_the_files_form_too(tmp_path, family):
+    settings = {"attention_bias": True} if family == "llama" else {"query_pre_attn_scalar": 32}
+    source = llama_cpp.save(family, tmp_path / "source", torch.float32, num_hidden_layers=1, **settings)
+    groups = group("*", format="keep"), group(["v_proj", "o_proj", "down_proj"], "Q8_0", method="awq")
+    planned = make_plan(
+        source,
+        *groups,
+        container="gguf",
+        calibration={"data": "builtin", "samples": 4, "sequence_length": 64},
+    )
+    assert {"input_layernorm", "q_proj"} <= {name.split(".")[-2] for name in planned.transformed_tensors}
+    execute(planned, tmp_path / "output")
+    ids, found = llama_cpp.logits(tmp_path / "output")
+    assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source), ids)) < 0.03
