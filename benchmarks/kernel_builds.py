@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
@@ -24,6 +25,7 @@ import torch
 from kernel_formats import FORMATS, OPERATIONS, prepare
 
 from mqtui_kernels.backends import Backend
+from mqtui_kernels.codec import NonFiniteError
 from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel
 
 PANELS = ("ldlq", "two-sided")
@@ -57,11 +59,8 @@ class CpuBuild:
         return self.vector_instructions > 0 and self.scalar_instructions == 0
 
 
-class Intercepted(Exception):
-    """Carries a launch's arguments out of a back end, so that what is inspected is what would have run."""
-
-
-def intercept(backend: Backend, launcher: str, format_name: str, operation: str) -> tuple[Any, ...]:
+def intercept(backend: Backend, launcher: str, format_name: str, operation: str) -> list[tuple[Any, ...]]:
+    """The arguments of each launch, so that what is inspected is what would have run."""
     if operation in PANELS:
         width = PANEL if operation == "ldlq" else TWO_SIDED_PANEL
         tile, groups = torch.ones(1, width, width), torch.zeros(1, width, dtype=torch.int64)
@@ -69,19 +68,12 @@ def intercept(backend: Backend, launcher: str, format_name: str, operation: str)
         run = partial(backend.round_panel, Panel(FORMATS[format_name].element, *tensors))
     else:
         run = prepare(backend, format_name, operation, torch.ones(128, 4096, dtype=torch.bfloat16))
-
-    def stop(*arguments: Any) -> None:
-        raise Intercepted(*arguments)
-
-    with mock.patch(launcher, stop):
-        try:
-            run()
-        except Intercepted as launch:
-            return launch.args
-    raise RuntimeError(f"{format_name} {operation} launched no kernel")
+    with mock.patch(launcher) as launch, suppress(NonFiniteError):  # nothing has filled in the sums
+        run()
+    return [call.args for call in launch.call_args_list]
 
 
-def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
+def build_for_gpu(target: str, format_name: str, operation: str) -> list[GpuBuild]:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -94,9 +86,17 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     triton.runtime.driver.set_active(driver)
     with mock.patch("torch.cuda.is_available", return_value=True):
         backend = gpu.TritonBackend()
-    kernel, variant, grid, *arguments = intercept(
-        backend, "mqtui_kernels.gpu.backend._launch", format_name, operation
-    )
+    launches = intercept(backend, "mqtui_kernels.gpu.backend._launch", format_name, operation)
+    return [build_launch(target, operation, *launch) for launch in launches]
+
+
+def build_launch(
+    target: str, operation: str, kernel: Any, variant: Any, grid: Any, *arguments: Any
+) -> GpuBuild:
+    import triton
+
+    from mqtui_kernels.gpu import backend as gpu
+
     with mock.patch("torch.version.hip", GPU_TARGETS[target][0] == "hip"):
         code = kernel.warmup(*arguments, variant, grid=grid, **gpu.launch_options(variant)).asm
     least_bits = 32 if operation == "two-sided" else 128
@@ -116,15 +116,16 @@ def build_for_gpu(target: str, format_name: str, operation: str) -> GpuBuild:
     return GpuBuild(number(r"REG:(\d+)", usage), number(r"STACK:(\d+)", usage), access_bits, least_bits)
 
 
-def build_for_cpu(format_name: str, operation: str) -> CpuBuild:
+def build_for_cpu(format_name: str, operation: str) -> list[CpuBuild]:
     from mqtui_kernels.cpu import backend as cpu
     from mqtui_kernels.cpu import native
 
-    launcher = "mqtui_kernels.cpu.backend.launch"
-    body, variant, *arguments = intercept(cpu.CpuBackend(), launcher, format_name, operation)
-    code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
-    types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
-    return CpuBuild(len(types) - types.count("float"), types.count("float"))
+    launcher, builds = "mqtui_kernels.cpu.backend.launch", []
+    for body, variant, *arguments in intercept(cpu.CpuBackend(), launcher, format_name, operation):
+        code = str(native.optimised(body, variant, tuple(arguments)))  # the same on x86 and Arm
+        types = re.findall(r"= f(?:add|sub|mul|div) (<\d+ x float>|float) ", code)
+        builds.append(CpuBuild(len(types) - types.count("float"), types.count("float")))
+    return builds
 
 
 def number(pattern: str, text: str) -> int:
@@ -142,12 +143,15 @@ def main() -> int:
     options = parser.parse_args()
     all_ok = True
     for target, name, operation in product(options.targets, options.formats, options.operations):
-        build = build_for_cpu(name, operation) if target == "cpu" else build_for_gpu(target, name, operation)
-        all_ok &= build.ok
-        if options.json:
-            print(json.dumps({"target": target, "format": name, "operation": operation, **asdict(build)}))
-        else:
-            print(f"{target:7} {name:13} {operation:9} {build} {'' if build.ok else 'FAILED'}", flush=True)
+        builds = build_for_cpu(name, operation) if target == "cpu" else build_for_gpu(target, name, operation)
+        all_ok &= bool(builds) and all(build.ok for build in builds)
+        for build in builds:
+            if options.json:
+                print(json.dumps({"target": target, "format": name, "operation": operation, **asdict(build)}))
+            else:
+                print(
+                    f"{target:7} {name:13} {operation:9} {build} {'' if build.ok else 'FAILED'}", flush=True
+                )
     return 0 if all_ok else 1
 
 

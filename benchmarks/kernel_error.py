@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from compressed_tensors.quantization import fake_quantize
-from kernel_formats import FORMATS, codec_for, peer_scheme
+from kernel_formats import PEER_FORMATS, codec_for, peer_scheme
 from llmcompressor.observers import Observer
 from safetensors.torch import load_file
 from torch import Tensor
@@ -53,7 +53,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("safetensors_file")
     parser.add_argument("--every", type=int, default=10, help="take every nth matrix, by name")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=PEER_FORMATS, default=list(PEER_FORMATS))
     options = parser.parse_args()
     tensors = sorted(load_file(options.safetensors_file).items())
     weights = [w.to(torch.bfloat16) for name, w in tensors if name.endswith("proj.weight")][:: options.every]

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mqtui_kernels.backends import Backend
 from mqtui_kernels.codec import Codec, nvfp4_global_scale
+from mqtui_kernels.ggml import GGML_CODECS
 from mqtui_kernels.reference import ReferenceBackend
 
 WHOLE_ROW = 2**31
 
-FORMATS = {
+PEER_FORMATS = {
     "int4-g32": Codec("int4", "bf16", 32),
     "int4-g128": Codec("int4", "bf16", 128),
     "int4-asym": Codec("int4", "bf16", 128, symmetric=False),
@@ -28,6 +29,8 @@ FORMATS = {
     "mxfp4": Codec("e2m1", "e8m0", 32),
     "mxfp8": Codec("e4m3", "e8m0", 32),
 }
+"""Those that compressed-tensors has too."""
+FORMATS = PEER_FORMATS | GGML_CODECS
 OPERATIONS = ["rtn", "mse", "weighted", "decode"]
 
 

@@ -9,6 +9,7 @@ Eager and compiled are the reference back end; compressed-tensors has no search 
 
 import argparse
 import importlib.util
+import math
 import platform
 import statistics
 import time
@@ -17,7 +18,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from kernel_formats import FORMATS, OPERATIONS, codec_for, peer_scheme, prepare
+from kernel_formats import FORMATS, OPERATIONS, PEER_FORMATS, codec_for, peer_scheme, prepare
 from torch import Tensor
 
 from mqtui_kernels.backends import load_backend
@@ -38,8 +39,10 @@ def elapsed_s(call: Callable[[], Any], device: torch.device) -> float:
 
 def traffic_bytes(format_name: str, weight: Tensor) -> float:
     codec, _ = codec_for(format_name, weight)
-    group_bytes = codec.scale_dtype.itemsize + (0 if codec.symmetric else 1)
-    return weight.nbytes + weight.numel() * (codec.code_bits / 8 + group_bytes / codec.group_length)
+    scale_bytes = math.prod(codec.scale_shape(*weight.shape)) * (
+        codec.scale_dtype.itemsize + (not codec.symmetric)
+    )
+    return weight.nbytes + weight.numel() * codec.code_bits / 8 + scale_bytes
 
 
 def prepare_peer(format_name: str, operation: str, weight: Tensor) -> Callable[[], Any]:
@@ -74,7 +77,11 @@ def contenders(
     if compiled:
         torch.compiler.reset()  # or else it stops compiling after a few formats
         calls["compiled"] = torch.compile(eager, dynamic=False)
-    if operation in ("rtn", "decode") and importlib.util.find_spec("compressed_tensors"):
+    if (
+        format_name in PEER_FORMATS
+        and operation in ("rtn", "decode")
+        and importlib.util.find_spec("compressed_tensors")
+    ):
         calls["compressed-tensors"] = prepare_peer(format_name, operation, weight)
     return calls
 

@@ -61,7 +61,7 @@ def check_decode(quantized: Quantized, codec: Codec, columns: int, dtype: torch.
 def _check_width(codec: Codec, columns: int) -> None:
     if codec.super_block and columns % SUPER_BLOCK_SIZE:
         raise ValueError(f"rows must be whole super-blocks of {SUPER_BLOCK_SIZE}, not {columns} wide")
-    if codec.grid.levels and (columns % codec.group_size or codec.group_size % 16):
+    if codec.grid.is_table and (columns % codec.group_size or codec.group_size % 16):
         raise ValueError(f"a table has no zero to pad with, and {columns} columns do not suit {codec}")
 
 

@@ -43,6 +43,10 @@ class Grid:
     levels: tuple[float, ...] = ()  # a table of unevenly spaced integers, rising, which the codes index
 
     @property
+    def is_table(self) -> bool:
+        return bool(self.levels)
+
+    @property
     def midpoints(self) -> tuple[float, ...]:
         """Between neighbouring levels. A value on one rounds down."""
         return tuple((lower + upper) / 2 for lower, upper in pairwise(self.levels))
@@ -209,7 +213,7 @@ class Codec:
 
         A table has no zero, and an offset may miss it, so that the error of tiny weights can far exceed them.
         """
-        return self.min_scale if self.grid.levels or self.super_block else 2.0**-126
+        return self.min_scale if self.grid.is_table or self.super_block else 2.0**-126
 
     def codes_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, math.ceil(columns * self.code_bits / (8 * self.codes_dtype.itemsize))

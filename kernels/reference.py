@@ -110,7 +110,7 @@ def round_to_grid(x: Tensor, element: Element) -> Tensor:
     """The nearest value of the element type, in fp32: clamped, with ties to the even code."""
     grid = GRIDS[element]
     x = x.float().clamp(grid.lowest, grid.highest)
-    if grid.levels:
+    if grid.is_table:
         return x.new_tensor(grid.levels)[_level_indices(x, element)]
     if grid.is_integer:
         return x.round()
@@ -132,7 +132,7 @@ def pack(values: Tensor, codec: Codec) -> Tensor:
         codes = torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()
         return pack_fields(codes, 4, torch.uint8)
     if codec.codes_dtype == torch.int32:
-        fields = _level_indices(values, codec.element) if codec.grid.levels else values + codec.code_offset
+        fields = _level_indices(values, codec.element) if codec.grid.is_table else values + codec.code_offset
         return pack_fields(fields, codec.code_bits, torch.int32)
     return values.to(codec.codes_dtype).contiguous()
 
@@ -145,7 +145,7 @@ def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
     if codec.codes_dtype != torch.int32:
         return codes.float()
     fields = unpack_fields(codes, codec.code_bits, columns)
-    if codec.grid.levels:
+    if codec.grid.is_table:
         return torch.tensor(codec.grid.levels, device=codes.device)[fields.int()]
     return fields.float() - codec.code_offset
 
@@ -278,8 +278,8 @@ def _search(
 
 def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
     """A scale that the codec can store, still in fp32."""
-    magnitude = (scale.abs() if codec.grid.levels else scale).clamp(codec.min_scale, codec.max_scale)
-    scale = magnitude.copysign(scale) if codec.grid.levels else magnitude  # a search may turn a table over
+    magnitude = (scale.abs() if codec.grid.is_table else scale).clamp(codec.min_scale, codec.max_scale)
+    scale = magnitude.copysign(scale) if codec.grid.is_table else magnitude  # a search may turn a table over
     return _floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
 
 

@@ -94,7 +94,7 @@ def plan_search(codec: Codec, n_candidates: int, weighted: bool) -> Search:
         return Search((-1 << 23, 1 << 23)[:n_moves], stepped=True)
     if codec.scale_type == "e4m3":
         return Search(tuple(step << 20 for step in _E4M3_STEPS[:n_moves]), stepped=True)
-    if codec.grid.levels:
+    if codec.grid.is_table:
         return Search(_ggml_ratios(codec, n_candidates, weighted), refit=True)
     if codec.grid.is_integer:
         return Search(_integer_ratios(codec, n_moves, weighted), refit=True)
@@ -112,7 +112,7 @@ def _ggml_ratios(codec: Codec, n_candidates: int, weighted: bool) -> tuple[float
     its shorter end."""
     centre, spread = _GGML_MODELS[codec.element][weighted]
     ratios, grid = _quantiles(centre, spread, _GGML_MOVES_PER_CANDIDATE * n_candidates - 1), codec.grid
-    turned = grid.lowest / grid.highest if grid.levels else 1
+    turned = grid.lowest / grid.highest if grid.is_table else 1
     return tuple(ratio * turned if index % 3 == 2 else ratio for index, ratio in enumerate(ratios))
 
 

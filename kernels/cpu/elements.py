@@ -22,7 +22,7 @@ def add_to_bits(x: Value, amount: Value | int) -> Value:
 
 def round_to_grid(x: Value, grid: Grid, *, is_magnitude: bool = False) -> Value:
     """The nearest value of the grid, clamped, ties to even. A zero may lose its sign."""
-    if grid.levels:
+    if grid.is_table:
         return _look_up(x, grid.midpoints, grid.levels)
     x = x.min(grid.highest) if is_magnitude else x.clamp(grid.lowest, grid.highest)
     if grid.is_integer:
@@ -68,7 +68,7 @@ def narrow(x: Value, kind: ScaleType) -> Value:
 
 def round_scale(scale: Value, codec: Codec) -> Value:
     """A scale that the codec can store, still in fp32."""
-    if codec.grid.levels:  # a search may turn a table over
+    if codec.grid.is_table:  # a search may turn a table over
         scale = clamp_magnitude(scale, codec.min_scale, codec.max_scale)
     else:
         scale = scale.clamp(codec.min_scale, codec.max_scale)
@@ -80,7 +80,7 @@ def round_scale(scale: Value, codec: Codec) -> Value:
 def store_codes(codes: Array, position: Value, values: Value, signs: Value, codec: Codec) -> None:
     """Pack grid values into bytes, starting at the `position`-th element. Floats take the sign of `signs`."""
     grid = codec.grid
-    if grid.levels:
+    if grid.is_table:
         fields = integer_bits(_look_up(values, grid.midpoints, range(len(grid.levels))))
     elif grid.is_integer:
         fields = integer_bits(values, codec.code_offset)

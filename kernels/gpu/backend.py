@@ -14,10 +14,11 @@ from torch import Tensor
 
 from mqtui_kernels.backends import source_digest
 from mqtui_kernels.checks import FLOAT_TYPES
-from mqtui_kernels.codec import Codec, ScaleType
+from mqtui_kernels.codec import SUPER_BLOCK_SIZE, Codec, ScaleType
 from mqtui_kernels.compiled import CompiledBackend, Operands
 from mqtui_kernels.gpu import kernels
 from mqtui_kernels.gpu.ldlq import round_panel_on_gpu
+from mqtui_kernels.gpu.super_blocks import SuperBlockVariant, choose_records
 from mqtui_kernels.ldlq import Panel, RoundedPanel
 from mqtui_kernels.search import Search, SuperBlockSearch
 
@@ -27,7 +28,7 @@ _SMALLEST_TILE, _LARGEST_TILE = 2048, 4096
 _RAW_DTYPES = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}
 
 _first_launch = threading.Lock()
-_compiled: set[tuple[Any, "Variant", torch.device]] = set()
+_compiled: set[tuple[Any, object, torch.device]] = set()
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Variant:
     @property
     def n_moves(self) -> int:
         return len(self.search.moves)
+
+    @property
+    def has_super_blocks(self) -> bool:
+        return self.codec.super_block is not None
 
     @property
     def tile_width(self) -> int:
@@ -74,14 +79,25 @@ class TritonBackend(CompiledBackend):
     def _choose_records(
         self, operands: Operands, search: SuperBlockSearch, importance: Tensor | None
     ) -> None:
-        raise NotImplementedError("super-blocks have no Triton kernel")
+        weight, counts = operands.weight, map(len, (search.moves, search.super_ratios, search.neighbours))
+        variant = SuperBlockVariant(
+            operands.codec, FLOAT_TYPES[weight.dtype], importance is not None, *counts
+        )
+        n_blocks = weight.numel() // SUPER_BLOCK_SIZE
+        _launch(
+            choose_records,
+            variant,
+            (math.ceil(n_blocks / variant.tile_blocks),),
+            *(_raw(weight), importance, _move_table(search, weight.device), operands.scale),
+            *(n_blocks, weight.shape[1] // SUPER_BLOCK_SIZE),
+        )
 
     def _encode(
         self, operands: Operands, search: Search, importance: Tensor | None, tensor_scale: float
     ) -> Tensor:
         codec, weight, codes, scale, zero_point, global_scales = operands
         variant = Variant(codec, FLOAT_TYPES[weight.dtype], search, importance is not None)
-        count, n_groups = len(global_scales), scale.numel() // len(global_scales)
+        count, n_groups = len(global_scales), operands.n_groups
         n_tiles = math.ceil(n_groups / variant.tile_groups)
         sums = weight.new_empty((count, n_tiles, 3), dtype=torch.float32)
         on_device = torch.tensor(global_scales, dtype=torch.float32).to(weight.device, non_blocking=True)
@@ -102,13 +118,15 @@ class TritonBackend(CompiledBackend):
         _launch(
             kernels.decode,
             variant,
-            (math.ceil(scale.numel() / variant.tile_groups), variant.n_chunks),
+            (math.ceil(operands.n_groups / variant.tile_groups), variant.n_chunks),
             *(codes, _raw(scale), zero_point, _raw(weight)),
-            *(scale.numel(), weight.shape[1], float(global_scale)),
+            *(operands.n_groups, weight.shape[1], float(global_scale)),
         )
 
 
-def _launch(kernel: Any, variant: Variant, grid: tuple[int, ...], *arguments: Any) -> None:
+def _launch(
+    kernel: Any, variant: Variant | SuperBlockVariant, grid: tuple[int, ...], *arguments: Any
+) -> None:
     """Compiled kernels are launched side by side, each on its tensors' GPU and its thread's stream."""
     if not grid[0]:
         return
@@ -138,7 +156,7 @@ def _spare_cache() -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="mqtui-triton-")
 
 
-def launch_options(variant: Variant) -> dict[str, Any]:
+def launch_options(variant: Variant | SuperBlockVariant) -> dict[str, Any]:
     options = {
         "num_warps": variant.n_warps,
         "num_stages": 1,
@@ -150,7 +168,7 @@ def launch_options(variant: Variant) -> dict[str, Any]:
 
 
 @cache
-def _move_table(search: Search, device: torch.device) -> Tensor:
+def _move_table(search: Search | SuperBlockSearch, device: torch.device) -> Tensor:
     return torch.from_numpy(search.table()).to(device)
 
 

@@ -36,14 +36,26 @@ def clamp(x, lowest, highest):
 
 
 @triton.jit
+def clamp_magnitude(x, least, most):
+    magnitude = clamp(tl.abs(x), least, most)
+    return tl.where(x < 0, -magnitude, magnitude)
+
+
+@triton.jit
 def round_to_grid(x, GRID: tl.constexpr):
     """The nearest value of the grid, clamped, ties to even. A zero loses its sign."""
-    x = clamp(x, GRID.lowest, GRID.highest)
-    # Beside a number 2^23 grid spacings large, fp32 addition itself does the rounding.
-    magic = 1.5 * 2.0 ** (23 - GRID.mantissa_bits)
-    if not GRID.is_integer:
-        magic *= tl.maximum(floor_power_of_two(x), 2.0**GRID.min_exponent)
-    return (x + magic) - magic
+    if GRID.is_table:
+        nearest = tl.full(x.shape, GRID.lowest, tl.float32)
+        for index in tl.static_range(1, 1 << GRID.bits):
+            nearest = tl.where(x > GRID.midpoints[index - 1], GRID.levels[index], nearest)
+    else:
+        x = clamp(x, GRID.lowest, GRID.highest)
+        # Beside a number 2^23 grid spacings large, fp32 addition itself does the rounding.
+        magic = 1.5 * 2.0 ** (23 - GRID.mantissa_bits)
+        if not GRID.is_integer:
+            magic *= tl.maximum(floor_power_of_two(x), 2.0**GRID.min_exponent)
+        nearest = (x + magic) - magic
+    return nearest
 
 
 @triton.jit
@@ -110,7 +122,10 @@ def round_scale(scale, CODEC: tl.constexpr):
     """A scale that the codec can store, still in fp32."""
     SCALE_TYPE: tl.constexpr = CODEC.scale_type
     GRID: tl.constexpr = E4M3.value
-    scale = clamp(scale, CODEC.min_scale, CODEC.max_scale)
+    if CODEC.grid.is_table:  # a search may turn a table over
+        scale = clamp_magnitude(scale, CODEC.min_scale, CODEC.max_scale)
+    else:
+        scale = clamp(scale, CODEC.min_scale, CODEC.max_scale)
     if SCALE_TYPE == "e4m3":
         scale = round_to_grid(scale, GRID)
     else:
@@ -136,7 +151,14 @@ def pack(values, signs, CODEC: tl.constexpr):
     At widths other than 4 and 8, each eight values give `code_bits` bytes and then zeros.
     """
     GRID: tl.constexpr = CODEC.grid
-    fields = integer_bits(values, CODEC.code_offset) if GRID.is_integer else to_minifloat(values, signs, GRID)
+    if GRID.is_table:
+        fields = tl.zeros(values.shape, tl.int32)
+        for index in tl.static_range(1, 1 << GRID.bits):
+            fields = tl.where(values == GRID.levels[index], index, fields)
+    elif GRID.is_integer:
+        fields = integer_bits(values, CODEC.code_offset)
+    else:
+        fields = to_minifloat(values, signs, GRID)
     if CODEC.code_bits == 4:
         even, odd = tl.split(tl.reshape(fields, (values.shape[0], values.shape[1] // 2, 2)))
         fields = even | (odd << 4)
@@ -153,7 +175,11 @@ def unpack(data, CODEC: tl.constexpr):
         data = tl.interleave(data & 0xF, data >> 4)
     elif CODEC.code_bits < 8:
         data = regroup(data, 8, CODEC.code_bits)
-    if not GRID.is_integer:
+    if GRID.is_table:
+        values = tl.zeros(data.shape, tl.float32)
+        for index in tl.static_range(1 << GRID.bits):
+            values = tl.where(data == index, GRID.levels[index], values)
+    elif not GRID.is_integer:
         values = from_minifloat(data.to(tl.int32), GRID)
     elif CODEC.packed:
         values = (data.to(tl.int32) - CODEC.code_offset).to(tl.float32)

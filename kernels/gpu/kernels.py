@@ -23,6 +23,7 @@ from mqtui_kernels.gpu.elements import (
     unpack,
     widen,
 )
+from mqtui_kernels.gpu.super_blocks import scale_and_offset
 
 # Each kernel takes a `Variant` as V. `/` is approximate on NVIDIA, so whatever is stored uses `div_rn`.
 # Triton 3.6 passes V's strings and objects on only under a name declared `tl.constexpr`.
@@ -43,7 +44,10 @@ def encode(
     tensor_scale,
     V: tl.constexpr,
 ):
-    """Search, round and pack. A program's sums are its squared error, its squared norm and their unit."""
+    """Search, round and pack. A program's sums are its squared error, its squared norm and their unit.
+
+    A super-block's scales are read, since `super_blocks.choose_records` has chosen them.
+    """
     SCALE_TYPE: tl.constexpr = V.codec.scale_type
     CODEC: tl.constexpr = V.codec
     matrix = tl.program_id(1).to(tl.int64)
@@ -54,26 +58,32 @@ def encode(
     source = (weight_ptr, group, live, columns, head)
 
     low, high = _bounds(source, V)
-    scale, zero = _plain_scale(low, high, global_scale, CODEC)
-    if V.n_moves > 0:
-        scale, zero = _search(source, importance_ptr, moves_ptr, low, high, scale, zero, global_scale, V)
-    scale = tl.where(tensor_scale > 0, tensor_scale, scale)
-    scale = _signed(scale, low, high, CODEC)
-    tl.store(scale_ptr + group, narrow(scale, SCALE_TYPE), live)
-    if not CODEC.symmetric:
-        tl.store(zero_ptr + group, integer_bits(zero, 0).to(tl.int8), live)
+    if V.has_super_blocks:
+        step, shift = scale_and_offset(scale_ptr, group, live, CODEC)
+        zero = tl.div_rn(shift, step)
+    else:
+        scale, zero = _plain_scale(low, high, global_scale, CODEC)
+        if V.n_moves > 0:
+            scale, zero = _search(source, importance_ptr, moves_ptr, low, high, scale, zero, global_scale, V)
+        scale = tl.where(tensor_scale > 0, tensor_scale, scale)
+        scale = _signed(scale, low, high, CODEC)
+        tl.store(scale_ptr + group, narrow(scale, SCALE_TYPE), live)
+        if not CODEC.symmetric:
+            tl.store(zero_ptr + group, integer_bits(zero, 0).to(tl.int8), live)
+        step, shift = tl.div_rn(scale, global_scale), zero
 
     # Squares are taken in units near the tile's magnitude, so that they stay within fp32's range.
-    unit = clamp(floor_power_of_two(tl.max(tl.maximum(high, -low))), 2.0**-126, 2.0**126)
+    unit = clamp(floor_power_of_two(tl.max(tl.maximum(high, -low))), CODEC.least_unit, 2.0**126)
     per_unit = tl.div_rn(1.0, unit)
-    step = tl.div_rn(scale, global_scale)
     error, norm = 0.0, 0.0
     for chunk in range(V.n_chunks):
         x = _chunk(source, chunk, V)
         values = _round(tl.div_rn(x, step), zero, CODEC)
         offsets, inside = _code_offsets(group, live, columns, chunk, V)
         tl.store(codes_ptr + offsets, pack(values, x, CODEC), inside)
-        residual = (x - (values - zero) * step) * per_unit
+        residual = (x - _scaled(values, step, shift, CODEC)) * per_unit
+        if CODEC.grid.is_table:  # which has no value for the zeros that fill a tile
+            residual = tl.where(_offsets(group, live, columns, chunk, V, 1)[1], residual, 0.0)
         error += tl.sum(residual * residual)
         norm += tl.sum((x * per_unit) * (x * per_unit))
     sums_ptr += (matrix * tl.num_programs(0) + tl.program_id(0)) * 3
@@ -89,14 +99,18 @@ def decode(codes_ptr, scale_ptr, zero_ptr, weight_ptr, n_groups, columns, global
     CODEC: tl.constexpr = V.codec
     group = _groups(V)
     live = group < n_groups
-    step = tl.div_rn(widen(tl.load(scale_ptr + group, live), SCALE_TYPE), global_scale)
+    if V.has_super_blocks:
+        step, shift = scale_and_offset(scale_ptr, group, live, CODEC)
+    else:
+        step = tl.div_rn(widen(tl.load(scale_ptr + group, live), SCALE_TYPE), global_scale)
+        shift = tl.zeros_like(step)
+        if not CODEC.symmetric:
+            shift = tl.load(zero_ptr + group, live).to(tl.float32)
     chunk = tl.program_id(1)
     offsets, inside = _code_offsets(group, live, columns, chunk, V)
     values = unpack(tl.load(codes_ptr + offsets, inside, other=0), CODEC)
-    if not CODEC.symmetric:
-        values -= tl.load(zero_ptr + group, live).to(tl.float32)
     offsets, inside = _offsets(group, live, columns, chunk, V, 1)
-    tl.store(weight_ptr + offsets, narrow(values * step, FLOAT_TYPE), inside)
+    tl.store(weight_ptr + offsets, narrow(_scaled(values, step, shift, CODEC), FLOAT_TYPE), inside)
 
 
 @triton.jit
@@ -180,9 +194,20 @@ def _signed(magnitude, low, high, CODEC: tl.constexpr):
 @triton.jit
 def _round(target, zero, CODEC: tl.constexpr):
     GRID: tl.constexpr = CODEC.grid
-    if not CODEC.symmetric:
+    if CODEC.has_offsets or not CODEC.symmetric:
         target += zero
     return round_to_grid(target, GRID)
+
+
+@triton.jit
+def _scaled(values, step, shift, CODEC: tl.constexpr):
+    """`shift` is the zero point, or the offset."""
+    if not CODEC.symmetric:
+        values -= shift
+    values *= step
+    if CODEC.has_offsets:
+        values -= shift  # the product is exact, so fusing the two changes nothing
+    return values
 
 
 @triton.jit

@@ -2,35 +2,18 @@
 
 import pytest
 import torch
+from support.agreement import (
+    assert_random_bytes_decode_alike,
+    assert_same_bytes,
+    assert_same_decoding,
+    searched_errors,
+)
 
 from mqtui_kernels.bit_fields import pack_fields
-from mqtui_kernels.codec import GRIDS, Codec, Quantized
+from mqtui_kernels.codec import GRIDS, Codec
 from mqtui_kernels.reference import unpack
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def assert_same_bytes(actual, expected):
-    for name in ("scale", "zero_point", "codes"):
-        ours, theirs = getattr(actual.quantized, name), getattr(expected.quantized, name)
-        if theirs is None:
-            assert ours is None
-        else:
-            assert ours.dtype == theirs.dtype and ours.is_contiguous(), name
-            assert ours.view(torch.uint8).equal(theirs.view(torch.uint8)), name
-    assert actual.squared_error == pytest.approx(expected.squared_error, rel=1e-4, abs=0)
-    assert actual.squared_norm == pytest.approx(expected.squared_norm, rel=1e-4, abs=0)
-
-
-def assert_same_decoding(backend, reference, *arguments):
-    actual, expected = backend.decode(*arguments), reference.decode(*arguments)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    assert actual.is_contiguous()
-
-
-def random_bytes(shape, dtype):
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(256, (shape[0], shape[1] * dtype.itemsize), generator=generator).byte().view(dtype)
 
 
 def test_plain_rounding_is_bit_identical(compiled, reference, codec, make_weight, encode):
@@ -90,13 +73,6 @@ def test_a_transposed_view_is_read_by_its_strides(compiled, reference, make_weig
     assert_same_bytes(compiled.encode(weight, codec), reference.encode(weight, codec))
 
 
-def searched_errors(backends, reference, encode, weight, codec, importance):
-    for backend in backends:
-        quantized = encode(backend, weight, codec, n_candidates=8, importance=importance).quantized
-        miss = reference.decode(quantized, codec, weight.shape[1], torch.float32) - weight
-        yield float((miss.square() * (1 if importance is None else importance)).sum())
-
-
 @pytest.mark.parametrize("weighted", [False, True])
 def test_searched_errors_agree_within_a_thousandth(compiled, reference, codec, make_weight, encode, weighted):
     weight = make_weight(8)
@@ -110,18 +86,6 @@ def test_a_long_ragged_row_is_searched_alike(compiled, reference, make_weight, e
     importance = torch.linspace(0, 1, 4500) ** 8
     actual, expected = searched_errors([compiled, reference], reference, encode, weight, codec, importance)
     assert actual == pytest.approx(expected, rel=1e-3)
-
-
-def assert_random_bytes_decode_alike(backend, reference, codec, dtype):
-    """Any bytes at all, so subnormal, infinite and NaN codes and scales too."""
-    scale_shape = codec.scale_shape(24, 256)
-    quantized = Quantized(
-        random_bytes(codec.codes_shape(24, 256), codec.codes_dtype),
-        random_bytes(scale_shape, codec.scale_dtype),
-        None if codec.symmetric else random_bytes(scale_shape, torch.int8),
-        global_scale=618.82 if codec.scale_type == "e4m3" else 1.0,
-    )
-    assert_same_decoding(backend, reference, quantized, codec, 256, dtype)
 
 
 def test_decoding_is_bit_identical(compiled, reference, codec):

@@ -36,7 +36,13 @@ def make_panel(element, count, width, height, exact=False, block_rows=None):
 
 @pytest.mark.parametrize(
     ("element", "shape"),
-    [("int4", (1, PANEL, 16)), ("int4", (3, 5, 83)), ("e2m1", (2, 20, 7)), ("e4m3", (1, 9, 17))],
+    [
+        ("int4", (1, PANEL, 16)),
+        ("int4", (3, 5, 83)),
+        ("e2m1", (2, 20, 7)),
+        ("e4m3", (1, 9, 17)),
+        ("iq4", (1, 9, 17)),
+    ],
 )
 def test_kernels_give_the_references_values_and_errors(compiled, reference, element, shape):
     panel = make_panel(element, *shape, exact=True)
@@ -46,7 +52,12 @@ def test_kernels_give_the_references_values_and_errors(compiled, reference, elem
 
 @pytest.mark.parametrize(
     ("element", "shape", "block_rows"),
-    [("int4", (1, TWO_SIDED_PANEL, 20), 20), ("int3", (2, 5, 83), 37), ("e2m1", (1, 20, 7), 9)],
+    [
+        ("int4", (1, TWO_SIDED_PANEL, 20), 20),
+        ("int3", (2, 5, 83), 37),
+        ("e2m1", (1, 20, 7), 9),
+        ("iq4", (1, 9, 7), 4),
+    ],
 )
 def test_two_sided_kernels_give_the_references_values_and_errors(
     compiled, reference, element, shape, block_rows
