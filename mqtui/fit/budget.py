@@ -14,7 +14,7 @@ _PREFIXES = "kmgt"
 
 @dataclass(frozen=True)
 class Budget:
-    """The safetensors files' bytes, or bits per weight. With neither, only a target GPU limits the fit."""
+    """The weight files' bytes, or bits per weight. With neither, only a target GPU limits the fit."""
 
     size_bytes: int | None = None
     bits: float | None = None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
 from mqtui.errors import InputError, Problem
 from mqtui.fit.options import KEEP, Fallbacks, carrying_over, divides
-from mqtui.fit.units import EXPERTS, Unit
+from mqtui.fit.units import Unit
 from mqtui.fit.writer import PresetWriter
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.model import Group
@@ -49,15 +49,15 @@ def allowed_choices(
             ]
             if not scheme.symmetric and len(fallbacks.choices) > 1:
                 # Expert kernels are the last to get zero points, so experts take them only on request.
-                suited = [unit for unit in suited if unit.kind != EXPERTS]
+                suited = [unit for unit in suited if not unit.is_routed]
             wanted = {unit: choice for unit in suited if choice not in trials.allowed[unit]}
             trials.attempt(wanted, fallbacks.needs_evidence)
             waiting = [unit for unit in waiting if choice not in trials.allowed[unit]]
-    if any(unit.kind == EXPERTS for unit in free):
+    if any(unit.is_routed for unit in free):
         # Whether experts may stay unquantized depends on the format around them.
         by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
         for scheme, choice in (pair for fallbacks in scheme_lists for pair in fallbacks.choices.items()):
-            suited = [unit for unit in free if unit.kind != EXPERTS and choice in trials.allowed[unit]]
+            suited = [unit for unit in free if not unit.is_routed and choice in trials.allowed[unit]]
             by_format[scheme.format] |= dict.fromkeys(suited, choice)
         for wanted in by_format.values():
             trials.attempt(wanted)

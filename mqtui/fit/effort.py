@@ -2,6 +2,7 @@
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.roles import text_config
+from mqtui.containers.offer import offer_of
 from mqtui.fit.measurement import Rounding, fittable_module_sets
 from mqtui.fit.options import FitOptions
 from mqtui.formats.tensors import ceil_div
@@ -60,6 +61,7 @@ def measured_text(
 
 def settle(checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: Machine) -> FitOptions:
     """Choose how to measure. The effort `auto` takes the best way that the machine can afford."""
+    options = options.in_container(base.container)
     if options.weights_only:
         return options
     method, machine = options.chosen_method(model_runs=True), machine.idle()
@@ -82,8 +84,9 @@ def settle(checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: M
 
 
 def _auto_method(checkpoint: Checkpoint, base: Preset, machine: Machine, *roles: str) -> str:
-    int4 = base.model_copy(update={"groups": (Group(select=roles, format="int4"),)})
-    return chosen.method if (chosen := resolve(checkpoint, int4, machine).auto) else UNCALIBRATED
+    group = Group(select=roles, format=offer_of(base.container).usual_format)
+    chosen = resolve(checkpoint, base.model_copy(update={"groups": (group,)}), machine).auto
+    return chosen.method if chosen else UNCALIBRATED
 
 
 def why_unrun(checkpoint: Checkpoint, machine: Machine) -> str:

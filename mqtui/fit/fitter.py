@@ -16,7 +16,7 @@ from mqtui.fit.knapsack import Frontier
 from mqtui.fit.measurement import Measurement, fingerprint
 from mqtui.fit.options import KEEP, FitOptions
 from mqtui.fit.prediction import module_set_cost, predict
-from mqtui.fit.units import EXPERTS, Unit, make_units, pinned_groups
+from mqtui.fit.units import Unit, make_units, pinned_groups
 from mqtui.fit.writer import Assignment, PresetWriter
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan, resolve
@@ -75,7 +75,8 @@ class Choices:
     @cached_property
     def option_sets(self) -> list[list[Assignment]]:
         """A plan takes one option from each set. A tied pair shares one, and is untied only to save bytes."""
-        pair = [unit for unit in self.allowed if unit.is_embedding and self.checkpoint.tied_head]
+        ends = [unit for unit in self.allowed if unit.is_embedding]
+        pair = ends if self.checkpoint.tied_head and len(ends) > 1 else []
         option_sets: list[list[Assignment]] = [
             [{unit: choice} for choice in own] for unit, own in self.allowed.items() if unit not in pair
         ]
@@ -125,7 +126,7 @@ class Choices:
 def takes_integers(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> bool:
     """Whether the base's runtimes load any of the effort's schemes. The default runtime is known to."""
     try:
-        return base.runtimes == Preset().runtimes or bool(Choices.of(checkpoint, base, options))
+        return base.has_default_runtimes or bool(Choices.of(checkpoint, base, options))
     except InputError as error:
         return error.problems[0].code != "no-candidate-suits"
 
@@ -190,7 +191,7 @@ class Fitter:
         return [Point(int(sizes[at]) + fixed_bytes, float(costs[at]) + pinned_cost) for at in points]
 
     def within_size(self, size_bytes: int) -> Plan:
-        """The best plan whose safetensors files, headers included, take at most this."""
+        """The best plan whose weight files, headers included, take at most this."""
         require_room(self.smallest, size_bytes=size_bytes)
         return self._within(self._frontier, size_bytes)
 
@@ -209,7 +210,7 @@ class Fitter:
         """The predicted best plan, then those within the same budget that might beat it when measured."""
         if not self._measurement.predicts_kl:
             return [predicted_best]
-        has_experts = any(unit.kind == EXPERTS for unit in self._costs)
+        has_experts = any(unit.is_routed for unit in self._costs)
         tolerance = _MOE_TOLERANCE if has_experts else _TOLERANCE
         ceiling = predict(predicted_best, self._measurement).cost * tolerance
 
@@ -257,7 +258,7 @@ class Fitter:
 
     def _total_cost(self, assignment: Assignment, shared_factor: float = 1.0) -> float:
         return sum(
-            self._costs[unit][choice] * (1.0 if unit.kind == EXPERTS else shared_factor)
+            self._costs[unit][choice] * (1.0 if unit.is_routed else shared_factor)
             for unit, choice in assignment.items()
         )
 

@@ -2,33 +2,19 @@
 
 import re
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
 from mqtui.checkpoint.module import Module
+from mqtui.containers.offer import SchemeLists, offer_of
+from mqtui.containers.registry import container_of
 from mqtui.errors import InputError
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.schemes import Scheme
 from mqtui.preset.files import build_preset
 from mqtui.preset.methods import AUTO
 from mqtui.preset.model import Group
-
-SchemeLists = tuple[tuple[str, ...], ...]
-"""Lists of schemes in order of preference. From each list, a unit is offered the first that it can take."""
-
-_FEW: SchemeLists = (
-    ("W4A16:128", "W4A16:64", "W4A16:32"),
-    ("W4A16_ASYM:32", "W4A16:32"),
-    ("W8A16:channel", "W8A16:32"),
-)
-_EVERY_WIDTH: SchemeLists = (
-    *_FEW,
-    *((f"W{bits}A16:128", f"W{bits}A16:64", f"W{bits}A16:32") for bits in (3, 5, 6, 7)),
-    *((f"W{bits}A16:32",) for bits in (2, 3, 4, 5, 6)),
-    *((f"W{bits}A16:64",) for bits in (3, 4, 5, 6)),
-)
-FLOAT_SCHEMES = ("FP8_DYNAMIC", "NVFP4", "NVFP4A16", "MXFP4A16")
-"""Offered instead where a named runtime loads none of those."""
 
 
 class Effort(NamedTuple):
@@ -40,7 +26,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "auto": Effort("2 to 8 bits, with the best method that this machine can afford", True, AUTO),
-    "quick": Effort("int4 and int8 where those fit, with imatrix", False, "imatrix"),
+    "quick": Effort("fewer schemes where those fit, with imatrix", False, "imatrix"),
     "normal": Effort("2 to 8 bits, with GPTQ", True, "gptq"),
     "best": Effort("2 to 8 bits, with gradient-weighted GPTQ", True, "guided"),
 }
@@ -49,7 +35,7 @@ KEEP = Group(select=("linear",), format="keep")
 
 
 class Fallbacks(NamedTuple):
-    """One list of `SchemeLists`, with the choice for each of its schemes."""
+    """One list of an `Offer`, with the choice for each of its schemes."""
 
     choices: dict[Scheme, Group]
     needs_evidence: bool
@@ -63,6 +49,8 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     """By default the effort's, or mse for a model that was not run."""
     weights_only: bool = False
     effort: Literal["auto", "quick", "normal", "best"] = "auto"
+    container: str = COMPRESSED_TENSORS
+    """Set by `effort.settle`, to the base preset's."""
     widened: bool = False
     """Set by `effort.settle` if nothing fits among the effort's own choices."""
     measured_method: str | None = None
@@ -72,15 +60,28 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def is_wide(self) -> bool:
-        return self.widened or EFFORTS[self.effort].is_wide
+        return self.widened or EFFORTS[self.effort].is_wide or not offer_of(self.container).few
 
     @property
     def _offered(self) -> SchemeLists:
-        return tuple((text,) for text in self.schemes) or (_EVERY_WIDTH if self.is_wide else _FEW)
+        offer = offer_of(self.container)
+        return tuple((text,) for text in self.schemes) or (offer.every_width if self.is_wide else offer.few)
 
     @property
     def scheme_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(text for fallbacks in self._offered for text in fallbacks))
+
+    def in_container(self, container: str) -> Self:
+        """It raises if the user has named a scheme that this container cannot hold."""
+        for scheme in self.choices() if self.schemes else ():
+            if (own := scheme.definition.container) != container_of(container).formats:
+                raise InputError(
+                    f"{scheme.label} is a scheme of {own}, and the container is {container}.",
+                    "Name other schemes, or that container.",
+                    code="no-candidate-suits",
+                    options=("schemes", "container"),
+                )
+        return self.model_copy(update={"container": container})
 
     def chosen_method(self, model_runs: bool) -> str:
         method = self.method or (EFFORTS[self.effort].method if model_runs else "mse")
@@ -89,10 +90,11 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     def scheme_lists(self) -> list[Fallbacks]:
         """A scheme that the user names has no fallback."""
         method, scheme_lists = self.chosen_method(not self.weights_only), []
+        few = offer_of(self.container).few
         for texts in self._offered:
             groups = (_choice(text, method) for text in texts)
             choices = {scheme: group for group in groups if (scheme := group.target())}
-            scheme_lists.append(Fallbacks(choices, needs_evidence=not self.schemes and texts not in _FEW))
+            scheme_lists.append(Fallbacks(choices, bool(few) and not self.schemes and texts not in few))
         return scheme_lists
 
     def choices(self) -> dict[Scheme, Group]:
@@ -117,7 +119,7 @@ def _choice(text: str, method: str) -> Group:
     group = _group(table, f"The scheme {text}", "schemes")
     scheme = group.target()
     # A plan would otherwise choose the size for itself, and it must be the one that was measured.
-    is_open = scheme and scheme.is_integer and not group.group_size
+    is_open = scheme and scheme.is_integer and not (group.group_size or scheme.scale_type)
     return group.model_copy(update={"group_size": scheme.group_size}) if scheme and is_open else group
 
 

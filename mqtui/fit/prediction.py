@@ -47,6 +47,8 @@ def predict(plan: Plan, measurement: Measurement) -> Prediction:
         total += (
             module_set_cost(measurement, module_set[0], entry.scheme) * len(entry.modules) / len(module_set)
         )
+        if plan.tied_pair and entry.module is plan.tied_pair[0]:  # which serves as the head too
+            total += module_set_cost(measurement, plan.tied_pair[1], entry.scheme)
         measured = entry.scheme.label in measurement.costs[module_set[0].name]
         # At 8 bits, the method moves the total too little to matter.
         is_alike = entry.rounding == measurement.method or entry.scheme.bits >= 8
@@ -94,7 +96,7 @@ def module_set_cost(measurement: Measurement, first: Module, scheme: Scheme) -> 
 
 def typical_error(scheme: Scheme, columns: int) -> float:
     error = scheme.definition.typical_error or 4.0**-scheme.bits
-    if not scheme.is_integer:
+    if not scheme.is_integer or scheme.scale_type:
         return error
     doublings = math.log2(min(scheme.group_size or columns, 1024) / 32)
     error *= max(0.25, 1 + _GROWTH_PER_DOUBLING * doublings)

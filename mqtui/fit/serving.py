@@ -8,7 +8,7 @@ from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import FP8, predict
 from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
-from mqtui.preset.model import Preset
+from mqtui.preset.model import Preset, default_runtimes
 from mqtui.runtimes.gpus import memory_text, native_capability
 from mqtui.runtimes.serving.architecture import architecture
 from mqtui.runtimes.serving.assessment import USUAL_CONTEXT, Serving
@@ -111,7 +111,8 @@ def _serving(plan: Plan) -> Serving:
 
 
 def _statuses(plan: Plan) -> list[str]:
-    return [plan.verdicts[runtime].status for runtime in ("vllm", *plan.preset.runtimes)]
+    runtimes = *default_runtimes(plan.preset.container), *plan.preset.runtimes
+    return [plan.verdicts[runtime].status for runtime in runtimes]
 
 
 def _largest_that_fits(fitter: Fitter, ceiling: Plan) -> Plan:

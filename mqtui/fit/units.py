@@ -7,6 +7,8 @@ from functools import cached_property
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings
+from mqtui.containers.offer import offer_of
+from mqtui.containers.registry import container_of
 from mqtui.fit.measurement import fittable_module_sets
 from mqtui.fit.options import KEEP
 from mqtui.plan.selection import choose
@@ -31,9 +33,12 @@ class Unit:
 
     @property
     def is_embedding(self) -> bool:
-        """Whether the unit is the token embedding, or a head that is tied to it."""
-        first = self.module_sets[0][0]
-        return first.tied or first.kind == "embedding"
+        """Whether the unit has the token embedding, or a head that is tied to it."""
+        return any(first.tied or first.kind == "embedding" for first, *_ in self.module_sets)
+
+    @property
+    def is_routed(self) -> bool:
+        return self.module_sets[0][0].role == EXPERTS
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
@@ -58,10 +63,13 @@ def make_units(
     """Every unit with a module that the base preset leaves open."""
     # transformers decodes the routed experts of all layers by one scheme.
     one_scheme = "transformers" in base.runtimes
+    fuses = offer_of(base.container).fuses_siblings
+    shared = container_of(base.container).tied_pair(checkpoint) or ()
     members: dict[tuple[str, int | None], list[ModuleSet]] = defaultdict(list)
     for module_set in fittable_module_sets(checkpoint, embeddings):
-        kind = _kind(module_set[0])
-        members[kind, None if one_scheme and kind == EXPERTS else module_set[0].layer].append(module_set)
+        first = module_set[0]
+        kind = shared[0].name if first in shared else _fused_kind(first) if fuses else template(first.name)
+        members[kind, None if one_scheme and kind == EXPERTS else first.layer].append(module_set)
     units = []
     for (kind, layer), module_sets in members.items():
         groups = [pinned.get(module.name) for module_set in module_sets for module in module_set]
@@ -72,10 +80,10 @@ def make_units(
             )
             units.append(Unit(kind, layer, tuple(module_sets), follows))
     ends = [unit for unit in units if unit.is_embedding]
-    if checkpoint.tied_head and len(ends) < 2:  # the base decides one of the pair, and so both
+    if checkpoint.tied_head and not shared and len(ends) < 2:  # the base decides one of the pair, and so both
         return [unit for unit in units if unit not in ends]
     return units
 
 
-def _kind(module: Module) -> str:
+def _fused_kind(module: Module) -> str:
     return EXPERTS if module.role == EXPERTS else template(fused_siblings(module.name)[0])

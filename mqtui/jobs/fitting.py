@@ -22,7 +22,7 @@ from mqtui.fit.serving import fit_target, fits_as_it_is, has_target, require_roo
 from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
-from mqtui.preset.model import Preset
+from mqtui.preset.model import Preset, default_runtimes
 from mqtui.text import size_text
 from mqtui.verification.quality import KL, POOR
 
@@ -140,7 +140,9 @@ class FitFlow:
         plan, measurement = self.shortlist[0], self.measurement
         named, cost = plan.preset.runtimes, predict(plan, measurement).cost
         for runtime in named:
-            others = tuple(other for other in named if other != runtime) or Preset().runtimes
+            others = tuple(other for other in named if other != runtime) or default_runtimes(
+                plan.preset.container
+            )
             if others == named:
                 continue
             keys = {"runtimes": others, "kv_cache": plan.preset.kv_cache}

@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
+from mqtui.containers.offer import offer_of
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
 from mqtui.fit.effort import measuring_work, reranking_work, settle
 from mqtui.fit.measurement import Measurement, load_measurement
-from mqtui.fit.options import FLOAT_SCHEMES, FitOptions
+from mqtui.fit.options import FitOptions
 from mqtui.formats.schemes import Scheme
 from mqtui.jobs.recipe import Recipe
 from mqtui.jobs.request import Request
@@ -66,7 +67,7 @@ class MeasureRequest(Request[Measurement], frozen=True):
         checkpoint, base = self.recipe.checkpoint, self.recipe.preset
         options = settle(checkpoint, base, self.options, self.machine)
         if not (options.schemes or takes_integers(checkpoint, base, options)):
-            options = options.model_copy(update={"schemes": FLOAT_SCHEMES})
+            options = options.model_copy(update={"schemes": offer_of(base.container).last_resort})
         if options.is_wide or any(map(self.budget.allows, smallest_plans(checkpoint, base, options))):
             return options
         return options.model_copy(update={"widened": True})
@@ -126,7 +127,7 @@ class MeasureRequest(Request[Measurement], frozen=True):
         from mqtui.engine.context import RunContext
         from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 
-        schemes = *self.options.choices(), *other_schemes
+        schemes = *self.settled.choices(), *other_schemes
         fp8 = reads_fp8(self.recipe.checkpoint) or not all(scheme.is_integer for scheme in schemes)
         hardware = choose_hardware(self.device, self.backend, emit, fp8=fp8)
         return RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)

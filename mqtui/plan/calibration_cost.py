@@ -48,12 +48,11 @@ class CalibrationCost:
         footprint = self._footprint = self._workloads.footprint
         self._depth = self._workloads.depth
         on_text = [own for own in demands if runs_on_text(own.modules)]
-        self._solved = [own.modules for own in on_text if Needs.HESSIAN in own.needs]
+        embeddings = [own for own in demands if own.modules[0].kind == "embedding" and own.needs]
+        self._solved = [own.modules for own in (*on_text, *embeddings) if Needs.HESSIAN in own.needs]
         self._smoothed = [own.modules for own in on_text if own.is_transformed]
         self._guided_heights = [own.modules[0].shape[0] for own in on_text if Needs.GRADIENTS in own.needs]
-        self._takes_gradients = bool(self._guided_heights) or any(
-            own.needs for own in demands if own.modules[0].kind == "embedding"
-        )
+        self._takes_gradients = bool(self._guided_heights or embeddings)
 
         try:
             shape = workload.text_shape(checkpoint, settings, self._on_cpu)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mqtui.engine.calibration.block_quantizer import BlockQuantizer, is_expert, require_finite_weights
-from mqtui.engine.calibration.embedding import as_input, calibrated_embedding
+from mqtui.engine.calibration.embedding import HeadInputs, as_input, calibrated_embedding
 from mqtui.engine.calibration.observe import LayerInput, observing
 from mqtui.engine.calibration.output_hessians import OutputHessians
 from mqtui.engine.calibration.sink import Sink
@@ -95,15 +95,18 @@ class Calibrator:
         seed = self._plan.preset.calibration.seed + ranks.rank
         tokens = torch.cat([batch["input_ids"] for batch in state.batches])
         tokens = tokens[: gradient_rows(len(tokens), tokens.shape[1], ranks.count)]
+        is_shared = embeddings and self._plan.tied_pair
+        heads = [runner.head] if is_shared and isinstance(runner.head, nn.Linear) else []
         while True:
+            batches, head = text_batches(tokens, state.batch_rows), HeadInputs(runner)
             with Attempt(last=state.batch_rows == 1):
                 at_input = self._output_hessians.measure(
-                    runner, text_batches(tokens, state.batch_rows), seed, self._context.emit
+                    runner, batches, seed, self._context.emit, dict.fromkeys(heads, head.observe)
                 )
                 break
             state = self._halved(state)
         for name in embeddings:
-            self._embedding_inputs[name] = as_input(name, at_input, ranks, runner.device, runner.storage)
+            self._embedding_inputs[name] = as_input(name, at_input, head, batches[0], runner, ranks)
         return state
 
     def _halved(self, state: PassState) -> PassState:

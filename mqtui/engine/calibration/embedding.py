@@ -2,14 +2,21 @@
 
 A linear layer's error costs most where its inputs are large. An embedding's error costs most where the
 gradient at its output is, so that gradient takes the inputs' place, in the importance and in the Hessian.
+
+Where one tensor serves as the head too, the two costs add, and so do the two Hessians. It is still rounded
+first, on the original model's last hidden states, so that the blocks can make up for its error as an input.
 """
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mqtui.engine.calibration.observe import LayerInput, pool, require_finite
 from mqtui.engine.hardware.ranks import Ranks
-from mqtui.engine.model.storage import Storage
+from mqtui.engine.model.blocks import Batch
+from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.plan.plan import Plan
 from mqtui.preset.methods import Needs
@@ -32,17 +39,55 @@ def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Em
     }
 
 
+@torch.no_grad()
+def embedding_multiplier(runner: Runner, name: str, batch: Batch) -> float:
+    """Some families scale the rows that they look up before the first block gets them."""
+    rows = runner.weights.parameter(f"{name}.weight")[batch["input_ids"].to(runner.device)].float()
+    call = runner.step(0, [batch], None).call(0)
+    assert call
+    hidden = call[0][0]
+    return math.sqrt(float(hidden.float().square().mean()) / (float(rows.square().mean()) or 1.0))
+
+
+class HeadInputs:
+    """Observes the head in a backward pass. It keeps each input, times the length of its gradient."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._storage, self.batches = runner.storage, list[Tensor]()
+
+    def observe(self, x: Tensor, gradient: Tensor) -> None:
+        lengths = torch.linalg.vector_norm(gradient, dim=1, keepdim=True, dtype=torch.float32)
+        self.batches.append(self._storage.keep(x * lengths, torch.bfloat16))
+
+
 def as_input(
-    name: str, gradients: list[Tensor], ranks: Ranks, device: torch.device, storage: Storage
+    name: str, gradients: list[Tensor], head: HeadInputs, batch: Batch, runner: Runner, ranks: Ranks
 ) -> LayerInput:
-    """The gradients at the first block's input, standing in for a layer's inputs."""
+    """The gradients at the first block's input, and any inputs of the head, standing in for a layer's.
+
+    A hundredth of the tokens has a hundred times the median's squared norm, and would hide the rest. So each
+    row is divided by the root of its length, and the two uses keep their shares of the whole.
+    """
+    uses = [(gradients, 1.0)]
+    if head.batches and (own := _shrinkage(gradients) * embedding_multiplier(runner, name, batch)):
+        uses.append((head.batches, _shrinkage(head.batches) / own))
     seen = {name: LayerInput([name])}
-    for gradient in gradients:
-        rows = gradient.flatten(0, -2).to(device, torch.float32)
-        # A hundredth of the tokens has a hundred times the median's squared norm, and would hide the rest.
-        lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-        seen[name].add(rows := rows / lengths.sqrt().clamp(min=1e-15))
-        seen[name].batches.append(storage.keep(rows))
+    for batches, factor in uses:
+        for stored in batches:
+            rows = stored.flatten(0, -2).to(runner.device, torch.float32)
+            seen[name].add(rows := factor * rows / _lengths(rows).sqrt().clamp(min=1e-15))
+            seen[name].batches.append(runner.storage.keep(rows))
     require_finite(seen, {name: torch.float32})
-    pool(seen, ranks, device)
+    pool(seen, ranks, runner.device)
     return seen[name]
+
+
+def _shrinkage(batches: Sequence[Tensor]) -> float:
+    """By how much these rows shrink as a whole, when each is divided by the root of its length."""
+    lengths = torch.cat([_lengths(rows.flatten(0, -2)) for rows in batches]).double()
+    return math.sqrt(float(lengths.square().sum()) / (float(lengths.sum()) or 1.0))
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
+    return lengths

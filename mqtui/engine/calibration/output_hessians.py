@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mqtui.atomic import read_cache, sealed, write_atomically
-from mqtui.engine.calibration.backward import backpropagate
+from mqtui.engine.calibration.backward import Observer, backpropagate
 from mqtui.engine.hardware.ranks import Ranks
 from mqtui.engine.methods.output_hessian import OutputHessian
 from mqtui.engine.model.blocks import Batch, token_count
@@ -28,8 +28,15 @@ class OutputHessians:
     def are_missing(self, indices: Iterable[int]) -> bool:
         return any(self._linears[index] and read_cache(self._path(index)) is None for index in indices)
 
-    def measure(self, runner: Runner, batches: list[Batch], seed: int, emit: Emit) -> list[Tensor]:
-        """Returns the gradients at the first block's input."""
+    def measure(
+        self,
+        runner: Runner,
+        batches: list[Batch],
+        seed: int,
+        emit: Emit,
+        others: Mapping[nn.Linear, Observer],
+    ) -> list[Tensor]:
+        """Returns the gradients at the first block's input. The `others` observe the same pass."""
         hessians: dict[str, OutputHessian] = {}
 
         def add(name: str, _: Tensor, gradient: Tensor) -> None:
@@ -47,7 +54,7 @@ class OutputHessians:
             hessians.clear()
 
         observers = {layer: partial(add, name) for own in self._linears for name, layer in own.items()}
-        return backpropagate(runner, batches, observers, seed, self._folder, emit, save)
+        return backpropagate(runner, batches, {**observers, **others}, seed, self._folder, emit, save)
 
     def of_block(self, index: int) -> dict[str, OutputHessian]:
         """On the CPU, summed over all the ranks, each of which must ask."""

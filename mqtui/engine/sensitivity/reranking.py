@@ -102,6 +102,8 @@ def _rounding_caches(
 
 def _quantized_entries(plan: Plan, layers: Mapping[str, nn.Module]) -> dict[str, ModulePlan]:
     entries = {name: plan.entry_of[name] for name in layers if name in plan.entry_of}
+    if (pair := plan.tied_pair) and pair[1].name in entries:
+        entries[pair[1].name] = plan.entry_of[pair[0].name]
     return {
         name: entry for name, entry in entries.items() if entry.action == "quantize" and not entry.transcoded
     }

@@ -1,18 +1,16 @@
 """One pass forward and back over the text gives every fittable matrix its Fisher information."""
 
-import math
 from collections.abc import Collection
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from mqtui.checkpoint.checkpoint import ModuleSet
-from mqtui.checkpoint.module import Module
 from mqtui.engine.calibration.backward import Observer, backpropagate
+from mqtui.engine.calibration.embedding import embedding_multiplier
 from mqtui.engine.context import RunContext
 from mqtui.engine.methods.solver import solver_of
-from mqtui.engine.model.blocks import Batch, text_batches
+from mqtui.engine.model.blocks import text_batches
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.storage import choose_storage, scratch_folder
 from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fishers, LinearFisher
@@ -78,7 +76,7 @@ def take_fishers(
             fishers[module.name].remaining = sum(found) / len(found)
     for module in (first for first, *_ in module_sets if first.kind == "embedding"):
         fishers[module.name] = table = EmbeddingFisher(module.name, module.shape, tokens.numel(), device)
-        multiplier = _embedding_multiplier(runner, module, batches[0])
+        multiplier = embedding_multiplier(runner, module.name, batches[0])
         for batch, gradient in zip(batches, gradients, strict=True):
             ids = batch["input_ids"].flatten()
             copies = gradient.float().reshape(len(ids), -1, module.shape[1])  # some keep several streams
@@ -95,13 +93,3 @@ def _distance_from_usual(scheme: Scheme) -> tuple[int, int]:
 def _observe_both(fisher: LinearFisher, trial: SolverTrial, x: Tensor, gradient: Tensor) -> None:
     fisher.observe(x, gradient)
     trial.observe(x, gradient)
-
-
-@torch.no_grad()
-def _embedding_multiplier(runner: Runner, module: Module, batch: Batch) -> float:
-    """Some families scale the rows that they look up before the first block gets them."""
-    rows = runner.weights.parameter(f"{module.name}.weight")[batch["input_ids"].to(runner.device)].float()
-    call = runner.step(0, [batch], None).call(0)
-    assert call
-    hidden = call[0][0]
-    return math.sqrt(float(hidden.float().square().mean()) / (float(rows.square().mean()) or 1.0))
