@@ -1,6 +1,5 @@
 import itertools
 import shutil
-import time
 import tomllib
 
 import pytest
@@ -31,13 +30,7 @@ def expected(served, tmp_path_factory):
 @pytest.fixture
 def hub(served, tmp_path, monkeypatch):
     with StandInHub(served) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+        server.replace_the_hub(monkeypatch, tmp_path / "cache")
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield server
 

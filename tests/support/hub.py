@@ -4,8 +4,11 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 REPO = "org/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -32,6 +35,14 @@ class StandInHub(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """Clients hang up on purpose once they have a header."""
+
+    def replace_the_hub(self, monkeypatch, cache):
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
 
     def whole_downloads(self):
         return [
