@@ -47,10 +47,10 @@ def tensor(name, shape=(32,), type_id=0, offset=0):
     return text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, type_id, offset)
 
 
-def parse(content, size_bytes=None):
+def parse(content, size_bytes):
     """As a file of this size, which goes on in zeros."""
     return parse_header(
-        lambda at, count: content[at : at + count].ljust(count, b"\0"), "f", size_bytes or 4096
+        lambda at, count: content[at : at + count].ljust(count, b"\0"), "f", size_bytes
     )
 
 
@@ -183,7 +183,7 @@ def test_any_split_opens_the_model_and_each_is_needed(published, tmp_path):
     second.replace(third)
     assert [own.cause for own in open_checkpoint(third).file_problems] == [f"{second.name} is missing."]
     for path in (
-        third.rename(tmp_path / "renamed.gguf"),
+        third.rename(tmp_path / "b.gguf"),
         (tmp_path / FIRST_SPLIT).rename(tmp_path / "a.gguf"),
     ):
         assert [own.code for own in open_checkpoint(path).file_problems] == ["split-wrong"]
@@ -225,7 +225,7 @@ def test_inspecting_on_the_hub_downloads_no_file(hub, cli):
         f"{REPO}/m-Q4_0.gguf": "m-Q4_0.gguf",
         f"hf://{REPO}@v1/m-Q4_0.gguf": "m-Q4_0.gguf",
         f"{REPO}/BF16/m-BF16-00002-of-00003.gguf@{COMMIT}": f"BF16/{FIRST_SPLIT}",
-        f"https://huggingface.co/{REPO}/resolve/v1/m%20Q8_0-imatrix.gguf?download=true": "m Q8_0-imatrix.gguf",
+        f"https://hf.co/{REPO}/resolve/v1/m%20Q8_0-imatrix.gguf?download=true": "m Q8_0-imatrix.gguf",
     }.items():
         assert open_checkpoint(address).name == f"{REPO}/{file}"
         assert cli("inspect", address, "--json").json["ok"]

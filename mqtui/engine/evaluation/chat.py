@@ -20,9 +20,11 @@ from mqtui.engine.model.architecture import load_tokenizer
 from mqtui.engine.model.runner import Runner
 from mqtui.errors import InputError
 from mqtui.events import Note, Side, Stage, Token
+from mqtui.formats.ggml import GGML_TYPES
 from mqtui.plan.memory import Footprint
-from mqtui.text import counted, size_text
+from mqtui.text import counted, names_text, size_text
 from mqtui.verification.figures import Generation
+from mqtui_kernels.ggml import GGML_CODECS
 
 
 class Chat:
@@ -119,7 +121,14 @@ class Chat:
             Reader(checkpoint, hardware.backend, hardware.device), self._context.trust_remote_code
         )
         if resident:
-            runner.load_all(packed=not fits(checkpoint, hardware.device))
+            runner.load_all(packed := not fits(checkpoint, hardware.device))
+            types = {tensor.dtype for tensor in checkpoint.tensors.values()} & GGML_TYPES.keys()
+            if packed and (slow := sorted(types - GGML_CODECS.keys())):
+                message = (
+                    f"{checkpoint.short_name} fits only while packed, and mqtui has no kernel for "
+                    f"{names_text(slow)}, so it answers very slowly. llama.cpp runs it far faster."
+                )
+                self._emit(Note(message=message, severity="warning"))
         return self._stack.enter_context(runner)
 
 

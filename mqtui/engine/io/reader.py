@@ -55,7 +55,7 @@ class Reader:
         self._merger = (
             MergedAdapter(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
         )
-        self._gguf = GgufTensors(checkpoint.gguf, self.path_of, self.device) if checkpoint.gguf else None
+        self._gguf = checkpoint.gguf and GgufTensors(checkpoint.gguf, self.path_of, backend, self.device)
         self._views: list[WeightView] = [self._merger] if self._merger else []
 
     def through(self, view: WeightView) -> Self:
@@ -178,7 +178,7 @@ class Reader:
     def decoder(self, module: Module) -> Callable[[torch.dtype], Tensor] | None:
         """What decodes the module's weight into a dtype for each use, so that it can stay packed."""
         if self._gguf and module.scheme:
-            return self._gguf.decoder(module)
+            return self._gguf.decoder(module.main_tensor.name)
         if not self.has_codes(module):
             return None
         return partial(self.backend.decode, *self.quantized(module), module.shape[1])
