@@ -49,9 +49,7 @@ def tensor(name, shape=(32,), type_id=0, offset=0):
 
 def parse(content, size_bytes):
     """As a file of this size, which goes on in zeros."""
-    return parse_header(
-        lambda at, count: content[at : at + count].ljust(count, b"\0"), "f", size_bytes
-    )
+    return parse_header(lambda at, count: content[at : at + count].ljust(count, b"\0"), "f", size_bytes)
 
 
 def test_a_header_is_what_the_gguf_package_reads(published):
