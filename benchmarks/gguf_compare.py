@@ -2,8 +2,8 @@
 
 python benchmarks/gguf_compare.py model-F16.gguf model-Q4_K_M.gguf --text held-out.txt
 
-llama.cpp's programs must be on PATH. llama-perplexity cuts the text into windows and scores the second half of
-each, so its tokens and positions are handed to the comparison in place of mqtui's own sample.
+llama.cpp's programs must be on PATH. llama-perplexity cuts the text into windows and scores the second
+half of each, so its tokens and positions are handed to the comparison in place of mqtui's own sample.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def perplexity(model, base, threads, *flags):
 
 
 def windows(base, original):
-    """The file of logits starts with the windows' length, the vocabulary's size, their count and their ids."""
+    """The logits come after the windows' length, the vocabulary's size, the windows' count and their ids."""
     with base.open("rb") as stream:
         _, length, _, count = struct.unpack("<8s3i", stream.read(20))
         rows = [list(row) for row in struct.iter_unpack(f"<{length}i", stream.read(4 * length * count))]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from mqtui.checkpoint.digests import digests_of
+from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.identity import file_digests
 from mqtui.errors import MqtuiError, Problem
 from mqtui.text import names_text
@@ -18,7 +19,7 @@ def recorded_original(output: Checkpoint) -> Checkpoint | Problem | None:
         return None
     record, first_problem = manifest.source, None
     # An alias means nothing to another user, but an original beside the output is known by its digests.
-    beside = Path(output.name).parent
+    beside = output.source.fetch(MANIFEST).parent.parent
     adapter = beside / Path(record.adapter.name).name if record.adapter else None
     places: list[tuple[str | Path, Path | None]] = [(record.address, None)]
     places += [(beside / Path(record.name).name, adapter)] if record.digests else []

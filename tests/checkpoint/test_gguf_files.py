@@ -153,6 +153,7 @@ def array(name, values, dtype="F32"):
 def test_verify_names_what_llama_cpp_would_miss(llama, tmp_path, cli, change, code, named):
     outcome = cli("verify", gguf_files.write(llama, tmp_path / "m.gguf", change=change), "--json")
     assert outcome.code == 1
+    assert code == "scale-unusable" or outcome.json["runtimes"]["llama.cpp"]["status"] != "loads"
     assert any(own["code"] == code and named in own["message"] for own in outcome.json["problems"])
 
 

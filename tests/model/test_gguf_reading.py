@@ -2,12 +2,14 @@
 
 import io
 import json
+import shutil
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from support import gguf_files, llama_cpp, tiny
+from support.commands import group, quantize
 from support.predictions import open_reader, ours, stock
 
 from mqtui import open_checkpoint
@@ -17,6 +19,7 @@ from mqtui.engine.evaluation.decoded import decoded_logits
 from mqtui.engine.hardware.memory import memory_of
 from mqtui.formats.ggml import GGML_TYPES
 from mqtui.plan.memory import Footprint
+from mqtui.verification.manifest import manifest_of
 
 TYPES = gguf.GGMLQuantizationType
 TOKENS = torch.arange(4, 36).view(1, -1)
@@ -111,6 +114,26 @@ def test_a_vocabulary_may_lack_padding_but_no_token(source, text, tmp_path, cli)
     assert cut.code == 0 and cut.json["candidates"][0]["kl"] < 1e-6
     short = cli("compare", gguf_files.write(padded, tmp_path / "short.gguf", rows=rows - 1), *flags)
     assert short.code == 2 and short.json["problems"][0]["code"] == "tokenizers-differ"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_a_text_model_is_compared_with_its_multimodal_original(family, text, tmp_path, cli):
+    original = llama_cpp.save(family, tmp_path / "original")
+    output = quantize(original, tmp_path / "out", group("linear", "Q8_0"), container="gguf")
+    file = llama_cpp.file_in(tmp_path / "out")
+    (candidate,) = cli("compare", file, "--data", text, *QUICKLY, "--json").json["candidates"]
+    assert 0 < candidate["kl"] < 0.01 and [own["name"] for own in candidate["layers"]][-2:] == ["0", "1"]
+    assert tiny.logits(ours(output, packed=True), TOKENS).equal(tiny.logits(ours(output), TOKENS))
+
+
+def test_a_manifest_speaks_only_for_the_file_that_it_lists(source, tmp_path, cli):
+    file = llama_cpp.file_in(quantize(source, tmp_path / "out", group("linear", "Q8_0"), container="gguf"))
+    other = shutil.copy(file, file.with_name("other.gguf"))
+    assert manifest_of(open_checkpoint(file)) and not manifest_of(open_checkpoint(other))
+    content = bytearray(file.read_bytes())
+    content[-4] ^= 1
+    file.write_bytes(content)
+    assert [own["code"] for own in cli("verify", file, "--json").json["problems"]] == ["checksum-wrong"]
 
 
 def test_an_unknown_pre_tokenizer_can_be_compared_but_not_given_text(source, text, tmp_path, cli):

@@ -83,13 +83,13 @@ def gguf_model(source: Source) -> str | None:
     files = [file for file in source.files if file not in (MANIFEST, PRESET_AS_RUN)]
     if any(file.endswith(".safetensors") and "/" not in file for file in files):
         return None
-    if files and source.name.endswith(f"/{files[0]}"):  # Ollama's files have no suffix
-        is_gguf = is_gguf_name(files[0]) or source.read(files[0], 0, len(MAGIC)) == MAGIC
-        return _first_split(files[0]) if is_gguf else None
+    if len(files) == 1 and source.name.endswith(f"/{files[0]}") and not is_gguf_name(files[0]):
+        return files[0] if source.read(files[0], 0, len(MAGIC)) == MAGIC else None  # as Ollama keeps them
     if len(models := _models_in(source)) > 1:
         cause = f"{source.name} holds {len(models)} GGUF models."
         raise InputError(cause, _choices(source, models), code="several-gguf-files", where=source.name)
-    return next(iter(models), None) or next(filter(is_gguf_name, files), None)
+    # Any other GGUF file is opened too, since its header tells best what it is.
+    return next(iter(models), None) or next(map(_first_split, filter(is_gguf_name, files)), None)
 
 
 def _choices(source: Source, models: dict[str, list[str]]) -> str:

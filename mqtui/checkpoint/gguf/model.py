@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mqtui.checkpoint.gguf.files import read_model
 from mqtui.checkpoint.gguf.header import Header
+from mqtui.checkpoint.gguf.key_checks import check_keys
 from mqtui.checkpoint.gguf.keys import config_from
 from mqtui.checkpoint.gguf.rotary import ROTARY_TABLES
 from mqtui.checkpoint.gguf.settings import Settings
@@ -18,7 +19,7 @@ from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
 from mqtui.formats.ggml import GGML_TYPES
 from mqtui.formats.tensors import FLOAT_DTYPES
-from mqtui.text import excerpt, names_text
+from mqtui.text import names_text, one_line
 
 _MOST_TABLE_BYTES = 65_536
 _NO_MODELS = {
@@ -61,7 +62,7 @@ def open_model(source: Source, first: str) -> GgufModel:
     tensors = {part.name: part for name, own in usable.items() for part in _parts(stored[name], own)}
     holders = {name: own for own in usable.values() for name in own.sources}
     faults = _faults(stored, expected, _extra_blocks(header, settings.layer_count))
-    return GgufModel(header, config, tensors, holders, list(faults))
+    return GgufModel(header, config, tensors, holders, [*faults, *check_keys(header, config["vocab_size"])])
 
 
 def _require_model(source: Source, header: Header) -> None:
@@ -127,7 +128,7 @@ def _faults(
     known = expected.keys() | ROTARY_TABLES
     if strays := [name for name in stored if name not in known and not name.startswith(extra_blocks)]:
         cause = f"The file holds {names_text(strays, 5)}, for which mqtui knows no place in this family."
-        yield Problem("error", cause, another, code="stray-tensors", where=excerpt(strays[0]))
+        yield Problem("error", cause, another, code="stray-tensors", where=one_line(strays[0]))
     pairs = [(stored[name], own) for name, own in expected.items() if name in stored]
     if misshapen := [(tensor, own) for tensor, own in pairs if not _has_shape(tensor, own)]:
         (tensor, own), names = misshapen[0], names_text([own.name for _, own in misshapen], 5)
@@ -137,3 +138,8 @@ def _faults(
         types = " or ".join(sorted({tensor.dtype for tensor in untyped}))
         cause = f"{names_text([tensor.name for tensor in untyped], 5)} cannot be decoded from {types}."
         yield Problem("error", cause, another, code="gguf-type-unknown", where=untyped[0].name)
+    elif narrow := [
+        own.name for tensor, own in pairs if len(own.source_shape) != 2 and tensor.dtype != "F32"
+    ]:
+        cause = f"llama.cpp needs {names_text(narrow, 5)} in F32."
+        yield Problem("error", cause, another, code="tensor-not-f32", where=narrow[0])

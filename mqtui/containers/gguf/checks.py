@@ -1,37 +1,15 @@
-"""What llama.cpp needs of a GGUF file, beyond the tensors and settings that opening it has checked."""
+"""The part of a GGUF file's verification that reads data. Opening the file has checked its header."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.gguf.header import Header
-from mqtui.checkpoint.gguf.special_tokens import PREFIX
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.errors import Problem, Severity
+from mqtui.errors import Problem
 from mqtui.formats.ggml import GGML_TYPES
 from mqtui.formats.tensors import FLOAT_DTYPES
-from mqtui.text import excerpt, names_text
+from mqtui.text import names_text, one_line
 
-_REMEDY = "Download or quantize it again."
 _PIECE_BYTES = 1 << 22
-
-_COUNTS = (
-    "block_count context_length embedding_length expert_count expert_used_count expert_feed_forward_length "
-    "attention.key_length attention.value_length attention.sliding_window rope.dimension_count"
-)
-_REALS = (
-    "attention.layer_norm_rms_epsilon attention.scale embedding_scale residual_scale logit_scale "
-    "rope.freq_base rope.scaling.factor"
-)
-# llama.cpp converts no value: a key of another type stops it from loading the file.
-_KEY_TYPES = {
-    **{f"{{}}.{key}": "UINT32" for key in _COUNTS.split()},
-    **{f"{{}}.{key}": "FLOAT32" for key in _REALS.split()},
-    **{f"{PREFIX}{token}_token_id": "UINT32" for token in ("bos", "eos", "eot", "unknown", "padding")},
-    **{PREFIX + key: "STRING" for key in ("model", "pre", "tokens", "merges")},
-    **{PREFIX + key: "BOOL" for key in ("add_bos_token", "add_eos_token", "add_space_prefix")},
-    "tokenizer.chat_template": "STRING",
-}
 
 
 def _fp16(*offsets: int) -> list[dict[int, int]]:
@@ -56,56 +34,10 @@ _EXPONENTS = {
 
 
 def check(checkpoint: Checkpoint, values: bool) -> Iterator[Problem]:
-    if not (checkpoint.gguf and checkpoint.config):
-        return
-    header = checkpoint.gguf.header
-    yield from _check_key_types(header)
-    yield from _check_tokenizer(header, checkpoint.config["vocab_size"])
-    vectors = {own.name for own in checkpoint.gguf.holders.values() if len(own.source_shape) != 2}
-    if names := [own.name for own in header.tensors if own.name in vectors and own.dtype != "F32"]:
-        yield _problem("error", f"llama.cpp needs {names_text(names, 5)} in F32.", "tensor-not-f32", names[0])
-    if values and (names := [own.name for own in header.tensors if not _is_finite(checkpoint, own)]):
+    tensors = checkpoint.stored_tensors if values else ()
+    if names := [one_line(tensor.name) for tensor in tensors if not _is_finite(checkpoint, tensor)]:
         cause = f"{names_text(names)} holds a scale or a weight that is infinite or NaN."
-        yield _problem("error", cause, "scale-unusable", names[0])
-
-
-def _problem(severity: Severity, cause: str, code: str, where: str) -> Problem:
-    return Problem(severity, cause, _REMEDY, code=code, where=where)
-
-
-def _check_key_types(header: Header) -> Iterator[Problem]:
-    from gguf import GGUFValueType
-
-    for pattern, wanted in _KEY_TYPES.items():
-        key = pattern.format(header.keys["general.architecture"])
-        if key in header.keys and (found := GGUFValueType(header.value_types[key]).name) != wanted:
-            yield _problem("error", f"{key} is {found}, and llama.cpp needs {wanted}.", "gguf-key-type", key)
-
-
-def _check_tokenizer(header: Header, rows: int) -> Iterator[Problem]:
-    keys = {key.removeprefix(PREFIX): value for key, value in header.keys.items() if key.startswith(PREFIX)}
-
-    def fault(key: str, text: str, severity: Severity = "error") -> Problem:
-        return _problem(severity, f"{PREFIX}{key} {text}.", "tokenizer-unusable", PREFIX + key)
-
-    if keys.get("model") in ("none", "no_vocab"):
-        yield fault("model", "says that there is no tokenizer, so the file cannot take text", "warning")
-        return
-    needed = ("tokens", "merges") if keys.get("model") == "gpt2" else ("tokens",)
-    missing = [key for key in needed if not isinstance(keys.get(key), list)]
-    if missing := missing if "model" in keys else ["model"]:
-        yield fault(missing[0], "is missing")
-        return
-    for key in ("tokens", "token_type", "scores"):
-        if key in keys and not (isinstance(keys[key], list) and len(keys[key]) == rows):
-            yield fault(key, f"does not have one entry for each of the embedding's {rows:,} rows")
-    if repeated := [token for token, count in Counter(keys["tokens"]).items() if token and count > 1]:
-        yield fault("tokens", f"has {excerpt(repeated[0])} twice")
-    for key, value in keys.items():
-        if key.endswith("_token_id") and type(value) is int and value >= rows:
-            yield fault(key, f"is {value:,}, which is no token, so llama.cpp ignores it", "warning")
-    if keys["model"] == "gpt2" and "pre" not in keys:
-        yield fault("pre", "is missing, so llama.cpp may split text wrongly", "warning")
+        yield Problem("error", cause, "Download or quantize it again.", code="scale-unusable", where=names[0])
 
 
 def _is_finite(checkpoint: Checkpoint, tensor: TensorInfo) -> bool:
