@@ -9,7 +9,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import add_target_arguments, print_serving, print_usage, targeted
 from mqtui.cli.verify import add_source_arguments
-from mqtui.errors import InputError, errors_in, worst_first
+from mqtui.errors import InputError, errors_in, require_no_errors, worst_first
 from mqtui.plan.options import OPTION_HEADINGS, Option, what_fits
 from mqtui.plan.plan import resolve
 from mqtui.plan.reports import stored_serve_json
@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     base = targeted(Preset(), arguments)
     checkpoint = open_checkpoint(arguments.source, arguments.revision)
+    if not (checkpoint.modules or arguments.json):  # nothing could be read, so there is nothing to show
+        require_no_errors(checkpoint.file_problems)
     names = _named(checkpoint, arguments.module) if arguments.module else checkpoint.modules
     is_listed = arguments.json or arguments.module
     modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)] if is_listed else []
@@ -112,6 +114,9 @@ def _named(checkpoint: Checkpoint, selector: str) -> set[str]:
 def _print_module(checkpoint: Checkpoint, module: Module) -> None:
     print_line(module.name, "bold")
     print_line(f"{module.label}, {list(module.shape)}, role {module.role or 'none'}, layout {module.layout}")
+    if checkpoint.gguf:
+        names = (checkpoint.gguf.holders[tensor.name].name for tensor in module.tensors.values())
+        print_line(f"In the file: {', '.join(names)}")
     if checkpoint.declared.method:
         print_line(f"Declared: {checkpoint.matching.explain(module.name)}")
     rows = [

@@ -170,7 +170,7 @@ def _common_source(candidates: Sequence[Checkpoint]) -> Checkpoint:
     cause = f"The candidates were made from different models: {names_text(found)}."
     raise InputError(
         cause if found else "No candidate names an original that can be found.",
-        "Name the model to compare them with.",
+        "Name the model to compare them with: the original, or else its largest quantization.",
         code="no-original",
         options=("against",),
     )

@@ -218,7 +218,7 @@ def _findings(runtime: Runtime, inventory: Inventory) -> Iterator[Finding]:
         yield Finding("refuses", reason, f'Set container = "{runtime.container}"')
         return
     declared = inventory.matching.declared
-    if not inventory.model_type:
+    if not inventory.model_type and inventory.modules:
         remedy = "Put the model's config.json beside the weights"
         yield Finding("unknown", "config.json names no model_type", remedy)
     if inventory.is_damaged:

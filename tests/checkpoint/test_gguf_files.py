@@ -111,12 +111,14 @@ def test_a_header_is_the_same_however_its_reads_are_cut(published, monkeypatch):
         assert parse(content, len(content)) == whole
 
 
-def test_no_cut_or_changed_byte_gives_a_traceback(published, tmp_path):
+def test_no_cut_or_changed_byte_gives_a_traceback(published, tmp_path, cli):
     content, path, draw = (published / "m-Q4_0.gguf").read_bytes(), tmp_path / "m.gguf", random.Random(0)
     size_bytes = parse(content, len(content)).size_bytes
     for length in (0, 3, 20, size_bytes - 1, size_bytes, len(content) - 1):
         path.write_bytes(content[:length])
         assert not verify(open_checkpoint(path)).ok
+    outcome = cli("inspect", path)
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1) and "truncated" in outcome.err
     outcomes = set()
     for _ in range(200):
         at = draw.choice([draw.randrange(600), draw.randrange(size_bytes)])
@@ -153,7 +155,7 @@ def array(name, values, dtype="F32"):
 def test_verify_names_what_llama_cpp_would_miss(llama, tmp_path, cli, change, code, named):
     outcome = cli("verify", gguf_files.write(llama, tmp_path / "m.gguf", change=change), "--json")
     assert outcome.code == 1
-    assert code == "scale-unusable" or outcome.json["runtimes"]["llama.cpp"]["status"] != "loads"
+    assert code == "scale-unusable" or outcome.json["runtimes"]["llama.cpp"]["verdict"] != "loads"
     assert any(own["code"] == code and named in own["message"] for own in outcome.json["problems"])
 
 

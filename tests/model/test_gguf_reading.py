@@ -116,9 +116,9 @@ def test_a_vocabulary_may_lack_padding_but_no_token(source, text, tmp_path, cli)
     assert short.code == 2 and short.json["problems"][0]["code"] == "tokenizers-differ"
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
-def test_a_text_model_is_compared_with_its_multimodal_original(family, text, tmp_path, cli):
-    original = llama_cpp.save(family, tmp_path / "original")
+@pytest.mark.parametrize(("family", "settings"), [("gemma3", {"query_pre_attn_scalar": 32}), ("qwen3_5", {})])
+def test_a_text_model_is_compared_with_its_multimodal_original(family, settings, text, tmp_path, cli):
+    original = llama_cpp.save(family, tmp_path / "original", **settings)
     output = quantize(original, tmp_path / "out", group("linear", "Q8_0"), container="gguf")
     file = llama_cpp.file_in(tmp_path / "out")
     (candidate,) = cli("compare", file, "--data", text, *QUICKLY, "--json").json["candidates"]
@@ -139,6 +139,7 @@ def test_a_manifest_speaks_only_for_the_file_that_it_lists(source, tmp_path, cli
 def test_an_unknown_pre_tokenizer_can_be_compared_but_not_given_text(source, text, tmp_path, cli):
     path = gguf_files.write(source, tmp_path / "m.gguf", change=lambda own, _: own.add_tokenizer_pre("new"))
     assert cli("compare", path, "--against", source, "--data", text, *QUICKLY).code == 0
+    assert "pre is 'new'" in cli("verify", path, "--json").json["problems"][0]["message"]
     outcome = cli("smoke", path, *QUICKLY)
     assert outcome.code == 2 and "pre-tokenizer 'new'" in outcome.err
 

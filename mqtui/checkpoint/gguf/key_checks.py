@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mqtui.checkpoint.gguf.header import Header
+from mqtui.checkpoint.gguf.pre_tokenizers import BY_NAME
 from mqtui.checkpoint.gguf.special_tokens import PREFIX
 from mqtui.errors import Problem, Severity
 from mqtui.text import excerpt, one_line
@@ -72,3 +73,6 @@ def _check_tokenizer(header: Header, rows: int) -> Iterator[Problem]:
             yield fault(key, f"is {value:,}, which is no token, so llama.cpp ignores it", "warning")
     if keys["model"] == "gpt2" and "pre" not in keys:
         yield fault("pre", "is missing, so llama.cpp may split text wrongly", "warning")
+    elif keys["model"] == "gpt2" and str(keys["pre"]) not in BY_NAME:
+        unknown = "which mqtui does not know: it cannot chat with the file, or say if llama.cpp can"
+        yield fault("pre", f"is {excerpt(keys['pre'])}, {unknown}", "warning")
