@@ -136,7 +136,8 @@ class Variable:
     """A value that changes from one turn of a `loop` to the next."""
 
     def __init__(self, initial: Value) -> None:
-        self._slot = _stack_slot(initial.code.type)
+        with (builder := _builder.get()).goto_entry_block():
+            self._slot = builder.alloca(initial.code.type)
         self.value = initial
 
     @property
@@ -157,9 +158,15 @@ class Array:
 
     @classmethod
     def on_stack(cls, element: Type, length: int) -> Array:
+        """Made and zeroed once, on entry."""
         builder = _builder.get()
-        slot = _stack_slot(ir.ArrayType(element, length))
-        slot.align = 64
+        with builder.goto_entry_block():
+            slot = builder.alloca(ir.ArrayType(element, length))
+            slot.align = 64
+            # LLVM would take a store of so many zeros apart, for seconds.
+            start, size_bytes = builder.bitcast(slot, I8.as_pointer()), I64(length * _bits(element) // 8)
+            memset = builder.module.declare_intrinsic("llvm.memset", [start.type, I64])
+            builder.call(memset, [start, I8(0), size_bytes, ir.IntType(1)(0)])
         return cls(Value(builder.ptrtoint(slot, I64)), element)
 
     def __getitem__(self, index: Value | int) -> Value:
@@ -257,15 +264,6 @@ def _shaped(element: Type, lanes: int | None) -> Type:
 
 def _bits(element: Type) -> int:
     return int(element.width if isinstance(element, ir.IntType) else {F16: 16, F32: 32, F64: 64}[element])
-
-
-def _stack_slot(kind: Type) -> Any:
-    """Made and zeroed once, on entry."""
-    builder = _builder.get()
-    with builder.goto_entry_block():
-        slot = builder.alloca(kind)
-        builder.store(kind(None), slot)
-    return slot
 
 
 def emit(function: Any, body: Callable[..., None]) -> None:

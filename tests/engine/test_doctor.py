@@ -19,7 +19,9 @@ def test_every_format_is_tried_on_every_back_end_and_a_wrong_one_is_singled_out(
     monkeypatch.setattr(CpuBackend, "decode", decode)
     report = doctor.examine().model_dump()
     rows = {(row["backend"], row["format"]): row for row in report["kernels"] if row["device"] == "cpu"}
-    assert rows.keys() == {(name, format) for name in ("cpu", "reference") for format in written_formats()}
+    assert rows.keys() == {
+        (name, format) for name in ("cpu", "reference") for format in written_formats(None)
+    }
     assert not rows.pop(("cpu", "fp8"))["agrees"] and not report["ok"]
     assert all(row["agrees"] and row["gb_per_s"] > 0 and row["copy_gb_per_s"] > 0 for row in rows.values())
     assert report["problems"][0]["code"] == "kernel-mismatch" and report["problems"][0]["remedy"]
@@ -39,7 +41,7 @@ def test_the_login_is_tried_and_neither_token_nor_home_is_reported(monkeypatch, 
     monkeypatch.setenv("HOME", str(user_folders))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(doctor, "get_session", lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
-    monkeypatch.setattr(doctor, "written_formats", dict)
+    monkeypatch.setattr(doctor, "written_formats", lambda _: {})
     report = doctor.examine().model_dump()
     assert report["hub"] == state and report["ok"]
     assert not any(secret in json.dumps(report) for secret in (TOKEN, "someone", str(user_folders)))

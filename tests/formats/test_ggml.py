@@ -1,13 +1,13 @@
 """ggml's types, judged by the `gguf` package and by ggml's own quantizer."""
 
 import ctypes
-import os
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from support import llama_cpp
 
 from mqtui.containers.container import EncodedRows
 from mqtui.containers.gguf.packing import pack, unpack
@@ -128,12 +128,11 @@ def test_error_feedback_lowers_the_error_of_a_layers_outputs(name):
     assert one_sided < 0.6 * plain and two_sided < 0.6 * one_sided
 
 
+@llama_cpp.needs_llama_cpp
 @every_type
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_search_leaves_less_error_than_ggmls(name, weighted):
-    if not (folder := os.environ.get("MQTUI_LLAMA_CPP")):
-        pytest.skip("needs MQTUI_LLAMA_CPP")
-    library = ctypes.CDLL(min(Path(folder).parent.glob("*/libggml-base.*")))
+    library = ctypes.CDLL(min(Path(llama_cpp.FOLDER).parent.glob("*/libggml-base.*")))
     weight, importance = heavy_tailed(32).float(), noise(WIDTH).exp() if weighted else None
     blocks = np.empty((32, tensor_bytes(name, [WIDTH])), np.uint8)
     library.ggml_quantize_chunk(

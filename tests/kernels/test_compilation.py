@@ -1,19 +1,24 @@
 """Loading, compiling and caching, and what the kernels compile to."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from llvmlite import binding as llvm
 
 from mqtui_kernels.backends import load_backend
-from mqtui_kernels.codec import Codec
-from mqtui_kernels.cpu import kernels, native
+from mqtui_kernels.codec import Codec, NonFiniteError
+from mqtui_kernels.cpu import backend, kernels, native
 from mqtui_kernels.cpu.simd import LANES
+from mqtui_kernels.ggml import GGML_CODECS
+from mqtui_kernels.ldlq import Panel
 
 BUILD_SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel_builds.py"
 
@@ -73,6 +78,36 @@ def test_kernels_compile_where_nothing_can_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MQTUI_KERNEL_CACHE", str(tmp_path / "file" / "cache"))
     assert largest_by(native.load(kernels.amax, "fp32", (0, 0, 0))) == 3
+
+
+@pytest.mark.parametrize(
+    ("triple", "processor"), [("arm64-apple-macosx11.0", "apple-m1"), ("aarch64-linux-gnu", "cortex-a72")]
+)
+def test_every_kind_of_cpu_kernel_compiles_to_neon_and_needs_only_libc(cpu, monkeypatch, triple, processor):
+    launches, weight, tile = {}, torch.ones(16, 256, dtype=torch.float16), torch.ones(1, 16, 16)
+
+    def record(body, variant, *arguments):
+        launches[body, variant] = arguments
+
+    monkeypatch.setattr(backend, "launch", record)
+    for codec in (GGML_CODECS["Q5_K"], GGML_CODECS["IQ4_XS"], Codec("e2m1", "e4m3", 16)):
+        encoded = cpu.encode(weight, codec, n_candidates=2, importance=weight[0].float(), measure=False)
+        cpu.decode(encoded.quantized, codec, 256, torch.bfloat16)
+    for output_factor in (None, tile):
+        cpu.round_panel(Panel("int4", tile, tile, tile, torch.zeros(1, 16).long(), tile, tile, output_factor))
+    with suppress(NonFiniteError):  # nothing has filled in the result
+        cpu.amax(weight)
+    kinds = {body.__name__ for body, _ in launches}
+    assert kinds == {"choose_records", "encode", "decode", "amax", "ldlq", "two_sided_ldlq"}
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    monkeypatch.setattr(native, "_target", lambda: (triple, processor, ""))
+    for (body, variant), arguments in launches.items():
+        code = native._machine().emit_assembly(native.optimised(body, variant, arguments))
+        assert re.search(r"\.4s\b", code), "no vectors of four floats"
+        symbols = set(re.findall(r"(?:\bbl\s+|:abs_g3:|:got:)([A-Za-z_]\w*)|(\b_\w+)@GOT", code))
+        assert {"".join(name).lstrip("_") for name in symbols} <= {"memcpy", "memset", "bzero"}
 
 
 @pytest.mark.slow

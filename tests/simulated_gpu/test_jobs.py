@@ -104,7 +104,7 @@ def test_without_a_c_compiler_the_reference_takes_over_on_the_gpu(run, no_compil
 
 
 def test_doctor_gives_each_card_its_own_failure_and_remedy(no_compiler, monkeypatch):
-    monkeypatch.setattr(doctor, "written_formats", lambda: {"nvfp4": FORMATS["nvfp4"]})
+    monkeypatch.setattr(doctor, "written_formats", lambda _: {"nvfp4": FORMATS["nvfp4"]})
     report = doctor.examine().model_dump()
     failed = {(row["backend"], row["device"]) for row in report["kernels"] if not row["agrees"]}
     assert failed == {("triton", "cuda:0"), ("triton", "cuda:1")} and not report["ok"]

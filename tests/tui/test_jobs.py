@@ -63,7 +63,9 @@ async def test_the_released_history_is_shown(start, llama):
 @pytest.mark.slow
 async def test_doctor_is_in_the_palette_and_its_report_can_be_copied(start, tmp_path):
     """One format is enough here. The engine's own test tries them all."""
-    one_format = "import mqtui.formats.registry as r; r.written_formats = lambda: {'int8': r.FORMATS['int8']}"
+    one_format = (
+        "import mqtui.formats.registry as r; r.written_formats = lambda *_: {'int8': r.FORMATS['int8']}"
+    )
     async with start() as user:
         await user.press("ctrl+p d o c t o r")
         await user.sees("Check this machine")

@@ -135,8 +135,8 @@ def writes_fp8(plan: Plan) -> bool:
 
 
 def _is_float(scheme: Scheme | None) -> bool:
-    """The 4-bit floats count too, for their scales."""
-    if scheme is None:
+    """The 4-bit floats count too, for their scales. ggml's blocks are never torch's floats."""
+    if scheme is None or scheme.definition.block_bytes:
         return False
     return not scheme.is_integer or bool(scheme.activations and scheme.activations.type == "float")
 

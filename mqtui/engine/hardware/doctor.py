@@ -147,7 +147,7 @@ def _kernels(devices: list[torch.device], problems: list[Problem], emit: Emit) -
         (format, backend, device)
         for device in devices
         for backend in (FAST_BACKENDS[device.type], "reference")
-        for format in written_formats().values()
+        for format in written_formats(None).values()
     ]
     for done, trial in enumerate(trials, 1):
         row, failures = try_format(*trial)

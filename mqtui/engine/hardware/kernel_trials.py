@@ -51,7 +51,7 @@ def _schemes(format: Format) -> Iterator[Scheme]:
         make_scheme(format.name, activation_bits, strategy, symmetric=symmetric)
         for activation_bits, strategies in format.strategies.items()
         for strategy, symmetric in product(strategies, (True, False))
-        if symmetric or (format.is_integer and activation_bits == 16)
+        if symmetric or (format.is_integer and activation_bits == 16 and not format.scale_type)
     ]
     yield from {(scheme.weights_only, scheme.storage): scheme for scheme in schemes}.values()
 

@@ -1,7 +1,9 @@
 """Bytes at their places in files. Pieces that lie side by side are read or written in one call."""
 
+import fcntl
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
@@ -58,5 +60,8 @@ def make_durable(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+            with suppress(OSError):  # network file systems have no such call
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
