@@ -116,7 +116,7 @@ def test_each_method_rounds_columns_that_move_with_their_own_statistics(tmp_path
 @needs_llama_cpp
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_what_awq_changes_beside_its_modules_takes_the_files_form_too(tmp_path, family):
-    settings = {"attention_bias": True} if family == "llama" else {"query_pre_attn_scalar": 32}
+    settings = {"attention_bias": True} if family == "llama" else {"query_pre_attn_scalar": 32, "layer_types": ["full_attention"]}
     source = llama_cpp.save(family, tmp_path / "source", torch.float32, num_hidden_layers=1, **settings)
     groups = group("*", format="keep"), group(["v_proj", "o_proj", "down_proj"], "Q8_0", method="awq")
     planned = make_plan(

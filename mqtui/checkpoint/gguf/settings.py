@@ -74,7 +74,7 @@ class Settings(Numbers):
         """Every so many layers one has full attention. llama.cpp knows no other pattern."""
         types = self.layer_types
         period = [*types, "full_attention"].index("full_attention") + 1
-        if types != periodic(self.layer_count, period, other):
+        if period > self.layer_count or types != periodic(self.layer_count, period, other):
             raise unsupported("layer_types", types)
         return period
 
