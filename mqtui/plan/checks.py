@@ -132,7 +132,7 @@ def _remarks(entry: ModulePlan) -> list[Problem]:
 
 def _about_the_width(entry: ModulePlan, asked: Scheme) -> Iterator[Problem]:
     if asked.definition.block_bytes and not asked.divides(width := entry.module.shape[1]):
-        cause = f"{asked.label} does not divide the width {width} of {{modules}}, so they are {entry.label}."
+        cause = f"{asked.label} does not divide the width {width}, so {entry.label} is used for {{modules}}."
         yield Problem("note", cause, code="type-fell-back")
 
 

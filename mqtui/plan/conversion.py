@@ -15,10 +15,8 @@ from mqtui.preset.model import Group, Preset
 def converted_entries(
     checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[ModuleSet, GroupMatch]]
 ) -> list[ModulePlan]:
-    decided = {
-        None: (None, None),
-        **dict(enumerate(zip(preset.groups, targets_in(container, preset), strict=True))),
-    }
+    decided: dict[int | None, tuple[Group | None, Scheme | None]] = {None: (None, None)}
+    decided.update(enumerate(zip(preset.groups, targets_in(container, preset), strict=True)))
     entries = [_entry(checkpoint, container, own, choice, *decided[choice.group]) for own, choice in choices]
     if not (pair := container.tied_pair(checkpoint)):
         return entries

@@ -114,10 +114,11 @@ def judge(
     """
     if serving and serving.target.gpus > 1:
         inventory = replace(inventory, ranks=serving.target.gpus)
+    readers = [runtime for runtime in RUNTIMES if runtime.container == inventory.container]
     return {
         runtime.name: _verdict(runtime, inventory, serving if runtime.gpus else None)
         for runtime in RUNTIMES
-        if runtime.container == inventory.container or runtime.name in named
+        if runtime in readers or runtime.name in named or not readers
     }
 
 

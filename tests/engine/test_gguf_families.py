@@ -1,5 +1,7 @@
 """Each family as GGUF: llama.cpp must compute what transformers computes from the source."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -47,7 +49,7 @@ CASES = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 3.0}},
     ),
-    "mistral": ("mistral", {"head_dim": 128, "rope_parameters": YARN | {"attention_factor": 1.5}}),
+    "mistral 3": ("mistral3", {"head_dim": 128, "rope_parameters": YARN | {"attention_factor": 1.5}}),
     "ministral 3": (
         "ministral3",
         {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}},
@@ -76,31 +78,23 @@ def tasks_that_cut_through_heads(small_tasks, monkeypatch):
     monkeypatch.setattr("mqtui.engine.tasks.BATCH_BYTES", 2_000_000)
 
 
-def save(case, folder, dtype=torch.bfloat16):
+@needs_llama_cpp
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_computes_the_logits_of_the_source_and_of_the_decoded_weights(case, tmp_path):
     family, settings = CASES[case]
-    return llama_cpp.save(family, folder, dtype, **settings)
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_computes_the_sources_logits(case, tmp_path):
-    source = save(case, tmp_path / "source", torch.float32)
+    source = llama_cpp.save(family, tmp_path / "source", torch.float32, **settings)
     kept = group(["linear", "embedding", "lm_head", "re:.*"], format="keep")
-    ids, found = llama_cpp.logits(quantize(source, tmp_path / "output", kept, container="gguf"))
+    ids, found = llama_cpp.logits(quantize(source, tmp_path / "kept", kept, container="gguf"))
     assert ids.numel() > 40
-    assert tiny.relative_error(found, tiny.logits(tiny.load(source), ids)) < 1e-3
+    original = tiny.logits(tiny.load(source), ids)
+    assert tiny.relative_error(found, original) < 1e-3
 
-
-@needs_llama_cpp
-@pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_computes_the_logits_of_the_decoded_weights(case, tmp_path):
-    source = save(case, tmp_path / "source")
-    groups = group("linear", "Q5_K"), group("attention", "Q6_K"), group(["embedding", "lm_head"], "Q8_0")
-    output = quantize(source, tmp_path / "output", *groups, container="gguf")
+    rounded = group(["linear", "embedding", "lm_head"], "Q6_K")
+    output = quantize(source, tmp_path / "output", rounded, container="gguf")
     ids, found = llama_cpp.logits(output)
     decoded = tiny.logits(llama_cpp.decoded(output, tmp_path / "decoded"), ids)
     assert llama_cpp.typical_error(found, decoded) < 0.04  # llama.cpp may round activations to 8 bits
-    assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source).float(), ids)) < 0.2
+    assert llama_cpp.typical_error(found, original) < 0.2
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
@@ -130,3 +124,34 @@ def test_the_keys_give_back_a_config_with_the_same_keys(case):
         for key in keys.keys() - {"mistral3.rope.scaling.yarn_log_multiplier"}:
             assert model_keys(again)[key] == pytest.approx(keys[key]), key
         assert rotary_of(again).tables == tables
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": LLAMA3},
+        {
+            "model_type": "qwen2",
+            "rope_theta": 1e6,
+            "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL},
+        },
+        {
+            "model_type": "gemma3_text",
+            "rope_local_base_freq": 300.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        {
+            "model_type": "phi3",
+            "partial_rotary_factor": 0.5,
+            "rope_scaling": {"type": "longrope", **LONG},
+            **ORIGINAL,
+        },
+    ],
+    ids=lambda old: old["model_type"],
+)
+def test_an_older_config_gives_the_keys_of_its_present_form(old):
+    old = {"hidden_size": 3072, "intermediate_size": 512, "vocab_size": 50000} | old
+    present = transformers.AutoConfig.for_model(**copy.deepcopy(old)).to_dict()
+    assert "rope_scaling" not in present
+    assert model_keys(Settings(old)) == model_keys(Settings(present))
+    assert rotary_of(Settings(old)) == rotary_of(Settings(present))

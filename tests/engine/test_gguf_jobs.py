@@ -5,7 +5,7 @@ import shutil
 import gguf
 import pytest
 import torch
-from support import adapters, llama_cpp, tiny
+from support import adapters, foreign, llama_cpp, tiny
 from support.commands import digests, execute, group, make_plan, messages, quantize
 from support.llama_cpp import needs_llama_cpp
 
@@ -83,6 +83,19 @@ def test_a_quantized_source_is_decoded_or_quantized_again(wide, tmp_path):
     assert tiny.relative_error(found, tiny.logits(tiny.load(wide).float())) < 0.08
 
 
+@pytest.mark.parametrize(
+    ("encode", "description"), [(foreign.fp8_blocks, foreign.FP8), (foreign.gptq, foreign.GPTQ)]
+)
+def test_another_tools_weights_arrive_with_their_values(wide, tmp_path, encode, description):
+    source, meant = foreign.save(wide, tmp_path / "source", encode, description)
+    model = llama_cpp.decoded(
+        to_gguf(source, tmp_path / "output", group("mlp", "Q8_0")), tmp_path / "decoded"
+    )
+    assert len(meant) == 14
+    for name, weight in meant.items():
+        assert tiny.relative_error(model.get_submodule(name).weight, weight) < 0.02, name
+
+
 @needs_llama_cpp
 def test_a_model_over_the_hubs_limit_is_split(wide, tmp_path, monkeypatch):
     whole = to_gguf(wide, tmp_path / "whole", *Q4)
@@ -116,7 +129,11 @@ def test_each_method_rounds_columns_that_move_with_their_own_statistics(tmp_path
 @needs_llama_cpp
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_what_awq_changes_beside_its_modules_takes_the_files_form_too(tmp_path, family):
-    settings = {"attention_bias": True} if family == "llama" else {"query_pre_attn_scalar": 32, "layer_types": ["full_attention"]}
+    settings = (
+        {"attention_bias": True}
+        if family == "llama"
+        else {"query_pre_attn_scalar": 32, "layer_types": ["full_attention"]}
+    )
     source = llama_cpp.save(family, tmp_path / "source", torch.float32, num_hidden_layers=1, **settings)
     groups = group("*", format="keep"), group(["v_proj", "o_proj", "down_proj"], "Q8_0", method="awq")
     planned = make_plan(

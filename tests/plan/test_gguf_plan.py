@@ -114,6 +114,7 @@ def test_a_window_that_llama_cpp_ignores_bounds_the_context(wide, tmp_path):
         ({"model_type": "granitemoehybrid", "num_local_experts": 4}, "num_local_experts"),
         ({"model_type": "qwen3_moe"}, "norm_topk_prob"),
         ({"model_type": "qwen3"}, "q_norm"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "beta_fast": 16}}, "beta_fast"),
@@ -136,3 +137,8 @@ def test_a_tensor_without_a_place_is_refused(wide, tmp_path):
     assert "self_attn.sinks" in messages(
         gguf_plan(tiny.rewrite(wide, tmp_path / "extra", extra), Q4), "error"
     )
+
+
+def test_an_embedding_model_is_refused(wide, tmp_path):
+    (tiny.rewrite(wide, tmp_path) / "modules.json").write_text("[]")
+    assert "pooling" in messages(gguf_plan(tmp_path, Q4), "error")

@@ -28,6 +28,10 @@ _CLASSES = FAMILIES | {
     "gemma3_text": ("Gemma3ForCausalLM", {"head_dim": 32}),
     "granite": ("GraniteForCausalLM", {}),
     "granitemoehybrid": ("GraniteMoeHybridForCausalLM", {}),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        {"vision_config": FAMILIES["gemma3"][1]["vision_config"]},
+    ),
     "ministral3": ("Ministral3ForCausalLM", {"head_dim": 32}),
 }
 

@@ -50,6 +50,8 @@ def model_keys(settings: Settings) -> dict[str, Any]:
     family = settings.family
     if "mamba" in str(settings.get("layer_types")):
         raise unsupported("layer_types", "mamba")
+    if settings.get("is_causal") is False:
+        raise unsupported("is_causal", False)
     settings.require(family.required)
     keys: dict[str, Any] = {key: _number(settings, name, key) for key, name in _plain_keys(family).items()}
     keys |= rotary_of(settings).keys

@@ -104,6 +104,9 @@ class Contents:
     def problems(self) -> tuple[Problem, ...]:
         if self._refusals:
             return self._refusals
+        if "modules.json" in self._checkpoint.source.files:
+            cause = "This is a sentence-transformers model, whose pooling mqtui does not write to GGUF."
+            return (Problem("error", cause, _OTHER_CONTAINER, code="gguf-setting", where="modules.json"),)
         return (*self._check_tensors(), *self.vocabulary.problems, *self._notes())
 
     def _check_tensors(self) -> Iterator[Problem]:

@@ -89,7 +89,7 @@ def lay_out(contents: Contents, description: Mapping[str, Any], tensors: Iterabl
 
 
 def _shard(file: str, header: bytes, runs: Sequence[_Run]) -> Shard:
-    offsets, rearranged, start = [], {}, 0
+    offsets, rearranged, start = list[int](), {}, 0
     for run in runs:
         offsets += (start + offset for offset in data_offsets(run.planned)[:-1])
         start += run.size_bytes
