@@ -3,58 +3,28 @@
 import copy
 import hashlib
 import json
-import re
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG, AdapterSettings, unsupported
+from mqtui.checkpoint.adapter_base import BITSANDBYTES_SUFFIX, Base
+from mqtui.checkpoint.adapter_changes import Change
+from mqtui.checkpoint.adapter_heads import update_vocabulary, with_task_head
+from mqtui.checkpoint.adapter_overlay import Overlay, Target, unquantized_targets
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG, AdapterSettings
 from mqtui.checkpoint.allowed import model_files
+from mqtui.checkpoint.descriptions import without_descriptions
 from mqtui.checkpoint.digests import digests_of
 from mqtui.checkpoint.files import CONFIG, read_shard
 from mqtui.checkpoint.headers import TensorInfo
-from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.renames import WRAPPERS, runtime_names
-from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS, text_config, text_tables
 from mqtui.checkpoint.sources import Source
 from mqtui.errors import InputError, Problem
-from mqtui.formats.tensors import DENSE, FLOAT_DTYPES, tensor_bytes
-from mqtui.text import names_text, one_line
+from mqtui.formats.compressed_tensors import STRAY_SCALES
+from mqtui.text import one_line
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-
-_WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
-_FACTOR = re.compile(
-    r"(.+)\.lora_(?:(?:embedding_)?(A|B)(?:\.weight)?|(B)\.(bias)|magnitude_vector(?:\.weight)?)"
-)
-
-
-@dataclass(frozen=True)
-class Change:
-    """The merged tensor is `(saved or base) + scaling * up @ down`. All but `base` lie in the adapter."""
-
-    base: TensorInfo
-    saved: TensorInfo | None = None
-    down: TensorInfo | None = None
-    """LoRA's A, [rank, in]. A bias has no A, because its `up` is the whole difference."""
-    up: TensorInfo | None = None
-    """LoRA's B, [out, rank]."""
-    magnitude: TensorInfo | None = None
-    """DoRA rescales each output's weights to this norm."""
-    scaling: float = 1.0
-    kind: str = "linear"
-    """An embedding and a conv1d are stored as [in, out]."""
-
-    @property
-    def is_transposed(self) -> bool:
-        return self.kind in ("embedding", "conv1d")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.saved or self.base).shape
+GIVE_THE_ORIGINAL = 'If there is an unquantized release, give that: "BASE + ADAPTER".'
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,18 +51,12 @@ class Adapter:
         return hashlib.sha256(json.dumps(digests or self.address).encode()).hexdigest()
 
 
-class Base(NamedTuple):
-    name: str
-    config: dict[str, Any]
-    modules: Mapping[str, Module]
-    tied_head: Module | None
-
-
 class Merged(NamedTuple):
     changes: dict[str, Change]
     tensors: dict[str, TensorInfo]
-    """The changed tensors with their merged shapes. They keep the base's offsets, and so its order."""
     config: dict[str, Any]
+    is_decoded: bool
+    """Whether the base was quantized, and the merged model is not."""
     problems: list[Problem]
 
 
@@ -104,16 +68,50 @@ def is_adapter(source: Source) -> bool:
 
 
 def merge_headers(base: Base, source: Source, settings: AdapterSettings) -> Merged:
-    overlay = _Overlay(base, source, settings)
-    overlay.add_all(_read_header(source))
-    config = copy.deepcopy(base.config)
-    problems = [*_check_named_base(base, source, settings), *overlay.update_head(config)]
-    tensors = {}
-    for name, change in overlay.changes.items():
-        overlay.check_shapes(name, change)
-        size_bytes = tensor_bytes(change.base.dtype, change.shape)
-        tensors[name] = change.base._replace(name=name, shape=change.shape, size_bytes=size_bytes)
-    return Merged(overlay.changes, tensors, config, problems)
+    """If the adapter changes any quantized module, the whole base is decoded."""
+    saved, config, stored = _read_header(source), copy.deepcopy(base.config), unquantized_targets(base)
+    targets = with_task_head(base, stored, config, saved, settings) or stored
+    heads = {}
+    if (head := base.tied_head) and targets is stored:
+        heads[f"{head.name}.weight"] = _tied_target(base, stored)
+    overlay = Overlay(base, targets | heads, source, settings)
+    overlay.add_all(saved)
+    problems = [*_check_named_base(base, source, settings), *update_vocabulary(overlay, config)]
+    is_decoded = any(change.quantized for change in overlay.changes.values())
+    if is_decoded:
+        problems.append(_decode_all(overlay))
+        config = without_descriptions(config)
+        tensors = {
+            name: own.tensor for name, own in targets.items() if name.rpartition(".")[2] not in STRAY_SCALES
+        }
+    else:
+        dropped = {own.module.name for name, own in stored.items() if name not in targets}
+        kept = (module for name, module in base.modules.items() if name not in dropped)
+        tensors = {tensor.name: tensor for module in kept for tensor in module.tensors.values()}
+    tensors |= {name: change.merged_tensor(name) for name, change in overlay.changes.items()}
+    return Merged(overlay.changes, tensors, config, is_decoded, problems)
+
+
+def _tied_target(base: Base, targets: dict[str, Target]) -> Target:
+    """The embedding's weight, as the head's."""
+    assert base.tied_head
+    embedding = base.tied_head.main_tensor.name.rpartition(".")[0]
+    return targets[f"{embedding}.weight"]._replace(module=base.tied_head)
+
+
+def _decode_all(overlay: Overlay) -> Problem:
+    quantized = {name: own.module for name, own in overlay.targets.items() if own.is_quantized}
+    for name, module in quantized.items():
+        if fault := module.storage_fault:
+            cause = f"mqtui cannot read {module.name} of {overlay.base.name}: {fault}."
+            raise InputError(cause, GIVE_THE_ORIGINAL, code="module-unreadable", module=module.name)
+        if not module.tied:
+            overlay.change(name)
+    label = next(iter(quantized.values())).label
+    cause = f"{overlay.base.name} is quantized ({label}). It is decoded for the merge, and its error remains."
+    return Problem(
+        "warning", cause, GIVE_THE_ORIGINAL, code="adapter-base-quantized", where=overlay.base.name
+    )
 
 
 def _read_header(source: Source) -> list[TensorInfo]:
@@ -132,151 +130,16 @@ def _read_header(source: Source) -> list[TensorInfo]:
 
 
 def _check_named_base(base: Base, source: Source, settings: AdapterSettings) -> list[Problem]:
-    named = settings.base_model_name_or_path
-    if not named or Path(named).name.lower() in base.name.lower():
+    named = settings.base_model_name_or_path or ""
+    wanted, given = Path(named).name.lower(), base.name.lower()
+    if wanted in given:
         return []
-    cause = one_line(f"The adapter was trained on {named}, and is merged into {base.name}.")
+    cause = one_line(f"The adapter was trained on {named}, and is merged into {base.name}")
+    stem = BITSANDBYTES_SUFFIX.sub("", wanted)
+    is_original = stem != wanted and (stem.endswith(Path(given).name) or given.endswith(stem))
+    if is_original or base.is_original:
+        cause += ", from which that was quantized."
+        remedy = one_line(f'To decode the quantized copy instead, give "{named} + {source.name}".')
+        return [Problem("note", cause, remedy, code="adapter-original-base", where=source.name)]
     remedy = "Check that these are the same model."
-    return [Problem("warning", cause, remedy, code="adapter-other-base", where=source.name)]
-
-
-def _unwrapped(name: str) -> str:
-    """The name without the wrapper modules, which differ between a loaded model and its checkpoint."""
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS and part != "vision_model")
-
-
-class _Overlay:
-    def __init__(self, base: Base, source: Source, settings: AdapterSettings) -> None:
-        self._base, self._source, self._settings = base, source, settings
-        self._modules = dict(base.modules) | ({base.tied_head.name: base.tied_head} if base.tied_head else {})
-        self._by_unwrapped_name: dict[str, set[str]] = defaultdict(set)
-        for name in self._modules:
-            for alias in (name, *runtime_names(name, str(base.config.get("model_type")))):
-                self._by_unwrapped_name[_unwrapped(alias)].add(name)
-        self._copied: set[str] = set()
-        self._resizable: set[str] = set()
-        self.changes: dict[str, Change] = {}
-
-    def add_all(self, tensors: list[TensorInfo]) -> None:
-        missing = [owner for tensor in tensors if (owner := self._add(tensor))]
-        if missing:
-            raise self._misfit(f"the model has no {names_text(dict.fromkeys(missing), 3)}")
-
-    def _add(self, tensor: TensorInfo) -> str | None:
-        """Record the change. If the base lacks the tensor's target, return that target's name instead."""
-        if ".original_module." in tensor.name:  # saved beside the trained copy that replaces it
-            return None
-        key = _WRAPPED.sub(".", tensor.name.removeprefix("base_model.model."))
-        parts: dict[str, Any]
-        if factor := _FACTOR.fullmatch(key):
-            owner, parameter = factor[1], factor[4] or "weight"
-            part = {"A": "down", "B": "up", None: "magnitude"}[factor[2] or factor[3]]
-            parts = {part: tensor, "scaling": self._settings.scaling(owner)}
-            if part == "down" and tensor.shape[:1] != (rank := self._settings.rank(owner),):
-                raise self._misfit(f"{key} is {list(tensor.shape)}, but its config gives the rank {rank}")
-        elif ".lora_" in key:
-            raise unsupported(self._source, f"holds {one_line(key)}")
-        else:
-            (owner, _, parameter), parts = key.rpartition("."), {"saved": tensor}
-        found = {owner} & self._modules.keys() or self._by_unwrapped_name.get(_unwrapped(owner), set())
-        if len(found) != 1:
-            return owner or key
-        module = self._modules[min(found)]
-        if module.layout != DENSE:
-            raise InputError(
-                f"The adapter changes {module.name}, which {self._base.name} holds as {module.label}.",
-                "Merge it into the unquantized release: give that as the model, beside the adapter.",
-                code="adapter-base-quantized",
-                module=module.name,
-            )
-        if parameter not in module.tensors:
-            return f"{owner}.{parameter}"
-        base = module.tensors[parameter]
-        if module.is_stacked or (factor and len(base.shape) > 2):
-            raise unsupported(self._source, f"changes {module.name}, a stack of experts or a convolution")
-        if not {tensor.dtype, base.dtype} <= FLOAT_DTYPES.keys() and (factor or tensor.dtype != base.dtype):
-            raise unsupported(self._source, f"holds {one_line(key)} as {tensor.dtype}")
-        name = f"{module.name}.weight" if module.tied else base.name
-        kind = "embedding" if ".lora_embedding_" in key else module.kind
-        known = self.changes.get(name) or Change(base, kind=kind)
-        self.changes[name] = replace(known, **parts, kind="embedding" if kind == "embedding" else known.kind)
-        if self._settings.copies(owner):
-            self._copied.add(name)
-        return None
-
-    def update_head(self, config: dict[str, Any]) -> list[Problem]:
-        """Update the config if training has grown the vocabulary or untied the head from the embedding."""
-        heads = [module for module in self._modules.values() if module.role == "lm_head"]
-        embeddings = [
-            module
-            for name, module in self._modules.items()
-            if name.rpartition(".")[2] in TOKEN_EMBEDDINGS and not module.place.mtp
-        ]
-        pair = {
-            f"{module.name}.weight": module
-            for module in (*embeddings[:1], *heads[:1])
-            if "weight" in module.tensors and len(module.shape) == 2
-        }
-        if not pair.keys() & self.changes.keys():
-            return []
-        self._resizable = {*pair, *(f"{head.name}.bias" for head in heads)}
-        is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
-        unties = len(pair) == 2 and bool(self._base.tied_head or is_tied) and self._share_or_untie(pair)
-        sizes = {
-            (self.changes[name].shape if name in self.changes else module.shape)[0]
-            for name, module in pair.items()
-            if name in self.changes or not module.tied
-        }
-        is_resized = sizes != {module.shape[0] for module in pair.values()}
-        if is_resized and len(sizes) > 1:
-            raise self._misfit(f"its embedding and head would have {min(sizes):,} and {max(sizes):,} tokens")
-        for table in text_tables(config):
-            table |= {"vocab_size": max(sizes)} if is_resized and "vocab_size" in table else {}
-            table |= {"tie_word_embeddings": False} if unties else {}
-        cause = "The adapter was trained with a head that differs from the embedding, so both are stored."
-        return [Problem("note", cause, code="adapter-unties-head", module=heads[0].name)] if unties else []
-
-    def _share_or_untie(self, pair: dict[str, Module]) -> bool:
-        """Return whether head and embedding differed in training, in which case both must be stored."""
-        embedding, head = pair
-        own = {name: self.changes.get(name) or Change(module.main_tensor) for name, module in pair.items()}
-        saved = (change.saved for name, change in own.items() if name not in self._copied)
-        shared = next(filter(None, saved), None)
-        own = {name: replace(change, saved=change.saved or shared) for name, change in own.items()}
-        if self._settings.ensure_weight_tying:
-            differ = embedding not in self.changes
-        else:
-            differ = any(name in self._copied or change.up for name, change in own.items())
-        if not differ:
-            own[head] = replace(own[embedding], base=own[head].base)
-        self.changes |= own
-        if pair[head].tied and not differ:
-            del self.changes[head]
-        return differ
-
-    def check_shapes(self, name: str, change: Change) -> None:
-        fixed = slice(1 if name in self._resizable else 0, None)
-        if change.shape[fixed] != change.base.shape[fixed] or len(change.shape) != len(change.base.shape):
-            raise self._misfit(f"{name} is {list(change.shape)} in it, but {list(change.base.shape)} there")
-        if not (change.up or change.down or change.magnitude):
-            return
-        wanted: list[tuple[int, ...] | None]
-        if len(change.shape) == 1:
-            wanted = [change.shape, None, None]
-        else:
-            outputs, inputs = change.shape[::-1] if change.is_transposed else change.shape
-            rank = change.down.shape[0] if change.down else self._settings.r
-            wanted = [(outputs, rank), (rank, inputs), (outputs,) if self._settings.use_dora else None]
-        parts = {"lora_B": change.up, "lora_A": change.down, "magnitude": change.magnitude}
-        for (label, part), shape in zip(parts.items(), wanted, strict=True):
-            if (part and part.shape) != shape:
-                found, needed = list(part.shape) if part else "missing", list(shape) if shape else "none"
-                raise self._misfit(f"the {label} of {name} is {found}, where the model needs {needed}")
-
-    def _misfit(self, fault: str) -> InputError:
-        return InputError(
-            one_line(f"The adapter {self._source.name} does not fit {self._base.name}: {fault}."),
-            "Give the model that it was trained on, and an intact copy of the adapter.",
-            code="adapter-does-not-fit",
-            where=self._source.name,
-        )
+    return [Problem("warning", f"{cause}.", remedy, code="adapter-other-base", where=source.name)]

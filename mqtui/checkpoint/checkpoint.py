@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from mqtui.checkpoint.adapter import Adapter, Base, is_adapter, merge_headers
+from mqtui.checkpoint.adapter import Adapter, is_adapter, merge_headers
+from mqtui.checkpoint.adapter_base import Base, is_quantized_from, possible_originals
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.allowed import model_files
@@ -27,7 +28,7 @@ from mqtui.checkpoint.sizes import check_sizes
 from mqtui.checkpoint.sources import Source
 from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.checkpoint.strays import check_strays
-from mqtui.errors import InputError, Problem, errors_in, require_no_errors
+from mqtui.errors import InputError, MqtuiError, Problem, errors_in, require_no_errors
 from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.preset.model import expand
@@ -123,7 +124,15 @@ class Checkpoint:
 
     @cached_property
     def shards(self) -> list[str]:
+        if self.adapter:
+            return sorted({file for tensor in self.stored_tensors for file in self.files_of(tensor)})
         return sorted(set(map(attrgetter("file"), self.stored_tensors)))
+
+    def files_of(self, tensor: TensorInfo) -> set[str]:
+        """The source's files that are read for a tensor. A decoded one may have its scales elsewhere."""
+        change = self.adapter.changes.get(tensor.name) if self.adapter else None
+        parts = change.quantized.tensors.values() if change and change.quantized else ()
+        return {tensor.file, *(part.file for part in parts)}
 
     @cached_property
     def side_files(self) -> set[str]:
@@ -219,7 +228,8 @@ def open_checkpoint(
     with _reporting_os_errors(source):
         files = open_source(text, revision, folder)
         if is_adapter(files):
-            checkpoint = _merge(_named_base(files), files, bool(revision) or text.strip() != files.name)
+            base, is_pinned = _named_base(files), bool(revision) or text.strip() != files.name
+            checkpoint = _merge(base, files, is_pinned, _original_of(base))
         else:
             checkpoint = _read(files)
     return checkpoint.adapted(joined, folder).adapted(adapter, folder)
@@ -273,13 +283,32 @@ def _named_base(adapter: Source) -> Checkpoint:
     )
 
 
-def _merge(base: Checkpoint, source: Source, is_pinned: bool) -> Checkpoint:
-    settings = read_settings(source)
+def _original_of(copy: Checkpoint) -> Checkpoint | None:
+    """A LoRA that was trained on a bitsandbytes copy is usually merged into the model that was copied."""
+    for name in possible_originals(copy.source) if copy.declared.method == "bitsandbytes" else ():
+        with suppress(MqtuiError):  # it may be gated or gone, and the copy still serves
+            original = _read(open_source(name))
+            is_whole = not errors_in((*original.file_problems, *copy.file_problems))
+            if is_whole and is_quantized_from(_as_base(copy), _as_base(original)):
+                return original
+    return None
+
+
+def _as_base(model: Checkpoint, is_original: bool = False) -> Base:
+    return Base(model.source, model.config, model.modules, model.tied_head, model.float_dtype, is_original)
+
+
+def _merge(
+    base: Checkpoint, source: Source, is_pinned: bool, original: Checkpoint | None = None
+) -> Checkpoint:
+    base, settings = original or base, read_settings(source)
     require_no_errors((*base.file_problems, *base.source_problems))
-    merged = merge_headers(Base(base.name, base.config, base.modules, base.tied_head), source, settings)
-    tensors = base.tensors | merged.tensors
-    folded = fold_modules(base.source, merged.config, base.declared, tensors)
+    merged = merge_headers(_as_base(base, bool(original)), source, settings)
+    if merged.is_decoded:
+        require_no_errors(base.declared.decoding_problems)
+    declared = Declared() if merged.is_decoded else base.declared
+    folded = fold_modules(base.source, merged.config, declared, merged.tensors)
     adapter = Adapter(source, source.name, merged.changes)
     adapter = replace(adapter, name=adapter.address) if is_pinned else adapter
     problems = (*base.file_problems, *merged.problems)
-    return Checkpoint(base.source, merged.config, tensors, *folded, problems, adapter)
+    return Checkpoint(base.source, merged.config, merged.tensors, *folded, problems, adapter)

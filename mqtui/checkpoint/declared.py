@@ -12,7 +12,7 @@ from mqtui.formats.dialects import Dialect
 from mqtui.formats.layouts import DIALECTS
 from mqtui.formats.schemes import BLOCK_SIZE, SHORTHANDS, Activations, Scheme, make_scheme
 from mqtui.preset.selectors import REGEX_PREFIX, regex_fault
-from mqtui.text import excerpt, one_line
+from mqtui.text import excerpt, names_text, one_line
 
 COMPRESSED_TENSORS = "compressed-tensors"
 
@@ -61,6 +61,19 @@ class Declared:
     @property
     def is_foreign(self) -> bool:
         return self.method not in (None, COMPRESSED_TENSORS)
+
+    @property
+    def decoding_problems(self) -> tuple[Problem, ...]:
+        """Why its decoded weights may not be the model's, so that nothing may be made from them."""
+        problems = [replace(problem, severity="error") for problem in self.problems]
+        if self.online_transforms:
+            cause = (
+                "The source's transform_config rotates activations at run time "
+                f"({names_text(self.online_transforms)}), which mqtui can neither apply nor test."
+            )
+            remedy = "Use the unquantized release of the model."
+            problems.append(Problem("error", cause, remedy, code="online-transform", where="config.json"))
+        return tuple(problems)
 
     @property
     def is_compressed(self) -> bool:

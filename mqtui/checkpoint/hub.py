@@ -30,6 +30,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 from tqdm import tqdm
 
 from mqtui.atomic import read_cache, write_cache
+from mqtui.checkpoint.adapter_settings import ADAPTER_CONFIG
 from mqtui.checkpoint.background import BackgroundPool
 from mqtui.checkpoint.headers import header_length
 from mqtui.checkpoint.sources import LocalSource, OnBytes, Source, read_header, read_span
@@ -128,7 +129,8 @@ def open_hub(repo: str, revision: str | None, file: str = "config.json") -> Sour
     except HubUnreachable:
         if listing := read_cache(last_listing):
             return HubSource(repo, **json.loads(listing), offline=True)
-        if isinstance(found := try_to_load_from_cache(repo, file, revision=revision), str):
+        cached = (try_to_load_from_cache(repo, own, revision=revision) for own in (file, ADAPTER_CONFIG))
+        if found := next((path for path in cached if isinstance(path, str)), None):
             folder, snapshot = Path(found).parent, Path(found).parents[file.count("/")]
             sizes = LocalSource(folder).files.items()
             files = {(folder / name).relative_to(snapshot).as_posix(): size for name, size in sizes}

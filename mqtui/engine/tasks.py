@@ -134,7 +134,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
                         Copy(tensor, at, min(TASK_BYTES, tensor.size_bytes - at)) for at in starts
                     ]
                     copies = [Convert(tensor, tensor.size_bytes)] if entry.carried_dtype else copies
-                    yield tensor.file, tensor.offset, copies, {tensor.file}
+                    yield tensor.file, tensor.offset, copies, plan.checkpoint.files_of(tensor)
             if not cuts:
                 continue
             own = cuts
@@ -145,7 +145,8 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
                 Compute(entry, module, rows, size_bytes * len(rows) // module.shape[0]) for rows in own
             ]
             read = sharing_a_scale(plan, module)
-            files = {tensor.file for source in read for tensor in source.tensors.values()}
+            tensors = (tensor for source in read for tensor in source.tensors.values())
+            files = set().union(*map(plan.checkpoint.files_of, tensors))
             yield module.main_tensor.file, module.main_tensor.offset, tasks, files
 
 

@@ -222,7 +222,7 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
     serving = assess(checkpoint, inventory, preset.serve) if preset.serve else None
     verdicts = judge(inventory, serving, preset.runtimes)
 
-    is_changed = cached_attention or not all(entry.is_copied for entry in entries)
+    is_changed = checkpoint.adapter or cached_attention or not all(entry.is_copied for entry in entries)
     if not is_changed and not errors_in(problems):
         problems.append(CHANGES_NOTHING)
     problems += check_entries(checkpoint, preset, entries)

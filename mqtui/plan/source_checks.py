@@ -1,7 +1,6 @@
 """Check for layouts and settings of a source that the output cannot keep."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import Problem
@@ -12,7 +11,7 @@ from mqtui.text import names_text
 
 def check_source(checkpoint: Checkpoint, entries: Sequence[ModulePlan]) -> Iterator[Problem]:
     declared = checkpoint.declared
-    yield from (replace(problem, severity="error") for problem in declared.problems)
+    yield from declared.decoding_problems
     if _is_in_mistral_layout(checkpoint):
         yield Problem(
             "error",
@@ -21,15 +20,6 @@ def check_source(checkpoint: Checkpoint, entries: Sequence[ModulePlan]) -> Itera
             "Use the model's transformers release, with config.json and model*.safetensors.",
             code="mistral-layout",
             where="params.json",
-        )
-    if declared.online_transforms:
-        yield Problem(
-            "error",
-            f"The source's transform_config rotates activations at run time "
-            f"({names_text(declared.online_transforms)}), which mqtui can neither apply nor test.",
-            "Use the unquantized release of the model.",
-            code="online-transform",
-            where="config.json",
         )
     groups = [group.name for group in declared.groups if group.activations_only]
     is_own_format = declared.is_compressed and not declared.is_foreign

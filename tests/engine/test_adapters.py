@@ -152,7 +152,10 @@ def halved(tensors):
     [
         ({"peft_type": "IA3"}, "adapter-unsupported", "IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "adapter-unsupported", "pissa_niter_4"),
-        ({"target_parameters": ["experts.down_proj"]}, "adapter-unsupported", "target_parameters"),
+        ({"init_lora_weights": "lora_ga"}, "adapter-unsupported", "changed the base's weights"),
+        ({"kasa_config": {"beta": 0.1}}, "adapter-unsupported", "kasa_config"),
+        ({"alora_invocation_tokens": [3]}, "adapter-unsupported", "alora_invocation_tokens"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "adapter-unsupported", "layer_replication"),
         ({"use_next_years_variant": True}, "adapter-unsupported", "use_next_years_variant"),
         ({"r": "many"}, "json-unusable", "r = 'many'"),
         ({"alpha_pattern": {"(": 2}}, "json-unusable", "the pattern '('"),
@@ -170,9 +173,7 @@ def test_what_cannot_be_merged_is_refused_by_name(changes, code, named, lora, tm
     assert named in str(caught.value)
 
 
-def test_a_quantized_base_and_diverged_values_are_refused(llama, lora, tmp_path):
-    with pytest.raises(mqtui.InputError, match="unquantized release"):
-        mqtui.open_checkpoint(quantize(llama, tmp_path / "int4", MLP), adapter=lora)
+def test_diverged_values_are_refused(lora, tmp_path):
     diverged = edited(
         lora,
         tmp_path / "nan",

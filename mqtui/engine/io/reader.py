@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, partial
-from math import prod
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -52,10 +51,9 @@ class Reader:
         self.backend = backend
         self.device = torch.device(device)
         self.path_of: Callable[[str], Path] = path_of or cache(checkpoint.source.fetch)
-        self._merger = (
-            MergedAdapter(checkpoint.adapter, self.path_of, self.device) if checkpoint.adapter else None
-        )
         self._gguf = checkpoint.gguf and GgufTensors(checkpoint.gguf, self.path_of, backend, self.device)
+        adapter = checkpoint.adapter
+        self._merger = MergedAdapter(adapter, self.path_of, self._decode, self.device) if adapter else None
         self._views: list[WeightView] = [self._merger] if self._merger else []
 
     def through(self, view: WeightView) -> Self:
@@ -80,10 +78,7 @@ class Reader:
         spans, pieces = [], defaultdict(list)
         for tensor, start_byte, size_bytes in wanted:
             if merger := self._merger_of(tensor):
-                row_bytes = tensor.size_bytes // prod(tensor.shape[:1])
-                rows = range(start_byte // row_bytes, ceil_div(start_byte + size_bytes, row_bytes))
-                merged = merger.rows(tensor.name, rows if tensor.shape else None).flatten()
-                spans.append(host_bytes(merged).data[start_byte % row_bytes :][:size_bytes])
+                spans.append(merger.span(tensor.name, start_byte, size_bytes))
             else:
                 spans.append(np.empty(size_bytes, np.uint8).data)
                 pieces[tensor.file].append((tensor.offset + start_byte, spans[-1]))
@@ -138,8 +133,6 @@ class Reader:
             weight = view.weight(module, rows)
         elif self._gguf:
             weight = self._gguf.rows(module.main_tensor.name, rows, dtype)
-        elif module.is_stacked and module.scheme:
-            return torch.stack([self.weight(_whole_expert(module, expert), None, dtype).T for expert in rows])
         elif module.scheme:
             return self._decode(module, rows, dtype)
         else:
@@ -161,6 +154,9 @@ class Reader:
         return read_rows(path, tensor, rows, pinned)
 
     def _decode(self, module: Module, rows: range, dtype: torch.dtype | None) -> Tensor:
+        if module.is_stacked:
+            experts = (_whole_expert(module, expert) for expert in rows)
+            return torch.stack([self._decode(own, range(own.shape[0]), dtype).T for own in experts])
         stored = StoredRows(module, rows, self.path_of)
         if _is_looked_up(module):
             return stored.look_up().to(self.device, dtype)
@@ -201,6 +197,8 @@ class Reader:
             )
         assert module.slice
         tensor = module.tensors["bias"]
+        if merger := self._merger_of(tensor):
+            return merger.rows(tensor.name)[module.slice.expert, module.slice.rows].cpu()
         return read_part(self.path_of(tensor.file), tensor, module.slice.expert, module.slice.rows)
 
 
