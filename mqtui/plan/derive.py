@@ -17,6 +17,8 @@ _WIDEST_FIRST = ("linear", "attention", "mlp", "moe", "moe.routed", "moe.shared"
 
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
     """A group's keys for the scheme: a shorthand where one fits."""
+    if scheme.definition.block_bytes:  # a ggml type has no settings
+        return {"scheme": scheme.format}
     for name, shorthand in SHORTHANDS.items():
         if make_scheme(*shorthand) == scheme:
             return {"scheme": name}
@@ -65,6 +67,7 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
 
     table: dict[str, Any] = {
         "version": PRESET_VERSION,
+        "container": checkpoint.container,
         "group": groups,
         "exclude": ["mtp"] if exclude_mtp else [],
     }

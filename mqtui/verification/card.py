@@ -23,7 +23,7 @@ SIGNATURE = "Made by mqtui"
 
 _THIS_MODEL = "THIS_MODEL"
 _LEGEND = f"`{_THIS_MODEL}` stands for the path of this folder.\n\n"
-_DOWNLOAD = f"```sh\nhf download {_THIS_MODEL} --local-dir {_THIS_MODEL}\n```\n\n"
+_DOWNLOAD = f"```sh\n{' '.join(('hf download', _THIS_MODEL, '--local-dir', _THIS_MODEL))}\n```\n\n"
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 _FIGURES = (
     ("top1_agreement", "Same most likely token", ".1%"),

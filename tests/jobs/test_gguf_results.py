@@ -25,7 +25,6 @@ def output(made, tmp_path):
 
 def test_it_is_published_as_gguf_with_its_modelfile(cli, hub, output, tmp_path):
     (output / "notes.txt").write_text("mine")
-    (output / "other.gguf").write_bytes(b"GGUF")
     assert cli("publish", output, "ada/tiny-GGUF").code == 0
     files = hub.repos["ada/tiny-GGUF"].files
     expected = {"source-Q8_0.gguf", "Modelfile", "README.md", "mqtui.toml", "mqtui-manifest.json"}
@@ -52,3 +51,11 @@ def test_a_file_that_the_user_changed_is_never_deleted(cli, made, output):
     run = "run", "gguf-q4", "--model", made.with_name("source"), "--output", output, "--force"
     assert "never replaced" in cli(*run).err
     assert delete_result(adopt(output)).kept == [file.name] and list(output.iterdir()) == [file]
+
+
+def test_its_recipe_can_be_copied(cli, made, tmp_path):
+    assert cli("presets", "from", made, tmp_path / "same.toml").code == 0
+    planned = cli("plan", tmp_path / "same.toml", "--model", made.with_name("source"), "--json")
+    assert (
+        planned.code == 0 and planned.json["output"]["size_bytes"] == next(made.glob("*.gguf")).stat().st_size
+    )

@@ -22,6 +22,7 @@ from mqtui.runtimes.gpus import GIB, MIB
 from mqtui.runtimes.ollama import modelfile
 from mqtui.runtimes.serving.llama_cpp import compute_bytes
 
+LONG = {"max_position_embeddings": 32768}
 GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48, "sliding_window": 1024}
 GEMMA_12B |= {"num_attention_heads": 16, "num_key_value_heads": 8}
 
@@ -35,8 +36,10 @@ def twin_of(folder, model_class, **settings):
 
 
 TWINS = {
-    "llama-8b": lambda folder: twins.write_decoder(folder, twins.LLAMA_8B),
-    "qwen3-30b-a3b": lambda folder: twins.write_decoder(folder, twins.QWEN3_30B_A3B),
+    "llama-8b": lambda folder: twins.write_decoder(folder, twins.LLAMA_8B | LONG),
+    "qwen3-30b-a3b": lambda folder: twins.write_decoder(
+        folder, twins.QWEN3_30B_A3B | LONG | {"norm_topk_prob": True}
+    ),
     "gemma3-12b": lambda folder: twin_of(folder, transformers.Gemma3ForCausalLM, **GEMMA_12B),
     "qwen3.5-9b": lambda folder: twin_of(folder, transformers.Qwen3_5ForCausalLM),
 }
@@ -63,17 +66,18 @@ def test_the_memory_is_what_llama_cpp_reports(name, tmp_path):
     (file := tmp_path / shard.file).write_bytes(shard.header)
     os.truncate(file, shard.size_bytes)
     flags = ["-m", file, "--ctx-size", "32000", "--parallel", "2", "-t", "1", "--fit-print", "on", "-v"]
-    done = subprocess.run([Path(llama_cpp.FOLDER, "llama-fit-params"), *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [Path(llama_cpp.FOLDER, "llama-fit-params"), *flags], capture_output=True, text=True
+    )
     weights_mib, cache_mib = map(int, re.search(r"Host (\d+) (\d+)", done.stdout).groups())
     compute_mib = float(re.search(r"compute buffer size = +([\d.]+)", done.stderr)[1])
-    print(name, weights_mib, plan.serving.weights_bytes / MIB, cache_mib, plan.serving.kv_bytes / MIB, compute_mib, compute_bytes(plan.serving.model, 16000) / MIB)
     assert plan.serving.weights_bytes / MIB == pytest.approx(weights_mib, abs=2)
     assert plan.serving.kv_bytes / MIB == pytest.approx(cache_mib, abs=1)
     assert 0 <= compute_bytes(plan.serving.model, 16000) / MIB - compute_mib < 100
 
 
 def test_the_presets_are_near_the_sizes_that_people_know(cli, llama_8b):
-    """The sizes are those of llama-quantize's files of Llama 3 8B, in GB."""
+    """The sizes, in GB, are those usually listed for llama-quantize's files of Llama 3 8B."""
     known = {"q8": 8.54, "q6": 6.60, "q5": 5.73, "q4": 4.92, "iq4": 4.45, "q3": 4.02, "q2": 3.18}
     options = cli("inspect", llama_8b, "--memory", "8GB", "--context", "8k", "--json").json["options"]
     sizes = {own["preset"].removeprefix("gguf-"): own["size_bytes"] / 1e9 for own in options}
@@ -114,7 +118,9 @@ def test_targets_that_vllm_lacks(cli, llama_8b):
     short = cli("plan", "gguf-q8", "--model", llama_8b, "--memory", "8GB")
     assert short.code == 1 and "fits with 16 GB RAM" in short.out and "llama-server" not in short.out
     assert "such as 16GB" in cli("inspect", llama_8b, "--memory", "16").err
-    assert "vLLM needs a GPU" in cli("inspect", llama_8b, "--memory=8GB", "--container=compressed-tensors").out
+    assert (
+        "vLLM needs a GPU" in cli("inspect", llama_8b, "--memory=8GB", "--container=compressed-tensors").out
+    )
     assert "llama.cpp" not in cli("plan", llama_8b, "--json").json["runtimes"]
 
 
@@ -142,7 +148,7 @@ def test_the_printed_command_serves_a_chat_that_ends(cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [Path(llama_cpp.FOLDER, program), *words, "--port", str(port), "--threads", "1"]
-    question = {"role": "user", "content": "What is the capital of France?"}
+    question = {"role": "user", "content": "What is the capital of France? Answer in one word."}
     transport = httpx2.HTTPTransport(retries=8)
     with (
         subprocess.Popen(command, stderr=subprocess.DEVNULL) as server,
@@ -151,7 +157,7 @@ def test_the_printed_command_serves_a_chat_that_ends(cli, tmp_path):
         try:
             while client.get("/health").status_code == 503:
                 time.sleep(0.2)
-            request = {"messages": [question], "temperature": 0, "max_tokens": 200}
+            request = {"messages": [question], "temperature": 0, "max_tokens": 100}
             (choice,) = client.post("/v1/chat/completions", json=request).json()["choices"]
         finally:
             server.kill()

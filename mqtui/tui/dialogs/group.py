@@ -13,6 +13,7 @@ from textual.widgets import Static
 
 from mqtui.checkpoint.background import BackgroundPool
 from mqtui.errors import InputError
+from mqtui.formats.ggml import GGUF
 from mqtui.plan.cost import method_text
 from mqtui.plan.plan import Plan, resolve
 from mqtui.preset.files import build_preset
@@ -89,7 +90,8 @@ class GroupEditor(Form[Plan]):
             yield row("Select", Field(", ".join(group.select), id="select", suggester=suggester))
             for key, caption in _MAIN_CHOICES.items():
                 yield row(caption, Choice(id=key), id=f"{key}-row")
-            yield switch_row("More", "layers, group size, zero point and the rest", id="more")
+            scales = ", group size, zero point" * (self._base.preset.container != GGUF)
+            yield switch_row("More", f"layers{scales} and the rest", id="more")
             yield row("Layers", Field(group.layers, "all", id="layers"), id="layers-row")
             for key, caption in _FOLDED_CHOICES.items():
                 yield row(caption, Choice(id=key), id=f"{key}-row")

@@ -26,11 +26,11 @@ from mqtui.tui.widgets.memory_bar import memory_bar
 _FIELDS = {
     "gpu": ("GPU or RAM", "4090, H100, 24GB, auto; for a laptop, 16GB RAM"),
     "gpus": ("How many", "1"),
-    "context": ("Context", "such as 2k; empty for the longest that fits"),
+    "context": ("Context", "such as 2k; empty for the default"),
     "sequences": ("Sequences", "1, each at the full context"),
 }
 _CONTAINERS = {COMPRESSED_TENSORS: "vLLM", GGUF: "GGUF: llama.cpp, Ollama, LM Studio"}
-_GROUPS_GO = "The groups were for the other kind of file, so they go. u brings them back."
+_GROUPS_GO = "Your groups were for the other runtime, so they go. u brings them back."
 _INVITATION = "Name a GPU, or RAM, to see what fits it. It is remembered for other models."
 _NEXT_STEP = looks.invitation("Next, [b]p[/b] picks a preset. Without one, [b]r[/b] runs the best that fits.")
 

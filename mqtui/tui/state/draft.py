@@ -249,8 +249,8 @@ class Draft:
         return preset_table(self.as_saved(self.preset))
 
     def _decisions(self) -> dict[str, Any]:
-        """The GPU is remembered apart from any preset."""
-        return preset_table(self.preset.model_copy(update={"serve": None}))
+        """The GPU and the container are remembered apart from any preset."""
+        return preset_table(self.preset.model_copy(update={"serve": None})) | {"container": None}
 
 
 def _step_text(before: _UndoStep, after: _UndoStep) -> str:
