@@ -70,7 +70,7 @@ def test_rows_must_be_whole_blocks(cpu, make_weight, name, columns):
 
 def test_the_spot_check_passes_a_kernel_under_very_uneven_importance(cpu, codec, make_weight):
     weights, importance = make_weight(8, 768)[None], torch.ones(768)
-    importance[[5, 300]] = 1e6
+    importance[[5, 300]] = 1e8
     options = {"n_candidates": 8, "importance": importance}
     assert (
         encoding_fault(cpu.encode_many(weights, codec, [1.0], **options), weights, codec, **options) is None
