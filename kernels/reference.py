@@ -7,22 +7,19 @@ point, its error) is [blocks, 1, groups, 1] and broadcasts.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mqtui_kernels.backends import Backend
-from mqtui_kernels.bit_fields import pack_fields, unpack_fields
 from mqtui_kernels.checks import check_decode, check_encode
-from mqtui_kernels.codec import GRIDS, Codec, Element, Encoded, EncodedStack, NonFiniteError, Quantized
+from mqtui_kernels.codec import Codec, Encoded, EncodedStack, NonFiniteError, Quantized
+from mqtui_kernels.elements import floor_power_of_two, pack, round_to_grid, unpack
 from mqtui_kernels.ldlq import Panel, RoundedPanel
 from mqtui_kernels.search import Search, plan_search, plan_super_block_search
 from mqtui_kernels.super_blocks import choose_records, expand
 
-_EXPONENT_BITS = 0x7F800000
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _WITHIN_GROUP = (1, 3)
 
 
@@ -106,48 +103,11 @@ def codes_under(quantized: Quantized, weight: Tensor, codec: Codec) -> Tensor:
     return pack(_round_matrix(weight.detach().float(), quantized, codec), codec)
 
 
-def round_to_grid(x: Tensor, element: Element) -> Tensor:
-    """The nearest value of the element type, in fp32: clamped, with ties to the even code."""
-    grid = GRIDS[element]
-    x = x.float().clamp(grid.lowest, grid.highest)
-    if grid.is_table:
-        return x.new_tensor(grid.levels)[_level_indices(x, element)]
-    if grid.is_integer:
-        return x.round()
-    spacing = _floor_power_of_two(x).clamp(min=2.0**grid.min_exponent) * 2.0**-grid.mantissa_bits
-    return (x / spacing).round() * spacing
-
-
 def scale_values(scale: Tensor, codec: Codec, global_scale: float = 1.0) -> Tensor:
     """Stored scales as fp32 multipliers."""
     if codec.scale_type == "e8m0":
         scale = (scale.int() << 23).view(torch.float32).clamp(min=2.0**-127)
     return _divide(scale.float(), global_scale)
-
-
-def pack(values: Tensor, codec: Codec) -> Tensor:
-    """Grid values [N, K] as stored codes."""
-    if codec.element == "e2m1":
-        magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
-        codes = torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()
-        return pack_fields(codes, 4, torch.uint8)
-    if codec.codes_dtype == torch.int32:
-        fields = _level_indices(values, codec.element) if codec.grid.is_table else values + codec.code_offset
-        return pack_fields(fields, codec.code_bits, torch.int32)
-    return values.to(codec.codes_dtype).contiguous()
-
-
-def unpack(codes: Tensor, codec: Codec, columns: int) -> Tensor:
-    """Stored codes as fp32 grid values [N, columns]."""
-    if codec.element == "e2m1":
-        magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-        return torch.cat([magnitudes, -magnitudes])[unpack_fields(codes, 4, columns).int()]
-    if codec.codes_dtype != torch.int32:
-        return codes.float()
-    fields = unpack_fields(codes, codec.code_bits, columns)
-    if codec.grid.is_table:
-        return torch.tensor(codec.grid.levels, device=codes.device)[fields.int()]
-    return fields.float() - codec.code_offset
 
 
 def _stored_scales(
@@ -161,9 +121,7 @@ def _stored_scales(
     """The `scale` and `zero_point` of a `Quantized`."""
     if codec.super_block:
         steps = plan_super_block_search(codec, n_candidates, importance is not None)
-        return choose_records(
-            weight, importance, codec, steps, partial(round_to_grid, element=codec.element)
-        ), None
+        return choose_records(weight, importance, codec, steps), None
     x = _split(weight, codec.block_rows, codec.group_size)
     search = plan_search(codec, n_candidates, importance is not None)
     scale, zero = choose_scales(x, codec, search, importance, global_scale, tensor_scale)
@@ -188,10 +146,6 @@ def _scaled(values: Tensor, scales: Quantized, codec: Codec) -> Tensor:
         return _join(groups * step - offset if codec.has_offsets else groups * step, *values.shape)
     step, zero = (each[:, None, :, None] for each in steps_and_zeros(scales, codec))
     return _join((groups - zero) * step, *values.shape)
-
-
-def _level_indices(x: Tensor, element: Element) -> Tensor:
-    return torch.bucketize(x.contiguous(), x.new_tensor(GRIDS[element].midpoints))
 
 
 def _two_sided_ldlq(panel: Panel, output_factor: Tensor) -> RoundedPanel:
@@ -230,7 +184,7 @@ def _plain_scale(low: Tensor, high: Tensor, codec: Codec, global_scale: float) -
     extent = torch.maximum(-low, high) if codec.symmetric else high * 0.5 - low * 0.5
     if codec.scale_type == "e8m0":
         # Adding a quarter to the significand carries into the exponent from 1.75 up.
-        exact = _floor_power_of_two(_add_to_bits(extent, 1 << 21)) * grid.per_top_binade
+        exact = floor_power_of_two(_add_to_bits(extent, 1 << 21)) * grid.per_top_binade
     else:
         exact = _divide(extent, codec.qmax)
     scale = _round_scale(exact * global_scale, codec)
@@ -280,7 +234,7 @@ def _round_scale(scale: Tensor, codec: Codec) -> Tensor:
     """A scale that the codec can store, still in fp32."""
     magnitude = (scale.abs() if codec.grid.is_table else scale).clamp(codec.min_scale, codec.max_scale)
     scale = magnitude.copysign(scale) if codec.grid.is_table else magnitude  # a search may turn a table over
-    return _floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
+    return floor_power_of_two(scale) if codec.scale_type == "e8m0" else scale.to(codec.scale_dtype).float()
 
 
 def _store_scale(scale: Tensor, codec: Codec) -> Tensor:
@@ -309,10 +263,6 @@ def _sum_of_squares(x: Tensor) -> float:
 def _divide(x: Tensor, divisor: float) -> Tensor:
     """A true division. Given a Python number, torch on a GPU would multiply by its reciprocal."""
     return x / x.new_full((), divisor)
-
-
-def _floor_power_of_two(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
 
 
 def _add_to_bits(x: Tensor, amount: int) -> Tensor:

@@ -77,7 +77,8 @@ def plan_super_block_search(codec: Codec, n_candidates: int, weighted: bool) -> 
         return SuperBlockSearch()
     ratios = _ggml_ratios(codec, n_candidates, weighted)
     moves = ((ratio, index * _GOLDEN_RATIO % 1 - 0.5) for index, ratio in enumerate(ratios, 1))
-    neighbours = product((0, 1, -1), repeat=2) if codec.has_offsets else product((0, 1, -1, 2, -2), [0])
+    near = 0, 1, -1
+    neighbours = product(near, near) if codec.has_offsets else product((*near, 2, -2), [0])
     return SuperBlockSearch(
         ((1.0, 0.0), *moves), (1.0, *np.geomspace(0.97, 1.15, 23).tolist()), tuple(neighbours)
     )

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from mqtui_kernels.codec import Codec, Encoded, EncodedStack, Quantized
+from mqtui_kernels.elements import round_to_grid
 from mqtui_kernels.ldlq import Panel, RoundedPanel
-from mqtui_kernels.reference import ReferenceBackend, codes_under, round_to_grid
+from mqtui_kernels.reference import ReferenceBackend, codes_under
 
 _ROWS, _COLUMNS = 8, 512
 # A search may settle a near tie otherwise than the reference. Measured differences are below 0.5%.

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from mqtui_kernels.codec import SUPER_BLOCK_SIZE, Codec
+from mqtui_kernels.elements import round_to_grid
 from mqtui_kernels.search import REFIT_DAMPENING, TINY, SuperBlockSearch
 
 Rounding = Callable[[Tensor], Tensor]
@@ -66,7 +67,7 @@ def expand(records: Tensor, codec: Codec) -> tuple[Tensor, Tensor]:
 
 
 def choose_records(
-    weight: Tensor, importance: Tensor | None, codec: Codec, search: SuperBlockSearch, to_grid: Rounding
+    weight: Tensor, importance: Tensor | None, codec: Codec, search: SuperBlockSearch
 ) -> Tensor:
     """The stored scales of an fp32 matrix [N, K]."""
     assert codec.super_block
@@ -79,7 +80,7 @@ def choose_records(
     def measure(scale: Tensor, offset: Tensor) -> _Sums:
         inverse = 1 / scale
         target = x * inverse + offset * inverse
-        q = to_grid(target)
+        q = round_to_grid(target, codec.element)
         r = target - q
         rr, rq, qq, r, q = (per_group(weights * each) for each in (r * r, r * q, q * q, r, q))
         if not codec.has_offsets:
@@ -144,7 +145,7 @@ def choose_records(
     m, n, *kept = best.values
 
     # To its FP16 scales, a super-block is one group with the codes m × q, whose offset counts n times.
-    factors = 1.0, m, m * m, n, m * n, n * n
+    factors = torch.ones_like(m), m, m * m, n, m * n, n * n
     sums = _Sums(*(per_block(total * factor) for total, factor in zip(kept, factors, strict=True)))
     *fitted, change = sums.refit(super_scale, super_offset, to_fp16, to_fp16 if codec.has_offsets else abs)
     super_scales = torch.cat(fitted, 3).where(change < 0, torch.cat([super_scale, super_offset], 3))

@@ -147,7 +147,7 @@ class _Chooser:
             m, n, *kept = self._try_neighbours(group, super_scale, super_offset)
             for start, multiplier in ((4, m), (4 + self.n_groups, n)):
                 record.store((group + start) * LANES, integer_bits(multiplier).to(I8))
-            for total, own, factor in zip(totals, kept, (1.0, m, m * m, n, m * n, n * n), strict=True):
+            for total, own, factor in zip(totals, kept, (full(1.0), m, m * m, n, m * n, n * n), strict=True):
                 total.value += own * factor
 
         sums = _Sums(*(total.value for total in totals))

@@ -79,7 +79,8 @@ class TritonBackend(CompiledBackend):
     def _choose_records(
         self, operands: Operands, search: SuperBlockSearch, importance: Tensor | None
     ) -> None:
-        weight, counts = operands.weight, map(len, (search.moves, search.super_ratios, search.neighbours))
+        weight = operands.weight
+        counts = len(search.moves), len(search.super_ratios), len(search.neighbours)
         variant = SuperBlockVariant(
             operands.codec, FLOAT_TYPES[weight.dtype], importance is not None, *counts
         )

@@ -11,7 +11,7 @@ from support.agreement import (
 
 from mqtui_kernels.bit_fields import pack_fields
 from mqtui_kernels.codec import GRIDS, Codec
-from mqtui_kernels.reference import unpack
+from mqtui_kernels.elements import unpack
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mqtui_kernels.codec import GRIDS
+from mqtui_kernels.elements import round_to_grid
 from mqtui_kernels.ldlq import PANEL, TWO_SIDED_PANEL, Panel, RoundedPanel
-from mqtui_kernels.reference import round_to_grid
 from mqtui_kernels.spot_check import rounding_fault
 
 

@@ -20,14 +20,14 @@ class _Plane(NamedTuple):
     """Some bits of each of a block's values. Values that lie `run` apart share a byte, from its low end."""
 
     source: str  # codes, multipliers or super_scales; the last is counted in bytes
-    count: int
+    n_values: int
     bits: int = 8
     run: int = 1
     lowest_bit: int = 0
 
     @property
     def size_bytes(self) -> int:
-        return self.count * self.bits // 8
+        return self.n_values * self.bits // 8
 
 
 class _Layout(NamedTuple):
@@ -75,7 +75,7 @@ def pack(rows: EncodedRows) -> Bytes:
     if layout.six_bit_pairs:
         multipliers = _join_six_bit_pairs(multipliers)
     sources = {"codes": codes, "multipliers": multipliers, "super_scales": records}
-    planes = [_gather(sources[plane.source][:, : plane.count], plane) for plane in layout.planes]
+    planes = [_gather(sources[plane.source][:, : plane.n_values], plane) for plane in layout.planes]
     return np.concatenate(planes, axis=1).reshape(count, height, -1)
 
 
@@ -87,7 +87,7 @@ def unpack(scheme: Scheme, blocks: Bytes) -> tuple[Bytes, Bytes]:
     records = np.zeros((len(blocks), 4 + 2 * layout.n_groups if layout.n_groups else 2), np.uint8)
     sources, start = {"codes": codes, "multipliers": records[:, 4:], "super_scales": records}, 0
     for plane in layout.planes:
-        sources[plane.source][:, : plane.count] |= _scatter(
+        sources[plane.source][:, : plane.n_values] |= _scatter(
             blocks[:, start : start + plane.size_bytes], plane
         )
         start += plane.size_bytes
