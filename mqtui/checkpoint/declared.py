@@ -27,6 +27,8 @@ _OWN_DIALECT = Dialect(
         "quantization_status": ("initialized", "calibration", "frozen", "compressed", "decompressed"),
     },
 )
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_QUOTED = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.isdecimal() else value)
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
 _Strategy = Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"]
 
@@ -97,11 +99,11 @@ def _block_sides(value: object) -> object:
     return value.split("x") if isinstance(value, str) else value
 
 
-class _Arguments(_Table):
-    num_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32] = 8
-    type: Literal["int", "float"] = "int"
+class Arguments(_Table):
+    num_bits: Annotated[Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32], _QUOTED] = 8
+    type: Annotated[Literal["int", "float"], _ANY_CASE] = "int"
     symmetric: bool = True
-    strategy: _Strategy | None = None
+    strategy: Annotated[_Strategy | None, _ANY_CASE] = None
     group_size: int | None = None
     block_structure: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_block_sides)] = None
     dynamic: bool | Literal["local"] | None = False
@@ -132,10 +134,10 @@ class _Arguments(_Table):
         return found if self.num_bits < 16 else None
 
 
-class _Group(_Table):
+class ConfigGroup(_Table):
     targets: list[str]
-    weights: _Arguments | None = None
-    input_activations: _Arguments | None = None
+    weights: Arguments | None = None
+    input_activations: Arguments | None = None
     output_activations: dict[str, Any] | None = None
     format: str | None = None
 
@@ -158,12 +160,12 @@ class _Sparsity(BaseModel):
 
 
 class _Config(BaseModel):
-    config_groups: dict[str, _Group | list[str]] | None = None
+    config_groups: dict[str, ConfigGroup | list[str]] | None = None
     format: str | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
     modules_to_not_convert: list[str] | None = None
-    kv_cache_scheme: _Arguments | str | None = None
+    kv_cache_scheme: Arguments | str | None = None
     transform_config: _Transforms | None = None
     sparsity_config: _Sparsity | None = None
 
@@ -177,7 +179,7 @@ def parse_declared(raw: Any) -> Declared:
         config = _Config.model_validate(raw)
     except ValidationError as error:
         mistake = error.errors()[0]
-        where = ".".join(str(part) for part in mistake["loc"] if part not in ("_Group", "_Arguments"))
+        where = ".".join(str(part) for part in mistake["loc"] if part not in ("ConfigGroup", "Arguments"))
         found = excerpt(mistake["input"])
         cause = f"cannot be read at {where or 'its top'}, which is {found}: {mistake['msg']}"
         return Declared(COMPRESSED_TENSORS, problems=(_problem(cause, "Repair config.json.", "unreadable"),))
@@ -196,7 +198,7 @@ def parse_declared(raw: Any) -> Declared:
         groups,
         ignore,
         tuple(config.modules_to_not_convert or ()),
-        cache.activations() if isinstance(cache, _Arguments) else None,
+        cache.activations() if isinstance(cache, Arguments) else None,
         raw,
         tuple(problems),
         online_transforms=tuple(
@@ -242,7 +244,7 @@ def _not_understood(method: str, raw: dict[str, Any], config: _Config) -> Iterat
         if isinstance(table := getattr(config, key), _Table):
             unknown += table.unknown(f"{key}.")
     for name, group in (config.config_groups or {}).items() if dialect is _OWN_DIALECT else ():
-        if isinstance(group, _Group):
+        if isinstance(group, ConfigGroup):
             unknown += group.unknown(f"{name}.")
             refused += ((f"{name}.{key}", value) for key, value in dialect.refused({"format": group.format}))
             if group.weights and group.weights.num_bits < 16 and not group.weights.weights(None):
@@ -262,7 +264,7 @@ def _listed(settings: list[tuple[str, object]]) -> str:
     return ", ".join(f"{one_line(key[:200])} = {excerpt(value)}" for key, value in settings[:5])
 
 
-def _group(name: str, group: _Group | list[str], common_format: str | None) -> DeclaredGroup:
+def _group(name: str, group: ConfigGroup | list[str], common_format: str | None) -> DeclaredGroup:
     storage = common_format if common_format != "mixed-precision" else None
     if isinstance(group, list):  # a scheme's name, with its targets
         shorthand = SHORTHANDS.get(name.upper())

@@ -1,19 +1,20 @@
-"""List, show and copy presets, or take one from a quantized checkpoint.
+"""List, show and copy presets, or take one from a recipe or a quantized checkpoint.
 
 mqtui presets                         list yours and the bundled ones
 mqtui presets show NAME               print one
 mqtui presets copy NAME [FILE]        copy one to edit; default: NAME.toml here
-mqtui presets from SOURCE [FILE]      the recipe of a quantized checkpoint, read from its headers
+mqtui presets from SOURCE [FILE]      import llm-compressor's recipe.yaml, or a quantized checkpoint's schemes
 """
 
 import argparse
 from pathlib import Path
 
+from mqtui.checkpoint.addresses import open_source, split_adapter
 from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_table, report
 from mqtui.cli.quantize import save_new_preset
 from mqtui.errors import Problem
-from mqtui.plan.derive import derive_preset
+from mqtui.plan.llm_compressor import import_recipe, preset_of
 from mqtui.plan.reports import problems_json
 from mqtui.preset.files import (
     GOALS,
@@ -26,6 +27,7 @@ from mqtui.preset.files import (
     rebased,
     user_presets,
 )
+from mqtui.preset.llm_compressor import RECIPE_FILE, names_recipe
 from mqtui.preset.model import Preset, expand
 from mqtui.text import did_you_mean
 
@@ -34,7 +36,7 @@ _WORD_COUNTS = {"list": (0,), "show": (1,), "copy": (1, 2), "from": (1, 2)}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", default="list", metavar="list|show|copy|from")
-    parser.add_argument("name", nargs="?", metavar="NAME|SOURCE", help="a preset, or a checkpoint")
+    parser.add_argument("name", nargs="?", metavar="NAME|SOURCE", help="a preset, a recipe or a checkpoint")
     parser.add_argument("file", nargs="?", metavar="FILE", help="where to write the preset")
     parser.add_argument("--revision", help="of SOURCE: a branch, tag or commit on the Hub")
     parser.add_argument("--force", action="store_true", help="replace another preset in FILE")
@@ -53,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if action == "list":
         _list(arguments.json)
     elif action == "from":
-        preset, problems = derive_preset(open_checkpoint(words[0], arguments.revision))
+        preset, problems = _imported(words[0], arguments.revision)
         _deliver(preset, preset_text(preset), arguments.file, problems, arguments)
     else:
         preset = load_preset(words[0])
@@ -61,6 +63,16 @@ def execute(arguments: argparse.Namespace) -> int:
         file = (arguments.file or f"{preset.label}.toml") if action == "copy" else None
         _deliver(preset, text, file, [], arguments)
     return 0
+
+
+def _imported(source: str, revision: str | None) -> tuple[Preset, list[Problem]]:
+    if names_recipe(source):
+        preset, problems = import_recipe(expand(source), source)
+        return preset.model_copy(update={"label": Path(source).stem}), problems
+    folder = open_source(split_adapter(source)[0], revision)
+    if RECIPE_FILE in folder.files and not any(file.endswith(".safetensors") for file in folder.files):
+        return import_recipe(folder.fetch(RECIPE_FILE), RECIPE_FILE)
+    return preset_of(open_checkpoint(source, revision))
 
 
 def _list(as_json: bool) -> None:

@@ -76,7 +76,7 @@ def make_units(
         if not all(groups):
             leader = next(filter(None, groups), None)
             follows = leader and leader.model_copy(
-                update={"name": None, "select": KEEP.select, "layers": None}
+                update={"name": None, "select": KEEP.select, "exclude": (), "layers": None}
             )
             units.append(Unit(kind, layer, tuple(module_sets), follows))
     ends = [unit for unit in units if unit.is_embedding]

@@ -53,7 +53,7 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
     selectable = [own for own in checkpoint.module_sets if not (exclude_mtp and own[0].place.mtp)]
     groups, problems = [], []
     for scheme, module_sets in by_scheme.items():
-        written = _nearest_writable(scheme)
+        written = nearest_writable(scheme)
         if written != scheme:
             fate = f"they get {written.label} with mqtui's own settings" if written else "they are left out"
             message = (
@@ -76,7 +76,7 @@ def derive_preset(checkpoint: Checkpoint) -> tuple[Preset, list[Problem]]:
     return build_preset(table), problems
 
 
-def _nearest_writable(scheme: Scheme) -> Scheme | None:
+def nearest_writable(scheme: Scheme) -> Scheme | None:
     try:
         return Group(select=("linear",), **scheme_keys(scheme)).target()
     except ValueError:

@@ -36,7 +36,13 @@ from mqtui.text import excerpt
 
 _FP8_CACHE = Activations(8, "float", "tensor", dynamic=False)
 
-_NAMED_KEYS = Group.model_fields.keys() - {"layers", "scale_dtype", "n_candidates", "signed_scales"}
+_NAMED_KEYS = Group.model_fields.keys() - {
+    "exclude",
+    "layers",
+    "scale_dtype",
+    "n_candidates",
+    "signed_scales",
+}
 
 CHANGES_NOTHING = Problem(
     "error", "The preset changes no module.", "Add a group that selects some.", code="changes-nothing"

@@ -5,13 +5,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
+from mqtui.checkpoint.loaded import targeted
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import TOKEN_EMBEDDINGS
 from mqtui.containers.container import Container
 from mqtui.containers.registry import container_of
 from mqtui.errors import Problem, Severity
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.selectors import REGEX_PREFIX, ROLES, parse_layers
+from mqtui.preset.selectors import REGEX_PREFIX, ROLES, TARGET_PREFIX, parse_layers
 from mqtui.text import did_you_mean, one_line, ranges_text, template
 
 Hits = dict[int, frozenset[str] | None]
@@ -42,18 +43,21 @@ def choose(
     claims: dict[int, list[tuple[int | str, frozenset[str] | None]]] = defaultdict(list)
     for index, group in enumerate(preset.groups):
         title = group_title(preset, index)
+        spared = {selector: _select(checkpoint, selector, excluding=True) for selector in group.exclude}
+        problems += (_unmatched(checkpoint, title, own, "warning") for own in spared if not spared[own])
         for selector in group.select:
             hits = _in_layers(
                 checkpoint, _select(checkpoint, selector, decoding=group.format == "bf16"), group
             )
-            if not hits:
-                problems.append(_unmatched(checkpoint, title, selector, "error"))
+            if not hits:  # llm-compressor only warns, and its recipes serve several kinds of model
+                severity: Severity = "warning" if selector.startswith(TARGET_PREFIX) else "error"
+                problems.append(_unmatched(checkpoint, title, selector, severity))
             elif not (hits := _as_held(checkpoint, container, hits)) and group.target():
                 cause = (
                     f"In {title}, {selector!r} matches only modules that {preset.container} never quantizes."
                 )
                 problems.append(Problem("warning", cause, "Remove it.", code="selector-unused", where=title))
-            for position, names in hits.items():
+            for position, names in _without(checkpoint, hits, spared).items():
                 claims[position].append((index, names))
         problems += _missing_layers(checkpoint, group, title)
     for selector in preset.exclude:
@@ -84,6 +88,16 @@ def choose(
         remedy = "The last match wins: move it down or remove it."
         problems.append(Problem("warning", cause, remedy, code="group-overridden", where=title))
     return choices, problems
+
+
+def _without(checkpoint: Checkpoint, hits: Hits, spared: dict[str, Hits]) -> Hits:
+    every, left = checkpoint.module_set_names, dict(hits)
+    for own in spared.values():
+        for at in own.keys() & left.keys():
+            left[at] = (left[at] or every[at]) - (own[at] or every[at])
+            if not left[at]:
+                del left[at]
+    return left
 
 
 def _as_held(checkpoint: Checkpoint, container: Container, hits: Hits) -> Hits:
@@ -126,7 +140,9 @@ def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False, deco
             for position, module_set in enumerate(module_sets)
             if _has_role(module_set[0], selector) or (whole_mtp and module_set[0].place.mtp)
         }
-    taken = checkpoint.named_by(selector)
+    is_target = selector.startswith(TARGET_PREFIX)
+    target = selector.removeprefix(TARGET_PREFIX)
+    taken = targeted(checkpoint, target, excluding) if is_target else checkpoint.named_by(selector)
     if not taken:
         return {}
     hits: Hits = {}
@@ -134,7 +150,7 @@ def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False, deco
         first = module_sets[position][0]
         if (excluding or first.kind != "other" or first.scheme) and not names.isdisjoint(taken):
             hits[position] = None if names <= taken else names & taken
-    if excluding:
+    if excluding or is_target:
         return hits
     # A broad pattern means the linear layers; an embedding has to be named, except to decode it.
     firsts = ((at, module_sets[at][0]) for at in hits)
@@ -184,6 +200,7 @@ def _suggestion(checkpoint: Checkpoint, selector: str) -> str:
     listing = f" The roles here are: {', '.join(roles) or 'none'}. Inspecting the model lists the names."
     if selector in ROLES:
         return listing
+    selector = selector.removeprefix(TARGET_PREFIX)
     if any(module.name.startswith(f"{selector}.") for module in matrices):
         return f" For the modules below it, write {selector + '.*'!r}."
     globs = {template(module.name) for module in matrices}

@@ -162,6 +162,8 @@ class Group(_Section):
 
     name: str | None = None
     select: Annotated[Selectors, Field(min_length=1)]
+    exclude: Selectors = ()
+    """Modules that it leaves to the other groups."""
     layers: Annotated[str, BeforeValidator(_layers_text)] | None = None
     scheme: (
         Annotated[str, BeforeValidator(_ggml_type), _one_of([*SHORTHANDS, *written_formats(GGUF)])] | None
@@ -188,7 +190,8 @@ class Group(_Section):
                 'say what the modules become. Add, for example, format = "int4" or format = "keep"'
             )
         if self.format in UNQUANTIZED:
-            spare = self.model_dump(exclude_defaults=True, exclude={"name", "select", "layers", "format"})
+            allowed = {"name", "select", "exclude", "layers", "format"}
+            spare = self.model_dump(exclude_defaults=True, exclude=allowed)
             if spare:
                 raise ValueError(f'format = "{self.format}" quantizes nothing. Remove {", ".join(spare)}')
         self.target()

@@ -10,6 +10,8 @@ import regex
 from mqtui.errors import InputError
 
 REGEX_PREFIX = "re:"
+TARGET_PREFIX = "target:"
+"""What follows is read as llm-compressor reads a target: a class, or a name or regex in the loaded model."""
 MAX_REGEX_S = 3.0
 MAX_LAYER = 100_000
 
@@ -35,7 +37,8 @@ def clean_selector(selector: str) -> str:
         raise ValueError("a selector is empty. Give a role such as mlp, a name, a glob or re:REGEX")
     if selector.lower() in ROLES:
         return selector.lower()
-    if selector.startswith(REGEX_PREFIX) and (fault := regex_fault(selector)):
+    entry = selector.removeprefix(TARGET_PREFIX)
+    if entry.startswith(REGEX_PREFIX) and (fault := regex_fault(entry)):
         raise ValueError(f"{selector!r} is not a valid regex ({fault}). Escape the character or use a glob")
     return selector
 

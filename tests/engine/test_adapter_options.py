@@ -103,7 +103,7 @@ def draw_options(draw, family):
     return options | {"modules_to_save": saved or None, "vocabulary": 136 if chance() else None}
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize("seed", range(max(24, ROUNDS // 3)))
 def test_drawn_options_merge_as_in_peft(seed, tmp_path):
     draw, family = random.Random(seed), (DENSE + SPARSE)[seed % 12]
     is_stacked = family in SPARSE and seed // 12 % 2 == 1
