@@ -297,7 +297,7 @@ class _Job:
             raise JobError.of(error.problems, self._result("failed").model_dump() | error.result) from None
 
     def _result(self, status: Status, **found: Any) -> QuantizeResult:
-        plan = self._plan
+        plan, usage = self._plan, planned_usage(self._plan, str(self._workspace.output))
         return QuantizeResult(
             status=status,
             source=source_json(plan.checkpoint),
@@ -308,6 +308,7 @@ class _Job:
             elapsed_s=round(time.monotonic() - self._started, 2),
             runtimes=verdicts_json(plan.verdicts),
             problems=problems_json(plan.problems),
-            command=planned_usage(plan, str(self._workspace.output)).command,
+            command=usage.command,
+            ollama_command=usage.ollama,
             **found,
         )

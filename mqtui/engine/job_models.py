@@ -50,6 +50,7 @@ class QuantizeResult(BaseModel, frozen=True):
     problems: list[dict[str, Any]]
     command: str | None = None
     """It serves the output."""
+    ollama_command: str | None = None
     weights: QuantizedWeights = QuantizedWeights()
     worst_error: WorstError | None = None
     smoke: SmokeResult | None = None

@@ -26,7 +26,7 @@ from mqtui.verification.manifest import read_manifest
 from mqtui.verification.schemes import weights_in
 
 _KEPT_OPTIONS = ("device", "trust_remote_code")
-_HISTORY_ONLY = {"generations", "command"}
+_HISTORY_ONLY = {"generations", "command", "ollama_command"}
 _STAMP_VERSION = 2
 """Raise it when an entry takes more from a manifest, so that the stored entries read theirs again."""
 

@@ -16,7 +16,8 @@ class Outcome(Assessed, frozen=True):
     """Figures can be ranked together only where this is the same."""
     generations: tuple[Generation, ...] = ()
     command: str | None = None
-    """The command that serves it. Only the history keeps these two."""
+    ollama_command: str | None = None
+    """The commands that serve it. Only the history keeps these three."""
 
     @property
     def loss(self) -> float | None:

@@ -47,7 +47,7 @@ class QuantizeRequest(Request[QuantizeResult], JobOptions, frozen=True):
         return "already up to date" if result.status == "already done" else self.outcome(result).brief
 
     def outcome(self, result: QuantizeResult) -> Outcome:
-        job = {"elapsed_s": result.elapsed_s, "command": result.command}
+        job = result.model_dump(include={"elapsed_s", "command", "ollama_command"})
         return Outcome.model_validate(
             vars(result.output) | vars(result.smoke or SmokeResult()) | vars(result.weights) | job
         )

@@ -18,7 +18,7 @@ from mqtui.formats.schemes import Scheme
 from mqtui.jobs.outcome import Outcome
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Group, Preset
-from mqtui.preset.selectors import ROLES
+from mqtui.preset.selectors import REGEX_PREFIX, ROLES
 from mqtui.runtimes.verdicts import Verdict
 from mqtui.text import one_line, printable, size_text
 from mqtui.verification.figures import Figures
@@ -272,7 +272,11 @@ def group_label(preset: Preset, index: int) -> str:
 
 
 def recipe_text(preset: Preset) -> str:
-    groups = [f"{selection_label(group)}: {target_label(group)}" for group in preset.groups]
+    def part(group: Group) -> str:
+        is_regex = any(selector.startswith(REGEX_PREFIX) for selector in group.select)
+        return group.name if group.name and is_regex else selection_label(group)
+
+    groups = [f"{part(group)}: {target_label(group)}" for group in preset.groups]
     if len(groups) > _MOST_GROUPS_NAMED:
         formats = dict.fromkeys(scheme.format for group in preset.groups if (scheme := group.target()))
         methods = dict.fromkeys(group.method for group in preset.groups if group.target())

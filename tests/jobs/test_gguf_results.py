@@ -42,6 +42,7 @@ def test_a_second_run_updates_the_modelfile_and_force_replaces(cli, made, output
     assert cli(*run).code == 2 and cli(*run, "--force").json["status"] == "done"
     again = cli(*run, "--context", "64").json
     assert again["status"] == "already done" and again["weights"]["schemes"][0]["scheme"] == "Q8_0"
+    assert f"-f {output}/Modelfile && ollama run" in again["ollama_command"]
     assert "num_ctx 64\n" in (output / "Modelfile").read_text()
 
 

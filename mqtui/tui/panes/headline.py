@@ -44,7 +44,8 @@ class Headline(Widget):
         draft, totals = self._draft, looks.totals(self._plan, self.size.width >= _COLUMNS_FOR_BOTH_BITS)
         right = looks.dotted([totals, self._marks()])
         room = max(0, self.size.width - right.cell_length - 1)
-        unnamed = "unsaved" if draft.has_work_to_lose else draft.preset.label if draft.is_dirty else ""
+        is_named = draft.is_dirty and not is_blank(draft.plan)
+        unnamed = "unsaved" if draft.has_work_to_lose else draft.preset.label if is_named else ""
         file = draft.file.path.name if draft.file else unnamed
         file = one_line(f" · {file}" if file else "")
         star = looks.plain("*" if draft.has_work_to_lose else "", "bold $text-accent")

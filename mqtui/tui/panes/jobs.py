@@ -63,9 +63,10 @@ def _result_lines(job: Job) -> Iterator[Content]:
     yield looks.plain(f"Done in {elapsed}: {short_path(folder)}", "bold")
     yield from looks.outcome_lines(outcome)
     yield from (looks.log_line(own) for own in job.log if isinstance(own, Note) and own.severity != "note")
-    if outcome.command:
-        words = (short_path(word) if word.startswith(folder) else word for word in outcome.command.split(" "))
-        yield looks.muted("To serve it: ") + looks.plain(" ".join(words))
+    for purpose, command in (("To serve it: ", outcome.command), ("In Ollama: ", outcome.ollama_command)):
+        if command:
+            words = (short_path(word) if word.startswith(folder) else word for word in command.split(" "))
+            yield looks.muted(purpose) + looks.plain(" ".join(words))
     yield looks.invitation(_RESULT_KEYS)
     for generation in outcome.generations:
         yield looks.plain(f"\n› {generation.prompt}", "$text-accent")
