@@ -44,11 +44,19 @@ def main():
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument(
+        "--batch", type=int, default=1024, help="from 32 on, a build with BLAS does not round activations"
+    )
     given = parser.parse_args()
     with TemporaryDirectory() as folder:
-        base, sizes = Path(folder, "base.kld"), ("-c", given.context, "-b", 1024, "-ub", 1024)
-        perplexity(given.original, base, given.threads, *sizes, "-f", given.text, "--chunks", given.windows)
-        logs = [perplexity(file, base, given.threads, *sizes, "--kl-divergence") for file in given.files]
+        base, sizes = Path(folder, "base.kld"), ("-c", given.context, "-b", 1024, "-ub")
+        perplexity(
+            given.original, base, given.threads, *sizes, 1024, "-f", given.text, "--chunks", given.windows
+        )
+        logs = [
+            perplexity(file, base, given.threads, *sizes, given.batch, "--kl-divergence")
+            for file in given.files
+        ]
         corpus = windows(base, given.original)
     with patch.object(Chunker, "corpus", return_value=corpus):
         request = CompareRequest(candidates=given.files, against=given.original, max_new_tokens=0)

@@ -16,7 +16,9 @@ from mqtui import open_checkpoint
 from mqtui.containers.gguf.checks import check
 from mqtui.engine.evaluation import placement
 from mqtui.engine.evaluation.decoded import decoded_logits
+from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import memory_of
+from mqtui.engine.io.reader import Reader
 from mqtui.formats.ggml import GGML_TYPES
 from mqtui.plan.memory import Footprint
 from mqtui.verification.manifest import manifest_of
@@ -157,3 +159,14 @@ def test_where_memory_is_short_a_file_runs_packed(source, tmp_path, cli, monkeyp
     assert chat.code == 0 and chat.out.strip() and "slowly" not in chat.err
     held = sum(own.numel() for own in ours(path, packed=True).model.layers.parameters())
     assert held < 10 * 256  # the norms
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_1"])
+def test_a_packed_file_gives_the_same_weights_on_a_gpu(source, tmp_path, name):
+    reader = open_reader(gguf_files.write(source, tmp_path / "m.gguf", name))
+    on_gpu = Reader(reader.checkpoint, choose_hardware("cuda").backend, "cuda")
+    for module in reader.checkpoint.modules.values():
+        if module.scheme:
+            assert on_gpu.decoder(module)(torch.float32).cpu().equal(reader.weight(module))
