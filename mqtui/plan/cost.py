@@ -1,10 +1,12 @@
 """Estimate a plan's time, memory and disk space from its headers, and check that this machine has them."""
 
 import os
+from collections import Counter
 from math import prod
 from typing import NamedTuple
 
 from mqtui.errors import InputError, Problem
+from mqtui.formats.schemes import Scheme
 from mqtui.plan import workload
 from mqtui.plan.calibration_cost import CUDA_BYTES, FRAGMENTATION, CalibrationCost, Demand, Peak, process_peak
 from mqtui.plan.destination import missing_shards
@@ -41,9 +43,11 @@ class Cost(NamedTuple):
 def cost_of(plan: Plan, machine: Machine | None = None, *, smoke: bool = True) -> Cost:
     machine = machine or plan.machine
     workloads = Workloads(plan.checkpoint, machine)
-    quantized = (entry for entry in plan.entries if entry.action == "quantize")
     work = workloads.reading() + Work(disk_bytes=2 * plan.tensor_bytes)
-    work += searching(sum(prod(entry.module.shape) * len(entry.modules) for entry in quantized))
+    weights = Counter[Scheme | None]()
+    for entry in (own for own in plan.entries if own.action == "quantize"):
+        weights[entry.scheme] += prod(entry.module.shape) * len(entry.modules)
+    work = sum((searching(count, scheme) for scheme, count in weights.items()), work)
     peaks = [Peak(CUDA_BYTES, _STREAMING_DEVICE_BYTES) if machine.gpu else Peak(_TORCH_BYTES, 0)]
     disk_bytes = plan.tensor_bytes + sum(missing_shards(plan).values())
     if smoke:

@@ -6,6 +6,7 @@ from math import ceil, prod
 from typing import Self
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
+from mqtui.formats.schemes import Scheme
 from mqtui.plan.machine import Machine, Speed
 from mqtui.plan.memory import Footprint
 
@@ -126,5 +127,7 @@ class Workloads:
         return self.depth * _BLOCK_OPERATIONS + experts * _EXPERT_OPERATIONS
 
 
-def searching(weights: int) -> Work:
-    return Work(fp32_flops=_SEARCH_FLOPS * weights)
+def searching(weights: int, scheme: Scheme | None = None) -> Work:
+    """A table of levels, as IQ4 has, takes twice as long to search as even steps."""
+    is_table = scheme and scheme.definition.type == "table"
+    return Work(fp32_flops=_SEARCH_FLOPS * weights * (2 if is_table else 1))
