@@ -35,10 +35,14 @@ def _error_limit(plan: Plan, name: str) -> float:
 def check_errors(plan: Plan, errors: Mapping[str, float], emit: Emit) -> None:
     suspects = (name for name, error in errors.items() if not error <= _LEAST_LIMIT)
     if ruined := [name for name in suspects if not errors[name] <= _error_limit(plan, name)]:
+        scheme = plan.entry_of[ruined[0]].scheme
+        has_fixed_scales = scheme and scheme.scale_type
         raise JobError(
             f"{names_text(ruined)} would lose {errors[ruined[0]]:.0%} of their norm: the scales cannot "
             "hold their values.",
-            'Set scale_dtype = "fp32" or a smaller group_size, or exclude them.',
+            "Exclude them."
+            if has_fixed_scales
+            else 'Set scale_dtype = "fp32" or a smaller group_size, or exclude them.',
             code="scales-out-of-range",
             module=ruined[0],
         )

@@ -27,6 +27,7 @@ class Copy(NamedTuple):
 class Convert(NamedTuple):
     """A small tensor, whole, that the container holds in another dtype or order."""
 
+    module: Module
     tensor: TensorInfo
     size_bytes: int
 
@@ -133,7 +134,7 @@ def _work(plan: Plan, written: Collection[str]) -> Iterator[tuple[str, int, list
                     copies: list[Task] = [
                         Copy(tensor, at, min(TASK_BYTES, tensor.size_bytes - at)) for at in starts
                     ]
-                    copies = [Convert(tensor, tensor.size_bytes)] if entry.carried_dtype else copies
+                    copies = [Convert(module, tensor, tensor.size_bytes)] if entry.carried_dtype else copies
                     yield tensor.file, tensor.offset, copies, plan.checkpoint.files_of(tensor)
             if not cuts:
                 continue

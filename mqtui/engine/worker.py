@@ -58,8 +58,7 @@ class Worker:
             (copy.tensor.name, copy.start_byte, data)
             for copy, data in zip(copies, reader.spans(copies), strict=True)
         ]
-        converted = (task.tensor.name for task in run if isinstance(task, Convert))
-        parts += [self._output.rows_part(name, reader.tensor(name)) for name in converted]
+        parts += [self._converted(reader, task) for task in run if isinstance(task, Convert)]
         stacks: dict[_Stack, list[Module]] = defaultdict(list)
         for task in (task for task in run if isinstance(task, Compute)):
             if task.rows.start == 0:
@@ -93,6 +92,12 @@ class Worker:
             self._thread.reader = Reader(self._plan.checkpoint, self._backend, device, self._path_of)
             self._thread.memory = self._thread.reader.host_memory(TASK_BYTES)
         return cast(Reader, self._thread.reader)
+
+    def _converted(self, reader: Reader, task: Convert) -> Part:
+        values = reader.tensor(task.tensor.name).float()
+        if not values.isfinite().all():
+            raise damaged_weights(task.module, task.tensor)
+        return self._output.rows_part(task.tensor.name, values)
 
     def _beside_weight(self, reader: Reader, task: Compute) -> list[Part]:
         """An expert's part of a stacked bias, and an activation scale that the source has measured."""

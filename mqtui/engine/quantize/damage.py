@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mqtui.checkpoint.headers import TensorInfo
 from mqtui.checkpoint.module import Module
 from mqtui.errors import InputError
 from mqtui_kernels.codec import NonFiniteError
@@ -12,8 +13,8 @@ class DamagedWeights(InputError):
     """Only another source can help, so no work is worth keeping."""
 
 
-def damaged_weights(module: Module) -> DamagedWeights:
-    tensor = module.main_tensor
+def damaged_weights(module: Module, tensor: TensorInfo | None = None) -> DamagedWeights:
+    tensor = tensor or module.main_tensor
     return DamagedWeights(
         f"{tensor.name} in {tensor.file} holds NaN or infinity.",
         "Use an intact copy of the model.",
