@@ -150,7 +150,7 @@ class Scheme:
         if self.divides(columns):
             return self
         fallback = self.definition.fallback
-        return make_scheme(fallback, 16, "group").nearest_dividing(columns) if fallback else None
+        return ggml_scheme(fallback).nearest_dividing(columns) if fallback else None
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """How many rows and columns of a [rows, columns] weight share one scale."""

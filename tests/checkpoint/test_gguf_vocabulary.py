@@ -323,3 +323,17 @@ def test_a_written_file_can_be_compared_with_its_source_despite_the_first_space_
         load_tokenizer(own).apply_chat_template(chat)["input_ids"] for own in (original, written)
     )
     assert first == second
+
+
+def test_a_comparison_gives_both_models_the_same_tokens_where_transformers_splits_otherwise(tmp_path, cli):
+    """transformers' GPT2Tokenizer ignores the splitting of digits in SmolLM's tokenizer.json."""
+    core = byte_level("smollm")
+    folder = tiny.save("llama", tmp_path / "source", vocab_size=core.get_vocab_size())
+    save(core, folder, tokenizer_class="GPT2Tokenizer", unk_token="<|endoftext|>")
+    output = quantize(folder, tmp_path / "out", container="gguf")
+    first, second = (load_tokenizer(open_checkpoint(str(own))).encode(AWKWARD) for own in (folder, output))
+    assert first != second == core.encode(AWKWARD).ids
+    (text := tmp_path / "text.txt").write_text(AWKWARD)
+    quickly = "--device=cpu", "--backend=reference", "--max-new-tokens=1", "--json"
+    (candidate,) = cli("compare", output, "--data", text, *quickly).json["candidates"]
+    assert candidate["kl"] < 1e-4

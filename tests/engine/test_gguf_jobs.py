@@ -1,10 +1,12 @@
 """A job that writes GGUF: its folder, resuming, adapters, quantized sources and each method."""
 
+import os
 import shutil
 
 import gguf
 import pytest
 import torch
+import transformers
 from support import adapters, foreign, llama_cpp, tiny
 from support.commands import digests, execute, group, make_plan, messages, quantize
 from support.llama_cpp import needs_llama_cpp
@@ -23,6 +25,7 @@ def wide(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def tasks_that_cut_through_heads(small_tasks, monkeypatch):
     monkeypatch.setattr("mqtui.engine.tasks.TASK_BYTES", 45_000)
+    monkeypatch.setattr("mqtui.containers.gguf.container._PACKED_ROWS", 50)
 
 
 def to_gguf(source, output, *groups, **keys):
@@ -146,3 +149,60 @@ def test_what_awq_changes_beside_its_modules_takes_the_files_form_too(tmp_path, 
     execute(planned, tmp_path / "output")
     ids, found = llama_cpp.logits(tmp_path / "output")
     assert llama_cpp.typical_error(found, tiny.logits(tiny.load(source), ids)) < 0.03
+
+
+def test_an_adapter_that_grows_a_tied_vocabulary_brings_its_tokens(wide, tmp_path):
+    adapter = adapters.save_adapter(wide, tmp_path / "adapter", vocabulary=136, modules_to_save=["lm_head"])
+    merged = adapters.load_adapted(wide, adapter, 136).merge_and_unload()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(wide)
+    tokenizer.add_special_tokens({"eos_token": "<|done|>"})
+    tokenizer.save_pretrained(adapter)
+    output = to_gguf(adapter, tmp_path / "output", group(["linear", "embedding", "lm_head"], "Q8_0"))
+    keys = mqtui.open_checkpoint(output).gguf.header.keys
+    tokens = keys["tokenizer.ggml.tokens"]
+    assert (len(tokens), tokens[keys["tokenizer.ggml.eos_token_id"]]) == (136, "<|done|>")
+    found = tiny.logits(llama_cpp.decoded(output, tmp_path / "decoded"))
+    assert tiny.relative_error(found, tiny.logits(merged.float())) < 0.08
+
+
+def test_a_changed_chat_template_is_not_already_done(wide, tmp_path):
+    source = shutil.copytree(wide, tmp_path / "source")
+    (source / "chat_template.jinja").write_text("first")
+    to_gguf(source, tmp_path / "output", *Q4)
+    (source / "chat_template.jinja").write_text("other")
+    with pytest.raises(mqtui.InputError) as caught:
+        to_gguf(source, tmp_path / "output", *Q4)
+    assert caught.value.code != "output-damaged"
+
+
+def test_a_stored_copy_of_a_tied_head_changes_nothing_under_calibration(wide, tmp_path):
+    weights = tiny.tensors(wide)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    both = tiny.rewrite(wide, tmp_path / wide.name, weights)
+    text = {"data": "builtin", "samples": 4, "sequence_length": 32}
+    first, second = (
+        llama_cpp.file_in(to_gguf(own, tmp_path / name, Q4[1] | {"method": "gptq"}, calibration=text))
+        for name, own in (("one", wide), ("both", both))
+    )
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_norm_with_nan_is_blamed_on_the_source(wide, tmp_path):
+    weights = tiny.tensors(wide)
+    weights["model.norm.weight"][3] = torch.nan
+    with pytest.raises(mqtui.InputError, match=r"model\.norm\.weight in .* holds NaN"):
+        to_gguf(tiny.rewrite(wide, tmp_path / "source", weights), tmp_path / "output", *Q4)
+
+
+@pytest.mark.parametrize("factor", [1e-9, 1e12])
+def test_weights_beyond_fp16_scales_get_a_remedy_that_gguf_has(wide, tmp_path, factor):
+    weights = tiny.tensors(wide)
+    weights["model.layers.1.mlp.up_proj.weight"] *= factor
+    with pytest.raises(mqtui.JobError, match="up_proj would lose") as caught:
+        to_gguf(tiny.rewrite(wide, tmp_path / "source", weights), tmp_path / "output", *Q4)
+    assert "scale_dtype" not in caught.value.problems[0].remedy
+
+
+def test_a_folder_named_in_latin_1_gives_a_name_in_utf_8(wide, tmp_path):
+    source = shutil.copytree(wide, tmp_path / os.fsdecode(b"mod\xe8le"))
+    assert b"mod\\udce8le" in make_plan(source, *Q4, container="gguf").shards[0].header

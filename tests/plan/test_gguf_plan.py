@@ -2,10 +2,16 @@
 
 import pytest
 import torch
-from support import llama_cpp, tiny
+from support import llama_cpp, published, tiny, twins
 from support.commands import group, messages, plan
 
-from mqtui.errors import InputError
+from mqtui import open_checkpoint
+from mqtui.checkpoint.gguf.keys import model_keys
+from mqtui.checkpoint.gguf.rotary import rotary_of
+from mqtui.checkpoint.gguf.settings import Settings
+from mqtui.containers.gguf.contents import contents_of
+from mqtui.errors import InputError, errors_in
+from mqtui.plan.cost import cost_of
 from mqtui.preset.files import build_preset, parse_preset, preset_text
 
 Q4 = group("linear", "Q4_K")
@@ -142,3 +148,40 @@ def test_a_tensor_without_a_place_is_refused(wide, tmp_path):
 def test_an_embedding_model_is_refused(wide, tmp_path):
     (tiny.rewrite(wide, tmp_path) / "modules.json").write_text("[]")
     assert "pooling" in messages(gguf_plan(tmp_path, Q4), "error")
+
+
+@pytest.mark.parametrize("name", published.CONFIGS)
+def test_a_published_config_gives_the_keys_of_transformers_reading_of_it(name, tmp_path):
+    config = published.CONFIGS[name]
+    as_read = Settings(published.write_twin(tmp_path, config))
+    contents = contents_of(open_checkpoint(tmp_path))
+    assert not errors_in(contents.problems)
+    assert (contents.keys, contents.tables) == (model_keys(as_read), rotary_of(as_read).tables)
+
+
+def test_gemma_is_tied_though_its_config_does_not_say_so(tmp_path):
+    config = published.CONFIGS["Gemma 3 1B"] | {"vocab_size": 128}
+    published.write_twin(tmp_path, config, stores_head=True)
+    assert "lm_head.weight" not in gguf_plan(tmp_path, Q4).tensors
+
+
+def test_a_70b_model_is_one_file_so_that_ollama_can_import_it(tmp_path):
+    tiny.save_tokenizer(twins.write_decoder(tmp_path, twins.LLAMA_70B))
+    (shard,) = gguf_plan(tmp_path, group("linear", "Q8_0")).shards
+    assert shard.size_bytes > 70e9
+
+
+def test_a_linked_template_from_outside_the_folder_is_not_embedded(wide, tmp_path):
+    (tmp_path / "private.txt").write_text("a secret")
+    source = tiny.rewrite(wide, tmp_path / "source")
+    (source / "chat_template.jinja").symlink_to(tmp_path / "private.txt")
+    planned = gguf_plan(source, Q4)
+    assert "chat_template.jinja" in messages(planned, "error")
+    assert b"a secret" not in planned.shards[0].header
+
+
+def test_iq4_is_expected_to_take_longer(tmp_path):
+    tiny.save_tokenizer(twins.write_decoder(tmp_path, twins.LLAMA_8B))
+    plans = (gguf_plan(tmp_path, group("linear", own)) for own in ("Q4_K", "IQ4_NL"))
+    usual, slow = (cost_of(own, smoke=False).elapsed_s for own in plans)
+    assert slow > 1.2 * usual

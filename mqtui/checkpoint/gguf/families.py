@@ -11,6 +11,8 @@ from mqtui.checkpoint.roles import text_tables
 from mqtui.errors import InputError
 from mqtui.text import excerpt
 
+OTHER_CONTAINER = "Use the container compressed-tensors."
+
 
 class Row(NamedTuple):
     """One tensor of a family. `#` stands for the expert's number."""
@@ -260,6 +262,7 @@ FAMILIES = (
             "query_pre_attn_scalar": 256,
             "sliding_window": 4096,
             "sliding_window_pattern": 6,
+            "tie_word_embeddings": True,
         },
         required={
             "hidden_activation": "gelu_pytorch_tanh",
@@ -334,7 +337,7 @@ def unsupported(setting: str, value: object) -> InputError:
     """A setting that would make llama.cpp and transformers compute different things."""
     return InputError(
         f"The model has {setting} = {excerpt(value)}, which mqtui does not support in GGUF.",
-        "Use the model as safetensors, with the container compressed-tensors.",
+        OTHER_CONTAINER,
         code="gguf-setting",
         where=setting,
     )

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 
 import msgspec
 
+from mqtui.checkpoint.allowed import leads_out
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.files import read_json
 from mqtui.checkpoint.gguf.pre_tokenizers import BY_NAME, SPACE, Step
 from mqtui.checkpoint.side_files import TOKENIZER_CONFIG, SideFiles, require_cached
 from mqtui.errors import InputError
-from mqtui.text import error_text
+from mqtui.text import error_text, one_line
 
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
 DEFAULT_TEMPLATE = "default"
-OTHER_CONTAINER = "Use the compressed-tensors container."
 
 _CLASS_PRE_TOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
@@ -81,12 +81,11 @@ class TokenizerFiles:
 
     def chat_templates(self) -> dict[str, str]:
         """By name. Jinja files come first, then the tokenizer's settings, then the processor's."""
-        names = {
-            file: PurePosixPath(file).stem for file in self.files if file.startswith("additional_chat_t")
-        }
+        others = (file for file in self.files if file.startswith("additional_chat_templates/"))
+        names = {file: PurePosixPath(file).stem for file in others}
         names |= dict.fromkeys(self.files.keys() & {"chat_template.jinja"}, DEFAULT_TEMPLATE)
         if names:
-            return {name: self._path(file).read_text("utf-8-sig") for file, name in names.items()}
+            return {name: self._template(file) for file, name in names.items()}
         found = self.settings.get("chat_template") or self.json("chat_template.json").get("chat_template")
         if isinstance(found, list):
             found = {own["name"]: own["template"] for own in found}
@@ -123,6 +122,18 @@ class TokenizerFiles:
         source, name = self.files[file]
         require_cached(source, [name])
         return source.fetch(name)
+
+    def _template(self, file: str) -> str:
+        """Any text passes for a template, so a link could put a private file into the output."""
+        path = self._path(file)
+        if leads_out(*self.files[file]):
+            raise InputError(
+                f"The model needs {one_line(file)}, but a link there leads out of its folder.",
+                "Put a copy in the link's place.",
+                code="link-leads-out",
+                where=one_line(file),
+            )
+        return path.read_text("utf-8-sig")
 
     def _from_merges(self) -> Pipeline:
         """These two files have no patterns, so the tokenizer's class supplies them."""

@@ -10,9 +10,10 @@ from functools import lru_cache
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.checkpoint.gguf.families import OTHER_CONTAINER
 from mqtui.checkpoint.gguf.pre_tokenizers import BY_NAME, SPACE, byte_level_rows, space_prefix, steps
 from mqtui.checkpoint.gguf.special_tokens import PHI3_NAME, PREFIX, end_keys, strips_like_phi3
-from mqtui.checkpoint.gguf.tokenizer_files import DEFAULT_TEMPLATE, OTHER_CONTAINER, TokenizerFiles
+from mqtui.checkpoint.gguf.tokenizer_files import DEFAULT_TEMPLATE, TokenizerFiles
 from mqtui.checkpoint.roles import text_config
 from mqtui.errors import InputError, MqtuiError, Problem
 from mqtui.text import error_text, excerpt, names_text

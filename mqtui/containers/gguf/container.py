@@ -18,6 +18,8 @@ from mqtui.formats.ggml import GGUF
 from mqtui.formats.schemes import Activations, Scheme
 from mqtui.formats.tensors import Spec, Specs
 
+_PACKED_ROWS = 4096  # packing takes four bytes a weight, and calibration hands over a whole embedding
+
 
 class Gguf(Container):
     """The parts that need NumPy are imported on first use."""
@@ -55,17 +57,17 @@ class Gguf(Container):
     def pack(self, rows: EncodedRows) -> Iterable[TensorPart]:
         from mqtui.containers.gguf.packing import pack
 
-        blocks = pack(rows)
-        return [TensorPart("weight", rows.first_row * blocks.shape[2], blocks)]
+        for start in range(0, rows.codes.shape[1], _PACKED_ROWS):
+            piece = slice(start, start + _PACKED_ROWS)
+            blocks = pack(rows._replace(codes=rows.codes[:, piece], scales=rows.scales[:, piece]))
+            yield TensorPart("weight", (rows.first_row + start) * blocks.shape[2], blocks)
 
     def config(
         self, source: Checkpoint, modules: Sequence[WeightSet], kv_cache: Activations | None
     ) -> dict[str, Any]:
         config = without_descriptions(source.config)
-        config.pop(GGUF, None)
-        return (
-            config if errors_in(contents_of(source).problems) else config | {GGUF: describe(source, modules)}
-        )
+        is_refused = errors_in(contents_of(source).problems)
+        return config | {GGUF: None if is_refused else describe(source, modules)}
 
     def lay_out(
         self, source: Checkpoint, config: Mapping[str, Any], tensors: Mapping[str, list[Listed]]
@@ -73,7 +75,7 @@ class Gguf(Container):
         from mqtui.containers.gguf.layout import lay_out
 
         listed = [*chain(*tensors.values())]
-        if GGUF not in config:  # a plan that is refused still shows a size
+        if not config[GGUF]:  # a plan that is refused still shows a size
             return [Shard("model.gguf", b"", listed, data_offsets(listed))]
         return lay_out(contents_of(source), config[GGUF], listed)
 

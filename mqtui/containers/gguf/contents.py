@@ -7,14 +7,13 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint, module_set_name, module_sets_text
-from mqtui.checkpoint.gguf.families import MULTIMODAL
+from mqtui.checkpoint.gguf.families import MULTIMODAL, OTHER_CONTAINER
 from mqtui.checkpoint.gguf.keys import ignored_window, model_keys
 from mqtui.checkpoint.gguf.rotary import rotary_of
 from mqtui.checkpoint.gguf.settings import Settings
 from mqtui.checkpoint.gguf.tensors import EMBEDDING, HEAD, GgufTensor, gguf_tensors
 from mqtui.checkpoint.gguf.vocabulary import Vocabulary, vocabulary
 from mqtui.checkpoint.module import Module
-from mqtui.checkpoint.roles import text_config
 from mqtui.containers.container import Slot
 from mqtui.errors import InputError, Problem
 from mqtui.formats.compressed_tensors import CACHE_PARAMETERS, STRAY_SCALES
@@ -22,8 +21,8 @@ from mqtui.text import excerpt, names_text
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _DROPPED = {"inv_freq", *CACHE_PARAMETERS, *STRAY_SCALES}
+_TIED = "tie_word_embeddings"
 _SAMPLE_BYTES = 1 << 16
-_OTHER_CONTAINER = "Use the container compressed-tensors."
 
 
 class Contents:
@@ -83,9 +82,7 @@ class Contents:
     def _is_copy(self, head: Module, embedding: Module) -> bool:
         """Some tied models store their head as well. Samples guard against a config that is out of date."""
         checkpoint, tensors = self._checkpoint, (head.main_tensor, embedding.main_tensor)
-        is_tied = checkpoint.config.get(
-            "tie_word_embeddings", text_config(checkpoint.config).get("tie_word_embeddings")
-        )
+        is_tied = not self._refusals and checkpoint.config.get(_TIED, self.settings.get(_TIED))
         is_adapted = checkpoint.adapter and any(own.name in checkpoint.adapter.changes for own in tensors)
         if not is_tied or is_adapted or len({(own.dtype, own.shape) for own in tensors}) > 1:
             return False
@@ -106,10 +103,12 @@ class Contents:
             return self._refusals
         if "modules.json" in self._checkpoint.source.files:
             cause = "This is a sentence-transformers model, whose pooling mqtui does not write to GGUF."
-            return (Problem("error", cause, _OTHER_CONTAINER, code="gguf-setting", where="modules.json"),)
-        return (*self._check_tensors(), *self.vocabulary.problems, *self._notes())
+            return (Problem("error", cause, OTHER_CONTAINER, code="gguf-setting", where="modules.json"),)
+        fault = self._tensor_fault()
+        faults = [Problem("error", fault, OTHER_CONTAINER, code="gguf-tensor")] if fault else []
+        return (*faults, *self.vocabulary.problems, *self._notes())
 
-    def _check_tensors(self) -> Iterator[Problem]:
+    def _tensor_fault(self) -> str | None:
         """llama.cpp refuses a file with a tensor too many, too few, or of another shape."""
         counts: dict[str, int] = defaultdict(int)
         strangers = []
@@ -118,8 +117,8 @@ class Contents:
             for parameter in self.slot(module).parameters:
                 source = self.source_of(f"{module.name}.{parameter}")
                 stored = module.tensors.get(parameter)
-                shape = stored.shape if stored and not (module.scheme or module.slice) else module.shape
-                shape = shape if parameter == "weight" or not stored else stored.shape
+                is_packed = parameter == "weight" and (module.scheme or module.slice)
+                shape = stored.shape if stored and not is_packed else module.shape
                 counts[source] += len(module_set)
                 if source not in self.tensors or self.tensors[source][0].source_shape != shape:
                     strangers.append(f"{module_set_name(module_set)}.{parameter}")
@@ -129,18 +128,14 @@ class Contents:
             if counts[source] != (tensor.experts or 1)
             and (source in (EMBEDDING, HEAD) or not tensor.is_optional)
         ]
-        architecture = excerpt(self.settings.family.architecture)
+        architecture = f"GGUF's architecture {excerpt(self.settings.family.architecture)}"
         if strangers:
-            cause = f"GGUF's architecture {architecture} has no place for {names_text(strangers)}."
-            yield Problem("error", cause, _OTHER_CONTAINER, code="gguf-tensor")
-        elif missing:
-            cause = f"GGUF's architecture {architecture} needs {names_text(missing)}, which the model lacks."
-            yield Problem("error", cause, _OTHER_CONTAINER, code="gguf-tensor")
-        elif any(own.half is not None and own.shape[0] % 16 for (own, *_) in self.tensors.values()):
-            cause = (
-                "The width of the MLP is no multiple of 16, so its gate and up rows cannot be stored apart."
-            )
-            yield Problem("error", cause, _OTHER_CONTAINER, code="gguf-tensor")
+            return f"{architecture} has no place for {names_text(strangers)}."
+        if missing:
+            return f"{architecture} needs {names_text(missing)}, which the model lacks."
+        if any(own.half is not None and own.shape[0] % 16 for (own, *_) in self.tensors.values()):
+            return "The MLP's width is no multiple of 16, so its gate and up rows cannot be stored apart."
+        return None
 
     def _notes(self) -> Iterator[Problem]:
         module_sets = [own for own in self._checkpoint.module_sets if not self.slot(own[0]).is_written]

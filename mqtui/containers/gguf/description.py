@@ -15,6 +15,7 @@ from mqtui.checkpoint.files import CARD
 from mqtui.containers.container import WeightSet
 from mqtui.containers.gguf.contents import contents_of
 from mqtui.errors import MqtuiError
+from mqtui.text import one_line
 
 _LICENCE_KEYS = {
     "license": ("general.license", r"[\w .+-]{1,100}"),
@@ -38,7 +39,7 @@ def describe(source: Checkpoint, modules: Sequence[WeightSet]) -> dict[str, Any]
     file_types = gguf.LlamaFileType.__members__
     file_type = file_types.get(f"MOSTLY_{usual}") or file_types.get(f"MOSTLY_{usual}_M") or 0
     origin = (source.adapter or source).source
-    name = PurePosixPath(hub_id(origin) or source.short_name).name
+    name = one_line(PurePosixPath(hub_id(origin) or source.short_name).name)
     keys = {
         "general.architecture": contents.settings.family.architecture,
         "general.type": "model",

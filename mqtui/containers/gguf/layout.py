@@ -22,8 +22,8 @@ from mqtui.containers.container import Rearrangement, Shard
 from mqtui.containers.gguf.contents import Contents
 from mqtui.formats.tensors import tensor_bytes
 
-MAX_DATA_BYTES = 50 * 10**9 - MAX_HEADER_BYTES
-"""The Hub takes files of up to 50 GB."""
+MAX_DATA_BYTES = 500 * 10**9 - MAX_HEADER_BYTES
+"""The Hub takes files of up to 500 GB. Nothing smaller is split, since Ollama imports only whole files."""
 
 _VALUE_TYPES = {
     bool: GGUFValueType.BOOL,

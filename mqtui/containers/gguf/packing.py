@@ -128,7 +128,10 @@ def _in_every_byte(byte: int, n_bytes: int) -> int:
 
 
 def _halvings(bits: int) -> list[tuple[int, int, int]]:
-    """How eight fields in one uint64 move apart, in halves: the lower halves' mask, and both distances."""
+    """The three steps that spread eight fields over the bytes of a uint64, by fours, by twos and singly.
+
+    Each has the mask of the fields that stay, and the shifts from and to which the others move.
+    """
     return [
         (sum(((1 << n * bits) - 1) << start for start in range(0, 64, 16 * n)), n * bits, 8 * n)
         for n in (4, 2, 1)
