@@ -1,7 +1,7 @@
 """The round for a laptop, by keys at 80×24."""
 
 import pytest
-from support import llama_cpp
+from support import gguf_files, llama_cpp
 from support.commands import group, quantize
 
 
@@ -40,6 +40,16 @@ async def test_presets_groups_and_settings_follow_the_container(start, wide):
         await user.sees_whole("Q4_K Q6_K")
         assert user.preset.groups[3].target().label == "Q5_0" and user.preset.runtimes == ("llama.cpp",)
         user.app.main.draft.plan.require_sound()
+
+
+async def test_a_folder_of_gguf_files_offers_each(start, wide, tmp_path):
+    (tmp_path / "published").mkdir()
+    for dtype in ("Q8_0", "Q4_0"):
+        gguf_files.write(wide, tmp_path / f"published/m-{dtype}.gguf", dtype)
+    async with start(str(tmp_path / "published"), wait="Choose one") as user:
+        await user.sees("GGUF files", "m-Q4_0.gguf", "m-Q8_0.gguf")
+        await user.press("down enter")
+        await user.sees("modules in Q8_0")
 
 
 async def test_a_gguf_file_opens_to_be_looked_at(start, wide, tmp_path):

@@ -21,6 +21,11 @@ _NO_MODEL = re.compile(r".*mmproj|(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
 _MOST_LISTED = 60
 
 
+class SeveralModels(InputError):
+    choices: dict[str, int]
+    """The address of each with its size in bytes, the smallest first."""
+
+
 def is_gguf_name(file: str) -> bool:
     return file.lower().endswith(SUFFIX)
 
@@ -87,14 +92,20 @@ def gguf_model(source: Source) -> str | None:
         return files[0] if source.read(files[0], 0, len(MAGIC)) == MAGIC else None  # as Ollama keeps them
     if len(models := _models_in(source)) > 1:
         cause = f"{source.name} holds {len(models)} GGUF models."
-        raise InputError(cause, _choices(source, models), code="several-gguf-files", where=source.name)
+        error = SeveralModels(cause, _choices(source, models), code="several-gguf-files", where=source.name)
+        error.choices = _sizes(source, models)
+        raise error
     # Any other GGUF file is opened too, since its header tells best what it is.
     return next(iter(models), None) or next(map(_first_split, filter(is_gguf_name, files)), None)
 
 
-def _choices(source: Source, models: dict[str, list[str]]) -> str:
+def _sizes(source: Source, models: dict[str, list[str]]) -> dict[str, int]:
     sizes = sorted((sum(map(source.files.__getitem__, files)), min(files)) for files in models.values())
-    lines = [f"{size_text(size):>10}  {one_line(f'{source.name}/{file}')}" for size, file in sizes]
+    return {f"{source.name}/{file}": size for size, file in sizes}
+
+
+def _choices(source: Source, models: dict[str, list[str]]) -> str:
+    lines = [f"{size_text(size):>10}  {one_line(name)}" for name, size in _sizes(source, models).items()]
     rest = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
     return "\n".join(["Name one of these:", *lines[:_MOST_LISTED], *rest])
 

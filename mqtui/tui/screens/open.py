@@ -16,13 +16,14 @@ from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from mqtui.checkpoint.checkpoint import open_checkpoint
+from mqtui.checkpoint.gguf.files import SeveralModels
 from mqtui.errors import MqtuiError
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import adopt
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.queue import JobQueue
 from mqtui.preset.model import Preset, expand
-from mqtui.text import one_line
+from mqtui.text import one_line, size_text
 from mqtui.tui import looks
 from mqtui.tui.background import in_thread
 from mqtui.tui.messages import ShowJob
@@ -90,6 +91,8 @@ class OpenScreen(Screen[Draft | None]):
         self._cached: list[Suggestion] = []
         self._found: list[Suggestion] | str = []
         """The Hub's results, or why there are none."""
+        self._files: list[Suggestion] = []
+        """The GGUF models of the folder or repository that was just opened."""
         self._rows: list[Suggestion | Job | None] = []
 
     def compose(self) -> ComposeResult:
@@ -121,7 +124,7 @@ class OpenScreen(Screen[Draft | None]):
         return self.query_one(Input).value.strip()
 
     def on_input_changed(self) -> None:
-        self.query_one(OptionList).highlighted = None
+        self.query_one(OptionList).highlighted, self._files = None, []
         if self._typed != self._target:
             self._say(self._waiting.question if self._waiting else Content())
             self._search(self._typed)
@@ -152,6 +155,7 @@ class OpenScreen(Screen[Draft | None]):
         def matching(found: list[Suggestion]) -> list[Suggestion]:
             return [place for place in found if all(word in place.target.lower() for word in words)]
 
+        yield "GGUF files", self._files
         if not (typed or self._waiting):
             yield "Jobs", [*self._queue.active, *self._queue.interrupted]
         recent = places.recent_places()
@@ -239,6 +243,12 @@ class OpenScreen(Screen[Draft | None]):
             found = await in_thread(self._read, target)
             if isinstance(found, Draft) and isinstance(target, Job):
                 self._queue.retry(target)
+        except SeveralModels as error:
+            sizes = error.choices.items()
+            self._files = [Suggestion(name, Path(name).name, size_text(size)) for name, size in sizes]
+            self._say(looks.plain(f"{one_line(error.problems[0].cause)} Choose one."))
+            self._list()
+            self.query_one(OptionList).action_first()
         except MqtuiError as error:
             self._say(looks.problem_lines(error.problems))
         except OSError as error:
