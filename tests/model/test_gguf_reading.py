@@ -25,6 +25,7 @@ from mqtui.verification.manifest import manifest_of
 
 TYPES = gguf.GGMLQuantizationType
 TOKENS = torch.arange(4, 36).view(1, -1)
+GEMMA = {"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention", "full_attention"]}
 QUICKLY = ("--device=cpu", "--backend=reference", "--max-new-tokens=3")
 
 
@@ -118,7 +119,7 @@ def test_a_vocabulary_may_lack_padding_but_no_token(source, text, tmp_path, cli)
     assert short.code == 2 and short.json["problems"][0]["code"] == "tokenizers-differ"
 
 
-@pytest.mark.parametrize(("family", "settings"), [("gemma3", {"query_pre_attn_scalar": 32}), ("qwen3_5", {})])
+@pytest.mark.parametrize(("family", "settings"), [("gemma3", GEMMA), ("qwen3_5", {})])
 def test_a_text_model_is_compared_with_its_multimodal_original(family, settings, text, tmp_path, cli):
     original = llama_cpp.save(family, tmp_path / "original", **settings)
     output = quantize(original, tmp_path / "out", group("linear", "Q8_0"), container="gguf")
