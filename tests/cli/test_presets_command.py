@@ -136,4 +136,5 @@ def test_bundled_presets_plan_on_published_models(tmp_path, model):
         unsuited = {"mlp-int4-attention-w8a8"}
     checkpoint = mqtui.open_checkpoint(folder)
     for name in bundled_presets().keys() - unsuited - {"smollm2-mixed"}:
-        assert not messages(mqtui.resolve(checkpoint, load_preset(name)), "error"), name
+        if (preset := load_preset(name)).container != "gguf":  # GGUF cannot hold these twins
+            assert not messages(mqtui.resolve(checkpoint, preset), "error"), name

@@ -31,14 +31,14 @@ async def test_presets_groups_and_settings_follow_the_container(start, wide):
         await user.press("w up right enter p")
         await user.sees_whole("The recommended GGUF", "llama.cpp ✓")
         await user.press("enter j j j a")
-        await user.sees_whole("New group 4", "IQ4_XS", "the usual choice")
+        await user.sees_whole("New group 5", "IQ4_XS", "the usual choice")
         assert "Activations" not in user.text and "int4" not in user.text
         await user.press("left enter s")
         await user.sees_whole("llama.cpp")
         assert "vllm" not in user.text
         await user.press("enter f")
         await user.sees_whole("Q4_K Q6_K")
-        assert user.preset.groups[3].target().label == "Q5_0" and user.preset.runtimes == ("llama.cpp",)
+        assert user.preset.groups[4].target().label == "Q5_0" and user.preset.runtimes == ("llama.cpp",)
         user.app.main.draft.plan.require_sound()
 
 
