@@ -23,7 +23,7 @@ from mqtui.preset.model import Preset
 from mqtui.preset.selectors import ROLES
 from mqtui.verification.manifest import calibration_facts
 
-MEASUREMENT_VERSION = 5
+MEASUREMENT_VERSION = 6
 """Raise it whenever the same inputs would give other costs."""
 
 CACHE_ALONE = digest_of([[], True])

@@ -62,14 +62,26 @@ class LinearFisher(Fisher):
         self.inputs.add(x)
         dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 lacks the range for squares
         gradient = gradient.to(dtype)
-        squares = (gradient.T @ x.to(dtype)).square_()
-        self.rows.add_(squares.sum(1), alpha=self._per_token)
-        self.columns.add_(squares.sum(0), alpha=self._per_token)
+        rows, columns = self._squares(x.to(dtype), gradient)
+        self.rows.add_(rows, alpha=self._per_token)
+        self.columns.add_(columns, alpha=self._per_token)
         if self.input_costs:
             at_input = (gradient @ self._linear.weight.to(dtype)).float()
             for scheme in self.input_costs:
                 error = rounded_input(x, scheme, self.inputs.amax).float() - x.float()
                 self.input_costs[scheme] += self._per_token * float((at_input * error).square_().sum())
+
+    def _squares(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The row and column sums of the weight's squared gradient."""
+        squares = (gradient.T @ x).square_()
+        return squares.sum(1), squares.sum(0)
+
+
+class HeadFisher(LinearFisher):
+    def _squares(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Here each token's gradient is from its own draw, so squares add up without a matrix product."""
+        inputs, outputs = x.float().square(), gradient.float().square()
+        return inputs.sum(1) @ outputs, outputs.sum(1) @ inputs
 
 
 def rounded_input(x: Tensor, scheme: Scheme, amax: float) -> Tensor:

@@ -13,7 +13,7 @@ from mqtui.engine.methods.solver import solver_of
 from mqtui.engine.model.blocks import text_batches
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.storage import choose_storage, scratch_folder
-from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fishers, LinearFisher
+from mqtui.engine.sensitivity.fisher import EmbeddingFisher, Fishers, HeadFisher, LinearFisher
 from mqtui.engine.sensitivity.solver_trials import SolverTrial
 from mqtui.engine.sensitivity.trials import trial_quantizer
 from mqtui.errors import InputError
@@ -50,7 +50,8 @@ def take_fishers(
     tried = {module.name for module_set in module_sets for module in tried_modules(module_set)}
     for module in modules:
         linear, fitting = linears[module.name], [scheme for scheme in schemes if divides(scheme, module)]
-        fishers[module.name] = fisher = LinearFisher(module.name, linear, fitting, tokens.numel(), device)
+        kind = HeadFisher if linear is runner.head else LinearFisher
+        fishers[module.name] = fisher = kind(module.name, linear, fitting, tokens.numel(), device)
         observers[linear] = fisher.observe
         solved = [scheme for scheme in fitting if rounding.solves and rounding.calibrates(module, scheme)]
         fisher.solved_scheme = min(solved, key=_distance_from_usual, default=None)
