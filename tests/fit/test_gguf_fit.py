@@ -108,6 +108,12 @@ def test_a_large_model_is_measured_within_the_hour_on_one_card(tmp_path, monkeyp
     assert request.settled.measured_method == "guided" and request.measuring_s < MOST_MEASURING_S
 
 
+def test_a_fit_fills_a_laptops_memory_beside_the_context(tmp_path):
+    tiny.save_tokenizer(source := twins.write_decoder(tmp_path, twins.LLAMA_8B))
+    best = fitted(source, Budget(), serve={"gpu": "8GB RAM", "context": "4k"})
+    assert best.serving.fits and best.serving.free_bytes < 0.05 * GIB and not best.preset.kv_cache
+
+
 @torch.no_grad()
 def shown_kl(source, output, rows=slice(None)):
     hardware = choose_hardware("cpu")
