@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import adapters, foreign, llama_cpp, tiny
 from support.commands import digests, execute, group, make_plan, messages, quantize
+from support.hub import REPO, StandInHub
 from support.llama_cpp import needs_llama_cpp
 
 import mqtui
@@ -206,3 +207,18 @@ def test_weights_beyond_fp16_scales_get_a_remedy_that_gguf_has(wide, tmp_path, f
 def test_a_folder_named_in_latin_1_gives_a_name_in_utf_8(wide, tmp_path):
     source = shutil.copytree(wide, tmp_path / os.fsdecode(b"mod\xe8le"))
     assert b"mod\\udce8le" in make_plan(source, *Q4, container="gguf").shards[0].header
+
+
+def test_dropping_the_source_skips_the_shards_that_the_file_does_not_need(tmp_path, monkeypatch, cli):
+    gemma = {"query_pre_attn_scalar": 32, "layer_types": ["full_attention"] * 2, "tie_word_embeddings": True}
+    source = llama_cpp.save("gemma3", tmp_path / "source", torch.float16, **gemma)
+    tiny.load(source).save_pretrained(source, max_shard_size="100KB")
+    (source / "model.safetensors").unlink(missing_ok=True)
+    flags = "run", "gguf-q4", "--method=mse", "--no-smoke", "--model"
+    assert cli(*flags, source, "--output", tmp_path / "local").code == 0
+    with StandInHub(source) as hub:
+        hub.replace_the_hub(monkeypatch, tmp_path / "cache")
+        assert cli(*flags, REPO, "--output", tmp_path / "dropped", "--drop-source").code == 0
+    assert 1 < len(hub.whole_downloads()) < len([*source.glob("*.safetensors")])
+    first, second = (gguf.GGUFReader(llama_cpp.file_in(tmp_path / own)) for own in ("local", "dropped"))
+    assert [own.data.tobytes() for own in first.tensors] == [own.data.tobytes() for own in second.tensors]

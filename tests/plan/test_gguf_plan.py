@@ -1,16 +1,17 @@
 """What a plan for GGUF decides, and what it refuses."""
 
+import os
+
 import pytest
 import torch
 from support import llama_cpp, published, tiny, twins
 from support.commands import group, messages, plan
 
-from mqtui import open_checkpoint
 from mqtui.checkpoint.gguf.keys import model_keys
 from mqtui.checkpoint.gguf.rotary import rotary_of
 from mqtui.checkpoint.gguf.settings import Settings
 from mqtui.containers.gguf.contents import contents_of
-from mqtui.errors import InputError, errors_in
+from mqtui.errors import InputError
 from mqtui.plan.cost import cost_of
 from mqtui.preset.files import build_preset, parse_preset, preset_text
 
@@ -151,12 +152,19 @@ def test_an_embedding_model_is_refused(wide, tmp_path):
 
 
 @pytest.mark.parametrize("name", published.CONFIGS)
-def test_a_published_config_gives_the_keys_of_transformers_reading_of_it(name, tmp_path):
-    config = published.CONFIGS[name]
-    as_read = Settings(published.write_twin(tmp_path, config))
-    contents = contents_of(open_checkpoint(tmp_path))
-    assert not errors_in(contents.problems)
+def test_a_published_config_means_what_it_does_to_transformers_and_llama_cpp_loads_it(name, tmp_path):
+    as_read = Settings(published.write_twin(tmp_path, published.CONFIGS[name]))
+    planned = gguf_plan(tmp_path, Q4)
+    planned.require_sound()
+    contents = contents_of(planned.checkpoint)
     assert (contents.keys, contents.tables) == (model_keys(as_read), rotary_of(as_read).tables)
+    if llama_cpp.FOLDER:  # this program checks every key and tensor, and builds the graph, but reads no data
+        (shard,) = planned.shards
+        (file := tmp_path / shard.file).write_bytes(shard.header)
+        os.truncate(file, shard.size_bytes)
+        assert "Host" in llama_cpp.run(
+            "llama-fit-params", "-m", file, "-c", 512, "-t", 1, "--fit-print", "on"
+        )
 
 
 def test_gemma_is_tied_though_its_config_does_not_say_so(tmp_path):

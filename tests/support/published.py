@@ -80,12 +80,12 @@ CONFIGS = {
         "qwen3_moe", "Qwen3Moe", 2048, 6144, 32, 4, 151936, 40960, head_dim=128, **_EXPERTS
     ),
     "Gemma 3 1B": _config(
-        "gemma3_text", "Gemma3", 1152, 6912, 4, 1, 262144, 32768, num_hidden_layers=26, sliding_window=512
+        "gemma3_text", "Gemma3", 1152, 6912, 4, 1, 262144, 32768, num_hidden_layers=6, sliding_window=512
     ),
     "Gemma 3 4B": _around(
         "gemma3",
         "Gemma3",
-        _GEMMA | {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34},
+        _GEMMA | {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 6},
         _TOWER,
     ),
     "Gemma 3 27B": _around("gemma3", "Gemma3", _GEMMA | _GEMMA_27B, _TOWER),
@@ -110,7 +110,7 @@ CONFIGS = {
         **_TIED,
     ),
 }
-"""Most have only two of their layers."""
+"""Most have only a few of their layers. llama.cpp knows Gemma 3 27B by its depth."""
 
 _PUBLISHED_NAMES = {
     "model.language_model.": "language_model.model.",
