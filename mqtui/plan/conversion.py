@@ -15,6 +15,11 @@ from mqtui.preset.model import Group, Preset
 def converted_entries(
     checkpoint: Checkpoint, preset: Preset, container: Container, choices: list[tuple[ModuleSet, GroupMatch]]
 ) -> list[ModulePlan]:
+    if checkpoint.gguf:  # nothing is made from it, so its plan shows it as it is stored
+        return [
+            ModulePlan(own, own[0].scheme, choice, None, "keep", () if own[0].tied else tuple(own[0].tensors))
+            for own, choice in choices
+        ]
     decided: dict[int | None, tuple[Group | None, Scheme | None]] = {None: (None, None)}
     decided.update(enumerate(zip(preset.groups, targets_in(container, preset), strict=True)))
     entries = [_entry(checkpoint, container, own, choice, *decided[choice.group]) for own, choice in choices]

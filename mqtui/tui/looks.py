@@ -238,6 +238,8 @@ def bits_text(quantized: float | None, overall: float | None) -> str:
 def total_change(plan: Plan) -> str:
     """The files' sizes. A large model's headers take long to lay out and are too small to show."""
     before = plan.checkpoint.size_bytes
+    if plan.checkpoint.source_problems:
+        return size_text(before)
     return size_change(before, plan.size_bytes if before < _LARGE_BYTES else plan.tensor_bytes)
 
 

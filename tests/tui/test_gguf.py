@@ -59,9 +59,9 @@ async def test_a_gguf_file_opens_to_be_looked_at(start, wide, tmp_path):
         await user.sees("wide-Q8_0.gguf")
         await user.press("down enter")
         await user.sees_whole("14 modules in Q8_0", "chat with it")
-        assert "error" not in user.text and "requantize" not in user.text
+        assert "error" not in user.text and "requantize" not in user.text and "→ BF16" not in user.text
         await user.press("w")
         await user.fill("8GB RAM")
-        await user.sees_whole("(as it is)", "free")
+        await user.sees_whole("(as it is)", "weights 0.9 MiB")
         await user.press("enter r")
         await user.until(lambda: "safetensors model" in user.notices)
