@@ -5,7 +5,7 @@
 
 Named families are merged into the table, whose other rows stay; schemes that it lacks are added. Answers are
 kept in the work folder, so a second run asks only about outputs that have changed. Delete it after changing
-the probe or the tiny models. For vLLM, run matrix_logits.py afterwards.
+the probe or the tiny models. For vLLM, run matrix_logits.py and matrix_draft.py afterwards.
 """
 
 import argparse

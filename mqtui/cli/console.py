@@ -105,6 +105,9 @@ def print_verdicts(verdicts: dict[str, Verdict], with_reasons: bool) -> None:
         needs = (verdict.min_version, verdict.least_gpu, verdict.native_gpu)
         cells = (need if need and verdict.may_load else "" for need in needs)
         rows.append((f"{runtime} {verdict.version}", Text(verdict.text, _TONE_STYLES[verdict.tone]), *cells))
+        if draft := verdict.draft:  # the model serves without it, so a failure is no error
+            style = _TONE_STYLES["success" if draft.status == "loads" else "warning"]
+            rows.append(("  its MTP draft", Text(draft.text, style), "", "", ""))
     headings = "Runtime", "Verdict", "Minimum version", "Minimum GPU", "Native speed"
     shown = len(headings) if any(verdict.gpus for verdict in verdicts.values()) else 3
     print_table(headings[:shown], (row[:shown] for row in rows))

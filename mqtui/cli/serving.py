@@ -110,6 +110,10 @@ def print_usage(usage: Usage) -> None:
     if usage.ollama:
         print_line("To chat with it in Ollama:", "dim")
         print(usage.ollama)
+    if usage.speculative:
+        print_line(usage.speculative.text, "dim")
+        if usage.speculative.command:
+            print(usage.speculative.command)
     if usage.command:
         print_line(f"To serve it at {usage.endpoint}:", "dim")
         print(usage.command)

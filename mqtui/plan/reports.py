@@ -11,7 +11,7 @@ from mqtui.plan.cost import cost_of, method_times
 from mqtui.plan.destination import output_path
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
-from mqtui.plan.usage import planned_usage, stored_usage
+from mqtui.plan.usage import Usage, planned_usage, stored_usage
 from mqtui.preset.model import Preset
 from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.verdicts import Verdict
@@ -60,18 +60,25 @@ def problems_json(problems: Iterable[Problem]) -> list[Json]:
 def verdicts_json(verdicts: dict[str, Verdict]) -> Json:
     return {
         runtime: {
-            "verdict": verdict.status,
-            "reason": "; ".join(finding.reason for finding in verdict.findings) or None,
-            "remedy": "; ".join(dict.fromkeys(finding.remedy for finding in verdict.findings)) or None,
+            **_verdict_json(verdict),
             "least_gpu": verdict.least_gpu,
             "version": verdict.version,
             "min_version": verdict.min_version,
-            "basis": verdict.basis,
             "logit_error": verdict.logit_error,
             "native_gpu": verdict.native_gpu,
-            "gpus": {str(capability): status for capability, status in verdict.gpus.items()},
+            "draft": verdict.draft and _verdict_json(verdict.draft),
         }
         for runtime, verdict in verdicts.items()
+    }
+
+
+def _verdict_json(verdict: Verdict) -> Json:
+    return {
+        "verdict": verdict.status,
+        "reason": "; ".join(finding.reason for finding in verdict.findings) or None,
+        "remedy": "; ".join(dict.fromkeys(finding.remedy for finding in verdict.findings)) or None,
+        "basis": verdict.basis,
+        "gpus": {str(capability): status for capability, status in verdict.gpus.items()},
     }
 
 
@@ -101,13 +108,19 @@ def output_json(plan: Plan) -> Json:
     }
 
 
+def _serve_json(serving: Serving, usage: Usage) -> Json:
+    offer = usage.speculative
+    speculative = offer and offer.serving.json() | {"command": offer.command}
+    return serving.json() | {"command": usage.server, "speculative": speculative}
+
+
 def planned_serve_json(plan: Plan, output: str) -> Json | None:
-    return plan.serving.json() | {"command": planned_usage(plan, output).server} if plan.serving else None
+    return _serve_json(plan.serving, planned_usage(plan, output)) if plan.serving else None
 
 
 def stored_serve_json(checkpoint: Checkpoint, serving: Serving | None, revision: str | None) -> Json | None:
     usage = serving and stored_usage(checkpoint, Preset(serve=serving.target), revision)
-    return serving.json() | {"command": usage.server} if serving and usage else None
+    return _serve_json(serving, usage) if serving and usage else None
 
 
 def plan_json(plan: Plan, problems: Iterable[Problem], output: str | None = None, smoke: bool = True) -> Json:

@@ -130,6 +130,11 @@ def _has_role(module: Module, selector: str) -> bool:
     return module.role in ROLES[selector]
 
 
+def _is_dense_in_draft(module: Module) -> bool:
+    """A draft model builds these without quantization, and so could not load them quantized."""
+    return module.place.mtp and (module.kind == "embedding" or module.name.endswith("eh_proj"))
+
+
 @lru_cache(maxsize=64)  # an edit leaves most selectors as they were
 def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False, decoding: bool = False) -> Hits:
     module_sets = checkpoint.module_sets
@@ -139,6 +144,7 @@ def _select(checkpoint: Checkpoint, selector: str, excluding: bool = False, deco
             position: None
             for position, module_set in enumerate(module_sets)
             if _has_role(module_set[0], selector) or (whole_mtp and module_set[0].place.mtp)
+            if excluding or decoding or not _is_dense_in_draft(module_set[0])
         }
     is_target = selector.startswith(TARGET_PREFIX)
     target = selector.removeprefix(TARGET_PREFIX)

@@ -16,10 +16,12 @@ from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset, Serve
+from mqtui.runtimes.gpus import memory_text
 from mqtui.runtimes.llama_cpp import LLAMA_CPP, server_command
 from mqtui.runtimes.ollama import MODELFILE, modelfile
 from mqtui.runtimes.serving.assessment import Serving, assess
 from mqtui.runtimes.serving.command import serve_command
+from mqtui.runtimes.serving.speculative import with_draft
 from mqtui.runtimes.sglang import launch_command
 from mqtui.runtimes.verdicts import Verdict, judge_stored
 from mqtui.text import shell_text, size_text
@@ -41,6 +43,16 @@ _CHAT_INPUTS: dict[Task, str] = {
 }
 
 
+class Speculative(NamedTuple):
+    """vLLM's command with speculative decoding by the MTP head."""
+
+    serving: Serving
+    command: str | None
+    """It is None if the draft model does not fit."""
+    text: str
+    """What it costs, to precede the command or to stand in its place."""
+
+
 class Usage(NamedTuple):
     runtime: str | None
     """The runtime that `command` starts."""
@@ -58,6 +70,8 @@ class Usage(NamedTuple):
     """The command of the server that the memory figures are for, even if that does not load the model."""
     ollama: str | None = None
     """The commands that import a GGUF file into Ollama and chat with it, if it has a Modelfile."""
+    speculative: Speculative | None = None
+    """It is there if the command starts vLLM, and vLLM's draft model loads."""
 
 
 def planned_serving(plan: Plan) -> Serving:
@@ -154,6 +168,8 @@ def _usage(
     is_avoided = is_compressed and task in _CALLED_IN_PARTS and verdicts["transformers"].status == "refuses"
     has_snippet = "transformers" in usable or is_avoided
     python = _python(name, revision, task, is_chat, is_compressed) if has_snippet else None
+    draft = verdicts["vllm"].draft if runtime == "vllm" else None
+    drafting = with_draft(checkpoint, serving) if draft and draft.status == "loads" else None
     return Usage(
         runtime,
         runtime and commands[runtime],
@@ -162,6 +178,20 @@ def _usage(
         _growth(checkpoint, serving.inventory) if python and is_compressed else None,
         _problems(serving, verdicts[runtime or "vllm"]),
         commands["vllm"],
+        speculative=drafting and _speculative(serving, drafting, serve_command(name, drafting, revision)),
+    )
+
+
+def _speculative(plain: Serving, drafting: Serving, command: str) -> Speculative:
+    if drafting.fits is False:
+        missing = memory_text(-(drafting.free_bytes or 0))
+        text = f"Speculative decoding with the MTP head would need {missing} more, with {drafting.load}."
+        return Speculative(drafting, None, text)
+    added = memory_text((drafting.weights_bytes or 0) - (plain.weights_bytes or 0))
+    cost = f"adds {added} of weights{' on each GPU' * (plain.target.gpus > 1)}"
+    cost += f" and fits with {drafting.load}" if drafting.fits else " and a larger KV cache"
+    return Speculative(
+        drafting, command, f"To serve it with speculative decoding by its MTP head, which {cost}:"
     )
 
 

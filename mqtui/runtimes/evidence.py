@@ -2,7 +2,8 @@
 
 A table has two axes, so that it stays small. `kernels` tells which of all the schemes each kind of module
 takes, in a reference family. `families` tells which of its layers each family takes in the main schemes.
-Outcomes are strings with a letter for each GPU. benchmarks/matrix_logits.py adds what vLLM then computed.
+Outcomes are strings with a letter for each GPU. benchmarks/matrix_logits.py adds what vLLM then computed,
+and matrix_draft.py what its draft model made of an MTP head.
 """
 
 import json
@@ -28,6 +29,8 @@ from mqtui.text import template
 TABLES = Path(__file__).with_name("tables")
 LETTERS: dict[Status, str] = {"refuses": "n", "loads wrong": "w", "unknown": "?", "loads": "y"}
 NOT_TRIED = "-"
+DRAFT_GPU = 9.0
+"""Draft models are tried only here: their kernels are those of the family's other layers."""
 EXPERTS, HEAD, EMBEDDING, DENSE = "experts", "lm_head", "embedding", "dense"
 
 _STATUSES: dict[str, Status] = {
@@ -35,7 +38,7 @@ _STATUSES: dict[str, Status] = {
     **{letter: status for status, letter in LETTERS.items()},
 }
 _WORST_LETTER_FIRST = "nw?-y"
-_REASONS = {
+REASONS = {
     "refuses": "raise an error in {}",
     "loads wrong": "give wrong results in {}, without an error",
     "unknown": "are unconfirmed in {}",
@@ -78,6 +81,17 @@ def short_name(module: Module) -> str:
     return ("vision:" if module.role == "vision" else "") + template(rest)
 
 
+class DraftResults(NamedTuple):
+    """What a family's draft model did with a tiny MTP head."""
+
+    modules: list[str]
+    """The short names of the head's modules that an ordinary layer does not have."""
+    needs: list[str]
+    """Those of them without which it does not load whole."""
+    outcomes: dict[str, str]
+    """For the block, each such matrix and each module that it shares, a letter for each of the schemes."""
+
+
 @dataclass(frozen=True)
 class FamilyResults:
     """One model family's row in a table."""
@@ -95,6 +109,8 @@ class FamilyResults:
     """For each of the table's schemes, whether logits were compared. It is empty if the control failed."""
     logit_failures: list[dict[str, Any]] = field(default_factory=list)
     """The layers that load, but whose forward pass raises or is wrong."""
+    draft: dict[str, Any] = field(default_factory=dict)
+    """The fields of `DraftResults`, if an MTP head was tried."""
 
     @cached_property
     def fused(self) -> dict[str, list[str]]:
@@ -112,7 +128,7 @@ class FamilyResults:
         elif part in _REGULAR_PARTS and part in self.layers:
             layers = {layer.split()[0] for layer in self.layers[part]}
         else:
-            return None
+            return [] if part == "mtp" else None  # `draft` has the outcomes of an MTP head's own layers
         return [
             failure["outcomes"]
             for failure in (*self.failures, *self.logit_failures)
@@ -163,12 +179,12 @@ class Evidence:
                 yield status, None if len(gpus) == len(statuses) else gpus
 
     def check(self, inventory: Inventory, kind: Callable[[Module], str] = kind_of) -> Iterator[Finding]:
-        """Look up every quantized module in the table. MTP blocks are not loaded with the model."""
+        """Look up every quantized module in the table."""
         family = self.implemented(inventory.model_type)
         sets_by_key: dict[tuple[str, str, str, Scheme, str], list[WeightSet]] = defaultdict(list)
         for weights, scheme in inventory.quantized:
             module = weights.module
-            if not module.place.mtp and module.kind != "conv1d":
+            if module.kind != "conv1d":
                 key = short_name(module), part_of(module), kind(module), scheme, weights.storage
                 sets_by_key[key].append(weights)
         faults: dict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
@@ -180,7 +196,7 @@ class Evidence:
                 faults[outcomes, scheme.label, remedy] += sets
         for (outcomes, label, remedy), sets in faults.items():
             for status, gpus in self._by_status(outcomes):
-                yield from finding_for(sets, status, _REASONS[status].format(label), remedy, gpus)
+                yield from finding_for(sets, status, REASONS[status].format(label), remedy, gpus)
 
     def is_computed(self, inventory: Inventory, gpu: float | None) -> bool:
         """Whether logits were compared in each of these very schemes, and in this family in the closest."""
@@ -189,7 +205,7 @@ class Evidence:
             return False
         if inventory.ranks > 1 or inventory.matching.declared.kv_cache:
             return False
-        served = [(own.module, scheme) for own, scheme in inventory.quantized if not own.module.place.mtp]
+        served = [(own.module, scheme) for own, scheme in inventory.quantized]
         if any(part_of(module) not in COMPUTED_PARTS for module, _ in served):
             return False
         letters = dict(zip(self._table["schemes"], family.computed, strict=True))
@@ -198,6 +214,14 @@ class Evidence:
             and all(letters[label] == "y" for label in self._closest_tried_schemes(kind, scheme, gpu or 8.0))
             for kind, scheme in {(kind_of(module), scheme) for module, scheme in served}
         )
+
+    def closest(self, outcomes: str, kind: str, scheme: Scheme) -> Status:
+        """From a letter for each of the table's schemes, the worst status of those most like this one."""
+        letters = dict(zip(self._table["schemes"], outcomes, strict=False))
+        own = (
+            letters.get(label, NOT_TRIED) for label in self._closest_tried_schemes(kind, scheme, DRAFT_GPU)
+        )
+        return _STATUSES[min(own, key=_WORST_LETTER_FIRST.index, default=NOT_TRIED)]
 
     def _outcomes(self, layer: "_LayerKey", scheme: Scheme, storage: str) -> str:
         """The worse of the kernel's outcome and the family's, on each GPU."""

@@ -71,3 +71,5 @@ class Runtime(NamedTuple):
     """Whether its logits were compared for such a checkpoint, on a GPU of this capability if one is named."""
     computes_signed_scales: bool = False
     """Whether its logits were right with negative scales, in every scheme that admits them and loads."""
+    draft_check: Callable[[Inventory], list[Finding] | None] | None = None
+    """What only its draft model needs of a whole checkpoint, or None for one without an MTP head."""

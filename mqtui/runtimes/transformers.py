@@ -97,9 +97,7 @@ def _experts(inventory: Inventory) -> Iterator[Finding]:
             return weights.scheme.weights_only != common.weights_only
         return common.definition.element != "e4m3"  # the FP8 path alone lets unquantized experts through
 
-    experts = (
-        weights for weights in inventory.weights if weights.is_split_expert and not weights.module.place.mtp
-    )
+    experts = (weights for weights in inventory.weights if weights.is_split_expert)
     yield from finding_for(
         filter(differs, experts),
         "loads wrong",

@@ -29,6 +29,7 @@ _BASIS_TEXTS = {
     "read": "from source",
     "installed": "your installation",
 }
+_DRAFT_TEXTS = {"unknown": "is untested", "refuses": "does not work", "loads wrong": "does not work"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Verdict:
     """The oldest release known to read these formats, unless it fails to load."""
     logit_error: float | None = None
     """The relative error of the logits, if the user's installation computed them for this very model."""
+    draft: "Verdict | None" = None
+    """That of the draft model, if there is an MTP head or the config declares one, and the model may load."""
 
     @property
     def status(self) -> Status:
@@ -103,6 +106,17 @@ class Verdict:
                 code=f"runtime-{finding.status.replace(' ', '-')}",
                 module=finding.module,
             )
+        # The model serves without its draft, so only a fault of the quantization is worth a warning.
+        for finding in self.draft.findings if self.draft else ():
+            if finding not in self.findings:
+                yield Problem(
+                    "warning" if required and finding.module and finding.status != "unknown" else "note",
+                    f"Speculative decoding with the MTP head {_DRAFT_TEXTS[finding.status]} in {self.runtime}: "
+                    f"{finding.reason}.",
+                    f"{finding.remedy}.",
+                    code=f"draft-{finding.status.replace(' ', '-')}",
+                    module=finding.module,
+                )
 
 
 def judge(
@@ -143,8 +157,8 @@ def _worst(findings: Iterable[Finding]) -> Status:
     return min((finding.status for finding in findings), key=_WORST_FIRST.index, default="loads")
 
 
-def _split_findings(serving: Serving) -> Iterator[Finding]:
-    for problem in serving.problems:
+def _split_findings(serving: Serving, problems: Iterable[Problem]) -> Iterator[Finding]:
+    for problem in problems:
         if problem.code in ("ranks-do-not-divide", "split-not-divided"):
             cause, remedy = problem.cause.removesuffix("."), problem.remedy.removesuffix(".")
             yield Finding("refuses", cause, remedy, problem.module, is_reported=True)
@@ -153,17 +167,36 @@ def _split_findings(serving: Serving) -> Iterator[Finding]:
         yield Finding("unknown", reason, "Try it in the runtime itself", is_reported=True)
 
 
-def _verdict(runtime: Runtime, inventory: Inventory, serving: Serving | None) -> Verdict:
-    findings = [*_findings(runtime, inventory), *(_split_findings(serving) if serving else ())]
+def _on_target(runtime: Runtime, findings: Sequence[Finding], serving: Serving | None) -> Verdict:
     verdict = summarize(runtime.name, runtime.version(), runtime.basis, findings, runtime.gpus)
-    card = serving.gpu if serving else None
-    generation = card.generation if card else None
-    if card and generation:
-        restated = (_for_card(finding, card.name, generation) for finding in findings)
-        verdict = replace(verdict, findings=_worst_first(filter(None, restated)))
+    if not (serving and (card := serving.gpu) and card.generation):
+        return verdict
+    restated = (_for_card(finding, card.name, card.generation) for finding in findings)
+    return replace(verdict, findings=_worst_first(filter(None, restated)))
+
+
+def _draft(
+    runtime: Runtime, whole: Inventory, serving: Serving | None, of_model: Sequence[Finding]
+) -> Verdict | None:
+    """The draft loads beside the model, so the model's findings hold for it too."""
+    if not runtime.draft_check or (findings := runtime.draft_check(whole)) is None:
+        return None
+    findings += (*of_model, *_findings(runtime, whole.mtp))
+    findings += _split_findings(serving, serving.draft_problems) if serving else ()
+    return _on_target(runtime, list(dict.fromkeys(findings)), serving)
+
+
+def _verdict(runtime: Runtime, whole: Inventory, serving: Serving | None) -> Verdict:
+    inventory = whole.main
+    findings = [
+        *_findings(runtime, inventory),
+        *(_split_findings(serving, serving.problems) if serving else ()),
+    ]
+    verdict = _on_target(runtime, findings, serving)
+    generation = serving.gpu.generation if serving and serving.gpu else None
     if verdict.may_load:
         least = runtime.min_version(inventory) if runtime.min_version else verdict.version
-        verdict = replace(verdict, min_version=least)
+        verdict = replace(verdict, min_version=least, draft=_draft(runtime, whole, serving, findings))
     if verdict.status == "loads" and runtime.is_computed and runtime.is_computed(inventory, generation):
         verdict = replace(verdict, basis="computed")
     schemes = {scheme for _, scheme in inventory.quantized}

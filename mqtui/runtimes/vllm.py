@@ -1,6 +1,7 @@
 """vLLM: the names that it looks up, the layers that it fuses, and what it loaded and computed."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -18,6 +19,7 @@ from mqtui.runtimes.gpus import GENERATIONS
 from mqtui.runtimes.runtime import Finding, Runtime, Status, finding_for, quantized
 from mqtui.runtimes.serving.dtypes import runs_in_fp32
 from mqtui.runtimes.serving.kernels import WEIGHTS_EXPERT_INPUTS
+from mqtui.runtimes.vllm_draft import check_draft
 
 EVIDENCE = Evidence("vllm")
 
@@ -268,4 +270,5 @@ VLLM = Runtime(
     is_computed=EVIDENCE.is_computed,
     min_version=_min_version,
     computes_signed_scales=True,
+    draft_check=partial(check_draft, EVIDENCE),
 )

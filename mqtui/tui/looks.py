@@ -216,6 +216,7 @@ def verdict_line(verdict: Verdict) -> Content:
             "Minimum version": verdict.min_version,
             "Minimum GPU": verdict.least_gpu,
             "Full speed from": verdict.native_gpu != verdict.least_gpu and verdict.native_gpu,
+            "MTP draft": verdict.draft and verdict.draft.text,
         }
         facts += [f"{words}: {need}." for words, need in needs.items() if need]
     return Content.assemble((f"{verdict.mark} ", f"bold $text-{verdict.tone}"), plain(" ".join(facts)))

@@ -18,7 +18,7 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import expand
 from mqtui.runtimes.loader_probe import Answer, Headers, LoaderProbe
 from mqtui.runtimes.runtime import Basis, Finding
-from mqtui.runtimes.serving.kernels import KernelChoice, kernel_choice
+from mqtui.runtimes.serving.kernels import SPECULATIVE_FLAGS, KernelChoice, kernel_choice
 from mqtui.runtimes.verdicts import Verdict, summarize
 from mqtui.runtimes.vllm import EVIDENCE
 from mqtui.text import size_text
@@ -88,18 +88,22 @@ def ask_installed(
     The first of them decides whether the verification passes: vLLM brings transformers along, wanted or not.
     """
     _require_safetensors(checkpoint)
+    inventory = Inventory.stored(checkpoint)
     asked: dict[str, Verdict] = {}
     doubts: set[Problem] = set()
     for runtime, own_gpus in (("vllm", gpus), ("transformers", (None,))):
         answers: dict[float | None, Answer] = {}
+        drafts: dict[float | None, Answer] = {}
         version = None
         for gpu in own_gpus:
             announce(runtime, gpu)
             with LoaderProbe(python, runtime, gpu or 0) as probe:
                 if not (version := probe.version):
                     break
-                kernels = kernel_choice(Inventory.stored(checkpoint), gpu)
+                kernels = kernel_choice(inventory, gpu)
                 answers[gpu] = _answer(probe, checkpoint, kernels)
+                if gpu and inventory.mtp.modules:
+                    drafts[gpu] = _draft_answer(probe, checkpoint, gpu, answers[gpu])
                 if expected and gpu and answers[gpu].status == "loads":
                     computed = _computed(probe, checkpoint, expected, kernels)
                     if computed.status == "unknown":
@@ -108,12 +112,15 @@ def ask_installed(
                     else:
                         answers[gpu] = computed
         if version:
-            asked[runtime] = _verdict(verification.verdicts[runtime], version, answers)
+            known = verification.verdicts[runtime]
+            verdict = _verdict(known, version, answers)
+            draft = _verdict(known.draft or known, version, drafts) if drafts else known.draft
+            asked[runtime] = replace(verdict, draft=draft if verdict.may_load else None)
     if not asked:
         remedy = "Give the python of an environment that has one."
         cause = f"{python} has neither vLLM nor transformers."
         raise InputError(cause, remedy, code="no-runtime", where=str(python))
-    decisive = next(iter(asked.values()))
+    decisive = replace(next(iter(asked.values())), draft=None)
     problems = (*verification.problems, *doubts, *decisive.problems(required=True, is_named=False))
     return replace(verification, verdicts=verification.verdicts | asked, problems=worst_first(problems))
 
@@ -131,7 +138,17 @@ def _computed(
     return answer if answer.status == "loads" or has_control else replace(answer, status="unknown")
 
 
-def _answer(probe: LoaderProbe, checkpoint: Checkpoint, kernels: KernelChoice) -> Answer:
+def _draft_answer(probe: LoaderProbe, checkpoint: Checkpoint, gpu: float, of_model: Answer) -> Answer:
+    """The draft loads after the model, and so fails wherever that does."""
+    if of_model.status != "loads":
+        return of_model
+    kernels = kernel_choice(Inventory.stored(checkpoint), gpu, with_draft=True)
+    return _answer(probe, checkpoint, kernels, KernelChoice({}, SPECULATIVE_FLAGS))
+
+
+def _answer(
+    probe: LoaderProbe, checkpoint: Checkpoint, kernels: KernelChoice, unquantized: KernelChoice | None = None
+) -> Answer:
     """A gap in the probe's mocks can look like a refusal, so the model is then also tried unquantized."""
     answer = probe.ask(Headers.stored(checkpoint), kernels=kernels)
     if answer.status != "refuses" or answer.stage == "load" or answer.lacks_the_model:
@@ -139,7 +156,8 @@ def _answer(probe: LoaderProbe, checkpoint: Checkpoint, kernels: KernelChoice) -
     firsts = (module_set[0] for module_set in checkpoint.module_sets)
     quantized = [module.name for module in firsts if module.kind == "embedding" and module.scheme]
     decode = {"select": ["*", *quantized], "format": "bf16"}
-    control = probe.ask(planned_headers(resolve(checkpoint, build_preset({"group": [decode]}))))
+    decoded = planned_headers(resolve(checkpoint, build_preset({"group": [decode]})))
+    control = probe.ask(decoded, kernels=unquantized)
     if control.status == "loads":
         return answer
     return replace(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import tiny, zoo
+from support import mtp, tiny, zoo
 from support.commands import group, quantize
 from support.predictions import ours
 
@@ -62,6 +62,15 @@ def test_the_default_batch_is_vllms_own(ask, family, gpu):
     serving, started = start(ask, family("llama").name, gpu=gpu)
     assert (started["tokens"], started["sequences"]) == serving.default_batch
     assert started["fits_context_itself"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "glm4_moe"])
+def test_the_command_with_speculative_decoding_starts(ask, family, tmp_path, name):
+    checkpoint = mqtui.open_checkpoint(mtp.add_head(Path(family(name).name), tmp_path))
+    serving, command, _ = stored_usage(checkpoint, Preset(serve=Serve(gpu="B200"))).speculative
+    started = ask("start", command=command, name=serving.gpu.name, memory_bytes=serving.gpu.memory_bytes)
+    assert started["draft_tokens"] == serving.draft_tokens == 1
+    assert (started["tokens"], started["sequences"]) == serving.default_batch
 
 
 def test_gemma_4_keeps_a_batch_that_holds_a_video(ask, tmp_path):

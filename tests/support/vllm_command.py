@@ -39,6 +39,7 @@ def start(command, name, memory_bytes, builds=False, capability=(10, 0)):
             "sequences": config.scheduler_config.max_num_seqs,
             "fits_context_itself": config.model_config.original_max_model_len == -1,
             "runner": config.model_config.runner_type,
+            "draft_tokens": config.num_speculative_tokens,
         } | (_layers(config) if builds else {})
 
 

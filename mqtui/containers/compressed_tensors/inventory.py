@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -42,6 +42,16 @@ class Inventory:
         modules = [WeightSet(tuple(like), like[0].scheme) for like in alike.values()]
         is_damaged = bool(errors_in(checkpoint.file_problems))
         return Inventory(checkpoint.config, matching, modules, is_damaged, container=checkpoint.container)
+
+    @cached_property
+    def main(self) -> "Inventory":
+        """Without the MTP head, which only speculative decoding loads."""
+        own = [weights for weights in self.modules if not weights.module.place.mtp]
+        return self if len(own) == len(self.modules) else replace(self, modules=own)
+
+    @cached_property
+    def mtp(self) -> "Inventory":
+        return replace(self, modules=[weights for weights in self.modules if weights.module.place.mtp])
 
     @cached_property
     def model_type(self) -> str:

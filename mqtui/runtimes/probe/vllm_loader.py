@@ -24,8 +24,10 @@ _MAX_ERROR = 0.05
 _MAX_ROUNDED_ERROR = 0.08
 """Unlike the stand-ins, Triton's kernels multiply the rounded activations, which gives up to 0.055."""
 
-_MAY_STAY_UNREAD = re.compile(r"vision|visual|mtp|inv_freq|weight_shape|position_ids")
+_MAY_STAY_UNREAD = re.compile(r"vision|visual|inv_freq|weight_shape|position_ids")
 """Tensors that a correct load may skip. A vision tower is built only up to the layer that is used."""
+_SHARED_WITH_THE_DRAFT = re.compile(r"embed_tokens|shared_head\.head")
+"""An MTP head may store copies of these, which its draft model need not read."""
 
 
 def start(capability: float) -> Callable[[Path, Json, Json], None]:
@@ -92,24 +94,24 @@ def load(folder: Path, request: Json, report: Json) -> None:
     ranks = request["ranks"]
     settings = {"tensor_parallel_size": ranks, "kv_cache_dtype": request["kv_cache"]}
     config = _engine_config(folder, request["flags"], **settings)
-    loads = []
+    loads, sizes = [], []
     with set_current_vllm_config(config):
         for rank in range(ranks):
             mock_rank(rank, ranks)
             config.compilation_config.static_forward_context.clear()
-            loads.append(_load_rank(config, request, report))
-        read = set().union(*(rank.read for rank in loads))
-        text_config = config.model_config.hf_text_config
-        unread = {name for name in request["tensors"].keys() - read if _is_wanted(name, text_config)}
-        never_loaded = set().union(*(rank.never_loaded for rank in loads))
+            loads += (outcomes := _load_rank(config, request, report))
+            sizes.append(sum(size for own in outcomes for size in own.sizes.values()))
+        read = set().union(*(own.read for own in loads))
+        unread = {name for name in request["tensors"].keys() - read if _is_wanted(name, config)}
+        never_loaded = set().union(*(own.never_loaded for own in loads))
         report.update(
             stage="done",
             status="loads wrong" if unread or never_loaded else "loads",
             unread=sorted(unread),
             never_loaded=sorted(never_loaded),
-            weight_bytes=max(rank.weight_bytes for rank in loads),
+            weight_bytes=max(sizes),
         )
-        disputed = sorted(set().union(*(rank.disputed for rank in loads)))
+        disputed = sorted(set().union(*(own.disputed for own in loads)))
         if disputed and report["status"] == "loads":
             doubt = f"it fills {disputed[0]}, yet its optional check for missing weights says otherwise"
             report.update(status="unknown", error=doubt)
@@ -117,23 +119,24 @@ def load(folder: Path, request: Json, report: Json) -> None:
             report["kv_bytes"] = _cache_bytes(config, request["context"])
 
 
-def _is_wanted(tensor: str, text_config: Any) -> bool:
-    """Layers numbered past the model's depth are MTP layers, which only speculative decoding loads."""
-    layer = re.search(r"layers\.(\d+)\.", tensor)
-    predicts = layer and int(layer[1]) >= getattr(text_config, "num_hidden_layers", math.inf)
-    return not (
-        _MAY_STAY_UNREAD.search(tensor) or (predicts and getattr(text_config, "num_nextn_predict_layers", 0))
-    )
+def _is_wanted(tensor: str, config: Any) -> bool:
+    """Only the draft model loads an MTP head, whose layers may be numbered past the model's depth."""
+    text_config, layer = config.model_config.hf_text_config, re.search(r"layers\.(\d+)\.", tensor)
+    is_past = layer and int(layer[1]) >= getattr(text_config, "num_hidden_layers", math.inf)
+    is_mtp = "mtp" in tensor or (is_past and getattr(text_config, "num_nextn_predict_layers", 0))
+    if is_mtp and (not config.speculative_config or _SHARED_WITH_THE_DRAFT.search(tensor)):
+        return False
+    return not _MAY_STAY_UNREAD.search(tensor)
 
 
-def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
+def _load_rank(config: Any, request: Json, report: Json) -> list[SimpleNamespace]:
+    """The outcome of the model, and then that of its draft if the flags ask for speculative decoding."""
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-    mode, outcome = FakeTensorMode(), SimpleNamespace()
-    loader = DefaultModelLoader(config.load_config)
+    mode, outcomes = FakeTensorMode(), []
 
-    def load_weights(model: Any, _: Any) -> None:
+    def load_weights(loader: Any, model: Any, _: Any) -> None:
         report["stage"] = "load"
         loaded = model.load_weights(mode.checkpoint(request))
         parameters = dict(model.named_parameters())
@@ -142,23 +145,44 @@ def _load_rank(config: Any, request: Json, report: Json) -> SimpleNamespace:
         fed = {
             name for name, value in parameters.items() if provenance(value).sources or name.endswith("_shape")
         }
-        outcome.disputed = untracked & (fed - missing)
-        missing |= untracked - fed
-        storages = {id(provenance(value)): value.untyped_storage() for value in parameters.values()}
-        outcome.never_loaded = {name for name in missing if _is_needed(model, name)}
-        outcome.read = mode.read.union(*(provenance(value).sources for value in parameters.values()))
-        outcome.weight_bytes = sum(storage.nbytes() for storage in storages.values())
-        report.update(stage="process", layers=_layers(model))
+        storages = {id(provenance(value)): name for name, value in reversed(parameters.items())}
+        outcome = SimpleNamespace(
+            disputed=untracked & (fed - missing),
+            never_loaded={name for name in missing | (untracked - fed) if _is_needed(model, name)},
+            read=mode.read.union(*(provenance(value).sources for value in parameters.values())),
+            sizes={name: parameters[name].untyped_storage().nbytes() for name in storages.values()},
+        )
+        outcomes.append(outcome)
+        report.update(stage="process", layers=report.get("layers", {}) | _layers(model))
 
     def multiply(_: Any, layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
         """MLA decodes kv_b_proj as it loads, by multiplying it with an identity."""
         return x.new_zeros(len(x), layer.output_size_per_partition)
 
-    loader.load_weights = load_weights
     report["stage"] = "build"
-    with mode, patch.object(compressed_tensors.CompressedTensorsLinearMethod, "apply", multiply):
-        loader.load_model(config, config.model_config)
-    return outcome
+    with (
+        mode,
+        patch.object(compressed_tensors.CompressedTensorsLinearMethod, "apply", multiply),
+        patch.object(DefaultModelLoader, "load_weights", load_weights),
+    ):
+        model = DefaultModelLoader(config.load_config).load_model(config, config.model_config)
+        if config.speculative_config:
+            from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+            report["stage"] = "build"
+            draft = load_eagle_model(model, config)
+            _forget_shared(outcomes[-1], draft, model)
+    return outcomes
+
+
+def _forget_shared(outcome: SimpleNamespace, draft: Any, model: Any) -> None:
+    """Once the draft has loaded, vLLM replaces its embedding and its output head by the model's."""
+    modules = set(model.modules())
+    names = draft.named_modules(remove_duplicate=False)
+    shared = tuple(f"{name}." for name, module in names if module in modules)
+    outcome.never_loaded = {name for name in outcome.never_loaded if not name.startswith(shared)}
+    outcome.disputed = {name for name in outcome.disputed if not name.startswith(shared)}
+    outcome.sizes = {name: size for name, size in outcome.sizes.items() if not name.startswith(shared)}
 
 
 def _untracked(loader: Any, model: Any, loaded: set[str] | None) -> set[str]:

@@ -46,8 +46,12 @@ class Serving:
     is_checked: bool
     """Whether the family's figures were checked against the runtime's own."""
     problems: tuple[Problem, ...] = ()
+    draft_problems: tuple[Problem, ...] = ()
+    """Why the GPUs cannot split the MTP head. The model serves without it."""
     alternatives: str = ""
     """If it does not fit, a sentence on the other targets that these weights would fit."""
+    draft_tokens: int = 0
+    """The tokens that the MTP head proposes at each step, if its draft model is counted."""
 
     @property
     def model_context(self) -> int | None:
@@ -63,7 +67,8 @@ class Serving:
         return default_batch(self.model, None)
 
     def _reserve_with(self, batch: Batch) -> int | None:
-        peak_bytes = activation_bytes(self.model, self.target.gpus, batch, self.value_bytes)
+        sampled = batch._replace(sequences=batch.sequences * (1 + self.draft_tokens))
+        peak_bytes = activation_bytes(self.model, self.target.gpus, sampled, self.value_bytes)
         return reserve_bytes(self.gpu, self.target.gpus, peak_bytes) if self.gpu else None
 
     def room_with(self, batch: Batch) -> int | None:
@@ -227,7 +232,7 @@ def _check_llama_cpp(checkpoint: Checkpoint, serving: Serving) -> Iterator[Probl
 
 
 def _check_vllm(checkpoint: Checkpoint, serving: Serving) -> Iterator[Problem]:
-    written, ranks = [own for own in serving.inventory.modules if own.tensors], serving.target.gpus
+    written, ranks = [own for own in serving.inventory.main.modules if own.tensors], serving.target.gpus
     if uneven := check_ranks(checkpoint, ranks):
         yield uneven
     else:
@@ -244,14 +249,17 @@ def _in_vllm(checkpoint: Checkpoint, inventory: Inventory, target: Serve, gpu: G
     is_disregarded = model.has_latent_attention and not declared.is_foreign
     is_fp8 = bool(declared.kv_cache and not is_disregarded) or checkpoint.model_type == "deepseek_v4"
     weights_bytes = cache = None
+    draft_problems: tuple[Problem, ...] = ()
     if model.is_decoder and not check_ranks(checkpoint, target.gpus):
         sharding = Sharding(checkpoint, target.gpus)
-        weights_bytes = sharding.weights_bytes(inventory.modules, inventory.is_tied, value_bytes)
+        weights_bytes = sharding.weights_bytes(inventory.main.modules, inventory.is_tied, value_bytes)
+        draft_problems = tuple(check_schemes(inventory.mtp.modules, sharding))
         cache = plan_cache(model.mixers, target.gpus, 1 if is_fp8 else value_bytes) if model.mixers else None
     is_published = checkpoint.model_type in _CHECKED_AS_PUBLISHED
     is_tried = is_published if declared.is_foreign else bool(EVIDENCE.implemented(checkpoint.model_type))
     is_checked = is_tried and cache is not None
-    return Serving(target, gpu, model, inventory, value_bytes, weights_bytes, cache, is_fp8, is_checked)
+    serving = Serving(target, gpu, model, inventory, value_bytes, weights_bytes, cache, is_fp8, is_checked)
+    return replace(serving, draft_problems=draft_problems)
 
 
 _MEMORY_MODELS = {GGUF: (find_memory, _in_llama_cpp, _check_llama_cpp)}

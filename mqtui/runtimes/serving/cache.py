@@ -55,8 +55,8 @@ class Cache:
         return blocks * self.block_bytes
 
 
-def plan_cache(mixers: Sequence[Mixer], ranks: int, value_bytes: int) -> Cache:
-    """`value_bytes` is 1 for an FP8 cache."""
+def plan_cache(mixers: Sequence[Mixer], ranks: int, value_bytes: int, draft_tokens: int = 0) -> Cache:
+    """`value_bytes` is 1 for an FP8 cache. Each token that a draft proposes takes one more copy of a state."""
     if compressed := [mixer for mixer in mixers if isinstance(mixer, CompressedAttention)]:
         return _with_packed_pages([page for mixer in compressed for page in _compressed_pages(mixer)])
     attention = [
@@ -72,7 +72,7 @@ def plan_cache(mixers: Sequence[Mixer], ranks: int, value_bytes: int) -> Cache:
     widest = max(1, *(token_bytes for _, token_bytes in attention))
     tokens = _BLOCK_TOKENS * ceil_div(max(states, default=1), _BLOCK_TOKENS * widest)
     pages = [(_CacheSpec(mixer.kind, tokens, mixer.span), tokens * size) for mixer, size in attention]
-    pages += [(_CacheSpec("state", 0, _STATE_BLOCKS), tokens * widest)] * len(states)
+    pages += [(_CacheSpec("state", 0, _STATE_BLOCKS + draft_tokens), tokens * widest)] * len(states)
     if len({spec for spec, _ in pages}) == 1:
         return Cache(sum(size for _, size in pages), Counter([pages[0][0]]))
     return _with_uniform_pages(pages)

@@ -11,7 +11,8 @@ from mqtui.text import shell_text
 
 def serve_command(source: str, serving: Serving, revision: str | None = None) -> str:
     """vLLM finds the schemes, and an FP8 cache, in the checkpoint's config."""
-    environment, flags = kernel_choice(serving.inventory, serving.gpu.generation if serving.gpu else None)
+    generation = serving.gpu.generation if serving.gpu else None
+    environment, flags = kernel_choice(serving.inventory, generation, bool(serving.draft_tokens))
     words = ["env", *map("=".join, environment.items())] if environment else []
     words += ["vllm", "serve", f"./{source}" if source.startswith("-") else source]
     if revision:

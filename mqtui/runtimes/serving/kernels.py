@@ -1,5 +1,6 @@
-"""The kernels that vLLM must be told to use, because its own choice would fail or compute something else."""
+"""What vLLM must be told: to load the draft, and the kernels where its own choice would fail or be wrong."""
 
+import json
 from typing import NamedTuple
 
 from mqtui.checkpoint.roles import text_config
@@ -9,6 +10,12 @@ from mqtui.formats.schemes import Scheme, make_scheme
 _MXFP4A16 = make_scheme("mxfp4", 16, "group")
 WEIGHTS_EXPERT_INPUTS = ("llama4", "llama4_text")
 """These apply the router's weight to an expert's input. Marlin and CUTLASS apply it again; Humming raises."""
+DRAFT_TOKENS = 1
+"""The tokens that the draft proposes at each step. An MTP block is trained to predict one."""
+SPECULATIVE_FLAGS = (
+    "--speculative-config",
+    json.dumps({"method": "mtp", "num_speculative_tokens": DRAFT_TOKENS}, separators=(",", ":")),
+)
 
 
 class KernelChoice(NamedTuple):
@@ -25,11 +32,12 @@ def _suits_triton(scheme: Scheme | None) -> bool:
     return scheme is not None and scheme.bits in (4, 8) and not scheme.scale_type
 
 
-def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoice:
+def kernel_choice(inventory: Inventory, generation: float | None, with_draft: bool = False) -> KernelChoice:
     """Without a `generation`, it has only the settings that cost nothing on a card that needs none."""
+    flags = SPECULATIVE_FLAGS if with_draft else ()
     if inventory.matching.declared.is_foreign:
-        return KernelChoice({}, ())
-    served = [weights for weights in inventory.weights if not weights.module.place.mtp]
+        return KernelChoice({}, flags)
+    served = (inventory if with_draft else inventory.main).weights
     dense = {weights.scheme for weights in served if weights.scheme and not weights.is_routed}
     experts = {weights.scheme for weights in served if weights.is_routed}
 
@@ -47,4 +55,4 @@ def kernel_choice(inventory: Inventory, generation: float | None) -> KernelChoic
     elif experts == {_MXFP4A16} and generation == 10.0 and activation == "silu":
         backend = "deep_gemm"  # its activations are FP8: vLLM offers these experts nothing wider there
     environment = {"VLLM_DISABLED_KERNELS": ",".join(disabled)} if disabled else {}
-    return KernelChoice(environment, ("--moe-backend", backend) if backend else ())
+    return KernelChoice(environment, ("--moe-backend", backend, *flags) if backend else flags)

@@ -19,7 +19,7 @@ def check_speed(written: Sequence[WeightSet], gpu: Gpu) -> Iterator[Problem]:
         return
     by_scheme: dict[Scheme, list[WeightSet]] = defaultdict(list)
     for own in written:
-        if own.scheme and not own.module.place.mtp and own.module.kind != "embedding":
+        if own.scheme and own.module.kind != "embedding":
             by_scheme[own.scheme].append(own)
     for scheme, modules in by_scheme.items():
         if found := _slowdown(scheme, generation):

@@ -21,7 +21,7 @@ Partition = Literal["outputs", "inputs", "vocabulary", "keys", "fused", "mixer"]
 _VOCABULARY_STEP = 64
 _REPLICATED = re.compile(
     r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|shared_expert_gate|[fg]_a_proj)$|indexer|compressor|norm\.|"
-    r"embed_vision|patch_embed|embeddings\."
+    r"embed_vision|patch_embed|embeddings\.|eh_proj"
 )
 _ROW_PARALLEL = re.compile(
     r"\.(o_proj|o_b_proj|out_proj|proj|dense|wo|wo_b|down_proj|w2|c_proj|dense_4h_to_h|fc_out|output_linear|"
@@ -105,17 +105,20 @@ class Sharding:
     def weights_bytes(self, written: Iterable[WeightSet], is_tied: bool, value_bytes: int) -> int:
         """`value_bytes` is the size of the dtype that the model runs in."""
         written = [own for own in written if self.is_loaded(own.module, is_tied)]
-        total = sum(self._module_bytes(own, value_bytes) * len(own.modules) for own in written)
+        total = self.held_bytes(written, value_bytes)
         if self._checkpoint.model_type.startswith("gemma4"):  # keys that are also values are loaded twice
             names = {own.name for own in written}
             keys = (own for own in written if own.name.endswith("self_attn.k_proj"))
             doubled = (own for own in keys if own.name[:-6] + "v_proj" not in names)
-            total += sum(self._module_bytes(own, value_bytes) for own in doubled)
-        return round(total)
+            total += self.held_bytes(doubled, value_bytes)
+        return total
+
+    def held_bytes(self, loaded: Iterable[WeightSet], value_bytes: int) -> int:
+        return round(sum(self._module_bytes(own, value_bytes) * len(own.modules) for own in loaded))
 
     def is_loaded(self, module: Module, is_tied: bool = False) -> bool:
-        """MTP blocks are loaded only for speculative decoding, and a tower only as far as it is used."""
-        if module.place.mtp or (is_tied and module.role == "lm_head") or _NEVER_BUILT.search(module.name):
+        """A tower is loaded only as far as it is used."""
+        if (is_tied and module.role == "lm_head") or _NEVER_BUILT.search(module.name):
             return False
         config = self._checkpoint.config
         used, tower = config.get("vision_feature_layer"), config.get("vision_config")
