@@ -107,7 +107,7 @@ def print_verdicts(verdicts: dict[str, Verdict], with_reasons: bool) -> None:
         rows.append((f"{runtime} {verdict.version}", Text(verdict.text, _TONE_STYLES[verdict.tone]), *cells))
         if draft := verdict.draft:  # the model serves without it, so a failure is no error
             style = _TONE_STYLES["success" if draft.status == "loads" else "warning"]
-            rows.append(("  its MTP draft", Text(draft.text, style), "", "", ""))
+            rows.append(("  MTP draft (optional)", Text(draft.text, style), "", "", ""))
     headings = "Runtime", "Verdict", "Minimum version", "Minimum GPU", "Native speed"
     shown = len(headings) if any(verdict.gpus for verdict in verdicts.values()) else 3
     print_table(headings[:shown], (row[:shown] for row in rows))

@@ -111,8 +111,8 @@ class Verdict:
             if finding not in self.findings:
                 yield Problem(
                     "warning" if required and finding.module and finding.status != "unknown" else "note",
-                    f"Speculative decoding with the MTP head {_DRAFT_TEXTS[finding.status]} in {self.runtime}: "
-                    f"{finding.reason}.",
+                    f"Speculative decoding with the MTP head {_DRAFT_TEXTS[finding.status]} "
+                    f"in {self.runtime}: {finding.reason}.",
                     f"{finding.remedy}.",
                     code=f"draft-{finding.status.replace(' ', '-')}",
                     module=finding.module,

@@ -10,6 +10,7 @@ from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import text_config
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import WeightSet
+from mqtui.formats.compressed_tensors import CACHE_PARAMETERS
 from mqtui.runtimes.evidence import (
     EMBEDDING,
     HEAD,
@@ -36,7 +37,8 @@ def layer_contents(inventory: Inventory) -> dict[str, set[str]]:
     """The short names in each numbered layer of the language model, and under "" those outside any."""
     layers = defaultdict(set)
     for weights in inventory.modules:
-        if "visual" not in weights.name:
+        is_optional = weights.module.tensors.keys() <= CACHE_PARAMETERS
+        if not (is_optional or "visual" in weights.name):
             layers[split_layer(weights.name)[0]].add(short_name(weights.module))
     return layers
 

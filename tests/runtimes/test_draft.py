@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import mtp, tiny, trials
+from support import mtp, tiny, trials, twins
 from support.commands import group, quantize
 
 import mqtui
@@ -132,6 +132,13 @@ def test_your_own_vllm_is_asked_about_the_draft(vllm, with_head, tmp_path, monke
     verdict = verification.verdicts["vllm"]
     assert verification.ok and verdict.status == "loads"
     assert (verdict.draft.status, verdict.draft.basis) == (status, "installed")
+
+
+def test_a_published_head_needs_none_of_the_cache_scales_that_the_models_layers_have(cli, tmp_path):
+    result = cli("inspect", twins.served_qwen(tmp_path), "--gpu", "H100", "--json").json
+    assert (
+        result["runtimes"]["vllm"]["draft"]["verdict"] == "loads" and result["serve"]["speculative"]["fits"]
+    )
 
 
 def test_a_model_without_a_head_has_no_draft(family):

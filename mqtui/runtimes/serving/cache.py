@@ -56,7 +56,7 @@ class Cache:
 
 
 def plan_cache(mixers: Sequence[Mixer], ranks: int, value_bytes: int, draft_tokens: int = 0) -> Cache:
-    """`value_bytes` is 1 for an FP8 cache. Each token that a draft proposes takes one more copy of a state."""
+    """`value_bytes` is 1 for an FP8 cache. Each token that a draft proposes takes another copy of a state."""
     if compressed := [mixer for mixer in mixers if isinstance(mixer, CompressedAttention)]:
         return _with_packed_pages([page for mixer in compressed for page in _compressed_pages(mixer)])
     attention = [
