@@ -51,7 +51,7 @@ def aimed(preset: Preset, container: str | None = None, schemes: Iterable[str] =
         own.format for group in preset.groups if (own := group.target())
     }
     is_gguf = (
-        names_ram(preset.serve and preset.serve.gpu)
+        names_ram(preset.serve.gpu if preset.serve else None)
         or preset.runtimes == default_runtimes(GGUF)
         or (named and named <= GGML_TYPES.keys() - SHORTHANDS.keys())
     )

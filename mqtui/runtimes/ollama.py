@@ -71,7 +71,7 @@ def _turns(template: str, keys: Mapping[str, Any]) -> _Turns | None:
         return None
     # Where a model has no system role, that text goes at the start of the first question.
     system = around("system", "user") or [chat[0], "\n\n"]
-    return _Turns(chat[0], *system[:2], *chat[1:])  # type: ignore[call-arg]
+    return _Turns(chat[0], *system[:2], *chat[1:])
 
 
 def _go_template(turns: _Turns) -> str:

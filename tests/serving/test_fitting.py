@@ -62,4 +62,4 @@ def test_the_fit_takes_only_groups_that_the_ranks_divide(dense_twin, gpus, group
 
 
 def test_a_fit_needs_some_budget(cli, llama):
-    assert "--gpu --size --bits is required" in cli("fit", llama, "--context", "32k").err
+    assert "--gpu --memory --size --bits is required" in cli("fit", llama, "--context", "32k").err

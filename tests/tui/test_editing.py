@@ -169,7 +169,7 @@ async def test_the_editor_opens_with_four_fields_and_leaves_the_rest_to_the_plan
 async def test_presets_are_listed_by_goal_and_filtered_by_typing(start, llama):
     async with start(llama) as user:
         await user.press("p")
-        assert user.text.index("Save memory") < user.text.index("int4") < user.text.index("Serve faster")
+        assert user.text.index("Save memory") < user.text.index("int4") < user.text.index("GGUF, for a")
         await user.press("f p 8")
         await user.sees("Serve faster", "fp8-block")
         assert "Save memory" not in user.text
