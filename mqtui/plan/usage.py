@@ -170,6 +170,7 @@ def _usage(
     python = _python(name, revision, task, is_chat, is_compressed) if has_snippet else None
     draft = verdicts["vllm"].draft if runtime == "vllm" else None
     drafting = with_draft(checkpoint, serving) if draft and draft.status == "loads" else None
+    offer = _speculative(serving, drafting, serve_command(name, drafting, revision)) if drafting else None
     return Usage(
         runtime,
         runtime and commands[runtime],
@@ -178,7 +179,7 @@ def _usage(
         _growth(checkpoint, serving.inventory) if python and is_compressed else None,
         _problems(serving, verdicts[runtime or "vllm"]),
         commands["vllm"],
-        speculative=drafting and _speculative(serving, drafting, serve_command(name, drafting, revision)),
+        speculative=offer,
     )
 
 
