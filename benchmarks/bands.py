@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import mqtui
 from mqtui.engine.evaluation.corpus import Chunker
 from mqtui.engine.evaluation.task_type import task_type_of
+from mqtui.engine.model.processor import Processor
 from mqtui.preset.files import build_preset
 
 STEPS = ("8g32", "6g32", "5g32", "4g32", "4g0", "3g32", "2g32")
@@ -76,7 +77,9 @@ def similarities(source, samples):
 
 
 def embedder(model):
-    chunker = Chunker(mqtui.open_checkpoint(model), AutoTokenizer.from_pretrained(model), "embedder", print)
+    chunker = Chunker(
+        Processor(mqtui.open_checkpoint(model), AutoTokenizer.from_pretrained(model)), "embedder", print
+    )
     samples = chunker.corpus([], None).samples
     before = similarities(model, samples)
 

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mqtui
 from mqtui.engine.evaluation.corpus import Chunker, text_id
+from mqtui.engine.model.processor import Processor
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Group
 
@@ -62,7 +63,9 @@ def agreement(folder, _):
     second = compare(MODEL, "--max-new-tokens", 0)
     print(f"original cached: first {first['original']['cached']}, second {second['original']['cached']}")
     print(f"first: {first['cpu_s']:.0f} CPU s; the source against itself: KL {second['candidates'][0]['kl']}")
-    chunker = Chunker(mqtui.open_checkpoint(MODEL), AutoTokenizer.from_pretrained(MODEL), "generator", print)
+    chunker = Chunker(
+        Processor(mqtui.open_checkpoint(MODEL), AutoTokenizer.from_pretrained(MODEL)), "generator", print
+    )
     samples = chunker.corpus([], None).samples
     assert text_id(samples) == first["text_id"]
     expected, tokens = list(plain(MODEL, samples)), first["tokens"]

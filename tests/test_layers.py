@@ -18,6 +18,7 @@ LAYERS = [
     "formats",
     "preset",
     "checkpoint",
+    "data",
     "containers",
     "runtimes",
     "plan",

@@ -47,7 +47,7 @@ _MLP = (
 _FEED_FORWARD = r"(mlp(_block|s\.#)?|ffn[12]?|feed_forward[12]?|block_sparse_moe|moe|mixer|densereludense)"
 _VISION = (
     r"vis(ion|ual)\w*|vit(_merger)?|vpm|resampler|qformer|image_\w*(encoder|tower)|multi_modal_projector|"
-    r"mm_projector|embed_vision"
+    r"mm_projector|embed_vision|connector"
 )
 
 # The first rule that matches the end of the lower-cased name decides. Indices read as `#`.

@@ -20,6 +20,7 @@ Task = Literal[
 """The Hub's pipeline tags."""
 
 _TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json", "tekken.json"}
+_PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
 def task_of(checkpoint: Checkpoint) -> Task:
@@ -43,6 +44,16 @@ def generates(checkpoint: Checkpoint) -> bool:
     """Whether its class can generate tokens, whatever it is used for."""
     classes = str(checkpoint.config.get("architectures") or "CausalLM")
     return any(word in classes for word in ("CausalLM", "Generation", "LMHead", "GLMModel"))
+
+
+def has_tower(checkpoint: Checkpoint) -> bool:
+    """Whether it writes text about images."""
+    return task_of(checkpoint) == "image-text-to-text"
+
+
+def takes_images(checkpoint: Checkpoint) -> bool:
+    """Whether it has a vision tower, and the settings of the processor that feeds it."""
+    return not _PROCESSOR_FILES.isdisjoint(checkpoint.source.files) and has_tower(checkpoint)
 
 
 def has_chat_template(checkpoint: Checkpoint) -> bool:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a .txt, .json or .jsonl file of text or chats, or a Hub data set; may be repeated",
+        help="a file or folder of text or chats, or a Hub data set; may be repeated",
     )
     add("--tokens", type=int, metavar="N", help=f"how many tokens to score; default: up to {DEFAULT_TOKENS}")
     add("--sequence-length", type=int, metavar="N", help="default: up to 512 for text, 4096 for chats")

@@ -28,14 +28,13 @@ from mqtui.plan.destination import check_spelling
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import plan_json
 from mqtui.preset.files import (
-    CALIBRATION_SUFFIXES,
     build_preset,
     load_preset,
     preset_table,
     preset_text,
     rebased,
 )
-from mqtui.preset.model import Preset, expand
+from mqtui.preset.model import Preset, expand, typed_data
 
 if TYPE_CHECKING:
     from mqtui.jobs.fitting import FitFlow
@@ -144,8 +143,8 @@ def _base(arguments: argparse.Namespace) -> Preset:
     calibration = table.get("calibration", {}) | {
         key: value for key, value in flags.items() if value is not None
     }
-    if calibration.get("data", "").lower().endswith(CALIBRATION_SUFFIXES):
-        calibration["data"] = str(expand(calibration["data"]))
+    if arguments.data:
+        calibration["data"] = typed_data(arguments.data)
     base = build_preset(table | {"calibration": calibration}, "mqtui fit")
     return targeted(base, arguments, _split(arguments.schemes))
 

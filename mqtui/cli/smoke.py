@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text",
         type=expand,
         metavar="FILE",
-        help="measure perplexity, KL and agreement on this .txt, .json or .jsonl file",
+        help="measure perplexity, KL and agreement on this file or folder of text or chats",
     )
     parser.add_argument(
         "--text-tokens", type=int, default=4096, metavar="N", help="how many tokens of it; default: 4096"
@@ -79,6 +79,8 @@ def print_smoke(result: SmokeResult) -> None:
     if result.generations:
         print()
     print_line(f"{measured}loader: {result.loader}")
+    if result.picture and result.picture.kl is not None:
+        print_line(f"KL {result.picture.kl:.4f} on {result.picture.tokens} tokens about a picture")
     if result.quality:
         print_line(result.assessment, f"bold {QUALITY_STYLES[result.quality]}")
     if result.kl is not None:

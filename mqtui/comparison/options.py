@@ -1,7 +1,6 @@
 """What a comparison can be asked for, and what is wrong with a request before any model is opened."""
 
 import os
-import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mqtui.errors import Problem
-from mqtui.preset.model import expand
+from mqtui.preset.model import data_path, expand
 
 DEFAULT_TEXT, DEFAULT_LABEL = "default", "the default text"
 DEFAULT_TOKENS = 8192
 MAX_TOKENS = 10_000_000
 _LEAST = {"tokens": 2, "sequence_length": 2, "max_new_tokens": 0, "task_limit": 1}
-_FILE_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz", ".py")
 
 
 class CompareOptions(BaseModel, frozen=True):
@@ -52,9 +50,9 @@ class CompareOptions(BaseModel, frozen=True):
                 "error", "A prompt is empty.", "Give it some text.", code="prompt-empty", options=("prompts",)
             )
         for name in self.data:
-            if (path := data_file(name)) and not os.path.isfile(path):  # noqa: PTH113  (overlong names)
-                cause = f"{path} does not exist, or is not a file."
-                remedy = "Name a .txt, .json or .jsonl file, or a Hub data set as org/name."
+            if (path := data_file(name)) and not os.path.exists(path):  # noqa: PTH110  (overlong names)
+                cause = f"{path} does not exist."
+                remedy = "Name a file or a folder, or a Hub data set as org/name."
                 yield Problem("error", cause, remedy, code="data-missing", where=str(path), options=("data",))
         for path in filter(None, map(task_file, self.tasks)):
             if not os.path.isfile(path):  # noqa: PTH113
@@ -70,9 +68,7 @@ class CompareOptions(BaseModel, frozen=True):
 
 def data_file(name: str) -> Path | None:
     """None for the default text and for a Hub data set."""
-    path = expand(name)
-    is_data_set = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", name) and not name.lower().endswith(_FILE_SUFFIXES)
-    return None if name == DEFAULT_TEXT or (is_data_set and not os.path.exists(path)) else path  # noqa: PTH110
+    return None if name == DEFAULT_TEXT else data_path(name)
 
 
 def task_file(name: str) -> Path | None:

@@ -18,7 +18,7 @@ from mqtui.engine.hardware.devices import choose_hardware, reads_fp8, writes_fp8
 from mqtui.engine.hardware.ranks import ALONE, Ranks
 from mqtui.engine.hardware.self_test import self_test
 from mqtui.engine.io.downloads import Downloads
-from mqtui.engine.io.journal import ON_BUILTIN_TEXT, Journal, Record, relative_errors
+from mqtui.engine.io.journal import ON_BUILTIN_TEXT, TOWER_ON, Journal, Record, relative_errors
 from mqtui.engine.io.output import Output
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.io.small_files import update_small_files, write_small_files
@@ -75,6 +75,7 @@ class _Written(NamedTuple):
     readings: list[Reading]
     rejections: list[Rejection]
     on_builtin_text: bool
+    tower_images: str | None
 
 
 class _Job:
@@ -183,6 +184,7 @@ class _Job:
                 list(chain(*ranks.gather(watch.readings()))),
                 list(chain(*ranks.gather(self._hardware.backend.rejections))),
                 ON_BUILTIN_TEXT in done,
+                next((kind for kind, key in TOWER_ON.items() if key in done), None),
             )
 
     def _fill(self, output: Output, watch: SourceWatch) -> None:
@@ -259,7 +261,7 @@ class _Job:
         on_cpu = self._hardware.device.type == "cpu"
         manifest = make_manifest(
             plan, self._fingerprint, backend, spot_check, errors, filled.checksums, digests, on_cpu
-        )
+        ).model_copy(update={"tower_images": filled.tower_images})
         write_small_files(plan, workspace.checkpoint, self._side_files, manifest)
         try:
             check_errors(plan, errors, self._emit)

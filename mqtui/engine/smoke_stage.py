@@ -3,6 +3,7 @@
 transformers takes seconds to import, so a job without a smoke test never imports it.
 """
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -90,7 +91,9 @@ class SmokeStage:
     def _record_failure(self, written: Checkpoint, earlier: SmokeRecord | None, error: MqtuiError) -> None:
         """A checkpoint that has passed stays so under a stricter max_kl, or when a test cannot be made."""
         record = SmokeRecord.of("failed", self._settings, SmokeResult.model_validate(error.result))
-        if earlier and record.kl is not None and (earlier.max_kl is None or record.kl <= earlier.max_kl):
+        limit = math.inf if not earlier or earlier.max_kl is None else earlier.max_kl
+        is_blind = record.picture and record.picture.is_broken(limit)
+        if earlier and record.kl is not None and record.kl <= limit and not is_blind:
             record = record.model_copy(update={"status": "passed", "max_kl": earlier.max_kl})
         is_untested = error.code == "kl-not-checked" or (earlier and earlier.status == "passed")
         if record.kl is not None or not is_untested:

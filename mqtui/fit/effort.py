@@ -1,8 +1,16 @@
 """How much a fit measures on a machine, and how long that takes. Both follow from the headers."""
 
+from contextlib import suppress
+from itertools import islice
+
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
 from mqtui.checkpoint.roles import text_config
+from mqtui.checkpoint.tasks import takes_images
 from mqtui.containers.offer import offer_of
+from mqtui.data.documents import parse_document
+from mqtui.data.files import Files
+from mqtui.data.sampling import FULLY_CHECKED
+from mqtui.errors import InputError
 from mqtui.fit.measurement import Rounding, fittable_module_sets
 from mqtui.fit.options import FitOptions
 from mqtui.formats.tensors import ceil_div
@@ -64,6 +72,7 @@ def settle(checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: M
     options = options.in_container(base.container)
     if options.weights_only:
         return options
+    options = options.model_copy(update={"has_images": _has_images(checkpoint, base, machine)})
     method, machine = options.chosen_method(model_runs=True), machine.idle()
     if method == AUTO:
         method = _auto_method(checkpoint, base, machine, "linear")
@@ -81,6 +90,19 @@ def settle(checkpoint: Checkpoint, base: Preset, options: FitOptions, machine: M
         if measuring_work(checkpoint, base, way, machine).elapsed_s(machine.speed()) <= MOST_MEASURING_S:
             return way
     return unrun
+
+
+def _has_images(checkpoint: Checkpoint, base: Preset, machine: Machine) -> bool:
+    """Whether the output has a vision tower, and the first records of the user's files have an image."""
+    if not (takes_images(checkpoint) and (path := base.calibration_file)):
+        return False
+    if all(
+        own.is_left_out for own in resolve(checkpoint, base, machine).entries if own.module.role == "vision"
+    ):
+        return False
+    with suppress(InputError):  # measuring will report it
+        return any(parse_document(record).images for record in islice(Files(path), FULLY_CHECKED))
+    return False
 
 
 def _auto_method(checkpoint: Checkpoint, base: Preset, machine: Machine, *roles: str) -> str:

@@ -56,7 +56,7 @@ class Choices:
     def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions) -> "Choices":
         require_no_errors(choose(checkpoint, base)[1])
         pinned = pinned_groups(checkpoint, base)
-        units = make_units(checkpoint, base, pinned, options.is_wide)
+        units = make_units(checkpoint, base, pinned, options.is_wide, options.with_tower)
         if not units:
             raise InputError(
                 "The base preset decides every module, so nothing is left to fit.",

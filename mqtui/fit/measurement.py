@@ -120,16 +120,20 @@ def is_end(module: Module) -> bool:
     return module.kind == "embedding" or module.role == "lm_head"
 
 
-def is_fittable(module: Module, embeddings: bool) -> bool:
-    """The matrices that text passes through. A tied head saves bytes only together with the embedding."""
-    if len(module.shape) != 2 or module.place.mtp or module.role == "vision":
+def is_fittable(module: Module, embeddings: bool, tower: bool = False) -> bool:
+    """The matrices that the data passes through. A tied head saves bytes only together with the embedding."""
+    if len(module.shape) != 2 or module.place.mtp:
         return False
+    if module.role == "vision":
+        return tower and module.kind == "linear"
     if module.tied or is_token_embedding(module):
         return embeddings
     return module.role in (*ROLES["linear"], "lm_head") and module.kind == "linear"
 
 
-def fittable_module_sets(checkpoint: Checkpoint, embeddings: bool = False) -> list[ModuleSet]:
+def fittable_module_sets(
+    checkpoint: Checkpoint, embeddings: bool = False, tower: bool = False
+) -> list[ModuleSet]:
     require_no_errors((*checkpoint.source_problems, *checkpoint.file_problems, *checkpoint.declared.problems))
     # With several embeddings of tokens, names do not tell which one feeds the text's blocks. One that is
     # projected before the first block does not get that block's gradient.
@@ -138,7 +142,7 @@ def fittable_module_sets(checkpoint: Checkpoint, embeddings: bool = False) -> li
     hidden_size = text_config(checkpoint.config).get("hidden_size")
     embeddings &= len(widths) == 1 and hidden_size in (None, *widths)
     module_sets = [
-        module_set for module_set in checkpoint.module_sets if is_fittable(module_set[0], embeddings)
+        module_set for module_set in checkpoint.module_sets if is_fittable(module_set[0], embeddings, tower)
     ]
     if not module_sets:
         raise InputError(
@@ -168,7 +172,7 @@ def measurement_path(checkpoint: Checkpoint, base: Preset, options: FitOptions, 
     labels = sorted(scheme.label for scheme in options.choices())
     facts = MEASUREMENT_VERSION, Rounding.of(options, runs), options.is_wide, labels
     text = (calibration_facts(base), bool(this_machine(device).gpu)) if runs else None
-    return cache_path("fit", cache_key(checkpoint), facts, text)
+    return cache_path("fit", cache_key(checkpoint), facts, text, *["tower"] * options.with_tower)
 
 
 def load_measurement(

@@ -57,6 +57,13 @@ class FitOptions(BaseModel, frozen=True, extra="forbid"):
     """Set by `effort.settle`: the method whose costs are measured, in place of the one that is written."""
     plain_ends: bool = False
     """Set by `effort.settle` if calibrating the embedding and the head would leave `auto` a worse method."""
+    has_images: bool = False
+    """Set by `effort.settle` if the data has images, and the output a vision tower."""
+
+    @property
+    def with_tower(self) -> bool:
+        """Whether the vision tower is measured and fitted. Without images nothing tells what it is worth."""
+        return self.has_images and not self.weights_only
 
     @property
     def is_wide(self) -> bool:

@@ -58,7 +58,7 @@ def pinned_groups(checkpoint: Checkpoint, base: Preset) -> dict[str, Group]:
 
 
 def make_units(
-    checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group], embeddings: bool
+    checkpoint: Checkpoint, base: Preset, pinned: dict[str, Group], embeddings: bool, tower: bool = False
 ) -> list[Unit]:
     """Every unit with a module that the base preset leaves open."""
     # transformers decodes the routed experts of all layers by one scheme.
@@ -66,7 +66,7 @@ def make_units(
     fuses = offer_of(base.container).fuses_siblings
     shared = container_of(base.container).tied_pair(checkpoint) or ()
     members: dict[tuple[str, int | None], list[ModuleSet]] = defaultdict(list)
-    for module_set in fittable_module_sets(checkpoint, embeddings):
+    for module_set in fittable_module_sets(checkpoint, embeddings, tower):
         first = module_set[0]
         kind = shared[0].name if first in shared else _fused_kind(first) if fuses else template(first.name)
         members[kind, None if one_scheme and kind == EXPERTS else first.layer].append(module_set)

@@ -16,7 +16,7 @@ from mqtui.text import ranges_text, template
 
 Assignment = Mapping[Unit, Group]
 
-_WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_head", "embedding")
+_WIDEST_FIRST = ("linear", "attention", "mlp", "moe.routed", "moe.shared", "lm_head", "embedding", "vision")
 
 
 class PresetWriter:

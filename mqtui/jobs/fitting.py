@@ -129,9 +129,12 @@ class FitFlow:
             remedy = "More memory, a shorter context or a smaller model would do better."
             notes.insert(0, Problem("warning", cause, remedy, code="poor-fit"))
         others = (own for own in self.best.entries if own.module.role == "vision" or own.module.place.mtp)
-        if spare_bytes := sum(entry.size_bytes for entry in others if not entry.scheme):
+        unmeasured = (own for own in others if own.module.name not in self.measurement.costs)
+        if spare_bytes := sum(entry.size_bytes for entry in unmeasured if not entry.scheme):
             cause = f"Vision towers and MTP blocks are not measured, and keep their {size_text(spare_bytes)}."
-            remedy = "To quantize them, give them a group in a base preset."
+            remedy = (
+                "To quantize them, give them a group in a base preset. Data with images measures a tower."
+            )
             notes.append(Problem("note", cause, remedy, code="modules-not-measured", options=("base",)))
         return notes
 

@@ -3,9 +3,15 @@
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import islice
 
 from mqtui.checkpoint.tasks import generates, task_of
-from mqtui.engine.calibration.text_files import file_records, no_datasets_package, no_text
+from mqtui.data.documents import parse_document
+from mqtui.data.files import Files
+from mqtui.data.hub import no_datasets_package
+from mqtui.data.images import require_taken
+from mqtui.data.records import no_text
+from mqtui.data.sampling import FULLY_CHECKED
 from mqtui.engine.job_models import JobOptions
 from mqtui.errors import InputError, Problem
 from mqtui.plan.destination import missing_shards
@@ -20,19 +26,25 @@ _MOST_CHECKED_BYTES = 100_000_000  # a larger file takes seconds to index, and i
 
 
 def check_text(plan: Plan) -> tuple[Problem, ...]:
-    """Whether the user's calibration text can be read."""
+    """Whether the first records of the user's calibration data can be used."""
     settings, path = plan.preset.calibration, plan.preset.calibration_file
     if not plan.needs_calibration or settings.is_sampled or settings.is_builtin:
         return ()
     if path is None:
         is_installed = "datasets" in sys.modules or find_spec("datasets")
         return () if is_installed else no_datasets_package(settings.data).problems
-    if not path.exists() or path.stat().st_size > _MOST_CHECKED_BYTES:
+    if not path.exists():
         return ()
+    files, has_text, count = Files(path), False, 0
     try:
-        return () if file_records(path, settings.sequence_length or 256) else no_text(settings.data).problems
+        if files.taken[0].stat().st_size > _MOST_CHECKED_BYTES:
+            return ()
+        for document in map(parse_document, islice(files, FULLY_CHECKED)):
+            require_taken(document.images, plan.checkpoint, decode=False)
+            has_text, count = has_text or bool(document.content), count + 1
     except InputError as error:
         return error.problems
+    return () if has_text or count == FULLY_CHECKED else no_text(settings.data).problems
 
 
 def check_max_kl(plan: Plan, options: JobOptions) -> Iterator[Problem]:

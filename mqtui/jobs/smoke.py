@@ -67,8 +67,8 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
         if self.text_tokens < 2:
             cause = "Fewer than two tokens of the text leave nothing to predict."
             yield Problem("error", cause, "Give 2 or more.", code="text-too-short", options=("text_tokens",))
-        if self.text and not self.text.is_file():
-            cause, remedy = f"{self.text} does not exist, or is not a file.", "Name a .txt file."
+        if self.text and not self.text.exists():
+            cause, remedy = f"{self.text} does not exist.", "Name a file or a folder of text or chats."
             yield Problem(
                 "error", cause, remedy, code="text-missing", where=str(self.text), options=("text",)
             )
@@ -77,14 +77,15 @@ class SmokeRequest(Request[SmokeReport], frozen=True):
         yield from filter(None, self._opened[2:])
 
     def _perform(self, emit: Emit) -> SmokeReport:
-        from mqtui.engine.context import RunContext
-        from mqtui.engine.evaluation.smoke import UserText, smoke_test
-        from mqtui.engine.hardware.devices import choose_hardware
-
         checkpoint, original, problem = self._opened
         for model in filter(None, (checkpoint, original)):
             if faults := list(loading_faults(model)):
                 raise JobError.of(faults)
+
+        from mqtui.engine.context import RunContext
+        from mqtui.engine.evaluation.smoke import UserText, smoke_test
+        from mqtui.engine.hardware.devices import choose_hardware
+
         text = UserText(self.text, self.text_tokens) if self.text else None
         hardware = choose_hardware(self.device, self.backend, emit)
         context = RunContext(hardware, emit, trust_remote_code=self.trust_remote_code)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
+from mqtui.checkpoint.tasks import takes_images
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.plan.calibration_cost import CalibrationCost, Demand
 from mqtui.plan.duration import runs_on_text
@@ -79,7 +80,9 @@ def _settled(checkpoint: Checkpoint, preset: Preset, group: Group, members: list
 
 
 def _is_calibrated(checkpoint: Checkpoint, module_set: ModuleSet) -> bool:
-    return runs_on_text(module_set) or (module_set[0].kind == "embedding" and writes_text(checkpoint))
+    first = module_set[0]
+    is_tower = first.role == "vision" and takes_images(checkpoint)
+    return runs_on_text(module_set) or is_tower or (first.kind == "embedding" and writes_text(checkpoint))
 
 
 def _group_size(

@@ -11,6 +11,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import DENSE_BY_DEFAULT, text_config
 from mqtui.checkpoint.strays import modifiers
+from mqtui.checkpoint.tasks import takes_images
 from mqtui.errors import Problem, Severity
 from mqtui.formats.schemes import GROUP_SIZES, Scheme
 from mqtui.plan.duration import runs_on_text
@@ -33,6 +34,8 @@ def check_entries(checkpoint: Checkpoint, preset: Preset, entries: Sequence[Modu
         for remark in _remarks(entry):
             concerned[remark].append(entry)
         for remark in _about_the_rest(entry, preset) if entry.action != "quantize" else ():
+            concerned[remark].append(entry)
+        for remark in _about_calibrating(entry, checkpoint, preset) if entry.needs_calibration else ():
             concerned[remark].append(entry)
     source_bytes = sum(entry.source_bytes for entry in entries)
     total_bytes = sum(entry.size_bytes for entry in entries)
@@ -169,7 +172,11 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
         yield Problem(
             "error", cause, "Give it a weight-only scheme, such as W8A16.", code="scale-not-measured"
         )
-    elif module.place.mtp or module.role == "vision":
+
+
+def _about_calibrating(entry: ModulePlan, checkpoint: Checkpoint, preset: Preset) -> Iterator[Problem]:
+    module, has_data = entry.module, not (preset.calibration.is_sampled or preset.calibration.is_builtin)
+    if module.place.mtp or (module.role == "vision" and not takes_images(checkpoint)):
         if entry.measured_scale:
             cause = (
                 "{modules} need a measured activation scale, but calibration runs only the language model."
@@ -177,9 +184,18 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
             yield Problem(
                 "error", cause, "Exclude them or give them a dynamic scheme.", code="scale-not-measured"
             )
-        elif entry.is_calibrated:
+        else:
             cause = "{modules} are not run by calibration, so they use the mse method."
             yield Problem("note", cause, code="not-calibrated")
+    elif module.role == "vision" and not has_data:
+        if entry.measured_scale:
+            cause = "{modules} need a measured activation scale, which takes real images."
+            remedy = "Calibrate on chats with images, exclude them or give them a dynamic scheme."
+            yield Problem("error", cause, remedy, code="scale-not-measured")
+        else:
+            cause = "The vision tower is calibrated on pictures that mqtui draws."
+            remedy = 'Chats with real images do better: [calibration] data = "chats.jsonl".'
+            yield Problem("note", cause, remedy, code="tower-on-drawn-pictures", where="calibration.data")
 
 
 def _about_the_rest(entry: ModulePlan, preset: Preset) -> Iterator[Problem]:

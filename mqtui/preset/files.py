@@ -65,7 +65,6 @@ MAX_PRESET_BYTES = 4_000_000
 MAX_MISTAKES = 20
 _NO_BREAK_SPACES = dict.fromkeys((0xA0, 0x2007, 0x202F), " ")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z][a-z]+ )")
-CALIBRATION_SUFFIXES = (".txt", ".json", ".jsonl")
 _MODEL_SUFFIXES = (".safetensors", ".json", ".gguf", ".bin")
 _ADVICE = {
     "missing": "this key is required. Add it to the table",

@@ -22,8 +22,11 @@ class Needs(Flag):
     """The gradient of the model's loss at the layer's output."""
 
     def for_role(self, role: str | None) -> "Needs":
-        """Experts get other tokens once the model is quantized, and the head's gradient is the loss's own."""
-        return self & ~Needs.GRADIENTS if role in ("moe.routed", "lm_head") else self
+        """Experts get other tokens once the model is quantized, and the head's gradient is the loss's own.
+
+        A vision tower is calibrated apart from the text.
+        """
+        return self & ~Needs.GRADIENTS if role in ("moe.routed", "lm_head", "vision") else self
 
 
 class Method(NamedTuple):

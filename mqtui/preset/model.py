@@ -13,6 +13,7 @@ from mqtui.formats.ggml import GGML_TYPES, GGUF
 from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, ggml_scheme, make_scheme
 from mqtui.locations import aliased_path
+from mqtui.preset.data import data_kind, names_data_set
 from mqtui.preset.methods import AFTER_TRANSFORM, AUTO, METHODS, TRANSFORMS
 from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
@@ -395,20 +396,24 @@ class Preset(_Section):
     @property
     def calibration_file(self) -> Path | None:
         """None for the model's own text, the built-in text and a data set on the Hub."""
-        calibration, path = self.calibration, self.locate(self.calibration.data)
-        if calibration.is_sampled or calibration.is_builtin:
-            return None
-        return None if names_data_set(calibration.data) and not os.path.exists(path) else path  # noqa: PTH110
+        calibration = self.calibration
+        is_own = not (calibration.is_sampled or calibration.is_builtin)
+        return data_path(calibration.data, self.folder) if is_own else None
 
     def locate(self, path: str) -> Path:
         return expand(path, self.folder)
 
 
-def names_data_set(text: str) -> bool:
-    """Whether it has the form of a data set's id on the Hub."""
-    owner, _, rest = text.partition("/")
-    is_file_name = Path(rest).suffix.lower() in (".txt", ".json", ".jsonl", ".csv", ".parquet", ".md", ".gz")
-    return owner[:1].isalnum() and bool(rest) and "/" not in rest and not is_file_name
+def data_path(name: str, folder: Path = Path()) -> Path | None:
+    """The file or folder that the user's data names; none for a data set on the Hub."""
+    path = expand(name, folder)
+    return None if names_data_set(name) and not os.path.exists(path) else path  # noqa: PTH110
+
+
+def typed_data(text: str) -> str:
+    """Data as a command names it, whose path starts at the working folder and not at the preset's."""
+    is_here = data_kind(text) or os.path.isdir(expand(text))  # noqa: PTH112  (overlong names)
+    return str(expand(text)) if is_here and text.strip().lower() not in ("", "self", "builtin") else text
 
 
 def expand(path: str | Path, folder: Path = Path()) -> Path:

@@ -7,8 +7,18 @@ from typing import Any
 from pydantic import BaseModel
 
 from mqtui.errors import InputError
-from mqtui.preset.files import CALIBRATION_SUFFIXES, build_preset, parse_toml, preset_table
-from mqtui.preset.model import UNQUANTIZED, Calibration, Group, Preset, Serve, Smoke, expand, respelled
+from mqtui.preset.files import build_preset, parse_toml, preset_table
+from mqtui.preset.model import (
+    UNQUANTIZED,
+    Calibration,
+    Group,
+    Preset,
+    Serve,
+    Smoke,
+    expand,
+    respelled,
+    typed_data,
+)
 from mqtui.text import did_you_mean, excerpt
 
 Table = dict[str, Any]
@@ -103,6 +113,6 @@ def _value(key: str, text: str) -> object:
     elif key in ("runtimes", "select", "exclude", "extra_files") and not text.startswith("re:"):
         return text.split(",")
     is_local = key in ("model", "adapter") and expand(text).exists()
-    if is_local or key == "output" or (key == "data" and text.lower().endswith(CALIBRATION_SUFFIXES)):
+    if is_local or key == "output":
         return str(expand(text))
-    return text
+    return typed_data(text) if key == "data" else text

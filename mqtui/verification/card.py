@@ -9,6 +9,7 @@ from pathlib import Path
 from mqtui.checkpoint.cards import hub_id, read_metadata
 from mqtui.checkpoint.files import ADAPTER_CARD, MANIFEST, PRESET_AS_RUN, SOURCE_CARD
 from mqtui.checkpoint.sources import Source
+from mqtui.checkpoint.tasks import has_tower
 from mqtui.formats.ggml import GGUF
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
@@ -33,6 +34,13 @@ _FIGURES = (
 )
 
 
+_TOWER_IMAGES = {
+    "given": "The vision tower was calibrated on the images of the calibration data.",
+    "drawn": "The vision tower was calibrated on pictures that mqtui drew, and on no photograph.",
+    "no": "The vision tower could not be calibrated, so it was rounded by the mse method.",
+}
+
+
 def card_text(plan: Plan, manifest: Manifest, folder: Path) -> str:
     """It depends on neither the folder's name nor the day. `folder` holds the cards that were kept."""
     weights = weights_in(manifest)
@@ -41,9 +49,10 @@ def card_text(plan: Plan, manifest: Manifest, folder: Path) -> str:
         *_introduction(plan, weights, folder),
         "## Parts",
         *_parts(plan),
-        *_calibration(plan, manifest.calibration_shape),
+        *_calibration(plan, manifest),
         "## Quality",
         *_quality(manifest.smoke, weights),
+        *_picture(plan, manifest.smoke),
         "## Serve",
         _LEGEND + "\n\n".join(_usage(plan)),
         *_runtimes(plan),
@@ -124,15 +133,20 @@ def _parts(plan: Plan) -> Iterator[str]:
         yield "The KV cache is quantized too."
 
 
-def _calibration(plan: Plan, shape: tuple[int, int] | None) -> Iterator[str]:
-    if plan.needs_calibration:
-        calibration = plan.preset.calibration
+def _calibration(plan: Plan, manifest: Manifest) -> Iterator[str]:
+    if (
+        any(entry.needs_calibration and entry.module.role != "vision" for entry in plan.entries)
+        or plan.cached_attention
+    ):
+        calibration, shape = plan.preset.calibration, manifest.calibration_shape
         data = file.name if (file := plan.preset.calibration_file) else calibration.data
         origin = "that comes with mqtui" if calibration.is_builtin else f"from {_plain(data)}"
         origin = "that the model wrote itself" if calibration.is_sampled else origin
         amount = f"{counted(shape[0], 'sequence')} of {counted(shape[1], 'token')} of " if shape else ""
         most = "up to " if shape and not calibration.is_sampled else ""  # the text may have been shorter
         yield f"Calibrated on {most}{amount}text {origin}."
+    if manifest.tower_images:
+        yield _TOWER_IMAGES[manifest.tower_images]
 
 
 def _quality(smoke: SmokeRecord | None, weights: QuantizedWeights) -> Iterator[str]:
@@ -144,6 +158,8 @@ def _quality(smoke: SmokeRecord | None, weights: QuantizedWeights) -> Iterator[s
     for key, label, form in _FIGURES:
         if (figure := getattr(smoke, key, None)) is not None:
             rows.append((label, format(figure, form)))
+    if smoke and smoke.picture and smoke.picture.kl is not None:
+        rows.append(("KL divergence on a picture", f"{smoke.picture.kl:.3g}"))
     if not (smoke and rows):
         yield "Not measured: the job did not compare this checkpoint with its original."
         return
@@ -163,6 +179,16 @@ def _quality(smoke: SmokeRecord | None, weights: QuantizedWeights) -> Iterator[s
         yield "**The checkpoint failed that test.**"
 
 
+def _picture(plan: Plan, smoke: SmokeRecord | None) -> Iterator[str]:
+    picture = smoke.picture if smoke else None
+    if picture and not picture.skipped:
+        scored = f", and was scored on {picture.tokens} tokens that describe it" if picture.tokens else ""
+        shown = "It was shown one picture of shapes and a word, which mqtui drew"
+        yield f"{shown}{scored}. No photograph was tried."
+    elif picture or has_tower(plan.checkpoint):
+        yield "No image was tried."
+
+
 def _runtimes(plan: Plan) -> Iterator[str]:
     rows = []
     for runtime, verdict in plan.verdicts.items():
@@ -177,6 +203,8 @@ def _runtimes(plan: Plan) -> Iterator[str]:
 def _usage(plan: Plan) -> Iterator[str]:
     usage = planned_usage(plan, _THIS_MODEL)
     yield from (f"```sh\n{command}\n```" for command in (usage.command, usage.ollama) if command)
+    if (offer := usage.speculative) and offer.command:
+        yield from (offer.text, f"```sh\n{offer.command}\n```")
     if usage.python:
         yield f"```python\n{usage.python}\n```"
         yield from filter(None, [usage.python_note])

@@ -9,7 +9,7 @@ from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.errors import JobError
 from mqtui.events import Side
 from mqtui.preset.methods import METHODS
-from mqtui.preset.model import Smoke
+from mqtui.preset.model import BROKEN_KL, Smoke
 from mqtui.verification.quality import (
     BANDS,
     COSINE,
@@ -137,6 +137,19 @@ class Assessed(QuantizedWeights, Figures, frozen=True):
         return f'Quantize it again with method "guided", which adds no size, {also} with {more_bits}.'
 
 
+class PictureCheck(BaseModel, frozen=True):
+    """What a vision model made of the picture that the smoke test draws."""
+
+    kl: float | None = None
+    """On a description of it. That is too few tokens for more than telling a broken tower."""
+    tokens: int | None = None
+    skipped: str | None = None
+    """The reason, if it was shown none."""
+
+    def is_broken(self, max_kl: float) -> bool:
+        return self.kl is not None and not self.kl <= max(max_kl, BROKEN_KL)
+
+
 class _SmokeSummary(Figures, frozen=True):
     tokens: int | None = None
     sequences: int | None = None
@@ -145,6 +158,7 @@ class _SmokeSummary(Figures, frozen=True):
     loader: str | None = None
     skipped: str | None = None
     """The reason, if there was no test."""
+    picture: PictureCheck | None = None
 
 
 class Generation(BaseModel, frozen=True):
@@ -178,6 +192,14 @@ class SmokeResult(_SmokeSummary, Assessed, frozen=True):
                 f"The smoke test failed: KL against the original is {self.kl:.3g}, above max_kl = "
                 f"{max_kl:g}.{answer}",
                 f"{self.next_step or 'Quantize it again with more bits.'} Or raise max_kl.",
+                code="kl-too-high",
+                where="smoke.max_kl",
+                result=self.model_dump(),
+            )
+        if self.picture and self.picture.is_broken(max_kl):
+            raise JobError(
+                f"The smoke test failed: KL on a picture is {self.picture.kl:.3g}, which counts as broken.",
+                "Give the vision tower more bits, or leave it unquantized. Or raise max_kl above that.",
                 code="kl-too-high",
                 where="smoke.max_kl",
                 result=self.model_dump(),

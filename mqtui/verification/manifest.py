@@ -18,6 +18,8 @@ from mqtui.checkpoint.files import MANIFEST
 from mqtui.checkpoint.identity import digest_of, file_digests, identity
 from mqtui.checkpoint.local_paths import cut_paths_in
 from mqtui.checkpoint.sources import Source
+from mqtui.data.files import Files
+from mqtui.errors import InputError
 from mqtui.locations import aliased_path, path_alias
 from mqtui.plan.plan import Plan
 from mqtui.plan.reports import modules_json
@@ -95,6 +97,8 @@ class Manifest(BaseModel, extra="allow"):
     """Whether it was calibrated on the built-in text, which may have stood in for the model's own."""
     calibration_shape: tuple[int, int] | None = None
     """The number of sequences that calibration asked for, and their length."""
+    tower_images: str | None = None
+    """What a vision tower whose method calibrates got: `given`, `drawn` or `no` images."""
     card: bool = False
     """Whether README.md is mqtui's. With an older manifest, it is the source's."""
     modules: list[_ModuleRecord]
@@ -118,10 +122,10 @@ def fingerprint(plan: Plan) -> str:
 
 
 def calibration_facts(preset: Preset) -> dict[str, Any]:
-    """The settings, with a file's content in place of its path."""
+    """The settings, with the content of the data and its images in place of its path."""
     facts = preset.calibration.model_dump()
-    with suppress(OSError):  # reading the text will report it
-        facts |= {"data": file_sha256(file)} if (file := preset.calibration_file) else {}
+    with suppress(OSError, InputError):  # reading the text will report it
+        facts |= {"data": Files(file).digest()} if (file := preset.calibration_file) else {}
     return facts
 
 

@@ -11,7 +11,7 @@ from support.tiny import byte_tokenizer, save_narrow
 
 from mqtui.comparison import options
 from mqtui.engine.calibration import sampling
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import load_samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.hardware.memory import Memory
@@ -28,7 +28,7 @@ def reader(tmp_path_factory):
 
 def tokens(reader, events=None, **settings):
     emit = (events if events is not None else []).append
-    return load_tokens(reader, Calibration(**settings), RunContext(choose_hardware("cpu"), emit))
+    return load_samples(reader, Calibration(**settings), RunContext(choose_hardware("cpu"), emit)).tokens
 
 
 def rows(reader, path, content, **settings):
@@ -41,6 +41,8 @@ def rows(reader, path, content, **settings):
     [
         ("plain.txt", "café\nau lait"),
         ("windows.TXT", "\ufeffcafé\r\nau lait\r\n\r\n"),
+        ("powershell.txt", "café\r\nau lait".encode("utf-16")),
+        ("table.csv", 'id;Text\r\n1;"café\r\nau lait"\r\n'),
         ("strings.json", '["café\\nau lait", "", {"text": null}]'),
         ("lines.json", '{"text": ""}\n{"text": "café\\nau lait"}\n'),
         ("list.jsonl", '[\n  {"text": "café\\nau lait"}\n]'),
@@ -74,8 +76,9 @@ def test_chats_go_through_the_models_template(record, suffix, reader, tmp_path):
         ("empty.txt", " \n", "holds no text"),
         ("empty.json", "[]", "holds no text"),
         ("latin.txt", "café au".encode("latin-1"), "not UTF-8"),
-        ("wide.txt", "text".encode("utf-16-le"), "not UTF-8"),
-        ("table.csv", "text\n", r"not a \.txt"),
+        ("binary.txt", b"text\0\0", "not UTF-8"),
+        ("table.csv", "text\n", "holds no text"),
+        ("table.xlsx", "text\n", "not a file of text, JSON, CSV"),
         ("broken.jsonl", '"fine"\n\n{"text": }', "line 3, is not JSON"),
         ("other.jsonl", '"fine"\n{"body": "x"}', 'line 2 holds no text. Give each record a "text"'),
         ("mute.json", '[{"role": "user"}]', "message without text"),

@@ -10,8 +10,13 @@ from support.commands import group, quantize
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from mqtui.engine.evaluation import documents
+from mqtui import open_checkpoint
+from mqtui.data.chats import Chat
+from mqtui.data.files import Files
+from mqtui.data.records import Record
+from mqtui.data.sampling import Shuffled
 from mqtui.engine.evaluation.chats import chat_tokens
+from mqtui.engine.model.processor import Processor
 
 TEMPLATE = "{% for turn in messages %}<s>{{ turn.role }}:{{ turn.content | trim }}</s>\n{% endfor %}"
 # As Qwen3's does, it drops the reasoning of all turns but the last.
@@ -36,7 +41,8 @@ def code(outcome):
 def test_only_the_assistants_turns_are_scored(llama, template, expected):
     tokenizer = AutoTokenizer.from_pretrained(llama)
     tokenizer.chat_template = template
-    tokens, scored = chat_tokens(tokenizer, "here", chat("a", " hm|a", "so", "so|user", "more"), 500)
+    turns = chat("a", " hm|a", "so", "so|user", "more")
+    tokens, scored = chat_tokens(Processor(open_checkpoint(llama), tokenizer), Chat("here", turns), 500)
     assert tokenizer.decode([tokens[position] for position in scored]) == expected
 
 
@@ -85,7 +91,7 @@ def test_a_few_tokens_of_a_long_file_come_from_all_over_it(compare, made, tmp_pa
     (tmp_path / "long.txt").write_text("a" * 200_000 + "b" * 200_000)
     result = compare(made["int4"], "--data", tmp_path / "long.txt", "--tokens", 512).json
     assert (result["tokens"], result["sequences"]) == (512, 16)
-    cut = documents.Documents(str(tmp_path / "long.txt"), 512, True, print)
+    cut = Shuffled(Files(tmp_path / "long.txt", row_tokens=8192), 0)
     assert {document.content[0] for document in list(cut)[:4]} == {"a", "b"}
 
 
@@ -93,7 +99,9 @@ def test_a_hub_data_set_loses_only_its_unanswered_chats(compare, made, monkeypat
     records = [{"messages": chat("Hi", f"Hello {number}")} for number in range(9)] + [
         {"messages": chat("Hi")}
     ]
-    monkeypatch.setattr(documents, "hub_records", lambda name, *_: [(name, record) for record in records])
+    monkeypatch.setattr(
+        "mqtui.data.sampling.hub_records", lambda name, *_: [Record.of(name, own) for own in records]
+    )
     result = compare(made["int4"], "--data", "org/chats").json
     assert result["sequences"] == 9 and [problem["code"] for problem in result["problems"]] == [
         "chat-without-answer"
@@ -117,7 +125,8 @@ def test_a_hub_data_set_loses_only_its_unanswered_chats(compare, made, monkeypat
         ("broken.jsonl", '{"text": "a', "data-not-json"),
         ("half.jsonl", '{"text": "a \\ud800"}', "data-record-unusable"),
         ("ids.jsonl", '{"input_ids": [1, 99999]}', "data-foreign-tokens"),
-        ("table.csv", "a,b", "data-kind"),
+        ("table.csv", "a,b", "data-no-header"),
+        ("table.xlsx", "a,b", "data-kind"),
         ("absent.txt", None, "data-missing"),
     ],
 )

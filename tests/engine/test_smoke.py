@@ -64,7 +64,7 @@ def test_a_text_is_cut_and_scored_as_compare_does(llama, int4, tmp_path, cli):
     assert smoke["kl"] == pytest.approx(comparison["candidates"][0]["kl"], rel=0.05)
 
 
-@pytest.mark.parametrize(("name", "code"), [("empty.txt", "data-empty"), ("table.csv", "data-kind")])
+@pytest.mark.parametrize(("name", "code"), [("empty.txt", "data-empty"), ("table.xlsx", "data-kind")])
 def test_a_text_that_cannot_be_scored_is_named(int4, tmp_path, cli, name, code):
     (tmp_path / name).touch()
     outcome = cli("smoke", int4, "--text", tmp_path / name, "--json")

@@ -9,7 +9,7 @@ from support.commands import group, messages, plan, quantize
 from support.predictions import ours
 
 import mqtui
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import load_samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
@@ -118,7 +118,9 @@ def test_a_fit_fills_a_laptops_memory_beside_the_context(tmp_path):
 def shown_kl(source, output, rows=slice(None)):
     hardware = choose_hardware("cpu")
     reader = Reader(mqtui.open_checkpoint(source), hardware.backend)
-    tokens = load_tokens(reader, build_preset({"calibration": TEXT}).calibration, RunContext(hardware))[rows]
+    tokens = load_samples(
+        reader, build_preset({"calibration": TEXT}).calibration, RunContext(hardware)
+    ).tokens[rows]
     p, q = (model(tokens).logits.log_softmax(-1) for model in (tiny.load(source), ours(output).float()))
     return (p.exp() * (p - q)).sum(-1).mean().item()
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import mqtui
 from mqtui.checkpoint.checkpoint import open_checkpoint
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import load_samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
@@ -58,7 +58,7 @@ def sharp(tmp_path_factory):
 def shown_kl(source, output, preset, rows=slice(None)):
     checkpoint = open_checkpoint(source)
     reader = Reader(checkpoint, load_backend("reference"))
-    tokens = load_tokens(reader, preset.calibration, context())[rows]
+    tokens = load_samples(reader, preset.calibration, context()).tokens[rows]
     is_packed = "model.embed_tokens.weight_packed" in tiny.tensors(output)  # then it loads no other way
     decoding = CompressedTensorsConfig(dequantize=is_packed)
     models = tiny.load(source), AutoModelForCausalLM.from_pretrained(output, quantization_config=decoding)
@@ -111,7 +111,7 @@ def test_an_fp8_cache_costs_what_a_checkpoint_with_one_then_shows(sharp, tmp_pat
     measurement = rerank([halved], preset, INT4, context(), "cpu")
     mqtui.run(halved, tmp_path / "q", smoke=False)
     readers = [Reader(open_checkpoint(own), load_backend("reference")) for own in (sharp, tmp_path / "q")]
-    tokens = load_tokens(readers[0], preset.calibration, context())[4:]
+    tokens = load_samples(readers[0], preset.calibration, context()).tokens[4:]
     with torch.no_grad():
         p, q = (Runner(reader).load_all()(tokens).logits.log_softmax(-1) for reader in readers)
     actual = (p.exp() * (p - q)).sum(-1).mean().item()

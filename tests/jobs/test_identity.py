@@ -9,7 +9,7 @@ from support.adapters import save_adapter
 from support.commands import digests, group, plan, quantize
 
 import mqtui
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import load_samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.devices import choose_hardware
 from mqtui.engine.io.reader import Reader
@@ -66,11 +66,11 @@ def sampled(model, **calibration):
         mqtui.open_checkpoint(model),
         build_preset({"calibration": CALIBRATION | calibration}),
     )
-    return load_tokens(
+    return load_samples(
         Reader(checkpoint, load_backend("reference")),
         settings.calibration,
         RunContext(choose_hardware("cpu")),
-    ).tolist()
+    ).tokens.tolist()
 
 
 def measured(model, schemes=("W8A16:32",), method=None, **calibration):

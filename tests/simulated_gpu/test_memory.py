@@ -8,7 +8,7 @@ from support.commands import group
 from mqtui import open_checkpoint
 from mqtui.engine.calibration import run as calibration
 from mqtui.engine.calibration import sampling
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import load_samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation import smoke
 from mqtui.engine.hardware.devices import choose_hardware
@@ -79,7 +79,7 @@ def test_sampling_takes_the_batches_that_the_card_holds(llama, cards, monkeypatc
     reader, events = Reader(open_checkpoint(llama), ReferenceBackend(), "cuda:1"), []
     context = RunContext(choose_hardware("cuda:1", "reference"), events.append)
     settings = Calibration(samples=64, sequence_length=12)
-    assert load_tokens(reader, settings, context).shape == (64, 12)
+    assert load_samples(reader, settings, context).tokens.shape == (64, 12)
     assert (
         any("Memory ran out" in event.message for event in events if event.kind == "note") != knows_its_memory
     )
@@ -90,7 +90,7 @@ def test_a_model_larger_than_the_card_gets_the_builtin_text(llama, cards):
     reader, events = Reader(open_checkpoint(llama), ReferenceBackend(), "cuda:1"), []
     context = RunContext(choose_hardware("cuda:1", "reference"), events.append)
     settings = Calibration(samples=2, sequence_length=4)
-    assert load_tokens(reader, settings, context).shape == (2, 4)
+    assert load_samples(reader, settings, context).tokens.shape == (2, 4)
     assert any("cuda:1 has 600.0 kB" in event.message for event in events if event.kind == "note")
 
 

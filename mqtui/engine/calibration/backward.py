@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.calibration.sampling import draw
-from mqtui.engine.model.blocks import Batch, hidden_in, token_count
+from mqtui.engine.model.blocks import FEATURES, Batch, hidden_in, token_count
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.step import States
 from mqtui.engine.model.storage import Storage
@@ -65,7 +65,7 @@ def backpropagate(
             continue
         index, latest = run.start, {}
         with runner.loaded(index):
-            with _observing(observers, runner.text_path[index]):
+            with observing_gradients(observers, runner.text_path[index]):
                 if index == depth:
                     gradients = _from_the_head(runner, batches, checkpoints.pop(index), seed)
                 else:
@@ -103,13 +103,16 @@ def _from_the_head(runner: Runner, batches: list[Batch], states: States, seed: i
         draws = torch.rand(token_count([batch]), 1, generator=generator).to(runner.device)
         for positions in runner.logit_chunks(batch):
             with head.logits(at, positions, last) as logits:
-                total += torch.autograd.grad(logits, hidden, _score(logits.detach(), draws[positions]))[0]
+                score = _score(logits.detach(), draws[positions])
+                if FEATURES in batch:
+                    score[runner.image_positions(batch)[positions].to(score.device)] = 0
+                total += torch.autograd.grad(logits, hidden, score)[0]
         gradients.append(runner.storage.keep(total))
     return gradients
 
 
 @contextmanager
-def _observing(observers: Mapping[nn.Linear, Observer], block: nn.Module) -> Iterator[None]:
+def observing_gradients(observers: Mapping[nn.Linear, Observer], block: nn.Module) -> Iterator[None]:
     def watch(observer: Observer, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         x = args[0].detach().flatten(0, -2)
         if len(x) and output.requires_grad:

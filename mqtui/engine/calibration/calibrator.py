@@ -7,7 +7,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from mqtui.engine.calibration.block_quantizer import BlockQuantizer, is_expert, require_finite_weights
@@ -19,11 +18,11 @@ from mqtui.engine.calibration.state import PassState
 from mqtui.engine.calibration.static_scales import cache_scales, input_scales, observing_caches, unmeasured
 from mqtui.engine.context import RunContext
 from mqtui.engine.hardware.memory import Attempt, release_memory
-from mqtui.engine.io.reader import Reader
-from mqtui.engine.model.blocks import text_batches, token_count
+from mqtui.engine.model.blocks import first_rows, token_count
 from mqtui.engine.model.runner import Runner, cannot_calibrate
 from mqtui.engine.model.step import Step
 from mqtui.engine.model.storage import choose_storage
+from mqtui.engine.model.tower import TowerRunner
 from mqtui.engine.model.trace import Residual
 from mqtui.engine.quantize.quantizer import Quantizer
 from mqtui.engine.transforms.block import LoadedBlock, Work
@@ -36,15 +35,17 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Calibrator:
-    def __init__(self, plan: Plan, reader: Reader, sink: Sink, folder: Path, context: RunContext) -> None:
-        self._folder, self._context = folder, context
-        self._plan, self._reader, self._sink, self._ranks = plan, reader, sink, sink.ranks
-        self.runner = Runner.for_steps(reader, context.trust_remote_code, to_generate=False)
-        self._streamed = self.runner.weights
-        entries = plan.entry_of
+    def __init__(self, plan: Plan, runner: Runner, sink: Sink, folder: Path, context: RunContext) -> None:
+        """It takes the modules of the runner's part of the model: the vision tower, or all the rest."""
+        self._folder, self._context, self.runner, self._streamed = folder, context, runner, runner.weights
+        self._plan, self._reader, self._sink, self._ranks = plan, runner.weights.reader, sink, sink.ranks
+        is_tower = isinstance(runner, TowerRunner)
+        entries = {
+            name: own for name, own in plan.entry_of.items() if (own.module.role == "vision") == is_tower
+        }
         linears = {name: linear for name, linear in self._streamed.linears().items() if name in entries}
         self._linears = [self._within(index, linears) for index in range(len(self.runner.text_path))]
-        attention = {name: self._streamed.attention(name) for name in plan.cached_attention}
+        attention = {name: self._streamed.attention(name) for name in plan.cached_attention if not is_tower}
         self._attention = [self._within(index, attention) for index in range(len(self.runner.text_path))]
 
         if any(getattr(module, "is_kv_shared_layer", False) for module in attention.values()):
@@ -58,12 +59,12 @@ class Calibrator:
         for name in (*(name for name, entry in entries.items() if entry.measured_scale), *attention):
             if name not in reached:
                 raise unmeasured(name)
-        # The plan has already warned of the vision and MTP modules.
+        # The plan has already warned of the MTP modules.
         self.unreached = [
             name
             for name, entry in entries.items()
             if entry.needs_calibration and name not in reached
-            if not entry.module.place.mtp and entry.module.role != "vision"
+            if not entry.module.place.mtp
         ]
         steps = list(enumerate(self._linears))
         busy = [index for index, step in steps if any(entries[name].needs_calibration for name in step)]
@@ -93,12 +94,12 @@ class Calibrator:
         if not (embeddings or self._output_hessians.are_missing(range(start, self.step_count))):
             return state
         seed = self._plan.preset.calibration.seed + ranks.rank
-        tokens = torch.cat([batch["input_ids"] for batch in state.batches])
-        tokens = tokens[: gradient_rows(len(tokens), tokens.shape[1], ranks.count)]
+        rows = sum(len(batch["input_ids"]) for batch in state.batches)
+        rows = gradient_rows(rows, token_count(state.batches) // rows, ranks.count)
         is_shared = embeddings and self._plan.tied_pair
         heads = [runner.head] if is_shared and isinstance(runner.head, nn.Linear) else []
         while True:
-            batches, head = text_batches(tokens, state.batch_rows), HeadInputs(runner)
+            batches, head = first_rows(state.batches, rows), HeadInputs(runner)
             with Attempt(last=state.batch_rows == 1):
                 at_input = self._output_hessians.measure(
                     runner, batches, seed, self._context.emit, dict.fromkeys(heads, head.observe)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mqtui.engine.calibration.observe import LayerInput, pool, require_finite
 from mqtui.engine.hardware.ranks import Ranks
-from mqtui.engine.model.blocks import Batch
+from mqtui.engine.model.blocks import FEATURES, Batch
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.streamed import StreamedModel
 from mqtui.plan.plan import Plan
@@ -42,6 +42,8 @@ def calibrated_embedding(plan: Plan, streamed: StreamedModel) -> dict[str, nn.Em
 @torch.no_grad()
 def embedding_multiplier(runner: Runner, name: str, batch: Batch) -> float:
     """Some families scale the rows that they look up before the first block gets them."""
+    if FEATURES in batch:
+        batch = {"input_ids": batch["input_ids"][:, ~runner.image_positions(batch)]}
     rows = runner.weights.parameter(f"{name}.weight")[batch["input_ids"].to(runner.device)].float()
     call = runner.step(0, [batch], None).call(0)
     assert call

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.hardware.memory import is_out_of_memory, memory_of
 from mqtui.engine.io.files import make_durable
-from mqtui.engine.model.blocks import Batch, text_batches
+from mqtui.engine.model.blocks import Batch, mixed, text_batches
 from mqtui.engine.model.step import States
 from mqtui.errors import JobError
 from mqtui.plan.memory import Footprint
@@ -32,9 +32,9 @@ class PassState:
     """Each transform with a module that it has skipped."""
 
     @classmethod
-    def start(cls, tokens: Tensor, footprint: Footprint, device: torch.device) -> Self:
+    def start(cls, tokens: Tensor, images: list[Batch], footprint: Footprint, device: torch.device) -> Self:
         rows = batch_rows(footprint, tokens.shape[1], memory_of(device).free_bytes, device.type == "cpu")
-        return cls(text_batches(tokens.clone(), rows))
+        return cls(mixed(text_batches(tokens.clone(), rows), images))
 
     @property
     def batch_rows(self) -> int:
@@ -56,7 +56,10 @@ class PassState:
                 for index, rows in cuts
             ]
 
-        batches = [_first_axis(self.batches[index], rows) for index, rows in cuts]
+        batches = [
+            _first_axis(self.batches[index], rows) if len(tokens[index]) > 1 else self.batches[index]
+            for index, rows in cuts
+        ]
         return replace(self, batches=batches, original=split(self.original), quantized=split(self.quantized))
 
     @classmethod

@@ -1,68 +1,48 @@
 """Chats as tokens, and which of those the assistant wrote."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from itertools import takewhile
-from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from mqtui.engine.calibration.texts import Chat, render_chat
+from mqtui.data.chats import Chat, Turn, parts_of, turn_text
+from mqtui.engine.model.processor import Processor
+from mqtui.engine.model.template import apply_template
+from mqtui.errors import InputError
 
 _QUESTION_CHARACTERS = 200
 _STAND_IN = "\ue000"  # of private use, so that no real turn starts or ends like it
 
 
 def has_answer(chat: Chat) -> bool:
-    return any(map(_is_answer, chat))
-
-
-def transcript(chat: Chat) -> str:
-    """A chat as it is given to a model without a chat template."""
-    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+    return any(map(_is_answer, chat.turns))
 
 
 def first_question(chat: Chat) -> str:
     """The start of the turn that the assistant first answers."""
-    asked = list(takewhile(lambda turn: not _is_answer(turn), chat))
-    text = asked[-1]["content"].strip() if asked else ""
+    asked = list(takewhile(lambda turn: not _is_answer(turn), chat.turns))
+    text = turn_text(asked[-1], "[image]").strip() if asked else ""
     return text if len(text) <= _QUESTION_CHARACTERS else f"{text[:_QUESTION_CHARACTERS]}…"
 
 
 def prompt_tokens(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt))
-    rendered = render_prompt(tokenizer, [{"role": "user", "content": prompt}])
+    rendered = apply_template(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
     return list(tokenizer.encode(rendered, add_special_tokens=False))
 
 
-def render_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> str:
-    """Some multimodal templates take only lists of parts, and drop a plain string without an error."""
-    render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
-    text = str(render(chat))
-    if chat[-1]["content"].strip() not in text:
-        parts: Chat = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in chat]
-        with suppress(TemplateError, TypeError):
-            in_parts = str(render(parts))
-            return in_parts if chat[-1]["content"].strip() in in_parts else text
-    return text
-
-
-def chat_tokens(
-    tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat, length: int
-) -> tuple[list[int], list[int]]:
+def chat_tokens(processor: Processor, chat: Chat, length: int) -> tuple[list[int], list[int]]:
     """The first `length` tokens, and the positions among them of the assistant's turns with their endings.
 
     A turn is what changes when it is replaced. That holds for any template, even one that rewrites earlier
     turns or marks none.
     """
-    whole, scored = _tokens(tokenizer, where, chat), set[int]()
+    whole, scored, tokenizer = processor.tokens(chat), set[int](), processor.tokenizer
     special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
-    for index in (index for index, turn in enumerate(chat) if _is_answer(turn)):
-        stand_in = {"role": "assistant", "content": _STAND_IN}
-        other = _tokens(tokenizer, where, [*chat[:index], stand_in, *chat[index + 1 :]])
+    for index in (index for index, turn in enumerate(chat.turns) if _is_answer(turn)):
+        other = _replaced(processor, chat, index)
         start = common_prefix(whole, other)
         if start >= min(length, len(whole)):
             break
@@ -72,13 +52,27 @@ def chat_tokens(
     return whole[: max(scored, default=0) + 1], sorted(scored)
 
 
-def _is_answer(turn: dict[str, Any]) -> bool:
-    return turn["role"] == "assistant" and bool(turn["content"].strip() or turn.get("tool_calls"))
+def _is_answer(turn: Turn) -> bool:
+    is_text = all("text" in part for part in parts_of(turn))
+    return turn["role"] == "assistant" and is_text and bool(turn_text(turn).strip())
 
 
-def _tokens(tokenizer: PreTrainedTokenizerBase, where: str, chat: Chat) -> list[int]:
-    text = render_chat(where, chat, tokenizer) if tokenizer.chat_template else transcript(chat)
-    return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"])
+def _replaced(processor: Processor, chat: Chat, index: int) -> list[int]:
+    """Some templates refuse a result without its call. Then only the call's arguments are replaced."""
+
+    def tokens(turn: Turn) -> list[int]:
+        return processor.tokens(replace(chat, turns=[*chat.turns[:index], turn, *chat.turns[index + 1 :]]))
+
+    try:
+        return tokens({"role": "assistant", "content": _STAND_IN})
+    except InputError:
+        calls = [
+            call | {"function": call["function"] | {"arguments": {_STAND_IN: 0}}}
+            for call in chat.turns[index].get("tool_calls", ())
+        ]
+        if not calls:
+            raise
+        return tokens({"role": "assistant", "content": "", "tool_calls": calls})
 
 
 def first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:

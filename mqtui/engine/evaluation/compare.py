@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from mqtui.comparison.figures import Scores, figures_of, pairs_of
 from mqtui.comparison.options import CompareOptions
 from mqtui.comparison.repair import describe_layers, repairs_of
 from mqtui.comparison.result import Candidate, Comparison, Original, TaskScore
+from mqtui.data.chats import parts_of
+from mqtui.data.images import require_taken
 from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation.cached_model import CachedModel
 from mqtui.engine.evaluation.chats import prompt_tokens
@@ -23,11 +25,12 @@ from mqtui.engine.evaluation.layer_errors import layer_errors
 from mqtui.engine.evaluation.overlap import calibration_data, share_seen
 from mqtui.engine.evaluation.passages import worst_passages
 from mqtui.engine.evaluation.placement import fits
-from mqtui.engine.evaluation.scoring import answer, batches_of, running, score
+from mqtui.engine.evaluation.scoring import answer, batches_of, image_inputs, running, score
 from mqtui.engine.evaluation.task_type import task_type_of
 from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory
 from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.processor import Processor
 from mqtui.errors import InputError, Problem
 from mqtui.events import Emit, Note, Progress, Stage
 from mqtui.preset.model import Smoke
@@ -79,8 +82,13 @@ class _Comparer:
             self._tokenizer = load_tokenizer(source, trusted)
             for checkpoint in candidates.values():
                 require_same_tokens(source, self._tokenizer, checkpoint, trusted, self._warn)
-        chunker = Chunker(source, self._tokenizer, task_type, self._warn, options.sequence_length)
+        chunker = Chunker(
+            Processor(source, self._tokenizer, trusted), task_type, self._warn, options.sequence_length
+        )
         self._corpus, self._positions = chunker.corpus(options.data, options.tokens), chunker.context
+        if images := next((sample.images for sample in self._corpus.samples if sample.images), None):
+            for checkpoint in candidates.values():
+                require_taken(images.chat.images, checkpoint, decode=False)
         if (count := len(self._corpus.samples)) < _FEW_SEQUENCES:
             effect = "there is no interval" if count < 2 else "intervals are rough"
             cause = f"With {counted(count, 'sequence')}, {effect}."
@@ -207,14 +215,19 @@ class _Comparer:
         scores = score(self._task_type, self._original.runner, candidate.runner, samples, expected, found)
         return [torch.tensor(part) for sequence in scores for part in sequence]
 
-    def _chosen_prompts(self) -> dict[str, list[int]]:
-        """The tokens of each. By default they are the shortest openings of the user's own chats."""
+    def _chosen_prompts(self) -> dict[str, Sample]:
+        """By default they are the shortest openings of the user's own chats."""
         options = self._options
-        own = [sample for sample in self._corpus.samples if sample.question]
+        own = [sample for sample in self._corpus.samples if sample.question and _opens_whole(sample)]
         if options.prompts or not own:
-            return {text: prompt_tokens(self._tokenizer, text) for text in options.prompts or Smoke().prompts}
+            return {
+                text: Sample("prompt", "", [prompt_tokens(self._tokenizer, text)])
+                for text in options.prompts or Smoke().prompts
+            }
         own.sort(key=lambda sample: sample.scored[0])
-        openings = {sample.question: sample.rows[0][: sample.scored[0]] for sample in own}
+        openings = {
+            sample.question: sample._replace(rows=[sample.rows[0][: sample.scored[0]]]) for sample in own
+        }
         return dict(islice(openings.items(), _CHATS_ANSWERED))
 
     def _answers(self, model: CachedModel) -> list[str]:
@@ -222,7 +235,7 @@ class _Comparer:
         if not self._prompts:
             return []
         prompts = list(self._prompts.values())
-        key = ["answers", prompts, self._options.max_new_tokens]
+        key = ["answers", text_id(prompts), self._options.max_new_tokens]
         if self._options.prompts or fits(model.checkpoint, self.hardware.device):
             with Attempt(last=False):
                 answers = model.cached_json(key, partial(self._generate, model, prompts))
@@ -233,14 +246,19 @@ class _Comparer:
         self._warn(Problem("note", cause, remedy, code="no-memory-to-answer", options=("prompts",)))
         return []
 
-    def _generate(self, model: CachedModel, prompts: list[list[int]]) -> list[list[int]]:
+    def _generate(self, model: CachedModel, prompts: list[Sample]) -> list[list[int]]:
         self._emit(Stage(message=f"Asking {model.name}"))
-        if (longest := max(map(len, prompts))) >= self._positions:
+        if (longest := max(len(prompt.rows[0]) for prompt in prompts)) >= self._positions:
             cause = f"A prompt of {longest:,} tokens fills all {self._positions:,} positions."
             raise InputError(cause, "Shorten it.", code="sequence-too-long", options=("prompts",))
         most = self._options.max_new_tokens
         with model.as_served() as runner, running(model.checkpoint):
-            return [answer(runner.generate, ids, min(most, self._positions - len(ids))) for ids in prompts]
+            answers = []
+            for prompt in prompts:
+                (ids,) = prompt.rows
+                generate = partial(runner.generate, **image_inputs(prompt, len(ids), runner.model))
+                answers.append(answer(generate, ids, min(most, self._positions - len(ids))))
+            return answers
 
     def _describe(
         self,
@@ -272,3 +290,12 @@ class _Comparer:
             tasks=tasks,
             seen_in_calibration=seen,
         )
+
+
+def _opens_whole(sample: Sample) -> bool:
+    """Whether all its images come before its first answer."""
+    if not (images := sample.images):
+        return True
+    turns = images.chat.turns
+    later = dropwhile(lambda turn: turn["role"] != "assistant", turns)
+    return all("text" in part for turn in later for part in parts_of(turn))

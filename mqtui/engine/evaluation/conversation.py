@@ -6,16 +6,17 @@ from contextlib import ExitStack, suppress
 from threading import Event
 from typing import Any
 
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from mqtui.engine.calibration.texts import Chat
-from mqtui.engine.evaluation.chats import common_prefix, render_prompt, transcript
+from mqtui.data.chats import Turn
+from mqtui.engine.evaluation.chats import common_prefix
 from mqtui.engine.evaluation.corpus import context_of
 from mqtui.engine.evaluation.scoring import answer, running
+from mqtui.engine.model.processor import transcript
 from mqtui.engine.model.runner import Runner
+from mqtui.engine.model.template import TEMPLATE_FAULTS, apply_template
 from mqtui.errors import InputError
 
 _NEXT_TURN = re.compile(r"\nUser:.*|\n(U|Us|Use|User)\Z", re.DOTALL)
@@ -33,7 +34,7 @@ class Conversation:
         self._runner, self._tokenizer, self._max_new_tokens = runner, tokenizer, max_new_tokens
         self._opening = [{"role": "system", "content": system}] if system else []
         self.context = context_of(runner.checkpoint)
-        self.turns: Chat = []
+        self.turns: list[Turn] = []
         self._cache: Any = None
         self._cached_tokens: list[int] = []
         own = runner.model.generation_config.eos_token_id
@@ -92,16 +93,16 @@ class Conversation:
             self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    def _tokens(self, chat: Chat) -> list[int]:
+    def _tokens(self, chat: list[Turn]) -> list[int]:
         tokenizer = self._tokenizer
         try:
             if tokenizer.chat_template:
-                text = render_prompt(tokenizer, chat)
+                text = apply_template(tokenizer, chat, add_generation_prompt=True)
             elif self._runner.model.config.is_encoder_decoder:  # it was trained on single instructions
                 text = chat[-1]["content"]
             else:
                 text = f"{transcript(chat)}\n\nAssistant:"
-        except (TemplateError, TypeError, ValueError) as error:
+        except TEMPLATE_FAULTS as error:
             raise InputError(
                 f"The model's chat template refuses this conversation: {error}.",
                 "Leave out the system prompt." if self._opening else "Check the template.",

@@ -7,17 +7,22 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from xxhash import xxh3_128
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
 from mqtui.comparison.options import DEFAULT_TEXT, DEFAULT_TOKENS
 from mqtui.comparison.result import TaskType
-from mqtui.engine.calibration.texts import Chat, require_known_tokens
+from mqtui.data.chats import Chat
+from mqtui.data.documents import Document, Ranking
+from mqtui.data.records import bad_record
+from mqtui.engine.calibration.rows import require_known_tokens
 from mqtui.engine.evaluation.chats import chat_tokens, first_question
-from mqtui.engine.evaluation.documents import Document, Documents, Ranking, Warn, is_chat
+from mqtui.engine.evaluation.documents import Documents, Warn, is_plain_text
+from mqtui.engine.model.processor import Processor, first_tokens
 from mqtui.errors import InputError, Problem
 
 _WINDOW_TOKENS = 512
@@ -26,6 +31,20 @@ _CHAT_TOKENS, _PAIR_TOKENS = 4096, 128
 _WANTED_SEQUENCES, _SHORTEST_WINDOW = 16, 32
 _PIECE_CHARACTERS = 1 << 16  # a tokenizer takes hundreds of bytes a character
 _RANKED_DOCUMENTS, _QUERY_WORDS = 6, 12
+_MOST_IMAGE_CHATS = 64  # by default, since an image costs as much as a thousand tokens that are not scored
+
+
+class Images(NamedTuple):
+    """Those of a sample. They are processed again for each use, since pixels take megabytes."""
+
+    processor: Processor
+    chat: Chat
+    digest: str
+
+    def inputs(self, tokens: int) -> dict[str, Tensor]:
+        """What the model takes beside the first so many tokens."""
+        inputs = first_tokens(self.processor.inputs(self.chat), tokens)
+        return {key: value for key, value in inputs.items() if key != "input_ids"}
 
 
 class Sample(NamedTuple):
@@ -40,6 +59,7 @@ class Sample(NamedTuple):
     segments: list[list[int]] | None = None
     question: str = ""
     """For one of the user's chats, what the first scored token answers."""
+    images: Images | None = None
 
     @property
     def targets(self) -> list[int]:
@@ -63,6 +83,7 @@ def text_id(samples: Iterable[Sample]) -> str:
     digest = hashlib.sha256()
     for sample in samples:
         digest.update(json.dumps([sample.rows, list(sample.scored), sample.segments]).encode())
+        digest.update(sample.images.digest.encode() if sample.images else b"")
     return digest.hexdigest()[:16]
 
 
@@ -75,14 +96,10 @@ class Chunker:
     """Cuts documents into samples for one model."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: PreTrainedTokenizerBase,
-        task_type: TaskType,
-        warn: Warn,
-        sequence_length: int | None = None,
+        self, processor: Processor, task_type: TaskType, warn: Warn, sequence_length: int | None = None
     ) -> None:
-        self._tokenizer, self._task_type, self._warn = tokenizer, task_type, warn
+        checkpoint, tokenizer = processor.checkpoint, processor.tokenizer
+        self._processor, self._tokenizer, self._task_type, self._warn = processor, tokenizer, task_type, warn
         self.sequence_length = sequence_length
         config = text_config(checkpoint.config)
         self._vocabulary = config.get("vocab_size") or len(tokenizer)
@@ -105,8 +122,8 @@ class Chunker:
         wanted = tokens or default_tokens * (_RERANKER_FACTOR if self._task_type == "reranker" else 1)
         share, corpus = ceil(wanted / len(names)), Corpus([], [])
         for name in names:
-            documents = Documents(name, share, self._task_type == "generator", self._warn)
-            samples = self._samples(documents, share)
+            documents = Documents(name, share, self._processor, self._task_type == "generator", self._warn)
+            samples = self._samples(documents, share, None if tokens else _MOST_IMAGE_CHATS)
             if not samples:
                 raise _empty(name, bool(documents), self._task_type)
             if len(names) > 1 and name != DEFAULT_TEXT:
@@ -118,7 +135,7 @@ class Chunker:
             corpus.samples.extend(samples)
         return corpus
 
-    def _samples(self, documents: Documents, tokens: int) -> list[Sample]:
+    def _samples(self, documents: Documents, tokens: int, most_images: int | None) -> list[Sample]:
         window = self.sequence_length or min(
             _WINDOW_TOKENS, max(tokens // _WANTED_SEQUENCES + 1, _SHORTEST_WINDOW)
         )
@@ -128,14 +145,17 @@ class Chunker:
             stream = self._rankings(_texts(documents))
         else:
             stream = (self._encoded(document) for document in _texts(documents))
-        taken = []
+        taken, with_images = [], 0
         for sample in stream:
-            require_known_tokens(sample.where, sample.rows, self._vocabulary)
-            if len(sample.scored) > tokens:
+            if sample.images:  # it is taken whole, and its image tokens may lie beyond the embedding
+                with_images += 1
+            else:
+                require_known_tokens(sample.where, sample.rows, self._vocabulary)
+            if len(sample.scored) > tokens and not sample.images:
                 scored = sample.scored[:tokens]
                 sample = sample._replace(rows=[sample.rows[0][: scored[-1] + 1]], scored=scored)
             taken.append(sample)
-            if (tokens := tokens - sample.tokens) <= 0:
+            if (tokens := tokens - sample.tokens) <= 0 or with_images == most_images:
                 break
         return taken
 
@@ -144,7 +164,8 @@ class Chunker:
         share = ceil(tokens / window / max(len(documents), 1))
         spare: list[Sample] = []
         for document in documents:
-            if is_chat(document.content):
+            if isinstance(document.content, Chat):
+                self._processor.check(document, in_full=not documents.is_default)
                 yield from self._chat(document, document.content, not documents.is_default)
                 continue
             windows = self._windows(document, window)
@@ -154,21 +175,37 @@ class Chunker:
 
     def _chat(self, document: Document, chat: Chat, is_users: bool) -> Iterator[Sample]:
         length = self.sequence_length or min(_CHAT_TOKENS, self.context)
-        if not self._tokenizer.chat_template:
+        if not self._processor.has_template:
             cause = 'The model has no chat template, so chats are written out as "User: … Assistant: …".'
             self._warn(Problem("note", cause, code="no-chat-template"))
-        tokens, scored = chat_tokens(self._tokenizer, document.where, chat, length)
-        if scored:
+        if sample := self.chat_sample(chat, length):
             question = first_question(chat) if is_users else ""
-            yield Sample(document.kind, document.where, [tokens], scored, question=question)
+            yield sample._replace(kind=document.kind, where=document.where, question=question)
         else:
             cause = f"Chats with no answer in their first {length:,} tokens are left out."
             self._warn(Problem("warning", cause, code="chat-too-long", options=("sequence_length",)))
 
+    def chat_sample(self, chat: Chat, length: int) -> Sample | None:
+        """None if no answer lies within the length, towards which the tokens of images do not count."""
+        processor, images, end = self._processor, None, 0
+        if chat.images:
+            inputs, digest = processor.inputs(chat), xxh3_128()
+            added, end = processor.image_span(chat, whole := inputs.pop("input_ids")[0].tolist())
+            if end >= self.context:
+                fault = f"has images that end at token {end:,}, past the model's {self.context:,} positions"
+                raise bad_record(chat.where, fault, "Give it fewer or smaller images.", "sequence-too-long")
+            for key in sorted(inputs):
+                digest.update(inputs[key].float().contiguous().numpy().data)
+            images, length = Images(processor, chat, digest.hexdigest()), min(length + added, self.context)
+        tokens, scored = chat_tokens(processor, chat, length)
+        # The model counts an image's tokens, so the row goes on to the last image even if that is not scored.
+        row = whole[: max(len(tokens), end + 1)] if images else tokens
+        return Sample("chat", chat.where, [row], scored, images=images) if scored else None
+
     def _windows(self, document: Document, window: int) -> Iterator[Sample]:
         content, shuffle = document.content, random.Random(0).shuffle
-        if isinstance(content, Ranking):
-            content = "\n\n".join([content.query, *content.documents])
+        if isinstance(content, Ranking | Chat):
+            content = document.text
         lead = self._lead if isinstance(content, str) else []
         step = window - len(lead)
         starts = list(range(0, len(content), _PIECE_CHARACTERS))
@@ -187,9 +224,8 @@ class Chunker:
         length, content = self.sequence_length or min(_WINDOW_TOKENS, self.context), document.content
         if isinstance(content, list):
             return Sample(document.kind, document.where, [content[:length]])
-        if isinstance(content, Ranking):
-            content = content.documents[0]
-        row = self._tokenizer(content[:_PIECE_CHARACTERS], truncation=True, max_length=length)["input_ids"]
+        text = content.documents[0] if isinstance(content, Ranking) else document.text
+        row = self._tokenizer(text[:_PIECE_CHARACTERS], truncation=True, max_length=length)["input_ids"]
         return Sample(document.kind, document.where, [row])
 
     def _rankings(self, documents: Iterator[Document]) -> Iterator[Sample]:
@@ -216,10 +252,10 @@ class Chunker:
 def _texts(documents: Documents) -> Iterator[Document]:
     """For a model with one output a text: chats as their words, a .txt file by paragraphs or lines."""
     for document in documents:
-        content: Any = document.content
-        if is_chat(content):
-            yield document._replace(content="\n\n".join(turn["content"] for turn in content))
-        elif documents.is_plain_text:
+        if isinstance(document.content, Chat):
+            yield document._replace(content=document.text)
+        elif is_plain_text(document):
+            content = document.text
             paragraphs = re.split(r"\n\s*\n", content)
             parts = list(filter(str.strip, paragraphs if len(paragraphs) > 1 else content.split("\n")))
             random.Random(0).shuffle(parts)

@@ -1,116 +1,82 @@
 """Documents from the default text, a file or a data set, in an order that makes the first few typical."""
 
-import json
-import random
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
 
 from mqtui.comparison.options import DEFAULT_LABEL, DEFAULT_TEXT, data_file
-from mqtui.engine.calibration.text_files import Records, file_records
-from mqtui.engine.calibration.texts import (
-    Chat,
-    as_chat,
-    bad_record,
-    hub_records,
-    parse_document,
-    require_unicode,
-)
+from mqtui.data.chats import Chat
+from mqtui.data.documents import Document, alternating, require_unicode
+from mqtui.data.files import HELD_OUT
+from mqtui.data.records import Record
+from mqtui.data.sampling import Shuffled, open_records
 from mqtui.engine.evaluation.chats import has_answer
+from mqtui.engine.model.processor import Processor
 from mqtui.errors import InputError, Problem
+from mqtui.preset.data import data_kind
 
 Warn = Callable[[Problem], None]
 
-_PIECE_TOKENS = 8192  # a .txt file is read in pieces that hold at least this many
-# `hub_records` fetches 64 records a row, which most data sets fill many times over.
-_HUB_TOKENS_PER_ROW = 1024
-
-
-class Ranking(NamedTuple):
-    """What a reranker is asked."""
-
-    query: str
-    documents: list[str]
-
-
-class Document(NamedTuple):
-    kind: str
-    where: str
-    content: str | list[Any] | Ranking
-    """Text, token ids or a chat's turns."""
+_PIECE_TOKENS = 8192  # plain text is read in pieces that hold at least this many
+_HUB_TOKENS_PER_ROW = 1024  # most data sets fill a row many times over
 
 
 class Documents:
-    def __init__(self, name: str, tokens: int, needs_answers: bool, warn: Warn) -> None:
+    def __init__(self, name: str, tokens: int, processor: Processor, needs_answers: bool, warn: Warn) -> None:
         """All records are checked now. `tokens` says how much of a Hub data set to fetch."""
         self._path = path = data_file(name)
-        self.label = path.name if path else DEFAULT_LABEL if name == DEFAULT_TEXT else name
         self.is_default = name == DEFAULT_TEXT
-        self.is_plain_text = bool(path and path.suffix.lower() == ".txt")
-        self._records: Records
-        if path:
-            self._records = file_records(path, _PIECE_TOKENS)
-        elif name == DEFAULT_TEXT:
-            self._records = _default_records()
-        else:
-            self._records = hub_records(name, tokens // _HUB_TOKENS_PER_ROW + 1, ("test", "valid"))
-        self._order, unanswered = [], []
-        for index in range(len(self._records)):
-            _, where, content = self._document(index)
-            if needs_answers and is_chat(content) and not has_answer(content):
-                unanswered.append(where)
-            elif content:
-                self._order.append(index)
-        if unanswered and (path or not self._order):
+        self.label = path.name if path else DEFAULT_LABEL if self.is_default else name
+        unanswered = []
+
+        def admits(document: Document, in_full: bool) -> bool:
+            document = self._labelled(document)
+            require_unicode(document.where, document.text)
+            if needs_answers and isinstance(document.content, Chat) and not has_answer(document.content):
+                unanswered.append(document.where)
+                return False
+            return processor.check(document, in_full and needs_answers and not self.is_default)
+
+        records: Iterable[Record] = _default_records()
+        if not self.is_default:
+            records = open_records(name, HELD_OUT, tokens // _HUB_TOKENS_PER_ROW + 1, _PIECE_TOKENS)
+        self._documents = Shuffled(records, None if self.is_default else 0, admits)
+        if unanswered and (path or not self._documents):
             raise _unanswered(unanswered, path or name)
         if unanswered:  # a Hub data set is not the user's to repair
             cause = f"{len(unanswered):,} chats of {name} have no assistant's turn, and are left out."
             warn(Problem("warning", cause, code="chat-without-answer", where=name))
-        if name != DEFAULT_TEXT:
-            random.Random(0).shuffle(self._order)
+        if limit := self._documents.limit:
+            warn(Problem("note", f"The text comes from {limit} of {self.label}.", code="data-limited"))
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._documents)
 
     def __iter__(self) -> Iterator[Document]:
-        return map(self._document, self._order)
+        return map(self._labelled, self._documents)
 
-    def _document(self, index: int) -> Document:
-        where, record = self._records[index]
-        if self._path:
-            where = self.label + where.removeprefix(str(self._path))
-        content = _ranking(where, record) or parse_document(where, record)
-        require_unicode(where, json.dumps(content, ensure_ascii=False, default=str))
-        given = record.get("kind") if isinstance(record, dict) else None
-        kind = given.strip() if isinstance(given, str) else ""
-        return Document(kind or ("chat" if is_chat(content) else "text"), where, content)
+    def _labelled(self, document: Document) -> Document:
+        """A report shows no local path."""
+        if not self._path:
+            return document
+        return document._replace(where=self.label + document.where.removeprefix(str(self._path)))
 
 
-def is_chat(content: str | list[Any] | Ranking) -> TypeGuard[Chat]:
-    return isinstance(content, list) and bool(content) and isinstance(content[0], dict)
+def is_plain_text(document: Document) -> bool:
+    """Whether it is a piece of a text file, whose place is only the file's name."""
+    return data_kind(document.where) == "text"
 
 
-def _default_records() -> list[tuple[str, Any]]:
+def _default_records() -> list[Record]:
     """The kinds in turn."""
     text = tomllib.loads(files("mqtui.comparison").joinpath("default_text.toml").read_text(encoding="utf-8"))
-    text["chat"] = list(map(as_chat, text["chat"]))
+    text["chat"] = list(map(alternating, text["chat"]))
     return [
-        (f"{kind} {number}", {"kind": kind, "messages" if kind == "chat" else "text": content})
+        Record.of(f"{kind} {number}", {"kind": kind, "messages" if kind == "chat" else "text": content})
         for number, contents in enumerate(zip(*text.values(), strict=True), 1)
         for kind, content in zip(text, contents, strict=True)
     ]
-
-
-def _ranking(where: str, record: Any) -> Ranking | None:
-    if not (isinstance(record, dict) and "query" in record and "documents" in record):
-        return None
-    query, documents = record["query"], record["documents"]
-    has_several = isinstance(documents, list) and len(documents) > 1
-    if has_several and all(isinstance(text, str) for text in (query, *documents)):
-        return Ranking(query, documents)
-    raise bad_record(where, "is not a ranking", 'Give a "query" string and two or more "documents" strings.')
 
 
 def _unanswered(places: list[str], name: str | Path) -> InputError:

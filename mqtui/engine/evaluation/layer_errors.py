@@ -53,7 +53,11 @@ def layer_errors(original: CachedModel, model: CachedModel, samples: Sequence[Sa
 
 
 def _probe(original: CachedModel, samples: Sequence[Sample]) -> list[Sample]:
-    """The ends of a few samples of every kind, cut to one length so that nothing is padding."""
+    """The ends of a few samples of every kind, cut to one length so that nothing is padding.
+
+    Of a sample with images, only the answers are taken.
+    """
+    samples = [own._replace(rows=[[own.rows[0][0], *own.targets]]) if own.images else own for own in samples]
     config = text_config(original.checkpoint.config)
     token_values = (config.get("hidden_size") or 1024) * (original.checkpoint.layer_count + 1)
     longest = max(len(sample.rows[0]) for sample in samples)

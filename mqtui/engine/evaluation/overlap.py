@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.comparison.options import data_file
 from mqtui.comparison.repair import preset_of
-from mqtui.engine.calibration.text_files import file_records
-from mqtui.engine.calibration.texts import parse_document
+from mqtui.data.documents import parse_document
+from mqtui.data.files import Files
 from mqtui.engine.evaluation.corpus import Sample
 from mqtui.errors import InputError
 from mqtui.preset.model import Preset
@@ -63,15 +63,11 @@ def _probes(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> set[str]:
 
 
 def _texts(path: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
-    records, characters = file_records(path, _PIECE_TOKENS), 0
-    for index in range(len(records)):
-        content = parse_document(*records[index])
-        if isinstance(content, str):
-            text = content
-        elif content and isinstance(content[0], int):
-            text = str(tokenizer.decode(content, skip_special_tokens=True))
-        else:
-            text = " ".join(turn["content"] for turn in content)
+    characters = 0
+    for document in map(parse_document, Files(path, row_tokens=_PIECE_TOKENS)):
+        text = document.text
+        if isinstance(document.content, list):
+            text = str(tokenizer.decode(document.content, skip_special_tokens=True))
         yield _letters(text)
         if (characters := characters + len(text)) > _MOST_CHARACTERS:
             return

@@ -42,16 +42,16 @@ def computing(runner: Runner) -> Iterator[None]:
 
 
 def batches_of(samples: Sequence[Sample], device: torch.device) -> list[list[int]]:
-    """Indices of samples of like length, so that little is padding."""
+    """Indices of samples of like length, so that little is padding. One with images is alone."""
     widths = [max(map(len, sample.rows)) for sample in samples]
     batches: list[list[int]] = []
     room = 0
     for index in sorted(range(len(samples)), key=lambda index: -widths[index]):
-        if room < len(samples[index].rows):
+        if room < len(samples[index].rows) or samples[index].images:
             batches.append([])
             room = _BATCH_TOKENS.get(device.type, _BATCH_TOKENS["cpu"]) // widths[index]
         batches[-1].append(index)
-        room -= len(samples[index].rows)
+        room = 0 if samples[index].images else room - len(samples[index].rows)
     return batches
 
 
@@ -180,13 +180,23 @@ def _mask(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return _padded([[1] * len(row) for row in rows], 0, device)
 
 
+def image_inputs(sample: Sample, tokens: int, model: PreTrainedModel) -> dict[str, Tensor]:
+    """What the model takes beside the first so many of the sample's tokens."""
+    inputs = sample.images.inputs(tokens) if sample.images else {}
+    return {
+        key: own.to(model.device, model.dtype if own.is_floating_point() else None)
+        for key, own in inputs.items()
+    }
+
+
 def _scored_rows(
     model: PreTrainedModel, batch: Sequence[Sample], forward: Callable[[Batch], Tensor]
 ) -> list[Tensor]:
     """A generator's outputs at the scored positions. A decoder needs no mask, as the padding comes last."""
     device, rows = model.device, [sample.rows[0] for sample in batch]
     if not model.config.is_encoder_decoder:
-        outputs = forward({"input_ids": _padded([row[:-1] for row in rows], 0, device)})
+        images = image_inputs(batch[0], len(rows[0]) - 1, model)
+        outputs = forward({"input_ids": _padded([row[:-1] for row in rows], 0, device)} | images)
         starts = [1] * len(batch)
     else:
         starts = [sample.scored[0] for sample in batch]

@@ -16,12 +16,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.checkpoint.roles import text_config
+from mqtui.checkpoint.tasks import has_tower
 from mqtui.comparison.figures import Scores, figures_of
 from mqtui.engine.context import RunContext
 from mqtui.engine.evaluation.chats import first_difference, prompt_tokens
 from mqtui.engine.evaluation.compatibility import require_same_tokens
 from mqtui.engine.evaluation.corpus import Chunker, Sample, text_id
 from mqtui.engine.evaluation.obstacles import Obstacle, check_comparison, why_no_room, why_not_runnable
+from mqtui.engine.evaluation.picture import PROMPT, PictureTest
 from mqtui.engine.evaluation.placement import Placement, load_whole, placements
 from mqtui.engine.evaluation.scoring import (
     answer,
@@ -37,6 +39,7 @@ from mqtui.engine.hardware.devices import choose_hardware, reads_fp8
 from mqtui.engine.hardware.memory import Attempt, release_memory, trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.architecture import load_tokenizer
+from mqtui.engine.model.processor import Processor
 from mqtui.engine.model.runner import Runner, generate_greedily
 from mqtui.engine.steps import TESTING
 from mqtui.errors import InputError, JobError, MqtuiError
@@ -106,6 +109,7 @@ class _SmokeTest:
         self._answers: dict[Side, list[list[int]]] = {}
         self._expected: dict[int, Tensor] = {}
         self._scores: dict[int, Scores] = {}
+        self._picture: PictureTest | None = None
 
     def run(self) -> SmokeResult:
         first = None
@@ -131,8 +135,11 @@ class _SmokeTest:
         """A generator can do without the default text, and even without a tokenizer."""
         try:
             self._tokenizer = load_tokenizer(self._checkpoint, self._context.trust_remote_code)
+            processor = Processor(self._checkpoint, self._tokenizer, self._context.trust_remote_code)
+            if has_tower(self._checkpoint):
+                self._picture = PictureTest(processor, self._settings.max_new_tokens, self._emit)
             if self._text or not self._generates or self._original:
-                self._samples = self._cut_text(self._tokenizer)
+                self._samples = self._cut_text(processor)
         except InputError as error:
             if self._text or not self._generates or error.code in _UNUSABLE_TOKENIZER:
                 problems = (replace(own, options=own.options and ("text",)) for own in error.problems)
@@ -142,9 +149,9 @@ class _SmokeTest:
             else:
                 self._warn("There is no tokenizer, so the prompts are random token ids.")
 
-    def _cut_text(self, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+    def _cut_text(self, processor: Processor) -> list[Sample]:
         with running(self._checkpoint):
-            chunker = Chunker(self._checkpoint, tokenizer, self._task_type, lambda _: None)
+            chunker = Chunker(processor, self._task_type, lambda _: None)
         if self._text:
             return chunker.corpus([str(self._text.path.absolute())], self._text.tokens).samples
         is_large = Footprint.of(self._checkpoint).dense_bytes > _LARGE_BYTES
@@ -184,11 +191,15 @@ class _SmokeTest:
             self._generate(model, side)
             singly = [[index] for index in range(len(self._samples))]  # logits take too much memory to batch
             self._evaluate(side, singly, partial(predict, model, checkpoint))
+            if self._picture:
+                self._picture.run(side, partial(predict, model, checkpoint), model)
         elif self._samples:
             with Runner(reader, trust_remote_code, to_generate=self._generates) as runner:
                 self._evaluate(
                     side, batches_of(self._samples, hardware.device), partial(self._streamed, runner)
                 )
+                if self._picture:
+                    self._picture.run(side, partial(self._streamed, runner))
         else:
             cause = f"{checkpoint.name} is too large to generate here, and there is no text to score."
             raise JobError(cause, "Close other programs.", code="out-of-memory")
@@ -266,25 +277,30 @@ class _SmokeTest:
             figures = {key: figures[key] for key in ("perplexity", "sequences")}
         if not self._text:  # on a model's own answers, perplexity means little
             figures |= {"perplexity": None, "original_perplexity": None}
+        answers = [
+            (prompt, {side: own[at] for side, own in self._answers.items()})
+            for at, prompt in enumerate(self._settings.prompts)
+        ]
+        answers += [(PROMPT, self._picture.answers)] if self._picture else []
         return SmokeResult(
             **figures,
             **vars(weights_of(self._checkpoint)),
             tokens=sum(sample.tokens for sample in self._samples),
             text_id=text_id(self._samples),
-            generations=[self._generation(at) for at in range(len(self._answers.get("quantized", ())))],
+            generations=[self._generation(*own) for own in answers if "quantized" in own[1]],
+            picture=self._picture.result() if self._picture else None,
             loader=placement.loader,
             loader_reason=placement.reason,
         )
 
-    def _generation(self, index: int) -> Generation:
-        own = self._answers["quantized"][index]
-        other = self._answers["original"][index] if "original" in self._answers else []
+    def _generation(self, prompt: str, answers: dict[Side, list[int]]) -> Generation:
+        own, other = answers["quantized"], answers.get("original", [])
         return Generation(
-            prompt=self._settings.prompts[index],
-            original=self._decode(other) if "original" in self._answers else None,
+            prompt=prompt,
+            original=self._decode(other) if "original" in answers else None,
             quantized=self._decode(own),
             first_difference=first_difference(own, other),
-            cut=tuple(side for side, answers in self._answers.items() if self._is_cut(answers[index])),
+            cut=tuple(side for side, tokens in answers.items() if self._is_cut(tokens)),
         )
 
     def _is_cut(self, tokens: list[int]) -> bool:

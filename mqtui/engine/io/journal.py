@@ -17,6 +17,8 @@ from mqtui.engine.io.files import make_durable
 CALIBRATION = "calibration"
 """The key of the finished calibration, and the start of its steps' keys."""
 ON_BUILTIN_TEXT = f"{CALIBRATION} on the built-in text"
+TOWER_ON = {kind: f"{CALIBRATION} of the tower on {kind} images" for kind in ("given", "drawn", "no")}
+"""One of these marks the vision tower as done."""
 _VERSION = 2  # a line of another version is not believed, so its work is done again
 
 Errors = dict[str, tuple[float, float]]

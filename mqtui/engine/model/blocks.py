@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-Batch = Mapping[str, Tensor]
-"""A model's keyword arguments. The first axis of every tensor runs over the sequences."""
+Batch = Mapping[str, Any]
+"""A model's keyword arguments, as tensors. A row with images is always a batch of its own."""
+FEATURES = "image_features"
+"""The key under which a batch may hold a vision tower's outputs, in place of pixels."""
 Stack = dict[str, nn.Module]
 """Blocks that run one after another, by their names in the model."""
 
@@ -18,7 +21,34 @@ class StopForward(BaseException):
 
 def text_batches(tokens: Tensor, rows: int) -> list[Batch]:
     """Token ids [sequences, length] in batches of so many rows."""
-    return [{"input_ids": part} for part in tokens.split(rows)]
+    return [{"input_ids": part} for part in tokens.split(rows) if len(part)]
+
+
+def mixed(texts: list[Batch], images: list[Batch]) -> list[Batch]:
+    """In turns, so that the first batches have their share of both."""
+    places = [(at / len(own), batch) for own in (texts, images) for at, batch in enumerate(own)]
+    return [batch for _, batch in sorted(places, key=lambda pair: pair[0])]
+
+
+def first_rows(batches: list[Batch], count: int) -> list[Batch]:
+    taken = []
+    for batch in batches:
+        if count > 0:
+            taken.append(
+                batch if len(batch["input_ids"]) <= count else {"input_ids": batch["input_ids"][:count]}
+            )
+        count -= len(batch["input_ids"])
+    return taken
+
+
+def model_inputs(batch: Batch) -> dict[str, Any]:
+    inputs = dict(batch)
+    if FEATURES in inputs:
+        output = BaseModelOutputWithPooling()
+        for key, value in inputs.pop(FEATURES).items():  # some families have more fields
+            output[key] = value
+        inputs["mm_encoder_outputs"] = {"image": output}
+    return inputs
 
 
 def token_count(batches: Iterable[Batch]) -> int:

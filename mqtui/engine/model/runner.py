@@ -13,7 +13,7 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.engine.hardware.memory import trim_heap
 from mqtui.engine.io.reader import Reader
 from mqtui.engine.model.activations import quantize_activations
-from mqtui.engine.model.blocks import Batch, StopForward, find_stacks, replaced
+from mqtui.engine.model.blocks import FEATURES, Batch, StopForward, find_stacks, replaced
 from mqtui.engine.model.experts import Expert
 from mqtui.engine.model.packed import keep_packed
 from mqtui.engine.model.products import fast_products
@@ -236,6 +236,15 @@ class Runner:
     def token_bytes(self) -> int:
         """The size of one token's hidden state."""
         return int(self.model.config.get_text_config().hidden_size * self.model.dtype.itemsize)
+
+    def image_positions(self, batch: Batch) -> Tensor:
+        """[tokens] on the CPU, where an image's features stand. What is predicted there is never used."""
+        image = getattr(self.model.config, "image_token_id", -1) if FEATURES in batch else -1
+        found: Tensor = batch["input_ids"].flatten() == image
+        return found
+
+    def text_count(self, batches: list[Batch]) -> int:
+        return sum(int((~self.image_positions(batch)).sum()) for batch in batches)
 
     def logit_chunks(self, batch: Batch) -> list[slice]:
         """Ranges of a batch's positions, each short enough to hold its logits."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mqtui.engine.model.architecture import model_faults
-from mqtui.engine.model.blocks import Batch, StopForward, hidden_in, replaced
+from mqtui.engine.model.blocks import Batch, StopForward, hidden_in, model_inputs, replaced
 from mqtui.engine.model.products import fast_products, slow_dtypes
 from mqtui.engine.model.storage import Storage
 from mqtui.engine.model.streamed import StreamedModel
@@ -104,7 +104,9 @@ class Step:
     def _forward(self, batch: int, previous: Any) -> Any:
         """Call the whole model, with every earlier block returning `previous`."""
         with replaced(self._earlier, lambda *_, **__: previous):
-            return self._model(**_moved(dict(self.batches[batch]), self.device), use_cache=False)
+            return self._model(
+                **model_inputs(_moved(dict(self.batches[batch]), self.device)), use_cache=False
+            )
 
     def run(self, batch: int) -> Any:
         with self._widened():
@@ -197,7 +199,7 @@ class Step:
 
     @cached_property
     def output_projections(self) -> dict[nn.Module, OutputProjection]:
-        if isinstance(self.module, nn.Linear) or not (call := self.call(0)):
+        if isinstance(self.module, nn.Linear) or not (call := self.call(0)) or not call[0]:
             return {}
         left: Shared = {}
 

@@ -56,7 +56,7 @@ def find_output_projections(
     for linear, sublayer in sublayers.items():
         output, result = results.get(linear), results.get(sublayer)
         first, extras = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
-        is_whole = isinstance(output, Tensor) and output.shape[:-1] == shape[:2]
+        is_whole = isinstance(output, Tensor) and output.shape[:-1] == shape[:-1][:2]
         if output is first and is_whole and all(extra is None for extra in extras or ()):
             projections[linear] = OutputProjection(
                 sublayer, extras, _residual(copies[linear], readings) if linear in copies else None

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from mqtui.checkpoint.checkpoint import Checkpoint, ModuleSet
-from mqtui.engine.calibration.data import load_tokens
+from mqtui.engine.calibration.data import encoded_images, load_samples
+from mqtui.engine.calibration.rows import Samples
 from mqtui.engine.context import RunContext
 from mqtui.engine.io.downloads import Downloads
 from mqtui.engine.io.reader import Reader
@@ -35,6 +34,7 @@ from mqtui.fit.measurement import (
     weight_shares,
 )
 from mqtui.fit.options import FitOptions, divides
+from mqtui.fit.prediction import module_set_cost
 from mqtui.formats.schemes import Scheme
 from mqtui.plan.plan import Plan
 from mqtui.preset.model import Preset
@@ -48,7 +48,7 @@ def measure(
 ) -> Measurement:
     """Measure afresh and cache the result, under the `device` as the user named it."""
     emit, hardware = context.emit, context.hardware
-    module_sets = fittable_module_sets(checkpoint, options.is_wide)
+    module_sets = fittable_module_sets(checkpoint, options.is_wide, options.with_tower)
     path = measurement_path(checkpoint, base, options, device)
     texts, schemes = tuple(options.scheme_names), options.choices().keys()
     rounding = Rounding.of(options, model_runs=not options.weights_only)
@@ -56,11 +56,12 @@ def measure(
     with _reading(checkpoint, context) as reader:
         fishers, shape = None, None
         if not options.weights_only:
-            runner, tokens = _prepared(reader, base, rounding, context)
-            emit(Stage(message=f"Measuring sensitivity on {tokens.numel():,} tokens"))
+            runner, samples = _prepared(reader, base, rounding, context)
+            images = f" and {counted(len(samples.images), 'chat')} with images" if samples.images else ""
+            emit(Stage(message=f"Measuring sensitivity on {samples.tokens.numel():,} tokens{images}"))
             seed = base.calibration.seed
-            fishers = take_fishers(runner, module_sets, schemes, rounding, tokens, seed, context)
-            shape = tokens.shape[0], tokens.shape[1]
+            fishers = take_fishers(runner, module_sets, schemes, rounding, samples, seed, context)
+            shape = samples.rows, samples.tokens.shape[1]
         emit(Stage(message=f"Trying {len(schemes)} schemes on {hardware.description}"))
         costs = {}
         for done, module_set in enumerate(module_sets, 1):
@@ -88,17 +89,28 @@ def rerank(
     known = known or measure(checkpoint, base, options, context, device)
     with _reading(checkpoint, context) as reader:
         rounding = Rounding.of(options, model_runs=True)
-        runner, tokens = _prepared(reader, base, rounding, context)
+        runner, samples = _prepared(reader, base, rounding, context)
         is_cache = list(map(fingerprint, plans)) == [CACHE_ALONE]
         what = "an FP8 KV cache" if is_cache else counted(len(plans), "preset")
         emit(Stage(message=f"Measuring the KL of {what}"))
-        kls = measure_plans(runner, plans, tokens, rounding.solves, emit)
+        encoded = Samples(samples.tokens, encoded_images(reader, samples.images, context))
+        kls = measure_plans(runner, plans, encoded, rounding.solves, emit)
     found = {
-        fingerprint(plan): kl if math.isfinite(kl) else sys.float_info.max
+        fingerprint(plan): kl + _tower_cost(plan, known) if math.isfinite(kl) else sys.float_info.max
         for plan, kl in zip(plans, kls, strict=True)
     }
     measurement = known.model_copy(update={"finalists": known.finalists | found})
     return _kept(measurement, path, emit)
+
+
+def _tower_cost(plan: Plan, known: Measurement) -> float:
+    """The plans are run behind the original vision tower, so its share stays a prediction."""
+    entries = (own for own in plan.entries if own.module.role == "vision" and own.module.name in known.costs)
+    return sum(
+        module_set_cost(known, own.module, own.scheme)
+        for own in entries
+        if own.action == "quantize" and own.scheme
+    )
 
 
 @contextmanager
@@ -121,12 +133,14 @@ def _kept(measurement: Measurement, path: Path, emit: Emit) -> Measurement:
     return measurement
 
 
-def _prepared(reader: Reader, base: Preset, rounding: Rounding, context: RunContext) -> tuple[Runner, Tensor]:
+def _prepared(
+    reader: Reader, base: Preset, rounding: Rounding, context: RunContext
+) -> tuple[Runner, Samples]:
     """The model and its text."""
     try:
         runner = Runner.for_steps(reader, context.trust_remote_code)
         settings, rows = measured_text(reader.checkpoint, base, rounding, reader.device.type == "cpu")
-        tokens = load_tokens(reader, settings, context, base.folder)
+        samples = load_samples(reader, settings, context, base.folder)
     except InputError as error:
         raise InputError.of(
             replace(
@@ -136,7 +150,7 @@ def _prepared(reader: Reader, base: Preset, rounding: Rounding, context: RunCont
             )
             for problem in error.problems
         ) from None
-    return runner, tokens[:rows]
+    return runner, samples.first(rows)
 
 
 def _module_set_costs(

@@ -15,11 +15,12 @@ from transformers import PreTrainedConfig
 
 from mqtui.engine.calibration.hessian import hessian_of
 from mqtui.engine.calibration.observe import LayerInput, observing
+from mqtui.engine.calibration.rows import Samples
 from mqtui.engine.calibration.static_scales import observing_caches
 from mqtui.engine.evaluation.scoring import score_logits
 from mqtui.engine.methods.solver import Layer, Siblings, solver_of
 from mqtui.engine.model.activations import rounding_cache
-from mqtui.engine.model.blocks import text_batches, token_count
+from mqtui.engine.model.blocks import text_batches
 from mqtui.engine.model.runner import Runner
 from mqtui.engine.model.step import States, Step
 from mqtui.engine.quantize.quantizer import Quantizer
@@ -37,12 +38,13 @@ _BATCH_TOKENS = 1024
 
 @torch.no_grad()
 def measure_plans(
-    runner: Runner, plans: Sequence[Plan], tokens: Tensor, solves: bool, emit: Emit
+    runner: Runner, plans: Sequence[Plan], samples: Samples, solves: bool, emit: Emit
 ) -> list[float]:
     """Nats a token for each plan. Unless it `solves`, the weighted search stands in for the solvers."""
-    streamed, cut = runner.weights, len(tokens) // 2
+    streamed, (tokens, images), cut = runner.weights, samples, len(samples.tokens) // 2
     rows = max(1, _BATCH_TOKENS // tokens.shape[1])
-    tuning, scored = text_batches(tokens[: cut or 1], rows), text_batches(tokens[cut:], rows)
+    tuning = text_batches(tokens[: cut or 1], rows) + images[: len(images) // 2 or 1]
+    scored = text_batches(tokens[cut:], rows) + images[len(images) // 2 :]
     layers: dict[str, nn.Module] = {**streamed.linears()}
     embedding = streamed.model.get_input_embeddings()
     for key, target in streamed.targets.items():
@@ -160,7 +162,9 @@ def _divergences(
     totals, batches = dict.fromkeys(range(1, len(heads)), 0.0), heads[0].batches
     for at, batch in enumerate(batches):
         for positions in runner.logit_chunks(batch):
-            expected = logits(0, at, positions)
+            expected, is_text = logits(0, at, positions), ~runner.image_positions(batch)[positions].numpy()
             for model in totals:
-                totals[model] += float(score_logits(expected, logits(model, at, positions)).errors.sum())
-    return [total / token_count(batches) for total in totals.values()]
+                totals[model] += float(
+                    score_logits(expected, logits(model, at, positions)).errors[is_text].sum()
+                )
+    return [total / runner.text_count(batches) for total in totals.values()]

@@ -18,7 +18,7 @@ from mqtui.tui.dialogs.base import Form
 from mqtui.tui.widgets.controls import Choice, Field, row, trust_row
 
 _FIELDS = {
-    "data": ("Text", "prose, code and chat; or a .txt, .jsonl or Hub data set"),
+    "data": ("Text", "prose, code and chat; or a file, folder or Hub data set"),
     "tokens": ("Tokens", f"up to {DEFAULT_TOKENS}"),
     "prompt": ("Prompt", "two short questions; or one of your own"),
     "tasks": ("Tasks", "none; or lm-eval tasks, such as arc_easy, piqa"),

@@ -21,7 +21,7 @@ _HINTS = {
     "kv_cache": "fp8 halves the attention cache when serving; its scales need calibration",
     "exclude": "selectors that no group may change, with commas between",
     "output": "the folder to write; relative paths start at the preset's folder",
-    "data": "the text to calibrate on: builtin, a .txt, .json or .jsonl file, or a Hub data set",
+    "data": "the text to calibrate on: builtin, a file or a folder, or a Hub data set",
     "samples": "how many passages calibration reads",
     "sequence_length": "tokens in each passage",
     "seed": "the same seed gives the same passages",

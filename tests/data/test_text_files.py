@@ -1,14 +1,19 @@
 import json
 import tracemalloc
+from itertools import islice
 
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from support.tiny import byte_tokenizer
 
-from mqtui.engine.calibration import text_files
-from mqtui.engine.calibration.text_files import file_records
-from mqtui.engine.calibration.texts import token_rows
+from mqtui import open_checkpoint
+from mqtui.data import files, text_files
+from mqtui.data.documents import Document
+from mqtui.data.files import Files
+from mqtui.data.sampling import Shuffled
+from mqtui.engine.calibration.rows import take_samples
+from mqtui.engine.model.processor import Processor
 from mqtui.errors import InputError
 
 PROSE = "Thé quick brown fox jumps over the lazy dog 🦊. " * 20
@@ -29,7 +34,7 @@ def small_window(monkeypatch):
 
 def read(path, content, length=1):
     path.write_bytes(content.encode())
-    return [record for _, record in file_records(path, length)]
+    return [record.read() for record in Files(path, row_tokens=length)]
 
 
 @seeded
@@ -68,19 +73,24 @@ def test_plain_text_is_cut_by_characters_whatever_its_line_ends(tmp_path, small_
     assert pieces == [piece for at in range(0, len(whole), 8) if (piece := whole[at : at + 8]).strip()]
 
 
-@pytest.mark.parametrize("suffix", ["txt", "json", "jsonl"])
+@pytest.mark.parametrize("suffix", ["txt", "json", "jsonl", "csv"])
 def test_memory_follows_the_rows_and_not_the_file(tmp_path, suffix):
-    path, tokenizer = tmp_path / f"large.{suffix}", byte_tokenizer()
-    text = {"txt": PROSE * 10_000, "jsonl": f'"{PROSE}"\n' * 10_000, "json": json.dumps([PROSE] * 10_000)}
+    path, lines = tmp_path / f"large.{suffix}", f'"{PROSE}"\n' * 6000
+    text = {
+        "txt": PROSE * 6000,
+        "jsonl": lines,
+        "json": json.dumps([PROSE] * 6000),
+        "csv": f"text\n{lines}",
+    }
     path.write_text(text[suffix], "utf-8")
     tracemalloc.start()
-    rows = token_rows(file_records(path, 64), tokenizer, 8, 64, seed=0)
+    taken = list(islice(Shuffled(Files(path, row_tokens=64), 0), 8))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(rows) == 8 and peak_bytes < path.stat().st_size / 5
+    assert len(taken) == 8 and peak_bytes < path.stat().st_size / 5
 
 
-def test_only_the_start_of_a_long_record_is_tokenized(monkeypatch):
+def test_only_the_start_of_a_long_record_is_tokenized(llama, monkeypatch):
     tokenizer, lengths = byte_tokenizer(), []
     whole, call = tokenizer(PROSE)["input_ids"], type(tokenizer).__call__
     monkeypatch.setattr(
@@ -88,20 +98,22 @@ def test_only_the_start_of_a_long_record_is_tokenized(monkeypatch):
         "__call__",
         lambda self, text, **keys: lengths.append(len(text)) or call(self, text, **keys),
     )
-    rows = token_rows([("a book", PROSE * 5000)], tokenizer, 8, 64, seed=0)
-    assert [token for row in rows for token in row] == whole[: 8 * 64] and sum(lengths) < 20_000
+    processor = Processor(open_checkpoint(llama), tokenizer)
+    rows = take_samples([Document("a book", PROSE * 5000)], processor, (8, 64)).tokens
+    assert rows.flatten().tolist() == whole[: 8 * 64] and sum(lengths) < 20_000
 
 
 @pytest.mark.parametrize(("content", "place"), [('["a",\n"{}"]', "record 2"), ('"a"\n"{}"', "line 2")])
 def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, content, place):
-    monkeypatch.setattr(text_files, "MAX_RECORD_BYTES", 100)
+    for module in ("text_files", "records"):
+        monkeypatch.setattr(f"mqtui.data.{module}.MAX_RECORD_BYTES", 100)
     with pytest.raises(InputError, match=f"{place}, .* limit of 100 bytes"):
         read(tmp_path / "a.json", content.format("x" * 1000))
 
 
 @pytest.mark.parametrize("content", ['["a", "b", "c"]', '"a"\n\n"b"\n"c"'])
 def test_only_the_first_records_are_sampled(tmp_path, monkeypatch, content):
-    monkeypatch.setattr(text_files, "MAX_RECORDS", 2)
+    monkeypatch.setattr(files, "MAX_RECORDS", 2)
     assert read(tmp_path / "a.json", content) == ["a", "b"]
 
 
