@@ -78,7 +78,8 @@ def update_vocabulary(overlay: Overlay, config: dict[str, Any]) -> list[Problem]
     sizes = {(changes.get(name) or targets[name].tensor).shape[0] for name in pair}
     is_resized = sizes != {targets[name].tensor.shape[0] for name in pair}
     if is_resized and len(sizes) > 1:
-        raise overlay.misfit(f"its embedding and head would have {min(sizes):,} and {max(sizes):,} tokens")
+        counts = f"{min(sizes):,} and {max(sizes):,} tokens"
+        raise overlay.misfit(f"it holds only one of its embedding and head, so they would have {counts}")
     if tied and heads and not unties:
         changes.pop(heads[0], None)
     for table in text_tables(config):

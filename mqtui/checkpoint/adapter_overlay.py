@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
 
 def unquantized_targets(base: Base) -> dict[str, Target]:
-    targets = {}
+    targets: dict[str, Target] = {}
     for module in base.modules.values():
         parameters = module.other_parameters if module.scheme else module.tensors
         targets |= {own.name: Target(own, module) for own in map(module.tensors.__getitem__, parameters)}
@@ -167,8 +167,8 @@ class Overlay:
         for parameter, factors in zip(known or parameters, innermost_first, strict=True):
             if bank := self._names.bank(parameter):
                 banks.append((parameter, bank, factors))
-            elif name := self._names.find(parameter):
-                change = self.change(name)
+            elif stored := self._names.find(parameter):
+                change = self.change(stored)
                 change.loras[0] = [self._lora(parameter, factors, change.shape)._replace(is_rounded=True)]
         self._add_banks(banks)
 

@@ -100,7 +100,9 @@ def draw_options(draw, family):
         elif chance():
             saved += draw.sample(ends, draw.randint(1, len(ends)))
     saved += ["ln_1", "input_layernorm"] if chance() else []
-    return options | {"modules_to_save": saved or None, "vocabulary": 136 if chance() else None}
+    # With a LoRA on one end, PEFT does not save the other's new rows.
+    is_resized = chance() and len({*ends} & {*options["target_modules"]}) != 1
+    return options | {"modules_to_save": saved or None, "vocabulary": 136 if is_resized else None}
 
 
 @pytest.mark.parametrize("seed", range(max(24, ROUNDS // 3)))

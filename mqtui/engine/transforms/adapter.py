@@ -89,7 +89,7 @@ class MergedAdapter:
                     total = delta.add_(merged[step])
                     factors = magnitude[as_slice(rows[step])] / torch.linalg.norm(total, dim=1)
                     merged[step] = total.mul_(factors[:, None])
-        return _finite(name, merged)
+        return _finite(name, merged) if change.shape else merged  # a scalar may be an infinite limit
 
     def _start(self, change: Change, index: int, rows: range, columns: range) -> Tensor:
         dtype = DTYPES[change.base.dtype]
