@@ -204,6 +204,15 @@ def test_weights_beyond_fp16_scales_get_a_remedy_that_gguf_has(wide, tmp_path, f
     assert "scale_dtype" not in caught.value.problems[0].remedy
 
 
+def test_an_expert_that_has_decayed_to_nothing_does_not_fail_the_job(tmp_path):
+    source = llama_cpp.save("mixtral", tmp_path / "whole", num_hidden_layers=1)
+    weights = tiny.tensors(source)
+    weights["model.layers.0.block_sparse_moe.experts.1.w2.weight"] *= 1e-9
+    planned = make_plan(tiny.rewrite(source, tmp_path / "source", weights), *Q4, container="gguf")
+    result = mqtui.run(planned, tmp_path / "output", device="cpu", smoke=False)
+    assert 0.05 < result["worst_error"]["relative_error"] < 0.1
+
+
 def test_a_folder_named_in_latin_1_gives_a_name_in_utf_8(wide, tmp_path):
     source = shutil.copytree(wide, tmp_path / os.fsdecode(b"mod\xe8le"))
     assert b"mod\\udce8le" in make_plan(source, *Q4, container="gguf").shards[0].header

@@ -6,12 +6,14 @@ it learnt of the source. So a journal is believed only up to its first damaged l
 
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from mqtui.atomic import sealed, unsealed, write_atomically
 from mqtui.checkpoint.digests import Reading
+from mqtui.checkpoint.roles import without_expert
 from mqtui.engine.io.files import make_durable
 
 CALIBRATION = "calibration"
@@ -89,13 +91,22 @@ def replace_journals(folder: Path, work: FinishedWork) -> None:
 
 
 def relative_errors(done: dict[str, Record]) -> dict[str, float]:
-    """‖written − source‖ / ‖source‖ for every quantized module, whoever did which part."""
+    """‖written − source‖ / ‖source‖ for every quantized module, whoever did which part.
+
+    An expert that training has left near zero may be rounded to zero at no loss. So an expert's norm counts
+    as at least a thousandth of the largest among those of its projection.
+    """
     total = Record()
     for key in sorted(done):
         for module, sums in done[key].errors.items():
             total.add_error(module, *sums)
+    largest: dict[str, float] = defaultdict(float)
+    for module, (_, norm) in total.errors.items():
+        projection = without_expert(module)
+        largest[projection] = max(largest[projection], norm)
     return {
-        module: math.sqrt(error / norm) if norm else 0.0 for module, (error, norm) in total.errors.items()
+        module: math.sqrt(error / max(norm, 1e-6 * largest[without_expert(module)])) if norm else 0.0
+        for module, (error, norm) in total.errors.items()
     }
 
 
