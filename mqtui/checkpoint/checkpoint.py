@@ -14,7 +14,7 @@ from mqtui.checkpoint.adapter_base import Base, is_quantized_from, possible_orig
 from mqtui.checkpoint.adapter_settings import read_settings
 from mqtui.checkpoint.addresses import PLUS, open_source, split_adapter
 from mqtui.checkpoint.allowed import model_files
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS, Declared, parse_declared
+from mqtui.checkpoint.declared import Declared, parse_declared
 from mqtui.checkpoint.descriptions import find_description
 from mqtui.checkpoint.files import CONFIG, read_json, read_tensors
 from mqtui.checkpoint.folding import fold_modules
@@ -29,6 +29,7 @@ from mqtui.checkpoint.sources import Source
 from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.checkpoint.strays import check_strays
 from mqtui.errors import InputError, MqtuiError, Problem, errors_in, require_no_errors
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import FLOAT_DTYPES
 from mqtui.preset.model import expand

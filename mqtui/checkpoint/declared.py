@@ -9,12 +9,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, Valida
 from mqtui.errors import Problem
 from mqtui.formats.compressed_tensors import declared_format
 from mqtui.formats.dialects import Dialect
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.layouts import DIALECTS
 from mqtui.formats.schemes import BLOCK_SIZE, SHORTHANDS, Activations, Scheme, make_scheme
 from mqtui.preset.selectors import REGEX_PREFIX, regex_fault
 from mqtui.text import excerpt, names_text, one_line
-
-COMPRESSED_TENSORS = "compressed-tensors"
 
 _STORAGES = ("dense", "fakequant", "mixed-precision", "pack-quantized", "mxfp8-quantized")
 _STORAGES_BY_TYPE = [f"{kind}-quantized" for kind in ("int", "float", "naive", "nvfp4-pack", "mxfp4-pack")]

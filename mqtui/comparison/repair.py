@@ -6,11 +6,11 @@ from math import ceil, prod
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.files import PRESET_AS_RUN
 from mqtui.checkpoint.module import Module
 from mqtui.comparison.result import LayerError, Repair
 from mqtui.errors import InputError
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.ggml import GGUF
 from mqtui.formats.tensors import tensor_bytes
 from mqtui.preset.files import load_preset

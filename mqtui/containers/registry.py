@@ -1,9 +1,9 @@
 """Every container, by the name that a preset gives it."""
 
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.containers.compressed_tensors.container import CompressedTensors
 from mqtui.containers.container import Container
 from mqtui.containers.gguf.container import Gguf
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.ggml import GGUF
 
 CONTAINERS: dict[str, Container] = {COMPRESSED_TENSORS: CompressedTensors(), GGUF: Gguf()}

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from mqtui.checkpoint.checkpoint import module_sets_text
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import Priority
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.containers.container import WeightSet
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.schemes import Scheme
 
 Status = Literal["loads", "unknown", "refuses", "loads wrong"]

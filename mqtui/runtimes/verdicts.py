@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.containers.compressed_tensors.inventory import Inventory
 from mqtui.errors import Problem, Severity, errors_in
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.schemes import Scheme
 from mqtui.preset.model import Serve
 from mqtui.runtimes import common

@@ -7,12 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.stacked_experts import unstack
 from mqtui.containers.compressed_tensors.targets import Names, TargetWriter
 from mqtui.containers.container import WeightSet
 from mqtui.formats.compressed_tensors import declare_activations, declare_weights
-from mqtui.formats.format import PACKED
+from mqtui.formats.format import COMPRESSED_TENSORS, PACKED
 from mqtui.formats.schemes import Activations, Scheme
 
 

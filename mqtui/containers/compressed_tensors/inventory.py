@@ -7,12 +7,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from mqtui.checkpoint.checkpoint import Checkpoint
-from mqtui.checkpoint.declared import COMPRESSED_TENSORS
 from mqtui.checkpoint.matching import SORTED, Matching, Priority
 from mqtui.checkpoint.module import Module
 from mqtui.checkpoint.roles import fused_siblings, text_config
 from mqtui.containers.container import WeightSet
 from mqtui.errors import errors_in
+from mqtui.formats.format import COMPRESSED_TENSORS
 from mqtui.formats.schemes import Scheme
 
 
