@@ -29,6 +29,7 @@ CONTEXT, IMPORTANCE_CONTEXT, IMPORTANCE_CHUNKS = 256, 512, 32
 _WINDOWS, _CHAT_WINDOWS = 17, 4
 _BATCHES = ("-b", 1024, "-ub", 1024)  # llama.cpp decodes every weight once for each
 _SPEED_ROUNDS = 3
+_KL = re.compile(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)")
 
 
 class Bench:
@@ -122,9 +123,11 @@ class Bench:
         def score(path):
             logits = self.made("base.kld", predict)
             done = self.run("llama-perplexity", "-m", model, *flags, logits, "--kl-divergence")
-            path.write_text(done.stderr + done.stdout)
+            if not _KL.search(log := done.stderr + done.stdout):
+                raise SystemExit("llama-perplexity ended before it had printed all its log. Run this again.")
+            path.write_text(log, encoding="utf-8")
 
-        found = re.search(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", self.made(f"{name}.log", score).read_text())
+        found = _KL.search(self.made(f"{name}.log", score).read_text(encoding="utf-8"))
         return float(found[1]), float(found[2])
 
     def speeds(self, models):

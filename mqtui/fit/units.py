@@ -64,18 +64,19 @@ def make_units(
     # transformers decodes the routed experts of all layers by one scheme.
     one_scheme = "transformers" in base.runtimes
     fuses = offer_of(base.container).fuses_siblings
-    shared = container_of(base.container).tied_pair(checkpoint) or ()
+    shared = container_of(base.container).tied_pair(checkpoint)
     members: dict[tuple[str, int | None], list[ModuleSet]] = defaultdict(list)
     for module_set in fittable_module_sets(checkpoint, embeddings, tower):
         first = module_set[0]
-        kind = shared[0].name if first in shared else _fused_kind(first) if fuses else template(first.name)
+        leader = shared[0] if shared and first in shared else first
+        kind = _fused_kind(leader) if fuses else template(leader.name)
         members[kind, None if one_scheme and kind == EXPERTS else first.layer].append(module_set)
     units = []
     for (kind, layer), module_sets in members.items():
         groups = [pinned.get(module.name) for module_set in module_sets for module in module_set]
         if not all(groups):
-            leader = next(filter(None, groups), None)
-            follows = leader and leader.model_copy(
+            given = next(filter(None, groups), None)
+            follows = given and given.model_copy(
                 update={"name": None, "select": KEEP.select, "exclude": (), "layers": None}
             )
             units.append(Unit(kind, layer, tuple(module_sets), follows))
