@@ -55,13 +55,13 @@ def fit(
     size: int | str | None = None,
     bits: float | None = None,
     base: Preset | None = None,
-    container: str | None = None,
     schemes: Sequence[str] = (),
     effort: str = "auto",
     weights_only: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: Emit | None = None,
+    container: str | None = None,
 ) -> Plan:
     """The plan that loses least within a size (bytes, or as "4.5GB"), some bits or the base's `[serve]`."""
     from mqtui.fit.serving import has_target  # imports NumPy

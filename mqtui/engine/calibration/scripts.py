@@ -221,7 +221,7 @@ class _Writer:
         """Tokens such as `</think>` end a turn too, though tokenizers do not count them as special."""
         added = self._tokenizer.added_tokens_decoder.keys()
         closing = added & {token for turn in later for token in turn.given}
-        words = {token for token in closing if self._tokenizer.decode([token]).strip()}
+        words = {token for token in closing if str(self._tokenizer.decode([token])).strip()}
         return Script([first, *later], self._special | words)
 
     def _fits(self, opening: str, share: float = 0.75) -> bool:

@@ -28,7 +28,7 @@ class PictureTest:
         self._logits: dict[Side, Tensor] = {}
         self.answers: dict[Side, list[int]] = {}
         self._sample: Sample | None = None
-        self._skipped = None
+        self._skipped: str | None = None
         try:
             with running(processor.checkpoint):
                 processor.check(Document("", smoke_chat()))
