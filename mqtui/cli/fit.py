@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_arguments(parser)
+    add_source_arguments(parser, "a Hub id or URL, a folder, or a .safetensors file")
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
         "--size",

@@ -40,7 +40,8 @@ def execute(arguments: argparse.Namespace) -> int:
     is_listed = arguments.json or arguments.module
     modules = [checkpoint.modules[name] for name in sorted(names, key=natural_key)] if is_listed else []
     verification, serving, options = verify(checkpoint, values=False), None, []
-    if not checkpoint.gguf and base.container != checkpoint.container:  # it runs there only once converted
+    needs_converting = not checkpoint.gguf and base.container != checkpoint.container
+    if needs_converting:
         options = _conversions(checkpoint, base)
     elif base.serve:
         serving, verdicts = judge_stored(checkpoint, base.serve)
@@ -63,7 +64,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print_problems(serving.problems if serving else ())
     else:
         _print_tree(checkpoint)
-        print_verdicts(verification.verdicts, with_reasons=True)
+        if not needs_converting:  # or else these are not the runtimes that were asked about
+            print_verdicts(verification.verdicts, with_reasons=True)
         print_problems(verification.problems)
         print_serving(serving)
         if any(option.preset for option in options):
@@ -85,12 +87,16 @@ def _conversions(checkpoint: Checkpoint, base: Preset) -> list[Option]:
 def _print_options(options: list[Option], arguments: argparse.Namespace) -> None:
     print()
     preset, size, fits, context = OPTION_HEADINGS
-    print_table((preset, f">{size}", fits, f">{context}"), (option.cells for option in options))
+    columns = 4 if arguments.gpu or arguments.memory else 2
+    headings = (preset, f">{size}", fits, f">{context}")
+    print_table(headings[:columns], (option.cells[:columns] for option in options))
     if options[0].fits is False or options[0].preset:
         words = ["mqtui", "run", arguments.source]
         for key in ("revision", "container", "memory", *Serve.model_fields):
             words += [f"--{key}", value] if (value := getattr(arguments, key)) else []
-        if any(option.fits is not False for option in options):
+        if not (arguments.gpu or arguments.memory):
+            print_line("To quantize it with the recommended preset:", "dim")
+        elif any(option.fits is not False for option in options):
             print_line("To quantize it to the best that fits:", "dim")
         else:
             print_line("None of these fits. To look for a smaller mix of schemes that does:", "dim")

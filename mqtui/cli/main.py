@@ -29,17 +29,22 @@ class _Interrupted(MqtuiError):
 
 
 class _Parser(argparse.ArgumentParser):
+    advice = ""
+    """The command's `ADVICE`, for someone who guessed at its arguments."""
+
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
         cause = message if message.endswith("?") else f"{message}."
-        raise InputError(cause, f"`{self.prog} --help` explains the usage.", code="usage")
+        advice = self.advice * message.startswith(("unrecognized arguments", "the following arguments"))
+        raise InputError(cause, f"{advice} `{self.prog} --help` explains the usage.".lstrip(), code="usage")
 
 
 def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mqtui",
         usage="mqtui run MODEL\n       mqtui COMMAND ...\n       mqtui [MODEL | PRESET]",
-        description="A quantization manager for the terminal. To begin, try `mqtui run org/name`. "
+        description="A quantization manager for the terminal. To begin, try `mqtui run org/name`, and "
+        "add `--container gguf` for llama.cpp, Ollama or LM Studio. "
         "Without a command, it opens the terminal app.",
         epilog="Exit codes: 0 done, 1 a job or a verification failed, 2 bad input, 130 interrupted.",
     )
@@ -54,6 +59,7 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
             description=command.__doc__,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        subparser.advice = getattr(command, "ADVICE", "")
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
         subparser.add_argument("-q", "--quiet", action="store_true", help="print only the result and errors")

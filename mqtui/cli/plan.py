@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mqtui.checkpoint.checkpoint import module_set_name, open_checkpoint
+from mqtui.checkpoint.gguf.families import has_family
 from mqtui.cli.console import print_json, print_line, print_problems, print_table, print_verdicts
 from mqtui.cli.serving import (
     add_runtimes_argument,
@@ -24,6 +25,7 @@ from mqtui.errors import InputError, JobError, Problem, errors_in, worst_first
 from mqtui.fit.budget import Budget, parse_size
 from mqtui.jobs.quantize import QuantizeRequest
 from mqtui.jobs.recommend import Recommendation, recommend
+from mqtui.plan.container_checks import check_container
 from mqtui.plan.cost import check_machine, cost_of, method_text
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan, resolve
@@ -35,6 +37,8 @@ from mqtui.preset.overrides import key_of, overridden
 from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import fold, shell_text, size_text, template
 
+ADVICE = "Give MODEL, with --container gguf for a GGUF file, or else PRESET --model MODEL."
+_FOR_A_LAPTOP = "It is for a GPU server. For llama.cpp, Ollama or LM Studio, add --container gguf."
 _KEYS_WITH_FLAGS = ("model", "revision", "output", "container", "runtimes")
 _RECIPE_KEYS = ("group", "exclude", "kv_cache", "calibration")
 
@@ -102,6 +106,9 @@ def chosen_plan(arguments: argparse.Namespace) -> Recommendation:
     checkpoint = open_checkpoint(arguments.preset, arguments.revision or base.revision)
     machine = {key: getattr(arguments, key) for key in ("device", "backend", "trust_remote_code")}
     chosen = recommend(checkpoint, base, Budget(arguments.size_bytes), arguments.method, **machine)
+    is_aimed = arguments.container or base.serve or arguments.runtimes or base.container != Preset().container
+    if chosen.is_needed and not (is_aimed or chosen.plan.machine.gpu) and has_family(checkpoint.config):
+        chosen = chosen._replace(reason=f"{chosen.reason} {_FOR_A_LAPTOP}")
     if chosen.is_fitted or not (arguments.exclude or tables.intersection(_RECIPE_KEYS)):
         return chosen
     changed = chosen.plan.preset.model_copy(update={"label": UNNAMED})
@@ -203,6 +210,10 @@ def _check_device(request: QuantizeRequest) -> tuple[Problem, ...]:
 def _print_plan(chosen: Recommendation, problems: tuple[Problem, ...], request: QuantizeRequest) -> None:
     plan = chosen.plan
     print_line(plan.checkpoint.name, "bold")
+    unheld = check_container(plan.checkpoint, plan.preset, plan.container, plan.entries)
+    if plan.checkpoint.source_problems or errors_in(unheld):  # the tables would describe no possible file
+        print_problems(errors_in(problems))
+        return
     if chosen.reason:
         print_line(chosen.reason + " This plan is the nearest without measuring." * bool(chosen.fit))
     print_line(summary(plan))

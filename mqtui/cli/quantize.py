@@ -29,6 +29,7 @@ from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, 
 from mqtui.preset.methods import UNCALIBRATED
 from mqtui.preset.model import UNQUANTIZED, Preset, expand, respelled
 
+ADVICE = "`mqtui run MODEL` needs no other flag, and takes the recommended preset."
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")
 _GGML_BY_BITS = {4: "Q4_K", 8: "Q8_0"}
 _TUNING_FLAGS = ("transform", "method", "n_candidates")

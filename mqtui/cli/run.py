@@ -24,7 +24,7 @@ from mqtui.plan.reports import planned_serve_json
 from mqtui.plan.usage import planned_usage
 from mqtui.text import shell_text
 
-add_arguments = plan_command.add_arguments
+add_arguments, ADVICE = plan_command.add_arguments, plan_command.ADVICE
 
 
 def execute(arguments: argparse.Namespace) -> int:

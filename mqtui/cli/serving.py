@@ -1,6 +1,7 @@
 """The flags that say where a model must run, and the answer, for the commands that share them."""
 
 import argparse
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -61,7 +62,8 @@ def _chosen_target(arguments: argparse.Namespace, base: Serve | None) -> Serve |
     """The flags, over a preset's own table."""
     flags = {key: value for key in Serve.model_fields if (value := getattr(arguments, key)) is not None}
     if arguments.memory is not None:
-        flags["gpu"] = f"{arguments.memory} {RAM}"
+        unit = "GB" * bool(re.fullmatch(r"[0-9]{1,3}", arguments.memory))
+        flags["gpu"] = f"{arguments.memory}{unit} {RAM}"
     try:
         given = build_preset({"serve": flags}, "").serve
     except InputError as error:

@@ -22,8 +22,8 @@ from mqtui.verification.installed import (
 from mqtui.verification.reports import verification_json
 
 
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+def add_source_arguments(parser: argparse.ArgumentParser, help: str = SOURCE_HELP) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
 
 

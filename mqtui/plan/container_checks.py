@@ -9,6 +9,7 @@ from mqtui.errors import Problem
 from mqtui.formats.registry import written_formats
 from mqtui.plan.entries import ModulePlan
 from mqtui.plan.selection import group_title
+from mqtui.preset.files import usual_presets
 from mqtui.preset.model import Preset
 from mqtui.text import excerpt
 
@@ -25,10 +26,12 @@ def check_container(
             title, held = group_title(preset, index), written_formats(container.formats).values()
             nearest = min(held, key=lambda own: (own.bits < scheme.bits, abs(own.bits - scheme.bits)))
             key = "scheme" if nearest.block_bytes else "format"
+            usual = usual_presets(preset.container).recommended
             yield Problem(
                 "error",
                 f"In {title}, {scheme.label} belongs to the container {home}, not to {preset.container}.",
-                f'Its equivalent here is {key} = "{nearest.name}". Or set container = "{home}".',
+                f'Its equivalent here is {key} = "{nearest.name}". Or start from a preset such as {usual}, '
+                f'or set container = "{home}".',
                 code="scheme-not-in-container",
                 where=title,
             )

@@ -79,7 +79,16 @@ def check_placement(plan: Plan, output: Path) -> list[Problem]:
     if problems := check_spelling(plan.checkpoint.name) or check_spelling(output):
         return problems
     problem = _unusable(output) or _overlaps_source_or_cwd(plan, output) or _unwritable(output)
+    problem = problem or _named_as_a_file(output)
     return [problem] if problem else []
+
+
+def _named_as_a_file(output: Path) -> Problem | None:
+    if output.suffix.lower() != ".gguf" or output.is_dir():
+        return None
+    cause = f"The output is a folder, but {output.name} is the name of a file."
+    remedy = f'Name a folder, such as {output.stem}. With container = "gguf", the GGUF file is written in it.'
+    return _refusal("output-named-as-file", output, cause, remedy, "container")
 
 
 def _unusable(output: Path) -> Problem | None:

@@ -207,7 +207,8 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
         entries = converted_entries(checkpoint, preset, container, choices)
     else:
         entries = in_final_form(checkpoint, list(make_entries(checkpoint, preset, container, choices)))
-    problems += check_container(checkpoint, preset, container, entries)
+    unheld = list(check_container(checkpoint, preset, container, entries))
+    problems += unheld
 
     declared = checkpoint.declared
     kv_cache = declared.kv_cache if not declared.is_foreign and declared.is_compressed else None
@@ -227,6 +228,8 @@ def resolve(checkpoint: Checkpoint, preset: Preset, machine: Machine | None = No
     inventory = _inventory(entries, config, preset.container)
     serving = assess(checkpoint, inventory, preset.serve) if preset.serve else None
     verdicts = judge(inventory, serving, preset.runtimes)
+    if errors_in(unheld):
+        verdicts = {name: verdict.without_a_file() for name, verdict in verdicts.items()}
 
     is_changed = checkpoint.adapter or cached_attention or not all(entry.is_copied for entry in entries)
     if not is_changed and not errors_in(problems):

@@ -109,11 +109,23 @@ def find_preset(name: str | Path) -> Path:
         return found
     raise InputError(
         f"{name} is not a preset's file or name.",
-        f"{did_you_mean(path.stem, named)} A model is given as org/name, or as a folder. "
+        _gguf_advice(str(name))
+        or f"{did_you_mean(path.stem, named)} A model is given as org/name, or as a folder. "
         f"The presets are: {', '.join(named)}.".lstrip(),
         code="preset-not-found",
         where=str(name),
     )
+
+
+def _gguf_advice(name: str) -> str:
+    """For `gguf`, and for llama-quantize's names such as Q4_K_M."""
+    if not (found := re.fullmatch(r"gguf|(?:gguf-|ud-)?(i?)q(\d)[\w-]*", name.lower())):
+        return ""
+    usual = USUAL[GGUF]
+    known = (usual.lossless, *usual.narrower)
+    near = (f"gguf-{found[1]}q{found[2]}", f"gguf-q{found[2]}", "gguf-q2" if found[2] == "1" else "")
+    nearest = next((own for own in near if own in known), usual.recommended)
+    return f"The nearest is {nearest}. The GGUF presets are: {', '.join(known)}."
 
 
 def preset_description(path: Path) -> str:

@@ -40,7 +40,7 @@ _OTHER_TOOLS_KEYS = {
 }
 """llm-compressor's keys, with the advice for each."""
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_SYNONYMS |= dict.fromkeys(("llama_cpp", "llamacpp", "ollama", "lm_studio"), "llama.cpp")
+_SYNONYMS |= dict.fromkeys(("llama_cpp", "llamacpp", "ollama", "lm_studio", "lmstudio"), "llama.cpp")
 
 
 def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValidator:
@@ -61,6 +61,8 @@ def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValida
 def _ggml_type(value: object) -> object:
     """People know llama-quantize's recipes better than the types that those mix."""
     name = respelled(value.strip()).upper() if isinstance(value, str) else ""
+    if name == GGUF.upper():
+        raise ValueError('this is a container. Name one of its types, such as "Q4_K"')
     if found := re.fullmatch(r"(?:UD_)?(Q[2-6]_K)_(?:S|M|L|XL)", name):
         raise ValueError(
             f'this is a mix of types, and a group has one. Write "{found[1]}", or start from a gguf preset'

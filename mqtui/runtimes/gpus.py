@@ -59,6 +59,7 @@ _WITH_ECC = ("p40", "t4", "a10", "a10g", "a40", "l4", "l20", "l40", "l40s")
 _CPU_MEMORY = {("gh200", size * GIB) for size in (120, 240, 480)}
 """Superchips are named after their CPU's memory."""
 _SIZE = re.compile(r"(?<![\d.])(\d{1,6}(?:\.\d{1,6})?) ?([gm])(?:i?b|(?<!10g))(?![a-z])")
+_RUNS_IN_RAM = re.compile(r"cpu|none|laptop|mac|apple|metal|mps|m[1-9](?!\d)")
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|(workstation|server) edition|max.q|"
     r"vram|sxm\d?|pci.?e|hbm\de?|(?<=200) nvl|[^a-z\d]"
@@ -126,7 +127,7 @@ def find_memory(typed: str) -> Gpu:
         size_bytes = psutil.virtual_memory().total
     elif key not in ("ram", "ofram") or not size_bytes or "-" in typed:
         cause = f"{excerpt(typed.removesuffix(RAM).strip())} is not an amount of memory."
-        raise _unusable(cause, "Write it with its unit, such as 16GB.", "unknown-gpu")
+        raise _unusable(cause, "Write it with its unit, such as 16GB.", "unknown-gpu", "memory")
     return Gpu(f"{round(size_bytes / GIB, 2):.4g} GB {RAM}", size_bytes, is_ram=True)
 
 
@@ -135,7 +136,7 @@ def find_gpu(typed: str) -> Gpu:
     if names_ram(typed):
         cause = "vLLM needs a GPU. To run in RAM, a model must be a GGUF file."
         remedy = 'Use container = "gguf", as the gguf presets do, or name a card.'
-        raise _unusable(cause, remedy, "needs-gpu")
+        raise _unusable(cause, remedy, "needs-gpu", "container")
     gpu = _smallest_here() if typed.strip().lower() == "auto" else _named(typed)
     if gpu.capability and not gpu.generation:
         cause = f"{gpu.name} has compute capability {gpu.capability}, and vLLM needs {min(GENERATIONS)}."
@@ -144,8 +145,8 @@ def find_gpu(typed: str) -> Gpu:
     return gpu
 
 
-def _unusable(cause: str, remedy: str, code: str) -> InputError:
-    return InputError(cause, remedy, code=code, where="serve.gpu", options=("gpu",))
+def _unusable(cause: str, remedy: str, code: str, option: str = "gpu") -> InputError:
+    return InputError(cause, remedy, code=code, where="serve.gpu", options=(option,))
 
 
 def _parts(text: str) -> tuple[str, int]:
@@ -169,7 +170,12 @@ def _named(typed: str) -> Gpu:
         return Gpu(f"{size_bytes / GIB:.4g} GB GPU", size_bytes)
     cards = _cards_by_key()
     if key not in cards:
-        raise _unusable(f"{excerpt(typed)} is not a GPU that mqtui knows.", _nearest(key), "unknown-gpu")
+        cause = f"{excerpt(typed)} is not a GPU that mqtui knows."
+        if _RUNS_IN_RAM.match(key):
+            raise _unusable(
+                cause, "For a Mac or a CPU, give its RAM, as in 16GB RAM.", "unknown-gpu", "memory"
+            )
+        raise _unusable(cause, _nearest(key), "unknown-gpu")
     for card in cards[key]:
         if not size_bytes or (key, size_bytes) in _CPU_MEMORY or 0.9 < card.memory_bytes / size_bytes < 1.05:
             return card

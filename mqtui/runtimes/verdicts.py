@@ -91,6 +91,11 @@ class Verdict:
     def native_gpu(self) -> str | None:
         return gpu_name(self.native_capability) if self.native_capability else None
 
+    def without_a_file(self) -> "Verdict":
+        """For a plan that its container refuses, which leaves nothing that could load."""
+        unwritten = Finding("unknown", "the plan cannot be written", "Correct its errors", is_reported=True)
+        return replace(self, findings=self.findings or (unwritten,))
+
     def problems(self, required: bool, is_named: bool = True) -> Iterator[Problem]:
         """Findings are errors or warnings if the runtime is required, and otherwise only notes."""
         for finding in self.findings:

@@ -208,6 +208,7 @@ def test_nothing_is_made_from_a_gguf_file(published, tmp_path, cli):
             words
         )
     assert not output.exists()
+    assert len(cli("plan", "gguf-q4", "--model", source).out.splitlines()) == 2  # its name and the refusal
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def test_targets_that_vllm_lacks(cli, llama_8b):
     assert cli("plan", "gguf-q4", "--model", llama_8b, "--gpu", "3xP40").code == 0
     short = cli("plan", "gguf-q8", "--model", llama_8b, "--memory", "8GB")
     assert short.code == 1 and "fits with 16 GB RAM" in short.out and "llama-server" not in short.out
-    assert "such as 16GB" in cli("inspect", llama_8b, "--memory", "16").err
+    assert "such as 16GB" in cli("inspect", llama_8b, "--memory", "16384").err
     assert (
         "vLLM needs a GPU" in cli("inspect", llama_8b, "--memory=8GB", "--container=compressed-tensors").out
     )

@@ -304,17 +304,26 @@ MULTIMODAL = {
 _KNOWN = "Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3.5, Gemma 3, Granite and Phi-3"
 
 
+def _text_model_type(config: dict[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    if model_type not in MULTIMODAL:
+        return model_type
+    *_, text = text_tables(config)
+    named = str(text.get("model_type", model_type))
+    return MULTIMODAL[model_type] if named == model_type else named
+
+
+def has_family(config: dict[str, Any]) -> bool:
+    return _text_model_type(config) in (family.model_type for family in FAMILIES)
+
+
 def family_of(config: dict[str, Any]) -> GgufFamily:
     """The row for a transformers config."""
-    model_type = str(config.get("model_type"))
-    if model_type in MULTIMODAL:
-        *_, text = text_tables(config)
-        named = str(text.get("model_type", model_type))
-        model_type = MULTIMODAL[model_type] if named == model_type else named
+    model_type = _text_model_type(config)
     for family in FAMILIES:
         if family.model_type == model_type:
             return family
-    raise _unknown(f"model type {excerpt(model_type)}")
+    raise _unknown(f"model type {excerpt(model_type)}", " Try llama.cpp's own converter for this one.")
 
 
 def family_in(keys: Mapping[str, Any]) -> GgufFamily:
@@ -329,8 +338,9 @@ def family_in(keys: Mapping[str, Any]) -> GgufFamily:
     raise _unknown(f"architecture {excerpt(architecture)}{experts}")
 
 
-def _unknown(what: str) -> InputError:
-    return InputError(f"mqtui does not know the {what} as GGUF.", f"It knows {_KNOWN}.", code="gguf-family")
+def _unknown(what: str, advice: str = "") -> InputError:
+    remedy = f"It knows {_KNOWN}.{advice}"
+    return InputError(f"mqtui does not know the {what} as GGUF.", remedy, code="gguf-family")
 
 
 def unsupported(setting: str, value: object) -> InputError:
