@@ -13,7 +13,7 @@ from mqtui.plan.usage import Usage
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Preset, Serve
 from mqtui.runtimes.gpus import RAM, memory_text
-from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.text import counted
 
 

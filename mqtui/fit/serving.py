@@ -11,7 +11,7 @@ from mqtui.plan.plan import CHANGES_NOTHING, Plan, resolve
 from mqtui.preset.model import Preset, default_runtimes
 from mqtui.runtimes.gpus import memory_text, native_capability
 from mqtui.runtimes.serving.architecture import architecture
-from mqtui.runtimes.serving.assessment import USUAL_CONTEXT, Serving
+from mqtui.runtimes.serving.figures import USUAL_CONTEXT, Serving
 from mqtui.text import size_text
 
 _MOST_STEPS = 8

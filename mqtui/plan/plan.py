@@ -30,7 +30,8 @@ from mqtui.plan.machine import Machine, this_machine
 from mqtui.plan.selection import choose, group_title
 from mqtui.plan.transforms import TransformPlan, plan_transforms
 from mqtui.preset.model import UNNAMED, Group, Preset
-from mqtui.runtimes.serving.assessment import Serving, assess
+from mqtui.runtimes.serving.assessment import assess
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.verdicts import Verdict, judge
 from mqtui.text import excerpt
 

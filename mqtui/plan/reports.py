@@ -13,7 +13,7 @@ from mqtui.plan.entries import ModulePlan
 from mqtui.plan.plan import Plan
 from mqtui.plan.usage import Usage, planned_usage, stored_usage
 from mqtui.preset.model import Preset
-from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.verdicts import Verdict
 
 Json = dict[str, Any]

@@ -19,8 +19,9 @@ from mqtui.preset.model import Preset, Serve
 from mqtui.runtimes.gpus import memory_text
 from mqtui.runtimes.llama_cpp import LLAMA_CPP, server_command
 from mqtui.runtimes.ollama import MODELFILE, modelfile
-from mqtui.runtimes.serving.assessment import Serving, assess
+from mqtui.runtimes.serving.assessment import assess
 from mqtui.runtimes.serving.command import serve_command
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.serving.speculative import with_draft
 from mqtui.runtimes.sglang import launch_command
 from mqtui.runtimes.verdicts import Verdict, judge_stored

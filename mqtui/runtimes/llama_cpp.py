@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mqtui.checkpoint.matching import SORTED
 from mqtui.formats.ggml import GGUF
 from mqtui.runtimes.runtime import Runtime
-from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.serving.llama_cpp import CHECKPOINTS, LlamaCppCache
 from mqtui.text import shell_text
 

@@ -14,7 +14,8 @@ from mqtui.runtimes import common
 from mqtui.runtimes.gpus import GENERATIONS, gpu_name, native_capability
 from mqtui.runtimes.llama_cpp import LLAMA_CPP
 from mqtui.runtimes.runtime import Basis, Finding, Runtime, Status, finding_for
-from mqtui.runtimes.serving.assessment import Serving, assess
+from mqtui.runtimes.serving.assessment import assess
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.sglang import SGLANG
 from mqtui.runtimes.tensorrt_llm import TENSORRT_LLM
 from mqtui.runtimes.transformers import TRANSFORMERS

@@ -8,7 +8,7 @@ from mqtui.preset.files import build_preset
 from mqtui.preset.model import Serve
 from mqtui.runtimes.gpus import MIB
 from mqtui.runtimes.loader_probe import Headers
-from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.verdicts import Verdict, judge_stored
 from mqtui.verification.installed import planned_headers
 from support import twins

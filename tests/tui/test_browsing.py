@@ -144,10 +144,12 @@ async def test_hub_search_lists_results_or_says_that_it_is_unavailable(start, mo
 
         facts = {"id": "org/big", "downloads": 12_300, "gated": "manual", "tags": ["awq"]}
         found = huggingface_hub.ModelInfo(**facts, safetensors={"total": 8_030_000_000, "parameters": {}})
-        client = SimpleNamespace(list_models=lambda search, **_: [found] if search == "big" else [])
+        converted = huggingface_hub.ModelInfo(id="org/big-laptop", gguf={"total": 7_250_000_000})
+        listed = {("big", "safetensors"): [found], ("big", "gguf"): [converted, found]}
+        client = SimpleNamespace(list_models=lambda search, filter, **_: listed.get((search, filter), []))
         monkeypatch.setattr(huggingface_hub, "HfApi", lambda: client)
         await user.fill("big")
-        await user.sees("org/big", "gated awq", "8.03B", "12.3k↓")
+        await user.sees("org/big", "gated awq", "8.03B", "12.3k↓", "org/big-laptop", "GGUF", "7.25B")
 
 
 async def test_help_the_palette_and_a_remembered_theme(start, llama):

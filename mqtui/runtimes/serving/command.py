@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.serving.cache import Cache
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.serving.kernels import kernel_choice
 from mqtui.runtimes.serving.reserve import Batch
 from mqtui.text import shell_text

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.runtimes.serving.architecture import Attention, RecurrentState
-from mqtui.runtimes.serving.assessment import Serving
 from mqtui.runtimes.serving.cache import plan_cache
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.runtimes.serving.kernels import DRAFT_TOKENS
 from mqtui.runtimes.serving.weights import Sharding
 from mqtui.runtimes.vllm_draft import layer_contents

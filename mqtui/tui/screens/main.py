@@ -11,8 +11,8 @@ from textual.binding import Binding
 from textual.screen import Screen
 from textual.widgets import Input, OptionList, Tree
 
+from mqtui.containers.offer import offer_of
 from mqtui.errors import errors_in
-from mqtui.formats.ggml import GGUF
 from mqtui.jobs.history import Job
 from mqtui.jobs.library import read_entry, results_of
 from mqtui.jobs.queue import JobQueue
@@ -245,9 +245,8 @@ class MainScreen(Screen[None]):
                 self._tell(f"Servers join {names} into one matrix, so these go together.")
 
     def _with_fused(self, selectors: list[str]) -> list[str]:
-        """llama.cpp joins no matrices."""
-        is_gguf = self.draft.preset.container == GGUF
-        return selectors if is_gguf else with_fused_siblings(self.draft.checkpoint, selectors)
+        fuses = offer_of(self.draft.preset.container).fuses_siblings
+        return with_fused_siblings(self.draft.checkpoint, selectors) if fuses else selectors
 
     def _toggle_excluded(self, selectors: list[str]) -> None:
         old = self.draft.preset.exclude

@@ -11,13 +11,14 @@ from mqtui.atomic import write_atomically
 from mqtui.checkpoint.addresses import PLUS
 from mqtui.checkpoint.files import MANIFEST
 from mqtui.errors import JobError
+from mqtui.formats.ggml import GGUF
 from mqtui.locations import data_folder, short_path
 from mqtui.preset.model import expand
 from mqtui.text import size_text
 
 MOST_RECENT = 8
 MOST_FILES = 200
-MOST_RESULTS = 20
+MOST_RESULTS, MOST_GGUF_RESULTS = 20, 10
 _QUANTIZED_TAGS = ("compressed-tensors", "awq", "gptq", "fp8", "mxfp4", "modelopt", "4-bit", "8-bit")
 
 
@@ -123,34 +124,44 @@ def cached_places() -> list[Suggestion]:
         for repo in sorted(repos, key=lambda repo: repo.repo_id.lower())
         if repo.repo_type == "model"
         if any(
-            file.file_name.endswith(".safetensors") for revision in repo.revisions for file in revision.files
+            file.file_name.endswith((".safetensors", ".gguf"))
+            for revision in repo.revisions
+            for file in revision.files
         )
     ]
 
 
 def search_hub(query: str) -> list[Suggestion]:
-    """The most downloaded matches. Raises `JobError` where the Hub does not answer."""
+    """The most downloaded matches, and then those in GGUF, from which nothing can be made.
+
+    Raises `JobError` where the Hub does not answer.
+    """
     import httpx2
     from huggingface_hub import HfApi
 
     try:
-        models = list(
-            HfApi().list_models(
+        models = {
+            model.id: model
+            for library, limit in (("safetensors", MOST_RESULTS), (GGUF, MOST_GGUF_RESULTS))
+            for model in HfApi().list_models(
                 search=query,
-                filter="safetensors",
+                filter=library,
                 sort="downloads",
-                limit=MOST_RESULTS,
-                expand=["downloads", "gated", "safetensors", "tags"],
+                limit=limit,
+                expand=["downloads", "gated", "safetensors", "gguf", "tags"],
             )
-        )
+        }
     except (httpx2.HTTPError, OSError, ValueError, TypeError, KeyError):
         raise JobError(
             "Hub search is unavailable.", "A full id, a URL or a path may still open.", code="hub-unreachable"
         ) from None
     places = []
-    for model in models:
+    for model in models.values():
         stored = next((tag for tag in _QUANTIZED_TAGS if tag in (model.tags or ())), "unquantized")
-        size = _rounded(model.safetensors.total) if model.safetensors else "?"
+        weights = model.safetensors.total if model.safetensors else None
+        if model.gguf and not model.safetensors:
+            stored, weights = "GGUF", model.gguf.get("total")
+        size = _rounded(weights) if weights else "?"
         remark = f"{'gated' if model.gated else ''} {stored} {size:>6} {_rounded(model.downloads or 0):>6}↓"
         places.append(Suggestion(model.id, model.id, remark))
     return places

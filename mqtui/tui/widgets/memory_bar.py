@@ -3,7 +3,7 @@
 from textual.content import Content
 
 from mqtui.runtimes.gpus import memory_text
-from mqtui.runtimes.serving.assessment import Serving
+from mqtui.runtimes.serving.figures import Serving
 from mqtui.text import one_line
 from mqtui.tui import looks
 
