@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -19,9 +19,9 @@ Turn = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _CALL = "function_call"
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "bot", "model"), "assistant")
-_ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
-_ROLES |= {"tool_call": _CALL}
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool")
+_ROLES |= dict.fromkeys((_CALL, "tool_call"), _CALL)
 _TEXT_PARTS = {"refusal": "refusal", "thinking": "thinking"}
 _TEXT_PARTS |= dict.fromkeys(("text", "input_text", "output_text"), "text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -44,6 +44,9 @@ class Chat:
     def __bool__(self) -> bool:
         return bool(self.turns)
 
+    def with_turn(self, index: int, turn: Turn) -> "Chat":
+        return replace(self, turns=[*self.turns[:index], turn, *self.turns[index + 1 :]])
+
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and any(str(key).strip().lower() in ("role", "from") for key in value)
@@ -51,6 +54,12 @@ def is_turn(value: Any) -> bool:
 
 def is_turns(value: Any) -> bool:
     return isinstance(value, list) and all(map(is_turn, value))
+
+
+def role_of(raw: dict[str, Any]) -> str:
+    given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
+    role = normalize("NFKC", str(given.get("role", given.get("from")))).strip().strip(".:").lower()
+    return _ROLES.get(role.replace("-", "_"), role)
 
 
 def parts_of(turn: Turn) -> list[dict[str, Any]]:
@@ -83,7 +92,7 @@ def unpacked(value: Any) -> Any:
 
 def listed(value: Any) -> list[Any]:
     """A list, any of whose levels may be JSON, or one item alone."""
-    value = unpacked(value)
+    value = None if value in ("null", "None") else unpacked(value)
     return list(map(unpacked, value)) if isinstance(value, list) else [value] if value else []
 
 
@@ -135,13 +144,11 @@ def parse_chat(
 def _turn(where: str, raw: dict[str, Any], has_placeholders: bool) -> Turn:
     """Its content is still a list of parts."""
     given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
-    role = normalize("NFKC", str(given.get("role", given.get("from")))).strip().strip(".:").lower()
-    role = _ROLES.get(role.replace("-", "_"), role)
+    role = role_of(raw)
     content = given.get("content", given.get("value", given.get("refusal")))
     reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), None)
     calls = listed(given.get("tool_calls") or given.get(_CALL))
-    if role.replace("-", "_") == _CALL:
-        role = _CALL
+    if role == _CALL:
         if isinstance(content, str) and (thought := _THOUGHT.fullmatch(content)):
             reasoning, content = thought[1].strip(), thought[2]
         tagged = _TAGGED_CALL.findall(content) if isinstance(content, str) else None
@@ -176,7 +183,9 @@ def _parts(where: str, part: Any, has_placeholders: bool) -> Iterator[dict[str, 
         if kind not in _TEXT_PARTS:
             remedy = "mqtui takes text and images. Give tool calls as OpenAI's API has them."
             raise bad_record(where, f"has a content part of the type {excerpt(kind)}", remedy)
-        part = part.get(_TEXT_PARTS[kind]) or ""
+        texts = (part.get(key) for key in (_TEXT_PARTS[kind], "value", "content"))
+        is_empty = not any(own for key, own in part.items() if key != "type")
+        part = next((text for text in texts if text is not None), "" if is_empty else None)
     if not isinstance(part, str):
         raise bad_record(where, "has a message without text", 'Give each message a "content" string.')
     first, *others = _PLACEHOLDER.split(part) if has_placeholders else [part]

@@ -8,10 +8,12 @@ from mqtui.data.chats import (
     REASONING_KEYS,
     Chat,
     Turn,
+    is_turn,
     is_turns,
     listed,
     parse_chat,
     parse_tools,
+    role_of,
     turn_text,
     unpacked,
 )
@@ -21,13 +23,22 @@ from mqtui.text import names_text
 
 IMAGE_FIELDS = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
 DESCRIBE = "Describe this image."
-_TEXT_FIELDS = ("text", "content", "caption")
+_TEXT_FIELDS = ("text", "content", "caption", "article")
 _CHAT_FIELDS = ("messages", "conversations", "conversation", "texts")
 _SYSTEM_FIELDS = ("system", "system_prompt")
-_TURN_FIELDS = dict.fromkeys(("prompt", "instruction", "question", "input", "query", "user"), "user")
-_TURN_FIELDS |= dict.fromkeys(("completion", "response", "answer", "output", "assistant"), "assistant")
-_LAST_RESORTS = ("query", "user", "assistant")  # beside other fields, these may be names or notes
-_UNUSABLE_FIELDS = ("videos", "video", "audios", "pixel_values")
+# For each side, the fields that are joined, and those that count only alone: they may be labels or names.
+_SIDES = {
+    "user": (
+        ("prompt", "instruction", "context", "question", "input"),
+        ("problem", "inputs", "query", "user"),
+    ),
+    "assistant": (
+        ("completion", "response", "output"),
+        ("chosen", "solution", "answer", "answers", "targets", "assistant"),
+    ),
+}
+_TURN_FIELDS = [key for joined, alone in _SIDES.values() for key in (*joined, *alone)]
+_UNUSABLE_FIELDS = ("videos", "video", "audios", "audio", "pixel_values")
 FIELDS = {"input_ids", *_TEXT_FIELDS, *_CHAT_FIELDS, *_SYSTEM_FIELDS, *_TURN_FIELDS, *IMAGE_FIELDS}
 """Any of these makes a mapping a record."""
 
@@ -72,10 +83,10 @@ def parse_document(record: Record) -> Document:
     where, value = record.where, record.read()
     if not isinstance(value, dict):
         value = {"messages" if isinstance(value, list) else "text": value}
-    names = list(map(field_name, value))
+    names = ["messages" if key == "chat" and is_turns(value[key]) else field_name(key) for key in value]
     fields = {name: own for name, own in zip(names, value.values(), strict=True) if not _is_blank(own)}
     images = _images(fields, is_metadata="metadata." in where)
-    if not (images or FIELDS.intersection(names)):
+    if not (images or FIELDS.intersection(names).difference(_SYSTEM_FIELDS)):
         raise _no_text(where, f" Its fields are {names_text(names)}." if names else "")
     content = _content(record, fields, images)
     kind = fields["kind"].strip() if isinstance(fields.get("kind"), str) else None
@@ -107,27 +118,35 @@ def _content(record: Record, fields: dict[str, Any], images: list[Any]) -> str |
     key = next((key for key in (*_CHAT_FIELDS, *_TEXT_FIELDS) if key in fields), None)
     if key not in _CHAT_FIELDS and {"query", "documents"} <= fields.keys():
         return _ranking(where, fields["query"], unpacked(fields["documents"]))
+    if key == "caption":
+        fields[key] = _first(fields[key])
     if key in _TEXT_FIELDS and isinstance(fields[key], str) and not images:
         return str(fields[key])
     if key in _CHAT_FIELDS or (key and not isinstance(fields[key], str)):
-        turns = _given_turns(where, fields[key])
+        turns = _given_turns(where, key, fields[key])
+        if (chosen := fields.get("chosen")) and turns and role_of(turns[-1]) != "assistant":
+            turns = _answered(turns, chosen)
     elif not (turns := _turns_by_field(fields)) and images:
         turns = alternating([DESCRIBE, *([fields[key]] if key else [])])
+    elif len(turns) == 1 and turns[0].get("content") == fields.get("chosen", ()):  # a whole transcript
+        return str(fields["chosen"])
     if not turns:
         return ""
     system = next((fields[key] for key in _SYSTEM_FIELDS if key in fields), None)
-    if system and "system" not in (turns[0].get("role"), turns[0].get("from")):
+    if system and role_of(turns[0]) != "system":
         turns = [{"role": "system", "content": system}, *turns]
     return parse_chat(where, turns, _variables(where, fields), images, record.folder)
 
 
-def _given_turns(where: str, value: Any) -> list[Turn]:
-    """A list of turns, of pairs of a request and an answer, or a mapping of columns as `datasets` makes."""
+def _given_turns(where: str, key: str, value: Any) -> list[Turn]:
+    """A list of turns, of their texts or of pairs of them, or a mapping of columns as `datasets` makes."""
     value = unpacked(value)
     if isinstance(value, dict) and all(isinstance(own, list) for own in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
     if is_turns(turns := listed(value)):
         return turns
+    if key == "conversations" and _are_strings(value):
+        return alternating(value)
     if all(isinstance(own, dict) and {"user", "assistant"} <= own.keys() for own in turns):
         return alternating(text for own in turns for text in (own["user"], own["assistant"]))
     raise _no_text(where, " A chat in a cell must be JSON." if isinstance(value, str) else "")
@@ -137,21 +156,49 @@ def _turns_by_field(fields: dict[str, Any]) -> list[Turn]:
     """A record with a field for each side, such as `prompt` and `completion`, after Alpaca's `history`."""
     pairs = [pair for pair in listed(fields.get("history")) if isinstance(pair, list) and len(pair) == 2]
     turns = alternating(str(text) for pair in pairs for text in pair)
-    for key, role in _TURN_FIELDS.items():
-        continues = bool(turns) and turns[-1].get("role") == role
-        if (content := fields.get(key)) is None or (continues and key in _LAST_RESORTS):
-            continue
-        if (chat := unpacked(content)) and is_turns(chat):
-            turns += chat
-        elif continues:
-            turns[-1] = {"role": role, "content": f"{turns[-1].get('content')}\n\n{content}"}
-        else:
-            turns.append({"role": role, "content": str(content)})
-    if turns and turns[-1].get("role") == "assistant":
-        turns[-1] = {key: fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str)} | turns[
-            -1
-        ]
-    return turns
+    if (request := _side(fields, "user")) is not None:
+        turns += _as_turns(request, "user")
+    if (answer := _side(fields, "assistant")) is None:
+        return turns
+    if "tools" in fields and answer is fields.get("answers"):
+        return [*turns, {"role": "assistant", "tool_calls": answer}]
+    *turns, last = _answered(turns, answer)
+    reasoning = {key: fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str)}
+    return [*turns, {key: own for key, own in reasoning.items() if own not in ("on", "off")} | last]
+
+
+def _side(fields: dict[str, Any], role: str) -> Any:
+    """What the user or the assistant says. A list of turns already holds what the fields beside it do."""
+    joined, alone = ([key for key in keys if key in fields] for keys in _SIDES[role])
+    values = [fields[key] for key in (joined + alone[:1] if joined in ([], ["context"]) else joined)]
+    if len(values) < 2:
+        return values[0] if values else None
+    return next(filter(_holds_turns, values), None) or "\n\n".join(str(_first(own)) for own in values)
+
+
+def _holds_turns(value: Any) -> bool:
+    return is_turn(value) or bool((turns := unpacked(value)) and is_turns(turns))
+
+
+def _as_turns(value: Any, role: str) -> list[Turn]:
+    return listed(value) if _holds_turns(value) else [{"role": role, "content": str(_first(value))}]
+
+
+def _answered(request: list[Turn], answer: Any) -> list[Turn]:
+    """Preference data may repeat the request at the start of each answer."""
+    turns = _as_turns(answer, "assistant")
+    return turns if role_of(turns[0]) in ("system", "user") else request + turns
+
+
+def _first(value: Any) -> Any:
+    """One of several captions or accepted answers."""
+    if isinstance(value, dict) and "text" in value:
+        value = value["text"] or ""
+    return value[0] if _are_strings(value) else value
+
+
+def _are_strings(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(own, str) for own in value)
 
 
 def _variables(where: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -180,8 +227,7 @@ def _token_ids(where: str, ids: Any) -> list[int]:
 
 
 def _ranking(where: str, query: Any, documents: Any) -> Ranking:
-    has_several = isinstance(documents, list) and len(documents) > 1
-    if has_several and all(isinstance(text, str) for text in (query, *documents)):
+    if isinstance(query, str) and _are_strings(documents) and len(documents) > 1:
         return Ranking(query, documents)
     raise bad_record(where, "is not a ranking", 'Give a "query" string and two or more "documents" strings.')
 

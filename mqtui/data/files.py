@@ -36,7 +36,9 @@ _READERS = {
 _CHARACTERS_PER_TOKEN = 8
 # What `datasets`, Spark and Git repositories keep beside their data.
 _NOT_DATA = re.compile(
-    r"[._].*|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|(readme|licen[cs]e)(\.(md|txt))?", re.I
+    r"[._].*|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|croissant\.json|requirements\.txt"
+    r"|(readme|licen[cs]e|changelog|contributing)([._-][\w.-]+)?\.(md|txt)",
+    re.IGNORECASE,
 )
 _MOST_HASHED_IMAGES = 2000
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow runs Ghostscript on others
 _BARE_BASE64 = re.compile(r"iVBORw0KGgo|/9j/[\w+/]{40}|UklGR[\w+/]{40}|R0lGOD[dl]h")
-_KEYS = ("bytes", "url", "path", "base64", "image", "image_url")
+_KEYS = ("bytes", "url", "path", "base64", "image", "image_url", "value")
 
 
 class Image(NamedTuple):

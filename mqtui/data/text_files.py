@@ -128,7 +128,8 @@ def _json_document(content: memoryview, path: Path) -> Entries:
         if memoryview(value)[0] != ord("["):
             return [value]
         elements = _ELEMENTS.decode(value)
-        return [value] if elements and is_turn(parse(elements[0], "record 1")) else elements
+        first = parse(elements[0], "record 1") if elements else {}
+        return [value] if is_turn(first) and not first.get("text") else elements
 
     try:
         for count, record in enumerate(

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from mqtui.data import files
+from mqtui.data.documents import parse_document
 from mqtui.data.files import HELD_OUT, Files
 from mqtui.data.sampling import Shuffled
 from mqtui.errors import InputError
@@ -137,3 +138,14 @@ def test_the_digest_follows_every_file_and_image_and_not_the_place(tmp_path):
         (folder / name).write_text(content)
         digests.append(Files(folder).digest())
     assert len(set(digests)) == 5 and Files(folder.rename(tmp_path / "moved")).digest() == digests[-1]
+
+
+def test_a_repositorys_own_documents_are_not_data(tmp_path):
+    for name in ("README_zh.md", "LICENSE-MIT.txt", "CHANGELOG.md", "requirements.txt", "readme.jsonl"):
+        (tmp_path / name).touch()
+    assert Files(tmp_path).found == [tmp_path / "readme.jsonl"]
+
+
+def test_a_list_of_texts_that_have_roles_is_not_one_chat(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": own, "role": "prompter"} for own in "ab"]))
+    assert [parse_document(record).content for record in Files(path)] == ["a", "b"]
