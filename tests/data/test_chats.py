@@ -127,6 +127,71 @@ def test_the_template_takes_the_other_fields_that_it_knows(fields, start, proces
     assert rendered(processor(), {"prompt": "Hi", "response": "Ho", "user": "ada"} | fields).startswith(start)
 
 
+HI, HO = turn("user", "Hi"), turn("assistant", "Ho")
+LAYOUTS = {
+    "preference": {"prompt": "Hi", "chosen": "Ho", "rejected": "No"},
+    "preference in turns": {"prompt": [HI], "chosen": [HO], "rejected": [turn("assistant", "No")]},
+    "preference with the prompt again": {"prompt": "Hi", "chosen": [HI, HO]},
+    "preference without a prompt": {"chosen": json.dumps([HI, HO])},
+    "preference in ShareGPT": {"conversations": shared(("human", "Hi")), "chosen": shared(("gpt", "Ho"))[0]},
+    "a prompt made of its question": {"question": "Hi", "prompt": [HI], "answer": "Ho"},
+    "math": {"problem": "Hi", "solution": "Ho", "answer": "7"},
+    "aya": {"inputs": "Hi", "targets": "Ho"},
+    "squad": {"question": "Hi", "answers": {"text": ["Ho", "Ha"], "answer_start": [1, 2]}},
+    "nemotron": {"input": [HI], "output": "Ho", "reasoning": "off"},
+    "lima": {"conversations": ["Hi", "Ho"]},
+    "chat": {"chat": [HI, HO], "tools": "null"},
+    "parts with values": [turn("user", [{"type": "text", "value": "Hi"}]), HO],
+    "sharegpt": {"conversations": shared(("human", "Hi"), ("chatgpt", "Ho"))},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_layouts_of_public_data_sets_give_the_whole_chat(name):
+    assert parse_document(Record.of("", LAYOUTS[name])).content.turns == [HI, HO]
+
+
+def test_a_context_calls_transcripts_and_captions_are_kept(tmp_path):
+    def content(**fields):
+        return parse_document(Record("", lambda: fields, tmp_path)).content
+
+    assert content(instruction="A", context="B", response="Ho").turns == [turn("user", "A\n\nB"), HO]
+    assert content(query="B", context="A", answer=0).turns == [turn("user", "A\n\nB"), turn("assistant", "0")]
+    turns = content(query="Hi", answers=json.dumps(CALLS), tools=json.dumps([TOOL])).turns
+    assert [call["function"] for call in turns[1]["tool_calls"]] == CALLS
+    assert content(chosen="Human: Hi", rejected="No") == content(article="Human: Hi") == "Human: Hi"
+    assert content(messages=[turn("user", [{"type": "text", "text": None}])]).turns == [turn("user", "")]
+    assert content(image="a.png", caption=["Ho", "Ha"]).turns[1] == HO
+
+
+def test_mistrals_template_gets_the_end_of_a_longer_id(processor):
+    template = (
+        "{% set id = messages[0].tool_calls[0].id %}{{ raise_exception('') if id|length != 9 }}"
+        "{{ id }}={{ messages[1].tool_call_id }}" + TEMPLATE
+    )
+    asking = turn("assistant", None, tool_calls=[{"id": "call_0123456789", "function": CALLS[0]}])
+    chat = [asking, turn("tool", "2", tool_call_id="call_0123456789")]
+    assert rendered(processor(template), chat).startswith("123456789=123456789<")
+
+
+def test_a_system_prompt_that_goes_into_the_last_request_is_kept_once_that_is_answered(processor):
+    template = (
+        "{% for turn in messages if turn.role != 'system' %}<{{ turn.role }}>"
+        "{{ messages[0].content if loop.last and turn.role == 'user' and messages[0].role == 'system' }}"
+        "{{ turn.content }}{% endfor %}"
+    )
+    chat = [turn("system", "Brief. "), HI, HO, HI, HO]
+    assert rendered(processor(template), chat) == "<user>Hi<assistant>Ho<user>Brief. Hi<assistant>Ho"
+
+
+def test_a_template_like_deepseeks_gets_arguments_as_a_string(processor):
+    template = (
+        "{% for turn in messages %}{{ turn.content }}{% for call in turn.tool_calls %}"
+        "{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    assert rendered(processor(template), [HI, calling(CALLS[:1])]) == f"Hifind{AS_STRINGS[0]['arguments']}"
+
+
 def test_a_template_that_takes_only_parts_gets_them(processor):
     template = (
         "{% for turn in messages %}{% for part in turn.content %}[{{ part.text }}]{% endfor %}{% endfor %}"
@@ -155,7 +220,10 @@ def test_calls_get_ids_where_the_template_needs_them(processor):
         (TEMPLATE, shared(("function_call", "find()")), "tool call that is not JSON"),
         (TEMPLATE, {"messages": PLAIN, "tools": "find"}, "tools that are not"),
         (TEMPLATE, [turn("user", [{"type": "input_audio"}])], "part of the type 'input_audio'"),
+        (TEMPLATE, [turn("user", [{"type": "text", "words": "Hi"}])], "a message without text"),
         (TEMPLATE, {"messages": PLAIN, "videos": ["a.mp4"]}, '"videos"'),
+        (TEMPLATE, {"messages": PLAIN, "audio": {"path": "a.wav"}}, '"audio"'),
+        (TEMPLATE, {"system": "Be brief", "chat": "USER: Hi"}, "fields are system.*chat"),
     ],
 )
 def test_what_the_model_would_not_see_names_its_record(template, record, message, processor):
@@ -167,3 +235,13 @@ def test_calls_are_scored_and_their_results_are_not(processor):
     tokens, scored = chat_tokens(processor(), parse_document(Record.of("", PLAIN)).content, 500)
     text = byte_tokenizer().decode([tokens[at] for at in scored])
     assert text.startswith("Look|<find>") and text.endswith("('near', None)]Three") and "tool" not in text
+
+
+def test_a_result_inside_the_turn_of_its_call_is_not_scored(processor):
+    template = (
+        "{% for turn in messages if turn.role != 'tool' %}<{{ turn.role }}>{{ turn.content }}"
+        "{{ turn.tool_calls[0].function.name + messages[loop.index].content if turn.tool_calls }}{% endfor %}"
+    )
+    chat = parse_document(Record.of("", [HI, calling(CALLS[:1]), turn("tool", "2"), HO])).content
+    tokens, scored = chat_tokens(processor(template), chat, 500)
+    assert byte_tokenizer().decode([tokens[at] for at in scored]) == "findHo"

@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 from support import tiny, vision
+from support.adapters import save_adapter
 from support.commands import QUICK_FIT, digests, execute, group, make_plan, messages, plan, quantize
 from support.predictions import open_reader
 
@@ -86,6 +87,17 @@ def test_every_spelling_gives_the_inputs_of_transformers_own_processor(models, c
     for chat in (*found, first_chat(chats), first_chat(tmp_path / "a.parquet")):
         inputs = processor_of(folder).inputs(chat)
         assert all(inputs[key].equal(expected[key]) for key in ("input_ids", "pixel_values"))
+
+
+def test_an_adapters_template_and_image_settings_replace_its_bases(models, chats, tmp_path):
+    base = models["Idefics3"]
+    adapter = save_adapter(base, tmp_path / "lora", target_modules=r".*(vision|text).*\.(q_proj|fc1)")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(adapter)
+    (adapter / "chat_template.jinja").write_text("Tuned" + (base / "chat_template.jinja").read_text())
+    settings = json.loads((base / "preprocessor_config.json").read_text()) | {"do_image_splitting": False}
+    (adapter / "preprocessor_config.json").write_text(json.dumps(settings))
+    processor, chat = processor_of(adapter), first_chat(chats)
+    assert processor.text(chat).startswith("Tuned") and processor.inputs(chat)["pixel_values"].shape[1] == 1
 
 
 def test_an_image_is_upright_and_on_white():

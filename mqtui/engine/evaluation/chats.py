@@ -1,7 +1,6 @@
 """Chats as tokens, and which of those the assistant wrote."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 from transformers import PreTrainedTokenizerBase
@@ -48,6 +47,10 @@ def chat_tokens(processor: Processor, chat: Chat, length: int) -> tuple[list[int
             break
         end = len(whole) - common_prefix(whole[start:][::-1], other[start:][::-1])
         end += end < len(whole) and whole[end] in special
+        for result in chat.turns[index + 1 : index + 2]:
+            if result["role"] == "tool" and isinstance(result["content"], str):  # Gemma 4 puts it in the turn
+                other = processor.tokens(chat.with_turn(index + 1, result | {"content": _STAND_IN}))
+                end = min(end, common_prefix(whole, other))
         scored.update(range(max(start, 1), min(end, length)))
     return whole[: max(scored, default=0) + 1], sorted(scored)
 
@@ -59,12 +62,8 @@ def _is_answer(turn: Turn) -> bool:
 
 def _replaced(processor: Processor, chat: Chat, index: int) -> list[int]:
     """Some templates refuse a result without its call. Then only the call's arguments are replaced."""
-
-    def tokens(turn: Turn) -> list[int]:
-        return processor.tokens(replace(chat, turns=[*chat.turns[:index], turn, *chat.turns[index + 1 :]]))
-
     try:
-        return tokens({"role": "assistant", "content": _STAND_IN})
+        return processor.tokens(chat.with_turn(index, {"role": "assistant", "content": _STAND_IN}))
     except InputError:
         calls = [
             call | {"function": call["function"] | {"arguments": {_STAND_IN: 0}}}
@@ -72,7 +71,9 @@ def _replaced(processor: Processor, chat: Chat, index: int) -> list[int]:
         ]
         if not calls:
             raise
-        return tokens({"role": "assistant", "content": "", "tool_calls": calls})
+        return processor.tokens(
+            chat.with_turn(index, {"role": "assistant", "content": "", "tool_calls": calls})
+        )
 
 
 def first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:

@@ -1,11 +1,13 @@
 """What turns a chat into a model's inputs: its template, its tokenizer and, for images, its processor."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -35,8 +37,8 @@ class Processor:
     ) -> None:
         self.checkpoint, self.tokenizer, self._trusted = checkpoint, tokenizer, trust_remote_code
         self._template = None
-        if not tokenizer.chat_template and "chat_template.json" in checkpoint.source.files:
-            self._template = read_json(checkpoint.source, "chat_template.json").get("chat_template")
+        if not tokenizer.chat_template and (origin := SideFiles(checkpoint).needed.get("chat_template.json")):
+            self._template = read_json(*origin).get("chat_template")
         self.has_template = bool(tokenizer.chat_template or self._template)
 
     def check(self, document: Document, in_full: bool = True) -> bool:
@@ -56,10 +58,8 @@ class Processor:
         yield from (what for mark, what in marks.items() if mark not in shown)
         for at, turn in enumerate(chat.turns):
             if len(words := [part for part in parts_of(turn) if "text" in part]) < len(parts_of(turn)):
-                without = turn | {"content": words or ""}
-                if len(
-                    self.text(replace(chat, turns=[*chat.turns[:at], without, *chat.turns[at + 1 :]]))
-                ) >= len(text):
+                without = chat.with_turn(at, turn | {"content": words or ""})
+                if len(self.text(without)) >= len(text):
                     yield f"an image in turn {at + 1}"
 
     def text(self, chat: Chat, to_answer: bool = False) -> str:
@@ -106,13 +106,12 @@ class Processor:
         except Exception as error:  # each family's processor fails in its own ways
             fault = f"is refused by the model's processor ({error_text(error)})"
             raise bad_record(chat.where, fault, code="image-refused") from None
-        dtype = FLOAT_DTYPES[self.checkpoint.float_dtype]
+        dtypes = {
+            "pixel_attention_mask": torch.bool,
+            "pixel_values": FLOAT_DTYPES[self.checkpoint.float_dtype],
+        }
         return {
-            key: value.bool()
-            if key == "pixel_attention_mask"
-            else value.to(dtype)
-            if key == "pixel_values"
-            else value
+            key: value.to(dtypes.get(key, value.dtype))
             for key, value in found.items()
             if isinstance(value, Tensor) and key != "attention_mask"
         }
@@ -126,16 +125,25 @@ class Processor:
 
     @cached_property
     def _processor(self) -> Any:
-        """Video processors need torchvision, and are never used, so a blank one stands in."""
+        """From the files that an output gets, some of which may be an adapter's.
+
+        Video processors need torchvision, and are never used, so a blank one stands in.
+        """
         from unittest.mock import patch
 
         from transformers import AutoProcessor, ProcessorMixin
 
-        SideFiles(self.checkpoint).fetch()
+        paths = SideFiles(self.checkpoint).fetch()[0] | {CONFIG: self.checkpoint.source.fetch(CONFIG)}
         try:
-            with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
+            with (
+                TemporaryDirectory() as folder,
+                patch.object(ProcessorMixin, "check_argument_for_proper_class"),
+            ):
+                for name, path in paths.items():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).symlink_to(path.absolute())
                 processor = AutoProcessor.from_pretrained(
-                    self.checkpoint.source.fetch(CONFIG).parent,
+                    folder,
                     tokenizer=self.tokenizer,
                     video_processor={},
                     trust_remote_code=self._trusted,

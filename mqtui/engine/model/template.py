@@ -1,6 +1,7 @@
 """Give a chat to a model's template as vLLM does."""
 
 import inspect
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -16,6 +17,7 @@ from mqtui.text import excerpt
 
 TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 _MARK = "\ue000"  # of private use, so that no template holds it
+_ID_LENGTH = 9  # Mistral's templates take no other, and vLLM keeps so much of the end of an id
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "conversations"}
 _NOT_VARIABLES -= {"tools", "documents"}
 _NOT_VARIABLES |= {"messages", "tokenizer", "turns", "template", "image", *DEFAULT_NAMESPACE}
@@ -41,8 +43,30 @@ def apply_template(
         system = [turn for turn in turns if turn["role"] in ("system", "developer")]
         joined = {"role": "system", "content": "\n\n".join(filter(None, map(turn_text, system)))}
         turns = [joined, *(turn for turn in turns if turn not in system)]
-    turns = list(map(shaped, _with_call_ids(turns) if "tool_call_id" in template else turns))
-    return str(tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options))
+    turns = list(map(shaped, _with_call_ids(turns, template) if "tool_call_id" in template else turns))
+    if any(turn.get("tool_calls") for turn in turns) and _wants_string_arguments(tokenizer, template):
+        turns = list(map(_with_string_arguments, turns))
+
+    def render(turns: list[Turn]) -> str:
+        return str(tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options))
+
+    text, roles = render(turns), [turn["role"] for turn in turns]
+    # Mistral's templates show the system prompt only while a request is the last turn, as it is in a server.
+    is_answered = roles[:1] + roles[-2:] == ["system", "user", "assistant"]
+    if (
+        is_answered
+        and turn_text(turns[0]).strip() not in text
+        and text.startswith(asked := render(turns[1:-1]))
+    ):
+        return render(turns[:-1]) + text.removeprefix(asked)
+    return text
+
+
+def _tried(tokenizer: PreTrainedTokenizerBase, template: str, *turns: Turn) -> str:
+    """Empty if the template refuses the turns."""
+    with suppress(*TEMPLATE_FAULTS):
+        return str(tokenizer.apply_chat_template(list(turns), chat_template=template, tokenize=False))
+    return ""
 
 
 @lru_cache(maxsize=4)
@@ -50,27 +74,47 @@ def _content_forms(tokenizer: PreTrainedTokenizerBase, template: str) -> tuple[b
     """Whether it takes a string, and a list of parts. Some drop the other form without an error."""
 
     def takes(content: Any) -> bool:
-        with suppress(*TEMPLATE_FAULTS):
-            turns = [{"role": "user", "content": content}]
-            text = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
-            return _MARK in text and "unasked" not in text  # as when it prints the whole list
-        return False
+        text = _tried(tokenizer, template, {"role": "user", "content": content})
+        return _MARK in text and "unasked" not in text  # as when it prints the whole list
 
     return takes(_MARK), takes([{"type": "text", "text": _MARK, "unasked": ""}])
 
 
-def _with_call_ids(turns: list[Turn]) -> Iterator[Turn]:
+@lru_cache(maxsize=4)
+def _wants_string_arguments(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
+    """DeepSeek's templates fail on a mapping."""
+    call = {"id": "0" * _ID_LENGTH, "type": "function", "function": {"name": "find", "arguments": {}}}
+    request, turn = (
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    )
+    takes_mappings = _tried(tokenizer, template, request, turn)
+    return not takes_mappings and bool(_tried(tokenizer, template, request, _with_string_arguments(turn)))
+
+
+def _with_string_arguments(turn: Turn) -> Turn:
+    calls = []
+    for call in turn.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _with_call_ids(turns: list[Turn], template: str) -> Iterator[Turn]:
     """A server's calls always have ids. Results without one answer the calls in order."""
+
+    def fitted(id_: Any) -> Any:
+        return str(id_)[-_ID_LENGTH:].zfill(_ID_LENGTH) if f"length != {_ID_LENGTH}" in template else id_
+
     waiting: list[str] = []
     for number, turn in enumerate(turns):
         if calls := turn.get("tool_calls"):
-            calls = [
-                {"id": f"c{number:05}{at:03}"} | call for at, call in enumerate(calls)
-            ]  # Mistral's length
-            turn, waiting = turn | {"tool_calls": calls}, [call["id"] for call in calls]
+            waiting = [fitted(call.get("id", f"c{number:05}{at:03}")) for at, call in enumerate(calls)]
+            yield turn | {"tool_calls": [call | {"id": waiting[at]} for at, call in enumerate(calls)]}
         elif turn["role"] == "tool" and waiting:
-            turn = {"tool_call_id": waiting.pop(0)} | turn
-        yield turn
+            yield turn | {"tool_call_id": fitted(turn.get("tool_call_id", waiting.pop(0)))}
+        else:
+            yield turn
 
 
 def render_chat(
