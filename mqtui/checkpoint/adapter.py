@@ -130,7 +130,7 @@ def _read_header(source: Source) -> list[TensorInfo]:
 
 
 def _check_named_base(base: Base, source: Source, settings: AdapterSettings) -> list[Problem]:
-    named = settings.base_model_name_or_path or ""
+    named, _ = settings.base
     wanted, given = Path(named).name.lower(), base.name.lower()
     if wanted in given:
         return []

@@ -85,10 +85,15 @@ def update_vocabulary(overlay: Overlay, config: dict[str, Any]) -> list[Problem]
     for table in text_tables(config):
         table |= {"vocab_size": max(sizes)} if is_resized and "vocab_size" in table else {}
         table |= {"tie_word_embeddings": False} if unties else {}
+    if not unties:
+        return []
     cause = "The adapter was trained with a head that differs from the embedding, so both are stored."
-    return (
-        [Problem("note", cause, code="adapter-unties-head", module=weights[heads[0]].name)] if unties else []
-    )
+    if any(changes[name].loras for name in pair) and not overlay.copied.intersection(pair):
+        cause += (
+            " That is PEFT's merge into an untied base (tie_word_embeddings=False). Into a tied one, PEFT"
+            " adds each LoRA to both, which is not the model that was trained."
+        )
+    return [Problem("note", cause, code="adapter-unties-head", module=weights[heads[0]].name)]
 
 
 def _share_or_untie(overlay: Overlay, embedding_name: str, head_name: str) -> bool:

@@ -1,6 +1,7 @@
 """A PEFT adapter's `adapter_config.json`: the part that decides a merge, and what cannot be merged."""
 
 import math
+import os
 import re
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from mqtui.text import excerpt, one_line
 ADAPTER_CONFIG = "adapter_config.json"
 
 _PATTERN_TIMEOUT_S = 1
+_IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 # Other initializations, such as PiSSA, alter the base's weights, so the adapter does not fit the original.
 _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _CHANGES_THE_BASE = "changed the base's weights before training"
@@ -63,6 +65,14 @@ class AdapterSettings(BaseModel, frozen=True):
     ensure_weight_tying: bool = False
     lora_b_layout: Literal["rank_major", "grouped_by_expert"] | None = Field(None, alias="lora_B_layout")
     """Unsloth's record of how the columns of a stacked B are ordered. PEFT's own order is rank_major."""
+
+    @property
+    def base(self) -> tuple[str, str | None]:
+        """Its name and revision. A folder in another machine's Hub cache stands for its repository."""
+        name = self.base_model_name_or_path or ""
+        if (cached := _IN_HUB_CACHE.search(name)) and not os.path.exists(name):  # noqa: PTH110
+            return f"{cached[1]}/{cached[2]}", cached[3]
+        return name, None if self.revision == "unsloth" else self.revision  # Unsloth once signed its work so
 
     def rank(self, target: str) -> int:
         return int(_by_pattern(self.rank_pattern, target, self.r))

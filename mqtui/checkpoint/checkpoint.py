@@ -263,12 +263,11 @@ def _read(files: Source) -> Checkpoint:
 
 def _named_base(adapter: Source) -> Checkpoint:
     """PEFT records the base as training named it, so a relative path is tried from each parent folder."""
-    settings = read_settings(adapter)
-    named = settings.base_model_name_or_path or ""
+    named, revision = read_settings(adapter).base
     starts = (Path(), *Path(adapter.name).parents) if adapter.revision is None else ()
     folder = next((start for start in starts if os.path.isfile(expand(named, start) / CONFIG)), Path())  # noqa: PTH113
     fault = "names no base"
-    revision = None if os.path.exists(expand(named, folder)) else settings.revision  # noqa: PTH110
+    revision = None if os.path.exists(expand(named, folder)) else revision  # noqa: PTH110
     try:
         if named and not is_adapter(base := open_source(named, revision, folder)):
             return _read(base)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mqtui.checkpoint.background import BackgroundPool, first_result
@@ -142,6 +142,9 @@ def _no_weights(source: Source) -> InputError:
     else:
         fault = "no .safetensors or .gguf file"
         remedy = "Name the folder that has config.json and the weights, or a GGUF file."
+        steps = () if source.revision else Path(source.name).glob("checkpoint-[0-9]*")
+        if last := max(steps, key=lambda path: (len(path.name), path.name), default=None):
+            remedy = f"Name one of the training's checkpoints, such as the last: {one_line(str(last))}"
     return InputError(f"{source.name} holds {fault}.", remedy, code="no-safetensors", where=source.name)
 
 

@@ -3,14 +3,16 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import tiny
-from support.adapters import load_adapted, save_adapter, save_merged
+from support.adapters import load_adapted, load_base, save_adapter, save_merged
 from support.commands import group, plan, quantize
 
 import mqtui
+from mqtui.checkpoint.sources import LocalSource
 from mqtui.engine.stream import Streamer
 from mqtui.engine.transforms import adapter as merging
 from mqtui.verification.original import recorded_original
@@ -105,6 +107,13 @@ def test_lora_on_a_tied_weight_gives_the_model_that_was_trained(settings, tmp_pa
     assert tiny.config(output)["tie_word_embeddings"] == settings.get("ensure_weight_tying", False)
     trained = tiny.logits(load_adapted(base, adapter))
     assert tiny.relative_error(tiny.logits(tiny.load(output)), trained) < 0.005
+    if settings.keys() == {"target_modules"}:
+        assert "tie_word_embeddings=False" in mqtui.open_checkpoint(adapter).file_problems[0].cause
+        untied = load_base(base)
+        untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight.clone())
+        merged = peft.PeftModel.from_pretrained(untied, adapter).merge_and_unload()
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            torch.testing.assert_close(tiny.tensors(output)[name], merged.state_dict()[name])
 
 
 def test_calibration_sees_the_merged_model(llama, lora, tmp_path):
@@ -133,6 +142,31 @@ def test_a_lost_base_can_be_named(llama, lora, tmp_path):
     assert [problem.code for problem in checkpoint.file_problems] == ["adapter-other-base"]
     with pytest.raises(mqtui.InputError, match="second one"):
         checkpoint.adapted(lora)
+
+
+def test_a_base_is_found_despite_unsloths_revision_or_another_machines_cache(
+    llama, lora, tmp_path, monkeypatch
+):
+    asked, commit = [], "a" * 40
+
+    def open_hub(repo, revision, file):
+        asked.append((repo, revision))
+        return LocalSource(llama)
+
+    monkeypatch.setattr("mqtui.checkpoint.hub.open_hub", open_hub)
+    cached = f"/gone/hub/models--org--my-model/snapshots/{commit}"
+    mqtui.open_checkpoint(
+        edited(lora, tmp_path / "a", base_model_name_or_path="org/tiny", revision="unsloth")
+    )
+    mqtui.open_checkpoint(edited(lora, tmp_path / "b", base_model_name_or_path=cached))
+    assert asked == [("org/tiny", None), ("org/my-model", commit)]
+
+
+def test_an_unfinished_trainings_folder_names_its_last_checkpoint(lora, tmp_path):
+    for step in (500, 1000):
+        edited(lora, tmp_path / f"checkpoint-{step}")
+    with pytest.raises(mqtui.InputError, match=r"the last: .*checkpoint-1000"):
+        mqtui.open_checkpoint(tmp_path)
 
 
 def renamed(tensors):
