@@ -32,9 +32,12 @@ REQUESTS = (
     "What is shown here? Explain in detail.",
     "Describe the scene and its colours.",
 )
-CALIBRATIONS = {
-    "text": {"samples": 8, "sequence_length": 256},
-    "images": {"samples": 12, "sequence_length": 160, "data": "calibration.jsonl"},
+TEXT = {"samples": 8, "sequence_length": 256}
+# The tower's method and the calibration of each output.
+OUTPUTS = {
+    "text-mse": ("mse", TEXT),
+    "text": ("guided", TEXT),
+    "images": ("guided", {"samples": 12, "sequence_length": 160, "data": "calibration.jsonl"}),
 }
 
 
@@ -74,10 +77,12 @@ def prepare(work, photographs):
 
 
 def make(work, name):
-    group = {"select": ["linear", "vision"], "format": "int4", "method": "guided"}
-    preset = build_preset({"group": [group], "calibration": CALIBRATIONS[name]}).model_copy(
-        update={"folder": work}
-    )
+    method, calibration = OUTPUTS[name]
+    groups = [
+        {"select": select, "format": "int4", "method": own}
+        for select, own in (("linear", "guided"), ("vision", method))
+    ]
+    preset = build_preset({"group": groups, "calibration": calibration}).model_copy(update={"folder": work})
     if not (work / name).exists():
         mqtui.run(mqtui.resolve(mqtui.open_checkpoint(work / "source"), preset), work / name, smoke=False)
 
@@ -91,9 +96,9 @@ def main():
     files = (path.resolve() for folder in arguments.photographs for path in folder.iterdir())
     photographs = {path.stem: path for path in files if path.suffix in (".png", ".jpg")}
     prepare(work, photographs)
-    for name in CALIBRATIONS:
+    for name in OUTPUTS:
         make(work, name)
-    outputs = [str(work / name) for name in CALIBRATIONS]
+    outputs = [str(work / name) for name in OUTPUTS]
     flags = [
         "--against",
         str(work / "source"),

@@ -104,10 +104,17 @@ def parse_tools(where: str, value: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not function.get("name"):
             raise bad_record(where, "has tools that are not a JSON list of functions with a name each")
         function = {key: function.get(key) for key in _FUNCTION_KEYS} | function
-        function["parameters"] = unpacked(function["parameters"])
+        function["parameters"] = _schema(unpacked(function["parameters"]))
         kept = {key: own for key, own in function.items() if own is not None and key != "type"}
         tools.append({"type": "function", "function": kept})
     return tools
+
+
+def _schema(value: Any) -> Any:
+    """JSON that was exported from a table has a null for each property of the other tools."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _schema(own) for key, own in value.items() if own is not None or key in ("default", "const")}
 
 
 def parse_chat(

@@ -157,7 +157,7 @@ def _not_json(path: Path, place: str, fault: str) -> InputError:
 
 
 def csv_rows(path: Path) -> Entries:
-    """The header is the line that names the most known columns, and it shows the delimiter."""
+    """The header is the first line, or else the one that names the most known columns."""
     csv.field_size_limit(MAX_RECORD_BYTES)
     with _text(path) as stream:
         top = list(islice(_lines(stream, path), _LINES_TO_HEADER))
@@ -196,7 +196,7 @@ def _header(lines: list[str], path: Path) -> tuple[int, list[str], dict[str, Any
         if known := len(FIELDS.intersection(map(field_name, names))):
             is_spaced = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
             dialect = {"delimiter": delimiter if len(names) > 1 else _NO_DELIMITER}
-            found.append((known, (number, names, dialect | {"skipinitialspace": is_spaced})))
+            found.append(((number == 1, known), (number, names, dialect | {"skipinitialspace": is_spaced})))
     if not found:
         remedy = 'Name its columns in the first line: "text", "messages", or "prompt" and "response".'
         raise bad_file(path, " has no header that names a column of text.", remedy, "data-no-header")

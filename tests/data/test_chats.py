@@ -67,7 +67,7 @@ SPELLINGS = {
             ("tool_call", json.dumps(AS_STRINGS[1])),
             *ANSWERED,
         ),
-        "functions": [TOOL],
+        "functions": [TOOL | {"parameters": {"type": "object", "properties": {"other": None}}}],
     },
 }
 

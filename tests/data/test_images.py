@@ -157,7 +157,10 @@ def test_block_by_block_gives_what_transformers_gives(family, models, chats):
         assert torch.allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", vision.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(own, marks=() if own == "Qwen3VL" else pytest.mark.slow) for own in vision.FAMILIES],
+)
 def test_a_calibrated_tower_beats_a_rounded_one(family, models, chats, tmp_path, cli):
     source = models[family]
     rounded = quantize(source, tmp_path / "mse", int4("vision", "mse"))

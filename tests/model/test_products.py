@@ -18,7 +18,7 @@ class Recorder(TorchDispatchMode):
         self.dtypes = set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation.__name__.startswith(("mm.", "addmm.", "bmm.", "_scaled_dot")):
+        if operation.__name__.startswith(("mm.", "addmm.", "bmm.", "_scaled_dot", "convolution")):
             self.dtypes.add(args[1].dtype)
         return operation(*args, **kwargs or {})
 
@@ -72,3 +72,13 @@ def test_quick_decoding_gives_the_logits_of_stock_attention(family, tmp_path):
         torch.testing.assert_close(
             model.generate(TOKENS[:, :5], **settings).logits, expected, atol=1e-4, rtol=0
         )
+
+
+def test_a_patch_embedding_is_widened_both_ways(monkeypatch):
+    monkeypatch.setattr(products, "slow_dtypes", lambda: {torch.bfloat16})
+    layer = torch.nn.Conv2d(3, 4, 8, 8).requires_grad_(False).bfloat16()
+    pixels = torch.ones(1, 3, 16, 16, dtype=torch.bfloat16, requires_grad=True)
+    with Recorder() as recorder, products.fast_products(CPU, torch.bfloat16):
+        layer(pixels).sum().backward()
+    assert recorder.dtypes == {torch.float32}
+    assert pixels.grad[0, :, :8, :8].equal(layer.weight.float().sum(0).bfloat16())

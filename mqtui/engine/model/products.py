@@ -21,6 +21,8 @@ _PRODUCTS = {
     _aten._scaled_dot_product_flash_attention_for_cpu.default: (0, 1),
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (0, 3),
 }
+# A vision tower's patch embedding would otherwise take longer than all its blocks.
+_CONVOLUTIONS = {_aten.convolution.default: (0, 1), _aten.convolution_backward.default: (1, 3)}
 _FEWEST_ROWS = 8  # below this, widening the weights takes longer than it saves
 
 
@@ -59,7 +61,8 @@ class _Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        left, narrow = _PRODUCTS.get(operation, (0, 0))
+        is_of_images = operation in _CONVOLUTIONS and args[0].ndim > 3
+        left, narrow = (_CONVOLUTIONS if is_of_images else _PRODUCTS).get(operation, (0, 0))
         if not narrow or args[left].dtype != self._dtype or args[left].shape[-2] < _FEWEST_ROWS:
             return operation(*args, **kwargs)
         result = operation(
@@ -67,7 +70,7 @@ class _Widening(TorchDispatchMode):
         )
         if isinstance(result, Tensor):
             return result.to(self._dtype)
-        return *(tensor.to(self._dtype) for tensor in result[:narrow]), *result[narrow:]
+        return *(own if own is None else own.to(self._dtype) for own in result[:narrow]), *result[narrow:]
 
     def _widen(self, value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.dtype == self._dtype else value

@@ -129,7 +129,7 @@ class TowerRunner(Runner):
 
 class _BlockStep(Step):
     def _forward(self, batch: int, previous: Any) -> Any:
-        with replaced(self._earlier, lambda *_, **__: previous):
+        with replaced(self._earlier, lambda *_, **__: previous), fast_products(self.device, self._dtype):
             return _features(self._model, self.batches[batch], self.device)
 
 
