@@ -38,7 +38,7 @@ from mqtui.runtimes.verdicts import judge_stored
 from mqtui.text import fold, shell_text, size_text, template
 
 ADVICE = "Give MODEL, with --container gguf for a GGUF file, or else PRESET --model MODEL."
-_FOR_A_LAPTOP = "It is for a GPU server. For llama.cpp, Ollama or LM Studio, add --container gguf."
+_FOR_A_LAPTOP = "For a file that runs in llama.cpp, Ollama or LM Studio, add --container gguf."
 _KEYS_WITH_FLAGS = ("model", "revision", "output", "container", "runtimes")
 _RECIPE_KEYS = ("group", "exclude", "kv_cache", "calibration")
 

@@ -9,7 +9,7 @@ from mqtui.containers.offer import offer_of
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
-from mqtui.fit.effort import measuring_work, reranking_work, settle
+from mqtui.fit.effort import measuring_work, reranking_work, settle, why_unrun
 from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
 from mqtui.formats.schemes import Scheme
@@ -89,7 +89,11 @@ class MeasureRequest(Request[Measurement], frozen=True):
     def time_text(self) -> str:
         quantizing_s = cost_of(self._smallest.on(self.machine), self.machine).elapsed_s
         times = f"{duration_text(self.measuring_s)}, and quantizing {duration_text(quantizing_s)}"
-        return f"Measuring will take {times}, beside any download."
+        text = f"Measuring will take {times}, beside any download."
+        if self.settled.weights_only and not self.options.weights_only:
+            reason = why_unrun(self.recipe.checkpoint, self.machine)
+            text += f" The model is judged by weight error. {reason}."
+        return text
 
     def cached(self) -> Measurement | None:
         """An earlier result, which makes the job needless."""

@@ -3,6 +3,7 @@
 import pytest
 from support import tiny, twins
 
+from mqtui.fit import effort
 from mqtui.plan import machine
 from mqtui.runtimes.gpus import GIB, find_gpu
 
@@ -77,3 +78,8 @@ def test_inspect_says_only_what_bears_on_gguf(cli, model):
     assert "Longest context" in fitting and "vllm" not in fitting
     sizes = cli("inspect", model, "--container", "gguf").out
     assert "gguf-q4" in sizes and "unknown" not in sizes and "fits" not in sizes.lower()
+
+
+def test_a_plan_says_if_the_fit_will_not_run_the_model(cli, model, monkeypatch):
+    monkeypatch.setattr(effort, "MOST_MEASURING_S", 0.001)
+    assert "judged by weight error." in cli("plan", model, "--container", "gguf", "--size", "700MB").out

@@ -35,7 +35,7 @@ async def test_presets_groups_and_settings_follow_the_container(start, wide):
         assert "Activations" not in user.text and "int4" not in user.text
         await user.press("left enter s")
         await user.sees_whole("llama.cpp")
-        assert "vllm" not in user.text
+        assert "vllm" not in user.text and "KV cache" not in user.text
         await user.press("enter f")
         await user.sees_whole("Q4_K Q6_K")
         assert user.preset.groups[4].target().label == "Q5_0" and user.preset.runtimes == ("llama.cpp",)

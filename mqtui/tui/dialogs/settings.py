@@ -5,6 +5,7 @@ from typing import Any
 from textual.app import ComposeResult
 from textual.widgets import Static
 
+from mqtui.containers.registry import container_of
 from mqtui.errors import InputError
 from mqtui.preset.files import build_preset
 from mqtui.preset.model import Preset
@@ -49,7 +50,9 @@ class SettingsEditor(Form[Preset]):
                 if own.container == preset.container or own.name in preset.runtimes
             ]
             yield row("Runtimes", Ticks(readers, preset.runtimes, id="runtimes"))
-            yield row("KV cache", Choice({None: "unquantized", "fp8": "fp8"}, preset.kv_cache, id="kv_cache"))
+            if preset.kv_cache or not container_of(preset.container).cache_advice:
+                caches = {None: "unquantized", "fp8": "fp8"}
+                yield row("KV cache", Choice(caches, preset.kv_cache, id="kv_cache"))
             yield row("Exclude", Field(", ".join(preset.exclude), "nothing", id="exclude"))
             yield row("Output", Field(preset.output, "NAME-PRESET in the current folder", id="output"))
             yield Static("Calibration", classes="heading")
@@ -88,7 +91,7 @@ class SettingsEditor(Form[Preset]):
             smoke["prompts"] = [prompt.strip() for prompt in prompts.split("|") if prompt.strip()] or None
         return {
             "runtimes": self.query_one(Ticks).ticked,
-            "kv_cache": self.choices()["kv_cache"],
+            "kv_cache": self.choices().get("kv_cache"),
             "exclude": preset.exclude if exclude == ", ".join(preset.exclude) else split_selectors(exclude),
             "output": self.field("output").text or None,
             "calibration": {key: value for key, value in calibration.items() if value is not None},
