@@ -73,6 +73,9 @@ def test_activations_are_quantized_as_in_stock_transformers(scheme, llama, tmp_p
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # these attend with SDPA, and eagerly
 def test_an_fp8_cache_is_stock_transformers_own_with_the_queries_rounded_too(family, tmp_path, monkeypatch):
     source = save_narrow(family, tmp_path / "source", torch.bfloat16)
+    # Our experts round in another order than stock's, which can reroute a token. So they add nothing here.
+    silent = {name: own * (".experts.down_proj" not in name) for name, own in tensors(source).items()}
+    save_file(silent, source / "model.safetensors")
     output = quantize(source, tmp_path / "output", kv_cache="fp8")
     found, reference = tiny.logits(ours(output), TOKENS), stock(output)
     unrounded = tiny.logits(reference, TOKENS)
