@@ -61,6 +61,8 @@ class Lora(NamedTuple):
     """BD-LoRA stores only the blocks on the diagonal of `up` or of `down`. These are their numbers."""
     outputs: range | None = None
     """The outputs that it changes, if not all: an expert's gate or up rows in a stacked tensor."""
+    decomposition: str = ""
+    """`pissa` or `olora`, if the factors began as a part of the matrix, which was taken out of it."""
 
 
 class Tokens(NamedTuple):

@@ -153,6 +153,10 @@ class Overlay:
         targeted = (f"{owner}.{leaf}" for leaf in self.settings.targeted_parameters(owner))
         parameters = [name for name in targeted if self._names.is_parameter(name)]
         innermost_first = [wrappers[path] for path in sorted(wrappers, key=len, reverse=True)]
+        if (initialization := self.settings.decomposition) and (
+            parameters or self._names.stacked_part(owner)
+        ):
+            raise unsupported(self._source, f"has {initialization} on {one_line(owner)}, not a linear layer")
         if not parameters and len(wrappers) == 1:
             return self._add_module(owner, innermost_first[0], ".base_layer." in min(wrappers))
         if len(parameters) != len(wrappers):
@@ -223,7 +227,8 @@ class Overlay:
         self._require_shape(target, "lora_A", down, (rank, inputs // blocks[1], *kernel))
         assert up and down
         scaling = self.settings.scaling(target)
-        return Lora(Matrix.of(up), Matrix.of(down), scaling, magnitude=magnitude, blocks=blocks)
+        lora = Lora(Matrix.of(up), Matrix.of(down), scaling, magnitude=magnitude, blocks=blocks)
+        return lora._replace(decomposition=self.settings.decomposition)
 
     def _require_shape(
         self, target: str, label: str, tensor: TensorInfo | None, shape: tuple[int, ...] | None

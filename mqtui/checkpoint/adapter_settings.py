@@ -17,8 +17,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 _PATTERN_TIMEOUT_S = 1
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
-# Other initializations, such as PiSSA, alter the base's weights, so the adapter does not fit the original.
 _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These took a part out of each weight, which can be found again. The others went by data or by chance.
+_DECOMPOSITIONS = ("pissa", "olora")
 _CHANGES_THE_BASE = "changed the base's weights before training"
 _UNMERGEABLE = {
     "peft_type": "is not a LoRA",
@@ -73,6 +74,10 @@ class AdapterSettings(BaseModel, frozen=True):
         if (cached := _IN_HUB_CACHE.search(name)) and not os.path.exists(name):  # noqa: PTH110
             return f"{cached[1]}/{cached[2]}", cached[3]
         return name, None if self.revision == "unsloth" else self.revision  # Unsloth once signed its work so
+
+    @property
+    def decomposition(self) -> str:
+        return str(self.init_lora_weights) if self.init_lora_weights in _DECOMPOSITIONS else ""
 
     def rank(self, target: str) -> int:
         return int(_by_pattern(self.rank_pattern, target, self.r))
@@ -145,7 +150,7 @@ def unsupported(source: Source, fault: str) -> InputError:
 def _unsupported_key(raw: dict[str, Any]) -> str | None:
     if raw.get("peft_type") != "LORA":
         return "peft_type"
-    if raw.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
+    if raw.get("init_lora_weights") not in (*_PLAIN_INITIALIZATIONS, *_DECOMPOSITIONS):
         return "init_lora_weights"
     switches = (
         key for key in raw if key.startswith("use_") or key.endswith("_config") or key in _UNMERGEABLE

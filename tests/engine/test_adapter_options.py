@@ -137,6 +137,18 @@ def test_experts_are_quantized_as_merged(family, is_stacked, options, tmp_path):
     assert all((found[name] != expected[name]).float().mean() <= 0.01 for name in found)
 
 
+@pytest.mark.parametrize("initialization", ["pissa", "olora"])
+@pytest.mark.parametrize(("family", "use_dora"), [("llama", False), ("llama", True), ("gpt2", False)])
+def test_what_the_initialization_took_from_the_base_is_taken_again(
+    initialization, family, use_dora, tmp_path
+):
+    base = tiny.save(family, tmp_path / "base", torch.float32)
+    adapter = save_adapter(base, tmp_path / "lora", init_lora_weights=initialization, use_dora=use_dora)
+    expected = load_adapted(base, adapter).merge_and_unload().state_dict()
+    found = load_base(merge(adapter, tmp_path / "out")).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+
+
 def by_expert(tensors):
     """As PEFT saved a LoRA while transformers still had a linear layer for each expert."""
     result = {}

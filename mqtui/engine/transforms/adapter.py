@@ -1,7 +1,8 @@
 """Parts of a tensor with an adapter merged in, by the same arithmetic and roundings as PEFT's merge."""
 
+import threading
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from math import lcm, prod
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class MergedAdapter:
         self._changes, self._base_path, self._decode, self._device = adapter.changes, path_of, decode, device
         self._own_path = cache(adapter.source.fetch)
         self._column_norms: dict[Change, Tensor] = {}
+        self._initial_factors, self._decomposing = lru_cache(maxsize=64)(self._decompose), threading.Lock()
 
     def changes(self, module: Module) -> bool:
         return module.main_tensor.name in self._changes
@@ -92,6 +94,27 @@ class MergedAdapter:
         return _finite(name, merged) if change.shape else merged  # a scalar may be an infinite limit
 
     def _start(self, change: Change, index: int, rows: range, columns: range) -> Tensor:
+        """What training started from."""
+        stored = self._stored(change, index, rows, columns)
+        for lora in (lora for lora in change.loras.get(index, ()) if lora.decomposition):
+            with self._decomposing:  # threads that hold other rows wait for the same factors
+                left, right = self._initial_factors(change, lora)
+            stored -= left[as_slice(rows)] @ right[:, as_slice(columns)]
+        return stored
+
+    def _decompose(self, change: Change, lora: Lora) -> tuple[Tensor, Tensor]:
+        """The factors of what PiSSA or OLoRA took out of a matrix, which PEFT also finds anew as it loads."""
+        weight, rank = self._stored(change, 0, *map(range, change.matrix_shape)).float(), lora.up.shape[1]
+        if lora.decomposition == "olora":
+            weight = weight.T if (is_flipped := lora.is_transposed) else weight
+            basis, scaling = torch.linalg.qr(weight[:, :rank]).Q, lora.scaling
+        else:  # the leading singular vectors, from the smaller Gram matrix, are far quicker than a whole SVD
+            weight = weight.T if (is_flipped := weight.shape[0] > weight.shape[1]) else weight
+            basis, scaling = torch.linalg.eigh(weight @ weight.T).eigenvectors[:, -rank:].clone(), 1.0
+        coordinates = scaling * basis.T @ weight
+        return (coordinates.T, basis.T) if is_flipped else (basis, coordinates)
+
+    def _stored(self, change: Change, index: int, rows: range, columns: range) -> Tensor:
         dtype = DTYPES[change.base.dtype]
         if index in change.saved:
             return self._read(change.saved[index].take(rows, columns), dtype)
