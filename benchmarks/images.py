@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, CompressedTensorsConfig
 
 import mqtui
 from mqtui.cli.main import main as command
@@ -42,14 +42,14 @@ OUTPUTS = {
 
 
 @torch.no_grad()
-def answers(folder, chats, tokens, dtype=torch.float32):
+def answers(folder, chats, tokens, **options):
     """With stock transformers."""
     processor = AutoProcessor.from_pretrained(folder)
     processor.tokenizer.padding_side = "left"
     texts = processor.apply_chat_template(chats, add_generation_prompt=True)
     images = [[Image.open(chat[0]["content"][0]["path"]).convert("RGB")] for chat in chats]
     inputs = processor(text=texts, images=images, padding=True, return_tensors="pt")
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **options)
     rows = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[:, inputs["input_ids"].shape[1] :]
     return [text.strip() for text in processor.batch_decode(rows, skip_special_tokens=True)]
 
@@ -87,6 +87,11 @@ def make(work, name):
         mqtui.run(mqtui.resolve(mqtui.open_checkpoint(work / "source"), preset), work / name, smoke=False)
 
 
+def ask(folder, path):
+    decoded = CompressedTensorsConfig(dequantize=True)
+    print(*answers(folder, [asking(path, "What animal is this?")], 12, quantization_config=decoded))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)
@@ -108,7 +113,7 @@ def main():
         "0",
     ]
     command(["compare", *outputs, *flags])
-    print(*answers(work / "images", [asking(photographs["chelsea"], "What animal is this?")], 12, "auto"))
+    ask(work / "images", photographs["chelsea"])
 
 
 if __name__ == "__main__":

@@ -168,7 +168,10 @@ def _usage(
     # Decoding the weights on loading avoids what makes transformers refuse a quantized encoder-decoder.
     is_avoided = is_compressed and task in _CALLED_IN_PARTS and verdicts["transformers"].status == "refuses"
     has_snippet = "transformers" in usable or is_avoided
-    python = _python(name, revision, task, is_chat, is_compressed) if has_snippet else None
+    # `generate` calls a vision tower before the model itself, whose first call would decode the weights.
+    has_packed_tower = any(own.scheme and own.module.role == "vision" for own in serving.inventory.weights)
+    decodes = is_compressed and (task in _CALLED_IN_PARTS or has_packed_tower)
+    python = _python(name, revision, task, is_chat, decodes) if has_snippet else None
     draft = verdicts["vllm"].draft if runtime == "vllm" else None
     drafting = with_draft(checkpoint, serving) if draft and draft.status == "loads" else None
     offer = _speculative(serving, drafting, serve_command(name, drafting, revision)) if drafting else None
@@ -203,11 +206,11 @@ def _growth(checkpoint: Checkpoint, inventory: Inventory) -> str:
     return f"transformers decodes the weights when the model first runs, so there it grows to about {size}."
 
 
-def _python(name: str, revision: str | None, task: Task, is_chat: bool, is_compressed: bool) -> str:
+def _python(name: str, revision: str | None, task: Task, is_chat: bool, decodes: bool) -> str:
     model = json.dumps(name) if name.isascii() else ascii(name)
     model += f", revision={json.dumps(revision)}" * bool(revision)
     imports, setup, keyword = [], [], "**" if task == "text2text-generation" else "model_kwargs="
-    if is_compressed and task in _CALLED_IN_PARTS:
+    if decodes:
         imports = ["from transformers import CompressedTensorsConfig"]
         setup = ['options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}']
     arguments = model + f", {keyword}options" * bool(setup)

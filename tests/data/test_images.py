@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 
 import pyarrow.parquet
@@ -198,6 +199,17 @@ def test_without_images_the_tower_gets_drawn_ones_and_the_text_keeps_its_bytes(m
     card = (both / "README.md").read_text()
     assert "pictures that mqtui drew" in card and "KL divergence on a picture" in card
     assert "No image was tried" in (tmp_path / "text/README.md").read_text()
+
+
+def test_the_cards_snippet_loads_a_quantized_tower_so_that_it_answers_first_about_a_picture(
+    models, chats, tmp_path
+):
+    output = quantize(models["Idefics3"], tmp_path / "out", int4("vision", "mse"))
+    snippet = (output / "README.md").read_text().partition("```python\n")[2].partition("\nprint(")[0]
+    exec(re.sub(r'(?<=-to-text", )"[^"]+"', repr(str(output)), snippet), found := {})
+    turns = asking({"type": "image", "path": str(chats.with_name("0.png"))})[:1]
+    (result,) = found["model"](text=turns, max_new_tokens=2)
+    assert result["generated_text"][-1]["role"] == "assistant"
 
 
 def test_a_static_scale_in_the_tower_takes_real_images(models, chats, tmp_path):
