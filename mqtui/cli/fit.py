@@ -16,7 +16,7 @@ from mqtui.checkpoint.checkpoint import open_checkpoint
 from mqtui.cli.console import print_file, print_json, print_line, print_table, progress_display, report, say
 from mqtui.cli.plan import count_and_size, summary
 from mqtui.cli.quantize import add_preset_arguments, save_new_preset
-from mqtui.cli.serving import add_target_arguments, print_serving, serving_lines, targeted
+from mqtui.cli.serving import add_target_arguments, comma_separated, print_serving, serving_lines, targeted
 from mqtui.cli.smoke import add_device_arguments
 from mqtui.cli.verify import add_source_arguments
 from mqtui.errors import Problem, errors_in, require_no_errors, worst_first
@@ -92,7 +92,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     budget = Budget(arguments.size_bytes, arguments.bits)
     options = FitOptions(
-        schemes=_split(arguments.schemes),
+        schemes=comma_separated(arguments.schemes),
         method=arguments.method,
         weights_only=arguments.weights_only,
         effort=arguments.effort,
@@ -129,10 +129,6 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _split(words: list[str]) -> tuple[str, ...]:
-    return tuple(part for word in words for part in word.split(",") if part.strip())
-
-
 def _base(arguments: argparse.Namespace) -> Preset:
     """The base preset with the flags applied, and its paths made absolute."""
     base = rebased(load_preset(arguments.base), expand(".")) if arguments.base else Preset()
@@ -146,7 +142,7 @@ def _base(arguments: argparse.Namespace) -> Preset:
     if arguments.data:
         calibration["data"] = typed_data(arguments.data)
     base = build_preset(table | {"calibration": calibration}, "mqtui fit")
-    return targeted(base, arguments, _split(arguments.schemes))
+    return targeted(base, arguments, comma_separated(arguments.schemes))
 
 
 def _problems(flow: "FitFlow") -> tuple[Problem, ...]:

@@ -48,11 +48,15 @@ def add_runtimes_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def comma_separated(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(part for word in words for part in word.split(",") if part.strip())
+
+
 def targeted(preset: Preset, arguments: argparse.Namespace, schemes: Iterable[str] = ()) -> Preset:
     """The preset with the flags that say where it must run. `schemes` are others that the user named."""
     update: dict[str, object] = {"serve": _chosen_target(arguments, preset.serve)}
     if given := vars(arguments).get("runtimes"):  # an empty name asks for no runtime
-        runtimes = [name.strip() for names in given for name in names.split(",") if name.strip()]
+        runtimes = [name.strip() for name in comma_separated(given)]
         update["runtimes"] = build_preset({"runtimes": runtimes}, "--runtimes").runtimes
     return aimed(preset.model_copy(update=update), arguments.container, schemes)
 

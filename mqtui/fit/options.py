@@ -126,7 +126,7 @@ def _choice(text: str, method: str) -> Group:
     group = _group(table, f"The scheme {text}", "schemes")
     scheme = group.target()
     # A plan would otherwise choose the size for itself, and it must be the one that was measured.
-    is_open = scheme and scheme.is_integer and not (group.group_size or scheme.scale_type)
+    is_open = scheme and scheme.has_free_group_size and not group.group_size
     return group.model_copy(update={"group_size": scheme.group_size}) if scheme and is_open else group
 
 

@@ -96,7 +96,7 @@ def module_set_cost(measurement: Measurement, first: Module, scheme: Scheme) -> 
 
 def typical_error(scheme: Scheme, columns: int) -> float:
     error = scheme.definition.typical_error or 4.0**-scheme.bits
-    if not scheme.is_integer or scheme.scale_type:
+    if not scheme.has_free_group_size:
         return error
     doublings = math.log2(min(scheme.group_size or columns, 1024) / 32)
     error *= max(0.25, 1 + _GROWTH_PER_DOUBLING * doublings)

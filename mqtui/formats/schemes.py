@@ -92,6 +92,11 @@ class Scheme:
         return self.definition.scale_type
 
     @property
+    def has_free_group_size(self) -> bool:
+        """Whether a preset may choose how many weights share a scale. ggml's integer types fix that."""
+        return self.is_integer and not self.scale_type
+
+    @property
     def has_global_scale(self) -> bool:
         return self.definition.has_global_scale
 

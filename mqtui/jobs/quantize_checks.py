@@ -28,7 +28,7 @@ _MOST_CHECKED_BYTES = 100_000_000  # a larger file takes seconds to index, and i
 def check_text(plan: Plan) -> tuple[Problem, ...]:
     """Whether the first records of the user's calibration data can be used."""
     settings, path = plan.preset.calibration, plan.preset.calibration_file
-    if not plan.needs_calibration or settings.is_sampled or settings.is_builtin:
+    if not (plan.needs_calibration and settings.names_data):
         return ()
     if path is None:
         is_installed = "datasets" in sys.modules or find_spec("datasets")

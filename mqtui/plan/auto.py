@@ -61,7 +61,7 @@ def _settled(checkpoint: Checkpoint, preset: Preset, group: Group, members: list
     """The method stays `auto` only where calibration would gain something."""
     if not (scheme := group.target()):
         return group
-    if scheme.is_integer and scheme.group_size and not (group.group_size or scheme.scale_type):
+    if scheme.has_free_group_size and scheme.group_size and not group.group_size:
         size = _group_size(checkpoint, preset, group, scheme, members)
         group = group.model_copy(update={"group_size": size})
         scheme = group.target() or scheme

@@ -175,7 +175,7 @@ def _about_quantizing(entry: ModulePlan) -> Iterator[Problem]:
 
 
 def _about_calibrating(entry: ModulePlan, checkpoint: Checkpoint, preset: Preset) -> Iterator[Problem]:
-    module, has_data = entry.module, not (preset.calibration.is_sampled or preset.calibration.is_builtin)
+    module = entry.module
     if module.place.mtp or (module.role == "vision" and not takes_images(checkpoint)):
         if entry.measured_scale:
             cause = (
@@ -187,7 +187,7 @@ def _about_calibrating(entry: ModulePlan, checkpoint: Checkpoint, preset: Preset
         else:
             cause = "{modules} are not run by calibration, so they use the mse method."
             yield Problem("note", cause, code="not-calibrated")
-    elif module.role == "vision" and not has_data:
+    elif module.role == "vision" and not preset.calibration.names_data:
         if entry.measured_scale:
             cause = "{modules} need a measured activation scale, which takes real images."
             remedy = "Calibrate on chats with images, exclude them or give them a dynamic scheme."

@@ -305,6 +305,11 @@ class Calibration(_Section):
         """Whether it is the text that ships with mqtui."""
         return self.data.strip().lower() == "builtin"
 
+    @property
+    def names_data(self) -> bool:
+        """Whether it is the user's own: a file, a folder or a data set on the Hub."""
+        return not (self.is_sampled or self.is_builtin)
+
     def on_builtin_text(self) -> Self:
         return self.model_copy(update={"data": "builtin"})
 
@@ -398,9 +403,7 @@ class Preset(_Section):
     @property
     def calibration_file(self) -> Path | None:
         """None for the model's own text, the built-in text and a data set on the Hub."""
-        calibration = self.calibration
-        is_own = not (calibration.is_sampled or calibration.is_builtin)
-        return data_path(calibration.data, self.folder) if is_own else None
+        return data_path(self.calibration.data, self.folder) if self.calibration.names_data else None
 
     def locate(self, path: str) -> Path:
         return expand(path, self.folder)

@@ -81,7 +81,7 @@ class _Passes:
     def through_tower(self, entries: list[ModulePlan]) -> str:
         """Returns the kind of images that it got."""
         reader, settings, context = self._reader, self._settings, self._context
-        has_data = not (settings.is_sampled or settings.is_builtin)
+        has_data = settings.names_data
         given = self._samples.images if has_data else []
         if not given and (static := next((entry for entry in entries if entry.measured_scale), None)):
             raise unmeasured(static.module.name)

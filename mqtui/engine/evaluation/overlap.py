@@ -24,7 +24,7 @@ _NOT_LETTERS = re.compile(r"[\W_]+")
 def calibration_data(checkpoint: Checkpoint) -> str | None:
     """The file or Hub data set, for one of mqtui's outputs that used any."""
     preset = preset_of(checkpoint)
-    if preset is None or preset.calibration.is_sampled or preset.calibration.is_builtin:
+    if preset is None or not preset.calibration.names_data:
         return None
     return preset.calibration.data if _is_calibrated(preset) else None
 
