@@ -25,9 +25,10 @@ from mqtui.formats.registry import FORMATS
 from mqtui.formats.schemes import SHORTHANDS
 from mqtui.jobs.recommend import Recommendation
 from mqtui.plan.destination import check_spelling
+from mqtui.preset.fields import respelled
 from mqtui.preset.files import build_preset, load_preset, preset_text, rebased, save_preset
 from mqtui.preset.methods import UNCALIBRATED
-from mqtui.preset.model import UNQUANTIZED, Preset, expand, respelled
+from mqtui.preset.model import UNQUANTIZED, Preset, expand
 
 ADVICE = "`mqtui run MODEL` needs no other flag, and takes the recommended preset."
 _SCHEME_FLAGS = ("bits", "format", "scheme", "activation_bits", "strategy", "group_size", "scale_dtype")

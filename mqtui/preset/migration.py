@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from mqtui.errors import InputError
-from mqtui.preset.model import PRESET_VERSION, Group, respelled
+from mqtui.preset.fields import respelled
+from mqtui.preset.model import PRESET_VERSION, Group
 from mqtui.preset.selectors import is_bare_name
 from mqtui.text import excerpt
 

@@ -1,8 +1,8 @@
-"""The preset as validated data. Spelling is forgiven where it is unambiguous; unknown keys are not."""
+"""The preset as validated data. An unknown key is an error."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -14,8 +14,20 @@ from mqtui.formats.registry import FORMATS, written_formats
 from mqtui.formats.schemes import SHORTHANDS, Scheme, ggml_scheme, make_scheme
 from mqtui.locations import aliased_path
 from mqtui.preset.data import data_kind, names_data_set
+from mqtui.preset.fields import (
+    Count,
+    Selectors,
+    Text,
+    container_name,
+    ggml_type,
+    layers_text,
+    listed,
+    name_text,
+    one_of,
+    respelled,
+    token_count,
+)
 from mqtui.preset.methods import AFTER_TRANSFORM, AUTO, METHODS, TRANSFORMS
-from mqtui.preset.selectors import clean_selector, parse_layers
 from mqtui.text import did_you_mean, excerpt, one_line
 
 PRESET_VERSION = 3
@@ -39,88 +51,10 @@ _OTHER_TOOLS_KEYS = {
     "num_bits": 'Write it as format, such as format = "int4"',
 }
 """llm-compressor's keys, with the advice for each."""
-_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_SYNONYMS |= dict.fromkeys(("llama_cpp", "llamacpp", "ollama", "lm_studio", "lmstudio"), "llama.cpp")
-
-
-def _one_of(choices: Iterable[str] | Callable[[], Iterable[str]]) -> AfterValidator:
-    """The choices are looked up for each value, so that a table may grow."""
-
-    def choose(value: str) -> str:
-        names = choices() if callable(choices) else choices
-        spellings = {respelled(choice): choice for choice in names}
-        spelling = respelled(value.strip())
-        if choice := spellings.get(_SYNONYMS.get(spelling, spelling)):
-            return choice
-        hint = did_you_mean(value, spellings.values())
-        raise ValueError(f"unknown value.{hint} Choose from {', '.join(spellings.values())}")
-
-    return AfterValidator(choose)
-
-
-def _ggml_type(value: object) -> object:
-    """People know llama-quantize's recipes better than the types that those mix."""
-    name = respelled(value.strip()).upper() if isinstance(value, str) else ""
-    if name == GGUF.upper():
-        raise ValueError('this is a container. Name one of its types, such as "Q4_K"')
-    if found := re.fullmatch(r"(?:UD_)?(Q[2-6]_K)_(?:S|M|L|XL)", name):
-        raise ValueError(
-            f'this is a mix of types, and a group has one. Write "{found[1]}", or start from a gguf preset'
-        )
-    if name in GGML_TYPES.keys() - written_formats(GGUF).keys() - SHORTHANDS.keys():
-        raise ValueError(f"mqtui only reads this type. Choose from {', '.join(written_formats(GGUF))}")
-    return value
 
 
 def default_runtimes(container: str) -> tuple[str, ...]:
     return ("llama.cpp",) if container == GGUF else ("vllm",)
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _layers_text(value: object) -> str:
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    parse_layers(text)
-    return text
-
-
-def _no_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("a number is needed here")
-    return value
-
-
-def _tokens(value: object) -> object:
-    """`32k` is 32,768, as model cards mean it."""
-    if not isinstance(value, str):
-        return value
-    found = re.fullmatch(
-        r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,10}(?:\.\d{1,3}(?= ?[km]))?) ?([km]?)", value.strip().lower()
-    )
-    if not found:
-        raise ValueError("this is not a number of tokens. Write it like 32768 or 32k")
-    return round(float(found[1].replace(",", "")) * {"": 1, "k": 2**10, "m": 2**20}[found[2]])
-
-
-def _name_text(value: object) -> object:
-    """`gpu = 4090` needs no quotes."""
-    return str(value) if type(value) is int else value
-
-
-def _container_name(value: str) -> str:
-    return value.strip().lower().replace("_", "-")
-
-
-def respelled(key: str) -> str:
-    """Letter case does not matter in a key, and a hyphen is an underscore."""
-    return key.lower().replace("-", "_")
-
-
-Count = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, le=2**31)]
-Selectors = Annotated[tuple[Annotated[str, AfterValidator(clean_selector)], ...], BeforeValidator(_listed)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class _Section(BaseModel):
@@ -167,23 +101,23 @@ class Group(_Section):
     select: Annotated[Selectors, Field(min_length=1)]
     exclude: Selectors = ()
     """Modules that it leaves to the other groups."""
-    layers: Annotated[str, BeforeValidator(_layers_text)] | None = None
+    layers: Annotated[str, BeforeValidator(layers_text)] | None = None
     scheme: (
-        Annotated[str, BeforeValidator(_ggml_type), _one_of([*SHORTHANDS, *written_formats(GGUF)])] | None
+        Annotated[str, BeforeValidator(ggml_type), one_of([*SHORTHANDS, *written_formats(GGUF)])] | None
     ) = None
     format: (
-        Annotated[str, BeforeValidator(_ggml_type), _one_of(lambda: [*written_formats(None), *UNQUANTIZED])]
+        Annotated[str, BeforeValidator(ggml_type), one_of(lambda: [*written_formats(None), *UNQUANTIZED])]
         | None
     ) = None
     activation_bits: Count | None = None
-    strategy: Annotated[str, _one_of(STRATEGIES)] | None = None
+    strategy: Annotated[str, one_of(STRATEGIES)] | None = None
     group_size: Count | None = None
     symmetric: bool | None = None
     signed_scales: bool | None = None
     dynamic: bool | None = None
-    scale_dtype: Annotated[str, _one_of(SCALE_DTYPES)] | None = None
-    transform: Annotated[str, _one_of(TRANSFORMS)] | None = None
-    method: Annotated[str, _one_of(lambda: [AUTO, *METHODS, *TRANSFORMS])] = AUTO
+    scale_dtype: Annotated[str, one_of(SCALE_DTYPES)] | None = None
+    transform: Annotated[str, one_of(TRANSFORMS)] | None = None
+    method: Annotated[str, one_of(lambda: [AUTO, *METHODS, *TRANSFORMS])] = AUTO
     n_candidates: Annotated[Count, Field(le=1000)] = 8
 
     @model_validator(mode="after")
@@ -315,7 +249,7 @@ class Calibration(_Section):
 
 
 class Smoke(_Section):
-    prompts: Annotated[tuple[Text, ...], BeforeValidator(_listed), Field(min_length=1)] = (
+    prompts: Annotated[tuple[Text, ...], BeforeValidator(listed), Field(min_length=1)] = (
         "What is the capital of France?",
         "Explain in one sentence why the sky is blue.",
     )
@@ -333,11 +267,11 @@ class Smoke(_Section):
 class Serve(_Section):
     """Where the output must run. Of the weights, it affects only a group size that is left to the plan."""
 
-    gpu: Annotated[Text, Field(max_length=200), BeforeValidator(_name_text)] | None = None
+    gpu: Annotated[Text, Field(max_length=200), BeforeValidator(name_text)] | None = None
     """A name, a size such as `24GB`, or `auto`."""
     gpus: Annotated[Count, Field(le=MAX_GPUS)] = 1
     """Tensor-parallel ranks."""
-    context: Annotated[Count, BeforeValidator(_tokens)] | None = None
+    context: Annotated[Count, BeforeValidator(token_count)] | None = None
     """Unset, it is the longest that fits."""
     sequences: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
     """How many sequences must fit at once, each at the full context."""
@@ -369,12 +303,12 @@ class Preset(_Section):
     output: Text | None = None
     decode_foreign: bool = False
     """Decode to BF16, rather than repack, the modules in another tool's format that no group changes."""
-    container: Annotated[Text, AfterValidator(_container_name)] = COMPRESSED_TENSORS
+    container: Annotated[Text, AfterValidator(container_name)] = COMPRESSED_TENSORS
     exclude: Selectors = ()
-    extra_files: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    extra_files: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
     """Names, folders or globs within the source, to copy beside what the model needs."""
-    runtimes: Annotated[tuple[Annotated[str, _one_of(RUNTIMES)], ...], BeforeValidator(_listed)] = ("vllm",)
-    kv_cache: Annotated[str, _one_of(["fp8"])] | None = None
+    runtimes: Annotated[tuple[Annotated[str, one_of(RUNTIMES)], ...], BeforeValidator(listed)] = ("vllm",)
+    kv_cache: Annotated[str, one_of(["fp8"])] | None = None
     groups: tuple[Group, ...] = Field(default=(), alias="group", max_length=MAX_GROUPS)
     calibration: Calibration = Calibration()
     smoke: Smoke = Smoke()

@@ -7,18 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from mqtui.errors import InputError
+from mqtui.preset.fields import respelled
 from mqtui.preset.files import build_preset, parse_toml, preset_table
-from mqtui.preset.model import (
-    UNQUANTIZED,
-    Calibration,
-    Group,
-    Preset,
-    Serve,
-    Smoke,
-    expand,
-    respelled,
-    typed_data,
-)
+from mqtui.preset.model import UNQUANTIZED, Calibration, Group, Preset, Serve, Smoke, expand, typed_data
 from mqtui.text import did_you_mean, excerpt
 
 Table = dict[str, Any]
