@@ -1,139 +1,129 @@
-"""The choices that each unit may take, and their sizes.
+"""The plans that a fit can choose between, and the smallest of them."""
 
-Both come from resolving trial presets, so the planner's tables stay the only ones.
-"""
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from mqtui.checkpoint.checkpoint import Checkpoint, module_sets_text
-from mqtui.errors import InputError, Problem
-from mqtui.fit.options import KEEP, Fallbacks, carrying_over, divides
-from mqtui.fit.units import Unit
-from mqtui.fit.writer import PresetWriter
+from mqtui.checkpoint.checkpoint import Checkpoint
+from mqtui.errors import InputError, require_no_errors
+from mqtui.fit.allowed import AllowedChoices, allowed_choices
+from mqtui.fit.options import KEEP, FitOptions
+from mqtui.fit.units import Unit, make_units, pinned_groups
+from mqtui.fit.writer import Assignment, PresetWriter
 from mqtui.plan.plan import Plan, resolve
-from mqtui.preset.model import Group
-
-_HEADER_BYTES_BESIDE_NAME = 82
-"""Roughly what a tensor adds to its file's header. Only the ranking uses it; budgets are checked exactly."""
-
-
-class ChoiceSize(NamedTuple):
-    size_bytes: int
-    lossless: bool
+from mqtui.plan.selection import choose
+from mqtui.preset.model import Group, Preset
+from mqtui.preset.selectors import ROLES
+from mqtui.text import size_text
 
 
-AllowedChoices = dict[Unit, dict[Group, ChoiceSize]]
-"""The choices that each unit may take."""
+@dataclass(frozen=True)
+class Choices:
+    """All that a fit can choose between. It needs no measurement, so a hopeless request fails before one."""
 
+    checkpoint: Checkpoint
+    writer: PresetWriter
+    allowed: AllowedChoices
 
-def allowed_choices(
-    checkpoint: Checkpoint, units: list[Unit], scheme_lists: list[Fallbacks], writer: PresetWriter
-) -> AllowedChoices:
-    trials = _Trials(checkpoint, units, writer)
-    trials.attempt({unit: unit.follows or KEEP for unit in units})
-    free = [unit for unit in units if not unit.follows]
-    # With decode_foreign, a kept module of another tool's becomes BF16, so offer its own scheme as well.
-    foreign = {unit: first.scheme for unit in free if (first := unit.module_sets[0][0]).is_foreign}
-    trials.attempt(
-        {unit: choice for unit, stored in foreign.items() if stored and (choice := carrying_over(stored))}
-    )
-    for fallbacks in scheme_lists:
-        waiting = free
-        for scheme, choice in fallbacks.choices.items():
-            suited = [
-                unit
-                for unit in waiting
-                if all(divides(scheme, module_set[0]) for module_set in unit.module_sets)
-            ]
-            if not scheme.symmetric and len(fallbacks.choices) > 1:
-                # Expert kernels are the last to get zero points, so experts take them only on request.
-                suited = [unit for unit in suited if not unit.is_routed]
-            wanted = {unit: choice for unit in suited if choice not in trials.allowed[unit]}
-            trials.attempt(wanted, fallbacks.needs_evidence)
-            waiting = [unit for unit in waiting if choice not in trials.allowed[unit]]
-    if any(unit.is_routed for unit in free):
-        # Whether experts may stay unquantized depends on the format around them.
-        by_format: dict[str, dict[Unit, Group]] = defaultdict(dict)
-        for scheme, choice in (pair for fallbacks in scheme_lists for pair in fallbacks.choices.items()):
-            suited = [unit for unit in free if not unit.is_routed and choice in trials.allowed[unit]]
-            by_format[scheme.format] |= dict.fromkeys(suited, choice)
-        for wanted in by_format.values():
-            trials.attempt(wanted)
-    return trials.finish()
-
-
-class _Trials:
-    def __init__(self, checkpoint: Checkpoint, units: list[Unit], writer: PresetWriter) -> None:
-        self._checkpoint, self._units, self._writer = checkpoint, units, writer
-        self._unit_of = {name: unit for unit in units for name in _names(unit)}
-        self._refused: dict[tuple[object, Group], Problem] = {}
-        self.allowed: AllowedChoices = {unit: {} for unit in units}
-
-    def attempt(self, wanted: dict[Unit, Group], needs_evidence: bool = False) -> None:
-        """Try these choices with the other units kept. One refused unit rules out all that are like it."""
-        while wanted:
-            assignment = {unit: wanted.get(unit) or unit.follows or KEEP for unit in self._units}
-            plan = resolve(self._checkpoint, self._writer.write(assignment))
-            for problem in plan.problems:
-                unit = self._unit_of.get(problem.module or "")
-                is_unproven = problem.code == "runtime-unknown" and problem.severity == "warning"
-                is_unproven &= needs_evidence or bool(unit and unit.is_embedding)
-                if (
-                    unit
-                    and not unit.follows
-                    and (problem.severity == "error" or (is_unproven and unit in wanted))
-                ):
-                    self._refused[unit.signature, assignment[unit]] = problem
-            accepted = {
-                unit: choice
-                for unit, choice in wanted.items()
-                if (unit.signature, choice) not in self._refused
-            }
-            if len(accepted) == len(wanted):
-                for unit, size in self._sizes(plan).items():
-                    # A tied head that is kept has no bytes of its own in the first trial, and may in others.
-                    self.allowed[unit].setdefault(assignment[unit], size)
-                return
-            wanted = accepted
-
-    def _sizes(self, plan: Plan) -> dict[Unit, ChoiceSize]:
-        sizes: dict[Unit, ChoiceSize] = defaultdict(lambda: ChoiceSize(0, lossless=True))
-        for entry in plan.entries:
-            if unit := self._unit_of.get(entry.module.name):
-                header_bytes = entry.tensor_count * (len(entry.module.name) + _HEADER_BYTES_BESIDE_NAME)
-                sizes[unit] = ChoiceSize(
-                    sizes[unit].size_bytes + entry.size_bytes + header_bytes,
-                    sizes[unit].lossless and (entry.action != "quantize" or entry.transcoded),
-                )
-        return sizes
-
-    def finish(self) -> AllowedChoices:
-        allowed = {
-            unit: {
-                choice: size for choice, size in own.items() if (unit.signature, choice) not in self._refused
-            }
-            for unit, own in self.allowed.items()
-        }
-        stuck = [unit for unit, own in allowed.items() if not own]
-        if not stuck and all(own.keys() == {KEEP} and not unit.follows for unit, own in allowed.items()):
-            stuck = self._units
-        if stuck:
-            reasons = [problem.message for problem in self._refused.values()]
+    @classmethod
+    @lru_cache(maxsize=3)  # each step of a fit asks again, and it takes some thirty plans
+    def of(cls, checkpoint: Checkpoint, base: Preset, options: FitOptions) -> "Choices":
+        require_no_errors(choose(checkpoint, base)[1])
+        pinned = pinned_groups(checkpoint, base)
+        units = make_units(checkpoint, base, pinned, options.is_wide, options.with_tower)
+        if not units:
             raise InputError(
-                f"No scheme suits {module_sets_text(own for unit in stuck for own in unit.module_sets)}. "
-                f"{reasons[-1] if reasons else 'No group size divides their input width.'}",
-                "Name other schemes.",
-                code="no-candidate-suits",
-                module=stuck[0].module_sets[0][0].name,
-                options=("schemes",),
+                "The base preset decides every module, so nothing is left to fit.",
+                "Remove some of its groups.",
+                code="nothing-to-fit",
+                options=("base",),
             )
-        return allowed
+        writer = PresetWriter(checkpoint, base, pinned, options.plain_ends)
+        return cls(checkpoint, writer, allowed_choices(checkpoint, units, options.scheme_lists(), writer))
+
+    def plan(self, assignment: Assignment) -> Plan:
+        plan = resolve(self.checkpoint, self.writer.write(assignment))
+        plan.require_sound()
+        return plan
+
+    @cached_property
+    def option_sets(self) -> list[list[Assignment]]:
+        """A plan takes one option from each set. A tied pair shares one, and is untied only to save bytes."""
+        ends = [unit for unit in self.allowed if unit.is_embedding]
+        pair = ends if self.checkpoint.tied_head and len(ends) > 1 else []
+        option_sets: list[list[Assignment]] = [
+            [{unit: choice} for choice in own] for unit, own in self.allowed.items() if unit not in pair
+        ]
+        if pair:
+            tied = dict.fromkeys(pair, KEEP)
+            quantized = ([choice for choice in self.allowed[unit] if choice != KEEP] for unit in pair)
+            untied = (dict(zip(pair, choices, strict=True)) for choices in product(*quantized))
+            option_sets.append(
+                [tied, *(both for both in untied if self.size_bytes(both) < self.size_bytes(tied))]
+            )
+        return option_sets
+
+    def size_bytes(self, assignment: Assignment) -> int:
+        return sum(self.allowed[unit][choice].size_bytes for unit, choice in assignment.items())
+
+    @cached_property
+    def smallest(self) -> Plan:
+        return self.plan(merged(min(option_set, key=self.size_bytes) for option_set in self.option_sets))
+
+    def widest(self) -> Plan:
+        """Every linear layer in its widest scheme."""
+        return self.plan({unit: unit.follows or KEEP for unit in self.allowed} | self._widest(self._body))
+
+    @cached_property
+    def _body(self) -> list[Unit]:
+        free = (unit for unit in self.allowed if not unit.follows)
+        return [unit for unit in free if unit.module_sets[0][0].role in ROLES["linear"]]
+
+    def _widest(self, units: Iterable[Unit]) -> dict[Unit, Group]:
+        return {
+            unit: max(quantized, key=lambda choice: self.allowed[unit][choice].size_bytes)
+            for unit in units
+            if (quantized := [choice for choice in self.allowed[unit] if choice != KEEP])
+        }
+
+    def recipes(self) -> Iterator[Assignment]:
+        """Common manual recipes: one scheme throughout, or the same with attention in the widest scheme."""
+        plain, body = {unit: unit.follows or KEEP for unit in self.allowed}, self._body
+        finest = self._widest(unit for unit in body if unit.module_sets[0][0].role == "attention")
+        for choice in dict.fromkeys(choice for unit in body for choice in self.allowed[unit]):
+            uniform = plain | dict.fromkeys(body, choice)
+            for recipe in (uniform, uniform | finest):
+                if choice != KEEP and all(taken in self.allowed[unit] for unit, taken in recipe.items()):
+                    yield recipe
 
 
-def _names(unit: Unit) -> Iterator[str]:
-    for module_set in unit.module_sets:
-        yield from (module.name for module in module_set)
-        if module_set[0].slice:  # a tensor of experts that is kept stays stacked
-            yield module_set[0].slice.stacked.name
+def takes_integers(checkpoint: Checkpoint, base: Preset, options: FitOptions) -> bool:
+    """Whether the base's runtimes load any of the effort's schemes. The default runtime is known to."""
+    try:
+        return base.has_default_runtimes or bool(Choices.of(checkpoint, base, options))
+    except InputError as error:
+        return error.problems[0].code != "no-candidate-suits"
+
+
+def merged(parts: Iterable[Assignment]) -> Assignment:
+    return {unit: choice for part in parts for unit, choice in part.items()}
+
+
+def require_room(smallest: Plan, size_bytes: int | None = None, bits: float | None = None) -> None:
+    if size_bytes is not None and size_bytes < smallest.size_bytes:
+        budget = f"{size_bytes:,} bytes"
+    elif bits is not None and bits < smallest.bits_per_weight:
+        budget = f"{bits:g} bits per weight"
+    else:
+        return
+    unquantized = sum(entry.size_bytes for entry in smallest.entries if not entry.scheme)
+    raise InputError(
+        f"Nothing fits in {budget}. The smallest possible size is {size_text(smallest.size_bytes)} "
+        f"({smallest.size_bytes} bytes, or {math.ceil(smallest.bits_per_weight * 100) / 100:.2f} bits), "
+        f"of which {size_text(unquantized)} is embeddings and other unquantized tensors.",
+        "Raise the budget.",
+        code="budget-too-small",
+        options=("size_bytes", "bits"),
+    )

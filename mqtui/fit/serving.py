@@ -3,7 +3,8 @@
 from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, errors_in, require_no_errors
 from mqtui.fit.budget import Budget
-from mqtui.fit.fitter import Choices, Fitter
+from mqtui.fit.choices import Choices
+from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import FP8, predict

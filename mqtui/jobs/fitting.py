@@ -13,12 +13,14 @@ from mqtui.checkpoint.checkpoint import Checkpoint
 from mqtui.errors import InputError, Problem, errors_in
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
+from mqtui.fit.choices import Choices
 from mqtui.fit.effort import why_unrun
-from mqtui.fit.fitter import Choices, Fitter
+from mqtui.fit.fitter import Fitter
 from mqtui.fit.measurement import Measurement
 from mqtui.fit.options import FitOptions
 from mqtui.fit.prediction import predict
 from mqtui.fit.serving import fit_target, fits_as_it_is, has_target, require_room_on_target, unfitted_within
+from mqtui.fit.speed import weighs_speed
 from mqtui.jobs.measure import MeasureRequest, RerankRequest
 from mqtui.jobs.recipe import Recipe
 from mqtui.plan.plan import Plan
@@ -119,7 +121,7 @@ class FitFlow:
         if not self.shortlist:
             message = self.fits_as_is or "The base preset is within the budget, so the rest stays as it is."
             return [Problem("note", message, code="source-already-fits")]
-        notes = [*self._runtime_costs()]
+        notes = [*self._runtime_costs(), *self._speed_cost()]
         if cause := self.measurement.caveat:
             if not self.request.options.weights_only:
                 cause += f" {why_unrun(self._checkpoint, self.request.machine)}."
@@ -137,6 +139,25 @@ class FitFlow:
             )
             notes.append(Problem("note", cause, remedy, code="modules-not-measured", options=("base",)))
         return notes
+
+    def _speed_cost(self) -> Iterator[Problem]:
+        plan = self.shortlist[0]
+        if not weighs_speed(self._base, self.request.settled):
+            return
+        cost, least = (
+            predict(own, self.measurement).cost for own in (plan, self.fitter.at_any_speed(plan.size_bytes))
+        )
+        if cost > _NOTABLE_COST * least:
+            cause = (
+                f"Many weights stay in the type that a CPU reads prompts fastest with, which raises the "
+                f"{self._loss} at this size from {least:.3g} to {cost:.3g}."
+            )
+            remedy = "If the file is for a GPU, name that."
+            yield Problem("note", cause, remedy, code="speed-costs-accuracy", options=("gpu",))
+
+    @property
+    def _loss(self) -> str:
+        return "predicted KL" if self.measurement.predicts_kl else "weight error"
 
     def _runtime_costs(self) -> Iterator[Problem]:
         """Fit the same size again without each named runtime. With no other, the default one stands in."""
@@ -157,10 +178,9 @@ class FitFlow:
             except InputError:  # the other runtimes are the stricter ones
                 continue
             if cost > _NOTABLE_COST * least:
-                loss = "predicted KL" if measurement.predicts_kl else "weight error"
                 cause = (
-                    f"{runtime} loads fewer schemes, which raises the {loss} at this size to {cost:.3g}. "
-                    f"For {' and '.join(others)} alone it would be {least:.3g}."
+                    f"{runtime} loads fewer schemes, which raises the {self._loss} at this size to "
+                    f"{cost:.3g}. For {' and '.join(others)} alone it would be {least:.3g}."
                 )
                 remedy = "Leave it out of the runtimes if you do not need it."
                 yield Problem("note", cause, remedy, code="runtime-costs-accuracy", options=("runtimes",))

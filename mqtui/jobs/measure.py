@@ -9,6 +9,7 @@ from mqtui.containers.offer import offer_of
 from mqtui.errors import Problem
 from mqtui.events import Emit
 from mqtui.fit.budget import Budget
+from mqtui.fit.choices import require_room, takes_integers
 from mqtui.fit.effort import measuring_work, reranking_work, settle, why_unrun
 from mqtui.fit.measurement import Measurement, load_measurement
 from mqtui.fit.options import FitOptions
@@ -61,8 +62,7 @@ class MeasureRequest(Request[Measurement], frozen=True):
     @cached_property
     def settled(self) -> FitOptions:
         """The options, with what is left to the program decided for this model, budget and machine."""
-        from mqtui.fit.fitter import takes_integers  # imports NumPy
-        from mqtui.fit.serving import smallest_plans
+        from mqtui.fit.serving import smallest_plans  # imports NumPy
 
         checkpoint, base = self.recipe.checkpoint, self.recipe.preset
         options = settle(checkpoint, base, self.options, self.machine)
@@ -111,8 +111,6 @@ class MeasureRequest(Request[Measurement], frozen=True):
         return bool(may_halve and is_unknown and self._smallest.cached_attention)
 
     def _check(self) -> Iterable[Problem]:
-        from mqtui.fit.fitter import require_room
-
         require_room(self._smallest, self.size_bytes, self.bits)
         return *check_spelling(self.recipe.model), Problem("note", self.time_text, code="measuring-time")
 

@@ -6,7 +6,7 @@ from support import tiny, twins
 import mqtui
 from mqtui.fit import effort
 from mqtui.fit.budget import Budget
-from mqtui.fit.fitter import Choices
+from mqtui.fit.choices import Choices
 from mqtui.fit.measurement import Measurement, fittable_module_sets, weight_shares
 from mqtui.fit.options import FitOptions, divides
 from mqtui.fit.prediction import predict, typical_error

@@ -30,8 +30,8 @@ WIDE = {"Q8_0", "BF16"}
 TEXT = {"samples": 16, "sequence_length": 64}
 
 
-def fitted(source, budget, fragile="none", options=None, **keys):
-    """The fit on invented costs, by which the modules whose names have `fragile` in them matter most."""
+def solved(source, budget, fragile="none", options=None, **keys):
+    """A fit on invented costs, by which the modules whose names have `fragile` in them matter most."""
     checkpoint = mqtui.open_checkpoint(source)
     base = build_preset({"container": "gguf", **keys})
     flow, rng = FitFlow.of(checkpoint, base, options or FitOptions(), budget), random.Random(0)
@@ -45,7 +45,12 @@ def fitted(source, budget, fragile="none", options=None, **keys):
     )
     flow.request.preflight()
     flow.solve(budget)
-    return mqtui.resolve(checkpoint, parse_preset(preset_text(flow.within(budget).preset)))
+    return flow
+
+
+def fitted(source, budget, *arguments, **keys):
+    best = solved(source, budget, *arguments, **keys).within(budget)
+    return mqtui.resolve(best.checkpoint, parse_preset(preset_text(best.preset)))
 
 
 def labels(planned, part):
@@ -108,10 +113,52 @@ def test_a_large_model_is_measured_within_the_hour_on_one_card(tmp_path, monkeyp
     assert request.settled.measured_method == "guided" and request.measuring_s < MOST_MEASURING_S
 
 
-def test_a_fit_fills_a_laptops_memory_beside_the_context(tmp_path):
-    tiny.save_tokenizer(source := twins.write_decoder(tmp_path, twins.LLAMA_8B))
-    best = fitted(source, Budget(), serve={"gpu": "8GB RAM", "context": "4k"})
+def test_a_fit_fills_a_laptops_memory_beside_the_context(llama_8b):
+    best = fitted(llama_8b, Budget(), serve={"gpu": "8GB RAM", "context": "4k"})
     assert best.serving.fits and best.serving.free_bytes < 0.05 * GIB and not best.preset.kv_cache
+
+
+def slow_share(planned):
+    """Of the blocks' weights, in the types that a CPU multiplies at half Q4_K's speed."""
+    blocks = [entry for entry in planned.entries if entry.scheme and entry.module.layer is not None]
+    slow = [entry for entry in blocks if entry.label in ("Q3_K", "IQ4_XS", "Q5_K", "Q6_K")]
+    return sum(own.size_bytes for own in slow) / sum(own.size_bytes for own in blocks)
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    tiny.save_tokenizer(source := twins.write_decoder(tmp_path_factory.mktemp("8b"), twins.LLAMA_8B))
+    return source
+
+
+Q4_K_M, Q5_K_M, IQ4_XS = Budget(4_920_000_000), Budget(5_730_000_000), Budget(4_450_000_000)
+
+
+@pytest.mark.parametrize("keys", [{}, {"serve": {"gpu": "16GB RAM"}}], ids=["no-target", "ram"])
+def test_a_fit_to_the_size_of_q4_k_m_is_mostly_in_the_type_that_makes_it_fast(llama_8b, keys):
+    flow = solved(llama_8b, Q4_K_M, **keys)
+    assert flow.reranking(best := flow.within(Q4_K_M), Q4_K_M) is None
+    assert slow_share(best) < 0.3 and best.size_bytes > 0.99 * Q4_K_M.size_bytes
+    assert "speed-costs-accuracy" in [note.code for note in flow.notes()]
+    shown = min(flow.fitter.frontier(1000), key=lambda point: abs(point.size_bytes - Q4_K_M.size_bytes))
+    assert shown.cost == pytest.approx(predict(best, flow.measurement).cost, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("budget", "keys"),
+    [
+        (IQ4_XS, {}),
+        (Q5_K_M, {}),
+        (Q4_K_M, {"serve": {"gpu": "4090"}}),
+        (Q4_K_M, {"options": FitOptions(schemes=("IQ4_XS", "Q4_K", "Q5_K"))}),
+    ],
+    ids=["smaller", "larger", "gpu", "named-types"],
+)
+def test_no_accuracy_is_given_for_speed_elsewhere(llama_8b, budget, keys):
+    flow = solved(llama_8b, budget, **keys)
+    flow.reranking(best := flow.within(budget), budget)
+    assert slow_share(best) > 0.6
+    assert "speed-costs-accuracy" not in [note.code for note in flow.notes()]
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@ from support.commands import QUICK_FIT
 from support.serving_cases import card_with_room
 
 from mqtui import open_checkpoint
-from mqtui.fit.fitter import Choices
+from mqtui.fit.choices import Choices
 from mqtui.fit.options import FitOptions
 from mqtui.preset.files import build_preset
 
