@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import threading
 import time
@@ -133,7 +134,13 @@ def progress_display() -> Iterator[Emit]:
     console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, quiet=_is_quiet)
     amount, time_left = _Amount(), TimeRemainingColumn()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, time_left
-    bars = Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
+    bars = Bars(
+        *columns,
+        console=console,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        speed_estimate_period=math.inf,  # one block of a large model outlasts the usual 30 seconds
+    )
     tasks: dict[str, TaskID] = {}
     logged: dict[str, float] = {}
     lock = threading.Lock()

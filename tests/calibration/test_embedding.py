@@ -55,4 +55,4 @@ def test_the_first_block_makes_up_for_the_embeddings_error(llama, tmp_path):
 def test_one_backward_pass_serves_the_embedding_and_the_guides(llama, tmp_path):
     plan = make_plan(llama, EMBEDDING | {"select": ["embedding", "mlp"], "method": "guided"})
     steps = [event for event in execute(plan, tmp_path / "output") if isinstance(event, Progress)]
-    assert [step.done for step in steps if step.label == "Measuring sensitivity"] == [1, 2, 3, 4, 5]
+    assert [step.done for step in steps if step.label == "Measuring sensitivity"] == [1, 2, 6, 10, 14]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from mqtui.plan.workload import backward_schedule, checkpoints_go_to_disk
 Observer = Callable[[Tensor, Tensor], None]
 """Takes a layer's input [tokens, in] and the gradient at its output [tokens, out], batch after batch."""
 
+_PASSES_BACK = 4  # a step back, with its statistics, takes about as long as so many steps forward
 _CPU_SOFTMAX_ROWS = 32  # keeps the fp32 distributions in the cache
 
 
@@ -45,11 +45,13 @@ def backpropagate(
     """
     depth, input_bytes = len(runner.text_path) - 1, token_count(batches) * runner.token_bytes
     to_disk = checkpoints_go_to_disk(depth, input_bytes)
-    schedule, done = backward_schedule(depth, input_bytes), count(1)
-    total = sum(len(run) or 1 for run in schedule)
+    schedule = backward_schedule(depth, input_bytes)
+    done, total = 0, sum(len(run) or _PASSES_BACK for run in schedule)
 
-    def advance() -> None:
-        emit(Progress(label=GRADIENTS, done=next(done), total=total, unit="passes"))
+    def advance(passes: int) -> None:
+        nonlocal done
+        done += passes
+        emit(Progress(label=GRADIENTS, done=done, total=total, unit="passes"))
 
     checkpoints: dict[int, States] = {0: None}
     latest: dict[int, States] = {}  # the last forward step's own copy, so that the one on disk stays unread
@@ -57,7 +59,7 @@ def backpropagate(
     for run in schedule:
         for index in run:
             latest = {index + 1: _forward(runner, index, batches, (checkpoints | latest)[index])}
-            advance()
+            advance(1)
         if run:
             checkpoints[run.stop] = (
                 Storage(folder).keep_all(latest[run.stop]) if to_disk else latest[run.stop]
@@ -71,7 +73,7 @@ def backpropagate(
                 else:
                     runner.step(index, batches, checkpoints.pop(index)).backward(gradients)
             after_block(index)
-        advance()
+        advance(_PASSES_BACK)
     return gradients
 
 
