@@ -60,7 +60,7 @@ class MainScreen(Screen[None]):
     AUTO_FOCUS = "ModuleTree"
     BINDINGS: ClassVar = [
         Binding("r,ctrl+r", "run", "Run", tooltip="Quantize, verify and test; as recommended if no preset"),
-        Binding("w", "target", "GPU", tooltip="Choose a GPU, or a laptop and GGUF, and see what fits"),
+        Binding("w", "target", "Target", tooltip="Choose a GPU, or a laptop and GGUF, and see what fits"),
         Binding("p", "pick_preset", "Presets", tooltip="Start from a preset, or a quantized model's recipe"),
         Binding("f", "fit", "Fit", tooltip="Find the best mix of schemes for a GPU or a size"),
         Binding("a", "add_group", "Add", tooltip="Add a group for the highlighted modules"),
