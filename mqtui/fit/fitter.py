@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -29,8 +29,9 @@ from mqtui.preset.model import Preset
 _TOLERANCE, _MOE_TOLERANCE = 1.25, 2.0
 _SHARED_COST_FACTORS = (3.0, 10.0)
 """With experts, the allocation is repeated with the cost of all other weights multiplied by each of these."""
-_TIME_PRICES = tuple(2 ** (step / 8) for step in range(-40, 24))
+_TIME_PRICES = tuple(2 ** (step / 32) for step in range(-160, 96))
 """What doubling the time on prompts may count for, in multiples of the least cost at Q4_K_M's size."""
+_FEW_TIME_PRICES = _TIME_PRICES[::8]  # enough to draw the curve
 _MOST_RECIPES = 2
 _SIZE_SLACK = 1.05  # the predicted best may leave a little of the budget unused
 _UNLIMITED_BYTES = 2**60
@@ -43,7 +44,10 @@ class Point(NamedTuple):
 
 
 class Fitter:
-    """Solves for every budget at once; each one then costs a look-up and a `resolve`."""
+    """Solves for every budget at once; each one then costs a look-up and a `resolve`.
+
+    Where the best plan would run too slowly, time gets a price (a Lagrange multiplier), and it solves again.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, measurement: Measurement, base: Preset, options: FitOptions
@@ -61,8 +65,8 @@ class Fitter:
             for unit, own in choices.allowed.items()
         }
         self._time = PromptTime(checkpoint, choices.allowed) if weighs_speed(base, options) else None
-        self._frontiers: dict[tuple[float, float], Frontier] = {}
-        self._frontier = self._solved()
+        self._solved = lru_cache(maxsize=16)(self._solve)  # one of a 70B model's takes 9 MB
+        self._frontier = self._solved(1.0, 0.0)
         # A preset that changes nothing cannot be run, so such a point is not offered.
         self._last = len(self._frontier.sizes) - 1
         largest = self._assignment(self._frontier, self._last)
@@ -79,12 +83,12 @@ class Fitter:
         fixed_bytes = self.smallest.size_bytes - int(sizes[0])
         pinned_cost = max(0.0, predict(self.smallest, self._measurement).cost - float(costs[0]))
         points = sorted({round(step * self._last / max(1, count - 1)) for step in range(count)})
-        return [
-            Point(
-                size + fixed_bytes, self._total_cost(self._best(self._fast_enough(size), size)) + pinned_cost
-            )
-            for size in sizes[points].tolist()
-        ]
+
+        def point(size: int) -> Point:
+            best = self._best(self._fast_enough(size, prices=_FEW_TIME_PRICES), size)
+            return Point(size + fixed_bytes, self._total_cost(best) + pinned_cost)
+
+        return [point(size) for size in sizes[points].tolist()]
 
     def within_size(self, size_bytes: int) -> Plan:
         """The best plan whose weight files, headers included, take at most this."""
@@ -132,20 +136,19 @@ class Fitter:
                 others.append(reweighted)
         return [*{fingerprint(plan): plan for plan in (predicted_best, *others, predicted_best)}.values()]
 
-    def _solved(self, shared_factor: float = 1.0, time_price: float = 0.0) -> Frontier:
+    def _solve(self, shared_factor: float, time_price: float) -> Frontier:
         def priced(option: Assignment) -> tuple[int, float]:
             delay = self._time.delay(option) if self._time else 0.0
-            return self._choices.size_bytes(option), self._total_cost(
-                option, shared_factor
-            ) + time_price * delay
+            cost = self._total_cost(option, shared_factor) + time_price * delay
+            return self._choices.size_bytes(option), cost
 
-        if (key := (shared_factor, time_price)) not in self._frontiers:
-            self._frontiers[key] = Frontier([list(map(priced, own)) for own in self._choices.option_sets])
-        return self._frontiers[key]
+        return Frontier([list(map(priced, option_set)) for option_set in self._choices.option_sets])
 
-    def _fast_enough(self, size: int, shared_factor: float = 1.0) -> Frontier:
+    def _fast_enough(
+        self, size: int, shared_factor: float = 1.0, prices: tuple[float, ...] = _TIME_PRICES
+    ) -> Frontier:
         """The frontier with the lowest price on time whose best point within this size is fast enough."""
-        unpriced, time = self._solved(shared_factor), self._time
+        unpriced, time = self._solved(shared_factor, 0.0), self._time
         if not time or time.allows(self._best(unpriced, size), size):
             return unpriced
         usual_cost = float(unpriced.costs[unpriced.last_within(time.strictest_size)])
@@ -156,7 +159,7 @@ class Fitter:
         def is_enough(multiple: float) -> bool:
             return time.allows(self._best(priced(multiple), size), size)
 
-        return priced(_TIME_PRICES[bisect_left(_TIME_PRICES[:-1], True, key=is_enough)])
+        return priced(prices[bisect_left(prices[:-1], True, key=is_enough)])
 
     def _units_share(self, limit: int, size_of: Callable[[Plan], int] = attrgetter("size_bytes")) -> int:
         """What a limit on a whole plan leaves for the units."""

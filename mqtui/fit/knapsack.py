@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_POINTS = 1024
+MAX_POINTS = 4096
 """Longer lists are thinned evenly. Every point that remains has its exact size and cost."""
 _BUCKETS_PER_KNOT = 16
 
@@ -23,22 +23,23 @@ class Frontier:
     def __init__(self, option_sets: Sequence[OptionSet]) -> None:
         self.sizes: NDArray[np.int64] = np.zeros(1, np.int64)
         self.costs: NDArray[np.float64] = np.zeros(1)
-        # For each set and each point: the option that it took, and the earlier point that it extends.
-        self._steps: list[tuple[NDArray[np.intp], NDArray[np.intp]]] = []
+        # For each set: how many points there were before it, and for each point after it, the option that
+        # it took times that number, plus the earlier point that it extends.
+        self._steps: list[tuple[int, NDArray[np.int32]]] = []
         for option_set in option_sets:
             option_sizes, option_costs = zip(*option_set, strict=True)
             sizes = np.add.outer(option_sizes, self.sizes).ravel()
             costs = np.add.outer(option_costs, self.costs).ravel()
             kept = _undominated(sizes, costs)
-            self._steps.append(np.divmod(kept, len(self.sizes)))
+            self._steps.append((len(self.sizes), kept.astype(np.int32)))
             self.sizes, self.costs = sizes[kept], costs[kept]
 
     def choices(self, point: int) -> list[int]:
         """The option that the point takes from each set."""
         chosen = []
-        for options, earlier in reversed(self._steps):
-            chosen.append(int(options[point]))
-            point = earlier[point]
+        for count, origins in reversed(self._steps):
+            option, point = divmod(int(origins[point]), count)
+            chosen.append(option)
         return chosen[::-1]
 
     def last_within(self, size: int) -> int:
