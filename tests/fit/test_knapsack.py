@@ -33,7 +33,7 @@ def test_every_budget_gets_what_exhaustive_search_finds(seed):
 
 
 def test_thinning_keeps_both_ends_and_loses_under_one_percent(monkeypatch):
-    menus = random_menus(0, 60)
+    menus = random_menus(0, 150)
     thinned = Frontier(menus)
     monkeypatch.setattr(knapsack, "MAX_POINTS", 10**9)
     exact = Frontier(menus)

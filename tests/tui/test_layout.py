@@ -91,7 +91,7 @@ async def test_a_notification_covers_no_dialog(start, llama):
 async def test_the_footer_has_every_main_key_and_a_click_presses_one(start, llama):
     async with start(llama) as user:
         footer = user.text.splitlines()[-2:]
-        keys = "Run GPU Presets Fit Add Edit Exclude Settings Chat Compare Publish Save Library Help Quit"
+        keys = "Run Target Presets Fit Add Edit Exclude Settings Chat Compare Publish Save Library Help Quit"
         assert set(keys.split()) <= set(" ".join(footer).split())
         await user.pilot.click(offset=(footer[0].index("Presets"), 22))
         await user.sees("Type to filter")
