@@ -1,12 +1,11 @@
-"""llama.cpp's quantization of a Llama model with a BPE tokenizer, decoded again for transformers."""
+"""llama.cpp's quantization of a Llama model, decoded again for transformers."""
 
 import json
 
 import gguf
 import torch
 from held_out import load
-from processes import measure
-from safetensors.torch import load_file
+from processes import MQTUI, measure
 
 IMATRIX_WINDOWS = 32
 
@@ -14,7 +13,7 @@ IMATRIX_WINDOWS = 32
 class LlamaCpp:
     def __init__(self, programs, source, calibration_text, work):
         self._programs, self._source, self._text = programs, source, calibration_text
-        self._f16, self._imatrix = work / "f16.gguf", work / "imatrix.gguf"
+        self._original, self._imatrix = work / "original.gguf", work / "imatrix.gguf"
         self._config = json.loads((source / "config.json").read_text())
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
 
@@ -25,10 +24,12 @@ class LlamaCpp:
         timings = self._imatrix.with_name("llama-imatrix.json")
         if not timings.exists():
             program = self._programs / "llama-imatrix"
-            timings.write_text(json.dumps(measure([program, "-m", self._f16, "-o", self._imatrix, *text])))
-        path = self._f16.with_stem(kind)
+            timings.write_text(
+                json.dumps(measure([program, "-m", self._original, "-o", self._imatrix, *text]))
+            )
+        path = self._original.with_stem(kind)
         program = self._programs / "llama-quantize"
-        last = measure([program, "--imatrix", self._imatrix, self._f16, path, kind, 1])
+        last = measure([program, "--imatrix", self._imatrix, self._original, path, kind, 1])
         stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         model, size_bytes = load(self._source), 0
         for name, weight in model.named_parameters():
@@ -51,31 +52,9 @@ class LlamaCpp:
         return rows.view(-1, 2, head // 2).transpose(1, 2).flatten()
 
     def _convert(self):
-        if self._f16.exists():
+        if self._original.exists():
             return
-        config, writer = self._config, gguf.GGUFWriter(self._f16, "llama")
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
-        writer.add_head_count_kv(config["num_key_value_heads"])
-        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-        writer.add_rope_freq_base(config["rope_theta"])
-        bpe = json.loads((self._source / "tokenizer.json").read_text(encoding="utf-8"))["model"]
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-        writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in bpe["merges"]])
-        writer.add_bos_token_id(config["bos_token_id"])
-        writer.add_eos_token_id(config["eos_token_id"])
-        writer.add_add_bos_token(False)
-        for name, weight in load_file(self._source / "model.safetensors").items():
-            ordered = weight[self._row_order(name, len(weight))]
-            writer.add_tensor(
-                self._name(name), (ordered.half() if weight.ndim > 1 else ordered.float()).numpy()
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        (preset := self._original.with_name("original.toml")).write_text('container = "gguf"\n')
+        folder = preset.with_suffix("")
+        measure([*MQTUI, "run", preset, "--model", self._source, "--output", folder, "--no-smoke"])
+        next(folder.glob("*.gguf")).rename(self._original)
