@@ -224,7 +224,7 @@ class FitScreen(Screen[Plan | None]):
         marks = [looks.plain(f"● this fit {point.cost:.3g}", "$accent")]
         if marked := self._marked:
             rough = "~" if predict(self._current, self._flow.measurement).rough else ""
-            yours = f"◆ your preset {rough}{marked.cost:.3g} at {size_text(self._current.tensor_bytes)}"
+            yours = f"◆ your preset {rough}{marked.cost:.3g} at {size_text(marked.size_bytes)}"
             marks.append(looks.plain(yours, "$secondary"))
         plot.border_subtitle = Content("  ").join(marks)
         figures = [looks.totals(plan, in_full=False), looks.plain(f"{cost} {point.cost:.3g}", "bold")]
