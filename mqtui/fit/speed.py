@@ -14,7 +14,7 @@ from mqtui.fit.measurement import is_end, weight_shares
 from mqtui.fit.options import FitOptions
 from mqtui.fit.units import Unit
 from mqtui.fit.writer import Assignment
-from mqtui.formats.ggml import GGUF
+from mqtui.formats.ggml import GGML_TYPES, GGUF
 from mqtui.preset.model import Group, Preset
 from mqtui.runtimes.gpus import find_memory
 
@@ -22,10 +22,9 @@ _TIMES = {"Q2_K": 1.35, "Q3_K": 1.94, "IQ4_XS": 2.24, "IQ4_NL": 1.16, "Q4_K": 1.
 _TIMES |= {"Q5_0": 1.94, "Q5_K": 2.28, "Q6_K": 1.75, "Q8_0": 1.26}
 """With AVX2, from benchmarks/gguf_types.py."""
 _UNQUANTIZED_TIME = 1.66
-_HEAD_BITS = 6.5625
-"""Of Q6_K, which llama.cpp's mixes give the head."""
+_HEAD_TYPE = GGML_TYPES["Q6_K"]  # in llama.cpp's mixes
 _BITS, _LONGEST_TIMES = (4.35, 4.7, 4.9, 5.5), (2.4, 1.22, 1.22, 2.4)
-"""Beside its head, Q4_K_M has 4.75 to 4.85 bits a weight, and takes 1.1 times as long as Q4_K. The mixes
+"""Without its head, Q4_K_M has 4.75 to 4.85 bits a weight, and takes 1.1 times as long as Q4_K. The mixes
 below and above it are as slow as any type."""
 
 
@@ -50,7 +49,8 @@ class PromptTime:
         heads = [unit for unit in allowed if any(own[0].role == "lm_head" for own in unit.module_sets)]
         head_weights = sum(map(_weight_count, heads))
         other_weights = sum(map(_weight_count, allowed)) - head_weights
-        self._sizes = [int(bits * other_weights + _HEAD_BITS * head_weights) // 8 for bits in _BITS]
+        head_bytes = head_weights * (_HEAD_TYPE.block_bytes or 0) / _HEAD_TYPE.group_size
+        self._sizes = [int(bits * other_weights / 8 + head_bytes) for bits in _BITS]
         self.strictest_size = self._sizes[1]
 
     def delay(self, assignment: Assignment) -> float:

@@ -2,7 +2,7 @@
 
 Frantar et al., arXiv:2210.17323. Scales come first, from the weighted search, and stay with their
 columns, so rounding by falling Hessian diagonal (act-order) needs no permutation in the checkpoint.
-Choosing Q4_K's scales only when a super-block's turn comes changes a layer's error by 5% either way.
+Choosing Q4_K's scales only when a super-block's turn comes gains at most 5% of a layer's error on Granite.
 """
 
 from collections import defaultdict
